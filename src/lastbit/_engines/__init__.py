@@ -1,0 +1,1 @@
+"""Loops that run the rules of `_arithmetic`."""

@@ -1,0 +1,1 @@
+"""All that lastbit knows of NumPy."""

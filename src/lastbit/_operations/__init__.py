@@ -1,0 +1,1 @@
+"""The table of operations that every framework can run, batch, compile and differentiate."""

@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# Child processes import the same source tree as the tests.
+_SOURCE = str(Path(__file__).parents[1] / "src")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SOURCE, os.environ.get("PYTHONPATH")]))
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from lastbit._frameworks import framework_named  # noqa: E402
+
+settings.register_profile(
+    "quick", max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=["numpy", "torch", "jax", "tensorflow"])
+def framework(request):
+    """Each framework in turn; `framework.from_numpy` makes its arrays."""
+    return framework_named(request.param)
