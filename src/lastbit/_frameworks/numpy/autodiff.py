@@ -1,0 +1,84 @@
+"""Derivatives of NumPy functions, by autograd. The other frameworks' modules have the same names."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import autograd.builtins
+import ml_dtypes
+import numpy as np
+from autograd.core import make_jvp, make_vjp
+from autograd.extend import VSpace
+from autograd.numpy.numpy_boxes import ArrayBox
+from autograd.numpy.numpy_vspaces import ArrayVSpace
+
+from ..autodiff import Flat, Pullback
+
+CONJUGATES = True
+"""Whether a complex gradient is the conjugate of `∂/∂re + i·∂/∂im`."""
+
+# A reduction of a bfloat16 array gives a scalar of this type, which autograd doesn't know.
+ArrayBox.register(ml_dtypes.bfloat16)
+VSpace.register(ml_dtypes.bfloat16, ArrayVSpace)
+
+
+def vjp(fn: Flat, primals: Sequence[Any], *, differentiable: bool = False) -> tuple[list[Any], Pullback]:
+    """`fn(primals)`, and a function to call once that takes a cotangent for each output to a gradient for each primal.
+
+    A gradient may be None where it is zero. With `differentiable`, an enclosing `vjp` can see through the pullback.
+    """
+    with _quiet():
+        pull, outputs = make_vjp(_on_tuples(fn), autograd.builtins.tuple(primals))
+    return list(outputs), lambda cotangents: list(pull(autograd.builtins.tuple(cotangents)))
+
+
+def jvp(fn: Flat, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+    """The tangent of each output, by forward mode. It may be None where it is zero."""
+    with _quiet():
+        return list(make_jvp(_on_tuples(fn), tuple(primals))(tuple(tangents))[1])
+
+
+def _on_tuples(fn: Flat) -> Callable[[Any], Any]:
+    return lambda primals: autograd.builtins.tuple(fn([primals[i] for i in range(len(primals))]))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Output seems independent of input")
+        yield
+
+
+def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` under the framework's compiler."""
+    raise ValueError(
+        "NumPy has no compiler to check under; leave compile=False, or pass torch, JAX or TensorFlow arrays"
+    )
+
+
+def allow_float64() -> AbstractContextManager[Any]:
+    """A context in which the framework has float64."""
+    return nullcontext()
+
+
+def strided(buffer: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """A view of a vector, with strides in elements. None if the framework's arrays have no strides."""
+    return np.lib.stride_tricks.as_strided(buffer, shape, [stride * buffer.itemsize for stride in strides])
+
+
+class RandomState:
+    """The global generators as they are now."""
+
+    def __init__(self, seed: int) -> None:
+        self._numpy, self._python = np.random.get_state(), random.getstate()
+
+    def replay(self, thorough: bool) -> None:
+        """Make the next call draw what the last one did. `thorough` asks for steps that are too slow to take always."""
+        self.restore()
+
+    def restore(self) -> None:
+        """Put the generators back."""
+        np.random.set_state(self._numpy)
+        random.setstate(self._python)
