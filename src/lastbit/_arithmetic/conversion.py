@@ -1,0 +1,143 @@
+"""One element-wise conversion, a cast or a quantization, described as data and written as one rule."""
+
+from fractions import Fraction
+from functools import cache
+from typing import NamedTuple
+
+from . import rounding
+from .formats import BFLOAT16, FLOAT32, Format, Integer, storage_bits
+from .ops import Word, WordOps
+from .random import DIGIT_BITS, Stream
+from .rounding import Parts, Target
+
+# A block's scale is a power of two, stored as e8m0.
+SCALE_BIAS, SCALE_NAN = 127, 255
+
+
+class Conversion(NamedTuple):
+    """What to do to each element."""
+
+    source: Format | Integer
+    target: Format | Integer
+    mode: str = "nearest_even"  # a key of rounding.MODES, or "stochastic"
+    saturate: bool = False
+    alg: str | None = None  # the generator; None if the mode needs none or the caller supplies the noise
+    random_bits: int | None = None
+    back: bool = False  # store the result in the source's format
+    scale_shift: int | None = None  # if given, divide by the element's scale times 2**scale_shift first
+
+
+class Recipe(NamedTuple):
+    """The part of a conversion that shapes its code. The rest is in its `Target` row."""
+
+    source: Format | Integer
+    width: int
+    stored_bits: int
+    normalize: bool
+    alg: str | None
+    random_bits: int | None
+    one_digit: bool
+    carry: bool  # take the float32 to bfloat16 short cut
+    back_from: Format | Integer | None
+    scale_shift: int | None
+
+
+@cache
+def prepare(job: Conversion) -> tuple[Recipe, Target]:
+    """Split a conversion into code and data."""
+    source, target = job.source, job.target
+    width = max(32, storage_bits(source), storage_bits(target))
+    exact_noise = job.alg is not None and job.random_bits is None
+    recipe = Recipe(
+        source,
+        width,
+        stored_bits=storage_bits(source if job.back else target),
+        normalize=job.scale_shift is not None or rounding.needs_normalizing(source, target),
+        alg=job.alg,
+        random_bits=job.random_bits,
+        one_digit=exact_noise and job.scale_shift is None and _fraction_bits(source, target) <= DIGIT_BITS,
+        carry=exact_noise and (source, target) == (FLOAT32, BFLOAT16) and not (job.saturate or job.back),
+        back_from=target if job.back else None,
+        scale_shift=job.scale_shift,
+    )
+    limit = None
+    if job.back and job.scale_shift is None and isinstance(source, Format) and isinstance(target, Format):
+        limit = _largest_shared_code(source, target)
+    mode = "nearest_even" if job.mode == "stochastic" else job.mode
+    return recipe, rounding.target_row(target, mode, job.saturate, width, limit)
+
+
+def _fraction_bits(source: Format | Integer, target: Format | Integer) -> int:
+    """An upper bound on the length of f."""
+    if isinstance(source, Integer):
+        return source.bits if isinstance(target, Integer) or target._min_exponent <= 0 else 1 << 16
+    if isinstance(target, Integer):
+        return source.mantissa_bits - source._min_exponent
+    dropped = source.mantissa_bits - (target.mantissa_bits if target.subnormals else 0)
+    return dropped + max(0, target._min_exponent - source._min_exponent)
+
+
+def _largest_shared_code(source: Format, target: Format) -> int:
+    """The target's code for the largest value that both formats hold."""
+
+    def code_below(format: Format, value: Fraction) -> int:
+        code = 0
+        for bit in reversed(range(format.bits - format.signed)):
+            trial = code | 1 << bit
+            if trial <= format._max_code and format._value(trial) <= value:
+                code = trial
+        return code
+
+    largest = source._value(code_below(source, target._value(target._max_code)))
+    return code_below(target, largest)
+
+
+def convert(
+    ops: WordOps,
+    recipe: Recipe,
+    target: Target,
+    code: Word,
+    stream: Stream | None = None,
+    noise: Word = None,
+    scale: Word = None,
+) -> Word:
+    """Convert codes, which come and go in words of `recipe.width` bits.
+
+    `noise` is the caller's own if there is no stream. With a stream it is optional: the first digits, from an engine
+    that draws them faster in bulk.
+    """
+    if stream is not None and noise is None:
+        noise = stream.digit(ops, 0)
+    if recipe.carry:
+        return rounding.stochastic_bfloat16(ops, code, noise)
+
+    parts = rounding.decode(ops, code, recipe.source, recipe.width, recipe.normalize)
+    if recipe.scale_shift is not None:
+        scale = ops.resize(scale, recipe.width)
+        parts = parts._replace(exponent=parts.exponent - scale + (SCALE_BIAS - recipe.scale_shift))
+    where = rounding.place(ops, parts, target)
+    if recipe.random_bits is not None:
+        if stream is not None:
+            leading = noise << DIGIT_BITS
+            if recipe.random_bits > DIGIT_BITS:
+                leading = leading | stream.digit(ops, 1)
+            noise = (leading ^ 0xFFFFFFFF) >> (32 - recipe.random_bits)
+        up = rounding.rounds_up_few_bits(ops, parts, where, noise, recipe.random_bits)
+    elif stream is not None:
+        later = None if recipe.one_digit else lambda k: stream.digit(ops, k)
+        up = rounding.rounds_up_stochastic(ops, parts, where, noise, later)
+    else:
+        up = rounding.rounds_up(ops, parts, where, target)
+    result = rounding.encode(ops, parts, where, up, target)
+
+    if recipe.back_from is None:
+        return result if scale is None else ops.select(scale == SCALE_NAN, 0, result)
+    return _store_back(ops, recipe, rounding.decode(ops, result, recipe.back_from, recipe.width), scale)
+
+
+def _store_back(ops: WordOps, recipe: Recipe, rounded: Parts, scale: Word) -> Word:
+    """Rounded values in the source's format. Only a scaled value can lie past its range, and then it saturates."""
+    if recipe.scale_shift is not None:
+        exponent = rounded.exponent + scale - (SCALE_BIAS - recipe.scale_shift)
+        rounded = rounded._replace(exponent=exponent, nan=scale == SCALE_NAN)
+    return rounding.round_parts(ops, rounded, rounding.target_row(recipe.source, "toward_zero", False, recipe.width))

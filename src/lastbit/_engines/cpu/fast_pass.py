@@ -1,0 +1,245 @@
+"""Kernels that sum a tile of rows into balls, and certify the results.
+
+A tile's balls lie in a workspace, as planes of TILE floats: high, low and radius for each sum, then a flag a row.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._arithmetic import balls, cascade
+from ..._arithmetic.balls import Ball
+from ..._arithmetic.cascade import Cascade
+from ..._arithmetic.formats import Format, storage_bits
+from ..._arithmetic.statistics import Statistic, enclose
+from ..symbolic import Value
+from .compiler import kernel
+from .elements import Source, certify, load_reals
+from .geometry import locate
+from .memory import address
+from .vectors import F64, U8, Vectors, lanes_of, traced
+
+TILE = 8192
+_PLANE = TILE + 24  # the padding keeps planes in different cache sets, and lets whole vectors run past the last row
+FLAGS = 6 * 8 * _PLANE
+_STEPS_ALONG, _STEPS_ACROSS = 64, 8
+
+
+class Workspace:
+    """Room for one tile. Use it in a `with` statement, which takes one from a pool and puts it back."""
+
+    _free: "list[Workspace]" = []  # noqa: RUF012
+
+    def __init__(self) -> None:
+        self.planes = np.zeros((7, _PLANE))
+        self.uncertain = self.planes[6].view(np.bool_)
+        self.address = address(self.planes)
+
+    @classmethod
+    def take(cls) -> "Workspace":
+        try:
+            return cls._free.pop()
+        except IndexError:
+            return cls()
+
+    def __enter__(self) -> "Workspace":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._free.append(self)
+
+
+def load_ball(ops: Vectors, work: Value, row: Value, lanes: int, which: int = 0) -> Ball:
+    return Ball(*(ops.load(work + (row + (3 * which + part) * _PLANE) * 8, F64, lanes) for part in range(3)))
+
+
+def store_ball(ops: Vectors, work: Value, row: Value, ball: Ball, which: int = 0, count: Value | None = None) -> None:
+    for part, x in enumerate(ball):
+        ops.store(work + (row + (3 * which + part) * _PLANE) * 8, x, count=count)
+
+
+def clear_balls(ops: Vectors, work: Value, rows: Value, sums: int) -> None:
+    empty = Ball(*(ops.constant(part, F64, 4) for part in (-0.0, 0, 0)))
+    for which in range(sums):
+        ops.loop(0, rows, 4, lambda row, which=which: store_ball(ops, work, row, empty, which))
+
+
+class Pass(NamedTuple):
+    """What shapes a summing kernel."""
+
+    term: str
+    sources: tuple[Source, ...]
+    depth: int
+    along: bool  # whether a vector's lanes lie along one row, or across several
+    adjacent: bool  # whether they are next to each other in memory
+
+    @property
+    def lanes(self) -> int:
+        """As many as keep the sums in sixteen 256-bit registers."""
+        return {2: 16, 3: 8, 4: 8}.get((self.depth + 2) * cascade.SUMS[self.term], 4)
+
+
+class _Block:
+    """The cascades of one block, as the flat list of values that a loop carries."""
+
+    def __init__(self, ops: Vectors, spec: Pass) -> None:
+        self.ops, self.spec, self.entries = ops, spec, 1
+        one = [ops.constant(-0.0, F64, spec.lanes)] * (spec.depth + 1) + [ops.constant(0, F64, spec.lanes)]
+        self.empty = one * cascade.SUMS[spec.term]
+
+    def cascades(self, state: Sequence[Value]) -> list[Cascade]:
+        size = self.spec.depth + 2
+        return [Cascade(tuple(state[i : i + size - 1]), state[i + size - 1]) for i in range(0, len(state), size)]
+
+    def add(self, state: Sequence[Value], x: Value, y: Value | None) -> list[Value]:
+        ops, spec = self.ops, self.spec
+        terms = cascade.terms(ops, spec.term, x, y, spec.depth, any(source.wide for source in spec.sources))
+        self.entries = max(term.entries for term in terms)
+        added = [sums.add(ops, term) for sums, term in zip(self.cascades(state), terms, strict=True)]
+        return [value for sums in added for value in (*sums.sums, sums.magnitude)]
+
+    def fold(self, state: Sequence[Value]) -> list[Value]:
+        """Merge all lanes into one."""
+        ops = self.ops
+        while (half := lanes_of(state[0]) // 2) > 0:
+            left, right = ([ops.shuffle(x, range(start, start + half)) for x in state] for start in (0, half))
+            pairs = zip(self.cascades(left), self.cascades(right), strict=True)
+            state = [value for sums in (a.merge(ops, b) for a, b in pairs) for value in (*sums.sums, sums.magnitude)]
+        return [ops.lane(x, 0) for x in state]
+
+    def flush(self, state: Sequence[Value], work: Value, row: Value, steps: int, count: Value | None = None) -> None:
+        for which, sums in enumerate(self.cascades(state)):
+            ball = load_ball(self.ops, work, row, lanes_of(state[0]), which)
+            store_ball(self.ops, work, row, sums.add_to(self.ops, ball, steps, self.entries), which, count)
+
+
+def _along(ops: Vectors, spec: Pass, arguments: Sequence[Value]) -> None:
+    x, y, firsts, work, rows, x_row, y_row, length, x_step, y_step = arguments
+    block, lanes = _Block(ops, spec), spec.lanes
+    steps = [source.size for source in spec.sources] if spec.adjacent else [x_step, y_step]
+
+    def one_row(row: Value) -> None:
+        starts = x + row * x_row, y + row * y_row
+        first = load_reals(ops, spec.sources[0], firsts + row * x_row) if spec.term == "moments" else None
+
+        def read(i: Value, count: Value | None = None) -> list[Any]:
+            values = []
+            for source, start, step in zip(spec.sources, starts, steps, strict=False):
+                ops.prefetch(start + (i + 512) * step)
+                stride = None if spec.adjacent else step
+                values.append(load_reals(ops, source, start + i * step, lanes, stride=stride, count=count))
+            return [*values, first][:2]
+
+        def one_block(start: Value) -> None:
+            size = ops.minimum(length - start, _STEPS_ALONG * lanes)
+            left = size & (lanes - 1)
+            end = start + size - left
+            state = ops.loop(start, end, lanes, lambda i, *state: block.add(state, *read(i)), *block.empty)
+
+            def tail() -> list[Value]:
+                a, b = read(end, left)
+                used = ops.iota(U8, lanes) < ops.resize(left, 8)
+                if spec.term == "product":
+                    b = ops.select(used, b, 0.0)
+                return block.add(state, ops.select(used, a, -0.0 if first is None else first), b)
+
+            block.flush(block.fold(ops.branch(left != 0, tail, lambda: state)), work, row, _STEPS_ALONG)
+
+        ops.loop(0, length, _STEPS_ALONG * lanes, one_block)
+
+    ops.loop(0, rows, 1, one_row)
+
+
+def _across(ops: Vectors, spec: Pass, arguments: Sequence[Value]) -> None:
+    x, y, firsts, work, rows, x_row, y_row, length, x_step, y_step = arguments
+    block, lanes = _Block(ops, spec), spec.lanes
+
+    def one_block(start: Value) -> None:
+        def some_rows(row: Value) -> None:
+            count = rows - row
+
+            def read(which: int, base: Value) -> Value:
+                source, stride = spec.sources[which], (x_row, y_row)[which]
+                here = base + row * stride
+                if spec.adjacent:
+                    ops.prefetch(here + 256)
+                return load_reals(ops, source, here, lanes, stride=None if spec.adjacent else stride, count=count)
+
+            first = read(0, firsts) if spec.term == "moments" else None
+
+            def step(i: Value, *state: Value) -> list[Value]:
+                other = read(1, y + i * y_step) if spec.term == "product" else first
+                return block.add(state, read(0, x + i * x_step), other)
+
+            state = ops.loop(start, ops.minimum(length, start + _STEPS_ACROSS), 1, step, *block.empty)
+            block.flush(state, work, row, _STEPS_ACROSS, count)
+
+        ops.loop(0, rows, lanes, some_rows)
+
+    ops.loop(0, length, _STEPS_ACROSS, one_block)
+
+
+@kernel
+def summer(spec: Pass) -> Callable[..., None]:
+    """Sum the elements `start` to `stop` of a tile of rows."""
+    add = traced(lambda ops, *arguments: (_along if spec.along else _across)(ops, spec, arguments))
+    clear = traced(lambda ops, work, rows: clear_balls(ops, work, rows, cascade.SUMS[spec.term]))
+    # Rows that interleave in memory are taken a cache-sized stretch at a time.
+    stretch = 4096 if spec.along and not spec.adjacent else 1 << 62
+
+    def run(x: int, y: int, table: int, work: int, first_row: int, rows: int, start: int, stop: int) -> None:
+        clear(work, rows)
+        done = 0
+        while done < rows:
+            x_at, y_at, count, x_row, y_row = locate(table, False, first_row + done)
+            count = min(count, rows - done)
+            i = start
+            while i < stop:
+                x_in, y_in, length, x_step, y_step = locate(table, True, i)
+                length = min(length, stop - i, stretch)
+                firsts, here = x + x_at, work + 8 * done
+                add(firsts + x_in, y + y_at + y_in, firsts, here, count, x_row, y_row, length, x_step, y_step)
+                i += length
+            done += count
+
+    return run
+
+
+@kernel
+def merger(sums: int) -> Callable[..., int]:
+    """Add one workspace's balls to another's."""
+
+    @traced
+    def add(ops: Vectors, work: Value, other: Value, rows: Value) -> None:
+        def step(row: Value) -> None:
+            for which in range(sums):
+                pair = (load_ball(ops, side, row, 4, which) for side in (work, other))
+                store_ball(ops, work, row, balls.merge(ops, *pair), which)
+
+        ops.loop(0, rows, 4, step)
+
+    return lambda work, other, rows: add(work, other, rows)
+
+
+@kernel
+def certifier(statistic: Statistic, target: Format) -> Callable[..., int]:
+    """Write a tile's results, flag the uncertain ones, and say whether there are any. `freedom` is a float's bits."""
+    lanes = 4
+
+    @traced
+    def write(ops: Vectors, work: Value, rows: Value, out: Value, count: Value, freedom: Value) -> Value:
+        zero = ops.constant(0, F64)
+        exact_count = Ball(ops.to_float(count, F64), zero, zero)
+
+        def step(row: Value, doubt: Value) -> list[Value]:
+            sums = [load_ball(ops, work, row, lanes, which) for which in range(cascade.SUMS[statistic.term])]
+            code, certain = certify(ops, enclose(ops, statistic, sums, exact_count, ops.from_bits(freedom)), target)
+            ops.store(out + row * (storage_bits(target) // 8), code, count=rows - row)
+            uncertain = ~certain & (ops.to_float(ops.iota(U8, lanes), F64) < ops.to_float(rows - row, F64, True))
+            ops.store(work + FLAGS + row, ops.resize(uncertain, 8))
+            return [doubt | ops.any(uncertain)]
+
+        return ops.loop(0, rows, lanes, step, rows != rows)[0]
+
+    return lambda work, rows, out, count, freedom: write(work, rows, out, count, freedom)

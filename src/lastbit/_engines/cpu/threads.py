@@ -1,0 +1,60 @@
+"""Spreads kernels, which release the GIL, over plain threads. Numba's own pools do not survive fork."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
+from itertools import pairwise
+from typing import TypeVar
+
+from .float_mode import in_ieee_mode
+
+T = TypeVar("T")
+
+# Fewer elements than this take less time than waking a thread.
+GRAIN = 1 << 18
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_count(work: int) -> int:
+    """How many threads to use on `work` elements."""
+    if work < 2 * GRAIN:
+        return 1
+    setting = os.environ.get("LASTBIT_NUM_THREADS", "").strip()
+    if setting and not (setting.isdecimal() and int(setting) > 0):
+        raise ValueError(f"LASTBIT_NUM_THREADS is {setting!r}; set it to a positive whole number, or unset it")
+    return min(work // GRAIN, int(setting) if setting else _cores())
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_cores(), thread_name_prefix="lastbit")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def _submit(job: Callable[[int, int], T], start: int, stop: int) -> "Future[T]":
+    try:
+        return _pool().submit(in_ieee_mode, job, start, stop)
+    except RuntimeError:  # the interpreter is exiting, and starts no more threads
+        done: Future[T] = Future()
+        done.set_result(job(start, stop))
+        return done
+
+
+def split(job: Callable[[int, int], T], size: int, parts: int) -> list[T]:
+    """The results of `job(start, stop)` on up to `parts` ranges that cover `range(size)`, run at once."""
+    parts = min(parts, size)
+    if parts <= 1:
+        return [job(0, size)]
+    first, *others = pairwise(size * part // parts for part in range(parts + 1))
+    futures = [_submit(job, *bounds) for bounds in others]
+    try:
+        return [job(*first), *(future.result() for future in futures)]
+    finally:
+        wait(futures)  # kernels hold bare addresses, so none may outlive the caller's arrays
