@@ -1,0 +1,55 @@
+"""NumPy arrays as an optimizer's variables."""
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def check_variable(x: Any, name: str) -> None:
+    """Raise unless `x` can be updated in place."""
+    if not isinstance(x, np.ndarray):
+        raise TypeError(
+            f"{name} is a {type(x).__name__}, which cannot be updated in place; "
+            "use a NumPy array, a torch tensor or a tf.Variable"
+        )
+    check_dense(x, name)
+    if any(stride == 0 and length > 1 for stride, length in zip(x.strides, x.shape, strict=True)) and x.size:
+        raise ValueError(f"{name} is broadcast, so its elements share memory; pass a copy")
+    if not x.flags.writeable:
+        raise ValueError(f"{name} is read-only; pass a copy")
+
+
+def check_dense(x: Any, name: str) -> None:
+    """Raise unless every element of `x` can be read."""
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array; pass its .filled(0)")
+
+
+def location(x: Any) -> Hashable:
+    """Equal for two views of the same elements."""
+    return (x.__array_interface__["data"][0], x.shape, x.strides, x.dtype) if x.size else id(x)
+
+
+def assign(x: Any, values: np.ndarray) -> None:
+    x[...] = values
+
+
+def gradients(loss: Callable[..., Any], variables: Sequence[Any]) -> list[Any]:
+    """The gradient of the sum of `loss(*variables)` for each variable."""
+    import autograd
+    import autograd.numpy as anp
+
+    def total(arguments: list[Any]) -> Any:
+        return anp.sum(loss(*arguments))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Output seems independent of input")
+        try:
+            found = autograd.grad(total)(list(variables))
+        except UserWarning as warning:
+            if "independent of input" not in str(warning):
+                raise
+            return [None] * len(variables)
+    return [np.asarray(g).astype(x.dtype) for g, x in zip(found, variables, strict=True)]

@@ -1,0 +1,58 @@
+"""Other libraries' optimizers: what a run of one gives, and which module can drive it."""
+
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arithmetic.dialects import OPTIMIZERS
+from . import part
+
+# Each module has `describe(optimizer) -> (name, hyperparameters)`, in lastbit's names and without the learning rate,
+# and `run(optimizer, start, gradients, compile) -> Steps`, which steps a fresh copy of the optimizer.
+_DRIVERS = {
+    "torch": ("torch", "optimizers"),
+    "optax": ("jax", "optimizers"),
+    "keras": ("tensorflow", "keras_optimizers"),
+    "tf_keras": ("tensorflow", "keras_optimizers"),
+    "tensorflow": ("tensorflow", "optimizers"),
+}
+
+
+class Step(NamedTuple):
+    """The values after a step, its learning rate, and the library's own state tensors, all as copies."""
+
+    values: np.ndarray
+    learning_rate: float
+    state: list[np.ndarray]
+
+
+Steps = Iterator[Step]
+
+
+def driver_of(optimizer: Any) -> ModuleType:
+    """The module that can describe and run an optimizer."""
+    for kind in type(optimizer).__mro__:
+        package = kind.__module__.partition(".")[0]
+        if package in _DRIVERS and kind.__name__.endswith(("Optimizer", "OptimizerV2", "GradientTransformation")):
+            return part(*_DRIVERS[package])
+    raise TypeError(
+        f"cannot record a {type(optimizer).__name__}; pass an instance of a lastbit.optim, torch, Keras, "
+        "tf.compat.v1 or optax optimizer, or run it yourself and build a Trace"
+    )
+
+
+def name_of(optimizer: Any) -> str:
+    """Which of lastbit's optimizers this is, going by the names of its class and that class's bases."""
+    for kind in type(optimizer).__mro__:
+        name = kind.__name__.lower().removesuffix("optimizer")
+        name = "sgd" if name in ("gradientdescent", "momentum") else name
+        if name in OPTIMIZERS:
+            return name
+    raise ValueError(f"lastbit has no rules for {type(optimizer).__name__}; it knows {', '.join(OPTIMIZERS)}")
+
+
+def as_typed(value: Any) -> float:
+    """A hyper-parameter that a library keeps in float32, as the short decimal that it was most likely given as."""
+    return float(str(np.float32(value)))

@@ -1,0 +1,62 @@
+"""Runs the optimizers of Keras 3, on any backend, and of tf_keras. See ../recording.py."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .. import to_numpy
+from ..recording import Step, Steps, as_typed, name_of
+
+_RENAMED = {"beta_1": "beta1", "beta_2": "beta2", "initial_accumulator_value": "initial_accumulator"}
+_SAME = ("momentum", "nesterov", "rho", "centered", "epsilon", "amsgrad", "weight_decay")
+
+
+def describe(optimizer: Any) -> tuple[str, dict[str, Any]]:
+    config = optimizer.get_config()
+    return name_of(optimizer), {
+        _RENAMED.get(key, key): as_typed(value) if isinstance(value, np.float32) else value
+        for key, value in config.items()
+        if key in _RENAMED or key in _SAME
+    }
+
+
+def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], compile: bool) -> Steps:
+    keras = sys.modules.get("keras")
+    if keras is not None and isinstance(optimizer, keras.optimizers.Optimizer):
+        # A schedule is passed as it is: one of the user's own may not survive serialization.
+        rate = optimizer._learning_rate
+        config = {**optimizer.get_config(), **({"learning_rate": rate} if callable(rate) else {})}
+        fresh = type(optimizer).from_config(config)
+        tensor = keras.ops.convert_to_tensor
+        variable = keras.Variable(tensor(start.copy()), dtype=start.dtype.name)
+        fresh.build([variable])
+    else:
+        import tensorflow as tf
+
+        fresh = type(optimizer).from_config(optimizer.get_config())
+        tensor, variable = tf.constant, tf.Variable(start)
+
+    def apply(gradient: Any) -> None:
+        fresh.apply_gradients([(gradient, variable)])
+
+    step = _compiled(apply, variable) if compile else apply
+    for gradient in gradients:
+        rate = fresh._decayed_lr("float32") if hasattr(fresh, "_decayed_lr") else fresh.learning_rate
+        rate = as_typed(_copy(rate))
+        step(tensor(gradient.copy()))
+        state = fresh.variables if isinstance(fresh.variables, list) else fresh.variables()
+        yield Step(_copy(variable), rate, [_copy(x) for x in state])
+
+
+def _copy(x: Any) -> np.ndarray:
+    return np.array(to_numpy(x.value if hasattr(x, "path") else x))
+
+
+def _compiled(function: Any, variable: Any) -> Any:
+    if hasattr(variable, "path") and sys.modules["keras"].backend.backend() != "tensorflow":
+        raise ValueError("compile=True needs Keras on its TensorFlow backend; leave it out")
+    import tensorflow as tf
+
+    return tf.function(function, jit_compile=True, autograph=False)

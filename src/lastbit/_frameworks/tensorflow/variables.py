@@ -1,0 +1,35 @@
+"""TensorFlow variables as an optimizer's variables. The functions are those of ../numpy/variables.py."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+def check_variable(x: Any, name: str) -> None:
+    if not isinstance(x, tf.Variable):
+        raise TypeError(f"{name} is a TensorFlow tensor, which cannot be updated in place; wrap it in tf.Variable")
+    check_dense(x, name)
+
+
+def check_dense(x: Any, name: str) -> None:
+    if not isinstance(x, tf.Tensor | tf.Variable):
+        raise TypeError(f"{name} is a {type(x).__name__}, not a dense tensor; convert it to one")
+    if not tf.executing_eagerly():
+        raise RuntimeError("lastbit.optim computes on the host and cannot be traced; call it outside tf.function")
+
+
+def location(x: Any) -> Hashable:
+    return id(x)
+
+
+def assign(x: Any, values: np.ndarray) -> None:
+    x.assign(values)
+
+
+def gradients(loss: Callable[..., Any], variables: Sequence[Any]) -> list[Any]:
+    with tf.GradientTape() as tape:
+        tape.watch(variables)
+        total = tf.reduce_sum(loss(*variables))
+    return [g if g is None else tf.convert_to_tensor(g) for g in tape.gradient(total, list(variables))]

@@ -1,0 +1,71 @@
+"""Runs torch's optimizers, and lends its primitives. See ../recording.py."""
+
+import copy
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..recording import Step, Steps, name_of
+from .arrays import FRAMEWORK
+
+_RENAMED = {"alpha": "rho", "eps": "epsilon", "initial_accumulator_value": "initial_accumulator"}
+_SAME = ("momentum", "nesterov", "rho", "centered", "amsgrad", "weight_decay")
+# These are stated only when they are in use, since no other library has them.
+_TORCH_ONLY = {
+    "dampening": 0,
+    "maximize": False,
+    "lr_decay": 0,
+    "momentum_decay": 0.004,
+    "decoupled_weight_decay": False,
+}
+
+
+def sqrt(x: np.ndarray) -> np.ndarray:
+    return torch.sqrt(FRAMEWORK.from_numpy(x)).numpy()
+
+
+def fma(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """Fused only if torch's kernels for this CPU are."""
+    return torch.addcmul(*(FRAMEWORK.from_numpy(np.asarray(x)) for x in (c, a, b))).numpy()
+
+
+def power(x: float, y: float, double: bool) -> float:
+    """torch leaves powers of scalars to Python."""
+    return x**y
+
+
+def _group(optimizer: Any) -> dict[str, Any]:
+    first, *others = (
+        {key: value for key, value in group.items() if key in optimizer.defaults} for group in optimizer.param_groups
+    )
+    if any(other != first for other in others):
+        raise ValueError("the optimizer's parameter groups have different settings; record an optimizer with one group")
+    return first
+
+
+def describe(optimizer: Any) -> tuple[str, dict[str, Any]]:
+    name, group = name_of(optimizer), _group(optimizer)
+    found = {_RENAMED.get(key, key): value for key, value in group.items() if key in _RENAMED or key in _SAME}
+    found.update({key: group[key] for key, unused in _TORCH_ONLY.items() if group.get(key, unused) != unused})
+    if "betas" in group:
+        found["beta1"], found["beta2"] = group["betas"]
+    if name in ("adam", "adamw") and found.pop("decoupled_weight_decay", False):
+        name = "adamw"
+    return name, found
+
+
+def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], compile: bool) -> Steps:
+    parameter = torch.nn.Parameter(FRAMEWORK.from_numpy(start.copy(), like=optimizer.param_groups[0]["params"][0]))
+    group = copy.deepcopy(_group(optimizer))
+    accepted = inspect.signature(type(optimizer)).parameters
+    fresh = type(optimizer)([parameter], **{key: value for key, value in group.items() if key in accepted})
+    fresh.param_groups[0].update(group)
+    step = torch.compile(fresh.step) if compile else fresh.step
+    for gradient in gradients:
+        parameter.grad = FRAMEWORK.from_numpy(gradient.copy(), like=parameter)
+        step()
+        state = [FRAMEWORK.to_numpy(x).copy() for x in fresh.state[parameter].values() if torch.is_tensor(x)]
+        yield Step(FRAMEWORK.to_numpy(parameter).copy(), float(group["lr"]), state)
