@@ -141,3 +141,11 @@ def _store_back(ops: WordOps, recipe: Recipe, rounded: Parts, scale: Word) -> Wo
         exponent = rounded.exponent + scale - (SCALE_BIAS - recipe.scale_shift)
         rounded = rounded._replace(exponent=exponent, nan=scale == SCALE_NAN)
     return rounding.round_parts(ops, rounded, rounding.target_row(recipe.source, "toward_zero", False, recipe.width))
+
+
+def block_scale(ops: WordOps, largest: Word, source: Format, width: int, element_exponent: int) -> Word:
+    """The e8m0 scale of a block, from the code of its largest magnitude, as OCP's MX specification gives it."""
+    parts = rounding.decode(ops, largest, source, width)
+    floor = rounding.EXPONENT_OFFSET + element_exponent - SCALE_BIAS
+    scale = ops.maximum(parts.exponent, floor) - floor
+    return ops.select(parts.nan | parts.infinite, SCALE_NAN, ops.select(scale < SCALE_NAN, scale, SCALE_NAN - 1))

@@ -171,3 +171,37 @@ FLOAT64, FLOAT32, BFLOAT16 = FLOATS["float64"], FLOATS["float32"], FLOATS["bfloa
 def storage_bits(format: Format | Integer) -> int:
     """The width of the unsigned integer that holds one element."""
     return max(8, 1 << (format.bits - 1).bit_length())
+
+
+@dataclass(frozen=True)
+class Block:
+    """A format in which each run of `size` elements shares a scale."""
+
+    element: str
+    size: int = 32
+    scale: str = "float8_e8m0fnu"
+    element_shift: int = 0  # an element stands for its value times 2**element_shift
+
+
+BLOCKS = {
+    "mxfp8_e4m3": Block("float8_e4m3fn"),
+    "mxfp8_e5m2": Block("float8_e5m2"),
+    "mxfp6_e2m3": Block("float6_e2m3fn"),
+    "mxfp6_e3m2": Block("float6_e3m2fn"),
+    "mxfp4_e2m1": Block("float4_e2m1fn"),
+    "mxint8": Block("int8", element_shift=-6),
+    "nvfp4": Block("float4_e2m1fn", size=16, scale="float8_e4m3fn"),
+}
+GRIDS: dict[str, Format | Integer] = {**FLOATS, **INTEGERS, "tf32": Format(8, 10, name="tf32")}
+"""The element-wise formats that `quantize` knows by name."""
+
+ALIASES = {
+    "fp64": "float64",
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "mxfp8": "mxfp8_e4m3",
+    "mxfp6": "mxfp6_e2m3",
+    "mxfp4": "mxfp4_e2m1",
+    "e8m0": "float8_e8m0fnu",
+}

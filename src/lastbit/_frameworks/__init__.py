@@ -1,17 +1,23 @@
 """The only place that tells frameworks apart. Each has a folder, whose modules load on demand."""
 
 import sys
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
 
 from .base import Framework
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 # Each framework's array classes, which are looked up only once the user has imported it.
 _ARRAY_CLASSES = {
-    "torch": ("Tensor",),
+    "torch": ("Tensor", "SymInt"),
     "jax": ("Array",),
     "tensorflow": ("Tensor", "Variable", "SparseTensor", "RaggedTensor", "IndexedSlices"),
 }
@@ -36,13 +42,51 @@ def framework_named(name: str) -> Framework:
 
 def framework_of(x: Any) -> Framework:
     """The framework that `x` belongs to. Lists, numbers and anything unknown count as NumPy."""
-    for name, classes in _ARRAY_CLASSES.items():
-        module = sys.modules.get(name)
-        if module is not None and isinstance(x, tuple(getattr(module, c) for c in classes)):
-            return framework_named(name)
+    if type(x) is not np.ndarray:
+        for name, classes in _ARRAY_CLASSES.items():
+            module = sys.modules.get(name)
+            if module is not None and isinstance(x, tuple(getattr(module, c, ()) for c in classes)):
+                return framework_named(name)
     return framework_named("numpy")
+
+
+def common_framework(arrays: Iterable[Any]) -> Framework:
+    """The one framework of all these arrays."""
+    first, *others = dict.fromkeys(map(framework_of, arrays))
+    if others:
+        raise TypeError(f"got both {first.name} and {others[0].name} arrays; convert them all to one framework first")
+    return first
 
 
 def to_numpy(x: Any) -> Any:
     """The values of any framework's array, as a NumPy array that may share its memory."""
     return framework_of(x).to_numpy(x)
+
+
+def compiling() -> bool:
+    """Whether any framework is tracing the calling code."""
+    return _in_dynamo() or any(framework_named(name).compiling() for name in _ARRAY_CLASSES if sys.modules.get(name))
+
+
+def _in_dynamo() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and hasattr(torch, "compiler") and torch.compiler.is_dynamo_compiling()
+
+
+ENTRIES: dict[str, Callable[..., Any]] = {}
+
+
+def entry(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a public function of arrays, so that `torch.compile` calls it instead of reading its bytecode."""
+    name = function.__name__
+    ENTRIES[name] = function
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if _in_dynamo():
+            from .torch.dynamo import record_call
+
+            return record_call(name, args, kwargs)
+        return function(*args, **kwargs)
+
+    return call

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -88,17 +89,27 @@ def convert_array(
         if direct:
             run(*(address(a) + start * a.itemsize for a in operands), stop - start, address(row), *key, offset + start)
             return
+        access: Any = [["readonly", "nbo", "contig"]] * len(operands)
         chunks = np.nditer(
             [words(a) for a in operands],
             ["external_loop", "buffered", "ranged"],
-            [["readonly", "nbo", "contig"]] * len(operands),  # `out` is contiguous, so is never buffered
+            access,
             order="C",
             buffersize=_BUFFER,
         )
         chunks.iterrange = start, stop
         for source, _, scales, noises in chunks:
             result = address(out) + start * out.itemsize
-            run(address(source), result, address(scales), address(noises), source.size, address(row), *key, offset + start)
+            run(
+                address(source),
+                result,
+                address(scales),
+                address(noises),
+                source.size,
+                address(row),
+                *key,
+                offset + start,
+            )
             start += source.size
 
     split(piece, x.size, thread_count(x.size))

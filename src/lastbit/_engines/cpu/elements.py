@@ -39,8 +39,11 @@ def load_codes(ops: Vectors, source: Source, address: Value, lanes: int = 0, **w
 
 
 def load_reals(ops: Vectors, source: Source, address: Value, lanes: int = 0, **where: Any) -> Value:
+    return reals_of(ops, source.format, load_codes(ops, source, address, lanes, **where))
+
+
+def reals_of(ops: Vectors, format: Format | Integer, codes: Value) -> Value:
     """Exact values. One that is not finite, or that float64 cannot hold, may come as NaN, which certifies nothing."""
-    format, codes = source.format, load_codes(ops, source, address, lanes, **where)
     if format == FLOAT64:
         return ops.from_bits(codes)
     if isinstance(format, Integer):

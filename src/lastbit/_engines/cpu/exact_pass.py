@@ -14,7 +14,16 @@ from numba.extending import register_jitable
 from ..._arithmetic import rounding
 from ..._arithmetic.formats import FLOATS, Format
 from ..._arithmetic.rounding import EXPONENT_OFFSET, Parts, Target
-from ..._arithmetic.statistics import INFINITY, NAN, NEGATIVE_INFINITY, NOT_FINITE, NOT_NEGATIVE_ZERO, UNIT, Exact, Total
+from ..._arithmetic.statistics import (
+    INFINITY,
+    NAN,
+    NEGATIVE_INFINITY,
+    NOT_FINITE,
+    NOT_NEGATIVE_ZERO,
+    UNIT,
+    Exact,
+    Total,
+)
 from ..symbolic import Value
 from .compiler import kernel
 from .elements import Source, load_codes
@@ -42,10 +51,10 @@ def reader(source: Source) -> Any:
         return traced(read)
 
     significand = field(lambda _, parts: parts.significand)
-    position = field(lambda ops, parts: ops.maximum(parts.exponent, EXPONENT_OFFSET - 1022) + (UNIT - EXPONENT_OFFSET - 63))
-    kind = field(
-        lambda ops, p: ops.resize(p.negative, 8) | ops.resize(p.infinite, 8) << 1 | ops.resize(p.nan, 8) << 2
+    position = field(
+        lambda ops, parts: ops.maximum(parts.exponent, EXPONENT_OFFSET - 1022) + (UNIT - EXPONENT_OFFSET - 63)
     )
+    kind = field(lambda ops, p: ops.resize(p.negative, 8) | ops.resize(p.infinite, 8) << 1 | ops.resize(p.nan, 8) << 2)
     return significand, position, kind
 
 

@@ -50,7 +50,9 @@ def table(kept: Sequence[Axis], reduced: Sequence[Axis]) -> np.ndarray:
 @intrinsic
 def _pointer(typing_context: Any, address: Any) -> Any:
     pointer = types.CPointer(types.int64)
-    return pointer(types.int64), lambda context, builder, _, raw: builder.inttoptr(raw[0], context.get_value_type(pointer))
+    return pointer(types.int64), lambda context, builder, _, raw: builder.inttoptr(
+        raw[0], context.get_value_type(pointer)
+    )
 
 
 @register_jitable

@@ -140,6 +140,6 @@ def joint_norm(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
     centre, radius = reduce(Total.merge, (t for t, _ in estimates), Total()), sum(r for _, r in estimates)
     ends = exact_pass.rounded([root(centre, -radius), root(centre, radius)], dtype)
     if ends[:1].tobytes() != ends[1:].tobytes():
-        totals = (total_rows("square", [x], axes)[()] for x, axes in leaves)
+        totals = (total_rows("square", [x], axes).item() for x, axes in leaves)
         ends = exact_pass.rounded([root(reduce(Total.merge, totals))], dtype)
     return ends[:1].reshape(())

@@ -187,7 +187,7 @@ def _scan_rows(x: np.ndarray, out: np.ndarray) -> None:
         with Workspace.take() as work:
             for first in range(start, stop, TILE):
                 count = min(TILE, stop - first)
-                work.planes[:3, :count] = [[-0.0], [0], [0]]
+                work.planes[:3, :count] = [[-0.0], [0.0], [0.0]]
                 scan.fast(work, 0, first, count)
                 if (doubtful := np.flatnonzero(work.uncertain[:count])).size:
                     scan.exact(first + doubtful, np.ones(-(-length // _LONG_ROW)), _LONG_ROW)

@@ -1,38 +1,68 @@
 """PyTorch tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..._operations.base import Operation
 from ..base import Framework
-
-_WORDS = {1: "uint8", 2: "int16"}
+from . import memory, operations
 
 
 class Torch(Framework):
     name = "torch"
 
+    def accept(self, x: Any) -> Any:
+        if x.layout != torch.strided or x.is_nested:
+            raise TypeError("sparse and nested tensors are not supported; pass x.to_dense(), or the stored x.values()")
+        if isinstance(x, torch.masked.MaskedTensor):
+            raise TypeError("masked tensors are not supported, as the mask would be lost; pass x.to_tensor(0)")
+        return x
+
     def to_numpy(self, x: Any) -> np.ndarray:
-        dtype = self.dtype(x)
-        x = x.detach().cpu().resolve_conj().resolve_neg()
-        if dtype.isbuiltin == 1:
-            return x.numpy()
-        return x.view(getattr(torch, _WORDS[dtype.itemsize])).numpy().view(dtype)
+        return memory.to_numpy(self.accept(x))
 
     def from_numpy(self, array: np.ndarray, like: Any = None) -> Any:
-        array = np.require(array, requirements="WC")
-        if array.dtype.isbuiltin == 1:
-            tensor = torch.from_numpy(array)
-        else:
-            tensor = torch.from_numpy(array.view(_WORDS[array.itemsize])).view(getattr(torch, array.dtype.name))
-        return tensor if like is None else tensor.to(like.device)
+        return memory.from_numpy(array, None if like is None else like.device)
 
     def dtype(self, x: Any) -> np.dtype:
-        return np.dtype(str(x.dtype).removeprefix("torch."))
+        return np.dtype(np.int64) if isinstance(x, torch.SymInt) else memory.numpy_dtype(x.dtype)
 
     def has_dtype(self, dtype: np.dtype) -> bool:
-        return hasattr(torch, dtype.name)
+        return memory.has_dtype(dtype)
+
+    def apply(self, operation: Operation, *arrays: Any) -> Any:
+        return operations.apply(operation, *arrays)
+
+    def constant(self, array: np.ndarray, like: Any) -> Any:
+        if operations.tracing():
+            return torch.tensor(array.tolist(), dtype=getattr(torch, array.dtype.name), device=like.device)
+        return self.from_numpy(array, like)
+
+    def shape(self, x: Any) -> tuple[Any, ...]:
+        return () if isinstance(x, torch.SymInt) else tuple(x.shape)
+
+    def broadcast_arrays(self, x: Any, y: Any) -> Sequence[Any]:
+        return torch.broadcast_tensors(x, y)
+
+    def compiling(self) -> bool:
+        return operations.tracing()
+
+    def is_symbolic(self, x: Any) -> bool:
+        return not operations.is_plain(x)
+
+    def split_words(self, x: Any) -> tuple[Any, Any]:
+        x = torch.scalar_tensor(x, dtype=torch.int64) if isinstance(x, torch.SymInt) else x.long()
+        return x & 0xFFFFFFFF, (x >> 32) & 0xFFFFFFFF
+
+    def pack_words(self, words: Sequence[Any]) -> Any:
+        tensors = [word for word in words if isinstance(word, torch.Tensor)]
+        if not tensors:
+            return torch.tensor(words, dtype=torch.int64, device="cpu")
+        device = tensors[0].device
+        return torch.stack([torch.as_tensor(word, dtype=torch.int64, device=device) for word in words])
 
 
 FRAMEWORK = Torch()

@@ -1,0 +1,71 @@
+"""Operations on autograd's tape."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import autograd.numpy as anp
+import numpy as np
+from autograd.extend import defjvp_argnums, defvjp_argnums, notrace_primitive, primitive, vspace
+from autograd.numpy.numpy_boxes import ArrayBox
+from autograd.numpy.numpy_vspaces import ArrayVSpace
+from autograd.tracer import box_type_mappings
+
+from ..._arithmetic.formats import FLOATS
+from ..._operations.base import Operation
+
+# A reduction can return a scalar of one of ml_dtypes' types, which autograd does not know.
+for _scalar in (np.dtype(name).type for name in FLOATS if name in np.sctypeDict):
+    if _scalar not in box_type_mappings:
+        ArrayBox.register(_scalar)
+        ArrayVSpace.register(_scalar)
+
+
+def _run(operation: Operation, *arrays: Any) -> Any:
+    return operation(*map(np.asarray, arrays))[()]
+
+
+_traced, _untraced = primitive(_run), notrace_primitive(_run)
+
+
+def on_tape(operation: Operation, *arrays: Any) -> Any:
+    return (_traced if operation.differentiable else _untraced)(operation, *arrays)
+
+
+class _Math:
+    apply = staticmethod(on_tape)
+    where = staticmethod(anp.where)
+
+    def dtype(self, x: Any) -> np.dtype:
+        return vspace(x).dtype
+
+    def astype(self, x: Any, dtype: str) -> Any:
+        return x.astype(dtype) if hasattr(x, "astype") else np.asarray(x, dtype)
+
+    def expand(self, x: Any, axis: int) -> Any:
+        return anp.expand_dims(x, axis)
+
+    def broadcast(self, x: Any, like: Any) -> Any:
+        return x * np.ones(anp.shape(like), x.dtype)
+
+    def flip(self, x: Any, axis: int) -> Any:
+        return x[(..., slice(None, None, -1), *[slice(None)] * (-1 - axis))]
+
+    def length(self, x: Any, axis: int, dtype: str) -> Any:
+        return x.shape[axis]
+
+
+def _vjp(places: Sequence[int], result: Any, arguments: Sequence[Any], options: Any) -> Callable[[Any], list[Any]]:
+    def pull(cotangent: Any) -> list[Any]:
+        gradients = arguments[0].vjp(_Math(), arguments[1:], cotangent)
+        return [vspace(arguments[i]).zeros() if gradients[i - 1] is None else gradients[i - 1] for i in places]
+
+    return pull
+
+
+def _jvp(places: Sequence[int], changes: Sequence[Any], result: Any, arguments: Sequence[Any], options: Any) -> Any:
+    given = dict(zip(places, changes, strict=True))
+    return arguments[0].jvp(_Math(), arguments[1:], [given.get(i) for i in range(1, len(arguments))])
+
+
+defvjp_argnums(_traced, _vjp)
+defjvp_argnums(_traced, _jvp)

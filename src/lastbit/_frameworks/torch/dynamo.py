@@ -1,0 +1,35 @@
+"""Puts a call to a public function into Dynamo's graph whole. The stages after Dynamo run it and see its custom op."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._arithmetic.formats import Format
+from ..._operations.rounding import grid_of
+from .. import ENTRIES
+
+_FORMAT = "lastbit.Format"
+
+
+def _literal(x: Any) -> Any:
+    """An argument in a form that a graph can hold."""
+    if isinstance(x, Format):
+        return _FORMAT, x.exponent_bits, x.mantissa_bits, x.bias, x.subnormals, x.specials, x.signed, x.zero
+    if isinstance(x, np.dtype):
+        return x.name
+    return x.__name__ if isinstance(x, type) else x
+
+
+def _restored(x: Any) -> Any:
+    is_format = isinstance(x, tuple) and len(x) > 0 and isinstance(x[0], str) and x[0] == _FORMAT
+    return grid_of(x[1:]) if is_format else x
+
+
+@torch.compiler.allow_in_graph
+def call_lastbit(name: str, *args: Any, **kwargs: Any) -> Any:
+    return ENTRIES[name](*map(_restored, args), **{key: _restored(value) for key, value in kwargs.items()})
+
+
+def record_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return call_lastbit(name, *[_literal(x) for x in args], **{key: _literal(x) for key, x in kwargs.items()})

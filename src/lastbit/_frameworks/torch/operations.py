@@ -1,0 +1,109 @@
+"""Operations under autograd, torch.func and the compiler: one custom op, inside one autograd.Function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from ..._operations.base import Operation, from_text
+from . import memory
+
+
+def run(operation: Operation, tensors: Sequence[Any]) -> Any:
+    """Compute on real tensors, recording nothing."""
+    return memory.from_numpy(operation(*map(memory.to_numpy, tensors)), tensors[0].device)
+
+
+def _empty_result(text: str, tensors: Sequence[Any]) -> Any:
+    operation = from_text(text)
+    shape = operation.shape(*(tuple(x.shape) for x in tensors))
+    return tensors[0].new_empty(shape, dtype=getattr(torch, operation.dtype))
+
+
+_LIBRARY = torch.library.Library("lastbit", "FRAGMENT")
+_LIBRARY.define("run(str operation, Tensor[] tensors) -> Tensor")
+_LIBRARY.impl("run", lambda text, tensors: run(from_text(text), tensors), "CompositeExplicitAutograd")
+torch.library.register_fake("lastbit::run", _empty_result, lib=_LIBRARY)
+
+
+def tracing() -> bool:
+    """Whether torch is recording the operations that run, or running them on stand-ins."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing()
+
+
+def is_plain(x: Any) -> bool:
+    """Whether `x` is an ordinary tensor whose memory can be read."""
+    if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta:
+        return False
+    return not (tracing() or torch._C._functorch.is_functorch_wrapped_tensor(x))
+
+
+def apply(operation: Operation, *tensors: Any) -> Any:
+    recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if recorded or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return _Function.apply(operation, *tensors)
+    return _Function.forward(operation, *tensors)
+
+
+class _Math:
+    apply = staticmethod(apply)
+    where = staticmethod(torch.where)
+
+    def dtype(self, x: Any) -> np.dtype:
+        return memory.numpy_dtype(x.dtype)
+
+    def astype(self, x: Any, dtype: str) -> Any:
+        return x.to(getattr(torch, dtype))
+
+    def expand(self, x: Any, axis: int) -> Any:
+        return x.unsqueeze(axis)
+
+    def broadcast(self, x: Any, like: Any) -> Any:
+        return x.expand(like.shape)
+
+    def flip(self, x: Any, axis: int) -> Any:
+        return x.flip(axis)
+
+    def length(self, x: Any, axis: int, dtype: str) -> Any:
+        return x.shape[axis]
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(operation: Operation, *tensors: Any) -> Any:
+        if all(map(is_plain, tensors)):
+            return run(operation, tensors)
+        return torch.ops.lastbit.run(operation.to_text(), list(tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.operation, *tensors = inputs
+        if not ctx.operation.differentiable:
+            ctx.mark_non_differentiable(output)
+            return
+        if not ctx.operation.reads_inputs:
+            # Only shapes and dtypes are needed, so the caller may free or overwrite the inputs.
+            tensors = [torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape) for x in tensors]
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Any) -> tuple[Any, ...]:
+        return None, *ctx.operation.vjp(_Math(), ctx.saved_tensors, cotangent)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        if not ctx.operation.differentiable:
+            return None
+        # The tangent must not be a view of another, unless the result is a view too.
+        return ctx.operation.jvp(_Math(), ctx.saved_tensors, tangents).clone()
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], operation: Operation, *tensors: Any) -> tuple[Any, int]:
+        batched = [
+            x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
+            for x, axis in zip(tensors, axes[1:], strict=True)
+        ]
+        return apply(operation, *batched), 0

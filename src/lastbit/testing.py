@@ -1,0 +1,22 @@
+"""Assertions for test suites."""
+
+from typing import Any
+
+from ._compare import compare
+
+__all__ = [
+    "assert_close",
+]
+
+
+def assert_close(
+    actual: Any, expected: Any, *, max_ulps: float | None = None, rtol: float | None = None, atol: float | None = None
+) -> None:
+    """Raise `AssertionError`, with a report, unless `lastbit.compare` finds everything within the tolerance.
+
+    >>> assert_close([0.1 + 0.2], [0.3], max_ulps=1)
+    """
+    __tracebackhide__ = True
+    report = compare(actual, expected, max_ulps=max_ulps, rtol=rtol, atol=atol)
+    if not report:
+        raise AssertionError(str(report))
