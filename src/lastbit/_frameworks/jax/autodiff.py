@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 
-from ..autodiff import Flat, Pullback
+from ..autodiff import Flat, Pullback, Storage
 
 CONJUGATES = True
+STORAGE = Storage()
 
 
 def vjp(fn: Flat, primals: Sequence[Any], *, differentiable: bool = False) -> tuple[list[Any], Pullback]:
@@ -38,10 +39,6 @@ def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def allow_float64() -> AbstractContextManager[Any]:
     return jax.enable_x64(True)
-
-
-def strided(buffer: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
-    return None
 
 
 class RandomState:

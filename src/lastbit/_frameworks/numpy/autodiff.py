@@ -10,11 +10,12 @@ import autograd.builtins
 import ml_dtypes
 import numpy as np
 from autograd.core import make_jvp, make_vjp
-from autograd.extend import VSpace
+from autograd.extend import VSpace, defjvp, defvjp, primitive
 from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.numpy.numpy_vspaces import ArrayVSpace
+from autograd.tracer import getval
 
-from ..autodiff import Flat, Pullback
+from ..autodiff import Flat, Pullback, Storage
 
 CONJUGATES = True
 """Whether a complex gradient is the conjugate of `∂/∂re + i·∂/∂im`."""
@@ -63,9 +64,31 @@ def allow_float64() -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def strided(buffer: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
-    """A view of a vector, with strides in elements. None if the framework's arrays have no strides."""
-    return np.lib.stride_tricks.as_strided(buffer, shape, [stride * buffer.itemsize for stride in strides])
+@primitive
+def _copy(x: Any, like: Any) -> Any:
+    copy = np.empty_like(like, dtype=x.dtype)
+    copy[...] = x
+    return copy
+
+
+defvjp(_copy, lambda result, x, like: lambda cotangent: cotangent)
+defjvp(_copy, lambda tangent, result, x, like: tangent)
+
+
+class _Arrays(Storage):
+    mutable = True
+
+    def copy(self, x: Any, like: Any) -> Any:
+        return _copy(x, like)
+
+    def contents(self, x: Any) -> Any:
+        return getval(x)
+
+    def strided(self, buffer: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+        return np.lib.stride_tricks.as_strided(buffer, shape, [stride * buffer.itemsize for stride in strides])
+
+
+STORAGE = _Arrays()
 
 
 class RandomState:

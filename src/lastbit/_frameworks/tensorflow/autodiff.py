@@ -8,9 +8,17 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.ops import stateful_random_ops
 
-from ..autodiff import Flat, Pullback
+from ..autodiff import Flat, Pullback, Storage
 
 CONJUGATES = False
+
+
+class _Tensors(Storage):
+    def alias(self, x: Any) -> Any:
+        return x if isinstance(x, tf.Variable) else tf.identity(x)
+
+
+STORAGE = _Tensors()
 
 
 def vjp(fn: Flat, primals: Sequence[Any], *, differentiable: bool = False) -> tuple[list[Any], Pullback]:
@@ -39,10 +47,6 @@ def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def allow_float64() -> AbstractContextManager[Any]:
     return nullcontext()
-
-
-def strided(buffer: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
-    return None
 
 
 class RandomState:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from ..autodiff import Flat, Pullback
+from ..autodiff import Flat, Pullback, Storage
 
 CONJUGATES = False
 
@@ -48,8 +48,68 @@ def allow_float64() -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def strided(buffer: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
-    return buffer.as_strided(tuple(shape), tuple(strides))
+class _Holder(torch.nn.Module):
+    """Lets `functional_call` swap the tensors of several modules around any call."""
+
+    def forward(self, call: Callable[[], Any]) -> Any:
+        return call()
+
+
+class _Tensors(Storage):
+    mutable = True
+
+    def tracked(self, x: Any) -> Any:
+        return x.requires_grad_()
+
+    def marked(self, x: Any) -> bool:
+        return x.requires_grad and not isinstance(x, torch.nn.Parameter)
+
+    def copy(self, x: Any, like: Any) -> Any:
+        if x.layout != torch.strided or like.is_contiguous() or _overlaps(like):
+            return x.clone()
+        return x.new_empty_strided(like.shape, like.stride()).copy_(x)
+
+    def alias(self, x: Any) -> Any:
+        return x.view_as(x)
+
+    def history(self, x: Any) -> Any:
+        return x.grad_fn
+
+    def strided(self, buffer: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+        return buffer.as_strided(tuple(shape), tuple(strides))
+
+    def modules(self, candidates: dict[str, Any]) -> tuple[dict[str, Any], Callable[..., Any]]:
+        holder = _Holder()
+        prefixes: dict[str, str] = {}
+        for name, module in candidates.items():
+            if isinstance(module, torch.nn.Module):
+                key = str(len(prefixes))
+                prefixes[key] = name
+                holder.add_module(key, module)
+        if not prefixes:
+            return super().modules(candidates)
+        tensors = dict(holder.named_parameters()) | dict(holder.named_buffers())
+        named = {f"{prefixes[key.partition('.')[0]]}.{key.partition('.')[2]}": x for key, x in tensors.items()}
+
+        def run(state: dict[str, Any], call: Callable[[], Any]) -> Any:
+            return torch.func.functional_call(holder, dict(zip(tensors, state.values(), strict=True)), (call,))
+
+        return named, run
+
+    def frozen(self, x: Any) -> bool:
+        return not x.requires_grad
+
+
+def _overlaps(x: Any) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+STORAGE = _Tensors()
 
 
 class RandomState:

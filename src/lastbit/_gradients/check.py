@@ -1,0 +1,233 @@
+"""`check_gradients`: runs the searches at the precisions that the function accepts, and gives the verdict."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .._frameworks import framework_of
+from .._tree import map_leaves
+from .conduct import layout_failure, overwritten, settled
+from .program import Backward, MalformedGradient, Program, is_differentiable
+from .report import SEVERITY, Failure, GradientReport, InputReport, Mode, Verdict
+from .search import Finding, Search, Survey, random_weights
+from .subject import Slot, Subject, norm, typical
+
+
+def check_gradients(
+    fn: Callable[..., Any],
+    inputs: Any,
+    *,
+    grad: Callable[..., Any] | None = None,
+    compile: bool = False,
+    seed: int = 0,
+    forward: bool = False,
+    order: int = 1,
+) -> GradientReport:
+    """Compare the derivatives of `fn(*inputs)` with numerical ones. There are no tolerances to choose.
+
+    Args:
+        fn: A function of torch, JAX, TensorFlow or NumPy (by `autograd.numpy`) arrays, or a torch module, whose
+            parameters are then checked too. It returns an array, or tuples, lists and dicts of them.
+        inputs: A tuple of arguments, or one array. They may be nested. All but floating-point arrays pass through.
+            If only some torch tensors require a gradient, the others are held constant.
+        grad: A hand-written `grad(cotangent, *inputs)` to check in place of the framework's. The cotangent is
+            arranged as the output is. It returns the gradient, or a tuple with a gradient or None for each input.
+        compile: Check under `torch.compile`, `jax.jit` or `tf.function`.
+        seed: Chooses the directions that are probed.
+        forward: Check forward mode too.
+        order: With 2, check the derivatives of the gradient too.
+
+    Returns:
+        A report whose `verdict` is "pass", "fail", "imprecise" or "inconclusive". Print it for the details.
+        The inputs, their `.grad` and the global random generators are left as they were.
+
+    >>> import numpy as np
+    >>> x = np.linspace(-2, 2, 9, dtype=np.float32)
+    >>> check_gradients(np.sin, (x,), grad=lambda u, x: u * np.cos(x)).verdict
+    'pass'
+    >>> check_gradients(np.sin, (x,), grad=lambda u, x: -u * np.cos(x)).failures[0].pattern
+    'sign'
+    """
+    if order not in (1, 2):
+        raise ValueError(f"order must be 1 or 2, not {order!r}")
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"seed must be a non-negative integer, not {seed!r}")
+    if forward and grad is not None:
+        raise ValueError("grad= supplies reverse mode only; leave out forward=True, or leave out grad=")
+    program = Program(fn, inputs, grad, compile)
+    with program.replaying(int(seed)):
+        subject = Subject(program)
+        home = framework_of(subject.results[0])
+        if program.framework.name != "numpy" or home.name == "numpy" or grad is not None:
+            return _Check(subject, np.random.default_rng(seed)).run(forward, order)
+    # JAX and TensorFlow functions take NumPy arrays, but it is their own that they can differentiate.
+    converted = map_leaves(lambda x: home.from_numpy(np.asarray(x)) if is_differentiable(x) else x, program.inputs)
+    return check_gradients(fn, converted, compile=compile, seed=seed, forward=forward, order=order)
+
+
+class _Check:
+    def __init__(self, subject: Subject, rng: np.random.Generator) -> None:
+        self._subject, self._rng = subject, rng
+        self._subjects = [subject]
+        self._rows: list[InputReport] = []
+        self._notes = list(subject.program.notes)
+        self._at_least: Verdict = "pass"
+
+    def run(self, forward: bool, order: int) -> GradientReport:
+        try:
+            survey = self._conduct()
+        except MalformedGradient as error:
+            self._fail(
+                Failure(error.name, "shape", f"{str(error).capitalize()}. Is a sum over a broadcast axis missing")
+            )
+        else:
+            if survey:
+                self._compare(self._subject, survey, "reverse")
+                self._further(survey, forward, order)
+        subject = self._subject
+        verdict = max([self._at_least, *(row.verdict for row in self._rows)], key=SEVERITY.index)
+        dtypes = ", ".join(dict.fromkeys(slot.dtype.name for slot in subject.inputs))
+        calls = 1 + sum(s.calls for s in self._subjects)
+        return GradientReport(
+            verdict, tuple(self._rows), tuple(self._notes), subject.program.framework.name, dtypes, calls
+        )
+
+    def _fail(self, failure: Failure) -> None:
+        self._rows = [row for row in self._rows if row.name != failure.input]
+        self._rows.append(InputReport(failure.input, "reverse", "fail", np.inf, np.inf, failure, ()))
+
+    def _doubt(self, note: str) -> None:
+        self._at_least = "inconclusive"
+        self._notes.append(note)
+
+    def _failed(self) -> bool:
+        return any(row.failure for row in self._rows)
+
+    def _conduct(self) -> Survey | None:
+        """The first gradients, or None if the function behaves so that differences would mean nothing."""
+        subject, program = self._subject, self._subject.program
+        written = dict(overwritten(program))
+        subject, variation = settled(subject)
+        self._subject = self._subjects[0] = subject
+        if variation > 8 * subject.eps:
+            self._doubt(
+                f"The function is non-deterministic: its outputs vary by {variation:.1g} of their size, with the "
+                "global random state replayed. Seed any generator of its own inside it."
+            )
+            return None
+        if variation:
+            self._notes.append("The function is non-deterministic in its last bits.")
+        if not np.isfinite(subject.y).any():
+            self._doubt("No output is finite at these inputs; choose others.")
+            return None
+        u = random_weights(self._rng, subject.y.size)
+        self._first_gradient(subject, u)
+        for name, recorded in (dict(overwritten(program)) | written).items():
+            if recorded:
+                self._doubt(f"The function overwrites its input {name}, with the tape's knowledge. Pass it a clone.")
+            else:
+                culprit = "function" if name in written else "backward pass"
+                self._fail(Failure(name, "overwrites", f"The {culprit} overwrites its input {name}"))
+        return None if self._failed() else Survey(subject, u, self._rng)
+
+    def _first_gradient(self, subject: Subject, u: np.ndarray) -> None:
+        try:
+            subject.gradient(u)
+        except MalformedGradient:
+            raise
+        except Exception as error:
+            if subject.program.framework.name == "numpy" and not subject.program.by_hand:
+                error.add_note("lastbit differentiates NumPy code with autograd: use `autograd.numpy`, or pass grad=.")
+            raise
+
+    def _further(self, survey: Survey, forward: bool, order: int) -> None:
+        subject = self._subject
+        failure = None if self._failed() else layout_failure(subject, survey, self._rng)
+        if failure:
+            self._fail(failure)
+        if forward and not self._failed():
+            self._compare(subject, survey, "forward")
+        if order == 2 and not self._failed():
+            cotangents = [slot.array(survey.u[slot.span]) for slot in subject.outputs]
+            second = Subject(Backward(subject.program, cotangents, subject.cotangents(survey.u)))
+            self._subjects.append(second)
+            self._compare(second, Survey(second, random_weights(self._rng, second.y.size), self._rng), "second order")
+
+    def _compare(self, own: Subject, survey: Survey, mode: Mode) -> None:
+        own.forward = mode == "forward"
+        slots = [i for i, slot in enumerate(own.inputs) if slot.size]
+        formal: dict[int, Finding] = {}
+        if own.eps > np.finfo(np.float64).eps:
+            with own.program.autodiff.allow_float64():
+                wide, wide_survey = self._widen(own, survey)
+                if wide and wide_survey:
+                    formal = {i: Search(wide, wide_survey, wide.inputs[i], self._rng).run() for i in slots}
+        for i in slots:
+            slot = own.inputs[i]
+            if formal and wide and wide_survey:
+                finding = self._reconcile(own, survey, wide, wide_survey, slot, formal[i])
+            else:
+                finding = Search(own, survey, slot, self._rng).run()
+            if finding.unused and finding.verdict == "pass":
+                finding = replace(finding, resolution=np.inf, element_resolution=np.inf)
+                finding.notes.append("the gradient is zero, and no slope shows above the outputs' rounding")
+            fields = finding.verdict, finding.resolution, finding.element_resolution, finding.failure
+            self._rows.append(InputReport(slot.name, mode, *fields, tuple(finding.notes)))
+
+    def _widen(self, own: Subject, survey: Survey) -> tuple[Subject | None, Survey | None]:
+        """The same function in the widest dtype that it accepts and returns, where differences see far more."""
+        for wide in own.widened():
+            self._subjects.append(wide)
+            with suppress(Exception):
+                return wide, Survey(wide, survey.u, self._rng)
+        return None, None
+
+    def _reconcile(
+        self, own: Subject, survey: Survey, wide: Subject, wide_survey: Survey, slot: Slot, formal: Finding
+    ) -> Finding:
+        """Given the verdict on the formula in a wide dtype, judge the gradient that the user's dtype gives."""
+        dtype, wider = slot.dtype.name, wide.outputs[0].dtype.name
+        actual, exact = survey.g[slot.span], wide_survey.g[slot.span]
+        known = np.isfinite(exact) & np.isfinite(own.x[slot.span])
+        deviations = np.where(known, np.nan_to_num(np.abs(actual - exact), nan=np.inf, posinf=np.inf), 0.0)
+        worst, size = int(deviations.argmax()), norm(exact[known])
+        loss = norm(deviations) / size if size else np.inf if deviations.any() else 0.0
+        alike = loss <= 6 * own.eps and deviations[worst] <= 12 * own.eps * np.abs(exact[known]).max(initial=0.0)
+        alike &= np.array_equal(np.isfinite(actual), np.isfinite(exact)) and not own.forward
+        if alike and formal.verdict in ("pass", "fail"):
+            # The two gradients were compared too, and that is only as fine as they are close.
+            element = max(formal.element_resolution, deviations[worst] / typical(exact))
+            return replace(formal, resolution=max(formal.resolution, loss), element_resolution=element)
+        direct = Search(own, survey, slot, self._rng).run(worst)
+        if formal.verdict == "fail":
+            # The wide dtype may take a path of its own, or be read as garbage. Then its error isn't the user's.
+            finite = np.isfinite(own.y - wide.y)
+            same_function = norm((own.y - wide.y)[finite]) <= norm(wide.y[finite]) / 2
+            vindicated = direct.verdict == "pass" and (direct.resolution < loss or not known.all())
+            return formal if same_function and not vindicated and not direct.failure else direct
+        if formal.verdict != "pass":
+            return direct if direct.verdict != "inconclusive" else formal
+        sizes = [*own.scales.values(), typical(own.y), typical(exact)]
+        if direct.failure and direct.failure.pattern != "nan" and not any(map(own.is_extreme, sizes)):
+            direct.notes.append(f"it is right in {wider}, so look at the code for {dtype}")
+            return direct
+        if (formal.unused or loss <= 1.5 * np.sqrt(own.eps)) and np.isfinite(deviations[worst]):
+            element = deviations[worst] / typical(exact)
+            return replace(
+                formal,
+                resolution=max(formal.resolution, loss),
+                element_resolution=max(element, formal.element_resolution),
+            )
+        if direct.verdict == "pass" and direct.resolution < loss / 2 and np.isfinite(deviations[worst]):
+            return direct  # the function itself depends on the dtype
+        place = ", ".join(map(str, slot.index(slot.span.start + worst)))
+        note = (
+            f"right in {wider}, but "
+            + (f"off by {loss:.2g} of its norm" if np.isfinite(loss) else "lost")
+            + f" in {dtype}; "
+            f"at {slot.name}[{place}] = {own.x[slot.span][worst]:.6g} it is {actual[worst]:.4g}, not {exact[worst]:.4g}"
+        )
+        return Finding("imprecise", notes=[note])

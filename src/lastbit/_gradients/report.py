@@ -1,0 +1,119 @@
+"""What a gradient check returns, and how it prints."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["pass", "fail", "imprecise", "inconclusive"]
+Mode = Literal["reverse", "forward", "second order"]
+SEVERITY: tuple[Verdict, ...] = ("pass", "inconclusive", "imprecise", "fail")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A proven error, as one entry of the Jacobian. Fields that don't apply to its kind are None.
+
+    Attributes:
+        input, index, at: The input's name, the element, and its value.
+        output, output_index: The output's name and the element.
+        analytic, numerical, error: The gradient's value, the differences' value, and the latter's error estimate.
+        pattern: "factor", "sign", "zero", "missing", "zero_tail", "nan", "isolated", "kink", "tie",
+            "ignores_cotangent", "layout", "shape" or "overwrites". None if the error has none of these forms.
+        detail: The pattern in words.
+    """
+
+    input: str
+    pattern: str | None
+    detail: str
+    index: tuple[int, ...] | None = None
+    at: float | None = None
+    output: str | None = None
+    output_index: tuple[int, ...] | None = None
+    analytic: float | None = None
+    numerical: float | None = None
+    error: float | None = None
+
+    def __str__(self) -> str:
+        lines = []
+        if self.analytic is not None and self.numerical is not None:
+            element = _element(self.input, self.index)
+            digits = next((n for n in range(4, 17) if f"{self.analytic:.{n}g}" != f"{self.numerical:.{n}g}"), 4) + 2
+            lines = [
+                f"d {_element(self.output, self.output_index)} / d {element}, at {element} = {self.at:.7g}",
+                f"  gradient  {self.analytic: .{digits}g}",
+                f"  expected  {self.numerical: .{digits}g}" + (f" ± {self.error:.1g}" if self.error else ""),
+            ]
+        return "\n".join(lines + [f"{self.detail}."] * bool(self.detail))
+
+
+def _element(name: str | None, index: tuple[int, ...] | None) -> str:
+    return f"{name}[{', '.join(map(str, index))}]" if index else str(name)
+
+
+@dataclass(frozen=True)
+class InputReport:
+    """The check of one input in one mode.
+
+    Attributes:
+        resolution: The smallest relative error in the gradient's scale that could not have passed.
+        element_resolution: The same for an error in one element, as a part of a typical element. Both are infinite
+            where the gradient is zero.
+    """
+
+    name: str
+    mode: Mode
+    verdict: Verdict
+    resolution: float
+    element_resolution: float
+    failure: Failure | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class GradientReport:
+    """The result of `check_gradients`. It is true only if the verdict is "pass".
+
+    Attributes:
+        verdict: "pass", "fail", "imprecise" (right in form, but the dtype loses it) or "inconclusive".
+        inputs: A report for each input and mode.
+        notes: Remarks on the function as a whole.
+        calls: How many times the function was run, with or without its gradient.
+    """
+
+    verdict: Verdict
+    inputs: tuple[InputReport, ...]
+    notes: tuple[str, ...]
+    framework: str
+    dtype: str
+    calls: int
+
+    @property
+    def failures(self) -> tuple[Failure, ...]:
+        """One failure for each input and mode that has any."""
+        return tuple(row.failure for row in self.inputs if row.failure)
+
+    @property
+    def resolution(self) -> float:
+        """The coarsest resolution among the inputs that have one, or infinity if none does."""
+        return max((row.resolution for row in self.inputs if row.resolution < float("inf")), default=float("inf"))
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
+
+    def __repr__(self) -> str:
+        lines = [f"Gradient check: {self.verdict} ({self.framework}, {self.dtype}, {self.calls} calls)"]
+        labels = [row.name + (f" ({row.mode})" if row.mode != "reverse" else "") for row in self.inputs]
+        width = max(map(len, labels), default=0)
+        for label, row in zip(labels, self.inputs, strict=True):
+            remarks = list(row.notes)
+            if row.verdict == "pass" and row.resolution < float("inf"):
+                seen = f"would have seen an error of {_amount(row.resolution)} in scale"
+                if row.element_resolution < float("inf"):
+                    seen += f", or {_amount(row.element_resolution)} in one element"
+                remarks.insert(0, seen)
+            lines.append(f"  {label:{width}}  {row.verdict}" + (f": {'; '.join(remarks)}" if remarks else ""))
+            lines += [f"    {line}" for line in str(row.failure or "").splitlines()]
+        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
+
+
+def _amount(fraction: float) -> str:
+    return f"{fraction:.0e}" if fraction < 0.001 else f"{fraction:.1%}" if fraction < 0.1 else f"{fraction:.0%}"
