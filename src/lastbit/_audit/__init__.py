@@ -10,6 +10,11 @@ from .section import Audit, Section
 
 SECTIONS: list[str] = [
     # One module a line, in the order shown.
+    "reductions",
+    "growth",
+    "order",
+    "edges",
+    "casts",
 ]
 
 

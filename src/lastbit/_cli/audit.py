@@ -1,0 +1,139 @@
+"""`lastbit audit`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import lastbit as lb
+
+from .._arithmetic.formats import FLOATS
+from .._audit import SECTIONS, run_section
+from .._audit.contenders import DTYPES
+from .._audit.section import Audit, Finding, Section
+from .._frameworks import NAMES, installed, part
+from . import page
+from .cast import target_named
+from .files import open_checkpoint
+from .terminal import Meter, print_json, progress, say, show
+from .trouble import Trouble, brief
+
+_Tensors = Callable[[], Iterator[tuple[str, np.ndarray]]]
+
+
+def run(
+    file: Path | None,
+    frameworks: Sequence[str],
+    sections: Sequence[str],
+    dtype: str | None,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    as_json: bool,
+    html: Path | None,
+) -> int:
+    page.check(html)
+    _check_choices("--section", sections, SECTIONS)
+    _check_choices("--framework", frameworks, NAMES)
+    if absent := set(frameworks) - set(installed()):
+        raise Trouble(f"{min(absent)} is not installed; run `pip install {min(absent)}`")
+    if file is None and (dtype or include or exclude):
+        raise Trouble("--dtype, --include and --exclude apply to a file's tensors; name a FILE too")
+    skipped: dict[str, str] = {}
+    tensors = None if file is None else _reader(file, dtype, include, exclude, skipped)
+
+    versions, problems = {}, []
+    with progress(None) as meter:
+        for name in installed():
+            if name in (frameworks or NAMES):
+                meter.name(f"importing {name}")
+                try:
+                    versions[name] = str(part(name, "native").VERSION)
+                except Exception as error:
+                    problems.append(f"{name} is installed but failed to import, so it is left out: {brief(error)}")
+    if not versions:
+        raise Trouble(problems[0])
+    libraries = ", ".join(f"{name} {version}" for name, version in versions.items())
+    subtitle = f"lastbit {lb.__version__} beside {libraries}" + (f", on {file}." if file else ".")
+    if not as_json:
+        say(subtitle)
+        print()
+
+    results: dict[str, Section] = {}
+    status = 0
+    for name in SECTIONS:
+        if name not in (sections or SECTIONS):
+            continue
+        try:
+            with progress(None) as meter:
+                section = run_section(name, Audit(list(versions), tensors, _labelled(meter, name)))
+        except (Trouble, MemoryError):
+            raise
+        except Exception as error:
+            problems.append(f"The {name} table could not be measured: {type(error).__name__}: {brief(error)}")
+            status = 2
+            continue
+        if section is not None:
+            results[name] = section
+            status = max(status, int(section.failed))
+            if not as_json:
+                show(section)
+        elif sections:
+            problems.append(f"The {name} table has nothing to measure with these frameworks and tensors.")
+
+    problems += [f"{name} {reason}, so it is left out." for name, reason in skipped.items()]
+    notes = [Section("Not measured", "", [], [], [Finding(text, "") for text in problems])] if problems else []
+    if as_json:
+        tables = {name: _as_json(section) for name, section in results.items()}
+        source = None if file is None else str(file)
+        print_json(
+            {"lastbit": lb.__version__, "frameworks": versions, "file": source, "sections": tables, "notes": problems}
+        )
+    elif notes:
+        show(notes[0])
+    page.write(html, "lastbit audit", subtitle, [*results.values(), *notes])
+    return status
+
+
+def _check_choices(option: str, given: Sequence[str], allowed: Sequence[str]) -> None:
+    if unknown := [name for name in given if name not in allowed]:
+        raise Trouble(f"{option} takes one of {', '.join(allowed)}; not {unknown[0]!r}")
+
+
+def _labelled(meter: Meter, section: str) -> Callable[[str], None]:
+    meter.name(section)
+    return lambda text: meter.name(f"{section}: {text}")
+
+
+def _reader(
+    file: Path, dtype: str | None, include: Sequence[str], exclude: Sequence[str], skipped: dict[str, str]
+) -> _Tensors:
+    """Reads the float tensors that have exact sums, and notes the other floats in `skipped`."""
+    target = None if dtype is None else target_named(dtype, "--dtype", DTYPES)
+    selected = open_checkpoint(file).select(include, exclude)
+    floats = {name: tensor for name, tensor in selected.items() if tensor.dtype.name in FLOATS and tensor.size}
+
+    def tensors() -> Iterator[tuple[str, np.ndarray]]:
+        for name, tensor in floats.items():
+            array = tensor.read()
+            if target is not None or array.dtype.name not in DTYPES:
+                array = lb.cast(array, target or np.float32)
+            with np.errstate(invalid="ignore"):
+                finite = np.isfinite(array).all()
+            if finite:
+                yield name, array
+            else:
+                skipped[name] = f"holds NaN or infinity as {array.dtype.name}"
+
+    if next(tensors(), None) is None:
+        filtered = " that pass --include and --exclude" if include or exclude else ""
+        raise Trouble(f"{file}: has no finite floating-point tensors{filtered}; without FILE, the audit makes its own")
+    return tensors
+
+
+def _as_json(section: Section) -> dict[str, Any]:
+    fields = asdict(section)
+    fields["rows"] = [dict(zip(section.columns, row, strict=True)) for row in fields["rows"]]
+    del fields["plots"]
+    return fields

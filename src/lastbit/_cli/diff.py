@@ -1,0 +1,181 @@
+"""`lastbit diff`."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._audit.section import Cell, Finding, Plot, Section
+from . import page
+from .distances import comparable, measure
+from .files import open_checkpoint
+from .files.tensor import Tensor
+from .terminal import Meter, print_json, progress, show
+from .trouble import Trouble
+
+Entry = dict[str, Any]
+"""One name's part of the JSON report."""
+
+# Worst first, with the words that count them.
+_STATUSES = {
+    "different": "different",
+    "other_shape": "of another shape",
+    "other_type": "of another type",
+    "only_in_a": "only in A",
+    "only_in_b": "only in B",
+    "close": "within tolerance",
+    "equal": "equal in value but not in bits",
+    "identical": "identical",
+}
+_PLOTTED = 3
+
+
+def run(
+    path_a: Path,
+    path_b: Path,
+    tolerance: dict[str, Any],
+    include: Sequence[str],
+    exclude: Sequence[str],
+    as_json: bool,
+    html: Path | None,
+) -> int:
+    page.check(html)
+    for name, value in tolerance.items():
+        if math.isnan(value):
+            raise Trouble(f"--{name} must be a number, not {value}")
+    a, b = (open_checkpoint(path).select(include, exclude) for path in (path_a, path_b))
+    if not a and not b:
+        filtered = " that pass --include and --exclude; a pattern matches the whole name, as in '*.weight'"
+        raise Trouble(f"{path_a} and {path_b} hold no tensors{filtered if include or exclude else ''}")
+    with progress(sum(a[name].size for name in a if name in b and a[name].shape == b[name].shape)) as meter:
+        entries = [_compare(name, a.get(name), b.get(name), tolerance, meter) for name in a | b]
+    order = list(_STATUSES)
+    entries.sort(key=lambda e: (order.index(e["status"]), -e.get("max_ulps", 0), -e.get("differing", 0), e["name"]))
+    passing = {"identical", "equal", "close"} if tolerance else {"identical"}
+    match = all(entry["status"] in passing for entry in entries)
+    counts = Counter(entry["status"] for entry in entries)
+
+    section = _section(entries, counts, match)
+    page.write(html, "lastbit diff", f"A is {path_a}, and B is {path_b}.", [section])
+    if as_json:
+        print_json({"a": str(path_a), "b": str(path_b), "match": match, "counts": counts, "tensors": entries})
+    else:
+        show(section)
+    return 0 if match else 1
+
+
+def _compare(name: str, a: Tensor | None, b: Tensor | None, tolerance: dict[str, Any], meter: Meter) -> Entry:
+    sides = {"dtypes": [t and t.dtype.name for t in (a, b)], "shapes": [t and t.shape for t in (a, b)]}
+    if a is None or b is None:
+        return {"name": name, "status": "only_in_a" if b is None else "only_in_b", **sides}
+    if a.shape != b.shape or not comparable(a.dtype, b.dtype):
+        return {"name": name, "status": "other_shape" if a.shape != b.shape else "other_type", **sides}
+    meter.name(name)
+    found = measure(a, b, tolerance, meter.advance)
+    if found.identical:
+        status = "identical"
+    elif found.beyond or (found.differing and not tolerance):
+        status = "different"
+    else:
+        status = "close" if found.differing else "equal"
+    worst = None
+    if found.worst:
+        position, x, y = found.worst
+        index = np.unravel_index(position // (found.size // a.size), a.shape)
+        worst = {"index": [int(i) for i in index], "a": x, "b": y}
+    return {
+        "name": name,
+        "status": status,
+        **sides,
+        "size": found.size,
+        "differing": found.differing,
+        "beyond_tolerance": found.beyond if tolerance else None,
+        "max_ulps": found.max_ulps,
+        "median_ulps": found.median_ulps,
+        "bias_ulps": found.bias_ulps,
+        "max_abs": found.max_abs,
+        "nans": found.nans,
+        "infinities": found.infinities,
+        "worst": worst,
+        "histogram": list(found.histogram().items()),
+    }
+
+
+def _section(entries: list[Entry], counts: Counter[str], match: bool) -> Section:
+    tally = ", ".join(f"{counts[status]} {words}" for status, words in _STATUSES.items() if counts[status])
+    title = f"{'Match' if match else 'No match'}: {tally}."
+    measured = [entry for entry in entries if "size" in entry]
+    listed = [e for e in measured if e["differing"] or e["status"] == "different" or any(e["nans"] + e["infinities"])]
+    columns: dict[str, list[str | Cell]] = {
+        "tensor": [e["name"] for e in listed],
+        "dtype": [" / ".join(dict.fromkeys(e["dtypes"])) for e in listed],
+        "differ": [Cell(f"{e['differing']:,} of {e['size']:,}") for e in listed],
+        "worst": [Cell(_ulps(e["max_ulps"]), ok=e["status"] != "different") for e in listed],
+        "median": [Cell(_ulps(e["median_ulps"])) for e in listed],
+        "bias": [Cell(format(e["bias_ulps"], "+,.0f" if 10 <= abs(e["bias_ulps"]) < 1e6 else "+.2g")) for e in listed],
+        "max |B-A|": [Cell(f"{e['max_abs']:.2g}") for e in listed],
+    }
+    if any(e["beyond_tolerance"] for e in listed):
+        columns["too far"] = [Cell(f"{e['beyond_tolerance']:,}") for e in listed]
+    for heading, key in (("NaN A/B", "nans"), ("inf A/B", "infinities")):
+        if any(any(e[key]) for e in listed):
+            columns[heading] = [Cell("{:,}/{:,}".format(*e[key]), ok=False if any(e[key]) else None) for e in listed]
+    note = "Worst, median and bias (the mean of B minus A) are in ULPs of the narrower dtype." if listed else ""
+    if len(set(columns["dtype"])) == 1:
+        note = note.replace("the narrower dtype", _unit(listed[0]))
+        del columns["dtype"]
+
+    findings = [Finding(_mismatch(entry), "") for entry in entries if "size" not in entry]
+    if equal := [entry for entry in entries if entry["status"] == "equal"]:
+        if retyped := [entry for entry in equal if len(set(entry["dtypes"])) > 1]:
+            pairs = ", ".join(sorted({" to ".join(entry["dtypes"]) for entry in retyped}))
+            findings.append(Finding(f"Equal once rounded to the narrower dtype ({pairs}): {_names(retyped)}.", ""))
+        if rest := [entry for entry in equal if len(set(entry["dtypes"])) == 1]:
+            findings.append(Finding(f"Equal but for the sign of a zero or the bits of a NaN: {_names(rest)}.", ""))
+        if not match and counts.keys() <= {"equal", "identical"}:
+            findings[-1] = Finding(findings[-1].problem, "Pass --max-ulps 0 to accept equal values.")
+    plots = [_histogram("All tensors", measured)] if measured else []
+    if len(measured) > 1:
+        plots += [_histogram(e["name"], [e]) for e in listed[:_PLOTTED] if e["differing"]]
+    return Section(title, note, list(columns), list(zip(*columns.values(), strict=True)), findings, plots)
+
+
+def _unit(entry: Entry) -> str:
+    a, b = entry["dtypes"]
+    return a if a == b else f"the narrower of {a} and {b}"
+
+
+def _names(entries: list[Entry]) -> str:
+    return ", ".join(e["name"] for e in entries[:3]) + (f" and {len(entries) - 3} more" if len(entries) > 3 else "")
+
+
+def _mismatch(entry: Entry) -> str:
+    sides = [
+        f"{dtype}{list(shape)} in {side}" if dtype else f"missing from {side}"
+        for side, dtype, shape in zip("AB", entry["dtypes"], entry["shapes"], strict=True)
+    ]
+    return f"{entry['name']}: {', '.join(sides)}"
+
+
+def _ulps(distance: float) -> str:
+    return f"{distance:,.0f}" if distance < 1e6 else f"{distance:.2g}"
+
+
+def _histogram(title: str, entries: list[Entry]) -> Plot:
+    counts: Counter[float] = Counter()
+    for entry in entries:
+        counts.update(dict(entry["histogram"]))
+    top = int(max((least for least in counts if least < math.inf), default=0)).bit_length()
+    # At most a dozen bars of finite distances, each a whole number of doublings wide.
+    edges = [0, *(2**k for k in range(0, max(top, 3), -(-top // 12) or 1)), math.inf]
+    labels = ["0", *(f"{_ulps(least)}+" for least in edges[1:-1]), "NaN or inf"]
+    if edges[2] == 2:
+        labels[1] = "1"
+    heights = [0.0] * len(edges)
+    for least, count in counts.items():
+        heights[sum(edge <= least for edge in edges) - 1] += count
+    short = title if len(title) < 55 else "…" + title[-52:]
+    return Plot(short, "distance in ULPs", "elements", labels, {"elements": heights}, "bars")

@@ -1,0 +1,89 @@
+"""NumPy's .npy and .npz files."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from io import BufferedReader, FileIO
+from math import prod
+from pathlib import Path
+from typing import IO
+from zipfile import ZipFile
+
+import numpy as np
+from numpy.lib import format as npy
+
+from ..trouble import reading
+from .tensor import Checkpoint, Tensor, read_pieces, split, write_pieces
+
+_KIND = "NumPy file"
+_UNNAMED = "arr_0"  # What numpy.savez calls an array that has no name.
+
+
+def read_npy(path: Path) -> Checkpoint:
+    checkpoint = Checkpoint(path)
+    with reading(path, _KIND):
+        _add(checkpoint, _UNNAMED, lambda: BufferedReader(FileIO(path)), path.stat().st_size)
+    return checkpoint
+
+
+def read_npz(path: Path, archive: ZipFile) -> Checkpoint:
+    checkpoint = Checkpoint(path)
+    with reading(path, _KIND):
+        for member in archive.infolist():
+            name = member.filename.removesuffix(".npy")
+            if name == member.filename:
+                checkpoint.unreadable[name] = "it is no .npy array; if this is a zipped checkpoint, unzip it"
+            else:
+                _add(checkpoint, name, partial(archive.open, member), member.file_size)
+    return checkpoint
+
+
+def _add(checkpoint: Checkpoint, name: str, opener: Callable[[], IO[bytes]], length: int) -> None:
+    with opener() as stream:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran, stored = read_header(stream)
+        offset = stream.tell()
+    if stored.hasobject:
+        checkpoint.unreadable[name] = "it holds pickled objects, and lastbit runs no pickle; save plain arrays"
+        return
+    if stored.kind == "V" or not stored.itemsize:
+        checkpoint.unreadable[name] = (
+            f"its dtype is {stored}, which is no number (NumPy saves bfloat16 and float8 so); save it as safetensors"
+        )
+        return
+    claimed = prod(shape) * stored.itemsize
+    if min(shape, default=0) < 0 or claimed > length - offset:
+        raise ValueError(f"the header claims shape {shape}, or {claimed:,} bytes, and {length - offset:,} follow")
+    dtype = stored.newbyteorder("=")
+
+    def as_stored() -> Iterator[np.ndarray]:
+        with reading(checkpoint.path, _KIND), opener() as stream:
+            stream.seek(offset)
+            yield from read_pieces(stream, stored, prod(shape))
+
+    def transposed() -> Iterator[np.ndarray]:
+        # Only the reordered copy stays alive while the pieces are in use.
+        return split(np.ascontiguousarray(Tensor(dtype, shape[::-1], as_stored).read().T))
+
+    checkpoint.tensors[name] = Tensor(dtype, shape, transposed if fortran else as_stored)
+
+
+def holds(dtype: np.dtype) -> bool:
+    return dtype.isbuiltin != 2  # 2 marks the dtypes of ml_dtypes, which the header can't name.
+
+
+def write_npy(path: Path, checkpoint: Checkpoint) -> None:
+    (tensor,) = checkpoint.tensors.values()
+    with open(path, "wb") as stream:
+        _write(stream, tensor)
+
+
+def write_npz(path: Path, checkpoint: Checkpoint) -> None:
+    with ZipFile(path, "w") as archive:
+        for name, tensor in checkpoint.tensors.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
+                _write(stream, tensor)
+
+
+def _write(stream: IO[bytes], tensor: Tensor) -> None:
+    npy.write_array_header_1_0(stream, {"descr": tensor.dtype.str, "fortran_order": False, "shape": tensor.shape})
+    write_pieces(stream, tensor)

@@ -1,0 +1,121 @@
+"""Tables, progress and JSON. Names from users' files are shown as text: never as markup or control codes."""
+
+import json
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from .._audit.section import Cell, Section
+
+_STYLES = {True: "green", False: "bold red", None: ""}
+JSON_VERSION = 1
+
+
+def printable(text: str) -> str:
+    """`text` with control characters, and others that can't be seen, spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _print(text: Text) -> None:
+    # Rich would exit with 1 on a closed pipe, and that status means a difference.
+    console = Console(highlight=False)
+    with console.capture() as captured:
+        console.print(text, soft_wrap=not sys.stdout.isatty())
+    sys.stdout.write(captured.get())
+
+
+def say(text: str, style: str = "") -> None:
+    _print(Text(printable(text), style))
+
+
+def show(section: Section) -> None:
+    say(section.title, "bold")
+    if section.note:
+        say(section.note, "dim")
+    if section.rows:
+        print()
+        _print(Text("\n").join(_lines(section)))
+    if section.findings:
+        print()
+    for finding in section.findings:
+        say(f"* {finding.problem}")
+        if finding.instead:
+            say(f"  {finding.instead}", "cyan")
+    print(flush=True)
+
+
+def _lines(section: Section) -> Iterator[Text]:
+    """A table's lines. Where the terminal is too narrow, each row's name gets a line of its own."""
+    rows = [[Text(printable(title), "bold") for title in section.columns], *([*map(_text, r)] for r in section.rows)]
+    widths = [max(text.cell_len for text in column) for column in zip(*rows, strict=True)]
+    stacked = sys.stdout.isatty() and sum(widths) + 2 * (len(widths) - 1) > Console().width
+    for row in rows:
+        for text, width, entry in list(zip(row, widths, section.rows[0], strict=True))[stacked:]:
+            text.align("right" if is_figure(entry) else "left", width)
+        if stacked:
+            yield row[0]
+        line = Text("  ").join([Text(), *row[1:]] if stacked else row)
+        line.rstrip()
+        yield line
+
+
+def is_figure(entry: str | Cell) -> bool:
+    return isinstance(entry, Cell) and len(entry.text) < 30
+
+
+def _text(entry: str | Cell) -> Text:
+    return Text(printable(entry.text), _STYLES[entry.ok]) if isinstance(entry, Cell) else Text(printable(entry))
+
+
+def print_json(report: dict[str, Any]) -> None:
+    print(json.dumps(_strict({"version": JSON_VERSION, **report}), indent=2))
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no infinity or NaN, so they become the strings "Infinity", "-Infinity" and "NaN"."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+        return _strict(value) if isinstance(value, list | float) else value
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Meter:
+    """Where long work says how far it has come. This one shows nothing."""
+
+    def name(self, text: str) -> None:
+        pass
+
+    def advance(self, amount: int) -> None:
+        pass
+
+
+@contextmanager
+def progress(total: int | None) -> Iterator[Meter]:
+    """A bar on standard error, if that is a terminal. It leaves no trace."""
+    if not sys.stderr.isatty():
+        yield Meter()
+        return
+    from rich import progress as p
+
+    label = p.TextColumn("{task.description}", markup=False)
+    columns = p.SpinnerColumn(), p.BarColumn(20), p.TaskProgressColumn(), p.TimeElapsedColumn(), label
+    with p.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=total)
+
+        class Shown(Meter):
+            def name(self, text: str) -> None:
+                bar.update(task, description=printable(text)[-max(bar.console.width - 38, 10) :])
+
+            def advance(self, amount: int) -> None:
+                bar.advance(task, amount)
+
+        yield Shown()

@@ -1,0 +1,18 @@
+"""PyTorch's own operations, called as its users would, for the audit."""
+
+from contextlib import nullcontext
+
+import torch
+
+VERSION = torch.__version__
+REFUSALS = (RuntimeError, TypeError)
+with_float64 = nullcontext
+OPERATIONS = {
+    "sum": lambda x, axis=None: torch.sum(x, dim=axis),
+    "mean": lambda x, axis=None: torch.mean(x, dim=axis),
+    "var": lambda x, axis=None: torch.var(x, dim=axis, correction=0),
+    "norm": lambda x, axis=None: torch.linalg.vector_norm(x, dim=axis),
+    "dot": torch.dot,
+    "cumsum": lambda x: torch.cumsum(x, dim=0),
+    "cast": lambda x, dtype: x.to(getattr(torch, dtype)),
+}
