@@ -12,7 +12,7 @@ import numpy as np
 from .._arithmetic.dialects import rule_for
 from .._engines.floats import rounded
 from .._frameworks import framework_of, part, to_numpy
-from ._stepping import DTYPES, Numbers, State, Stepper, ieee
+from ._stepping import DTYPES, Numbers, State, Stepper, ieee, is_real
 
 _STATE_VERSION = 1
 
@@ -82,10 +82,11 @@ class Optimizer:
         if hasattr(var_list, "shape"):
             raise TypeError("var_list must be a list of variables; write [variable]")
         variables = list(var_list)
-        modules = {_checked_variable(x, f"variable {index}") for index, x in enumerate(variables)}
-        if len(modules) != 1:
+        for index, x in enumerate(variables):
+            _check_variable(x, f"variable {index}")
+        if len({framework_of(x) for x in variables}) != 1:
             raise ValueError("var_list must hold one or more variables, all of one framework")
-        gradients = modules.pop().gradients(lambda *arguments: _call(loss, *arguments), variables)
+        gradients = _gradients(loss, variables)
         if all(gradient is None for gradient in gradients):
             raise ValueError(
                 "loss does not depend on any variable; compute it from its arguments, with their framework's operations"
@@ -139,7 +140,7 @@ class Optimizer:
         known = {_location(entry.variable): i for i, entry in enumerate(entries) if entry.variable is not None}
         bound, numbers = sum(entry.variable is not None for entry in entries), dict[int, int]()
         for number, variable in enumerate(variables):
-            _checked_variable(variable, f"variable {number}")
+            _check_variable(variable, f"variable {number}")
             index = known.setdefault(_location(variable), bound)
             if numbers.setdefault(index, number) != number:
                 raise ValueError(f"variables {numbers[index]} and {number} are the same; add their gradients first")
@@ -159,7 +160,7 @@ class Optimizer:
     def _rate(self, step: int) -> float:
         given = _call(self.learning_rate, step) if callable(self.learning_rate) else self.learning_rate
         array = to_numpy(given)
-        rate = float(array.item()) if array.size == 1 and _is_real(array.dtype) else math.nan
+        rate = float(array.item()) if array.size == 1 and is_real(array.dtype) else math.nan
         if not 0 <= rate < math.inf:
             raise ValueError(f"learning_rate must be one finite number, 0 or more, not {given!r}")
         return rate
@@ -237,22 +238,38 @@ def _values(x: Any) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
 
 
-def _is_real(dtype: np.dtype) -> bool:
-    return dtype.kind in "iuf" or dtype.name in DTYPES
-
-
-def _checked_variable(x: Any, name: str) -> ModuleType:
+def _check_variable(x: Any, name: str) -> None:
     _module(x).check_variable(x, name)
     dtype = framework_of(x).dtype(x)
     if dtype.name not in DTYPES:
         raise TypeError(f"{name} has dtype {dtype}; convert it to one of {', '.join(DTYPES)}")
-    return _module(x)
+
+
+def _gradients(loss: Callable[..., Any], variables: list[Any]) -> list[Any]:
+    framework, connected = framework_of(variables[0]), []
+
+    def outputs(arguments: Any) -> list[Any]:
+        result = _call(loss, *arguments)
+        if not hasattr(result, "shape") and not isinstance(result, int | float):
+            raise TypeError(f"loss must return one array, not a {type(result).__name__}")
+        connected.append(_module(variables[0]).is_traced(result))
+        return [result] if connected[0] else list(arguments[:1])
+
+    (result,), pullback = part(framework.name, "autodiff").vjp(outputs, variables)
+    if not connected[0]:
+        return [None]
+    ones = framework.from_numpy(np.ones(tuple(result.shape), framework.dtype(result)), like=result)
+    # autograd widens a gradient when a constant in the loss is wider than the variable.
+    return [
+        rounded(np.asarray(g), x.dtype) if isinstance(x, np.ndarray) and g is not None else g
+        for g, x in zip(pullback([ones]), variables, strict=True)
+    ]
 
 
 def _checked_gradient(gradient: Any, values: np.ndarray, name: str) -> np.ndarray:
     _module(gradient).check_dense(gradient, name)
     array = _values(gradient)
-    if not hasattr(gradient, "dtype") and _is_real(array.dtype):
+    if not hasattr(gradient, "dtype") and is_real(array.dtype):
         array = rounded(array, values.dtype)
     if array.dtype != values.dtype:
         raise TypeError(f"{name} has dtype {array.dtype}, but its variable has {values.dtype}; cast the gradient")
@@ -264,6 +281,6 @@ def _checked_gradient(gradient: Any, values: np.ndarray, name: str) -> np.ndarra
 def _incremented(global_step: Any) -> np.ndarray:
     _module(global_step).check_variable(global_step, "global_step")
     count = _values(global_step)
-    if count.size != 1 or not _is_real(count.dtype):
+    if count.size != 1 or not is_real(count.dtype):
         raise ValueError(f"global_step must hold one number, not {count.dtype} {count.shape}")
     return np.asarray(count + np.ones_like(count))

@@ -17,6 +17,10 @@ State = dict[str, np.ndarray]
 Numbers = dict[str, float]
 
 
+def is_real(dtype: np.dtype) -> bool:
+    return dtype.kind in "iuf" or dtype.name in DTYPES
+
+
 @contextmanager
 def ieee() -> Iterator[None]:
     """IEEE 754's defaults: subnormals are kept, and overflow and NaN pass in silence."""

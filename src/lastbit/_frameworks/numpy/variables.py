@@ -1,7 +1,6 @@
 """NumPy arrays as an optimizer's variables."""
 
-import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -36,20 +35,8 @@ def assign(x: Any, values: np.ndarray) -> None:
     x[...] = values
 
 
-def gradients(loss: Callable[..., Any], variables: Sequence[Any]) -> list[Any]:
-    """The gradient of the sum of `loss(*variables)` for each variable."""
-    import autograd
-    import autograd.numpy as anp
+def is_traced(x: Any) -> bool:
+    """Whether the result of a loss may depend on the variables."""
+    from autograd.tracer import isbox
 
-    def total(arguments: list[Any]) -> Any:
-        return anp.sum(loss(*arguments))
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Output seems independent of input")
-        try:
-            found = autograd.grad(total)(list(variables))
-        except UserWarning as warning:
-            if "independent of input" not in str(warning):
-                raise
-            return [None] * len(variables)
-    return [np.asarray(g).astype(x.dtype) for g, x in zip(found, variables, strict=True)]
+    return isbox(x)

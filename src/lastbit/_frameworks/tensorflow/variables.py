@@ -1,6 +1,6 @@
 """TensorFlow variables as an optimizer's variables. The functions are those of ../numpy/variables.py."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,5 @@ def assign(x: Any, values: np.ndarray) -> None:
     x.assign(values)
 
 
-def gradients(loss: Callable[..., Any], variables: Sequence[Any]) -> list[Any]:
-    with tf.GradientTape() as tape:
-        tape.watch(variables)
-        total = tf.reduce_sum(loss(*variables))
-    return [g if g is None else tf.convert_to_tensor(g) for g in tape.gradient(total, list(variables))]
+def is_traced(x: Any) -> bool:
+    return tf.is_tensor(x)

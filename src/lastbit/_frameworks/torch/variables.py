@@ -1,6 +1,6 @@
 """PyTorch tensors as an optimizer's variables. The functions are those of ../numpy/variables.py."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -33,10 +33,5 @@ def assign(x: Any, values: np.ndarray) -> None:
         x.copy_(FRAMEWORK.from_numpy(values).reshape(x.shape))
 
 
-def gradients(loss: Callable[..., Any], variables: Sequence[Any]) -> list[Any]:
-    watched = [x if x.requires_grad else x.detach().requires_grad_() for x in variables]
-    with torch.enable_grad():
-        total = torch.as_tensor(loss(*watched)).sum()
-    if not total.requires_grad:
-        return [None] * len(watched)
-    return [g if g is None else g.to_dense() for g in torch.autograd.grad(total, watched, allow_unused=True)]
+def is_traced(x: Any) -> bool:
+    return torch.is_tensor(x)
