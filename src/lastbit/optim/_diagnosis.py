@@ -1,5 +1,6 @@
 """Works out which rule made a trace, from its numbers alone."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -46,12 +47,14 @@ class Diagnosis:
         misses: For each candidate, nearest first, how many of the values it doesn't give.
         fitting: Formulas that explain the trace up to rounding, likeliest first.
         variant: A candidate that gives the trace's bits after one change to its arithmetic.
+        as_printed: Candidates that give the final values to the 8 decimals that NumPy prints.
     """
 
     trace: Trace
     misses: dict[Candidate, int]
     fitting: list[Formula] = field(default_factory=list)
     variant: Candidate | None = None
+    as_printed: list[Candidate] = field(default_factory=list)
 
     @property
     def nearest(self) -> Candidate:
@@ -98,6 +101,11 @@ def _scores(trace: Trace, among: list[Candidate]) -> dict[Candidate, np.ndarray]
 def _find_arithmetic(found: Diagnosis, near: list[Candidate]) -> None:
     """The formula is a dialect's. See whether its library's own root, or one change of arithmetic, gives the bits."""
     trace = found.trace
+    if not trace._stepwise and not unequal(_as_printed(trace.values), trace.values).any():
+        found.as_printed = [c for c in near if not unequal(_as_printed([*c.run(trace)][-1]), trace.values.ravel()).any()]
+        if found.as_printed:
+            found.promote(found.as_printed[0])
+            return
     for variant in (replace(candidate, engine=engine) for candidate in near for engine in VARIANTS):
         if not variant.misses(trace, enough=1):
             found.promote(next(candidate for candidate in near if candidate.rule is variant.rule))
@@ -112,13 +120,17 @@ def _find_arithmetic(found: Diagnosis, near: list[Candidate]) -> None:
             return
 
 
+def _as_printed(values: np.ndarray) -> np.ndarray:
+    return np.round(values.astype(np.float64), 8).astype(values.dtype)
+
+
 def _stopped_elsewhere(found: Diagnosis) -> Trace | None:
     """The trace with another step count, if its final values are plainly those of another step."""
     trace = found.trace
     if trace.gradients.ndim > trace.start.ndim or isinstance(trace.hyperparameters.get("learning_rate"), list):
         return None
     final = trace._value_rows[0]
-    longer = Trace(trace.optimizer, trace.hyperparameters, trace.start, trace._gradient_rows[0].reshape(trace.start.shape), trace.values, 1)
+    longer = copy.copy(trace)
     longer.steps = trace.steps + 1
     # NumPy prints 8 decimals, and such text is often all that a report has.
     allowed, gaps = printing_error(final.astype(np.float64), 8), []

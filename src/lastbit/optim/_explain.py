@@ -285,6 +285,8 @@ def _arithmetic(who: str, found: Diagnosis) -> str:
         return f"{who} has the bits of {', '.join(_dialects(found))}" + ", with this CPU's square root" * nearest.native
     if found.variant is not None:
         return f"{who} has the bits of {name}, except that {VARIANTS[found.variant.engine]}"
+    if found.as_printed:
+        return f"{who} has the values of {', '.join(c.rule.dialect for c in found.as_printed)}, printed to 8 decimals"
     size = found.trace.values.size
     if not found.fitting or found.misses[nearest] > size:
         return f"{who} has the bits of no dialect"
@@ -295,7 +297,7 @@ def _rounding(first: Diagnosis, second: Diagnosis, hypothetical: bool) -> list[s
     shared = [name for name in _dialects(first) if name in _dialects(second)]
     lead = "on equal inputs only rounding is left, from the " * hypothetical + "order of operations"
     if shared and hypothetical:
-        return [f"on equal inputs no more than rounding is left: {', '.join(shared)} gives the bits of both"]
+        return [f"on equal inputs only rounding is left, if that: both have the bits of {', '.join(shared)}"]
     causes = [f"{lead}: {_arithmetic('A', first)}; {_arithmetic('B', second)}"]
     if first.exact and second.exact and not shared:
         x, y = expressions(first.nearest), expressions(second.nearest)

@@ -7,7 +7,7 @@ _NAMES = {
     **{"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "v_max", "exp_inf": "u", "momentum_buffer": "b"},
     **{"sum": "v", "square_avg": "v", "grad_avg": "m", "acc_delta": "d"},
     **{"keep": "β", "fresh": "(1−β)", "keep1": "β₁", "fresh1": "(1−β₁)", "keep2": "β₂", "fresh2": "(1−β₂)"},
-    **{"epsilon": "ε", "one": "1", "zero": "0", "lerp": "w", "step": "(−rate)", "lr": "rate"},
+    **{"epsilon": "ε", "one": "1", "zero": "0", "lerp": "w", "step": "(−rate)", "lr": "rate", "momentum": "μ"},
 }
 
 

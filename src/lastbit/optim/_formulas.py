@@ -18,7 +18,7 @@ Formula = Mapping[str, Any]
 # Each switch, with its values in words. The first value is torch's.
 SWITCHES: dict[str, dict[str, str]] = {
     "epsilon_place": {
-        "outside": "epsilon is added outside the root, after any bias correction",
+        "outside": "epsilon is added to the finished divisor, outside any root and after any bias correction",
         "inside": "epsilon is added inside the root",
         "uncorrected": "epsilon is added to the root before the bias correction",
         "inside_uncorrected": "epsilon is added inside the root, before the bias correction",

@@ -98,3 +98,12 @@ def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], comp
             rate *= float(settings.get("step_size", 1)) if factor is None else as_typed(factor)
         values, state = step(values, state, jax.numpy.array(gradient))
         yield Step(np.array(values), rate, [np.array(x) for x in jax.tree.leaves(state)])
+
+
+def build(name: str, **settings: Any) -> Any:
+    """optax's optimizer of this name, from hyper-parameters in lastbit's names."""
+    import optax
+
+    factory = getattr(optax, name)
+    names = {ours: theirs for theirs, ours in _RENAMED.items() if theirs in inspect.signature(factory).parameters}
+    return factory(**{names.get(key, key): value for key, value in settings.items()})

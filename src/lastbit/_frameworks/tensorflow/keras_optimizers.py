@@ -60,3 +60,11 @@ def _compiled(function: Any, variable: Any) -> Any:
     import tensorflow as tf
 
     return tf.function(function, jit_compile=True, autograph=False)
+
+
+def build(name: str, **settings: Any) -> Any:
+    """Keras 3's optimizer of this name, from hyper-parameters in lastbit's names."""
+    import keras
+
+    names = {ours: theirs for theirs, ours in _RENAMED.items()}
+    return keras.optimizers.get({"class_name": name, "config": {names.get(k, k): x for k, x in settings.items()}})

@@ -69,3 +69,10 @@ def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], comp
         step()
         state = [FRAMEWORK.to_numpy(x).copy() for x in fresh.state[parameter].values() if torch.is_tensor(x)]
         yield Step(FRAMEWORK.to_numpy(parameter).copy(), float(group["lr"]), state)
+
+
+def build(name: str, learning_rate: float, **settings: Any) -> Any:
+    """torch's optimizer of this name, from hyper-parameters in lastbit's names."""
+    names = {ours: theirs for theirs, ours in _RENAMED.items() if name == "rmsprop" or ours != "rho"}
+    kind = next(x for key, x in vars(torch.optim).items() if key.lower() == name and isinstance(x, type))
+    return kind([torch.zeros(1)], learning_rate, **{names.get(key, key): value for key, value in settings.items()})

@@ -1,0 +1,76 @@
+"""The dialects against the live libraries, and against published vectors."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from oracles.live_optimizers import CLASSES, PAIRS, bits, first_miss, live, problem, run_live, settings
+
+from lastbit import optim
+from lastbit._arithmetic.dialects import DIALECTS
+
+SWIFT = json.loads(Path(__file__).with_name("swift_case.json").read_bytes())
+# Each length and each set of hyper-parameters runs for 200 steps. LASTBIT_THOROUGH=1 does so for every combination.
+CROSSED = 200 if os.environ.get("LASTBIT_THOROUGH") else 8
+
+
+def check(dialect, name, given, start, gradients):
+    theirs = run_live(live(dialect, name, **given), start, gradients)
+    # Pairs that are portable borrow only the power, which a short run covers.
+    for native, steps in [(True, None)] if DIALECTS[dialect][name].estimates_root else [(False, None), (True, CROSSED)]:
+        ours = CLASSES[name](dialect=dialect, native=native, **given)
+        assert first_miss(ours, theirs[:steps], start, gradients[:steps]) is None
+
+
+@pytest.mark.parametrize(("dialect", "form"), PAIRS)
+def test_values_and_state_have_the_librarys_bits(dialect, form):
+    for length, other, steps in ((1003, False, 200), (3, True, 200), (3, False, CROSSED), (1003, True, CROSSED)):
+        check(dialect, *settings(dialect, form, other), *problem(length, steps))
+
+
+def test_the_pairs_are_all_there():
+    portable = [pair for pair in PAIRS if not DIALECTS[pair[0]][settings(*pair)[0]].estimates_root]
+    assert (len(PAIRS), len(portable)) == (65, 47)
+
+
+@pytest.mark.parametrize("dialect", ["tf1", "keras3", "torch", "optax"])
+def test_subnormals_and_single_elements(dialect):
+    check(dialect, *settings(dialect, "adam"), *problem(64, 6, scale=1e-19))
+    check(dialect, *settings(dialect, "adam"), *problem(1, 12))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+@pytest.mark.parametrize("dialect", ["keras2", "keras3", "torch", "optax"])
+def test_other_dtypes(dialect, dtype):
+    import jax
+
+    with jax.enable_x64(dtype == "float64"):
+        check(dialect, *settings(dialect, "amsgrad", other=True), *problem(64, 6, dtype))
+
+
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        ("SGD", {"momentum": 0.8, "dampening": 0.3, "maximize": True, "weight_decay": 0.1}),
+        ("Adagrad", {"lr_decay": 0.01}),
+        ("NAdam", {"momentum_decay": 0.01, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ],
+)
+def test_torchs_other_arguments(name, given):
+    import torch
+
+    theirs = getattr(torch.optim, name)([torch.zeros(1)], lr=0.01, **given)
+    assert "torch" in optim.explain(optim.record(theirs, *problem(40, 10))).matches
+
+
+@pytest.mark.parametrize("name", SWIFT["vectors"])
+@pytest.mark.parametrize(("side", "dialect"), [("swift", "swift"), ("python", "keras2")])
+def test_the_swift_case(name, side, dialect):
+    vector = SWIFT["vectors"][name][side]
+    ours = CLASSES[name](1e-3, dialect=dialect, **({} if name == "sgd" else {"epsilon": 1e-7}))
+    final = optim.record(ours, [0, 0, 0], SWIFT["problem"][f"gradient_{side}"], vector["steps"]).values[-1]
+    assert [hex(word) for word in bits(final)] == vector["bits"]
+    if side == "python":
+        assert np.array2string(final).strip("[]").split() == vector["published"]
