@@ -27,4 +27,8 @@ for name, sides in PUBLISHED.items():
     print(explain(*(trace(name, side, values) for side, values in sides.items())), end="\n\n")
 
 print("adam, on equal gradients")
-print(explain(trace("adam", "python", SWIFT_ADAM_ON_PYTHON_GRADIENT), trace("adam", "python", PUBLISHED["adam"]["python"])))
+print(
+    explain(
+        trace("adam", "python", SWIFT_ADAM_ON_PYTHON_GRADIENT), trace("adam", "python", PUBLISHED["adam"]["python"])
+    )
+)

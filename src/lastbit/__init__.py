@@ -1,6 +1,6 @@
 """Exact, unbiased and checkable arithmetic for model training, on NumPy, PyTorch, JAX and TensorFlow arrays."""
 
-from . import testing
+from . import optim, testing
 from ._accumulator import Accumulator
 from ._arithmetic.formats import Format
 from ._cast import cast, stochastic_cast
@@ -30,6 +30,7 @@ __all__ = [
     "norm",
     "normalize",
     "numerical_gradient",
+    "optim",
     "quantize",
     "std",
     "stochastic_cast",

@@ -3,9 +3,11 @@
 from typing import Any
 
 from ._compare import compare
+from .optim._explain import assert_same_optimizer
 
 __all__ = [
     "assert_close",
+    "assert_same_optimizer",
 ]
 
 

@@ -35,13 +35,21 @@ def port(bug=None):
         g = np.clip(g, -0.5, 0.5) if bug == "no rule fits" else g + 0.1 * p if bug == "kind of decay" else g
         m, v = (9 * m + g) / 10, (99 * v + g * g) / 100
         first, second = (m, v) if bug == "bias correction" else (m / (1 - 0.9**t), v / (1 - 0.99**t))
-        divisor = np.sqrt(second + 1e-4) if bug == "where epsilon sits" else np.sqrt(second) + (1e-3 if bug == "epsilon" else 1e-4)
+        divisor = (
+            np.sqrt(second + 1e-4)
+            if bug == "where epsilon sits"
+            else np.sqrt(second) + (1e-3 if bug == "epsilon" else 1e-4)
+        )
         p = p - (first / divisor + (0 if bug == "kind of decay" else 0.1 * p)) / (37 if bug == "learning rate" else 100)
         rows.append(p)
-    return Trace("adamw", {"learning_rate": 0.01, "beta2": 0.99, "epsilon": 1e-4, "weight_decay": 0.1}, START, GRADIENTS, rows)
+    return Trace(
+        "adamw", {"learning_rate": 0.01, "beta2": 0.99, "epsilon": 1e-4, "weight_decay": 0.1}, START, GRADIENTS, rows
+    )
 
 
-@pytest.mark.parametrize("bug", ["where epsilon sits", "bias correction", "kind of decay", "epsilon", "learning rate", "no rule fits"])
+@pytest.mark.parametrize(
+    "bug", ["where epsilon sits", "bias correction", "kind of decay", "epsilon", "learning rate", "no rule fits"]
+)
 def test_a_strangers_bug_is_named(bug):
     for found in (explain(port(), port(bug)), explain(port(bug))):
         assert (found.verdict, found.step, found.matches) == ("formula", 1, [])
@@ -107,7 +115,8 @@ def test_traces_survive_saving(tmp_path, dtype):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_what_ports_write(tmp_path, encoding):
-    text = """{"Version": 1, "Optimizer": "SGD", "Dtype": "float32", "Hyperparameters": {"learningRate": 1E-03}, "Steps": 2,
+    text = """{"Version": 1, "Optimizer": "SGD", "Dtype": "float32", "Steps": 2,
+        "Hyperparameters": {"learningRate": 1E-03},
         "Start": [-0, 7.038531e-26], "Gradients": ["0x3f800000", "-Infinity"], "Values": [null, "NaN"]}"""
     (tmp_path / "t.json").write_text(text, encoding)
     trace = Trace.load(tmp_path / "t.json")

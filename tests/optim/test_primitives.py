@@ -32,7 +32,9 @@ def test_fma_rounds_once(width, data):
     with np.errstate(all="ignore"):
         for addend in (c, np.nan_to_num(-a * b)):
             rows = zip(a.tolist(), b.tolist(), addend.tolist(), strict=True)
-            assert fma(a, b, addend).tolist() == [nearest(Fraction(x) * Fraction(y) + Fraction(z), width) for x, y, z in rows]
+            assert fma(a, b, addend).tolist() == [
+                nearest(Fraction(x) * Fraction(y) + Fraction(z), width) for x, y, z in rows
+            ]
 
 
 def test_the_power_is_that_of_linux():

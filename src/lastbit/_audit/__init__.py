@@ -15,6 +15,7 @@ SECTIONS: list[str] = [
     "order",
     "edges",
     "casts",
+    "optimizers",
 ]
 
 

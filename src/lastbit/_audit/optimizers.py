@@ -36,15 +36,21 @@ def run(audit: Audit) -> Section | None:
     start = (0.01 * rng.normal(size=_SIZE)).astype(np.float32)
     gradients = (rng.normal(size=(_STEPS, _SIZE)) * np.logspace(-6, 0, _SIZE)).astype(np.float32)
     pairs = list(combinations(libraries, 2))
-    rows, findings = [], []
+    rows: list[list[str | Cell]] = []
+    findings = []
     for name, settings in _OPTIMIZERS.items():
         audit.progress(f"optimizers: {name}")
         traces: dict[str, Trace] = {}
         for library in libraries:
             framework, _, module = _LIBRARIES[library]
-            traces[library] = record(part(framework, module).build(name, learning_rate=0.01, **settings), start, gradients)
+            traces[library] = record(
+                part(framework, module).build(name, learning_rate=0.01, **settings), start, gradients
+            )
         found = {pair: explain(traces[pair[0]], traces[pair[1]]) for pair in pairs}
-        cells = [Cell(_summary(x.verdict, x.causes), x.verdict, x.verdict in ("identical", "rounding")) for x in found.values()]
+        cells = [
+            Cell(_summary(x.verdict, x.causes), x.verdict, x.verdict in ("identical", "rounding"))
+            for x in found.values()
+        ]
         reproduced = [library for library in libraries if library in explain(traces[library]).matches]
         rows.append([name, *cells, Cell(", ".join(reproduced) or "none", len(reproduced))])
         if any(not cell.ok for cell in cells):

@@ -91,7 +91,7 @@ def diagnose(trace: Trace) -> Diagnosis:
 
 
 def _scores(trace: Trace, among: list[Candidate]) -> dict[Candidate, np.ndarray]:
-    scores = {}
+    scores: dict[Candidate, np.ndarray] = {}
     for rate in {candidate.rates[0] for candidate in among}:
         group = [candidate for candidate in among if candidate.rates[0] == rate]
         scores.update(zip(group, misfits(trace, [c.formula for c in group], group[0].rates), strict=True))
@@ -102,7 +102,9 @@ def _find_arithmetic(found: Diagnosis, near: list[Candidate]) -> None:
     """The formula is a dialect's. See whether its library's own root, or one change of arithmetic, gives the bits."""
     trace = found.trace
     if not trace._stepwise and not unequal(_as_printed(trace.values), trace.values).any():
-        found.as_printed = [c for c in near if not unequal(_as_printed([*c.run(trace)][-1]), trace.values.ravel()).any()]
+        found.as_printed = [
+            c for c in near if not unequal(_as_printed([*c.run(trace)][-1]), trace.values.ravel()).any()
+        ]
         if found.as_printed:
             found.promote(found.as_printed[0])
             return
@@ -137,7 +139,11 @@ def _stopped_elsewhere(found: Diagnosis) -> Trace | None:
     for candidate in candidates(longer):
         rows = np.array(list(candidate.run(longer)))
         ulps = ulp_distance(rows, np.broadcast_to(final, rows.shape))
-        gaps.append(np.where(abs(rows.astype(np.float64) - final.astype(np.float64)) <= allowed, np.minimum(ulps, 1), ulps).max(axis=1))
+        gaps.append(
+            np.where(abs(rows.astype(np.float64) - final.astype(np.float64)) <= allowed, np.minimum(ulps, 1), ulps).max(
+                axis=1
+            )
+        )
     gap = np.min(gaps, axis=0)
     if gap.min() > 2 or gap[trace.steps - 1] <= 16 * (gap.min() + 1):
         return None
@@ -177,13 +183,17 @@ def _single_changes(trace: Trace, base: Formula, rates: Any) -> Iterator[Formula
         if name in (*_RELEVANT[trace.optimizer], "maximize", "rate_factor", "weight_decay", "decay"):
             yield from ({**base, name: value} for value in values if value != base[name])
     if not base["weight_decay"]:
-        yield from ({**base, "decay": kind, "weight_decay": x} for kind in ("coupled", "before") for x in _TRIED["weight_decay"][1:])
+        yield from (
+            {**base, "decay": kind, "weight_decay": x}
+            for kind in ("coupled", "before")
+            for x in _TRIED["weight_decay"][1:]
+        )
     row, value, _ = next(predictions(trace, [base], rates))
     start = trace.start.ravel().astype(np.float64)
     taken, predicted = row - start, value[0] - start
-    factor = float(f"{np.nansum(taken * predicted) / np.nansum(predicted * predicted):.4g}")
+    factor = base["rate_factor"] * np.nansum(taken * predicted) / np.nansum(predicted * predicted)
     if 0 < factor < np.inf:
-        yield {**base, "rate_factor": base["rate_factor"] * factor}
+        yield from ({**base, "rate_factor": float(f"{factor:.{digits}g}")} for digits in (3, 7))
 
 
 def _printed_forms(trace: Trace) -> list[int]:
@@ -209,7 +219,11 @@ def differences(found: Diagnosis, first: Formula, second: Formula, sift: bool = 
     names = [name for name in first if name != "printed" and not alike(first[name], second[name])]
     if not (names and sift):
         return names
-    trials = [first, second, *({**one, name: other[name]} for name in names for one, other in ((first, second), (second, first)))]
+    trials = [
+        first,
+        second,
+        *({**one, name: other[name]} for name in names for one, other in ((first, second), (second, first))),
+    ]
     matters = np.zeros((len(names), 2), bool)
     sample = slice(None, None, max(1, found.trace.start.size // _SAMPLE))
     for _, value, _ in predictions(found.trace, trials, found.nearest.rates, sample):

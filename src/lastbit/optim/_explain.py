@@ -84,10 +84,12 @@ def _alone(trace: Trace) -> Explanation:
         verdict = "inputs"
     replayed = trace._value_rows
     if verdict != "identical":
-        stated = Candidate(nearest.rule, nearest.settings, [*nearest.rates, *nearest.rates[-1:] * trace.steps], True)
+        stated = Candidate(nearest.rule, nearest.settings, [*nearest.rates, *[nearest.rates[-1]] * trace.steps], True)
         replayed = np.array(list(stated.run(trace)))[-len(replayed) :]
     matches = _dialects(found) if verdict == "identical" else []
-    return Explanation(verdict, causes, matches=matches, nearest=name, **_compared(trace._value_rows, replayed, trace.steps))
+    return Explanation(
+        verdict, causes, matches=matches, nearest=name, **_compared(trace._value_rows, replayed, trace.steps)
+    )
 
 
 def _pair(a: Trace, b: Trace) -> Explanation:
@@ -154,7 +156,9 @@ def _input_differences(a: Trace, b: Trace) -> list[str]:
     ):
         if (gap := _compared(x, y, len(x)))["step"]:
             place = f"step {gap['step']}, " * (topic == "gradients") + f"element {gap['element']}"
-            causes.append(f"{topic}: A and B had {words}, first at {place}: {gap['values'][0]} against {gap['values'][1]}")
+            causes.append(
+                f"{topic}: A and B had {words}, first at {place}: {gap['values'][0]} against {gap['values'][1]}"
+            )
     return causes
 
 
@@ -170,7 +174,9 @@ def _about_trace(who: str, stated: Trace, found: Diagnosis) -> list[str]:
         )
     elif printed := found.fitting[0]["printed"]:
         kept = f"{printed} decimals" if printed > 0 else f"{-printed} significant digits"
-        causes.append(f"printing: the values of {who} have only {kept}, which hides small differences; write them in full")
+        causes.append(
+            f"printing: the values of {who} have only {kept}, which hides small differences; write them in full"
+        )
     return causes
 
 
@@ -231,7 +237,7 @@ def _formula_differences(first: Diagnosis, second: Diagnosis, stated: set[str]) 
 def _closest_formulas(first: Diagnosis, second: Diagnosis) -> tuple[Formula, Formula]:
     """A formula for each side, differing only where the traces show that they must."""
     pairs = [(x, y) for x in first.fitting for y in second.fitting]
-    x, y = min(pairs, key=lambda pair: len(differences(first, *pair, sift=False)))
+    x, y = min(pairs, key=lambda pair: len(differences(first, pair[0], pair[1], sift=False)))
     if _ruled_out(first, second) and _ruled_out(second, first):
         return x, y
     x, y = x, _drawn_toward(second, y, x)
@@ -250,9 +256,16 @@ def _drawn_toward(found: Diagnosis, formula: Formula, target: Formula) -> Formul
     parts = [part for part in differences(found, formula, target, sift=False) if formula[part] != stated.get(part)]
     if not parts:
         return formula
-    trials = [{**formula, **{part: target[part] for part in parts}}, *({**formula, part: target[part]} for part in parts)]
+    trials: list[Formula] = [
+        {**formula, **{part: target[part] for part in parts}},
+        *({**formula, part: target[part]} for part in parts),
+    ]
     whole, *single = found.fits(trials)
-    return trials[0] if whole else {**formula, **{part: target[part] for part, ok in zip(parts, single, strict=True) if ok}}
+    return (
+        trials[0]
+        if whole
+        else {**formula, **{part: target[part] for part, ok in zip(parts, single, strict=True) if ok}}
+    )
 
 
 def _difference(part: str, x: Formula, y: Formula, first: str, second: str) -> str:
@@ -260,7 +273,9 @@ def _difference(part: str, x: Formula, y: Formula, first: str, second: str) -> s
     if part in SWITCHES:
         return f"{topic}: in {first}, {SWITCHES[part][x[part]]}; in {second}, {SWITCHES[part][y[part]]}"
     if part == "rate_factor":
-        return f"{topic}: {first} steps at {x[part]:g} times the rate that the trace states, {second} at {y[part]:g} times"
+        return (
+            f"{topic}: {first} steps at {x[part]:g} times the rate that the trace states, {second} at {y[part]:g} times"
+        )
     return f"{topic}: {first} uses {part} = {x[part]}, {second} uses {y[part]}"
 
 

@@ -65,10 +65,10 @@ class Explanation:
         summary = (_ALONE if self.nearest else _PAIR)[self.verdict]
         lines = [f"{self.verdict}: {summary.format(matches=', '.join(self.matches), nearest=self.nearest)}"]
         if self.values is not None:
-            last = self.divergence[-1]
+            last, (x, y) = self.divergence[-1], self.values
             lines += [
-                f"first difference: step {self.step}, element {self.element}: {self.values[0]} against {self.values[1]}",
-                f"after step {last.step}: elements that differ: {last.differing}; largest gap in ULPs: {last.max_ulps:.0f}",
+                f"first difference: step {self.step}, element {self.element}: {x} against {y}",
+                f"after step {last.step}: elements that differ: {last.differing}; most ULPs: {last.max_ulps:.0f}",
             ]
         return "\n".join(lines + [f"- {cause}" for cause in self.causes])
 

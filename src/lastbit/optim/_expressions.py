@@ -4,10 +4,28 @@ from .._arithmetic.dialects import Ops
 from ._replay import Candidate
 
 _NAMES = {
-    **{"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "v_max", "exp_inf": "u", "momentum_buffer": "b"},
-    **{"sum": "v", "square_avg": "v", "grad_avg": "m", "acc_delta": "d"},
-    **{"keep": "β", "fresh": "(1−β)", "keep1": "β₁", "fresh1": "(1−β₁)", "keep2": "β₂", "fresh2": "(1−β₂)"},
-    **{"epsilon": "ε", "one": "1", "zero": "0", "lerp": "w", "step": "(−rate)", "lr": "rate", "momentum": "μ"},
+    "exp_avg": "m",
+    "exp_avg_sq": "v",
+    "max_exp_avg_sq": "v_max",
+    "exp_inf": "u",
+    "momentum_buffer": "b",
+    "sum": "v",
+    "square_avg": "v",
+    "grad_avg": "m",
+    "acc_delta": "d",
+    "keep": "β",
+    "fresh": "(1−β)",
+    "keep1": "β₁",
+    "fresh1": "(1−β₁)",
+    "keep2": "β₂",
+    "fresh2": "(1−β₂)",
+    "epsilon": "ε",
+    "one": "1",
+    "zero": "0",
+    "lerp": "w",
+    "step": "(−rate)",
+    "lr": "rate",
+    "momentum": "μ",
 }
 
 
@@ -65,10 +83,17 @@ def expressions(candidate: Candidate) -> dict[str, str]:
     """How each state tensor, and then the parameter p, is computed."""
     rule, h = candidate.rule, candidate.settings
     coefficients, _ = rule.coefficients(h, 1.0, 1, rule.initial_carried(h))
-    state, named = ({key: _Text(_NAMES.get(key, key)) for key in keys} for keys in (rule.initial_state(h), coefficients))
+    state, named = (
+        {key: _Text(_NAMES.get(key, key)) for key in keys} for keys in (rule.initial_state(h), coefficients)
+    )
     p, new = rule.update(_Writer(), rule.options(h), _Text("p"), _Text("g"), state, named)
     lines = {**{_NAMES[key]: x.text for key, x in new.items()}, "p": p.text}
     for name in sorted(lines, key=lambda name: -len(lines[name])):
         for other in lines.keys() - {name}:
-            lines[other] = lines[other].replace(lines[name], name).replace(f"({name})", name).replace(f"sqrt{name}", f"sqrt({name})")
+            lines[other] = (
+                lines[other]
+                .replace(lines[name], name)
+                .replace(f"({name})", name)
+                .replace(f"sqrt{name}", f"sqrt({name})")
+            )
     return lines

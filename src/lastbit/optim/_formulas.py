@@ -150,14 +150,22 @@ class _Run:
             return self.one.rounded(1 - power, power * (2 * t + 1) * _HYPERPARAMETER_ERROR)
 
         other = "second" if moment == "first" else "first"
-        cases = {"none": lambda: self.one, other: lambda: self.one, "late": lambda: at(self.t + 1), "frozen": lambda: at(1)}
+        cases = {
+            "none": lambda: self.one,
+            other: lambda: self.one,
+            "late": lambda: at(self.t + 1),
+            "frozen": lambda: at(1),
+        }
         if moment == "second":
             cases["unrooted"] = lambda: at(self.t) * at(self.t)
         return self.pick("bias", lambda: at(self.t), cases)
 
     def root(self, x: _Ball, correction: _Ball | None = None, usual: str = "outside") -> _Ball:
         corrected = x if correction is None else x / correction
-        cases = {"outside": lambda: corrected.sqrt() + self.epsilon, "inside": lambda: (corrected + self.epsilon).sqrt()}
+        cases = {
+            "outside": lambda: corrected.sqrt() + self.epsilon,
+            "inside": lambda: (corrected + self.epsilon).sqrt(),
+        }
         if correction is not None:
             cases["uncorrected"] = lambda: (x.sqrt() + self.epsilon) / correction.sqrt()
             cases["inside_uncorrected"] = lambda: ((x + self.epsilon) / correction).sqrt()
@@ -218,7 +226,9 @@ class _Run:
         square = self.second = self.average(self.second, g * g, "beta2")
         correction = self.correction("beta2", "second")
         if True in self.choices["amsgrad"]:
-            peak = self.peak = self.peak.maximum(self.pick("peak", lambda: square, {"corrected": lambda: square / correction}))
+            peak = self.peak = self.peak.maximum(
+                self.pick("peak", lambda: square, {"corrected": lambda: square / correction})
+            )
             raw = self.pick("peak", lambda: peak, {"corrected": lambda: peak * correction})
             square = self.pick("amsgrad", lambda: self.second, {True: lambda: raw})
         return numerator / self.root(square, correction)

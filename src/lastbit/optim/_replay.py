@@ -136,12 +136,19 @@ def candidates(trace: Trace) -> list[Candidate]:
             continue
         taken = {name: value for name, value in stated.items() if name in rule.defaults or name in rule._private}
         # A name that this optimizer has in no dialect, such as Adam's `rho`, comes from a port's shared settings.
-        shared = {name for others in DIALECTS.values() if trace.optimizer in others for name in others[trace.optimizer].defaults}
+        shared = {
+            name
+            for others in DIALECTS.values()
+            if trace.optimizer in others
+            for name in others[trace.optimizer].defaults
+        }
         rest = {
             name: value
             for name, value in stated.items()
-            if name not in taken and value != getattr(Settings, name) and (name in shared or name in DIALECTS["torch"][trace.optimizer]._private)
+            if name not in taken
+            and value != getattr(Settings, name)
+            and (name in shared or name in DIALECTS["torch"][trace.optimizer]._private)
         }
-        rates = np.broadcast_to(rule.learning_rate if rate is None else rate, trace.steps).tolist()
+        rates = np.full(trace.steps, rule.learning_rate if rate is None else rate).tolist()
         found.append(Candidate(rule, replace(rule.settings(**taken), **rest), rates, complete=not rest))
     return found

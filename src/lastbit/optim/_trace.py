@@ -102,7 +102,9 @@ class Trace:
                 raise ValueError(f"a trace is a JSON object with the fields {', '.join(_FIELDS)}")
             found = {key.lower(): value for key, value in document.items() if value is not None}
             if found.get("version", _VERSION) != _VERSION:
-                raise ValueError(f"version must be the number {_VERSION}, not {found['version']!r:.20}; a later one needs a newer lastbit")
+                raise ValueError(
+                    f"version must be {_VERSION}, not {found['version']!r:.20}; later ones need a newer lastbit"
+                )
             if missing := [name for name in _FIELDS[:-1] if name not in found]:
                 raise ValueError(f"the trace lacks {', '.join(missing)}")
             return cls(**{name: found[name] for name in _FIELDS[1:] if name in found})
@@ -196,7 +198,9 @@ def step_count(start: np.ndarray, steps: Any, **arrays: np.ndarray) -> int:
         raise ValueError("steps is missing; it is needed when there are no rows to count")
     if len(set(counts.values())) > 1:
         stated = " and ".join(f"{field} gives {count}" for field, count in counts.items())
-        raise ValueError(f"the step counts disagree: {stated}; values has a row after each step, and none for the start")
+        raise ValueError(
+            f"the step counts disagree: {stated}; values has a row after each step, and none for the start"
+        )
     if list(counts) == ["steps"] and counts["steps"] > _MOST_STEPS:
         raise ValueError(f"steps is {steps:g}, past the limit of {_MOST_STEPS}; record a shorter run")
     return next(iter(counts.values()))

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from ..recording import Step, Steps, as_typed
-from .arrays import FRAMEWORK
 
 _OPTIMIZERS = {
     "scale_by_rss": ("adagrad", {}),
@@ -80,7 +79,7 @@ def describe(optimizer: Any) -> tuple[str, dict[str, Any]]:
 def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], compile: bool) -> Steps:
     import optax
 
-    if not FRAMEWORK.has_dtype(start.dtype):
+    if jax.dtypes.canonicalize_dtype(start.dtype) != start.dtype:
         raise ValueError("JAX would take float64 down to float32; pass float32, or switch on jax_enable_x64")
     parts = [settings for name, settings in _parts(optimizer, set()) if name in ("scale", "scale_by_schedule")]
 
