@@ -90,7 +90,7 @@ def convert_array(
             run(*(address(a) + start * a.itemsize for a in operands), stop - start, address(row), *key, offset + start)
             return
         access: Any = [["readonly", "nbo", "contig"]] * len(operands)
-        chunks = np.nditer(
+        chunks: Any = np.nditer(
             [words(a) for a in operands],
             ["external_loop", "buffered", "ranged"],
             access,
