@@ -47,6 +47,9 @@ def framework_of(x: Any) -> Framework:
             module = sys.modules.get(name)
             if module is not None and isinstance(x, tuple(getattr(module, c, ()) for c in classes)):
                 return framework_named(name)
+        # Dask has no gradients or optimizers of its own, so it is not among NAMES.
+        if hasattr(type(x), "__dask_graph__") and x.__dask_graph__() is not None:
+            return framework_named("dask")
     return framework_named("numpy")
 
 

@@ -43,19 +43,21 @@ class Round(Operation):
     def _convert(
         self, job: Conversion, dtype: str, x: np.ndarray, random: Any = None, scale: np.ndarray | None = None
     ) -> np.ndarray:
-        from .._engines.cpu.convert import convert_array
+        from .._engines.cpu.convert import convert_array, convert_runs
 
         out = new_array(x.shape, np.dtype(dtype))
         if job.alg is None:
             noise = None if random is None else checked_noise(random, job.random_bits or 0)
             convert_array(job, x, out, scale=scale, noise=noise)
             return out
-        for index in np.ndindex(random.shape[:-1]):
-            example = (*index, ...)
-            key0, key1, low, high = random[index].tolist()
-            check_indices(low + (high << 32), out[example].size)
-            scales = None if scale is None else scale[example]
-            convert_array(job, x[example], out[example], (key0, key1), low + (high << 32), scales)
+        if random.ndim == 1:
+            key0, key1, low, high = random.tolist()
+            check_indices(low + (high << 32), x.size)
+            convert_array(job, x, out, (key0, key1), low + (high << 32), scale)
+        elif x.size:
+            last = random[..., 2].astype(np.uint64) + (random[..., 3].astype(np.uint64) << 32)
+            check_indices(int(last.max()), x.size // last.size)
+            convert_runs(job, x, out, random, scale)
         return out
 
     @property

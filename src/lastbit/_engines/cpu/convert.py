@@ -13,6 +13,7 @@ from ..._arithmetic.rounding import Target
 from ..symbolic import Value
 from . import noise as bulk
 from .compiler import kernel
+from .geometry import integers_at
 from .memory import address, words
 from .threads import split, thread_count
 from .vectors import U8, U16, U32, U64, Vectors, traced, word_type
@@ -21,8 +22,7 @@ _BLOCK = 512
 _BUFFER = 1 << 16
 
 
-@kernel
-def _converter(recipe: Recipe) -> Callable[..., None]:
+def _block_converter(recipe: Recipe) -> Any:
     lanes = 16 if recipe.carry else 8
     source_bits = storage_bits(recipe.source)
 
@@ -55,11 +55,47 @@ def _converter(recipe: Recipe) -> Callable[..., None]:
 
         ops.loop(start, stop, lanes, step)
 
+    return block
+
+
+@kernel
+def _converter(recipe: Recipe) -> Callable[..., None]:
+    block = _block_converter(recipe)
+
     def run(x: int, out: int, scales: int, noises: int, size: int, row: int, key0: int, key1: int, offset: int) -> None:
         for start in range(0, size, _BLOCK):
             block(x, out, scales, noises, start, min(size, start + _BLOCK), row, key0, key1, offset)
 
     return run
+
+
+@kernel
+def _run_converter(recipe: Recipe) -> Callable[..., None]:
+    block = _block_converter(recipe)
+
+    def run(x: int, out: int, scales: int, keys: int, length: int, row: int, start: int, stop: int) -> None:
+        while start < stop:
+            which = start // length
+            key = integers_at(keys + 32 * which, 4)
+            end = min(stop, start + _BLOCK, (which + 1) * length)
+            block(x, out, scales, 0, start, end, row, key[0], key[1], key[2] + (key[3] << 32) - which * length)
+            start = end
+
+    return run
+
+
+def convert_runs(job: Conversion, x: np.ndarray, out: np.ndarray, keys: np.ndarray, scale: np.ndarray | None) -> None:
+    """As `convert_array`, for equal runs in C order that each have a key: the seed's two words, then the offset's."""
+    recipe, target = prepare(job)
+    run, row = _run_converter(recipe), np.array(target, np.uint64)
+    operands = (
+        np.ascontiguousarray(x, x.dtype.newbyteorder("=")),
+        out,
+        out if scale is None else np.ascontiguousarray(scale),
+        np.ascontiguousarray(keys, np.int64),
+    )
+    fixed = *map(address, operands), x.size // (keys.size // 4), address(row)
+    split(lambda start, stop: run(*fixed, start, stop), x.size, thread_count(x.size))
 
 
 @cache

@@ -1,0 +1,112 @@
+"""Sums of part of each row, which merge with those of the other parts and are rounded only at the end."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._arithmetic import balls
+from ..._arithmetic.balls import Ball
+from ..._arithmetic.formats import FLOATS
+from ..._arithmetic.statistics import Statistic, Total, finish
+from . import exact_pass, fast_pass
+from .fast_pass import TILE, Workspace
+from .memory import address, new_array
+from .reduce import _BATCH, _enclosed, _freedom, first_depth
+from .rows import Rows
+from .threads import thread_count
+
+_NUMPY: Any = np  # as the operations that balls need
+_NOTHING = np.array([[-0.0], [0.0], [0.0]])
+
+
+class Sums(NamedTuple):
+    """Each row's sum is its ball plus its spilled total. Few rows spill, so few cost a Python object.
+
+    In exact sums each radius is zero. Rough sums are quicker to find, but may not settle the result.
+    """
+
+    planes: np.ndarray  # the balls: high, low and radius, each with the rows in C order
+    spilled: dict[int, Total]
+    exact: bool
+
+    def totals(self, rows: np.ndarray) -> list[Total]:
+        """The listed rows of exact sums."""
+        return [
+            total.merge(self.spilled[row]) if row in self.spilled else total
+            for row, total in zip(rows.tolist(), _centres(self.planes[:, rows]), strict=True)
+        ]
+
+    def merge(self, other: "Sums") -> "Sums":
+        with np.errstate(all="ignore"):
+            planes = np.stack(balls.merge(_NUMPY, Ball(*self.planes), Ball(*other.planes)))
+        if not self.exact:
+            return Sums(planes, {}, False)
+        spilled = self.spilled | other.spilled
+        for row in self.spilled.keys() & other.spilled.keys():
+            spilled[row] = self.spilled[row].merge(other.spilled[row])
+        lost = _inexact(planes)
+        for row, a, b in zip(lost.tolist(), self.totals(lost), other.totals(lost), strict=True):
+            spilled[row] = a.merge(b)
+        planes[:, lost] = _NOTHING
+        return Sums(planes, spilled, True)
+
+
+def _centres(planes: np.ndarray) -> list[Total]:
+    return [found[0] for ball in planes.T.tolist() if (found := _enclosed(*ball))]
+
+
+def _inexact(planes: np.ndarray) -> np.ndarray:
+    return np.flatnonzero((planes[2] != 0) | ~(np.isfinite(planes[0]) & np.isfinite(planes[1])))
+
+
+def partial_sums(term: str, arrays: Sequence[np.ndarray], axes: tuple[int, ...], rough_for: str | None = None) -> Sums:
+    """The sum of each row's terms: exact, or just good enough for most results of the float dtype `rough_for`."""
+    rows = Rows(arrays, axes)
+    plan = rows.plan
+    planes = np.repeat(_NOTHING, plan.rows, axis=1)
+    threads = thread_count(plan.rows * plan.length)
+    depth = 2 if rough_for is None else first_depth(plan.sources, FLOATS[rough_for])
+    with Workspace.take() as work:
+        for first in range(0, plan.rows if plan.length else 0, TILE):
+            count = min(TILE, plan.rows - first)
+            rows.fast(term, depth, first, count, work, min(threads, thread_count(count * plan.length)))
+            planes[:, first : first + count] = work.planes[:3, :count]
+    order = plan.arrange(np.arange(plan.rows)).reshape(-1)
+    if len(plan.shape) > 1:
+        planes = planes[:, order]
+    spilled: dict[int, Total] = {}
+    if rough_for is None:
+        lost = _inexact(planes)
+        planes[:, lost] = _NOTHING
+        for start in range(0, len(lost), _BATCH):
+            batch = lost[start : start + _BATCH]
+            totals = rows.exact(term, order[batch], thread_count(len(batch) * plan.length))
+            spilled.update(zip(batch.tolist(), totals, strict=True))
+    return Sums(planes, spilled, rough_for is None)
+
+
+def round_sums(
+    statistic: Statistic, sums: Sequence[Sums], length: int, dtype: np.dtype, correction: float = 0
+) -> np.ndarray | None:
+    """The statistic of rows of this length, from the sums of its `exact_terms`; None if rough sums leave a doubt."""
+    size = sums[0].planes.shape[1]
+    out, doubt = new_array((size,), dtype), np.ones(size, bool)
+    certify = fast_pass.certifier(statistic, FLOATS[dtype.name])
+    with Workspace.take() as work:
+        for first in range(0, size if length else 0, TILE):
+            count = min(TILE, size - first)
+            for which, one in enumerate(sums):
+                work.planes[3 * which : 3 * which + 3, :count] = one.planes[:, first : first + count]
+            certify(work.address, count, address(out) + first * dtype.itemsize, length, _freedom(length, correction))
+            doubt[first : first + count] = work.uncertain[:count]
+    for one in sums:
+        doubt[list(one.spilled)] = True
+    doubtful = np.flatnonzero(doubt)
+    if doubtful.size and not sums[0].exact:
+        return None
+    for start in range(0, len(doubtful), _BATCH):
+        batch = doubtful[start : start + _BATCH]
+        totals = zip(*(one.totals(batch) for one in sums), strict=True)
+        out[batch] = exact_pass.rounded([finish(statistic, row, length, correction) for row in totals], dtype)
+    return out

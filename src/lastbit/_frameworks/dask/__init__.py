@@ -1,0 +1,1 @@
+"""Dask arrays, which stay lazy."""

@@ -1,0 +1,49 @@
+"""Dask arrays of NumPy chunks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from ..._operations.base import Operation, Shape
+from ..base import Framework
+from . import operations
+
+
+class Dask(Framework):
+    name = "dask"
+
+    def accept(self, x: Any) -> Any:
+        if not isinstance(x, da.Array):
+            raise TypeError(
+                f"a lazy {type(x).__name__} is not an array; pass the Dask array in it, "
+                "such as x.to_dask_array(lengths=True) or x.data"
+            )
+        operations.checked_chunk(x._meta, x.dtype)
+        return x
+
+    def to_numpy(self, x: Any) -> np.ndarray:
+        raise TypeError("this needs the values of a Dask array, which lastbit never computes; pass x.compute()")
+
+    def from_numpy(self, array: np.ndarray, like: Any = None) -> Any:
+        return da.from_array(array)
+
+    def dtype(self, x: Any) -> np.dtype:
+        return x.dtype
+
+    def has_dtype(self, dtype: np.dtype) -> bool:
+        return True
+
+    def apply(self, operation: Operation, *arrays: Any) -> Any:
+        return operations.apply(operation, *arrays)
+
+    def shape(self, x: Any) -> Shape:
+        return tuple(None if math.isnan(n) else int(n) for n in x.shape)
+
+    def broadcast_arrays(self, x: Any, y: Any) -> Sequence[Any]:
+        return da.broadcast_arrays(x, y)
+
+
+FRAMEWORK = Dask()

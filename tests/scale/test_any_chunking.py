@@ -1,0 +1,152 @@
+"""Dask arrays give the in-memory bits, lazily."""
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scale.samples import awkward, rational, same_bits
+
+import lastbit as lb
+
+STATISTICS = [lb.sum, lb.mean, lb.var, lb.std, lb.norm]
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    with dask.config.set(scheduler="synchronous", split_every=4):
+        yield
+
+
+@st.composite
+def chunked(draw, dtypes=("float32", "float64"), rank=0):
+    shape = draw(st.lists(st.sampled_from([1, 2, 5, 7, 9, 0]), min_size=rank, max_size=3))
+    x = awkward(shape, draw(st.sampled_from(dtypes)), draw(st.integers(0, 999)))
+    cuts = [sorted(draw(st.lists(st.integers(0, n), min_size=n > 2, max_size=2))) for n in shape]
+    chunks = tuple(tuple(np.diff([0, *inner, n]).tolist()) for inner, n in zip(cuts, shape, strict=True))
+    return x, da.from_array(x, chunks)
+
+
+def check(lazy, expected):
+    assert isinstance(lazy, da.Array)
+    assert (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype)
+    same_bits(lazy.compute(), expected)
+
+
+@settings(max_examples=150)
+@given(chunked(), st.sampled_from(STATISTICS), st.booleans(), st.data())
+def test_reductions(pair, function, keepdims, data):
+    x, lazy = pair
+    axis = data.draw(st.none() | st.sets(st.integers(0, x.ndim - 1)).map(tuple)) if x.ndim else None
+    check(function(lazy, axis, keepdims=keepdims), function(x, axis, keepdims=keepdims))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_sums_are_the_rational_ones(seed):
+    x = awkward((40, 6), "float64", seed, finite=True)
+    expected = [float(sum(map(rational, column)) / 40) for column in x.T]
+    assert lb.mean(da.from_array(x, (7, 4)), 0).compute().tolist() == expected
+
+
+def test_no_chunk_is_rounded_or_overflows():
+    top = np.finfo(np.float64).max
+    x = da.from_array(np.array([top, top, 5e-324, -top, -top]), 1)
+    assert lb.sum(x).compute() == 5e-324
+    assert np.signbit(lb.sum(da.full(5, -0.0, chunks=2)).compute())
+    assert not np.signbit(lb.sum(da.from_array(np.array([-0.0, 1, -1]), 1)).compute())
+
+
+def test_more_rows_than_a_tile_in_any_layout():
+    x = awkward((3, 100, 90), "float32", 0).transpose(0, 2, 1)
+    lazy = da.from_array(x, (2, -1, -1)).map_blocks(np.asfortranarray)
+    check(lb.std(lazy, 0, ddof=1), lb.std(x, 0, ddof=1))
+
+
+def test_other_dtypes():
+    x = awkward((9, 4), "float32", 1, finite=True)
+    for array in (lb.cast(x, "bfloat16"), x.view(np.complex64), x > 0, x.view(np.int32)):
+        check(lb.sum(da.from_array(array, 2), 0), lb.sum(array, 0))
+    assert lb.sum(da.from_array(np.array([2**62, 2**62, 1, -(2**62)]), 2)).compute() == 2**62 + 1
+    with pytest.raises(OverflowError, match="does not fit"):
+        lb.sum(da.full(4, 2**62, chunks=1)).compute()
+
+
+def test_products_and_trees():
+    x, y = awkward((5, 9), "float32", 1, finite=True), awkward((9,), "float32", 2, finite=True)
+    a, b = da.from_array(x, (2, 4)), da.from_array(y, 5)
+    check(lb.vecdot(a, b), lb.vecdot(x, y))
+    check(lb.global_norm({"a": a, "b": [b, None, b[3]]}), lb.global_norm([x, y, y[3]]))
+    check(lb.cumsum(a.rechunk({1: -1}), 1), lb.cumsum(x, 1))
+    check(lb.normalize(abs(a).rechunk({1: -1})), lb.normalize(abs(x)))
+
+
+@given(chunked(["float32"]), st.sampled_from(["philox", "threefry"]), st.sampled_from([0, 5, 2**32 - 9]))
+def test_casts(pair, alg, offset):
+    x, lazy = pair
+    options = {"alg": alg, "offset": offset}
+    check(lb.stochastic_cast(lazy, "bfloat16", 7, **options), lb.stochastic_cast(x, "bfloat16", 7, **options))
+    check(lb.cast(lazy, "float16", rounding="up"), lb.cast(x, "float16", rounding="up"))
+
+
+def test_ties_draw_their_later_digits_by_position():
+    x = np.random.default_rng(0).random((700, 1500))
+    check(lb.stochastic_cast(da.from_array(x, (400, 700)), "int8", 1), lb.stochastic_cast(x, "int8", 1))
+
+
+def test_seeds_make_different_tasks():
+    x = da.full(64, 0.5, chunks=16)
+    noise = lb.Generator(0)
+    first, second = dask.compute(noise.stochastic_cast(x, "int8"), noise.stochastic_cast(x, "int8"))
+    same_bits(np.concatenate([first, second]), lb.stochastic_cast(np.full(128, 0.5), "int8", 0))
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_blocks_cut_by_chunks(format):
+    x = np.random.default_rng(0).normal(size=(70, 5)).astype(np.float32)
+    lazy, options = da.from_array(x, (25, 2)), {"axis": 0, "rounding": "stochastic", "seed": 3}
+    check(lb.quantize(lazy, format, **options), lb.quantize(x, format, **options))
+    for parts in zip(*(lb.quantize(a, format, axis=0, return_parts=True) for a in (lazy, x)), strict=True):
+        check(*parts)
+
+
+def test_the_callers_noise():
+    x = np.random.default_rng(0).normal(size=(6, 8)).astype(np.float32)
+    options = {"rounding": "stochastic", "noise": np.arange(8), "random_bits": 3}
+    check(lb.quantize(da.from_array(x, 4), "bfloat16", **options), lb.quantize(x, "bfloat16", **options))
+
+
+def test_nothing_is_computed():
+    def fail(chunk):
+        raise AssertionError("computed")
+
+    x = da.ones((8, 8), chunks=4).map_blocks(fail, meta=np.empty((0, 0)))
+    results = [*(function(x, 0) for function in STATISTICS), lb.cast(x, "float16"), lb.stochastic_cast(x, "int8", 0)]
+    for result in results:
+        with pytest.raises(AssertionError, match="computed"):
+            result.compute()
+    for needs_values in (lambda: lb.compare(x, x), lambda: lb.Accumulator().add(x)):
+        with pytest.raises(TypeError, match=r"pass x.compute\(\)"):
+            needs_values()
+
+
+def test_unknown_chunk_sizes():
+    x = awkward((50,), "float32", 0, finite=True)
+    lazy = da.from_array(x, 7)
+    same_bits(lb.var(lazy[lazy > 0]).compute(), lb.var(x[x > 0]))
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        lb.stochastic_cast(lazy[lazy > 0], "bfloat16", 0)
+
+
+def test_refusals():
+    x = da.ones(8, chunks=4)
+    with pytest.raises(ValueError, match=r"rechunk\(\{0: -1\}\)"):
+        lb.cumsum(x)
+    with pytest.raises(TypeError, match="masked"):
+        lb.sum(da.ma.masked_equal(x, 1))
+    with pytest.raises(TypeError, match="not an array"):
+        lb.sum(dask.delayed(np.ones)(3))
+    with pytest.raises(TypeError, match="has a chunk of int8"):
+        lb.cast(x.map_blocks(np.int8, dtype=float), "float16").compute()
+    with pytest.raises(ValueError, match="declared as"):
+        lb.stochastic_cast(x.map_blocks(lambda chunk: chunk[1:]), "bfloat16", 0).compute()
