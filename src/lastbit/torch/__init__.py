@@ -1,0 +1,18 @@
+"""Train in bfloat16 with float32's results: drop-in replacements for torch's optimizers."""
+
+from ._classes import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RMSprop
+from ._functions import clip_grad_norm_, stochastic_add_, stochastic_copy_
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "NAdam",
+    "RMSprop",
+    "clip_grad_norm_",
+    "stochastic_add_",
+    "stochastic_copy_",
+]

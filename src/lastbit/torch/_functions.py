@@ -1,0 +1,98 @@
+"""In-place helpers for training loops."""
+
+from typing import Any
+
+import torch
+
+from .._arguments import seed_words
+from .._arithmetic.dialects import Settings, rule_for
+from .._arithmetic.formats import FLOATS
+from .._arithmetic.fused import Plan, Slot
+from .._cast import stochastic_cast
+from .._engines.cpu.float_mode import ieee_mode
+from .._reduce import global_norm
+from ._batch import FLOAT_NAMES, Batch
+
+
+def _check_target(target: Any, function: str) -> None:
+    if not isinstance(target, torch.Tensor):
+        raise TypeError(f"{function} writes into a torch tensor, not a {type(target).__name__}")
+    if target.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(f"{function} cannot be differentiated; call it under torch.no_grad()")
+
+
+def stochastic_copy_(target: Any, source: Any, seed: Any) -> Any:
+    """Write `source`, broadcast to the shape of `target`, into it, rounded as by `lastbit.stochastic_cast`.
+
+    Pass a new seed for each call, such as the pair `(step, tensor_number)`. Returns `target`.
+    """
+    _check_target(target, "stochastic_copy_")
+    source = source.detach().to(target.device).expand(target.shape)
+    return target.copy_(stochastic_cast(source, target.dtype, seed))
+
+
+@torch.compiler.disable
+def stochastic_add_(target: Any, other: Any, seed: Any, *, alpha: float = 1.0) -> Any:
+    """`target += alpha * other`, computed in float32 with one rounding, and stored as by `lastbit.stochastic_cast`.
+
+    `other` is a number, or a tensor that broadcasts to `target`. Pass a new seed for each call, such as the pair
+    `(step, tensor_number)`. Returns `target`.
+
+    >>> total = torch.full((10_000,), 256.0, dtype=torch.bfloat16)
+    >>> for step in range(100):
+    ...     _ = stochastic_add_(total, 0.5, seed=step)
+    >>> round(total.float().mean().item())
+    306
+    """
+    _check_target(target, "stochastic_add_")
+    if target.dtype not in FLOAT_NAMES:
+        raise TypeError(f"stochastic_add_ takes {', '.join(FLOAT_NAMES.values())}; for others, use stochastic_copy_")
+    wide = target.dtype == torch.float64
+    working = torch.float64 if wide else torch.float32
+    if not isinstance(other, torch.Tensor):
+        other = torch.full_like(target, other, dtype=working)
+    if other.layout != torch.strided or target.layout != torch.strided or other.is_complex():
+        raise TypeError("stochastic_add_ takes dense, real tensors; pass .to_dense(), or torch.view_as_real")
+    with torch.no_grad(), ieee_mode():
+        if wide or other.dtype == torch.float64 or other.dtype not in FLOAT_NAMES:
+            other = other.to(working)
+        if other.untyped_storage() is target.untyped_storage():
+            other = other.clone()
+        # A step of plain SGD is this very sum.
+        rule, settings = rule_for("torch", "sgd"), Settings()
+        named, _ = rule.coefficients(settings, -float(alpha), 1, {}, FLOATS[FLOAT_NAMES[working]])
+        stored = (Slot("parameter", FLOAT_NAMES[target.dtype]),)
+        plan = Plan(rule, rule.options(settings), tuple(named), FLOAT_NAMES[other.dtype], stored, False)
+        batch, key = Batch(), seed_words(seed)
+        batch.add(plan, [other.to(target.device).expand(target.shape), target], tuple(named.values()), (key[0], key[1]))
+        batch.run()
+    return target
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Any, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: Any = None
+) -> Any:
+    """`torch.nn.utils.clip_grad_norm_` on the exact global norm, which no order, layout or thread count changes.
+
+    If the norm is above `max_norm`, each gradient is multiplied by `max_norm / (norm + 1e-6)` in float32, and rounded
+    to nearest. Returns the norm before clipping, in float32, or float64 for float64 gradients.
+    """
+    if float(norm_type) != 2:
+        raise ValueError(f"only the 2-norm is supported, not {norm_type!r}; use torch.nn.utils.clip_grad_norm_")
+    if not float(max_norm) >= 0:
+        raise ValueError(f"max_norm must be 0 or more, not {max_norm!r}")
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+    gradients = [x.grad for x in parameters if x.grad is not None]
+    if not gradients:
+        return torch.tensor(0.0)
+    norm = global_norm(gradients, dtype="float64" if any(x.dtype == torch.float64 for x in gradients) else "float32")
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(f"the gradients' norm is {norm.item()}; skip this step, or set error_if_nonfinite=False")
+    factor = (torch.full_like(norm, float(max_norm)) / (norm + 1e-6)).clamp(max=1.0)
+    if factor.device.type == "cpu" and not torch.compiler.is_compiling() and factor == 1:
+        return norm
+    for x in gradients:
+        # With no dimensions, the factor would be rounded to the gradient's dtype first.
+        x.mul_(factor.to(x.device).reshape((1,) * x.dim())) if x.dim() else x.copy_(x.to(norm.dtype) * factor)
+    return norm
