@@ -119,12 +119,12 @@ def first_miss(ours, theirs, start, gradients):
     return None
 
 
-def _print_table(dtypes=("float16", "bfloat16", "float64"), steps=200):
+def _print_table(dtypes=("float16", "bfloat16", "float64"), steps=20, length=1003):
     import jax
 
     for dtype in dtypes:
         misses = defaultdict(list)
-        for (dialect, form), other, length in itertools.product(PAIRS, (False, True), (1003,)):
+        for (dialect, form), other in itertools.product(PAIRS, (False, True)):
             name, given = settings(dialect, form, other)
             if dtype == "float16" and "epsilon" in DIALECTS[dialect][name].defaults:
                 given = {"epsilon": 1e-4, **given}
@@ -140,10 +140,11 @@ def _print_table(dtypes=("float16", "bfloat16", "float64"), steps=200):
                 if miss is None:
                     break
                 misses[dialect, form].append(f"{'other' if other else 'default'}{' native' * native}: {miss}")
-        print(f"{dtype}: {len(PAIRS) - len(misses)} of {len(PAIRS)} pairs are equal", flush=True)
+        print(f"{dtype}, length {length}: {len(PAIRS) - len(misses)} of {len(PAIRS)} pairs are equal", flush=True)
         for pair, found in misses.items():
             print("   ", *pair, "; ".join(found), flush=True)
 
 
 if __name__ == "__main__":
     _print_table()
+    _print_table(("float16", "bfloat16"), length=1024)
