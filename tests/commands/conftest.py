@@ -75,3 +75,16 @@ def sharded(save, weights, tmp_path):
     (tmp_path / "hub/model.safetensors.index.json").write_text(json.dumps(index))
     (tmp_path / "hub/config.json").write_text('{"torch_dtype": "float32", "layers": 1}')
     return tmp_path / "hub"
+
+
+@pytest.fixture
+def traces(tmp_path):
+    """The files of two Adam runs that add epsilon in different places."""
+    from lastbit import optim
+
+    rng = np.random.default_rng(0)
+    start, gradients = rng.standard_normal(20, np.float32), rng.standard_normal((30, 20), np.float32) / 100
+    paths = [tmp_path / "torch.json", tmp_path / "keras3.json"]
+    for path in paths:
+        optim.record(optim.Adam(0.01, epsilon=1e-4, dialect=path.stem), start, gradients).save(path)
+    return paths

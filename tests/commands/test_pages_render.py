@@ -67,6 +67,13 @@ def test_audit_page_has_plots_and_advice(lastbit, browse):
     assert "Call lastbit.sum instead" in seen["text"]
 
 
+def test_explain_page_plots_divergence(lastbit, traces, browse):
+    assert lastbit("explain", *traces, "--html", "report.html").status == 1
+    seen = browse()
+    assert "Divergence: largest gap in ULPs against step" in seen["plots"]
+    assert "formula" in seen["text"] and "epsilon" in seen["text"]
+
+
 def test_a_page_is_refused_before_the_work(lastbit, save, monkeypatch):
     before = save("model.safetensors", {"x": [1.0]}).read_bytes()
     assert "no .html file" in lastbit("audit", "--html", "model.safetensors").refusal()

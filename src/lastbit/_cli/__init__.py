@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 from typer import Argument, Option
 
@@ -103,6 +104,23 @@ def cast(
         run(source, target, to, seed, saturate, include or (), exclude or (), force, json)
 
 
+@app.command()
+def explain(
+    a: Annotated[Path, Argument(metavar="A.json", help="A trace of an optimizer's run.")],
+    b: Annotated[
+        Path | None, Argument(metavar="[B.json]", help="Another trace. Without it, A is set against each dialect.")
+    ] = None,
+    json: Json = False,
+    html: Html = None,
+) -> None:
+    """Say why two optimizer runs differ. Exits with 0 if they are identical, 1 if not, and 2 on trouble."""
+    from .explain import run
+
+    with _reporting():
+        status = run([a] if b is None else [a, b], json, html)
+    raise typer.Exit(status)
+
+
 @contextmanager
 def _reporting() -> Iterator[None]:
     """Any failure exits with 2, so that a script never takes a crash for a difference."""
@@ -133,4 +151,6 @@ def main() -> None:
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # Once it has freed a block this large, glibc keeps each piece's temporaries instead of faulting them in anew.
+    np.empty(1 << 24, np.uint8)
     app(prog_name="lastbit")
