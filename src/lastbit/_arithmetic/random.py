@@ -55,7 +55,7 @@ class Stream(NamedTuple):
         """Digit `k`, in base 65536, of each element's uniform number."""
         shift = BLOCK_SHIFT[self.alg]
         number = (self.low >> shift) | (self.high << (32 - shift)), self.high >> shift
-        words = block(ops, self.alg, self.key, *number, k)
+        words = block(ops, self.alg, self.key, *number, (self.low & 0) + k)
         place = 2
         while len(words) > 1:
             odd = (self.low & place) != 0
