@@ -139,3 +139,9 @@ def test_a_malformed_trace_names_the_field(tmp_path, field, value):
     path.write_text(json.dumps({**VERSION_1, field: value}))
     with pytest.raises(ValueError, match=f"t.json: .*{field}"):
         Trace.load(path)
+
+
+def test_two_unstated_settings_are_found():
+    values = record(Adam(1e-3, beta2=0.99, epsilon=1e-5), START, GRADIENTS).values
+    text = str(explain(Trace("adam", {"learning_rate": 1e-3}, START, GRADIENTS, values)))
+    assert "beta2 = 0.99," in text and "epsilon = 1e-05," in text

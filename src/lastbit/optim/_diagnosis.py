@@ -182,6 +182,12 @@ def _single_changes(trace: Trace, base: Formula, rates: Any) -> Iterator[Formula
     for name, values in _TRIED.items():
         if name in (*_RELEVANT[trace.optimizer], "maximize", "rate_factor", "weight_decay", "decay"):
             yield from ({**base, name: value} for value in values if value != base[name])
+    # These two often go unstated together, and either alone can fit worse than some wrong change does.
+    decay = next((name for name in ("beta2", "rho") if name in _RELEVANT[trace.optimizer]), None)
+    if decay and not {decay, "epsilon"} & set(trace.hyperparameters):
+        yield from (
+            {**base, decay: x, "epsilon": y} for x in (0.9, 0.95, 0.98, 0.99, 0.999) for y in _TRIED["epsilon"][:6]
+        )
     if not base["weight_decay"]:
         yield from (
             {**base, "decay": kind, "weight_decay": x}
