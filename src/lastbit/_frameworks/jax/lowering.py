@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -19,7 +20,11 @@ class JaxOps(ArrayOps):
         return Value(self, lax.clz(x.raw))
 
     def multiply_wide(self, x: Value, constant: int) -> tuple[Value, Value]:
-        return Value(self, lax.mulhi(x.raw, np.uint32(constant))), x * constant
+        # XLA cannot compile lax.mulhi for more than one device.
+        with jax.enable_x64(True):
+            factors = x.raw, jnp.full_like(x.raw, np.uint32(constant)), jnp.full_like(x.raw, 32)
+            a, b, shift = (factor.astype(np.uint64) for factor in factors)
+            return Value(self, (a * b >> shift).astype(np.uint32)), x * constant
 
     def while_loop(self, test: Callable[[Any], Any], body: Callable[[Any], Any], state: tuple[Any, ...]) -> Any:
         return lax.while_loop(test, body, state)

@@ -12,13 +12,14 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ..._operations.base import Operation
+from . import shardings
 from .lowering import JaxOps
 
 _PRIMITIVE = Primitive("lastbit")
 
 
 def apply(operation: Operation, *arrays: Any) -> Any:
-    return _PRIMITIVE.bind(*arrays, operation=operation)
+    return _PRIMITIVE.bind(*shardings.varying_alike(arrays), operation=operation)
 
 
 def placed(array: np.ndarray, like: Any) -> Any:
@@ -39,6 +40,11 @@ def _lowers(operation: Operation, x: Any) -> bool:
 
 
 def _staged(*arrays: Any, operation: Operation) -> Any:
+    result = _abstract(*map(jax.typeof, arrays), operation=operation)
+    return shardings.left_to_compiler(partial(_written_out, operation), result.sharding, arrays)
+
+
+def _written_out(operation: Operation, *arrays: Any) -> Any:
     if _lowers(operation, arrays[0]):
         with jax.numpy_rank_promotion("allow"):
             return operation.lower(JaxOps(), *arrays)
@@ -55,13 +61,16 @@ def _eager(*arrays: Any, operation: Operation) -> Any:
     local = not isinstance(x, jax.Array) or (len(x.devices()) == 1 and next(iter(x.devices())).platform == "cpu")
     if not local and _lowers(operation, x):
         return _compiled(*arrays, operation=operation)
-    return placed(_on_host(operation, *arrays), x)
+    result = _on_host(operation, *arrays)
+    if isinstance(getattr(x, "sharding", None), NamedSharding):
+        return jax.device_put(result, shardings.of_result(operation, x))
+    return placed(result, x)
 
 
 @_PRIMITIVE.def_abstract_eval
 def _abstract(*arrays: Any, operation: Operation) -> Any:
     x, shape = arrays[0], operation.shape(*(x.shape for x in arrays))
-    sharding = x.sharding if shape == x.shape else x.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
+    sharding = shardings.of_result(operation, x)
     return x.update(shape=shape, dtype=np.dtype(operation.dtype), weak_type=False, sharding=sharding)
 
 
@@ -79,7 +88,7 @@ class _Math:
         return jnp.expand_dims(x, axis)
 
     def broadcast(self, x: Any, like: Any) -> Any:
-        return jnp.broadcast_to(x, like.shape)
+        return shardings.laid_out_like(jnp.broadcast_to(x, like.shape), like)
 
     def flip(self, x: Any, axis: int) -> Any:
         return jnp.flip(x, axis)
