@@ -1,5 +1,6 @@
 """`lastbit explain`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from .._audit.section import Cell, Finding, Plot, Section
@@ -35,7 +36,7 @@ def run(paths: list[Path], as_json: bool, html: Path | None) -> int:
 def _section(found: Explanation) -> Section:
     verdict, *lines = str(found).splitlines()
     steps = [row.step for row in found.divergence]
-    series = {
+    series: dict[str, Sequence[float]] = {
         "largest gap in ULPs": [row.max_ulps for row in found.divergence],
         "elements that differ": [row.differing for row in found.divergence],
     }

@@ -111,10 +111,10 @@ def _image(plot: Plot) -> str:
     if plot.kind == "log_lines":
         axes.set_xscale("log")
     # Logarithmic above 1 and linear below, since counts and ULPs may be zero.
-    if any(10 < value < math.inf for values in plot.series.values() for value in values):
+    top = max((value for values in plot.series.values() for value in values if math.isfinite(value)), default=0)
+    if top > 10:
         axes.set_yscale("symlog", linthresh=1)
-    axes.autoscale_view()
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 2 * top if top > 10 else 1.1 * top or 1)
     axes.set_title(printable(plot.title), parse_math=False)
     axes.set(xlabel=plot.x_label, ylabel=plot.y_label, axisbelow=True)
     axes.grid(axis="y", alpha=0.3)
