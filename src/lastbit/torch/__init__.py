@@ -1,6 +1,7 @@
 """Train in bfloat16 with float32's results: drop-in replacements for torch's optimizers."""
 
 from ._classes import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RMSprop
+from ._distributed import all_reduce, all_reduce_hook
 from ._functions import clip_grad_norm_, stochastic_add_, stochastic_copy_
 
 __all__ = [
@@ -12,6 +13,8 @@ __all__ = [
     "Adamax",
     "NAdam",
     "RMSprop",
+    "all_reduce",
+    "all_reduce_hook",
     "clip_grad_norm_",
     "stochastic_add_",
     "stochastic_copy_",

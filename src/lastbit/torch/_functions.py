@@ -12,6 +12,7 @@ from .._cast import stochastic_cast
 from .._engines.cpu.float_mode import ieee_mode
 from .._reduce import global_norm
 from ._batch import FLOAT_NAMES, Batch
+from ._shards import own_part
 
 
 def _check_target(target: Any, function: str) -> None:
@@ -89,10 +90,11 @@ def clip_grad_norm_(
     norm = global_norm(gradients, dtype="float64" if any(x.dtype == torch.float64 for x in gradients) else "float32")
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"the gradients' norm is {norm.item()}; skip this step, or set error_if_nonfinite=False")
-    factor = (torch.full_like(norm, float(max_norm)) / (norm + 1e-6)).clamp(max=1.0)
+    own = own_part(norm)
+    factor = (torch.full_like(own, float(max_norm)) / (own + 1e-6)).clamp(max=1.0)
     if factor.device.type == "cpu" and not torch.compiler.is_compiling() and factor == 1:
         return norm
-    for x in gradients:
+    for x in map(own_part, gradients):
         # With no dimensions, the factor would be rounded to the gradient's dtype first.
         x.mul_(factor.to(x.device).reshape((1,) * x.dim())) if x.dim() else x.copy_(x.to(norm.dtype) * factor)
     return norm

@@ -22,6 +22,8 @@ class Torch(Framework):
         return x
 
     def to_numpy(self, x: Any) -> np.ndarray:
+        if memory.is_dtensor(x):
+            raise TypeError("this needs all the values of a DTensor on one rank; pass x.full_tensor()")
         return memory.to_numpy(self.accept(x))
 
     def from_numpy(self, array: np.ndarray, like: Any = None) -> Any:

@@ -1,5 +1,6 @@
 """Tensors as NumPy arrays and back, sharing memory."""
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -20,6 +21,12 @@ def numpy_dtype(dtype: Any) -> np.dtype:
     if name not in np.sctypeDict or not has_dtype(np.dtype(name)):
         raise TypeError(f"{dtype} tensors are not supported; dequantize or convert them to a float dtype first")
     return np.dtype(name)
+
+
+def is_dtensor(x: Any) -> bool:
+    return type(x) is not torch.Tensor and isinstance(
+        x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    )
 
 
 def to_numpy(x: Any) -> np.ndarray:

@@ -1,0 +1,143 @@
+"""Operations on DTensors, with the bits of the whole tensor. Ranks exchange partial sums, never their elements."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.autograd import forward_ad
+from torch.distributed.tensor import DTensor, Replicate
+
+from ..._operations import pieces
+from ..._operations.base import Operation
+from ..._operations.normalize import Normalize
+from ..._operations.pieces import Partial
+from ..._operations.reductions import JointNorm, PrefixSums, Reduce
+from ..._operations.rounding import Round, RoundBlocks
+from . import memory, operations
+from .shards import local_part, moved, spans_of, split_axes
+
+# With more results than this, rough sums would often leave one of them in doubt, and be wasted.
+_FEW = 64
+
+
+def apply(operation: Operation, *tensors: Any) -> Any:
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            "lastbit takes DTensors in eager mode and under backward(), not in torch.compile, torch.func or forward "
+            "mode; call it outside them, or in a function marked with torch.compiler.disable"
+        )
+    if not isinstance(operation, JointNorm):
+        count = len(tensors) if isinstance(operation, Reduce) or getattr(operation, "alg", None) is None else 1
+        tensors = (*(_placed_like(x, tensors[0]) for x in tensors[:count]), *tensors[count:])
+    return _Function.apply(operation, *tensors)
+
+
+def _placed_like(x: Any, first: Any) -> Any:
+    if not isinstance(first, DTensor) or (x.ndim and not isinstance(x, DTensor)):
+        raise TypeError("got both a DTensor and a plain tensor; convert that with distribute_tensor first")
+    if not isinstance(x, DTensor):
+        return x
+    split_axes(x)
+    alike = x.shape != first.shape or (x.device_mesh, x.placements) == (first.device_mesh, first.placements)
+    return x if alike else x.redistribute(first.device_mesh, first.placements)
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(operation: Operation, *tensors: Any) -> Any:
+        if isinstance(operation, JointNorm):
+            return _joint_norm(operation, tensors)
+        return _reduce(operation, tensors) if isinstance(operation, Reduce) else _each_shard(operation, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.layouts = [(x.device_mesh, x.placements) if isinstance(x, DTensor) else None for x in inputs]
+        operations._Function.setup_context(ctx, inputs, output)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Any) -> tuple[Any, ...]:
+        pairs = zip(operations._Function.backward(ctx, cotangent), ctx.layouts, strict=True)
+        return tuple(x if x is None or layout is None else x.redistribute(*layout) for x, layout in pairs)
+
+
+def _local(x: Any) -> Any:
+    return local_part(x) if isinstance(x, DTensor) else x
+
+
+def _assembled(part: Any, mesh: Any, placements: Sequence[Any], shape: tuple[int, ...]) -> Any:
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+def _splitting(x: Any, axes: Sequence[int]) -> tuple[int, ...]:
+    """The dimensions of the mesh that split any of these axes."""
+    return tuple(i for i, axis in enumerate(split_axes(x)) if axis in axes and x.device_mesh.size(i) > 1)
+
+
+def _each_shard(operation: Operation, tensors: Sequence[Any]) -> Any:
+    x, parts = tensors[0], list(map(_local, tensors))
+    if isinstance(operation, PrefixSums | Normalize | RoundBlocks) and _splitting(x, [operation.axis]):
+        raise ValueError(
+            f"cumsum, normalize and block formats need their axis whole on each rank, but axis "
+            f"{operation.axis % x.ndim} is sharded; redistribute the DTensor to another placement first"
+        )
+    if isinstance(operation, Round) and operation.alg is not None:
+        keys = pieces.piece_keys(memory.to_numpy(parts[1]), spans_of(x), x.shape)
+        parts[1] = torch.from_numpy(keys.astype(np.int64))
+    return _assembled(operations.run(operation, parts), x.device_mesh, x.placements, operation.shape(tuple(x.shape)))
+
+
+def _pooled(partial: Partial, mesh: Any, dimensions: Sequence[int]) -> Partial:
+    """Every rank merges the same sums in the same order, so all agree on whether rough ones are enough."""
+    for dimension in dimensions:
+        gathered: list[Any] = [None] * mesh.size(dimension)
+        dist.all_gather_object(gathered, partial, mesh.get_group(dimension))
+        partial = pieces.merged(gathered)
+    return partial
+
+
+def _reduce(operation: Reduce, tensors: Sequence[Any]) -> Any:
+    x, parts = tensors[0], list(map(_local, tensors))
+    shape = operation.shape(tuple(x.shape))
+    if dimensions := _splitting(x, operation.axes):
+        arrays = list(map(memory.to_numpy, parts))
+
+        def attempt(rough: bool) -> Any:
+            partial = pieces.partial_of(operation, *arrays, rough=rough)
+            return pieces.finished(operation, _pooled(partial, x.device_mesh, dimensions))
+
+        result = attempt(rough=math.prod(shape) <= _FEW)
+        part = memory.from_numpy(attempt(rough=False) if result is None else result, parts[0].device)
+    else:
+        part = operations.run(operation, parts)
+    kept = [axis for axis in range(-x.ndim, 0) if operation.keepdims or axis not in operation.axes]
+    placements = [
+        Replicate() if axis is None or axis in operation.axes else moved(placement, kept.index(axis))
+        for placement, axis in zip(x.placements, split_axes(x), strict=True)
+    ]
+    return _assembled(part, x.device_mesh, placements, shape)
+
+
+def _joint_norm(operation: JointNorm, tensors: Sequence[Any]) -> Any:
+    """Tensors that are split in the same way share one exchange. A plain tensor counts as replicated."""
+    groups = defaultdict(list)
+    for index, x in enumerate(tensors):
+        axes = operation.axes_of(index)
+        layout = (x.device_mesh, _splitting(x, axes)) if isinstance(x, DTensor) else (None, ())
+        groups[layout].append((Reduce(operation.dtype, "norm", axes), _local(x)))
+
+    def attempt(rough: bool) -> Any:
+        totals = []
+        for (mesh, dimensions), members in groups.items():
+            partials = (pieces.partial_of(norm, memory.to_numpy(part), rough=rough) for norm, part in members)
+            totals.append(_pooled(pieces.merged(partials), mesh, dimensions))
+        return pieces.finished(Reduce(operation.dtype, "norm", ()), pieces.merged(totals))
+
+    result = attempt(rough=True)
+    first = next(x for x in tensors if isinstance(x, DTensor))
+    part = memory.from_numpy(attempt(rough=False) if result is None else result, first.device)
+    return _assembled(part, first.device_mesh, [Replicate()] * first.device_mesh.ndim, ())

@@ -1,0 +1,318 @@
+"""The checks that each rank of a real process group runs. Each compares with one process working on whole tensors."""
+
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from scale.samples import awkward, rational, same_bits
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import lastbit as lb
+import lastbit.torch as lt
+from lastbit._frameworks import to_numpy
+
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def same(actual, expected):
+    same_bits(to_numpy(actual.full_tensor() if isinstance(actual, DTensor) else actual), to_numpy(expected))
+
+
+def sample(shape, seed=0, dtype=torch.float32):
+    return torch.from_numpy(awkward(shape, "float64" if dtype == torch.float64 else "float32", seed)).to(dtype)
+
+
+def spread(x, mesh, placements):
+    return distribute_tensor(x.detach().clone(), mesh, placements, src_data_rank=None)
+
+
+def layouts(world):
+    """Meshes and placements for a tensor of three dimensions."""
+    line = world.mesh
+    yield from ((line, [placement]) for placement in (Shard(0), Shard(1), Shard(2), Replicate()))
+    for grid in world.grids:
+        yield from ((grid, pair) for pair in ([Shard(0), Shard(2)], [Replicate(), Shard(1)], [Shard(1), Shard(1)]))
+        yield grid, [_StridedShard(1, split_factor=grid.size(1)), Shard(1)]
+
+
+@check
+def all_reduce_is_correctly_rounded(world):
+    every = sample((world.size, 101), 1, torch.float64)
+    for op, divisor in (("sum", 1), ("mean", world.size)):
+        expected = [float(sum(map(rational, column)) / divisor) for column in every.T]
+        for order in (every, every.flip(0), every.roll(1, 0)):
+            own = order[world.rank].clone()
+            assert lt.all_reduce(own, op) is own
+            assert own.tolist() == expected
+
+
+@check
+def all_reduce_takes_any_shape_and_dtype(world):
+    with mock.patch("lastbit.torch._distributed._SLICE", 16):
+        for dtype in (torch.float32, torch.bfloat16):
+            for shape in ((), (0,), (2,), (6,), (17, 19)):
+                for op in ("sum", "mean"):
+                    every = sample((world.size, *shape), 3, dtype)
+                    expected = getattr(lb, op)(every, 0)
+                    same(lt.all_reduce(every[world.rank].clone().requires_grad_(), op), expected)
+                    same(lt.all_reduce(every[world.rank].clone().t(), op), expected.t())
+    every = sample((world.size, 14), 1).view(torch.complex64)
+    same(lt.all_reduce(every[world.rank].clone()), lb.sum(every, 0))
+
+
+@check
+def all_reduce_overflows_on_every_rank_or_none(world):
+    assert lt.all_reduce(torch.tensor([1, world.rank])).tolist() == [world.size, sum(range(world.size))]
+    if world.size > 1:
+        own = torch.tensor([100, 1, 1, 1, 1], dtype=torch.int8)
+        with pytest.raises(OverflowError, match="wider dtype"):
+            lt.all_reduce(own)
+        assert own.tolist() == [100, 1, 1, 1, 1]
+
+
+@check
+def all_reduce_keeps_to_its_group(world):
+    members = sorted({0, world.size - 1})
+    group, own = dist.new_group(members), torch.full((3,), world.rank + 1.0)
+    if world.rank in members:
+        assert lt.all_reduce(own, group=group).tolist() == [sum(members) + len(members)] * 3
+    else:
+        with pytest.raises(ValueError, match="not in the group"):
+            lt.all_reduce(own, group=group)
+
+
+@check
+def all_reduce_sends_what_a_ring_does(world):
+    with (
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as scatter,
+        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+    ):
+        lt.all_reduce(torch.ones(1200))
+    slices = [call.args[1].nbytes // world.size for call in scatter.mock_calls]
+    slices += [call.args[1].nbytes for call in gather.mock_calls]
+    assert sum(slices) * (world.size - 1) == 2 * 4800 * (world.size - 1) // world.size
+
+
+@check
+def ddp_hook_gives_the_exact_mean(world):
+    def gradients(model, rank):
+        model.zero_grad()
+        model(sample((4, 7), 4 * rank)).square().sum().backward()
+        return [x.grad.clone() for x in model.parameters()]
+
+    alone = network(torch.float32)
+    every = zip(*(gradients(alone, rank) for rank in range(world.size)), strict=True)
+    expected = [lb.mean(torch.stack(each), 0) for each in every]
+    model = torch.nn.parallel.DistributedDataParallel(network(torch.float32), bucket_cap_mb=1e-4)
+    model.register_comm_hook(None, lt.all_reduce_hook)
+    for _ in range(3):  # it rebuilds its buckets after the first step
+        for pair in zip(gradients(model, world.rank), expected, strict=True):
+            same(*pair)
+
+
+@check
+def reductions_give_the_unsharded_bits(world):
+    for seed, (mesh, placements) in enumerate(layouts(world)):
+        x = sample((2, 20, 37), seed)
+        for function in (lb.sum, lb.mean, lb.var, lb.norm):
+            for axis, keepdims in ((None, False), (0, False), ((1, 2), True), (2, False)):
+                same(
+                    function(spread(x, mesh, placements), axis, keepdims=keepdims), function(x, axis, keepdims=keepdims)
+                )
+    x, y = sample((7, 5), 0), sample((7, 5), 1)
+    same(lb.vecdot(spread(x, world.mesh, [Shard(1)]), spread(y, world.mesh, [Shard(0)])), lb.vecdot(x, y))
+    same(lb.cumsum(spread(x, world.mesh, [Shard(0)]), 1), lb.cumsum(x, 1))
+
+
+@check
+def close_calls_are_settled_exactly(world):
+    assert lb.sum(spread(torch.tensor([1e30, 1, 2.0**-24, 1e-30, -1e30]), world.mesh, [Shard(0)])).item() == 1 + 2**-23
+    # The first two have a norm of 2**24 + 1 exactly, which is a tie.
+    legs = torch.tensor([2.0**24 - 1, 2.0**13, 1e-20])
+    assert lb.global_norm([spread(legs, world.mesh, [Shard(0)])]).item() == 2**24 + 2
+    assert lb.global_norm([spread(legs[:2], world.mesh, [Shard(0)])]).item() == 2**24
+
+
+@check
+def global_norm_counts_each_element_once(world):
+    whole = [sample((2, 8, 5), 4 * seed) for seed, _ in enumerate(layouts(world))]
+    parts = [spread(x, *layout) for x, layout in zip(whole, layouts(world), strict=True)]
+    plain = sample((3,))
+    same(lb.global_norm([plain, *parts]), lb.global_norm([plain, *whole]))
+
+
+@check
+def gradients_are_the_unsharded_ones(world):
+    def losses(x):
+        yield from (lb.sum(function(x, 1)) for function in (lb.sum, lb.mean, lb.std, lb.norm))
+        yield lb.global_norm([x, lb.stochastic_cast(x, "bfloat16", 0)])
+
+    x = sample((4, 5)).requires_grad_()
+    for placement in (Shard(0), Shard(1)):
+        sharded = spread(x, world.mesh, [placement]).requires_grad_()
+        for loss, expected in zip(losses(sharded), losses(x), strict=True):
+            [gradient] = torch.autograd.grad(loss, sharded)
+            assert gradient.placements == (placement,)
+            same(gradient, torch.autograd.grad(expected, x)[0])
+
+
+@check
+def noise_follows_global_position(world):
+    x = sample((2, 20, 37))
+    for mesh, placements in [*layouts(world), (world.mesh, [_StridedShard(2, split_factor=2)])]:
+        whole = x[..., :36] if isinstance(placements[0], _StridedShard) else x
+        for options in ({}, {"alg": "threefry", "offset": 2**32 - 99}):
+            result = lb.stochastic_cast(spread(whole, mesh, placements), "bfloat16", 5, **options)
+            assert result.placements == tuple(placements)
+            same(
+                result.to_local(),
+                spread(lb.stochastic_cast(whole, "bfloat16", 5, **options), mesh, placements).to_local(),
+            )
+    sharded, target = spread(x, world.mesh, [Shard(1)]), x.bfloat16()
+    same(lb.cast(sharded, "bfloat16"), target)
+    same(lb.quantize(sharded, "mxfp4"), lb.quantize(x, "mxfp4"))
+    for function in (lt.stochastic_copy_, lt.stochastic_add_):
+        same(function(spread(target, world.mesh, [Shard(1)]), sharded, 1), function(target.clone(), x, 1))
+
+
+@check
+def refusals_name_the_next_step(world):
+    x = spread(sample((6, 6)), world.mesh, [Shard(0)])
+    refusals = [
+        (lambda: lb.sum(DTensor.from_local(torch.ones(2), world.mesh, [Partial()])), "redistribute it first"),
+        (lambda: lb.compare(x, x), "full_tensor"),
+        (lambda: lb.vecdot(x, torch.ones(6, 6)), "distribute_tensor"),
+        (lambda: lt.all_reduce(x), "to_local"),
+        (lambda: lt.all_reduce(torch.ones(2), "max"), "one of sum, mean"),
+        (lambda: lt.all_reduce(torch.ones(2).int(), "mean"), "float dtype"),
+        (lambda: lt.all_reduce(torch.ones(1).expand(4)), "clone"),
+    ]
+    if world.size > 1:
+        refusals += [(lambda: lb.cumsum(x, 0), "axis 0 is sharded")]
+    for call, advice in refusals:
+        with pytest.raises((TypeError, ValueError), match=advice):
+            call()
+
+
+def network(dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(7, 20), torch.nn.Tanh(), torch.nn.Linear(20, 2)).to(dtype)
+
+
+def train(parameters, optimizer, steps):
+    """Steps on gradients that are the same however the parameters are sharded."""
+    for step in steps:
+        for number, x in enumerate(parameters):
+            gradient = sample(x.shape, 4 * (10 * step + number), x.dtype)
+            x.grad = spread(gradient, x.device_mesh, x.placements) if isinstance(x, DTensor) else gradient
+        norm = lt.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+    return norm
+
+
+@check
+def optimizers_give_the_unsharded_weights(world):
+    for kind, options in ((lt.AdamW, {}), (lt.AdamW, {"rounding": "kahan"}), (lt.SGD, {"momentum": 0.9})):
+        whole = [sample((2, 20, 37), 0, torch.bfloat16) for _ in layouts(world)]
+        parts = [spread(x, *layout) for x, layout in zip(whole, layouts(world), strict=True)]
+        norms = [train(group, kind(group, lr=0.01, seed=3, **options), range(2)) for group in (parts, whole)]
+        same(*norms)
+        for pair in zip(parts, whole, strict=True):
+            same(*pair)
+
+
+def sharded_network(world, **options):
+    model = fully_shard(network(), mesh=world.mesh, **options)
+    return model, lt.AdamW(model.parameters(), lr=0.01, seed=3)
+
+
+@check
+def fsdp_steps_on_its_own_gradients(world):
+    model, optimizer = sharded_network(world)
+    alone = network()
+    twin = lt.AdamW(alone.parameters(), lr=0.01, seed=3)
+    for step in range(2):
+        model.zero_grad()
+        model(sample((4, 7), 4 * (step + world.rank), torch.bfloat16)).square().sum().backward()
+        for x, shard in zip(alone.parameters(), model.parameters(), strict=True):
+            x.grad = shard.grad.full_tensor().clone()
+        same(lt.clip_grad_norm_(model.parameters(), 0.1), lt.clip_grad_norm_(alone.parameters(), 0.1))
+        optimizer.step()
+        twin.step()
+    for pair in zip(model.parameters(), alone.parameters(), strict=True):
+        same(*pair)
+
+
+@check
+def checkpoints_resume_at_another_world_size(world):
+    """Each world goes on from the checkpoint of the one before it."""
+    model, optimizer = sharded_network(world)
+    earlier = sorted(world.folder.glob("checkpoint-*"))
+    dist.barrier()
+    assert len(earlier) == world.size - 1
+    if earlier:
+        optimizer.param_groups[0]["seed"] = 99
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        dcp.load(state, checkpoint_id=earlier[-1])
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    train(list(model.parameters()), optimizer, range(2 * len(earlier), 2 * world.size))
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.save(state, checkpoint_id=world.folder / f"checkpoint-{world.size}")
+
+    alone = list(network().parameters())
+    twin = lt.AdamW(alone, lr=0.01, seed=3)
+    train(alone, twin, range(2 * world.size))
+    for shard, x in zip(model.parameters(), alone, strict=True):
+        same(shard, x)
+        same(optimizer.state[shard]["exp_avg_sq"], twin.state[x]["exp_avg_sq"])
+
+
+class World:
+    def __init__(self, folder, size, rank):
+        self.folder, self.size, self.rank = folder, size, rank
+        store = dist.FileStore(str(folder / f"store-{size}"), size)
+        dist.init_process_group("gloo", store=store, world_size=size, rank=rank, timeout=timedelta(seconds=120))
+        self.mesh = init_device_mesh("cpu", (size,))
+        self.grids = [init_device_mesh("cpu", (2, 2))] if size == 4 else []
+
+
+def run(folder, size, rank):
+    """Stop at the first failure, after which the ranks would be out of step."""
+    torch.set_num_threads(1)
+    world = World(folder, size, rank)
+    for name, function in CHECKS.items():
+        try:
+            function(world)
+        except BaseException:
+            print(f"rank {rank} of {size} failed {name}:\n{traceback.format_exc()}", flush=True)
+            raise
+        with open(folder / f"passed-{size}-{rank}", "a") as passed:
+            print(name, file=passed)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    # Forking, before any thread exists, saves each rank from importing torch again.
+    import torch._dynamo
+
+    folder = Path(sys.argv[1])
+    for size in map(int, sys.argv[2:]):
+        torch.multiprocessing.start_processes(
+            lambda rank, size=size: run(folder, size, rank), nprocs=size, start_method="fork"
+        )
