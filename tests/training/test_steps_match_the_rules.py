@@ -24,8 +24,8 @@ def philox(counter, key):
 
 
 def documented_key(seed, step, parameter):
-    a, b, _, _ = philox((step % 2**32, step // 2**32, 0, 1), (seed % 2**32, seed // 2**32))
-    return (a + parameter) % 2**32, b
+    a, b, _, _ = philox((0, 0, 0, 1), (seed % 2**32, seed // 2**32))
+    return (a + parameter) % 2**32, (b + step) % 2**32
 
 
 def spread(size, seed, low=-12, high=3):

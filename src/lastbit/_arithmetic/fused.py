@@ -118,21 +118,21 @@ class _Integers:
         return divmod((x & 0xFFFFFFFF) * constant, 1 << 32)
 
 
-def step_key(ops: Any, seed: random.Key, low: Word, high: Word) -> random.Key:
-    """The key of parameter 0 at step `high * 2**32 + low`. No stream of `stochastic_cast` has this counter."""
-    first, second, *_ = random.philox(ops, (low, high, 0, 1), seed)
+def first_key(ops: Any, seed: random.Key, zero: Word) -> random.Key:
+    """The key of parameter 0 at step 0. No stream of `stochastic_cast` has this counter."""
+    first, second, *_ = random.philox(ops, (zero, zero, zero, zero + 1), seed)
     return first, second
 
 
 @lru_cache(maxsize=256)
-def _host_step_key(seed: tuple[int, int], step: int) -> random.Key:
-    return step_key(_Integers, seed, step & 0xFFFFFFFF, step >> 32)
+def _host_first_key(seed: tuple[int, ...]) -> random.Key:
+    return first_key(_Integers, (seed[0], seed[1]), 0)
 
 
-def noise_key(seed: tuple[int, int], step: int, parameter: int) -> tuple[int, int]:
-    """The key of a parameter, counted from 0, at its step, counted from 1."""
-    first, second = _host_step_key(seed, step)
-    return (first + parameter) & 0xFFFFFFFF, second & 0xFFFFFFFF
+def noise_key(seed: tuple[int, ...], step: int, parameter: int) -> tuple[int, int]:
+    """The key of a parameter, counted from 0, at its step, counted from 1. Each is added to one word of the key."""
+    first, second = _host_first_key(seed)
+    return (first + parameter) & 0xFFFFFFFF, (second + step) & 0xFFFFFFFF
 
 
 def step(

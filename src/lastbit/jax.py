@@ -1,0 +1,109 @@
+"""Train in bfloat16 with float32's results, with any optax transformation."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ._arguments import name_of, seed_words
+from ._arithmetic.fused import first_key, noise_key
+from ._cast import cast, stochastic_cast
+from ._engines.symbolic import Value
+from ._frameworks.jax.lowering import JaxOps
+
+__all__ = ["LowPrecisionState", "apply_updates", "low_precision"]
+
+# Covers the layout of the state and the mapping from seeds to noise.
+_VERSION = 1
+
+
+class LowPrecisionState(NamedTuple):
+    """The state of `low_precision`. `count`, the number of updates so far, makes a good seed for `apply_updates`."""
+
+    version: Any
+    count: Any
+    key: Any
+    inner_state: Any
+
+
+def _is_narrow(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+
+
+def _widened(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if _is_narrow(x) else x, tree)
+
+
+def _first_key(seed: Any) -> Any:
+    words = seed_words(seed)
+    if all(isinstance(word, int) for word in words):
+        return jnp.array(noise_key(tuple(words), 0, 0), jnp.uint32)
+    ops = JaxOps()
+    low, high, zero = (Value(ops, jnp.asarray(word, jnp.uint32)) for word in (*words, 0))
+    return jnp.stack([word.raw for word in first_key(ops, (low, high), zero)])
+
+
+def _stored(tree: Any, like: Any, key: Any, step: Any) -> Any:
+    """Each leaf rounded to the dtype of its counterpart, if that is narrow, with noise of its own."""
+    olds, structure = jax.tree.flatten(like)
+    return structure.unflatten(
+        stochastic_cast(x, old.dtype, (key[0] + number, key[1] + step)) if _is_narrow(old) else x
+        for number, (x, old) in enumerate(zip(structure.flatten_up_to(tree), olds, strict=True))
+    )
+
+
+def apply_updates(params: Any, updates: Any, seed: Any) -> Any:
+    """`optax.apply_updates`, with parameters narrower than float32 summed in float32 and rounded stochastically.
+
+    Args:
+        params: A tree of arrays.
+        updates: A tree like `params`. None leaves a parameter as it is.
+        seed: An integer, a pair of integers or a JAX key, which may be traced. It must be new at each step: a
+            repeated seed loses the same small updates every time.
+
+    >>> params = {"w": jnp.ones(10_000, jnp.bfloat16)}
+    >>> params = apply_updates(params, {"w": jnp.full(10_000, 1e-3)}, seed=0)
+    >>> round(float(params["w"].astype(jnp.float32).mean()), 3)
+    1.001
+    """
+
+    def add(x: Any, update: Any) -> Any:
+        if x is None or update is None:
+            return x
+        if jnp.broadcast_shapes(jnp.shape(x), jnp.shape(update)) != jnp.shape(x):
+            raise ValueError(f"an update has shape {jnp.shape(update)}, but its parameter {jnp.shape(x)}; reshape it")
+        x = jnp.asarray(x)
+        return _widened(x) + _widened(update) if _is_narrow(x) else (x + update).astype(x.dtype)
+
+    return _stored(jax.tree.map(add, params, updates, is_leaf=lambda x: x is None), params, _first_key(seed), 0)
+
+
+def low_precision(inner: Any, seed: Any = 0, *, state_dtype: Any = "bfloat16") -> Any:
+    """Run an optax transformation in float32, and keep its state in low precision by stochastic rounding.
+
+    Its updates are float32: give them to `lastbit.jax.apply_updates`, since optax's would round small ones away.
+    State of one element, such as a count or an injected hyper-parameter, keeps its precision.
+
+    Args:
+        inner: Any `optax.GradientTransformation`. Leave its own `mu_dtype` and the like unset.
+        seed: An integer, a pair of integers or a JAX key. It is kept in the state.
+        state_dtype: bfloat16, or float32 to round no state.
+    """
+    inner, dtype = optax.with_extra_args_support(inner), name_of(state_dtype)
+    if dtype not in ("bfloat16", "float32"):
+        raise ValueError(f"state_dtype must be bfloat16 or float32, whose range state needs; got {dtype}")
+
+    def narrowed(x: Any) -> Any:
+        return cast(x, dtype) if isinstance(x, jax.Array) and x.dtype == jnp.float32 and x.size > 1 else x
+
+    def init(params: Any) -> LowPrecisionState:
+        state = jax.tree.map(narrowed, inner.init(_widened(params)))
+        return LowPrecisionState(jnp.uint32(_VERSION), jnp.uint32(0), _first_key(seed), state)
+
+    def update(updates: Any, state: LowPrecisionState, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        updates, new = inner.update(*_widened((updates, state.inner_state, params)), **extra)
+        count = state.count + 1
+        return updates, state._replace(count=count, inner_state=_stored(new, state.inner_state, state.key, count))
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,131 @@
+"""Train bfloat16 variables with float32's results: drop-in replacements for two of Keras 3's optimizers."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from ._arguments import seed_words
+from ._arithmetic.dialects import Ops, Settings, rule_for
+from ._arithmetic.fused import NARROW, noise_key
+from ._cast import stochastic_cast
+
+__all__ = ["SGD", "AdamW"]
+
+# Covers the layout of the state and the mapping from seeds to noise.
+_VERSION = 1
+
+
+class _BackendOps(Ops):
+    """The rules' operations on the backend's tensors, which its compiler may fuse."""
+
+    def sqrt(self, x: Any) -> Any:
+        return ops.sqrt(x)
+
+    def rsqrt(self, x: Any) -> Any:
+        return ops.rsqrt(x)
+
+    def fma(self, a: Any, b: Any, c: Any) -> Any:
+        return a * b + c
+
+    def maximum(self, a: Any, b: Any) -> Any:
+        return ops.maximum(a, b)
+
+    def abs(self, x: Any) -> Any:
+        return ops.abs(x)
+
+    def select_positive(self, test: Any, a: Any, b: Any) -> Any:
+        return ops.where(test > 0, a, b)
+
+
+def _dtype(x: Any) -> str:
+    return keras.backend.standardize_dtype(x.dtype)
+
+
+class _Stochastic(keras.optimizers.Optimizer):
+    """Replaces the step of the Keras optimizer that follows it among a class's bases."""
+
+    def __init__(self, *args: Any, seed: Any = 0, lastbit_version: int = _VERSION, **kwargs: Any) -> None:
+        if lastbit_version != _VERSION:
+            raise ValueError(f"this optimizer has version {lastbit_version!r}, not {_VERSION}; upgrade lastbit")
+        super().__init__(*args, **kwargs)
+        low, high = seed_words(seed)
+        self.seed = low | high << 32
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "seed": self.seed, "lastbit_version": _VERSION}
+
+    def build(self, variables: Any) -> None:
+        if self.use_ema and any(_dtype(x) in NARROW for x in variables):
+            raise ValueError(
+                "Keras's average of 16-bit variables would stall, and then replace them; leave use_ema=False"
+            )
+        super().build(variables)
+
+    def add_variable(self, shape: Any, initializer: Any = "zeros", dtype: Any = None, **kwargs: Any) -> Any:
+        # State would underflow in float16. Keras adds its accumulators to gradients, so they must keep their dtype.
+        underflows = dtype is not None and keras.backend.standardize_dtype(dtype) == "float16"
+        if underflows and not str(kwargs.get("name")).endswith("gradient_accumulator"):
+            dtype = "bfloat16"
+        return super().add_variable(shape, initializer, dtype, **kwargs)
+
+    def _apply_weight_decay(self, variables: Any) -> None:
+        """Keras would round the decayed weights to nearest, which undoes the decay. `update_step` does it."""
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        number = self._get_variable_index(variable)
+        working = "float64" if _dtype(variable) == "float64" else "float32"
+
+        def load(x: Any) -> Any:
+            return ops.stop_gradient(ops.cast(ops.convert_to_tensor(x, sparse=False), working))
+
+        step, lr = ops.cast(self.iterations + 1, "int32"), load(learning_rate)
+        name, settings, slots, coefficients = self._terms(number, lr, ops.cast(step, working))
+        rule = rule_for("keras3", name)
+        decays = bool(self.weight_decay) and self._use_weight_decay(variable)
+        weights, state = rule.update(
+            _BackendOps(),
+            rule.options(settings)._replace(decay=decays),
+            load(variable),
+            load(gradient),
+            {slot: load(x) for slot, x in slots.items()},
+            {"lr": lr, "decay": self.weight_decay, **coefficients},
+        )
+        first, second = noise_key(tuple(seed_words(self.seed)), 0, number)
+        key = first, step + int(np.uint32(second).view(np.int32))
+        for target, x in [(variable, weights), *((slots[slot], state[slot]) for slot in slots)]:
+            self.assign(target, stochastic_cast(x, _dtype(target), key) if _dtype(target) in NARROW else x)
+
+    def _terms(self, number: int, lr: Any, step: Any) -> tuple[str, Settings, dict[str, Any], dict[str, Any]]:
+        """The rule's name and settings, a variable's state, and the coefficients, which may be traced."""
+        raise NotImplementedError
+
+
+@keras.saving.register_keras_serializable("lastbit")
+class AdamW(_Stochastic, keras.optimizers.AdamW):
+    """`keras.optimizers.AdamW`, computed in float32. 16-bit variables and their state are stored without bias.
+
+    It takes Keras's arguments, and `seed=0`, which decides the rounding noise and is saved with the model.
+    """
+
+    def _terms(self, number: int, lr: Any, step: Any) -> tuple[str, Settings, dict[str, Any], dict[str, Any]]:
+        slots = {"exp_avg": self._momentums[number], "exp_avg_sq": self._velocities[number]}
+        if self.amsgrad:
+            slots["max_exp_avg_sq"] = self._velocity_hats[number]
+        first, second = (1 - ops.power(ops.cast(beta, _dtype(lr)), step) for beta in (self.beta_1, self.beta_2))
+        rate = lr * ops.sqrt(second) / first
+        coefficients = {"rate": rate, "fresh1": 1 - self.beta_1, "fresh2": 1 - self.beta_2, "epsilon": self.epsilon}
+        return "adamw", Settings(amsgrad=self.amsgrad), slots, coefficients
+
+
+@keras.saving.register_keras_serializable("lastbit")
+class SGD(_Stochastic, keras.optimizers.SGD):
+    """`keras.optimizers.SGD`, computed in float32. 16-bit variables and their state are stored without bias.
+
+    It takes Keras's arguments, and `seed=0`, which decides the rounding noise and is saved with the model.
+    """
+
+    def _terms(self, number: int, lr: Any, step: Any) -> tuple[str, Settings, dict[str, Any], dict[str, Any]]:
+        slots = {"momentum_buffer": self.momentums[number]} if self.momentum else {}
+        return "sgd", Settings(momentum=self.momentum, nesterov=self.nesterov), slots, {"momentum": self.momentum}

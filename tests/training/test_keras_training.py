@@ -1,0 +1,97 @@
+"""lastbit.keras trains where bfloat16 stalls, and resumes exactly. KERAS_BACKEND chooses the backend under test."""
+
+import keras
+import numpy as np
+import pytest
+
+import lastbit as lb
+import lastbit.keras as lk
+from lastbit._arithmetic.fused import noise_key
+
+
+def values(variable):
+    return keras.ops.convert_to_numpy(keras.ops.cast(variable, "float32"))
+
+
+def network(start, dtype, optimizer, **options):
+    dense = [keras.layers.Dense(n, act, use_bias=False, dtype=dtype) for n, act in ((32, "tanh"), (4, None))]
+    model = keras.Sequential([keras.Input((16,)), *dense])
+    model.set_weights(start)
+    model.compile(optimizer, "mse", **options)
+    return model
+
+
+def test_it_reaches_float32s_loss_where_bfloat16_stalls(stalling):
+    start, x, y, loss = stalling
+
+    def final(dtype, optimizer):
+        model = network(start, dtype, optimizer(5e-5), steps_per_execution=16 * 21)
+        model.fit(np.tile(x, (63, 1)), np.tile(y, (63, 1)), batch_size=64, shuffle=False, verbose=0)
+        return loss([values(w) for w in model.weights])
+
+    wide = final("float32", keras.optimizers.AdamW)
+    assert not final("bfloat16", keras.optimizers.AdamW) < 4 * wide  # it may be NaN: 0.999 is 1 in bfloat16
+    assert final("bfloat16", lk.AdamW) < 1.5 * wide
+
+
+def test_a_saved_model_goes_on_as_if_it_never_stopped(stalling, tmp_path):
+    start, x, y, _ = stalling
+    model = network(start, "bfloat16", lk.AdamW(1e-3, seed=2**40 + 3, gradient_accumulation_steps=2))
+    model.fit(x, y, batch_size=256, verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert (type(loaded.optimizer), loaded.optimizer.seed) == (lk.AdamW, 2**40 + 3)
+    for each in (model, loaded):
+        each.fit(x, y, batch_size=256, shuffle=False, verbose=0)
+    for ours, theirs in zip(*([*m.weights, *m.optimizer.variables] for m in (model, loaded)), strict=True):
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_array_equal(values(ours), values(theirs))
+    assert (values(model.weights[0]) != start[0]).mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("AdamW", {"amsgrad": True}), ("SGD", {"momentum": 0.9, "nesterov": True}), ("SGD", {})]
+)
+def test_float32_variables_follow_keras(name, arguments):
+    random, results = np.random.default_rng(0), []
+    start, *gradients = random.normal(size=(4, 2, 50)).astype("float32")
+    for module in (lk, keras.optimizers):
+        variables = [keras.Variable(start[0], name="kernel"), keras.Variable(start[1], name="bias")]
+        optimizer = getattr(module, name)(0.01, weight_decay=0.5, **arguments)
+        optimizer.exclude_from_weight_decay(var_names=["bias"])
+        for gradient in gradients:
+            optimizer.apply([keras.ops.array(g) for g in gradient], variables)
+        results.append([values(x) for x in variables])
+    np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-6)
+
+
+def test_weights_have_the_documented_noise():
+    variables = [keras.Variable(np.ones(999), dtype="bfloat16") for _ in range(2)]
+    optimizer = lk.SGD(2.0**-10, seed=7)
+    for step in (1, 2):
+        before = [values(x) for x in variables]
+        optimizer.apply([keras.ops.ones(999, "bfloat16")] * 2, variables)
+        for number, (old, new) in enumerate(zip(before, variables, strict=True)):
+            expected = lb.stochastic_cast(old - 2.0**-10, "bfloat16", noise_key((7, 0), step, number))
+            np.testing.assert_array_equal(values(new), expected.astype("float32"))
+
+
+def test_float16_does_not_underflow():
+    variable = keras.Variable(np.ones(3), dtype="float16")
+    lk.AdamW().apply([keras.ops.array([0, 1e-3, 1], "float16")], [variable])
+    np.testing.assert_allclose(values(variable), [1, 0.999, 0.999], atol=5e-4)
+
+
+def test_an_embeddings_sparse_gradient_works_compiled():
+    model = keras.Sequential([keras.Input((1,), dtype="int32"), keras.layers.Embedding(4, 8, dtype="bfloat16")])
+    model.compile(lk.SGD(1.0, momentum=0.5), "mse", jit_compile=keras.backend.backend() != "torch")
+    before = values(model.weights[0])
+    model.fit(np.array([[1], [1]]), np.ones((2, 1, 8)), verbose=0)
+    assert (values(model.weights[0]) != before).all(axis=1).tolist() == [False, True, False, False]
+
+
+def test_what_would_go_wrong_is_refused():
+    with pytest.raises(ValueError, match="use_ema=False"):
+        lk.AdamW(use_ema=True).build([keras.Variable(np.ones(3), dtype="bfloat16")])
+    with pytest.raises(ValueError, match="upgrade"):
+        lk.SGD.from_config({**lk.SGD().get_config(), "lastbit_version": 2})

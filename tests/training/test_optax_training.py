@@ -1,0 +1,87 @@
+"""lastbit.jax trains where bfloat16 stalls, under jit and scan, with the documented noise."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import lastbit as lb
+from lastbit._arithmetic.fused import noise_key
+from lastbit.jax import apply_updates, low_precision
+
+BF16 = jnp.bfloat16
+
+
+def trained(optimizer, params, gradient, steps, stochastic=True):
+    def step(carry, i):
+        params, state = carry
+        updates, state = optimizer.update(gradient(params, i), state, params)
+        return (apply_updates(params, updates, i) if stochastic else optax.apply_updates(params, updates), state), None
+
+    return jax.jit(lambda params: jax.lax.scan(step, (params, optimizer.init(params)), jnp.arange(steps))[0])(params)
+
+
+def test_it_reaches_float32s_loss_where_bfloat16_stalls(stalling):
+    start, x, y, loss = stalling
+
+    def final(dtype, ours):
+        def error(weights, i):
+            inputs, targets = (jnp.asarray(a).reshape(16, 64, -1)[i % 16] for a in (x, y))
+            return jnp.mean((jnp.tanh(inputs.astype(dtype) @ weights[0]) @ weights[1] - targets) ** 2)
+
+        optimizer = low_precision(optax.adamw(5e-5)) if ours else optax.adamw(5e-5)
+        return loss(trained(optimizer, [jnp.asarray(w, dtype) for w in start], jax.grad(error), 1008, ours)[0])
+
+    wide = final(jnp.float32, False)
+    assert final(BF16, False) > 4 * wide
+    assert final(BF16, True) < 1.5 * wide
+
+
+def test_decay_survives_and_hyperparameters_keep_their_precision():
+    optimizer = low_precision(optax.inject_hyperparams(optax.adamw)(1e-3, weight_decay=0.1))
+    params, state = trained(optimizer, jnp.ones(2000, BF16), lambda x, i: jnp.zeros_like(x), 1000)
+    assert float(lb.mean(params, dtype="float32")) == pytest.approx(0.9048, abs=0.002)
+    assert state.inner_state.hyperparams["b2"] == np.float32(0.999)
+    assert state.inner_state.inner_state[0].nu.dtype == BF16
+    assert (state.version, state.count) == (1, 1000)
+
+
+def test_the_second_moment_falls():
+    def gradient(x, i):
+        return jnp.full_like(x, jnp.where(i < 1000, 1, 0.01))
+
+    _, state = trained(low_precision(optax.scale_by_adam()), jnp.ones(2000, BF16), gradient, 3000)
+    assert float(lb.mean(state.inner_state.nu, dtype="float32")) == pytest.approx(0.0856, abs=0.001)
+
+
+@pytest.mark.parametrize(("seed", "words"), [(jnp.uint32(5), (5, 0)), (jax.random.key(9), (0, 9))])
+def test_each_leaf_has_the_documented_noise_eager_or_compiled(seed, words):
+    params = {"a": jnp.ones(999, BF16), "b": jnp.ones(999, BF16), "c": jnp.ones(3), "d": jnp.ones(2, BF16), "e": None}
+    updates = {"a": jnp.full(999, 0.003), "b": jnp.full(999, 0.003, BF16), "c": 1e-3, "d": None, "e": None}
+    for new in (apply_updates(params, updates, seed), jax.jit(apply_updates)(params, updates, seed)):
+        for number, name in enumerate("ab"):
+            exact = 1 + np.asarray(updates[name], "float32")
+            np.testing.assert_array_equal(new[name], lb.stochastic_cast(exact, "bfloat16", noise_key(words, 0, number)))
+        assert new["c"].tolist() == [np.float32(1.001)] * 3
+        assert (new["d"].tolist(), new["d"].dtype, new["e"]) == ([1, 1], BF16, None)
+
+
+def test_the_state_alone_resumes_and_extra_arguments_pass():
+    def optimizer(seed):
+        return low_precision(optax.chain(optax.trace(0.9), optax.contrib.reduce_on_plateau()), seed)
+
+    gradient = jnp.linspace(0.1, 1, 500)
+    state = optimizer(3).init(gradient)
+    _, state = optimizer(4).update(gradient, jax.tree.map(np.asarray, state), value=1.0)
+    expected = lb.stochastic_cast(gradient, "bfloat16", noise_key((3, 0), 1, 0))
+    np.testing.assert_array_equal(state.inner_state[0].trace, expected)
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(ValueError, match="bfloat16 or float32"):
+        low_precision(optax.adam(1e-3), state_dtype=jnp.float16)
+    with pytest.raises(ValueError, match="reshape"):
+        apply_updates(jnp.ones(3, BF16), jnp.ones((3, 1)), 0)
+    with pytest.raises(TypeError, match="seed"):
+        apply_updates(jnp.ones(3, BF16), jnp.ones(3), None)
