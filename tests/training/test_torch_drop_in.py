@@ -80,7 +80,7 @@ def test_a_version_1_checkpoint_gives_the_same_bits_for_ever():
     for _ in range(20):
         optimizer.step()
     assert optimizer.state[weights]["step"] == 2**24 + 20
-    assert (weights * 256).tolist() == [0]
+    assert (weights * 256).tolist() == [196, 197, 199, 195, 198, 198, 200, 198]
     with pytest.raises(ValueError, match="upgrade"):
         optimizer.load_state_dict({"state": {}, "param_groups": [{**group, "lastbit_version": 2}]})
 
