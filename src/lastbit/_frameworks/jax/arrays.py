@@ -29,7 +29,7 @@ class Jax(Framework):
 
     def has_dtype(self, dtype: np.dtype) -> bool:
         # JAX names the 6-bit floats, but cannot hold them.
-        named = hasattr(jnp, dtype.name) and not dtype.name.startswith("float6")
+        named = hasattr(jnp, dtype.name) and not dtype.name.startswith("float6_")
         return named and jax.dtypes.canonicalize_dtype(dtype) == dtype
 
     def require_dtype(self, dtype: np.dtype) -> None:

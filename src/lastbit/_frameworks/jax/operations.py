@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ..._operations.base import Operation
-from . import shardings
+from . import callbacks, shardings
 from .lowering import JaxOps
 
 _PRIMITIVE = Primitive("lastbit")
@@ -31,25 +31,20 @@ def placed(array: np.ndarray, like: Any) -> Any:
     return jax.device_put(array, like.sharding)
 
 
-def _on_host(operation: Operation, *arrays: Any) -> np.ndarray:
-    return operation(*map(np.asarray, arrays))
-
-
 def _lowers(operation: Operation, x: Any) -> bool:
     return operation.lowers and x.size < 1 << 32  # positions are 32-bit words
 
 
-def _staged(*arrays: Any, operation: Operation) -> Any:
+def _staged(*arrays: Any, operation: Operation, call_host: Any = callbacks.by_copy) -> Any:
     result = _abstract(*map(jax.typeof, arrays), operation=operation)
-    return shardings.left_to_compiler(partial(_written_out, operation), result.sharding, arrays)
+    return shardings.left_to_compiler(partial(_written_out, operation, call_host), result.sharding, arrays)
 
 
-def _written_out(operation: Operation, *arrays: Any) -> Any:
+def _written_out(operation: Operation, call_host: Any, *arrays: Any) -> Any:
     if _lowers(operation, arrays[0]):
         with jax.numpy_rank_promotion("allow"):
             return operation.lower(JaxOps(), *arrays)
-    result = jax.ShapeDtypeStruct(operation.shape(*(x.shape for x in arrays)), np.dtype(operation.dtype))
-    return jax.pure_callback(partial(_on_host, operation), result, *arrays)
+    return call_host(operation, *arrays)
 
 
 _compiled = jax.jit(_staged, static_argnames="operation")
@@ -61,7 +56,7 @@ def _eager(*arrays: Any, operation: Operation) -> Any:
     local = not isinstance(x, jax.Array) or (len(x.devices()) == 1 and next(iter(x.devices())).platform == "cpu")
     if not local and _lowers(operation, x):
         return _compiled(*arrays, operation=operation)
-    result = _on_host(operation, *arrays)
+    result = operation(*map(np.asarray, arrays))
     if isinstance(getattr(x, "sharding", None), NamedSharding):
         return jax.device_put(result, shardings.of_result(operation, x))
     return placed(result, x)
@@ -122,6 +117,7 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, operation: Oper
 
 
 mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(_staged, multiple_results=False))
+mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(partial(_staged, call_host=callbacks.in_place), False), "cpu")
 ad.primitive_jvps[_PRIMITIVE] = _jvp
 ad.primitive_transposes[_PRIMITIVE] = _transpose
 batching.primitive_batchers[_PRIMITIVE] = _batch

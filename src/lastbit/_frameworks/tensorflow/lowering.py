@@ -26,11 +26,11 @@ _OPERATORS = {
     "!=": tf.not_equal,
 }
 _LOGICAL = {"&": tf.logical_and, "|": tf.logical_or}
-_CARRIERS = {"float8_e4m3fn": "float32", "float8_e5m2": "float32", "int4": "int32", "uint4": "int32", "bool": "int32"}
+_CARRIERS = {"float8_e4m3fn": "float32", "float8_e5m2": "float32", "bool": "int32"}
 
 
 def can_convert(dtype: Any) -> bool:
-    """Whether TensorFlow has kernels for this dtype; some it can only hold."""
+    """Whether TensorFlow has kernels for this dtype; some it can only hold, and under XLA it garbles int4."""
     return dtype.name in _CARRIERS or dtype.size > 1 or dtype in (tf.int8, tf.uint8)
 
 

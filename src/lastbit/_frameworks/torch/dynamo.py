@@ -16,9 +16,12 @@ def _literal(x: Any) -> Any:
     """An argument in a form that a graph can hold."""
     if isinstance(x, Format):
         return _FORMAT, x.exponent_bits, x.mantissa_bits, x.bias, x.subnormals, x.specials, x.signed, x.zero
-    if isinstance(x, np.dtype):
-        return x.name
-    return x.__name__ if isinstance(x, type) else x
+    return _dtype_name(x) if isinstance(x, np.dtype | type) else x
+
+
+@torch.compiler.assume_constant_result
+def _dtype_name(dtype: Any) -> str:
+    return np.dtype(dtype).name
 
 
 def _restored(x: Any) -> Any:

@@ -1,0 +1,116 @@
+from decimal import Decimal
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from oracles.grids import NARROW, every_value, grid, step_at
+
+import lastbit as lb
+from lastbit._frameworks import framework_of
+from lastbit.testing import assert_close
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e8m0fnu", *NARROW])
+def test_distance_counts_grid_points(dtype):
+    with np.errstate(invalid="ignore"):
+        wide = every_value(dtype).astype(float)
+    points = np.unique(wide[np.isfinite(wide)]).astype(dtype)
+    order = np.random.default_rng(0).permutation(len(points))
+    assert (lb.ulp_distance(points, points[order]) == np.abs(order - np.arange(len(points)))).all()
+
+
+def test_special_values_and_huge_distances():
+    top = np.finfo(np.float32).max
+    a, b = np.float32([0, np.nan, np.inf, top, np.nan, np.inf]), np.float32([-0.0, -np.nan, np.inf, np.inf, 1, -np.inf])
+    assert lb.ulp_distance(a, b).tolist() == [0, 0, 0, np.inf, np.inf, np.inf]
+    assert not lb.compare(top, np.float32(np.inf), max_ulps=1)
+    assert not lb.compare(top, np.float32(np.inf), rtol=10)
+    steps = 2 * int(np.float64(1e308).view(np.int64))
+    assert lb.compare(1e308, -1e308).max_ulps == steps <= int(lb.ulp_distance(1e308, -1e308))
+    assert lb.ulp_distance([2**63 - 1, -5], [2**63 - 2, 5]).tolist() == [1, 10]
+    assert not lb.compare([2**63 - 1], [2**63 - 2])
+    assert not lb.compare([2**63 - 1], [2**63 - 2], atol=0)
+
+
+def test_mixed_dtypes_are_measured_in_the_narrower():
+    assert lb.ulp_distance(np.float32(0.1), 0.1) == 0
+    assert lb.ulp_distance(np.float32(1 + 2**-7), np.array(1, "bfloat16")) == 1
+    assert lb.ulp_distance([100.0, np.nan, 6.5], np.array([6, 0, 6], "float4_e2m1fn")).tolist() == [np.inf, np.inf, 0]
+    assert lb.ulp_distance([1000.0], np.array([np.nan], "float8_e4m3fn")) == np.inf
+
+
+@given(st.floats(-3e38, 3e38), st.integers(-3, 3))
+def test_fractional_error_matches_fractions(exact, shift):
+    actual = np.float32(exact * (1 + shift * 1e-7))
+    expected = abs(Fraction(float(actual)) - Fraction(exact)) / step_at(abs(Fraction(exact)), grid("float32"))
+    assert lb.ulp_error(actual, exact) == lb.ulp_error(actual, Fraction(exact)) == float(expected)
+
+
+def test_error_against_references_wider_than_float64():
+    assert lb.ulp_error([1 / 3, 0.1], [Fraction(1, 3), Decimal("0.1")]).tolist() == [1 / 3, 0.4]
+    assert lb.ulp_error(2.0**53, 2**53 + 1) == 0.5
+    actual = np.float16([np.inf, np.inf, np.nan, np.nan, 1])
+    assert lb.ulp_error(actual, [65520, 65519, np.nan, 1, np.inf]).tolist() == [0, np.inf, 0, np.inf, np.inf]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float64", 1e-6), ("float32", 1e-6), ("float16", 1e-3), ("bfloat16", 1e-2)]
+)
+def test_the_looser_dtype_sets_the_default(dtype, tolerance):
+    x = np.array([0, 100], dtype)
+    assert lb.compare(x, np.array([0.9 * tolerance, 100 * (1 + 0.9 * tolerance)]))
+    assert lb.compare(x, np.array([1.1 * tolerance, 100 * (1 + 1.1 * tolerance)])).count == 2
+
+
+def test_narrow_formats_default_to_one_ulp():
+    assert lb.compare(np.array([1, 1], "float8_e4m3fn"), [1.125, 1.25]).count == 1
+
+
+def test_explicit_tolerances():
+    a, b = [1000.0], [np.nextafter(1000, 2000)]
+    assert not lb.compare(a, b, max_ulps=0)
+    assert not lb.compare(a, b, atol=0)
+    assert lb.compare(a, b, max_ulps=1)
+    assert not lb.compare(a, [1000.0001], atol=1e-5)
+    assert not lb.compare([0.0], [1e-30], rtol=1e-3)
+    assert lb.compare([0.0, *a], [1e-30, *b], max_ulps=1, atol=1e-20)
+    assert lb.compare([np.nan, 1j], [np.nan, 1j], atol=0)
+    with pytest.raises(ValueError, match="zero or more"):
+        lb.compare(a, b, atol=-1)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "message"),
+    [
+        (np.ones((2, 3)), np.ones((3, 2)), r"shapes differ: \(2, 3\) against \(3, 2\)"),
+        (np.ones(1), 1.0, "shapes differ"),
+        ({"a": {"b": 1}}, {"a": {"c": 1}}, r"keys differ at \['a'\]: only the first has 'b'"),
+        ([np.ones(1)], [np.ones(1)] * 2, "lengths differ"),
+        ({"a": None}, {"a": 0.0}, "kinds differ"),
+        ({"a": "x"}, {"a": "y"}, "values differ"),
+    ],
+)
+def test_forms_must_match_exactly(a, b, message):
+    with pytest.raises(AssertionError, match=message):
+        assert_close(a, b)
+    with pytest.raises(ValueError, match=message):
+        lb.ulp_distance(a, b)
+
+
+def test_a_failure_names_the_worst_element_across_frameworks(framework):
+    expected = np.ones((300, 300), "bfloat16")
+    actual = expected.copy()
+    actual[0, 1], actual[250, 7], actual[299, 0] = 1.0078125, 2, 1.5
+    mine, theirs = {"layer": [1.0, framework.from_numpy(actual)]}, {"layer": (1.0, expected)}
+    with pytest.raises(AssertionError) as failure:
+        assert_close(mine, theirs)
+    assert str(failure.value).splitlines() == [
+        "2 of 90001 elements differ by more than rtol=0.01, atol=0.01",
+        "worst: ['layer'][1] index (250, 7): actual 2.0, expected 1.0, 128 ULPs of bfloat16",
+        "spread in ULPs: 89998 at 0, 1 at 1, 2 at 17-256",
+    ]
+    distances = lb.ulp_distance(mine, theirs)["layer"][1]
+    assert framework_of(distances) is framework
+    assert framework.to_numpy(distances)[250, 7] == 128

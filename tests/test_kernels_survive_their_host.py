@@ -1,0 +1,105 @@
+"""Processes, threads, caches and installation."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lastbit as lb
+
+ROOT = Path(__file__).parents[1]
+CAST = "import lastbit as lb; print(lb.__file__, lb.cast([1.5], 'int8')[0])"
+
+
+def python(code, cwd=None, **environment):
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, env=os.environ | environment, cwd=cwd, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_import_loads_no_framework_and_no_compiler():
+    loaded = python("import sys, lastbit; print(*sys.modules)").split()
+    assert not {"torch", "jax", "tensorflow", "keras", "dask", "numba", "autograd", "rich", "typer"} & set(loaded)
+
+
+def test_threads_work_after_fork_and_at_exit():
+    code = """
+import atexit, os, numpy as np, lastbit as lb
+x = np.ones(1 << 21, np.float32)
+print(float(lb.sum(x)), flush=True)
+if os.fork() == 0:
+    print(float(lb.sum(x)), flush=True)
+    os._exit(0)
+os.wait()
+atexit.register(lambda: print(float(lb.sum(x))))
+"""
+    assert python(code, LASTBIT_NUM_THREADS="2").split() == ["2097152.0"] * 3
+
+
+def test_calls_from_several_threads_at_once(monkeypatch):
+    arrays = [np.random.default_rng(i).standard_normal(600_000 + i).astype(np.float32) for i in range(6)]
+
+    def work(x):
+        return (
+            lb.sum(x),
+            lb.stochastic_cast(x, "bfloat16", 1).tobytes(),
+            lb.stochastic_cast(x[::-1], "bfloat16", 1).tobytes(),
+        )
+
+    monkeypatch.setenv("LASTBIT_NUM_THREADS", "1")
+    expected = list(map(work, arrays))
+    monkeypatch.setenv("LASTBIT_NUM_THREADS", "2")
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(work, arrays * 3)) == expected * 3
+
+
+def test_the_thread_cap_is_obeyed_and_checked(monkeypatch):
+    code = (
+        "import threading, numpy as np, lastbit as lb; lb.sum(np.ones(1 << 21, 'f4')); print(threading.active_count())"
+    )
+    assert python(code, LASTBIT_NUM_THREADS="1") == "1\n"
+    monkeypatch.setenv("LASTBIT_NUM_THREADS", "many")
+    with pytest.raises(ValueError, match="LASTBIT_NUM_THREADS is 'many'"):
+        lb.sum(np.ones(1 << 21))
+
+
+def test_the_cache_is_reused_but_never_stale(tmp_path):
+    shutil.copytree(ROOT / "src/lastbit", tmp_path / "lastbit", ignore=shutil.ignore_patterns("__pycache__"))
+    environment = {"PYTHONPATH": str(tmp_path), "NUMBA_DEBUG_CACHE": "1", "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    assert python(CAST, **environment).endswith(" 2\n")
+    again = python(CAST, **environment)
+    assert "data loaded" in again
+    assert "data saved" not in again
+    rule = tmp_path / "lastbit/_arithmetic/rounding.py"
+    rule.write_text(rule.read_text().replace("where.shift) > threshold", "where.shift) < threshold"))
+    assert python(CAST, **environment).endswith(" 1\n")
+
+
+def test_the_wheel_works_elsewhere_with_nowhere_to_write(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, ROOT], check=True, capture_output=True)
+    site = tmp_path / "site"
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    assert (site / "lastbit/py.typed").exists()
+    # A file in the place of each cache folder stops root too, as permissions would not.
+    for blocked in [tmp_path / "home", *(init.with_name("__pycache__") for init in site.rglob("__init__.py"))]:
+        blocked.touch()
+    nowhere = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(tmp_path / "home"))
+    assert python(CAST, tmp_path, PYTHONPATH=str(site), **nowhere).split() == [str(site / "lastbit/__init__.py"), "2"]
+
+
+def test_jitted_reductions_finish_on_one_core():
+    code = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax, lastbit as lb
+print(float(jax.jit(lambda x: lb.sum(x * 2) + lb.norm(x + 1))(jax.numpy.ones((1000, 1000)))))
+"""
+    assert python(code, JAX_NUM_CPU_DEVICES="1") == "2002000.0\n"
