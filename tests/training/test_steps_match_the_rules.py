@@ -147,6 +147,30 @@ def test_layout_changes_no_bit(shape, random, gaps):
     assert_same(stepped(laid_out(weights), laid_out(gradient)), stepped(weights, gradient))
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("shape", [(3, 700, 3, 3), (2, 40, 32, 32), (5, 3, 7, 7)])
+def test_channels_last_changes_no_bit(shape, dtype):
+    weights, gradient = spread(shape, 0, -36).to(dtype), spread(shape, 1).to(dtype)
+    last = [x.to(memory_format=torch.channels_last) for x in (weights, gradient)]
+    assert_same(stepped(*last), stepped(weights, gradient))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_every_16_bit_value_survives_a_step_of_zero(dtype):
+    weights = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    assert_same(lt.stochastic_add_(weights.clone(), torch.full_like(weights, -0.0), 0), weights)
+
+
+def test_float16_draws_further_digits_at_each_elements_own_index():
+    # About 8 of these tie on the first digit, 0, and then round up if the second is below one half.
+    size = 1 << 19
+    tiny = torch.full((size // 256, 256), 2.0**-41)
+    expected = lb.stochastic_cast(tiny, "float16", 3)
+    assert 0 < expected.count_nonzero() < 12
+    for weights in (torch.zeros(size // 256, 256), torch.zeros(256, size // 256).t()):
+        assert_same(lt.stochastic_add_(weights.half(), tiny, 3), expected)
+
+
 def test_a_placement_gives_each_element_its_index_in_the_whole():
     whole = torch.arange(6 * 8 * 10).reshape(6, 8, 10)
     for piece in (whole, whole[2:5], whole[:, 3:7], whole[1:3, 2:5, 4:], whole[:, :, 3:4]):

@@ -175,14 +175,14 @@ def step(
     return [results[slot] for slot in plan.operands[1:]]
 
 
-def _cast(ops: Any, source: str, target: str, code: Word) -> Word:
-    return convert(ops, *prepare(Conversion(FLOATS[source], FLOATS[target])), code)
-
-
 def _widened(ops: Any, dtype: str, code: Word) -> Word:
-    if dtype == "float16":
-        return _cast(ops, dtype, "float32", code)
-    return code << 16 if dtype == "bfloat16" else code
+    """The code in the working dtype. For float16, this is several times as fast as `convert`."""
+    if dtype != "float16":
+        return code << 16 if dtype == "bfloat16" else code
+    magnitude, smallest_normal = (code & 0x7FFF) << 13, (code & 0) + (113 << 23)
+    subnormal = ops.bits_of(ops.from_bits(magnitude + smallest_normal) - ops.from_bits(smallest_normal))
+    normal = ops.select(magnitude < 31 << 23, magnitude + (112 << 23), magnitude + (224 << 23))
+    return ops.select(magnitude < 1 << 23, subnormal, normal) | (code >> 15 << 31)
 
 
 def _parted(ops: Any, dtype: str, x: Real) -> tuple[Word, Word]:
@@ -191,7 +191,7 @@ def _parted(ops: Any, dtype: str, x: Real) -> tuple[Word, Word]:
     if dtype == "bfloat16":
         code = ops.select(x != x, 0x7FC00000, code)
         return (code + 0x8000) >> 16, code
-    nearest = _cast(ops, "float32", dtype, code)
+    nearest = convert(ops, *prepare(Conversion(FLOATS["float32"], FLOATS[dtype])), code)
     rest = x - ops.from_bits(_widened(ops, dtype, nearest))
     return nearest, ops.select((nearest & 0x7FFF) < 0x7C00, ops.bits_of(rest), 0)
 

@@ -21,6 +21,10 @@ from .vectors import F32, F64, U8, U16, U32, U64, Vectors, traced, word_type
 
 _BLOCK = 512
 _LANES = 16
+# How many elements ahead to prefetch.
+_AHEAD = 512
+# The most digits that are drawn at once for several runs, as for one filter of a channels-last convolution.
+_WINDOW = 1 << 15
 
 # A job's row: these fields, then its tensors' addresses, then its axes, innermost first, as lengths and strides.
 _SIZE, _RANK, _BASE, _KEY0, _KEY1, _COEFFICIENTS, _TENSORS = range(7)
@@ -31,27 +35,85 @@ def _field(ops: Vectors, row: Value, index: Value) -> Value:
     return ops.load(row + index * 8, U64)
 
 
+@traced
+def _digit_buffers(ops: Vectors) -> Value:
+    """Room for a block's digits, and after it, for a window's."""
+    return ops.scratch(2 * (_BLOCK + _WINDOW) + bulk.SLACK)
+
+
+def _key(ops: Vectors, row: Value) -> tuple[Value, Value]:
+    return ops.load(row + 8 * _KEY0, U64), ops.load(row + 8 * _KEY1, U64)
+
+
+def _stream(ops: Vectors, key: tuple[Value, Value], indices: Value) -> Stream:
+    key0, key1, low, high = (ops.resize(x, 32) for x in (*key, indices, indices >> 32))
+    return Stream("philox", (key0, key1), low, high)
+
+
+@traced
+def _draw(ops: Vectors, row: Value, index: Value, count: Value, buffer: Value) -> Value:
+    return bulk.draw_digits(ops, "philox", _key(ops, row), index, count, buffer)
+
+
+@traced
+def _draw_apart(ops: Vectors, row: Value, index: Value, stride: Value, count: Value, buffer: Value) -> None:
+    """The slow way, with a Philox block for each element."""
+
+    def draw(i: Value) -> None:
+        stream = _stream(ops, _key(ops, row), index + (i + ops.iota(U64, 4)) * stride)
+        ops.store(buffer + i * 2, ops.resize(stream.digit(ops, ops.constant(0, U32, 4)), 16))
+
+    ops.loop(0, count, 4, draw)
+
+
+@traced
+def _gather(ops: Vectors, digits: Value, stride: Value, count: Value, buffer: Value) -> None:
+    ops.loop(0, count, 1, lambda i: ops.store(buffer + i * 2, ops.load(digits + i * stride * 2, U16)))
+
+
 def _copy(ops: Vectors, target: Value, source: Value, size: Value) -> None:
     pointers = [ops.builder.inttoptr(x.raw, U8.as_pointer()) for x in (target, source)]
     ops.call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, size.raw, cgutils.false_bit)
+
+
+class _Lanes:
+    """Moves codes between memory and wide lanes.
+
+    If all tensors have 16 bits, the even elements come first and then the odd ones, so no code changes lanes.
+    """
+
+    def __init__(self, sizes: Sequence[int], width: int) -> None:
+        self.paired, self.width = set(sizes) == {2}, width
+        self.order = [*range(0, _LANES, 2), *range(1, _LANES, 2)] if self.paired else list(range(_LANES))
+
+    def load(self, ops: Vectors, place: Value, size: int) -> Value:
+        if not self.paired:
+            return ops.resize(ops.load(place, word_type(8 * size), _LANES), self.width)
+        pairs = ops.load(place, U32, _LANES // 2)
+        return ops.shuffle(pairs & 0xFFFF, range(_LANES), pairs >> 16)
+
+    def store(self, ops: Vectors, place: Value, size: int, codes: Value) -> None:
+        if not self.paired:
+            return ops.store(place, ops.resize(codes, 8 * size))
+        even, odd = ops.shuffle(codes, range(_LANES // 2)), ops.shuffle(codes, range(_LANES // 2, _LANES))
+        return ops.store(place, (even & 0xFFFF) | (odd << 16))
 
 
 @kernel
 def _updater(plan: Plan) -> Callable[..., None]:
     sizes = [FORMATS[slot.dtype].bits // 8 for slot in plan.operands]
     width = FORMATS[plan.working].bits
-    first_axis = _TENSORS + len(sizes)
+    lanes, first_axis, draws = _Lanes(sizes, width), _TENSORS + len(sizes), plan.draws
 
     @traced
-    def piece(ops: Vectors, row: Value, start: Value, count: Value, index: Value, stride: Value) -> None:
+    def piece(ops: Vectors, row: Value, start: Value, count: Value, index: Value, stride: Value, digits: Value) -> None:
         """Step `count` adjacent elements, whose indices are `stride` apart: whole vectors, or less than one."""
-        fields = [ops.load(row + 8 * i, U64) for i in range(first_axis)]
-        key = fields[_KEY0], fields[_KEY1]
+        numbers, *tensors = (ops.load(row + 8 * i, U64) for i in range(_COEFFICIENTS, first_axis))
         coefficients = [
-            ops.splat(ops.load(fields[_COEFFICIENTS] + i * width // 8, F64 if width == 64 else F32), _LANES)
+            ops.splat(ops.load(numbers + i * width // 8, F64 if width == 64 else F32), _LANES)
             for i in range(len(plan.coefficients))
         ]
-        homes = [tensor + start * size for tensor, size in zip(fields[_TENSORS:], sizes, strict=True)]
+        homes, key = [tensor + start * size for tensor, size in zip(tensors, sizes, strict=True)], _key(ops, row)
 
         def copy_in() -> list[Value]:
             spares = [ops.scratch(_LANES * size) for size in sizes]
@@ -64,41 +126,29 @@ def _updater(plan: Plan) -> Callable[..., None]:
             for spare, home, size in list(zip(places, homes, sizes, strict=True))[1:]:
                 _copy(ops, home, spare, count * size)
 
-        def stream(i: Value) -> Stream:
-            indices = index + (i + ops.iota(U64, _LANES)) * stride
-            words = [ops.resize(x, 32) for x in (*key, indices, indices >> 32)]
-            return Stream("philox", (words[0], words[1]), words[2], words[3])
-
-        def draw_apart() -> list[Value]:
-            zero = ops.constant(0, U32, _LANES)
-            ops.loop(0, count, _LANES, lambda i: ops.store(buffer + i * 2, ops.resize(stream(i).digit(ops, zero), 16)))
-            return [buffer]
-
         def step(i: Value) -> None:
-            here = [place + i * size for place, size in zip(places, sizes, strict=True)]
-            codes = []
-            for place, size in zip(here, sizes, strict=True):
-                ops.prefetch(place + _BLOCK * size)
-                codes.append(ops.resize(ops.load(place, word_type(8 * size), _LANES), width))
-            noise = (stream(i), ops.resize(ops.load(digits + i * 2, U16, _LANES), 32)) if plan.draws else ()
-            results = fused.step(ops, plan, codes, coefficients, *noise)
-            for place, size, result in zip(here[1:], sizes[1:], results, strict=True):
-                ops.store(place, ops.resize(result, 8 * size))
+            here = [(place + i * size, size) for place, size in zip(places, sizes, strict=True)]
+            for place, size in here:
+                ops.prefetch(place + _AHEAD * size)
+            codes, stream, noise = [lanes.load(ops, *each) for each in here], None, None
+            if draws:
+                stream = _stream(ops, key, index + (i + ops.constant(lanes.order, U64)) * stride)
+                noise = lanes.load(ops, digits + i * 2, 2)
+            for each, result in zip(here[1:], fused.step(ops, plan, codes, coefficients, stream, noise), strict=True):
+                lanes.store(ops, *each, result)
 
-        if plan.draws:
-            buffer = ops.scratch(2 * _BLOCK + bulk.SLACK)
-            [digits] = ops.branch(
-                stride != 1, draw_apart, lambda: [bulk.draw_digits(ops, "philox", key, index, count, buffer)]
-            )
         places = ops.branch(count < _LANES, copy_in, lambda: homes)
         ops.loop(0, count, _LANES, step)
         ops.branch(count < _LANES, copy_out, lambda: None)
 
     def run(row: int, start: int, stop: int) -> None:
         """Step a range of the elements of all the jobs, laid end to end."""
+        buffer = _digit_buffers()
         while stop > 0:
             size, rank = _field(row, _SIZE), _field(row, _RANK)
             length, stride = _field(row, first_axis), _field(row, first_axis + 1)
+            interleaved = rank > 1 and _field(row, first_axis + 3) == 1 and length * stride <= _WINDOW
+            window = low = high = 0  # `window` holds the digits of the indices from `low` up to `high`
             at, end = max(start, 0), min(stop, size)
             while at < end:
                 index, rest = _field(row, _BASE), at
@@ -106,10 +156,19 @@ def _updater(plan: Plan) -> Callable[..., None]:
                     index += rest % _field(row, axis) * _field(row, axis + 1)
                     rest //= _field(row, axis)
                 run_end = min(end, at + length - at % length)
+                if draws and interleaved and not low <= index < high - (run_end - at - 1) * stride:
+                    low, high = index, index + (run_end - at) * stride
+                    window = _draw(row, low, high - low, buffer + 2 * _BLOCK)
                 while at < run_end:
-                    count = min(run_end - at, _BLOCK)
+                    count, digits = min(run_end - at, _BLOCK), buffer
                     count -= count % _LANES if count > _LANES else 0
-                    piece(row, at, count, index, stride)
+                    if draws and interleaved:
+                        _gather(window + 2 * (index - low), stride, count, buffer)
+                    elif draws and stride == 1:
+                        digits = _draw(row, index, count, buffer)
+                    elif draws:
+                        _draw_apart(row, index, stride, count, buffer)
+                    piece(row, at, count, index, stride, digits)
                     at, index = at + count, index + count * stride
             row, start, stop = row + 8 * (first_axis + 2 * rank), start - size, stop - size
 
