@@ -1,18 +1,22 @@
 """Exact, unbiased and checkable arithmetic for model training, on NumPy, PyTorch, JAX and TensorFlow arrays."""
 
-from . import optim, testing
-from ._accumulator import Accumulator
-from ._arithmetic.formats import Format
-from ._cast import cast, stochastic_cast
-from ._compare import compare, ulp_distance, ulp_error
-from ._generator import Generator
-from ._gradients.check import check_gradients
-from ._gradients.report import GradientReport
-from ._gradients.tools import gradient_of, numerical_gradient
-from ._quantize import quantize
-from ._reduce import cumsum, dot, global_norm, mean, norm, normalize, std, sum, var, vecdot
+import importlib as _importlib
+import typing as _typing
 
 __version__ = "0.1.0"
+
+if _typing.TYPE_CHECKING:
+    from . import optim, testing
+    from ._accumulator import Accumulator
+    from ._arithmetic.formats import Format
+    from ._cast import cast, stochastic_cast
+    from ._compare import compare, ulp_distance, ulp_error
+    from ._generator import Generator
+    from ._gradients.check import check_gradients
+    from ._gradients.report import GradientReport
+    from ._gradients.tools import gradient_of, numerical_gradient
+    from ._quantize import quantize
+    from ._reduce import cumsum, dot, global_norm, mean, norm, normalize, std, sum, var, vecdot
 
 __all__ = [
     "Accumulator",
@@ -41,3 +45,35 @@ __all__ = [
     "var",
     "vecdot",
 ]
+
+# Each name loads at first use, since ml_dtypes alone can take a second to import.
+_HOMES = {
+    "._accumulator": ("Accumulator",),
+    "._arithmetic.formats": ("Format",),
+    "._cast": ("cast", "stochastic_cast"),
+    "._compare": ("compare", "ulp_distance", "ulp_error"),
+    "._generator": ("Generator",),
+    "._gradients.check": ("check_gradients",),
+    "._gradients.report": ("GradientReport",),
+    "._gradients.tools": ("gradient_of", "numerical_gradient"),
+    "._quantize": ("quantize",),
+    "._reduce": ("cumsum", "dot", "global_norm", "mean", "norm", "normalize", "std", "sum", "var", "vecdot"),
+}
+
+
+def _load(name: str) -> _typing.Any:
+    if name in ("optim", "testing"):
+        return _importlib.import_module(f".{name}", __name__)
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(_importlib.import_module(home, __name__), name))
+    hint = f"; import lastbit.{name} first" if name in ("torch", "jax", "keras") else ""
+    raise AttributeError(f"module 'lastbit' has no attribute {name!r}{hint}")
+
+
+if not _typing.TYPE_CHECKING:
+    __getattr__ = _load
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -54,11 +54,12 @@ def steps_between(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         opposed = a_size + b_size
         opposed[opposed < a_size] = FAR
         return np.where(a_negative == b_negative, np.maximum(a_size, b_size) - np.minimum(a_size, b_size), opposed)
-    (a_place, a_odd, a_value), (b_place, b_odd, b_value) = _place(a, name), _place(b, name)
-    steps = (np.maximum(a_place, b_place) - np.minimum(a_place, b_place)).view(np.uint64)
+    (a_place, a_odd), (b_place, b_odd) = _place(a, name), _place(b, name)
+    steps = np.maximum(a_place, b_place) - np.minimum(a_place, b_place)
+    steps = words(steps).astype(np.uint64, copy=False)
     if (odd := a_odd | b_odd).any():
-        same = (a_value == b_value) | (np.isnan(a_value) & np.isnan(b_value))
-        steps[odd] = np.where(same, 0, FAR)[odd]
+        x, y = (np.where(off[odd], widened(side[odd]) * np.inf, 0) for side, off in ((a, a_odd), (b, b_odd)))
+        steps[odd] = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, FAR)
     return steps
 
 
@@ -69,24 +70,24 @@ def _integer(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return x < 0, np.abs(x).view(np.uint64)
 
 
-def _place(x: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each element's signed count of steps from zero, whether it is off the finite grid, and its value there."""
+def _place(x: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each element's signed count of steps from zero, and whether it is NaN, infinite or beyond the format's range."""
     format = FLOATS[name]
     rounded = x if x.dtype.name == name else Round(name, x.dtype.name).run(x)
-    codes = words(rounded).astype(np.uint64).view(np.int64)
+    codes = words(rounded).astype(f"i{max(2, rounded.itemsize)}", copy=False)
     size = codes & ((1 << (format.bits - format.signed)) - 1)
-    value = widened(rounded)
-    if rounded is not x and format.specials != "ieee":
-        # These formats turn overflow into NaN or the largest value, which must not pass for the real thing.
-        exact = widened(x)
-        half_step = 2.0 ** (format._max_exponent - format.mantissa_bits - 1)
-        lost = ~(np.abs(exact) <= format.max + half_step) | np.isnan(value)
-        value = np.where(lost, exact * np.inf, value)
-    return np.where(np.signbit(value), -size, size), ~np.isfinite(value), value
+    odd = codes == format._nan_code if format.specials == "fnuz" else size > format._max_code
+    if rounded is not x and format.specials == "none":
+        # Such a format turns NaN and overflow into ordinary values, which must not pass for the real thing.
+        odd = ~(np.abs(widened(x)) <= format.max + 2.0 ** (format._max_exponent - format.mantissa_bits - 1))
+    sign = -((codes >> (format.bits - 1)) & int(format.signed))
+    return (size ^ sign) - sign, odd
 
 
 def as_floats(steps: np.ndarray, dtype: str = "float64") -> np.ndarray:
     """Distances as floats, rounded up so that none is understated."""
+    if steps.max(initial=0) <= 1 << np.finfo(dtype).nmant:
+        return steps.view(np.int64).astype(dtype)
     floats = steps.astype(dtype)
     inexact = (floats < 2.0**64) & (np.minimum(floats, 2.0**64 - 2.0**40).astype(np.uint64) < steps)
     return np.where(steps == FAR, np.inf, np.where(inexact, np.nextafter(floats, np.inf), floats))

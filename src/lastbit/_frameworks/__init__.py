@@ -80,7 +80,7 @@ ENTRIES: dict[str, Callable[..., Any]] = {}
 
 
 def entry(function: Callable[P, R]) -> Callable[P, R]:
-    """Mark a public function of arrays, so that `torch.compile` calls it instead of reading its bytecode."""
+    """Mark a public function of arrays, so that `torch.compile` and `tf.function` call it instead of rewriting it."""
     name = function.__name__
     ENTRIES[name] = function
 
@@ -92,4 +92,5 @@ def entry(function: Callable[P, R]) -> Callable[P, R]:
             return record_call(name, args, kwargs)
         return function(*args, **kwargs)
 
+    vars(call)["autograph_info__"] = None  # what tf.autograph.experimental.do_not_convert sets
     return call
