@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: audit test lint bench
+.PHONY: test-gpu bench-gpu audit test lint bench
 
 audit: .venv/.base
 	$(BIN)/lastbit audit
@@ -17,6 +17,14 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	set -e; for script in benchmarks/bench_*.py; do $(BIN)/python $$script; done
+
+# These two run from the source tree, with whatever torch and Triton $(PYTHON) has, and download nothing.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA GPU; make test uses an interpreter')"
+	$(PYTHON) -m pytest -q tests/gpu $(PYTEST_FLAGS)
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

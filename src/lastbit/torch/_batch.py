@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .._arithmetic.fused import Job, Plan, placement
+from .._frameworks.torch.operations import gpu_engine
 from ._shards import locate
 
 Engine = Callable[[Plan, Sequence[Job]], None]
@@ -33,6 +34,8 @@ def _by_way_of_host(plan: Plan, jobs: Sequence[Job]) -> None:
 @cache
 def engine_for(device_type: str) -> Engine:
     """The function that runs a plan's jobs in place. All the tensors of one call are on one device."""
+    if engine := gpu_engine(device_type):
+        return engine.update
     if device_type == "cpu":
         return _on_cpu
     if device_type == "meta":

@@ -1,6 +1,9 @@
 """Operations under autograd, torch.func and the compiler: one custom op, inside one autograd.Function."""
 
+import warnings
 from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -11,9 +14,35 @@ from ..._operations.base import Operation, from_text
 from . import memory
 
 
+@cache
+def gpu_engine(device_type: str) -> Any:
+    """The module that has kernels for this type of device, or None. torch calls AMD's GPUs "cuda" too."""
+    if device_type != "cuda" or torch.version.hip or find_spec("triton") is None:
+        return None
+    from . import cuda
+
+    return cuda
+
+
+@cache
+def _warn_of_host(name: str, dtype: Any, device_type: str) -> None:
+    advice = "; the kernels for NVIDIA GPUs need `pip install 'lastbit[gpu]'`" * (find_spec("triton") is None)
+    warnings.warn(
+        f"lastbit has no {device_type} kernel for this {name} of {dtype}, so each call copies its tensors to the host "
+        f"and back, which is slower but gives the same bits{advice}",
+        stacklevel=2,
+    )
+
+
 def run(operation: Operation, tensors: Sequence[Any]) -> Any:
     """Compute on real tensors, recording nothing."""
-    return memory.from_numpy(operation(*map(memory.to_numpy, tensors)), tensors[0].device)
+    device = tensors[0].device
+    kind = device.type
+    if (engine := gpu_engine(kind)) and (result := engine.run(operation, tensors)) is not None:
+        return result
+    if engine or kind != "cpu":
+        _warn_of_host(getattr(operation, "name", f"{type(operation).__name__} operation"), tensors[0].dtype, kind)
+    return memory.from_numpy(operation(*map(memory.to_numpy, tensors)), device)
 
 
 def _empty_result(text: str, tensors: Sequence[Any]) -> Any:

@@ -1,0 +1,93 @@
+"""The GPU kernels beside torch's own. Needs a CUDA GPU with 16 GB."""
+
+import itertools
+import sys
+
+import torch
+import triton
+from harness import heading, row
+
+import lastbit as lb
+import lastbit.torch as lbt
+
+SIZE = 2**28
+CALLS = 20
+
+
+def compare(name, ours, peer_name, peer, target=None):
+    """Time a run of calls, as a training loop queues them, and wait for the GPU at the end."""
+
+    def queued(job):
+        calls = itertools.count()  # the harness makes one call to warm up, and then runs of CALLS
+
+        def call():
+            job()
+            if next(calls) % CALLS == 0:
+                torch.cuda.synchronize()
+
+        return call
+
+    row(name, queued(ours), peer_name, queued(peer), target, rounds=5, calls=CALLS)
+
+
+def casts(x):
+    heading("Casts of 2^28 float32 values")
+    for dtype, target in ((torch.bfloat16, 1.2), (torch.float8_e4m3fn, None)):
+        name = str(dtype).removeprefix("torch.")
+        peer = "`.to`", lambda dtype=dtype: x.to(dtype)
+        compare(f"stochastic_cast to {name}", lambda dtype=dtype: lb.stochastic_cast(x, dtype, 1), *peer, target)
+        compare(f"cast to {name}", lambda dtype=dtype: lb.cast(x, dtype), *peer)
+    odd = "stochastic_cast to bfloat16, odd offset"
+    compare(odd, lambda: lb.stochastic_cast(x, "bfloat16", 1, offset=3), "`.to`", lambda: x.bfloat16())
+
+
+def reductions(x):
+    heading("Reductions of 2^28 values")
+
+    def total(name, x, axis=None, target=None):
+        compare(f"sum, {name}", lambda: lb.sum(x, axis), "`torch.sum`", lambda: x.sum(axis), target)
+
+    total("float32", x, target=1.5)
+    total("bfloat16", x.bfloat16())
+    total("float64", x.double())
+    compare("mean, float32", lambda: lb.mean(x), "`torch.mean`", x.mean)
+    compare("norm, float32", lambda: lb.norm(x), "`torch.norm`", x.norm)
+    for length in (4, 128, 4096):
+        total(f"float32 rows of {length}", x.view(-1, length), 1)
+    total("bfloat16 rows of 4096", x.bfloat16().view(-1, 4096), 1)
+    for columns in (64, 16384):
+        total(f"{columns} float32 columns", x.view(-1, columns), 0)
+    total("float32 with a NaN", torch.cat([x[1:], x[:1] * torch.nan]))
+    half = x[: SIZE // 2] * torch.exp2(torch.randint_like(x[: SIZE // 2], -40, 40))
+    total("float32 from 2^-40 to 2^40 that cancel", torch.cat([half, -half]))
+    total("float32, only 1000 values", x[:1000])
+
+
+def training(name, sizes, target=None):
+    def optimizer(kind, **options):
+        weights = [torch.randn(size, dtype=torch.bfloat16, device="cuda") for size in sizes]
+        for x in weights:
+            x.grad = torch.randn_like(x)
+        return kind(weights, **options), [x.grad for x in weights]
+
+    (ours, gradients), (theirs, _) = optimizer(lbt.AdamW), optimizer(torch.optim.AdamW, fused=True)
+    compare(f"AdamW, {name}", ours.step, "torch's fused", theirs.step, target)
+    peer = "`get_total_norm`", lambda: torch.nn.utils.get_total_norm(gradients)
+    compare(f"global_norm, {name}", lambda: lb.global_norm(gradients), *peer)
+
+
+def main():
+    if not torch.cuda.is_available():
+        sys.exit("torch sees no CUDA GPU; `make bench` times the CPU kernels")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
+    torch.manual_seed(0)
+    x = torch.randn(SIZE, device="cuda")
+    casts(x)
+    reductions(x)
+    heading("Training with bfloat16 weights")
+    training("2^28 weights", [SIZE], 1.1)
+    training("300 tensors, 2^28 weights", [1024, 1001, 2**20, 3 * 2**20, 2**18] * 60)
+
+
+if __name__ == "__main__":
+    main()

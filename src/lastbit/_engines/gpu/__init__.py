@@ -1,0 +1,1 @@
+"""Triton kernels. They take addresses and sizes, and know no framework."""

@@ -1,0 +1,60 @@
+"""Turns traced source into kernels. Triton compiles each at first use, and keeps it on disk for later processes."""
+
+import linecache
+from collections.abc import Callable, Sequence
+from functools import cache
+from hashlib import sha256
+from typing import Any, Protocol
+
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction
+
+from .tiles import U64, Tiles
+
+WARPS = 4
+# Triton's defaults would fuse products into sums, and flush subnormals in division and roots.
+_STRICT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+
+class Kernel:
+    """A function of 64-bit words, addresses included, so that one compilation serves every size."""
+
+    def __init__(self, name: str, body: Callable[..., None]) -> None:
+        ops = Tiles()
+        self.parameters = [f"a{index}" for index in range(body.__code__.co_argcount - 1)]
+        body(ops, *(ops.assign(f"{parameter}.to(tl.uint64)", U64) for parameter in self.parameters))
+        source = ops.source(name, self.parameters)
+        # Triton reads a function's source through `inspect`, which finds it in this cache.
+        file = f"<lastbit {name} {sha256(source.encode()).hexdigest()[:16]}>"
+        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+        namespace = {"tl": tl, "__name__": __name__}
+        exec(compile(source, file, "exec"), namespace)
+        self.function: Any = namespace[name]
+
+    def compile(self, target: Any = None) -> Any:
+        """For the current GPU, or for another, which need not be present."""
+        source = ASTSource(JITFunction(self.function), dict.fromkeys(self.parameters, "u64"))
+        return triton.compile(source, target, {"num_warps": WARPS, **_STRICT})
+
+
+def kernel(build: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:
+    """Turn a function that builds a kernel's body, `body(ops, *words)`, into one that returns the kernel."""
+    return cache(lambda *spec: Kernel(f"lastbit_{build.__name__.lstrip('_')}", build(*spec)))
+
+
+class Device(Protocol):
+    """One GPU's queue of work. Nothing here waits for it, and memory lasts until that work is done."""
+
+    def launch(self, kernel: Kernel, programs: int, *words: int) -> None: ...
+
+    def scratch(self, size: int) -> int:
+        """The address of `size` bytes, which hold anything."""
+
+    def upload(self, words: Sequence[int]) -> int:
+        """The address of a copy of some 64-bit words."""
+
+
+def ceiling(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)

@@ -1,0 +1,119 @@
+"""Correctly rounded sums, means and norms: cuts the work into tiles and segments, and queues the passes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..._arithmetic.formats import FLOAT32, FLOAT64, Format
+from ..._arithmetic.statistics import STATISTICS
+from . import passes
+from .compiler import Device, ceiling
+from .limbs import limb_range
+from .passes import GROUP, PARTIAL_FIELDS, Result, Walk
+from .tables import Table
+from .tiles import ALIGNMENT
+
+NAMES = ("sum", "mean", "norm")
+
+_TILE = 512
+# About this many programs keep a large GPU busy to the end.
+_PROGRAMS = 4096
+# Rows are cut only into segments of at least the first number of turns. The second keeps limbs from overflowing.
+_FEWEST_TURNS, _MOST_TURNS = 16, 1 << 12
+_FINISH_ROWS = 128
+
+
+class _Part(NamedTuple):
+    """One launch of each summing pass."""
+
+    walk: Walk
+    programs: int
+    segments: int
+    words: tuple[int, int, int, int]
+
+
+def _depth(source: Format, result: Result, length: int) -> int:
+    """The shallowest cascade that nearly always certifies. Ties are common in short sums, and cancellation in long."""
+    wide = FLOAT64 in (source, result.target)
+    if result.statistic.rooted:
+        return wide
+    return wide + (length <= 64 or (length > 4096 and result.target == FLOAT32))
+
+
+def _power(limit: int, choices: Sequence[int]) -> int:
+    """The smallest choice that reaches the limit, or else the largest. Each choice costs a compilation."""
+    return next((choice for choice in choices if choice >= limit), choices[-1])
+
+
+def _turns(total: int, pieces: int) -> int:
+    return min(max(ceiling(total, pieces), _FEWEST_TURNS), _MOST_TURNS)
+
+
+@lru_cache(maxsize=1024)
+def _cut(source: Format, squared: bool, aligned: bool, outer: int, length: int, inner: int) -> tuple[Walk, int, int]:
+    """A walk, the number of tiles of rows, and the turns in a segment."""
+    if inner > 1:
+        rows = _power(inner, (4, 16, 64))
+        walk = Walk(source, squared, "across", aligned and inner % GROUP == 0, rows, _TILE // rows)
+        tiles = outer * ceiling(inner, rows)
+    else:
+        # Adding up lanes is slow, so use few, as long as there are rows enough to fill the GPU.
+        lanes = _power(max(min(length // 2, 16), length // (16 if outer >= _PROGRAMS else 2)), (2, 4, 16, 128, _TILE))
+        walk = Walk(source, squared, "along", aligned and length % GROUP == 0, _TILE // lanes, lanes)
+        tiles = ceiling(outer, walk.rows)
+    return walk, tiles, _turns(ceiling(length, walk.stride), _PROGRAMS // tiles if tiles < _PROGRAMS // 4 else 1)
+
+
+def reduce_rows(
+    device: Device, name: str, source: Format, target: Format, x: int, shape: tuple[int, int, int], out: int
+) -> None:
+    """A statistic along the middle axis of a contiguous array that is not empty."""
+    outer, length, inner = shape
+    result = Result(STATISTICS[name], target)
+    walk, tiles, turns = _cut(source, result.statistic.rooted, x % ALIGNMENT == 0, *shape)
+    segments = ceiling(length, turns * walk.stride)
+    part = _Part(walk, tiles * segments, segments, (x, inner if inner > 1 else outer, length, turns))
+    if segments > 1:
+        _in_segments(device, result, [part], outer * inner, length, out)
+        return
+    doubts = device.scratch(outer * inner)
+    device.launch(passes.fast(walk, _depth(source, result, length), result), tiles, *part.words, out, doubts, 0)
+    device.launch(passes.exact(walk, range(0), result), tiles, *part.words, out, doubts)
+
+
+def joint_norm(device: Device, arrays: Sequence[tuple[Format, int, int]], target: Format, out: int) -> None:
+    """One norm over dense arrays, each given by its format, address and size. At least one is not empty."""
+    count = sum(size for *_, size in arrays)
+    stride = Walk(FLOAT32, True, "table", True, 1, _TILE).stride
+    turns = _turns(ceiling(count, stride), _PROGRAMS)
+    tables: dict[tuple[Format, bool], Table] = defaultdict(Table)
+    for source, x, size in arrays:
+        whole = 0 if x % ALIGNMENT else size - size % GROUP
+        for aligned, start, length in ((True, x, whole), (False, x + whole * source.bits // 8, size - whole)):
+            if length:
+                tables[source, aligned].add(ceiling(length, turns * stride), (start, length))
+    parts = [
+        _Part(Walk(source, True, "table", aligned, 1, _TILE), t.programs, t.programs, (*t.upload(device), 0, turns))
+        for (source, aligned), t in tables.items()
+    ]
+    _in_segments(device, Result(STATISTICS["norm"], target), parts, 1, count, out)
+
+
+def _in_segments(device: Device, result: Result, parts: Sequence[_Part], rows: int, count: int, out: int) -> None:
+    spans = [limb_range(part.walk.source, part.walk.squared) for part in parts]
+    span = range(min(span.start for span in spans), max(span.stop for span in spans))
+    segments, segment_size = sum(part.segments for part in parts), 8 * PARTIAL_FIELDS * rows
+    place = partials = device.scratch(segments * segment_size + (8 * len(span) + 1) * rows)
+    cells = partials + segments * segment_size
+    doubts = cells + 8 * len(span) * rows
+    for walk, programs, own_segments, words in parts:
+        device.launch(passes.fast(walk, _depth(walk.source, result, count), None), programs, *words, place, 0, rows)
+        place += own_segments * segment_size
+    height = 1 if rows <= 1024 else 32
+    merge = passes.merge(result, (height, _TILE // height), span)
+    device.launch(merge, ceiling(rows, height), partials, segments, rows, count, out, doubts, cells)
+    for walk, programs, _, words in parts:
+        device.launch(passes.exact(walk, span, None), programs, *words, cells, doubts)
+    finish = passes.finish(result, _FINISH_ROWS, span)
+    device.launch(finish, ceiling(rows, _FINISH_ROWS), cells, rows, count, out, doubts)

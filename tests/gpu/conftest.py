@@ -1,0 +1,113 @@
+"""Each test compares the GPU engine with the CPU's: on a GPU if there is one, and else in Triton's interpreter."""
+
+import warnings
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import pytest
+
+
+class Gpu:
+    """Runs a function of tensors both ways."""
+
+    def __init__(self):
+        import torch
+
+        self.real = torch.cuda.is_available()
+        self.device = "cuda" if self.real else "cpu"
+        self.launches = []
+
+    def size(self, interpreted, real):
+        return real if self.real else interpreted
+
+    def move(self, x):
+        """A copy with the same strides and the same offset in its storage."""
+        import torch
+
+        storage = x.untyped_storage().cuda() if self.real else x.untyped_storage().clone()
+        return torch.empty(0, dtype=x.dtype, device=self.device).set_(storage, x.storage_offset(), x.shape, x.stride())
+
+    @contextmanager
+    def engine(self):
+        """Send this device's tensors to the GPU engine, note its launches, and refuse to go by way of the host."""
+        from lastbit._frameworks.torch import cuda, operations
+
+        launch = cuda.Queue.launch
+
+        def noted(queue, kernel, programs, *words):
+            self.launches.append(kernel)
+            (launch if self.real else _interpret)(queue, kernel, programs, *words)
+
+        operations._warn_of_host.cache_clear()
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+            warnings.filterwarnings("error", "lastbit has no")
+            patch.setattr(cuda.Queue, "launch", noted)
+            with nullcontext() if self.real else _cpu_as_gpu(patch):
+                yield
+
+    def agrees(self, function, *tensors):
+        expected = function(*tensors)
+        moved, before = [self.move(x) for x in tensors], len(self.launches)
+        with self.engine():
+            actual = function(*moved)
+        assert len(self.launches) > before or not actual.numel()
+        assert actual.device.type == self.device
+        self.same(actual, expected)
+        for x, original in zip(moved, tensors, strict=True):
+            self.same(x, original)
+        return actual.cpu()
+
+    @staticmethod
+    def same(actual, expected):
+        """Equal bits, but for the payloads of NaNs."""
+        from lastbit._frameworks import to_numpy
+
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        a, b = (np.ascontiguousarray(to_numpy(x)).ravel() for x in (actual, expected))
+        with np.errstate(invalid="ignore"):
+            wrong = (a.view(f"u{a.itemsize}") != b.view(f"u{b.itemsize}")) & ((a == a) | (b == b))
+        assert not wrong.any(), (
+            f"{wrong.sum()} differ, from {np.flatnonzero(wrong)[:5]}: {a[wrong][:5]}, {b[wrong][:5]}"
+        )
+
+
+@contextmanager
+def _cpu_as_gpu(patch):
+    import torch
+
+    from lastbit._frameworks.torch import cuda, operations
+    from lastbit.torch import _batch
+
+    def upload(queue, words):
+        return queue.hold(torch.from_numpy(np.array(words, np.uint64)))
+
+    patch.setattr(cuda.Queue, "upload", upload)
+    patch.setattr(operations, "gpu_engine", lambda device_type: cuda)
+    patch.setattr(_batch, "gpu_engine", lambda device_type: cuda)
+    _batch.engine_for.cache_clear()
+    try:
+        yield
+    finally:
+        _batch.engine_for.cache_clear()
+
+
+def _interpret(queue, kernel, programs, *words):
+    """TRITON_INTERPRET would change Triton for the whole process, so call the interpreter directly."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    def add(x, axis):
+        data = x.handle.data
+        start = {"initial": -0.0} if data.dtype.kind == "f" else {}
+        return interpreter.ReduceOps(axis, None, False).to_tensor(data.sum(axis, **start), x.dtype)
+
+    with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+        # Without that variable, these two are functions that only the compiler can call.
+        patch.setattr(tl, "sum", add)
+        patch.setattr(tl, "max", lambda x, axis: tl.reduce(x, axis, tl.standard._elementwise_max))
+        interpreter.GridExecutor(kernel.function, kernel.parameters, (programs,))(*words)
+
+
+@pytest.fixture
+def gpu():
+    return Gpu()

@@ -1,0 +1,79 @@
+"""The interpreter never runs a GPU's code, so read that code for what would change the bits. No GPU is needed."""
+
+import re
+
+import pytest
+import torch
+
+import lastbit as lb
+import lastbit.torch as lbt
+
+# Without a rounding mode, the assembler may fuse a product with a sum.
+LOOSE = re.compile(r"\S*\.(?:approx|ftz)\b\S*|\bdiv\.full\S*|\b(?:add|sub|mul|mad)\.f(?:32|64)\S*")
+
+
+def ptx(kernel, capability):
+    from triton.backends.compiler import GPUTarget
+
+    return kernel.compile(GPUTarget("cuda", capability, 32)).asm["ptx"]
+
+
+def step(kind, dtype, **options):
+    def run(x):
+        x = x.to(dtype)
+        x.grad = torch.ones_like(x)
+        kind([x], **options).step()
+
+    return run
+
+
+@pytest.fixture
+def kernels_of(gpu, monkeypatch):
+    def kernels(function, size):
+        from lastbit._frameworks.torch import cuda
+
+        found = []
+        with gpu.engine(), monkeypatch.context() as patch:
+            patch.setattr(cuda.Queue, "launch", lambda queue, kernel, *words: found.append(kernel))
+            function(torch.ones(size, device=gpu.device))
+        assert found
+        return found
+
+    return kernels
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("function", "size", "expected"),
+    [
+        (lambda x: lb.stochastic_cast(x, "float8_e4m3fn", 0), 9, ["ld.global.v4"]),
+        (lb.norm, 2**15, ["ld.global.v4", "sqrt.rn.f64"]),
+        (lambda x: lb.mean(x.double().view(-1, 64), 0), 4096, ["div.rn.f64"]),
+        (lambda x: lb.global_norm([x.half()]), 64, ["cvt.f32.f16"]),
+        (step(lbt.AdamW, torch.bfloat16), 9, ["st.global.v4", "div.rn.f32", "sqrt.rn.f32", "fma.rn.f32"]),
+        (step(lbt.Adam, torch.float64, dialect="optax"), 1, ["div.rn.f64", "sqrt.rn.f64"]),
+    ],
+)
+def test_no_approximate_flushing_or_fusable_instruction(kernels_of, function, size, expected, capability):
+    code = "".join(ptx(kernel, capability) for kernel in kernels_of(function, size))
+    assert f".target sm_{capability}" in code
+    assert not LOOSE.findall(code)
+    assert [name for name in expected if name not in code] == []
+
+
+def test_only_the_rule_fuses(kernels_of):
+    [kernel] = kernels_of(step(lbt.Adam, torch.float32, dialect="keras3"), 1)
+    assert "fma." not in ptx(kernel, 90)
+
+
+def test_a_group_shares_one_block_of_noise(kernels_of):
+    [kernel] = kernels_of(lambda x: lb.stochastic_cast(x, "bfloat16", 0), 8)
+    assert 10 < len(re.findall(r"mul\.(?:hi|wide)\.u32", ptx(kernel, 90))) < 30
+
+
+def test_tritons_defaults_would_fail_the_check(kernels_of, monkeypatch):
+    from lastbit._engines.gpu import compiler
+
+    [kernel] = kernels_of(step(lbt.Adam, torch.float32, dialect="keras3"), 1)
+    monkeypatch.setattr(compiler, "_STRICT", {})
+    assert LOOSE.findall(ptx(kernel, 90))
