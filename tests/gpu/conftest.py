@@ -5,14 +5,16 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
+import torch
+
+# What these tests check has no counterpart in the interpreter.
+collect_ignore = [] if torch.cuda.is_available() else ["test_streams_and_graphs.py"]
 
 
 class Gpu:
     """Runs a function of tensors both ways."""
 
     def __init__(self):
-        import torch
-
         self.real = torch.cuda.is_available()
         self.device = "cuda" if self.real else "cpu"
         self.launches = []
@@ -22,8 +24,6 @@ class Gpu:
 
     def move(self, x):
         """A copy with the same strides and the same offset in its storage."""
-        import torch
-
         storage = x.untyped_storage().cuda() if self.real else x.untyped_storage().clone()
         return torch.empty(0, dtype=x.dtype, device=self.device).set_(storage, x.storage_offset(), x.shape, x.stride())
 
@@ -73,8 +73,6 @@ class Gpu:
 
 @contextmanager
 def _cpu_as_gpu(patch):
-    import torch
-
     from lastbit._frameworks.torch import cuda, operations
     from lastbit.torch import _batch
 

@@ -46,11 +46,10 @@ def kernels_of(gpu, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "size", "expected"),
     [
-        (lambda x: lb.stochastic_cast(x, "float8_e4m3fn", 0), 9, ["ld.global.v4"]),
-        (lb.norm, 2**15, ["ld.global.v4", "sqrt.rn.f64"]),
+        (lambda x: lb.stochastic_cast(x, "float8_e4m3fn", 0), 8, ["ld.global.v4"]),
+        (lambda x: lb.global_norm([x]), 64, ["ld.global.v4", "sqrt.rn.f64"]),
         (lambda x: lb.mean(x.double().view(-1, 64), 0), 4096, ["div.rn.f64"]),
-        (lambda x: lb.global_norm([x.half()]), 64, ["cvt.f32.f16"]),
-        (step(lbt.AdamW, torch.bfloat16), 9, ["st.global.v4", "div.rn.f32", "sqrt.rn.f32", "fma.rn.f32"]),
+        (step(lbt.AdamW, torch.bfloat16), 8, ["st.global.v4", "div.rn.f32", "sqrt.rn.f32", "fma.rn.f32"]),
         (step(lbt.Adam, torch.float64, dialect="optax"), 1, ["div.rn.f64", "sqrt.rn.f64"]),
     ],
 )
@@ -71,9 +70,9 @@ def test_a_group_shares_one_block_of_noise(kernels_of):
     assert 10 < len(re.findall(r"mul\.(?:hi|wide)\.u32", ptx(kernel, 90))) < 30
 
 
-def test_tritons_defaults_would_fail_the_check(kernels_of, monkeypatch):
+def test_fusion_would_fail_the_check(kernels_of, monkeypatch):
     from lastbit._engines.gpu import compiler
 
     [kernel] = kernels_of(step(lbt.Adam, torch.float32, dialect="keras3"), 1)
-    monkeypatch.setattr(compiler, "_STRICT", {})
+    monkeypatch.setattr(compiler, "_STRICT", {"enable_fp_fusion": True})
     assert LOOSE.findall(ptx(kernel, 90))

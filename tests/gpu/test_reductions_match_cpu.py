@@ -71,6 +71,8 @@ def test_special_values(gpu, function, dtype):
         [-least, 0, 0],
         [big, least, -big],
     ]
+    if (function, dtype) == (lb.norm, torch.float64) and not gpu.real:
+        rows = rows[:7] + rows[9:11]  # with squares of every size, the exact pass takes long to interpret
     x = torch.tensor(rows, dtype=dtype)
     gpu.agrees(lambda x: function(x, 1), x)
     if gpu.real:

@@ -6,7 +6,7 @@ rows is in doubt, so the host never has to ask.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._arithmetic import cascade, rounding
 from ..._arithmetic.balls import Ball
@@ -71,7 +71,8 @@ class _Segments:
             height, length = (height / GROUP * GROUP, length) if across else (height, length / GROUP * GROUP)
         self.rows, self.inside = outer * height + rows, rows < height
         self._array, self._length = ops.array(x, f"uint{walk.source.bits}", walk.aligned), length
-        self._starts, self._step = (outer * height * length + rows, height) if across else (rows * length, 1)
+        self._starts = outer * height * length + rows if across else rows * length
+        self._step: Value | int = height if across else 1
         self._first = segment * turns
         self.turns = ops.minimum(turns, (length + (walk.stride - 1)) / walk.stride - self._first)
 
@@ -120,7 +121,7 @@ def _folded(ops: Tiles, lanes: Cascade, steps: Value) -> Ball:
 
 
 def _write_results(
-    ops: Tiles, result: Result, ball: Ball, witness: Value, count: Value, rows: Value, inside: Value, *places: Value
+    ops: Any, result: Result, ball: Ball, witness: Value, count: Value, rows: Value, inside: Value, *places: Value
 ) -> Value:
     """Write each row's likely result, and whether it is in doubt, which is also returned."""
     statistic, target = result

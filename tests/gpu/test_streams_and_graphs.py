@@ -1,0 +1,69 @@
+"""On a real GPU only: the host never waits, and kernels keep to torch's streams."""
+
+import pytest
+import torch
+
+import lastbit as lb
+import lastbit.torch as lbt
+
+
+def pipeline(x):
+    rounded = lb.stochastic_cast(x, "bfloat16", 3)
+    return torch.cat([lb.sum(rounded, 1, "float32"), lb.norm(x, 0), lb.mean(x)[None]])
+
+
+def test_a_training_step_never_waits(gpu):
+    weights = [torch.randn(size, dtype=torch.bfloat16, device="cuda") for size in (5, 1000, 100_000)]
+    for x in weights:
+        x.grad = torch.randn_like(x)
+    optimizer, x = lbt.AdamW(weights), torch.randn(300, 300, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with gpu.engine():
+            lbt.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+            pipeline(x)
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            x.sum().item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert gpu.launches
+
+
+def test_side_stream(gpu):
+    x = torch.randn(500, 400)
+    source, late = x.cuda(), torch.zeros(500, 400, device="cuda")
+    pipeline(late)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        gpu.same(pipeline(late.copy_(source)), pipeline(x))
+
+
+def test_graph_replays_on_new_values(gpu):
+    static, graph = torch.randn(500, 400, device="cuda"), torch.cuda.CUDAGraph()
+    pipeline(static)
+    with torch.cuda.graph(graph):
+        result = pipeline(static)
+        with pytest.raises(RuntimeError, match="call it outside the graph"):
+            lb.global_norm([static])
+    x = torch.randn(500, 400)
+    for values in (x, torch.cat([x[:250], -x[:250]]) * torch.logspace(-15, 15, 400)):
+        static.copy_(values)
+        graph.replay()
+        gpu.same(result, pipeline(values))
+
+
+def test_compiled(gpu):
+    x = torch.randn(500, 400)
+    gpu.same(torch.compile(pipeline, fullgraph=True)(x.cuda()), pipeline(x))
+
+
+def test_more_than_2_to_the_32_elements(gpu):
+    size, end = 2**32 + 2**20 + 3, torch.randn(2**21).half()
+    x = torch.zeros(size, dtype=torch.float16, device="cuda")
+    x[-len(end) :] = end
+    gpu.same(lb.sum(x, dtype="float64"), lb.sum(end, dtype="float64"))
+    gpu.same(lb.global_norm([x]), lb.norm(end))
+    expected = lb.stochastic_cast(end, "float8_e5m2", 1, offset=size - len(end))
+    gpu.same(lb.stochastic_cast(x, "float8_e5m2", 1)[-len(end) :], expected)
