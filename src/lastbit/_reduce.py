@@ -56,17 +56,17 @@ def _axes(axis: Axes, rank: int) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=256)
-def _whole_array(framework: Framework, name: str, source: np.dtype, rank: int) -> Reduce:
-    return Reduce(result_dtype(framework, name, (source,), None), name, _axes(None, rank))
+def _usual(framework: Framework, name: str, source: np.dtype, rank: int, axis: int | None) -> Reduce:
+    return Reduce(result_dtype(framework, name, (source,), None), name, _axes(axis, rank))
 
 
 def _reduce(name: str, x: Any, axis: Axes, dtype: Any, keepdims: bool, correction: float = 0) -> Any:
     framework = framework_of(x)
     x = framework.accept(x)
     source, rank = framework.dtype(x), len(framework.shape(x))
-    # The commonest call skips the checks, which cost more than a small sum. Integers' results depend on settings.
-    if axis is None and dtype is None and not (keepdims or correction) and source.kind == "f":
-        return framework.apply(_whole_array(framework, name, source, rank), x)
+    # The commonest calls skip the checks, which cost more than a small sum. Integers' results depend on settings.
+    if (axis is None or type(axis) is int) and dtype is None and not (keepdims or correction) and source.kind == "f":
+        return framework.apply(_usual(framework, name, source, rank, axis), x)
     result = result_dtype(framework, name, (source,), dtype)
     return framework.apply(Reduce(result, name, _axes(axis, rank), bool(keepdims), correction), x)
 

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import uint64
+from numba import int64, uint64
 from numba.extending import register_jitable
 
 from ..._arithmetic import rounding
@@ -109,31 +109,31 @@ def _binned_adder(source: Source) -> Any:
     mantissa, exponents = format.mantissa_bits, 1 << format.exponent_bits
     base = UNIT - format.bias - mantissa
     code_at = traced(lambda ops, at: (ops.prefetch(at + 2048), load_codes(ops, source, at))[1])
-    negative_zero = np.uint64(exponents << mantissa).astype(np.int64).item()
+    # What to take from a code to leave its significand.
+    indices = np.arange(2 * exponents, dtype=np.uint64)
+    heads = ((indices - (indices % exponents != 0)) << mantissa).view(np.int64)
 
     def add_run(limbs: Any, bins: Any, at: int, length: int, step: int) -> bool:
-        """False if the run holds an infinity or NaN, which this leaves to the general loop."""
-        others = 0
+        """False if the run is all zeros, or holds an infinity or NaN: the general loop must then set its flags."""
+        fields = 0  # bit 0: a finite bin was used; bit 1: a special one was
         for _ in range(length):
             code = code_at(at)
             at += step
-            others |= code ^ negative_zero
-            index = (code >> mantissa) & (2 * exponents - 1)
-            field = index & (exponents - 1)
-            total = bins[uint64(index)] + (code & ((1 << mantissa) - 1)) + (min(field, 1) << mantissa)
+            index = uint64(code) >> uint64(mantissa)
+            total = bins[index] + (code - heads[index])
             if total < 0:
-                add_word(limbs, total, base + max(field, 1), index >= exponents)
-                if field == exponents - 1:
-                    limbs[LIMBS] |= NAN
+                field = int64(index) & (exponents - 1)
+                add_word(limbs, total, base + max(field, 1), int64(index) >= exponents)
+                fields |= 1 + (field == exponents - 1)
                 total = 0
-            bins[uint64(index)] = total
-        finite = bins[exponents - 1] == 0 and bins[2 * exponents - 1] == 0 and not limbs[LIMBS] & NAN
-        for index in range(2 * exponents):
-            if bins[index]:
-                add_word(limbs, bins[index], base + max(index & (exponents - 1), 1), index >= exponents)
-                bins[index] = 0
-        limbs[LIMBS] = NOT_NEGATIVE_ZERO * (others != 0)
-        return finite
+            bins[index] = total
+        for place in range(2 * exponents):
+            if bins[place]:
+                field = place & (exponents - 1)
+                add_word(limbs, bins[place], base + max(field, 1), place >= exponents)
+                fields |= 1 + (field == exponents - 1)
+                bins[place] = 0
+        return fields == 1
 
     add_run.__name__ = add_run.__qualname__ = f"add_run_{format.name}_{source.swapped}"
     return register_jitable(add_run)
@@ -165,7 +165,7 @@ def summer(term: str, sources: tuple[Source, ...]) -> Callable[..., None]:
                 a, b = x + x_at + x_in, y + y_at + y_in
                 waiting += length
                 if binned and length >= BINS and add_run(limbs, integers_at(bins, BINS), a, length, x_step):
-                    flags |= limbs[LIMBS]
+                    flags |= NOT_NEGATIVE_ZERO
                     length = 0
                 for _ in range(length):
                     if plain:

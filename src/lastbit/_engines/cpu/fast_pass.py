@@ -23,7 +23,8 @@ from .vectors import F64, U8, Vectors, lanes_of, traced
 TILE = 8192
 _PLANE = TILE + 24  # the padding keeps planes in different cache sets, and lets whole vectors run past the last row
 FLAGS = 6 * 8 * _PLANE
-_STEPS_ALONG, _STEPS_ACROSS = 64, 8
+_STEPS_ALONG, _STEPS_ACROSS = 64, 12
+_AHEAD = 256  # bytes to prefetch
 
 
 class Workspace:
@@ -163,7 +164,7 @@ def _across(ops: Vectors, spec: Pass, arguments: Sequence[Value]) -> None:
                 source, stride = spec.sources[which], (x_row, y_row)[which]
                 here = base + row * stride
                 if spec.adjacent:
-                    ops.prefetch(here + 256)
+                    ops.prefetch(here + _AHEAD)
                 return load_reals(ops, source, here, lanes, stride=None if spec.adjacent else stride, count=count)
 
             first = read(0, firsts) if spec.term == "moments" else None

@@ -1,14 +1,17 @@
 """Arrays as the bare memory that kernels take."""
 
+import ctypes
 import math
 
 import numpy as np
 
 _ALIGNMENT = 64
+_pointer_at = ctypes.c_void_p.from_address
 
 
 def address(array: np.ndarray) -> int:
-    return array.ctypes.data
+    """As `array.ctypes.data`, which takes as long as a small sum. The pointer is the first field of NumPy's struct."""
+    return _pointer_at(id(array) + object.__basicsize__).value or 0
 
 
 def new_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
-from functools import cache, reduce
+from functools import lru_cache, reduce
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from . import exact_pass, fast_pass
 from .elements import Source
 from .fast_pass import TILE, Workspace
 from .memory import address, new_array
-from .rows import Rows
+from .rows import Plan, Rows
 from .threads import split, thread_count
 
 _BATCH = 512
@@ -28,10 +28,18 @@ def first_depth(sources: Sequence[Source], target: Format) -> int:
     return int(target == FLOAT64 or any(source.wide for source in sources))
 
 
-@cache
-def _certifier(name: str, dtype: np.dtype, sources: tuple[Source, ...]) -> tuple:
+@lru_cache(maxsize=512)
+def _certifier(name: str, dtype: np.dtype, plan: Plan) -> tuple:
     target = FLOATS[dtype.name]
-    return STATISTICS[name], fast_pass.certifier(STATISTICS[name], target), first_depth(sources, target)
+    return STATISTICS[name], fast_pass.certifier(STATISTICS[name], target), first_depth(plan.sources, target)
+
+
+def _looks_whole(x: np.ndarray) -> bool:
+    """Whether a large array seems to hold whole numbers, whose sums often tie or cancel. It only picks a pass."""
+    if x.size < 1 << 18:
+        return False
+    sample = x.flat[np.arange(16) * (x.size // 16)].tolist()
+    return any(sample) and all(value % 1 == 0 for value in sample)
 
 
 def reduce_rows(
@@ -41,13 +49,14 @@ def reduce_rows(
     rows = Rows(arrays, axes)
     plan = rows.plan
     length = plan.length
-    statistic, certify, depth = _certifier(name, dtype, plan.sources)
+    statistic, certify, depth = _certifier(name, dtype, plan)
     out = new_array((plan.rows,), dtype)
     if length == 0:
         out[:] = exact_pass.rounded([finish(statistic, [Total()] * 2, 0)], dtype)
         return plan.arrange(out)
     freedom = _freedom(length, correction) if statistic.term == "moments" else 0
-    depths = (depth, depth + 1) if length > _SHORT else (depth + 1,)
+    ties = length <= _SHORT or (depth == 0 and statistic.term in ("sum", "product") and _looks_whole(arrays[0]))
+    depths = (depth + 1,) if ties else (depth, depth + 1)
     start_of_out = address(out)
 
     def tile(first: int, count: int, threads: int) -> None:

@@ -38,7 +38,7 @@ class NumPy(Framework):
         return array
 
     def dtype(self, x: Any) -> np.dtype:
-        return self.accept(x).dtype
+        return x.dtype if type(x) is np.ndarray else self.accept(x).dtype
 
     def has_dtype(self, dtype: np.dtype) -> bool:
         return True
