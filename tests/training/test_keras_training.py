@@ -1,5 +1,9 @@
 """lastbit.keras trains where bfloat16 stalls, and resumes exactly. KERAS_BACKEND chooses the backend under test."""
 
+import os
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -95,3 +99,18 @@ def test_what_would_go_wrong_is_refused():
         lk.AdamW(use_ema=True).build([keras.Variable(np.ones(3), dtype="bfloat16")])
     with pytest.raises(ValueError, match="upgrade"):
         lk.SGD.from_config({**lk.SGD().get_config(), "lastbit_version": 2})
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_the_other_backends_give_the_same_noise_and_fit(backend):
+    script = f"""
+import runpy
+tests = runpy.run_path({__file__!r})
+assert tests["keras"].backend.backend() == {backend!r}
+tests["test_weights_have_the_documented_noise"]()
+tests["test_an_embeddings_sparse_gradient_works_compiled"]()
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script], env={**os.environ, "KERAS_BACKEND": backend}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr

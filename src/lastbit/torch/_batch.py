@@ -72,7 +72,10 @@ class Batch:
             assert where is not None
         parts: list[Any] = []
         for x in tensors:
-            part = locate(x, parameter)[0]
+            if x is model:
+                parts.append(x)
+                continue
+            part = x if strides is None and type(x) is torch.Tensor else locate(x, parameter)[0]
             if part.shape != shape or part.device != device:
                 raise ValueError(
                     f"{plan.operands[len(parts)].name} has shape {tuple(part.shape)} on {part.device}, but its "

@@ -28,6 +28,8 @@ def stochastic_copy_(target: Any, source: Any, seed: Any) -> Any:
     Pass a new seed for each call, such as the pair `(step, tensor_number)`. Returns `target`.
     """
     _check_target(target, "stochastic_copy_")
+    if not isinstance(source, torch.Tensor):
+        raise TypeError(f"stochastic_copy_ reads a torch tensor, not a {type(source).__name__}; use torch.as_tensor")
     source = source.detach().to(target.device).expand(target.shape)
     return target.copy_(stochastic_cast(source, target.dtype, seed))
 

@@ -9,7 +9,7 @@ import torch
 from .._arithmetic.fused import noise_key
 from .._engines.cpu.float_mode import ieee_mode
 from ._batch import Batch
-from ._group import Group, Stage
+from ._group import Group
 
 # Covers the layout of the state and the mapping from seeds to noise.
 _VERSION = 1
@@ -155,7 +155,7 @@ def _restored_state(read: Group, parameter: Any, saved: dict[str, Any], key: Any
         )
     for name in ("step", *read.scalars):
         state[name] = _scalar(state[name])
-    stage: Stage = read.stage(parameter.dtype, parameter.dtype, False, 1, *read.scalars.values())
+    stage = read.stage(parameter.dtype, parameter.dtype, False, 1, *read.scalars.values())
     for name, dtype in stage.state:
         state[name] = _state_tensor(read, name, dtype, parameter, state.get(name))
     return state
