@@ -14,7 +14,9 @@ SOURCES = [path for path in sorted((ROOT / "src").rglob("*.py")) if ">>> " in pa
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
+)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text("utf-8"), {"__name__": "__main__"}
@@ -25,7 +27,9 @@ def test_page(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: str(path.relative_to(ROOT / "src/lastbit")))
 def test_docstrings(source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    module = importlib.import_module(".".join(source.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__"))
+    module = importlib.import_module(
+        ".".join(source.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__")
+    )
     runner = doctest.DocTestRunner()
     # Found in the text, since doctest skips classes that give a public module as their own.
     for node in ast.walk(ast.parse(source.read_text("utf-8"))):
