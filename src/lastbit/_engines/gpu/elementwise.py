@@ -4,6 +4,7 @@ Each has two kernels. In the grouped one a thread takes eight adjacent elements,
 generator. The other takes any elements at all: the last few of an array, and arrays whose groups are out of line.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -57,7 +58,7 @@ class _Tile:
 
 def _grouped_part(size: int, addresses: Sequence[int], in_line: bool) -> int:
     """How many elements, from the first on, can go in groups."""
-    return size - size % _GROUP if in_line and not any(address % ALIGNMENT for address in addresses) else 0
+    return size - size % _GROUP if in_line and math.gcd(*addresses) % ALIGNMENT == 0 else 0
 
 
 @kernel

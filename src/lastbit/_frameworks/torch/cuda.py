@@ -72,13 +72,15 @@ def _round(queue: Queue, operation: Round, x: Any, key: Any = None) -> Any:
     keys = key.reshape(-1, 4)
     length = x.numel() // len(keys)
     if keys.is_cpu:  # reading a key back from the GPU, to check it, would stall the stream
-        words = keys.numpy().astype("uint64")
-        offset = int((words[:, 2] + (words[:, 3] << 32)).max())
+        words = keys.tolist()
+        offset = max(low + (high << 32) for _, _, low, high in words)
         check_indices(offset, length)
         if len(keys) == 1:
-            elementwise.convert_array(queue, job, source, target, length, words[0, :2].tolist(), offset)
+            elementwise.convert_array(queue, job, source, target, length, words[0][:2], offset)
             return out
-    stored = queue.upload(words.ravel().tolist()) if keys.is_cpu else queue.hold(keys.to(x.device).long().contiguous())
+        stored = queue.upload([word for four in words for word in four])
+    else:
+        stored = queue.hold(keys.to(x.device, torch.int64).contiguous())
     elementwise.convert_runs(queue, job, source, target, x.numel(), stored, length)
     return out
 
