@@ -1,8 +1,11 @@
 """The checks that each rank of a real process group runs. Each compares with one process working on whole tensors."""
 
+import os
+import runpy
 import sys
 import traceback
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -98,14 +101,10 @@ def all_reduce_keeps_to_its_group(world):
 
 @check
 def all_reduce_sends_what_a_ring_does(world):
-    with (
-        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as scatter,
-        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
-    ):
+    with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as spy:
         lt.all_reduce(torch.ones(1200))
-    slices = [call.args[1].nbytes // world.size for call in scatter.mock_calls]
-    slices += [call.args[1].nbytes for call in gather.mock_calls]
-    assert sum(slices) * (world.size - 1) == 2 * 4800 * (world.size - 1) // world.size
+    sent = [message.tensor.nbytes for call in spy.mock_calls for message in call.args[0] if message.op is dist.isend]
+    assert sum(sent) == 2 * 4800 * (world.size - 1) // world.size
 
 
 @check
@@ -307,12 +306,24 @@ def run(folder, size, rank):
     dist.destroy_process_group()
 
 
+def example(folder, size, steps, name, rank):
+    """As torchrun would start it, but with a file in place of a listening store."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+    sys.argv[1:] = ["--whole-batch", f"--steps={steps}", f"--checkpoint={folder / name}"]
+    sys.argv.append(f"--init-method={(folder / f'example-store-{size}').as_uri()}")
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "torchrun_fsdp.py"), run_name="__main__")
+
+
+def launch(function, folder, size, *arguments):
+    torch.multiprocessing.start_processes(partial(function, folder, size, *arguments), nprocs=size, start_method="fork")
+
+
 if __name__ == "__main__":
     # Forking, before any thread exists, saves each rank from importing torch again.
     import torch._dynamo
 
     folder = Path(sys.argv[1])
     for size in map(int, sys.argv[2:]):
-        torch.multiprocessing.start_processes(
-            lambda rank, size=size: run(folder, size, rank), nprocs=size, start_method="fork"
-        )
+        launch(run, folder, size)
+    for size, steps, name in ((1, 10, "alone"), (2, 4, "resumed"), (3, 10, "resumed")):
+        launch(example, folder, size, steps, name)

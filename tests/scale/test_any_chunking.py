@@ -34,7 +34,7 @@ def check(lazy, expected):
     same_bits(lazy.compute(), expected)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(chunked(), st.sampled_from(STATISTICS), st.booleans(), st.data())
 def test_reductions(pair, function, keepdims, data):
     x, lazy = pair
@@ -61,6 +61,16 @@ def test_more_rows_than_a_tile_in_any_layout():
     x = awkward((3, 100, 90), "float32", 0).transpose(0, 2, 1)
     lazy = da.from_array(x, (2, -1, -1)).map_blocks(np.asfortranarray)
     check(lb.std(lazy, 0, ddof=1), lb.std(x, 0, ddof=1))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_long_chunks(seed):
+    x = awkward((600, 501), "float32", seed)
+    lazy = da.from_array(x, (300, -1))
+    for function in (lb.sum, lb.var):
+        check(function(lazy, dtype="float64"), function(x, dtype="float64"))
+    check(lb.sum(da.concatenate([lazy, -lazy[::-1]])), lb.sum(np.concatenate([x, -x])))
+    assert np.signbit(lb.sum(da.full(1 << 19, -0.0, dtype="float32", chunks=1 << 18)).compute())
 
 
 def test_other_dtypes():

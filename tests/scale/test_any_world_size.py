@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -37,10 +38,12 @@ def run(*arguments):
     return process.returncode, output
 
 
-def test_each_rank_of_each_world(tmp_path):
+def test_each_rank_of_each_world_and_the_example(tmp_path):
     """One test, so that a parallel run does not start the worlds once for each of its workers."""
     status, output = run("-m", "scale.ranks", tmp_path, *SIZES)
     assert status == 0, output
     for size in SIZES:
         for rank in range(size):
             assert (tmp_path / f"passed-{size}-{rank}").read_text().split() == CHECKS, output
+    alone, halfway, resumed = re.findall(r"weights after step \d+: (\w+)", output)
+    assert alone == resumed != halfway

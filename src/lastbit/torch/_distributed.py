@@ -13,6 +13,8 @@ from .._reduce import result_dtype
 
 # Elements that a rank sums at a time. This bounds the buffers, and lets one slice travel while another is summed.
 _SLICE = 1 << 19
+# Keeps these messages apart from any that the caller has under way.
+_TAG = 0x1A57B17
 
 
 @torch.compiler.disable
@@ -34,7 +36,10 @@ def all_reduce(tensor: Any, op: str = "sum", group: Any = None) -> Any:
     own = tensor.detach()
     whole_numbers = not (own.is_floating_point() or own.is_complex())
     in_place = own.is_contiguous() and not (whole_numbers or own.is_conj() or own.is_neg())
-    work = own if in_place else torch.empty(own.shape, dtype=own.dtype, device=own.device).copy_(own)
+    device = torch.device("cpu") if dist.get_backend(group) == "gloo" else own.device  # gloo sends from the host only
+    work = (
+        own if in_place and own.device == device else torch.empty(own.shape, dtype=own.dtype, device=device).copy_(own)
+    )
     flat = work.view(-1)
     even = len(flat) - len(flat) % ranks
     buckets = list(flat[:even].split(_SLICE * ranks)) if even else []
@@ -42,12 +47,12 @@ def all_reduce(tensor: Any, op: str = "sum", group: Any = None) -> Any:
         buckets.append(torch.cat([flat[even:], flat.new_zeros(even + ranks - len(flat))]))
     overflowed = _exchange(operation, buckets, ranks, group)
     if whole_numbers:
-        anywhere = torch.tensor(int(overflowed), device=own.device)
+        anywhere = torch.tensor(int(overflowed), device=device)
         dist.all_reduce(anywhere, dist.ReduceOp.MAX, group)
         if anywhere:
             raise OverflowError(f"an exact sum does not fit in {operation.dtype}; convert the tensor to a wider dtype")
     flat[even:] = buckets[-1][: len(flat) - even]
-    if not in_place:
+    if work is not own:
         own.copy_(work)
     return tensor
 
@@ -67,32 +72,54 @@ def _operation(tensor: Any, op: str) -> Reduce:
 
 
 def _exchange(operation: Reduce, buckets: list[Any], ranks: int, group: Any) -> bool:
-    """Reduce each bucket in place, and say whether this rank met an overflow. Bytes travel, so any dtype can."""
+    """Reduce each bucket in place, and say whether this rank met an overflow."""
+    rank = dist.get_rank(group)
+    peers = [(rank + turn) % ranks for turn in range(1, ranks)]
+    buffers = [torch.empty_like(bucket) for bucket in buckets[:2]]
 
-    def collect(bucket: Any) -> tuple[Any, Any]:
-        slices = torch.empty_like(bucket)
-        return slices, dist.all_to_all_single(_bytes(slices), _bytes(bucket), group=group, async_op=True)
+    def swap(outgoing: Any, incoming: Any) -> list[Any]:
+        """Start to send each peer its row of one, and to receive its row of the other. As bytes, any dtype travels."""
+        messages = [
+            dist.P2POp(call, rows[peer].view(torch.uint8), group=group, tag=_TAG, group_peer=peer)
+            for peer in peers
+            for call, rows in ((dist.irecv, incoming), (dist.isend, outgoing))
+        ]
+        return dist.batch_isend_irecv(messages)
 
-    overflowed, returning, coming = False, None, collect(buckets[0])
-    for index, bucket in enumerate(buckets):
-        slices, arrival = coming
-        arrival.wait()
+    def collect(index: int) -> tuple[Any, Any, list[Any]]:
+        slices = buckets[index].view(ranks, -1)
+        stack = buffers[index % 2][: slices.numel()].view(ranks, -1)
+        stack[rank] = slices[rank]
+        return slices, stack, swap(slices, stack)
+
+    overflowed, coming = False, collect(0)
+    returning: list[Any] = []
+    for index in range(len(buckets)):
+        slices, stack, arrivals = coming
+        _wait(arrivals)
         if index + 1 < len(buckets):
-            coming = collect(buckets[index + 1])
+            coming = collect(index + 1)
         try:
-            result = operations.run(operation, [slices.view(ranks, -1)])
+            slices[rank] = _reduced(operation, stack)
         except OverflowError:  # the other ranks are waiting, so go on to the end
-            overflowed, result = True, slices.view(ranks, -1)[0]
-        if returning is not None:
-            returning.wait()
-        returning = dist.all_gather(list(_bytes(bucket).view(ranks, -1)), _bytes(result), group, async_op=True)
-    assert returning is not None
-    returning.wait()
+            overflowed = True
+        _wait(returning)
+        returning = swap([slices[rank]] * ranks, slices)
+    _wait(returning)
     return overflowed
 
 
-def _bytes(x: Any) -> Any:
-    return x.view(torch.uint8)
+def _wait(messages: list[Any]) -> None:
+    for message in messages:
+        message.wait()
+
+
+def _reduced(operation: Reduce, stack: Any) -> Any:
+    if stack.is_cpu and stack.is_floating_point() and stack.itemsize <= 4:
+        from .._engines.cpu.stack import reduce_stack
+
+        return memory.from_numpy(reduce_stack(operation.name, memory.to_numpy(stack)))
+    return operations.run(operation, [stack])
 
 
 def all_reduce_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

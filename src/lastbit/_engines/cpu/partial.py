@@ -18,6 +18,7 @@ from .threads import thread_count
 
 _NUMPY: Any = np  # as the operations that balls need
 _NOTHING = np.array([[-0.0], [0.0], [0.0]])
+_STRETCH = 2048
 
 
 class Sums(NamedTuple):
@@ -64,26 +65,47 @@ def partial_sums(term: str, arrays: Sequence[np.ndarray], axes: tuple[int, ...],
     """The sum of each row's terms: exact, or just good enough for most results of the float dtype `rough_for`."""
     rows = Rows(arrays, axes)
     plan = rows.plan
+    if rough_for is not None:
+        return Sums(_balls(term, rows, first_depth(plan.sources, FLOATS[rough_for])), {}, False)
+    if plan.rows == 1 and plan.length >= 64 * _STRETCH and not any(source.wide for source in plan.sources):
+        return _long_row(term, [x.ravel("K" if len(arrays) == 1 else "C") for x in arrays])
+    return _exact(term, rows)
+
+
+def _balls(term: str, rows: Rows, depth: int) -> np.ndarray:
+    plan = rows.plan
     planes = np.repeat(_NOTHING, plan.rows, axis=1)
-    threads = thread_count(plan.rows * plan.length)
-    depth = 2 if rough_for is None else first_depth(plan.sources, FLOATS[rough_for])
     with Workspace.take() as work:
         for first in range(0, plan.rows if plan.length else 0, TILE):
             count = min(TILE, plan.rows - first)
-            rows.fast(term, depth, first, count, work, min(threads, thread_count(count * plan.length)))
+            rows.fast(term, depth, first, count, work, thread_count(count * plan.length))
             planes[:, first : first + count] = work.planes[:3, :count]
-    order = plan.arrange(np.arange(plan.rows)).reshape(-1)
-    if len(plan.shape) > 1:
-        planes = planes[:, order]
+    return planes if len(plan.shape) < 2 else np.stack([plan.arrange(plane).reshape(-1) for plane in planes])
+
+
+def _exact(term: str, rows: Rows) -> Sums:
+    plan, planes = rows.plan, _balls(term, rows, 2)
+    lost = _inexact(planes)
+    planes[:, lost] = _NOTHING
+    walked = plan.arrange(np.arange(plan.rows)).reshape(-1)
     spilled: dict[int, Total] = {}
-    if rough_for is None:
-        lost = _inexact(planes)
-        planes[:, lost] = _NOTHING
-        for start in range(0, len(lost), _BATCH):
-            batch = lost[start : start + _BATCH]
-            totals = rows.exact(term, order[batch], thread_count(len(batch) * plan.length))
-            spilled.update(zip(batch.tolist(), totals, strict=True))
-    return Sums(planes, spilled, rough_for is None)
+    for start in range(0, len(lost), _BATCH):
+        batch = lost[start : start + _BATCH]
+        totals = rows.exact(term, walked[batch], thread_count(len(batch) * plan.length))
+        spilled.update(zip(batch.tolist(), totals, strict=True))
+    return Sums(planes, spilled, True)
+
+
+def _long_row(term: str, vectors: Sequence[np.ndarray]) -> Sums:
+    """Somewhere in a long row is a term too small for the fast pass. So sum it in stretches, and redo only a few."""
+    end = len(vectors[0]) // _STRETCH * _STRETCH
+    stretches = [x[:end].reshape(-1, _STRETCH) for x in vectors]
+    planes = _balls(term, Rows(stretches, (-1,)), 1 if term == "sum" else 2)
+    lost = _inexact(planes)
+    planes[:, lost] = _NOTHING
+    planes[1, planes[1] == 0] = -0.0  # which leaves the sign of a zero alone
+    rest = [np.concatenate([cut[lost].ravel(), x[end:]]) for cut, x in zip(stretches, vectors, strict=True)]
+    return _exact("sum", Rows([planes[:2]], (-2, -1))).merge(_exact(term, Rows(rest, (-1,))))
 
 
 def round_sums(
