@@ -168,6 +168,8 @@ def gradients_are_the_unsharded_ones(world):
             [gradient] = torch.autograd.grad(loss, sharded)
             assert gradient.placements == (placement,)
             same(gradient, torch.autograd.grad(expected, x)[0])
+    mixed, plain = (torch.autograd.grad(lb.global_norm([first, x]), x)[0] for first in (sharded, x.detach()))
+    same(mixed, plain)
 
 
 @check

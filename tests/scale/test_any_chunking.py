@@ -135,7 +135,11 @@ def test_nothing_is_computed():
     for result in results:
         with pytest.raises(AssertionError, match="computed"):
             result.compute()
-    for needs_values in (lambda: lb.compare(x, x), lambda: lb.Accumulator().add(x)):
+    for needs_values in (
+        lambda: lb.compare(x, x),
+        lambda: lb.Accumulator().add(x),
+        lambda: lb.check_gradients(abs, [x]),
+    ):
         with pytest.raises(TypeError, match=r"pass x.compute\(\)"):
             needs_values()
 

@@ -31,6 +31,8 @@ def installed() -> list[str]:
 
 def part(framework: str, module: str) -> ModuleType:
     """One module of a framework's folder."""
+    if framework == "dask" and module != "arrays":
+        raise TypeError("Dask arrays have no gradients, and cannot be updated in place; pass x.compute()")
     return import_module(f"{__name__}.{framework}.{module}")
 
 

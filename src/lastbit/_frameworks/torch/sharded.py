@@ -30,7 +30,10 @@ def apply(operation: Operation, *tensors: Any) -> Any:
             "lastbit takes DTensors in eager mode and under backward(), not in torch.compile, torch.func or forward "
             "mode; call it outside them, or in a function marked with torch.compiler.disable"
         )
-    if not isinstance(operation, JointNorm):
+    if isinstance(operation, JointNorm):  # a plain tensor counts as replicated
+        mesh = next(x.device_mesh for x in tensors if isinstance(x, DTensor))
+        tensors = tuple(x if isinstance(x, DTensor) else DTensor.from_local(x, mesh) for x in tensors)
+    else:
         count = len(tensors) if isinstance(operation, Reduce) or getattr(operation, "alg", None) is None else 1
         tensors = (*(_placed_like(x, tensors[0]) for x in tensors[:count]), *tensors[count:])
     return _Function.apply(operation, *tensors)
@@ -66,6 +69,12 @@ class _Function(torch.autograd.Function):
 
 def _local(x: Any) -> Any:
     return local_part(x) if isinstance(x, DTensor) else x
+
+
+def _on_host(part: Any) -> np.ndarray:
+    if not part.is_cpu:
+        operations._warn_of_host("reduction across ranks", part.dtype, part.device.type)
+    return memory.to_numpy(part)
 
 
 def _assembled(part: Any, mesh: Any, placements: Sequence[Any], shape: tuple[int, ...]) -> Any:
@@ -104,7 +113,7 @@ def _reduce(operation: Reduce, tensors: Sequence[Any]) -> Any:
     x, parts = tensors[0], list(map(_local, tensors))
     shape = operation.shape(tuple(x.shape))
     if dimensions := _splitting(x, operation.axes):
-        arrays = list(map(memory.to_numpy, parts))
+        arrays = list(map(_on_host, parts))
 
         def attempt(rough: bool) -> Any:
             partial = pieces.partial_of(operation, *arrays, rough=rough)
@@ -123,21 +132,23 @@ def _reduce(operation: Reduce, tensors: Sequence[Any]) -> Any:
 
 
 def _joint_norm(operation: JointNorm, tensors: Sequence[Any]) -> Any:
-    """Tensors that are split in the same way share one exchange. A plain tensor counts as replicated."""
+    """Tensors that are split in the same way share one exchange."""
     groups = defaultdict(list)
     for index, x in enumerate(tensors):
         axes = operation.axes_of(index)
-        layout = (x.device_mesh, _splitting(x, axes)) if isinstance(x, DTensor) else (None, ())
-        groups[layout].append((Reduce(operation.dtype, "norm", axes), _local(x)))
+        groups[x.device_mesh, _splitting(x, axes)].append((Reduce(operation.dtype, "norm", axes), local_part(x)))
 
     def attempt(rough: bool) -> Any:
         totals = []
         for (mesh, dimensions), members in groups.items():
-            partials = (pieces.partial_of(norm, memory.to_numpy(part), rough=rough) for norm, part in members)
+            partials = (pieces.partial_of(norm, _on_host(part), rough=rough) for norm, part in members)
             totals.append(_pooled(pieces.merged(partials), mesh, dimensions))
         return pieces.finished(Reduce(operation.dtype, "norm", ()), pieces.merged(totals))
 
-    result = attempt(rough=True)
-    first = next(x for x in tensors if isinstance(x, DTensor))
-    part = memory.from_numpy(attempt(rough=False) if result is None else result, first.device)
+    first = tensors[0]
+    if any(dimensions for _, dimensions in groups):
+        result = attempt(rough=True)
+        part = memory.from_numpy(attempt(rough=False) if result is None else result, first.device)
+    else:
+        part = operations.run(operation, list(map(local_part, tensors)))
     return _assembled(part, first.device_mesh, [Replicate()] * first.device_mesh.ndim, ())
