@@ -51,7 +51,7 @@ def digest(model):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=40, help="the step at which to stop")
-    parser.add_argument("--checkpoint", type=Path, help="a folder to resume from, if it exists, and to save to")
+    parser.add_argument("--checkpoint", type=Path, help="a folder to save to, and to resume from")
     parser.add_argument("--whole-batch", action="store_true", help="give every rank the whole batch")
     parser.add_argument("--init-method", default="env://", help="how ranks find each other")
     options = parser.parse_args()
@@ -59,10 +59,11 @@ def main():
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     dist.init_process_group("gloo", options.init_method, timedelta(minutes=5), ranks, rank)
     model, optimizer = build(ranks)
-    step = 0
-    if options.checkpoint and options.checkpoint.exists():
+    # The metadata is written last, so it marks a checkpoint as whole.
+    step, saved = 0, sorted(options.checkpoint.glob("step-*/.metadata")) if options.checkpoint else []
+    if saved:
         state = snapshot(model, optimizer, step)
-        dcp.load(state, checkpoint_id=options.checkpoint)
+        dcp.load(state, checkpoint_id=saved[-1].parent)
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
         step = state["step"]
 
@@ -80,7 +81,7 @@ def main():
                 print(f"step {step}: loss {mean.item():.6f}, gradient norm {norm.item():.6f}")
 
     if options.checkpoint:
-        dcp.save(snapshot(model, optimizer, step), checkpoint_id=options.checkpoint)
+        dcp.save(snapshot(model, optimizer, step), checkpoint_id=options.checkpoint / f"step-{step:08}")
     weights = digest(model)
     if rank == 0:
         print(f"weights after step {step}: {weights}")

@@ -192,6 +192,16 @@ def noise_follows_global_position(world):
 
 
 @check
+def compiled_callers_get_the_same_bits(world):
+    def function(x):
+        return lb.global_norm([lb.stochastic_cast(x * 2, "bfloat16", 0)]) * 2
+
+    x = sample((5, 3))
+    if world.size == 2:  # compiling is slow
+        same(torch.compile(function, backend="aot_eager")(spread(x, world.mesh, [Shard(1)])), function(x))
+
+
+@check
 def refusals_name_the_next_step(world):
     x = spread(sample((6, 6)), world.mesh, [Shard(0)])
     refusals = [

@@ -64,11 +64,14 @@ def test_more_rows_than_a_tile_in_any_layout():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_long_chunks(seed):
-    x = awkward((600, 501), "float32", seed)
-    lazy = da.from_array(x, (300, -1))
+@pytest.mark.parametrize("shape", [(600, 501), (80, 4102)])
+def test_long_chunks(seed, shape):
+    x = awkward(shape, "float32", seed)
+    x = x.T if seed % 2 else x
+    lazy = da.from_array(x, (len(x) // 2 + 1, -1))
     for function in (lb.sum, lb.var):
         check(function(lazy, dtype="float64"), function(x, dtype="float64"))
+    check(lb.vecdot(lazy.ravel(), lazy.ravel()[::-1]), lb.vecdot(x.ravel(), x.ravel()[::-1]))
     check(lb.sum(da.concatenate([lazy, -lazy[::-1]])), lb.sum(np.concatenate([x, -x])))
     assert np.signbit(lb.sum(da.full(1 << 19, -0.0, dtype="float32", chunks=1 << 18)).compute())
 

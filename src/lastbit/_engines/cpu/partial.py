@@ -12,7 +12,7 @@ from ..._arithmetic.statistics import Statistic, Total, finish
 from . import exact_pass, fast_pass
 from .fast_pass import TILE, Workspace
 from .memory import address, new_array
-from .reduce import _BATCH, _enclosed, _freedom, first_depth
+from .reduce import _BATCH, _EXACT_ELEMENT, _EXACT_ROW, _enclosed, _freedom, first_depth
 from .rows import Rows
 from .threads import thread_count
 
@@ -68,7 +68,7 @@ def partial_sums(term: str, arrays: Sequence[np.ndarray], axes: tuple[int, ...],
     if rough_for is not None:
         return Sums(_balls(term, rows, first_depth(plan.sources, FLOATS[rough_for])), {}, False)
     if plan.rows == 1 and plan.length >= 64 * _STRETCH and not any(source.wide for source in plan.sources):
-        return _long_row(term, [x.ravel("K" if len(arrays) == 1 else "C") for x in arrays])
+        return _long_row(term, arrays)
     return _exact(term, rows)
 
 
@@ -84,8 +84,12 @@ def _balls(term: str, rows: Rows, depth: int) -> np.ndarray:
 
 
 def _exact(term: str, rows: Rows) -> Sums:
-    plan, planes = rows.plan, _balls(term, rows, 2)
-    lost = _inexact(planes)
+    plan = rows.plan
+    for depth in (1, 2) if term == "sum" and not plan.sources[0].wide else (2,):
+        planes = _balls(term, rows, depth)
+        lost = _inexact(planes)
+        if len(lost) * (plan.length * _EXACT_ELEMENT + _EXACT_ROW) <= plan.rows * plan.length:
+            break
     planes[:, lost] = _NOTHING
     walked = plan.arrange(np.arange(plan.rows)).reshape(-1)
     spilled: dict[int, Total] = {}
@@ -96,15 +100,22 @@ def _exact(term: str, rows: Rows) -> Sums:
     return Sums(planes, spilled, True)
 
 
-def _long_row(term: str, vectors: Sequence[np.ndarray]) -> Sums:
+def _long_row(term: str, arrays: Sequence[np.ndarray]) -> Sums:
     """Somewhere in a long row is a term too small for the fast pass. So sum it in stretches, and redo only a few."""
-    end = len(vectors[0]) // _STRETCH * _STRETCH
-    stretches = [x[:end].reshape(-1, _STRETCH) for x in vectors]
+    order = np.argsort([-abs(stride) for stride in arrays[0].strides])
+    arrays = [x.transpose(order) for x in arrays]
+    if arrays[0].shape[-1] < _STRETCH // 4:
+        arrays = [x.ravel() for x in arrays]
+    *outer, inner = arrays[0].shape
+    count = -(-inner // _STRETCH)
+    end = inner - inner % count
+    stretches = [x[..., :end].reshape(*outer, count, -1) for x in arrays]
     planes = _balls(term, Rows(stretches, (-1,)), 1 if term == "sum" else 2)
     lost = _inexact(planes)
     planes[:, lost] = _NOTHING
     planes[1, planes[1] == 0] = -0.0  # which leaves the sign of a zero alone
-    rest = [np.concatenate([cut[lost].ravel(), x[end:]]) for cut, x in zip(stretches, vectors, strict=True)]
+    again = np.unravel_index(lost, (*outer, count))
+    rest = [np.append(cut[again], x[..., end:]) for cut, x in zip(stretches, arrays, strict=True)]
     return _exact("sum", Rows([planes[:2]], (-2, -1))).merge(_exact(term, Rows(rest, (-1,))))
 
 

@@ -8,6 +8,7 @@ import torch
 from ..._arithmetic.formats import Format
 from ..._operations.rounding import grid_of
 from .. import ENTRIES
+from .memory import is_dtensor
 
 _FORMAT = "lastbit.Format"
 
@@ -34,5 +35,13 @@ def call_lastbit(name: str, *args: Any, **kwargs: Any) -> Any:
     return ENTRIES[name](*map(_restored, args), **{key: _restored(value) for key, value in kwargs.items()})
 
 
+@torch.compiler.disable(reason="lastbit runs DTensors eagerly; call it outside a fullgraph=True function")
+def _call_eagerly(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return ENTRIES[name](*args, **kwargs)
+
+
 def record_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for argument in (*args, *kwargs.values()):
+        if any(is_dtensor(x) for x in (argument if isinstance(argument, list) else [argument])):
+            return _call_eagerly(name, args, kwargs)
     return call_lastbit(name, *[_literal(x) for x in args], **{key: _literal(x) for key, x in kwargs.items()})

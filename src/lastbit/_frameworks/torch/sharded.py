@@ -25,11 +25,8 @@ _FEW = 64
 
 
 def apply(operation: Operation, *tensors: Any) -> Any:
-    if torch.compiler.is_compiling() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(
-            "lastbit takes DTensors in eager mode and under backward(), not in torch.compile, torch.func or forward "
-            "mode; call it outside them, or in a function marked with torch.compiler.disable"
-        )
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        raise TypeError("lastbit cannot export DTensors, or take them in forward mode; pass x.full_tensor()")
     if isinstance(operation, JointNorm):  # a plain tensor counts as replicated
         mesh = next(x.device_mesh for x in tensors if isinstance(x, DTensor))
         tensors = tuple(x if isinstance(x, DTensor) else DTensor.from_local(x, mesh) for x in tensors)
