@@ -231,7 +231,7 @@ def global_norm(tree: Any, *, dtype: Any = None) -> Any:
 
 @entry
 def _joint_norm(found: list[Any], dtype: Any) -> Any:
-    arrays = [x for x in found if x is not None] or [np.empty(0)]
+    arrays = [x for leaf in found if leaf is not None for x in framework_of(leaf).arrays_in(leaf)] or [np.empty(0)]
     framework = common_framework(arrays)
     arrays = [framework.accept(x) for x in arrays]
     result = result_dtype(framework, "global_norm", tuple({framework.dtype(x) for x in arrays}), dtype)

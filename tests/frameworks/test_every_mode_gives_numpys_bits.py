@@ -102,6 +102,8 @@ def test_torch_derivatives(name):
     close(torch.autograd.grad((first * tangent).sum() + 0 * x.sum(), x)[0], second)
     close(torch.func.vmap(torch.func.grad(loss))(x[None])[0], gradient)
     close(torch.func.jvp(call, (x,), (tangent,))[1], change)
+    twice = torch.func.jvp(lambda x: torch.func.jvp(loss, (x,), (tangent,))[1], (x,), (tangent,))[1]
+    close(twice, np.sum(second * TANGENT))
     with torch.autograd.forward_ad.dual_level():
         dual = call(torch.autograd.forward_ad.make_dual(x.detach(), tangent))
         check(dual, CASES[name].call(X))
@@ -251,3 +253,12 @@ def test_values_narrower_than_a_byte():
             check(result, expected)
     with pytest.raises(tf.errors.InvalidArgumentError, match="lastbit_on_the_host"):
         tf.function(lambda x: lb.cast(x, "int4"), jit_compile=True, autograph=False)(X)
+
+
+def test_global_norm_of_a_collection_on_autograds_tape():
+    gradient = autograd.grad(lb.global_norm)({"a": np.array([3.0]), "b": [np.array([4.0])]})
+    lb.testing.assert_close(gradient, {"a": [0.6], "b": [np.array([0.8])]})
+
+
+def test_numpy_input_inside_torch_compile():
+    assert torch.compile(lambda x: x + float(lb.sum([1.0, 2.0])), backend="eager")(torch.zeros(())) == 3

@@ -7,6 +7,7 @@ import torch
 
 from ..._arithmetic.formats import Format
 from ..._operations.rounding import grid_of
+from ..._tree import leaves
 from .. import ENTRIES
 from .memory import is_dtensor
 
@@ -44,4 +45,6 @@ def record_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     for argument in (*args, *kwargs.values()):
         if any(is_dtensor(x) for x in (argument if isinstance(argument, list) else [argument])):
             return _call_eagerly(name, args, kwargs)
+    if not any(isinstance(x, torch.Tensor) for _, x in leaves((args, kwargs))):
+        return torch.compiler.disable(ENTRIES[name])(*args, **kwargs)  # a graph has no place for NumPy's results
     return call_lastbit(name, *[_literal(x) for x in args], **{key: _literal(x) for key, x in kwargs.items()})

@@ -130,8 +130,11 @@ class _Function(torch.autograd.Function):
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         if not ctx.operation.differentiable:
             return None
-        # The tangent must not be a view of another, unless the result is a view too.
-        return ctx.operation.jvp(_Math(), ctx.saved_tensors, tangents).clone()
+        # torch switches forward mode off in here, which would make an enclosing jvp see zeros.
+        with forward_ad._set_fwd_grad_enabled(True):
+            inputs = [forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
+            # The tangent must not be a view of another, unless the result is a view too.
+            return ctx.operation.jvp(_Math(), inputs, tangents).clone()
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], operation: Operation, *tensors: Any) -> tuple[Any, int]:
