@@ -14,7 +14,7 @@ import warnings
 import numpy as np
 
 import lastbit as lb
-from lastbit._frameworks import framework_named
+from lastbit._frameworks import framework_named, part
 from lastbit._tree import leaves
 
 DTYPES = ("float64", "float32", "bfloat16")
@@ -22,11 +22,11 @@ MATRIX, IMAGE = (4, 8), (2, 4, 6, 6)
 LABELS = np.array([1, 0, 7, 3])
 
 
-def unary(module, framework, skip=()):
+def unary(module, framework):
     """Every public function of a module that takes one matrix and returns floats."""
     for name in dir(module):
         fn = getattr(module, name)
-        if name.startswith("_") or name.endswith("_") or name in skip or inspect.isclass(fn) or not callable(fn):
+        if name.startswith("_") or name.endswith("_") or inspect.isclass(fn) or not callable(fn):
             continue
         try:
             lb.gradient_of(fn)(framework.from_numpy(np.ones(MATRIX, np.float32)))
@@ -167,11 +167,7 @@ def sweep(name, locked, seed):
         counts, caught, remarks = collections.Counter(), 0, []
         for label, (fn, *shapes) in cases.items():
             rng = np.random.default_rng([seed, *label.encode()])
-            with (
-                lb._frameworks.part(name, "autodiff").allow_float64()
-                if dtype == "float64"
-                else warnings.catch_warnings()
-            ):
+            with part(name, "autodiff").allow_float64() if dtype == "float64" else warnings.catch_warnings():
                 inputs = [framework.from_numpy(rng.standard_normal(shape).astype(dtype)) for shape in shapes]
                 fn = restricted(fn, inputs[0].dtype) if locked else fn
                 try:

@@ -3,10 +3,12 @@
 from typing import Any
 
 from ._compare import compare
+from ._gradients.tools import assert_gradients
 from .optim._explain import assert_same_optimizer
 
 __all__ = [
     "assert_close",
+    "assert_gradients",
     "assert_same_optimizer",
 ]
 

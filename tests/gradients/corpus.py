@@ -215,6 +215,12 @@ RIGHT = {
     "bfloat16 branch": (lambda x, w: x + bfloat16_inside(lambda x, w: (x @ w).tanh())(x, w), SQUARE, SQUARE),
     "saves bfloat16": (custom(torch.exp, lambda g, x: g * x.exp().bfloat16().to(g.dtype)), X),
     "backward in float32": (custom(torch.sin, lambda g, x: (g.float() * x.float().cos()).to(g.dtype)), X),
+    "round": (torch.round, normal(50, scale=5)),
+    "gelu's far tail": (lambda x: F.gelu(x, approximate="tanh"), normal(30, offset=-5, scale=0.5)),
+    "cross entropy of zero": (lambda x: F.cross_entropy(x + 25 * torch.eye(6).to(x), torch.arange(6)), SQUARE),
+    "median of computed ties": (lambda x: (x.abs() + 1).median(1).values, tied(9, 7)),
+    "at the minimum": (lambda x: (x - 1).square().sum(), exactly(1.0, 1.0, 1.0)),
+    "layer norm, large offset": (layer_norm, normal(4, 16, offset=1e4)),
     "trigamma": (lambda x: x.float().digamma() if x.itemsize == 2 else x.digamma(), POSITIVE),
 }
 
@@ -271,6 +277,9 @@ WRONG = {
     "cotangent of a loss ignored": (custom(lambda x: x.square().sum(), lambda g, x: 2 * x), X),
     "cotangent's first row": (custom(torch.sin, lambda g, x: g[:1] * x.cos()), M),
     "cotangent's magnitude": (custom(torch.sin, lambda g, x: g.abs() * x.cos()), X),
+    "clipped": (spoiled(torch.exp, lambda g, x: g.clamp(-1, 1)), X),
+    "missing beside float32": (lambda x, w: (x.float() * w.detach().float()).to(x.dtype), M, ROW),
+    "tail among huge inputs": (spoiled(lambda x: 3 * x, set_at(-1, torch.zeros_like)), normal(9, scale=1e20)),
     "second output ignored": (custom(lambda x: (x.sin(), x.cos()), lambda g, h, x: g * x.cos()), X),
     "tiny second output ignored": (custom(lambda x: (x.sin(), 1e-9 * x.sum()), lambda g, h, x: g * x.cos()), X),
     "none for a weight": (custom(torch.matmul, lambda g, x, w: (g @ w.T, None)), M, WEIGHT),

@@ -42,6 +42,7 @@ def test_wrong_functions_fail(dtype, lock):
         ("sort of computed values", "bfloat16", False, 2),
         ("floor", "bfloat16", True, 1),  # a jump four ULPs away
         ("floor", "bfloat16", True, 2),
+        ("floor", "bfloat16", True, 4),
         ("remainder", "bfloat16", True, 2),
         ("frequency 1000", "bfloat16", True, 3),  # one ULP is more than a period
         ("narrow bump", "bfloat16", True, 3),

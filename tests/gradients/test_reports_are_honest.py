@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lastbit as lb
-from lastbit._gradients.tools import assert_gradients
+from lastbit.testing import assert_gradients
 
 X = torch.randn(30, generator=torch.Generator().manual_seed(0))
 DTYPES = st.sampled_from(["float64", "float32", "bfloat16"])

@@ -80,6 +80,11 @@ def test_a_hand_written_gradient_needs_no_autodiff(framework):
     assert lb.check_gradients(fn, inputs, grad=lambda *a: (left(*a), left(*a))).failures[0].pattern == "shape"
 
 
+def test_a_gradient_of_the_wrong_shape_fails(framework):
+    fn = registered(framework, lambda x: x * 2, lambda g, x: g[:2])
+    assert lb.check_gradients(fn, framework.from_numpy(X)).failures[0].pattern == "shape"
+
+
 def test_forward_mode_and_second_order_pass_on_a_right_function(framework, ops):
     x = framework.from_numpy(X)
     report = lb.check_gradients(lambda x, y: ops.sin(x) * y, (x, x), forward=True, order=2)

@@ -16,6 +16,7 @@ SECTIONS: list[str] = [
     "edges",
     "casts",
     "optimizers",
+    "gradients",
 ]
 
 

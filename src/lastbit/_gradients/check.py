@@ -1,5 +1,6 @@
 """`check_gradients`: runs the searches at the precisions that the function accepts, and gives the verdict."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,8 +13,12 @@ from .._tree import map_leaves
 from .conduct import layout_failure, overwritten, settled
 from .program import Backward, MalformedGradient, Program, is_differentiable
 from .report import SEVERITY, Failure, GradientReport, InputReport, Mode, Verdict
-from .search import Finding, Search, Survey, random_weights
+from .search import Finding, Search
 from .subject import Slot, Subject, norm, typical
+from .survey import Survey, random_weights
+
+_MISSHAPEN = re.compile("invalid gradient at index|bwd rule.*shape|could not be broadcast|non-broadcastable output")
+"""How torch, JAX and autograd refuse a gradient of the wrong shape."""
 
 
 def check_gradients(
@@ -80,15 +85,17 @@ class _Check:
         try:
             survey = self._conduct()
         except MalformedGradient as error:
-            self._fail(
-                Failure(error.name, "shape", f"{str(error).capitalize()}. Is a sum over a broadcast axis missing")
-            )
+            self._fail(Failure(error.name, "shape", f"{error}. A sum over a broadcast axis may be missing"))
         else:
             if survey:
                 self._compare(self._subject, survey, "reverse")
                 self._further(survey, forward, order)
         subject = self._subject
         verdict = max([self._at_least, *(row.verdict for row in self._rows)], key=SEVERITY.index)
+        if verdict == "pass" and all(row.resolution == np.inf for row in self._rows):
+            self._notes.append(
+                "No input has any effect here. Does fn use its arguments, and not arrays it closes over?"
+            )
         dtypes = ", ".join(dict.fromkeys(slot.dtype.name for slot in subject.inputs))
         calls = 1 + sum(s.calls for s in self._subjects)
         return GradientReport(
@@ -123,22 +130,25 @@ class _Check:
         if not np.isfinite(subject.y).any():
             self._doubt("No output is finite at these inputs; choose others.")
             return None
-        u = random_weights(self._rng, subject.y.size)
-        self._first_gradient(subject, u)
+        survey = self._survey(subject)
         for name, recorded in (dict(overwritten(program)) | written).items():
             if recorded:
                 self._doubt(f"The function overwrites its input {name}, with the tape's knowledge. Pass it a clone.")
             else:
                 culprit = "function" if name in written else "backward pass"
                 self._fail(Failure(name, "overwrites", f"The {culprit} overwrites its input {name}"))
-        return None if self._failed() else Survey(subject, u, self._rng)
+        return None if self._failed() else survey
 
-    def _first_gradient(self, subject: Subject, u: np.ndarray) -> None:
+    def _survey(self, subject: Subject) -> Survey:
         try:
-            subject.gradient(u)
+            return Survey(subject, random_weights(self._rng, subject.y.size), self._rng)
         except MalformedGradient:
             raise
         except Exception as error:
+            if not subject.program.by_hand and _MISSHAPEN.search(str(error)):
+                raise MalformedGradient(
+                    subject.inputs[0].name if len(subject.inputs) == 1 else "inputs", str(error)
+                ) from error
             if subject.program.framework.name == "numpy" and not subject.program.by_hand:
                 error.add_note("lastbit differentiates NumPy code with autograd: use `autograd.numpy`, or pass grad=.")
             raise
@@ -154,7 +164,7 @@ class _Check:
             cotangents = [slot.array(survey.u[slot.span]) for slot in subject.outputs]
             second = Subject(Backward(subject.program, cotangents, subject.cotangents(survey.u)))
             self._subjects.append(second)
-            self._compare(second, Survey(second, random_weights(self._rng, second.y.size), self._rng), "second order")
+            self._compare(second, self._survey(second), "second order")
 
     def _compare(self, own: Subject, survey: Survey, mode: Mode) -> None:
         own.forward = mode == "forward"
@@ -197,37 +207,42 @@ class _Check:
         loss = norm(deviations) / size if size else np.inf if deviations.any() else 0.0
         alike = loss <= 6 * own.eps and deviations[worst] <= 12 * own.eps * np.abs(exact[known]).max(initial=0.0)
         alike &= np.array_equal(np.isfinite(actual), np.isfinite(exact)) and not own.forward
+        # A pass rests on comparing the two gradients too, and that is only as fine as they are close.
+        element = max(formal.element_resolution, deviations[worst] / typical(exact))
+        carried = replace(formal, resolution=max(formal.resolution, loss), element_resolution=element)
         if alike and formal.verdict in ("pass", "fail"):
-            # The two gradients were compared too, and that is only as fine as they are close.
-            element = max(formal.element_resolution, deviations[worst] / typical(exact))
-            return replace(formal, resolution=max(formal.resolution, loss), element_resolution=element)
+            return carried
         direct = Search(own, survey, slot, self._rng).run(worst)
+        finite = np.isfinite(own.y - wide.y)
+        drift = norm((own.y - wide.y)[finite]) / (norm(wide.y[finite]) or 1.0)
         if formal.verdict == "fail":
             # The wide dtype may take a path of its own, or be read as garbage. Then its error isn't the user's.
-            finite = np.isfinite(own.y - wide.y)
-            same_function = norm((own.y - wide.y)[finite]) <= norm(wide.y[finite]) / 2
             vindicated = direct.verdict == "pass" and (direct.resolution < loss or not known.all())
-            return formal if same_function and not vindicated and not direct.failure else direct
+            return formal if drift <= 0.5 and not vindicated and not direct.failure else direct
+        if direct.failure:
+            # Only a gradient that departs from the wide one, while the outputs don't, points to code of its own.
+            offset = int(np.ravel_multi_index(direct.failure.index or (), slot.shape)) if slot.shape else 0
+            departs = own.forward or slot.dtype.kind == "c" or deviations[offset] > 6 * own.eps * abs(exact[offset])
+            extreme = any(map(own.is_extreme, [*own.scales.values(), typical(own.y), typical(exact)]))
+            if departs and drift < max(loss / 8, 2 * own.eps) and direct.failure.pattern != "nan" and not extreme:
+                direct.notes += [f"it is right in {wider}, so look at the code for {dtype}"] * (
+                    formal.verdict == "pass"
+                )
+                return direct
         if formal.verdict != "pass":
-            return direct if direct.verdict != "inconclusive" else formal
-        sizes = [*own.scales.values(), typical(own.y), typical(exact)]
-        if direct.failure and direct.failure.pattern != "nan" and not any(map(own.is_extreme, sizes)):
-            direct.notes.append(f"it is right in {wider}, so look at the code for {dtype}")
-            return direct
-        if (formal.unused or loss <= 1.5 * np.sqrt(own.eps)) and np.isfinite(deviations[worst]):
-            element = deviations[worst] / typical(exact)
-            return replace(
-                formal,
-                resolution=max(formal.resolution, loss),
-                element_resolution=max(element, formal.element_resolution),
-            )
-        if direct.verdict == "pass" and direct.resolution < loss / 2 and np.isfinite(deviations[worst]):
-            return direct  # the function itself depends on the dtype
+            return direct if direct.verdict == "pass" else formal
+        if np.isfinite(deviations[worst]):
+            # Half the digits may go, of those that the outputs themselves have, as under autocast.
+            if formal.unused or loss <= 1.5 * np.sqrt(max(own.eps, min(drift, 2**-7))):
+                return carried
+            if direct.verdict == "pass" and direct.resolution < loss / 2:
+                return direct  # the function itself depends on the dtype
         place = ", ".join(map(str, slot.index(slot.span.start + worst)))
         note = (
             f"right in {wider}, but "
             + (f"off by {loss:.2g} of its norm" if np.isfinite(loss) else "lost")
             + f" in {dtype}; "
-            f"at {slot.name}[{place}] = {own.x[slot.span][worst]:.6g} it is {actual[worst]:.4g}, not {exact[worst]:.4g}"
+            f"for a random cotangent, at {slot.name}[{place}] = {own.x[slot.span][worst]:.6g} "
+            f"it is {actual[worst]:.4g}, not {exact[worst]:.4g}"
         )
         return Finding("imprecise", notes=[note])

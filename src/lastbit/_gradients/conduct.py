@@ -8,8 +8,8 @@ import numpy as np
 from .._frameworks import to_numpy
 from .program import Program
 from .report import Failure
-from .search import Survey
 from .subject import Subject, norm, slot_at
+from .survey import Survey
 
 
 def settled(subject: Subject) -> tuple[Subject, float]:
@@ -100,6 +100,8 @@ def _worst_difference(subject: Subject, survey: Survey, g: np.ndarray, expected:
         size = max(norm(a[slot.span][usable[slot.span]]) for a in (expected, survey.g))
         # Equal terms, as a broadcast cotangent gives, round the same way, so a long narrow sum can be far off.
         tolerance = max(2 * np.sqrt(subject.eps), 1e-3, 16 * survey.noise(slot))
-        if norm(difference[slot.span]) > tolerance * size:
+        # Another layout may take a scalar loop, whose `1 - y` differs from the vector loop's by an ULP of 1.
+        visible = difference[slot.span].max(initial=0.0) > 64 * min(subject.eps, 2**-23)
+        if visible and norm(difference[slot.span]) > tolerance * size:
             return slot.span.start + int(difference[slot.span].argmax())
     return None

@@ -8,18 +8,13 @@ import numpy as np
 from .ladder import Ladder, Slopes
 from .patterns import describe, not_finite
 from .report import Failure, Verdict
-from .subject import Direction, Slot, Subject, norm, product, typical
+from .subject import Direction, Slot, Subject, product, typical
+from .survey import Survey, random_weights
 from .trial import Claim, Outcome, Trial, narrow_down
 
 _SIGMAS = 3
 _MOST_TRIALS = 8
 _MOST_OUTPUT_GROUPS = 4
-
-
-def random_weights(rng: np.random.Generator, count: int) -> np.ndarray:
-    """Random signs times 1/2 to 1, so that nothing is left out and nothing cancels by design."""
-    weights = rng.uniform(-0.5, 0.5, count)
-    return weights + np.copysign(0.5, weights)
 
 
 @dataclass
@@ -32,32 +27,6 @@ class Finding:
     unused: bool = False
     failure: Failure | None = None
     notes: list[str] = field(default_factory=list)
-
-
-class Survey:
-    """A few gradients of a subject that serve all its inputs.
-
-    Attributes:
-        u, g: A random cotangent, and its gradient.
-        scaled: The gradient for a multiple of `u`, divided by that multiple. It differs from `g` by rounding alone.
-        stray: How far each element of `g` lies outside its values just to either side of the point.
-        jumps: Which elements of `g` differ widely between those two sides.
-    """
-
-    def __init__(self, subject: Subject, u: np.ndarray, rng: np.random.Generator) -> None:
-        self.u = subject.rounded(np.where(np.isfinite(subject.y), u, 0.0))
-        self.g = subject.gradient(self.u)
-        self.scaled = subject.gradient(self.u * 0.7) / 0.7
-        nudge = random_weights(rng, subject.x.size) * subject.sizes() * max(2 * subject.eps, 2.0**-44)
-        a, b = (subject.gradient(self.u, Direction(subject.whole, v)) for v in (nudge, -nudge))
-        self.stray = np.nan_to_num(np.maximum(np.minimum(a, b) - self.g, self.g - np.maximum(a, b)), posinf=0.0)
-        self.jumps = np.abs(a - b) > np.maximum(np.abs(a), np.abs(b)) / 3
-
-    def noise(self, slot: Slot) -> float:
-        """The relative rounding error that an input's gradient is seen to have."""
-        g, scaled = self.g[slot.span], self.scaled[slot.span]
-        finite = np.isfinite(g - scaled)
-        return norm((g - scaled)[finite]) / (max(norm(g[finite]), norm(scaled[finite])) or 1.0)
 
 
 class Search:
@@ -154,12 +123,12 @@ class Search:
         goal = max(10 * self._slack if subject.eps < 2**-16 else 0.1, np.sqrt(subject.eps))
         yield self._random(self._broad), False
         yield self._keeping_ties(span), False
-        stray = self.survey.stray[span] * self._free
+        stray = self.survey.strays(self.slot) * self._free
         if stray.max() > 4 * self._slack * typical(self._g, 0.0):
             yield self._random(self._broad).only([stray.argmax()]), True
         if suspect is not None:
             yield self._random(self._broad).only([suspect]), True
-        kinked = self._x[self.survey.jumps[span] & (self._x != 0)]
+        kinked = self._x[self.survey.jumps(self.slot) & (self._x != 0)]
         if kinked.size and np.isin(kinked, np.delete(subject.x, span)).any():
             yield self._keeping_ties(subject.whole), True
         # Along the gradient, the parts of a sum add up instead of cancelling.
@@ -175,7 +144,7 @@ class Search:
         for larger in (8 * scale, 64 * scale, 1.0 if scale < 2**-9 else 1024 * scale):
             if finding.resolution > goal:
                 yield self._random(self._free * np.maximum(self._broad, larger)), False
-        if finding.element_resolution > 0.05 and self.slot.size > 1:
+        if finding.element_resolution > 0.25 and self.slot.size > 1:
             yield from ((self._random(self._broad).only(places), True) for places in self._parts())
 
     def _parts(self) -> list[np.ndarray]:
@@ -188,7 +157,8 @@ class Search:
 
     def _probe(self, direction: Direction, partial: bool) -> None:
         ladder = Ladder(self.subject, direction)
-        slopes, moved = ladder.central(), ladder.moved()
+        # A gradient of zero is right for a function such as `round`, whose stairs are meant.
+        slopes, moved = ladder.central(np.inf if self._g.any() else 2**-6), ladder.moved
         usable = np.isfinite(slopes.error)
         if partial and moved.any():
             usable &= moved
@@ -202,19 +172,21 @@ class Search:
                     self.finding.failure = describe(self.subject, self.survey.u, trial, trial, self.rng)
                     return
         del ladder
+        if not partial and not self._agreed and self._noise > 2**-6 and self._g.any():
+            # The backward pass isn't linear in the cotangent, so small weights could miss what it does to large ones.
+            self._compare(Claim(self.survey.u * usable, direction, self._slack), slopes, False)
         resolutions = []
         for group in self._groups:
             used = np.zeros_like(usable)
             used[group] = usable[group]
-            if used.any():
+            if used.any() and not self.finding.failure:
                 resolutions.append(self._screen(direction, slopes, used, partial))
-            if self.finding.failure:
-                return
         if resolutions and None not in resolutions and not partial:
             scale, element = np.min(np.array(resolutions), axis=0)
             self._agreed = True
             self.finding.resolution = min(self.finding.resolution, float(scale))
-            self.finding.element_resolution = min(self.finding.element_resolution, float(element))
+            if not direction.keeps_ties or self.finding.element_resolution == np.inf:  # it barely moves small elements
+                self.finding.element_resolution = min(self.finding.element_resolution, float(element))
 
     def _screen(
         self, direction: Direction, slopes: Slopes, used: np.ndarray, partial: bool
@@ -248,7 +220,7 @@ class Search:
                 u = subject.rounded(random_weights(self.rng, used.size) * np.minimum(1.0, least / errors))
                 self._compare(Claim(u, direction, self._slack), slopes, False)
         element = typical(terms, 0.0)
-        return whole / signal if signal else np.inf, bound / element if element else np.inf
+        return whole / signal if signal else np.inf, 2 * bound / element if element else np.inf
 
     def _compare(self, claim: Claim, slopes: Slopes, decisive: bool) -> tuple[np.ndarray, float] | None:
         """The framework's terms and the largest error that their sum can have, or None after a disagreement."""
@@ -271,7 +243,8 @@ class Search:
             if trial.outcome in (Outcome.WRONG, Outcome.ROUNDING, Outcome.STAIRCASE):
                 break
             trial = Trial(self.subject, wider, self.rng)
-            if trial.outcome is Outcome.WRONG and (witness.refutes(trial) or trial.relative(trial.error) > 0.07):
+            blurred = trial.relative(trial.error) > (0.1 if wider is row else 0.05)
+            if trial.outcome is Outcome.WRONG and (witness.refutes(trial) or blurred):
                 trial.outcome = Outcome.UNCLEAR
         if trial.outcome is Outcome.WRONG:
             failure = describe(self.subject, self.survey.u, trial, witness, self.rng)
@@ -284,6 +257,8 @@ class Search:
         """The claims that can show more than the witness did. Many elements at once are easier to misjudge."""
         direction = claim.direction
         if not direction.keeps_ties and (np.abs(direction.v) > 2 * self._broad).any():
+            return
+        if witness.outcome is Outcome.KINK and not direction.keeps_ties:
             return
         dominant = abs(witness.analytic) > 0.7 * np.abs(self.subject.terms(row.u, direction)).sum()
         if np.count_nonzero(direction.v) > 1 and not dominant:

@@ -181,7 +181,7 @@ class Subject:
                 continue
             array = self._conjugated(to_numpy(gradient))
             if array.shape != slot.shape:
-                raise MalformedGradient(slot.name, f"the gradient has shape {array.shape}, not {slot.shape}")
+                raise MalformedGradient(slot.name, f"The gradient has shape {array.shape}, not {slot.shape}")
             g[slot.span] = as_vector(array.astype(complex) if slot.dtype.kind == "c" else array.real)
         return g
 

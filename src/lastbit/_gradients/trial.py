@@ -35,7 +35,8 @@ class Claim:
     aligned: bool = False
 
     def total(self, errors: np.ndarray) -> float:
-        return float(np.abs(errors).sum()) if self.aligned else norm(errors)
+        # Half, because the estimates are high, and most of each is rounding, which still has either sign.
+        return max(norm(errors), float(np.abs(errors).sum()) / 2 if self.aligned else 0.0)
 
     def measure(self, slopes: Slopes) -> tuple[float, float]:
         """The numerical `uᵀJv` and its error."""
@@ -70,8 +71,9 @@ class Trial:
             self._narrow_to_sides(ladder, int(np.flatnonzero(u)[0]))
         self._terms = subject.terms(u, direction)
         self.analytic = float(self._terms.sum())
-        self._levels = [ladder.levels(u, side) for side in (-1, 0, 1)]
-        self._reach = ladder.reach
+        self._levels, self._secants = ladder.levels(u), [ladder.secants(u, side) for side in (-1, 1)]
+        self._reach, self._swing = ladder.reach, ladder.swing(u)
+        self._finer = self.numerical * ladder.finer_ratio(u, slopes)
         del ladder
         self.outcome = self._judge()
 
@@ -87,7 +89,7 @@ class Trial:
             self._low, self._high = min(left, right) - margin, max(left, right) + margin
 
     def relative(self, amount: float) -> float:
-        return amount / (max(abs(self.analytic), abs(self.numerical)) or np.nan)
+        return amount / (float(np.ptp([self.analytic, self.numerical, 0.0])) or np.nan)
 
     def refutes(self, wider: "Trial") -> bool:
         """Whether this, the worst element of a wider claim, is too nearly right for that to be as wrong as it seems."""
@@ -106,17 +108,15 @@ class Trial:
         gap = self._outside(self.analytic) - self.claim.allowance(subject, self._terms)
         if gap <= 0:
             return Outcome.AGREES
-        # Coarse steps average over jumps and ripples, so a finer one that sides with the framework has the last word.
-        excess = abs(self.analytic - self.numerical)
-        for levels in [] if self.sides else self._levels:
-            close = (np.abs(levels.value - self.analytic) < excess / 3) & (levels.error < excess / 2)
-            if close[levels.step < self._step].any():
-                return Outcome.KINK
-        nearby, jump = self._nearby()
+        if self._finer_steps_agree() or self._finer_than_the_dtype():
+            return Outcome.KINK
+        nearby, jump = self._nearby(8)
         if nearby.size < 4:
             return Outcome.UNCLEAR
         self.isolated = self._outside(float(np.median(nearby))) < gap / 2
-        spread = float(np.ptp(nearby if self.isolated else [*nearby, self.analytic]))
+        if self.isolated:
+            nearby, jump = self._nearby(16)
+        spread = float(np.ptp(nearby if self.isolated and nearby.size else [*nearby, self.analytic]))
         kink = abs(self.sides[1] - self.sides[0]) if self.sides else 0.0
         # Among three or more tied values, the middle one has no slope along any axis but has a subgradient of 1.
         # That shows as a jump in the gradient of the other elements.
@@ -130,35 +130,57 @@ class Trial:
             return Outcome.KINK
         if self.isolated:
             return Outcome.WRONG
-        extreme = any(map(subject.is_extreme, subject.scales.values()))
+        slope = abs(self.numerical) / (norm(self.claim.u) * norm(self.claim.direction.v))
+        extreme = subject.is_extreme(slope) and any(map(subject.is_extreme, subject.scales.values()))
         if self.analytic == 0 and extreme and not subject.missing:
-            return Outcome.ROUNDING
+            return Outcome.ROUNDING  # something on the way to it underflowed
         return self._look_further(gap)
+
+    def _finer_steps_agree(self) -> bool:
+        """Coarse steps average over jumps and ripples, so finer ones that back the framework have the last word."""
+        excess = abs(self.analytic - self.numerical)
+
+        def close(slopes: Slopes) -> np.ndarray:
+            # The very finest are left out: they would also side with a missing term that is computed in float32.
+            finer = (slopes.step < self._step) & (slopes.step > 2**-18 * self._reach)
+            return finer & (np.abs(slopes.value - self.analytic) < excess / 4) & (slopes.error < excess / 2)
+
+        one_side = any((run[1:] & run[:-1]).any() for run in map(close, self._secants))
+        return abs(self._finer - self.analytic) < excess / 2 or (
+            not self.sides and (one_side or bool(close(self._levels).any()))
+        )
+
+    def _finer_than_the_dtype(self) -> bool:
+        """Whether the function is bounded, and by the framework's account runs through its range within one ULP."""
+        eps = self.subject.eps
+        moves = self._swing > 8 * eps * norm(product(self.claim.u, self.subject.y))
+        climbs = abs(self.numerical) > _SIGMAS * self.error and self._swing > abs(self.numerical) * 0.3
+        return eps > 2**-40 and moves and not climbs and norm(self._terms) * eps * self._reach > self._swing / 4
 
     def _jitter(self, size: float) -> Direction:
         count = self.subject.x.size
         amounts = self._rng.uniform(0.5, 1.5, count) * self._rng.choice([-size, size], count)
         return Direction(self.subject.whole, amounts * self.subject.sizes())
 
-    def _nearby(self) -> tuple[np.ndarray, float]:
+    def _nearby(self, count: int) -> tuple[np.ndarray, float]:
         """The framework's value at points an ULP or so away, and how much jumps in the gradient could change it."""
         subject, u, direction = self.subject, self.claim.u, self.claim.direction
         size = max(subject.eps, 2.0**-44)
+        if direction.keeps_ties and self.isolated:
+            size = min(1024 * size, 2**-4)  # far enough that ties are seldom made anew
         values, low, high = [], np.inf, -np.inf
-        for _ in range(4):
-            jitter = self._jitter(size)
-            for move in (jitter, Direction(jitter.span, -jitter.v)):
-                g = subject.gradient(u, move)
-                terms = (
-                    subject.terms(u, direction, move) if subject.forward else product(direction.v, g[direction.span])
-                )
-                values.append(terms.sum())
-                low, high = np.fmin(low, g), np.fmax(high, g)
+        for _ in range(count):
+            move = self._jitter(size)
+            g = subject.gradient(u, move)
+            terms = subject.terms(u, direction, move) if subject.forward else product(direction.v, g[direction.span])
+            values.append(terms.sum())
+            low, high = np.fmin(low, g), np.fmax(high, g)
         ranges = np.nan_to_num(high - low, nan=0.0, posinf=0.0, neginf=0.0)
         ranges[~(ranges > np.maximum(np.abs(low), np.abs(high)) / 3)] = 0.0
         nearby, parts = np.array([a for a in values if np.isfinite(a)]), ranges[direction.span] * np.abs(direction.v)
-        if direction.keeps_ties and nearby.size and np.ptp(nearby) < 0.15 * parts.max():
-            return nearby, 0.0  # the direction runs along the kinks, where all subgradients agree
+        central = np.sort(nearby)[1:-1]
+        if direction.keeps_ties and central.size and np.ptp(central) < 0.15 * parts.max():
+            return central, 0.0  # the direction runs along the kinks, where all subgradients agree
         return nearby, float(max(parts.sum(), ranges.max() * np.abs(direction.v).max()))
 
     def _bend(self, nearby: np.ndarray) -> float:
@@ -191,10 +213,13 @@ class Trial:
         jumps, steepest = [], max(abs(self.analytic), abs(self.numerical))
         for side in (steps, -steps):
             departures = np.nan_to_num([self._departure(t) for t in side], nan=0.0, posinf=0.0, neginf=0.0)
-            near = steps <= 2 * max(home, 1 / unit)
-            steepest = max(steepest, np.abs(departures / steps)[steps <= home].max(initial=0.0))
-            jump = self._first_stair(side, departures)
+            # An output that is flat here may have been flushed, however far off its true scale shows.
+            steepest = max(
+                steepest, np.abs(departures / steps)[steps <= (home if self.numerical else end)].max(initial=0.0)
+            )
+            jump, distance = self._first_stair(side, departures)
             if jump:
+                near = steps <= max(2 * home, 2 / unit, 16 * distance)
                 jumps.append(jump / max(jump, np.abs(departures[near]).max(initial=0.0)))
         if jumps and min(jumps) <= 2 * subject.eps and len(jumps) == 1:
             return Outcome.ROUNDING
@@ -208,12 +233,12 @@ class Trial:
             return Outcome.ROUNDING
         return Outcome.WRONG
 
-    def _first_stair(self, steps: np.ndarray, departures: np.ndarray) -> float:
-        """The height of the jump by which the function first leaves its line, or zero if that is no stair."""
+    def _first_stair(self, steps: np.ndarray, departures: np.ndarray) -> tuple[float, float]:
+        """The height and distance of the jump by which the function first leaves its line, if that is a stair."""
         excess = self.analytic - self.numerical
         left = np.flatnonzero(np.abs(departures) > np.abs(excess * steps) / 2)
         if not left.size:
-            return 0.0
+            return 0.0, 0.0
         k = left[0]
         (inner, before), outer, after = (steps[k - 1], departures[k - 1]) if k else (0.0, 0.0), steps[k], departures[k]
         for _ in range(16):
@@ -227,10 +252,11 @@ class Trial:
         ulp = max(abs(outer - inner), self.subject.eps * (self._reach + abs(outer)))
         smooth = _SIGMAS * self.error * self._step + 2 * max(abs(self.analytic), abs(self.numerical)) * ulp
         if not jump > max(smooth, abs(excess * outer) / 50):
-            return 0.0
+            return 0.0, 0.0
         # Past a stair the function is level again. Past a threshold it goes on with the framework's slope.
-        onward = (self._departure(outer * (1 + 1 / 64)) - after) / (excess * outer / 64)
-        return 0.0 if 0.75 < onward < 1.25 else jump
+        more = outer / (64 if self.subject.eps < 2**-16 else 2)
+        onward = (self._departure(outer + more) - after) / (excess * more)
+        return (0.0, 0.0) if 0.75 < onward < 1.25 else (jump, abs(outer))
 
     def _persists(self) -> bool:
         """Whether a small error is much the same at other points, as a wrong formula's is and rounding's isn't."""
@@ -278,6 +304,8 @@ def narrow_down(subject: Subject, claim: Claim, slopes: Slopes) -> tuple[Claim, 
         return float(np.nan_to_num(abs(terms.sum() - five_point(subject, u, direction, step))))
 
     places = np.flatnonzero(claim.direction.v)
+    if g is not None and 0 < np.count_nonzero(g[places]) < places.size:
+        places = max(places[g[places] != 0], places[g[places] == 0], key=disagreement)
     while places.size > 1:
         places = max(np.array_split(places, 2), key=disagreement)
     return Claim(u, claim.direction, claim.slack), Claim(u, claim.direction.only(places), claim.slack)

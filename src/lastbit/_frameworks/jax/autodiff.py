@@ -8,6 +8,7 @@ import jax
 
 from ..autodiff import Flat, Pullback, Storage
 
+MATH = jax.numpy
 CONJUGATES = True
 STORAGE = Storage()
 

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import autograd.builtins
+import autograd.numpy
 import ml_dtypes
 import numpy as np
 from autograd.core import make_jvp, make_vjp
@@ -16,6 +17,9 @@ from autograd.numpy.numpy_vspaces import ArrayVSpace
 from autograd.tracer import getval
 
 from ..autodiff import Flat, Pullback, Storage
+
+MATH = autograd.numpy
+"""Where the differentiable elementary functions are."""
 
 CONJUGATES = True
 """Whether a complex gradient is the conjugate of `∂/∂re + i·∂/∂im`."""

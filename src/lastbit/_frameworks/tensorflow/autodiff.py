@@ -10,6 +10,7 @@ from tensorflow.python.ops import stateful_random_ops
 
 from ..autodiff import Flat, Pullback, Storage
 
+MATH = tf.math
 CONJUGATES = False
 
 

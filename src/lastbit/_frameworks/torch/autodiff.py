@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from ..autodiff import Flat, Pullback, Storage
 
+MATH = torch
 CONJUGATES = False
 
 
