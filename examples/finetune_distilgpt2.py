@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 with Hugging Face's Trainer in float32, plain bfloat16, and bfloat16 with lastbit.
 
-    pip install "lastbit[torch]" transformers accelerate matplotlib
+    pip install ".[torch]" transformers accelerate matplotlib
     python examples/finetune_distilgpt2.py --plot losses.png
 
 The text is the language reference that ships with Python. All three runs start from the same bfloat16 values and see

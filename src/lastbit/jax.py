@@ -102,6 +102,10 @@ def low_precision(inner: Any, seed: Any = 0, *, state_dtype: Any = "bfloat16") -
         return LowPrecisionState(jnp.uint32(_VERSION), jnp.uint32(0), _first_key(seed), state)
 
     def update(updates: Any, state: LowPrecisionState, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if not isinstance(state.version, jax.core.Tracer) and state.version != _VERSION:
+            raise ValueError(
+                f"this state has version {state.version}, not {_VERSION}; upgrade lastbit to go on from it"
+            )
         updates, new = inner.update(*_widened((updates, state.inner_state, params)), **extra)
         count = state.count + 1
         return updates, state._replace(count=count, inner_state=_stored(new, state.inner_state, state.key, count))

@@ -85,3 +85,9 @@ def test_bad_arguments_are_refused():
         apply_updates(jnp.ones(3, BF16), jnp.ones((3, 1)), 0)
     with pytest.raises(TypeError, match="seed"):
         apply_updates(jnp.ones(3, BF16), jnp.ones(3), None)
+
+
+def test_a_state_from_a_later_version_is_refused():
+    params, transformation = jnp.ones(3, jnp.bfloat16), lastbit.jax.low_precision(optax.sgd(0.1))
+    with pytest.raises(ValueError, match="upgrade lastbit"):
+        transformation.update(params, transformation.init(params)._replace(version=2))

@@ -26,7 +26,7 @@ def gpu_engine(device_type: str) -> Any:
 
 @cache
 def _warn_of_host(name: str, dtype: Any, device_type: str) -> None:
-    advice = "; the kernels for NVIDIA GPUs need `pip install 'lastbit[gpu]'`" * (find_spec("triton") is None)
+    advice = "; the kernels for NVIDIA GPUs need `pip install triton`" * (find_spec("triton") is None)
     warnings.warn(
         f"lastbit has no {device_type} kernel for this {name} of {dtype}, so each call copies its tensors to the host "
         f"and back, which is slower but gives the same bits{advice}",
