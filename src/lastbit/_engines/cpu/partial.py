@@ -14,11 +14,11 @@ from .fast_pass import TILE, Workspace
 from .memory import address, new_array
 from .reduce import _BATCH, _EXACT_ELEMENT, _EXACT_ROW, _enclosed, _freedom, first_depth
 from .rows import Rows
+from .stretches import LANES, LONGEST, stretch_sums
 from .threads import thread_count
 
 _NUMPY: Any = np  # as the operations that balls need
 _NOTHING = np.array([[-0.0], [0.0], [0.0]])
-_STRETCH = 2048
 
 
 class Sums(NamedTuple):
@@ -67,7 +67,7 @@ def partial_sums(term: str, arrays: Sequence[np.ndarray], axes: tuple[int, ...],
     plan = rows.plan
     if rough_for is not None:
         return Sums(_balls(term, rows, first_depth(plan.sources, FLOATS[rough_for])), {}, False)
-    if plan.rows == 1 and plan.length >= 64 * _STRETCH and not any(source.wide for source in plan.sources):
+    if plan.rows == 1 and plan.length >= 64 * LONGEST and not any(source.wide for source in plan.sources):
         return _long_row(term, arrays)
     return _exact(term, rows)
 
@@ -104,13 +104,15 @@ def _long_row(term: str, arrays: Sequence[np.ndarray]) -> Sums:
     """Somewhere in a long row is a term too small for the fast pass. So sum it in stretches, and redo only a few."""
     order = np.argsort([-abs(stride) for stride in arrays[0].strides])
     arrays = [x.transpose(order) for x in arrays]
-    if arrays[0].shape[-1] < _STRETCH // 4:
+    if arrays[0].shape[-1] < LONGEST // 4:
         arrays = [x.ravel() for x in arrays]
     *outer, inner = arrays[0].shape
-    count = -(-inner // _STRETCH)
-    end = inner - inner % count
+    count = -(-inner // LONGEST)
+    end = inner - inner % (count * LANES)
     stretches = [x[..., :end].reshape(*outer, count, -1) for x in arrays]
-    planes = _balls(term, Rows(stretches, (-1,)), 1 if term == "sum" else 2)
+    plain = term == "sum" and stretches[0].dtype == np.float32 and stretches[0].strides[-1] == 4
+    if not plain or 8 * len(_inexact(planes := stretch_sums(stretches[0]))) > planes.shape[1]:
+        planes = _balls(term, Rows(stretches, (-1,)), 1 if term == "sum" else 2)
     lost = _inexact(planes)
     planes[:, lost] = _NOTHING
     planes[1, planes[1] == 0] = -0.0  # which leaves the sign of a zero alone

@@ -1,11 +1,12 @@
-"""The all-reduce's own kernel gives the bits of the general one."""
+"""The kernels made for all-reduces and for chunks give the bits of the general ones."""
 
 import numpy as np
 import pytest
-from scale.samples import awkward, same_bits
+from scale.samples import awkward, rational, same_bits
 
 import lastbit as lb
 from lastbit._engines.cpu.stack import reduce_stack
+from lastbit._engines.cpu.stretches import LANES, LONGEST, stretch_sums
 
 
 @pytest.mark.parametrize("name", ["sum", "mean"])
@@ -26,3 +27,12 @@ def test_a_mean_is_rounded_once():
     for last in (-(2.0**-51), 0, 2.0**-51):
         x = np.array([[3], [3 * 2.0**-24], [last]], np.float32)
         assert reduce_stack("mean", x).item() == 1 + 2**-23 * (last > 0)
+
+
+@pytest.mark.parametrize("spread", [22, 23])
+def test_a_stretch_is_exact_up_to_its_bound(spread):
+    """A lane full of the largest significand, and then one last bit."""
+    x = np.full((1, LONGEST), 2 - 2.0**-23, np.float32)
+    x[0, -LANES:] = (1 + 2.0**-23) * 2.0**-spread
+    high, low, radius = stretch_sums(x)[:, 0]
+    assert (rational(high) + rational(low) == sum(map(rational, x[0]))) == (radius == 0) == (spread == 22)
