@@ -88,6 +88,6 @@ def test_bad_arguments_are_refused():
 
 
 def test_a_state_from_a_later_version_is_refused():
-    params, transformation = jnp.ones(3, jnp.bfloat16), lastbit.jax.low_precision(optax.sgd(0.1))
+    params, transformation = jnp.ones(3, jnp.bfloat16), low_precision(optax.sgd(0.1))
     with pytest.raises(ValueError, match="upgrade lastbit"):
         transformation.update(params, transformation.init(params)._replace(version=2))
