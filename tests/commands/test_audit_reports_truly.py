@@ -1,12 +1,15 @@
 """`lastbit audit` shows the frameworks' known faults, and would show lastbit's."""
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import lastbit as lb
+from lastbit._audit import Audit, contenders
 from lastbit._audit.contenders import compute
+from lastbit._cli.audit import _labelled
 
 SECTIONS = ["reductions", "growth", "order", "edges", "casts"]
 
@@ -94,6 +97,34 @@ def test_a_wrong_lastbit_would_be_caught(section, function, lastbit, save, monke
     path = save("x.safetensors", {"x": np.random.default_rng(0).random((300, 40), np.float32)})
     outcome = lastbit("audit", path, "--framework", "numpy", *only(section))
     assert outcome.status == 1 and "lastbit itself is wrong" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("shape", "names"),
+    [
+        ((4, 5), ["w"]),
+        ((45,), ["w[0:15]", "w[15:30]", "w[30:45]"]),
+        ((7, 2, 2), ["w[0:4]", "w[4:7]"]),
+        ((3, 13), ["w[:, 0:5]", "w[:, 5:9]", "w[:, 9:13]"]),
+    ],
+)
+def test_a_large_tensor_is_measured_in_named_blocks(shape, names, monkeypatch):
+    monkeypatch.setattr(contenders, "BLOCK", 20)
+    tensor = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    blocks = dict(contenders.matrices(Audit([], lambda: [("w", tensor)])))
+    assert list(blocks) == names
+    w = tensor.reshape(len(tensor), -1).squeeze()
+    assert all(np.array_equal(block, eval(name, {"w": w})) for name, block in blocks.items())
+
+
+def test_progress_says_when_it_compiles():
+    import numba
+
+    shown = []
+    with _labelled(SimpleNamespace(name=shown.append), "edges") as label:
+        label("sum")
+        numba.njit(lambda: 1)()
+    assert shown == ["edges", "edges: sum", "edges: compiling (first run only)", "edges: sum"]
 
 
 def test_a_broken_framework_is_left_out(lastbit, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 import json
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,38 @@ def test_a_strangers_bug_is_named(bug):
         assert [cause[: len(bug)] for cause in found.causes] == [bug]
 
 
+@pytest.mark.parametrize(
+    ("name", "stated", "unstated"),
+    [
+        ("adagrad", {"epsilon": 1e-6}, {"initial_accumulator": 0.5}),
+        ("adagrad", {"epsilon": 1e-6, "dialect": "keras3"}, {"initial_accumulator": 0.037}),
+        ("sgd", {"momentum": 0.9}, {"weight_decay": 0.03}),
+        ("sgd", {}, {"momentum": 0.875}),
+        ("adam", {}, {"weight_decay": 0.002}),
+        ("adam", {"epsilon": 1e-6}, {"beta2": 0.97}),
+        ("adam", {}, {"epsilon": 3e-4}),
+        ("adamw", {}, {"weight_decay": 0.25}),
+    ],
+)
+def test_an_uncommon_setting_is_fitted(name, stated, unstated):
+    values = record(CLASSES[name](0.01, **stated, **unstated), START, GRADIENTS).values
+    stated = {key: value for key, value in stated.items() if key != "dialect"}
+    ((setting, value),) = unstated.items()
+    text = str(explain(Trace(name, {"learning_rate": 0.01, **stated}, START, GRADIENTS, values)))
+    assert f"the run uses {setting} = {value}," in text
+    assert ("in the run, weight decay is added to the gradient" in text) == (
+        setting == "weight_decay" and name != "adamw"
+    )
+
+
+def test_only_printing_that_loses_bits_is_blamed():
+    trace = record(CLASSES["rmsprop"](0.01, initial_accumulator=1, epsilon=1e-6), 2 + START / 4, GRADIENTS)
+    stated = {"learning_rate": 0.01, "rho": 0.99, "epsilon": 1e-6}
+    assert "printing" not in str(explain(Trace("rmsprop", stated, trace.start, GRADIENTS, trace.values)))
+    short = Trace("rmsprop", trace.hyperparameters, trace.start, GRADIENTS, trace.values.round(5))
+    assert "printing: the values of the run have only 5 decimals" in str(explain(short))
+
+
 def test_a_correct_port_differs_in_rounding():
     ours = record(CLASSES["adamw"](0.01, beta2=0.99, epsilon=1e-4, weight_decay=0.1), START, GRADIENTS)
     assert explain(port()).verdict == "rounding"
@@ -72,14 +105,32 @@ def test_settings_are_inputs_but_defaults_are_formula():
 
 
 @pytest.mark.parametrize("form", ["nesterov", "adagrad", "rmsprop-centered-momentum", "adamw"])
-@pytest.mark.parametrize("dialect", ["torch", "keras3", "optax"])
+@pytest.mark.parametrize("dialect", ["torch", "tf1", "keras2", "keras3", "optax"])
 def test_fused_and_compiled_modes_are_rounding(dialect, form):
+    form = form if (dialect, form) in PAIRS else "adam"
     name, given = settings(dialect, form)
     eager = record(live(dialect, name, **given), START, GRADIENTS)
     mode = {"foreach" if name == "rmsprop" else "fused": True} if dialect == "torch" else {}
     fast = record(live(dialect, name, **given, **mode), START, GRADIENTS, compile=not mode)
     assert dialect in explain(eager).matches
     assert_same_optimizer(eager, fast)
+    assert "no rule fits" not in str(explain(eager, fast))
+
+
+@pytest.mark.parametrize(("dialect", "form"), PAIRS)
+def test_a_recording_states_what_its_library_ran(dialect, form):
+    name, given = settings(dialect, form, other=True)
+    assert dialect in explain(record(live(dialect, name, **given), START, GRADIENTS[:3])).matches
+
+
+def test_legacy_keras_has_two_meanings_of_decay():
+    from tf_keras.optimizers import legacy
+
+    optimizers = legacy.SGD(0.5, decay=0.25), legacy.Nadam(0.5, schedule_decay=0.25)
+    sgd, nadam = (record(optimizer, START, GRADIENTS[:2]) for optimizer in optimizers)
+    assert sgd.hyperparameters["learning_rate"] == [0.5, 0.4]
+    assert (nadam.hyperparameters["learning_rate"], nadam.hyperparameters["momentum_decay"]) == (0.5, 0.25)
+    assert "no rule fits" not in str(explain(nadam))
 
 
 @pytest.mark.parametrize("dialect", ["tf1", "keras2", "keras3", "torch", "optax"])
@@ -102,6 +153,21 @@ def test_the_swift_example(capsys):
 def test_the_audit_table():
     rows = {row[0]: row[1:] for row in run_section("optimizers", Audit(["torch", "jax", "tensorflow"])).rows}
     assert [cell.value for cell in rows["adam"]] == ["rounding", "formula", "formula", 3]
+
+
+def test_a_missing_library_gets_a_next_step(monkeypatch):
+    monkeypatch.setitem(sys.modules, "optax", None)
+    assert "pip install optax" in run_section("optimizers", Audit(["jax"])).findings[0].instead
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install tensorflow"):
+        Adam(dialect="keras2", native=True)
+
+
+def test_explaining_needs_no_working_library(monkeypatch):
+    trace = record(Adam(0.01), START, GRADIENTS)
+    trace.values[-1, 0] = np.nextafter(trace.values[-1, 0], np.float32(9))
+    monkeypatch.setitem(sys.modules, "lastbit._frameworks.torch.optimizers", None)
+    assert explain(trace).verdict == "rounding"
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
@@ -139,6 +205,13 @@ def test_a_malformed_trace_names_the_field(tmp_path, field, value):
     path.write_text(json.dumps({**VERSION_1, field: value}))
     with pytest.raises(ValueError, match=f"t.json: .*{field}"):
         Trace.load(path)
+
+
+@pytest.mark.parametrize("change", [{"version": "1"}, {"steps": "2"}, {"hyperparameters": {"momentum": "0.9"}}])
+def test_a_quoted_number_is_called_text(tmp_path, change):
+    (tmp_path / "t.json").write_text(json.dumps(VERSION_1 | change))
+    with pytest.raises(ValueError, match=f"{next(iter(change))}.* is the text .* without quotes"):
+        Trace.load(tmp_path / "t.json")
 
 
 def test_two_unstated_settings_are_found():

@@ -14,6 +14,8 @@ from .section import Audit, Cell, Finding
 DTYPES = ("float64", "float32", "float16", "bfloat16")
 OURS = "lastbit"
 UNSUPPORTED = Cell("n/a")
+# The most elements that a framework is handed. Its temporaries can be two float64 copies of a 16-bit tensor.
+BLOCK = 1 << 22
 
 
 def contenders(audit: Audit) -> list[str]:
@@ -48,9 +50,21 @@ def matrices(audit: Audit) -> Iterator[tuple[str, np.ndarray]]:
             yield dtype, values.astype(dtype)
         return
     for count, (name, tensor) in enumerate(audit.tensors(), 1):
-        audit.progress(f"tensor {count}, {name}")
         tensor = np.squeeze(tensor)
-        yield name, tensor.reshape(len(tensor), -1) if tensor.ndim > 1 else tensor.reshape(-1)
+        for place, block in _blocks(tensor.reshape(len(tensor), -1) if tensor.ndim > 1 else tensor.reshape(-1)):
+            audit.progress(f"tensor {count}, {name}{place}")
+            yield name + place, block
+
+
+def _blocks(x: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Equal cuts across the longer axis, each with its index in words."""
+    if x.size <= BLOCK:
+        yield "", x
+        return
+    axis = int(np.argmax(x.shape))
+    longest, start = max(BLOCK * x.shape[axis] // x.size, 1), 0
+    for block in np.array_split(x, -(-x.shape[axis] // longest), axis):
+        yield f"[{':, ' * axis}{start}:{(start := start + block.shape[axis])}]", np.ascontiguousarray(block)
 
 
 def source(audit: Audit) -> str:

@@ -29,17 +29,23 @@ _STEPS, _SIZE = 20, 32
 
 
 def run(audit: Audit) -> Section | None:
-    libraries = [name for name, (home, needs, _) in _LIBRARIES.items() if home in audit.frameworks and find_spec(needs)]
+    needed = {name: package for name, (home, package, _) in _LIBRARIES.items() if home in audit.frameworks}
+    libraries = [name for name, package in needed.items() if find_spec(package)]
+    findings = [
+        Finding(f"{package} is not installed, so its optimizers are left out.", f"Run `pip install {package}`.")
+        for name, package in needed.items()
+        if name not in libraries
+    ]
     if not libraries:
-        return None
+        return Section("Optimizers", "", [], [], findings) if findings else None
     rng = np.random.default_rng(0)
     start = (0.01 * rng.normal(size=_SIZE)).astype(np.float32)
     gradients = (rng.normal(size=(_STEPS, _SIZE)) * np.logspace(-6, 0, _SIZE)).astype(np.float32)
     pairs = list(combinations(libraries, 2))
     rows: list[list[str | Cell]] = []
-    findings = []
+    ambiguous = []
     for name, settings in _OPTIMIZERS.items():
-        audit.progress(f"optimizers: {name}")
+        audit.progress(name)
         traces: dict[str, Trace] = {}
         for library in libraries:
             framework, _, module = _LIBRARIES[library]
@@ -54,19 +60,17 @@ def run(audit: Audit) -> Section | None:
         reproduced = [library for library in libraries if library in explain(traces[library]).matches]
         rows.append([name, *cells, Cell(", ".join(reproduced) or "none", len(reproduced))])
         if any(not cell.ok for cell in cells):
-            findings.append(name)
+            ambiguous.append(name)
+    if ambiguous:
+        problem = f"These names mean different algorithms in different libraries: {', '.join(ambiguous)}."
+        advice = "Port with lastbit.optim and its dialect= argument, and check the port with lastbit explain."
+        findings.insert(0, Finding(problem, advice))
     return Section(
         title="Optimizers",
         note=f"{_STEPS} float32 steps with equal hyper-parameters and gradients. 'formula' means different algorithms.",
         columns=["Optimizer", *(f"{a} against {b}" for a, b in pairs), "lastbit has the bits of"],
         rows=rows,
-        findings=[
-            Finding(
-                f"These names mean different algorithms in different libraries: {', '.join(findings)}.",
-                "Port with lastbit.optim and its dialect= argument, and check the port with lastbit explain.",
-            )
-        ]
-        * bool(findings),
+        findings=findings,
     )
 
 

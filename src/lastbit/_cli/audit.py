@@ -1,6 +1,7 @@
 """`lastbit audit`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -66,8 +67,8 @@ def run(
         if name not in (sections or SECTIONS):
             continue
         try:
-            with progress(None) as meter:
-                section = run_section(name, Audit(list(versions), tensors, _labelled(meter, name)))
+            with progress(None) as meter, _labelled(meter, name) as label:
+                section = run_section(name, Audit(list(versions), tensors, label))
         except (Trouble, MemoryError):
             raise
         except Exception as error:
@@ -101,9 +102,30 @@ def _check_choices(option: str, given: Sequence[str], allowed: Sequence[str]) ->
         raise Trouble(f"{option} takes one of {', '.join(allowed)}; not {unknown[0]!r}")
 
 
-def _labelled(meter: Meter, section: str) -> Callable[[str], None]:
+@contextmanager
+def _labelled(meter: Meter, section: str) -> Iterator[Callable[[str], None]]:
+    """Shows what a section says it is doing, or that it waits for a kernel."""
+    from numba.core.event import Listener, install_listener
+
+    class Labels(Listener):
+        text, depth = section, 0
+
+        def set(self, text: str) -> None:
+            self.text = f"{section}: {text}"
+            meter.name(self.text)
+
+        def on_start(self, event: Any) -> None:
+            self.depth += 1
+            meter.name(f"{section}: compiling (first run only)")
+
+        def on_end(self, event: Any) -> None:
+            self.depth -= 1
+            if not self.depth:
+                meter.name(self.text)
+
     meter.name(section)
-    return lambda text: meter.name(f"{section}: {text}")
+    with install_listener("numba:compile", labels := Labels()):
+        yield labels.set
 
 
 def _reader(

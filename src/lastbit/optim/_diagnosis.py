@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._compare import ulp_distance
+from ._fitting import fitted, leads
 from ._formulas import SWITCHES, Formula, misfits, predictions, printing_error
 from ._replay import VARIANTS, Candidate, candidates, unequal
 from ._trace import Trace
@@ -113,13 +114,18 @@ def _find_arithmetic(found: Diagnosis, near: list[Candidate]) -> None:
             found.promote(next(candidate for candidate in near if candidate.rule is variant.rule))
             found.variant, found.fitting = variant, [variant.formula]
             return
+    natives: dict[Candidate, Candidate] = {}
     for candidate in near:
         close = found.misses[candidate] <= 2 * found.misses[near[0]] + 3
-        native = candidate.with_own_root(trace) if close else None
+        # Once one library gives the bits, no other is imported.
+        at_hand = all(other.rule.framework == candidate.rule.framework for other in natives)
+        native = candidate.with_own_root(trace) if close and at_hand else None
         if native is not None and not native.misses(trace, enough=1):
-            found.misses = {native: 0, **{c: count for c, count in found.misses.items() if c is not candidate}}
-            found.fitting = [native.formula]
-            return
+            natives[candidate] = native
+    if natives:
+        others = {c: count for c, count in found.misses.items() if c not in natives}
+        found.misses = dict.fromkeys(natives.values(), 0) | others
+        found.fitting = [native.formula for native in natives.values()]
 
 
 def _as_printed(values: np.ndarray) -> np.ndarray:
@@ -158,27 +164,47 @@ def _find_changes(found: Diagnosis, scores: dict[Candidate, np.ndarray]) -> None
     found.promote(best)
     seeds = [best, *(c for c in scores if c is not best and c.rates == best.rates)]
     bases, score = _distinct([candidate.formula for candidate in seeds]), scores[best]
+    tried, hints, spread = list(bases), [], _sample(score)
+
+    def settle(trials: list[Formula], totals: np.ndarray) -> tuple[Formula, np.ndarray]:
+        """The best trial and its scores over the whole trace. Those that fit it are noted."""
+        order = np.lexsort((np.array([_contradictions(trace, trial) for trial in trials]), totals))
+        finalists = [trials[i] for i in order[: np.clip(np.sum(totals == 0), 1, 6)]]
+        full = misfits(trace, finalists, best.rates)
+        found.fitting = [formula for formula, row in zip(finalists, full, strict=True) if not row.any()]
+        if found.fitting:
+            found.promote(min(seeds, key=lambda c: len(differences(found, c.formula, found.fitting[0], sift=False))))
+        winner = int(full.sum(axis=1).argmin())
+        return finalists[winner], full[winner]
+
     for _ in range(_MOST_CHANGES):
         trials = _distinct([trial for base in bases for trial in _single_changes(trace, base, best.rates)])
-        # Trials run on the elements that are missed worst, and on a spread of the others.
-        order = np.argsort(-score, kind="stable")
-        sample = np.union1d(order[: _SAMPLE // 4], order[:: max(1, order.size * 4 // (3 * _SAMPLE))])
-        totals = misfits(trace, trials, best.rates, sample).sum(axis=1)
-        finalists = [trials[i] for i in np.argsort(totals, kind="stable")[: np.clip(np.sum(totals == 0), 1, 6)]]
-        full = misfits(trace, finalists, best.rates)
-        winner = int(full.sum(axis=1).argmin())
-        if not full[winner].any():
-            found.fitting = [formula for formula, row in zip(finalists, full, strict=True) if not row.any()]
-            found.promote(min(seeds, key=lambda c: len(differences(found, c.formula, found.fitting[0], sift=False))))
+        trials = [*({**base, "printed": printed} for base in bases for printed in _printed_forms(trace)), *trials]
+        totals = misfits(trace, trials, best.rates, _sample(score)).sum(axis=1)
+        winner, left = settle(trials, totals)
+        if found.fitting:
             return
-        if not full[winner].sum() < 0.98 * score.sum():
-            return
-        bases, score = [finalists[winner]], full[winner]
+        hints += leads(bases, trials, totals)
+        if not left.sum() < 0.98 * score.sum():
+            break
+        bases, score = [winner], left
+        tried.append(winner)
+    if trials := _distinct(fitted(hints, tried, lambda batch: misfits(trace, batch, best.rates, spread).sum(axis=1))):
+        settle(trials, misfits(trace, trials, best.rates, spread).sum(axis=1))
+
+
+def _contradictions(trace: Trace, formula: Formula) -> int:
+    """How many of the trace's stated hyper-parameters a formula departs from."""
+    return sum(formula.get(name, value) != value for name, value in trace.hyperparameters.items())
+
+
+def _sample(score: np.ndarray) -> np.ndarray:
+    """Where trials run: the elements that are missed worst, and a spread of the others."""
+    order = np.argsort(-score, kind="stable")
+    return np.union1d(order[: _SAMPLE // 4], order[:: max(1, order.size * 4 // (3 * _SAMPLE))])
 
 
 def _single_changes(trace: Trace, base: Formula, rates: Any) -> Iterator[Formula]:
-    for printed in _printed_forms(trace):
-        yield {**base, "printed": printed}
     for name, values in _TRIED.items():
         if name in (*_RELEVANT[trace.optimizer], "maximize", "rate_factor", "weight_decay", "decay"):
             yield from ({**base, name: value} for value in values if value != base[name])
@@ -204,10 +230,14 @@ def _single_changes(trace: Trace, base: Formula, rates: Any) -> Iterator[Formula
 
 def _printed_forms(trace: Trace) -> list[int]:
     """The fewest decimals, and the fewest significant digits, that would hold all of the trace's values."""
-    values = trace.values.ravel()[:: max(1, trace.values.size // 200)]
+    values = np.sort(abs(trace.values), axis=None)[:: max(1, trace.values.size // 200)]
+
+    def keeps(form: str, some: np.ndarray) -> bool:
+        return not unequal(np.array([float(format(float(x), form)) for x in some]).astype(trace.dtype), some).any()
 
     def holds(form: str) -> bool:
-        return not unequal(np.array([float(format(float(x), form)) for x in values]).astype(trace.dtype), values).any()
+        # A form that would keep the values' neighbours too has lost nothing.
+        return keeps(form, values) and not keeps(form, np.nextafter(values, values + 1))
 
     if trace.dtype.itemsize == 2:
         return []

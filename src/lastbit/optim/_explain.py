@@ -276,7 +276,11 @@ def _difference(part: str, x: Formula, y: Formula, first: str, second: str) -> s
         return (
             f"{topic}: {first} steps at {x[part]:g} times the rate that the trace states, {second} at {y[part]:g} times"
         )
-    return f"{topic}: {first} uses {part} = {x[part]}, {second} uses {y[part]}"
+    words = f"{topic}: {first} uses {part} = {x[part]}, {second} uses {y[part]}"
+    if part == "weight_decay" and not (x[part] and y[part]):
+        who, formula = (first, x) if x[part] else (second, y)
+        words += f"; in {who}, {SWITCHES['decay'][formula['decay']]}"
+    return words
 
 
 def _step_alike(first: Diagnosis, second: Diagnosis) -> bool:

@@ -194,7 +194,9 @@ class _Run:
         damped = term if self.t == 1 or self.choices["dampening"] == [0] else term * (one - self.setting("dampening"))
         buffer = self.buffer = momentum * self.buffer + damped
         ahead = self.pick("nesterov", lambda: buffer, {True: lambda: term + momentum * buffer})
-        return p - self.pick("buffer", lambda: lr, {"steps": lambda: one}) * ahead
+        new = p - self.pick("buffer", lambda: lr, {"steps": lambda: one}) * ahead
+        # XLA adds Nesterov's two terms to the parameter one at a time.
+        return self.pick("nesterov", lambda: new, {True: lambda: new.rounded(new.value, new.error)})
 
     def _sgd(self, g: _Ball) -> _Ball:
         return g
@@ -274,14 +276,17 @@ def printing_error(values: np.ndarray, printed: Any) -> np.ndarray:
 def misfits(trace: Trace, formulas: Sequence[Formula], rates: Sequence[float], elements: Any = slice(None)) -> Any:
     """A score for each formula and element: 0 if rounding explains every step, and larger the worse they are missed."""
     total: Any = 0.0
+    info = ml_dtypes.finfo(trace.dtype)
     alive = np.isfinite(trace.start.ravel()[elements].astype(np.float64))
     for row, value, slack in predictions(trace, formulas, rates, elements):
         ratio = abs(row - value) / slack
         if not np.isfinite(ratio).all():
             # A NaN or an infinity is explained if the formula has one too, or if its result is mostly error.
-            lost = ~(abs(value) <= float(ml_dtypes.finfo(trace.dtype).max)) | ~(slack < 0.25 * abs(value))
+            lost = ~(abs(value) <= float(info.max)) | ~(slack < 0.25 * abs(value))
             excused = np.where(np.isfinite(row), np.isfinite(value), lost) | ~alive
             ratio = np.where(np.isfinite(ratio), ratio, np.where(excused, 0, 1e9))
             alive &= np.isfinite(row)
-        total = total + np.log(np.maximum(ratio, 1))
+        # A miss is sized in one unit for all formulas, or those with the widest bounds would seem the nearest.
+        size = np.fmin(abs(row - value) / (abs(row) * float(info.eps) + float(info.tiny)), 1e9)
+        total = total + np.where(ratio > 1, np.log1p(size), 0)
     return total

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._arithmetic.dialects import rule_for
 from .._engines.floats import rounded
-from .._frameworks import framework_of, part, to_numpy
+from .._frameworks import framework_of, installed, part, to_numpy
 from ._stepping import DTYPES, Numbers, State, Stepper, ieee, is_real
 
 _STATE_VERSION = 1
@@ -49,6 +49,11 @@ class Optimizer:
         self._native = native
         if native and self._rule.framework is None:
             raise ValueError(f"the {dialect} dialect has no library to borrow from; leave native=False")
+        if native and self._rule.framework not in installed():
+            library = self._rule.framework
+            raise ModuleNotFoundError(
+                f"native=True borrows from {library}; run `pip install {library}`, or leave native=False", name=library
+            )
         self.learning_rate = self._rule.learning_rate if learning_rate is None else learning_rate
         if self.learning_rate is None:
             raise TypeError(f"{self._name} has no default learning rate in the {dialect} dialect; pass one")

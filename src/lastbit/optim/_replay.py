@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import cycle, product
 from typing import Any
 
 import numpy as np
 
 from .._arithmetic.dialects import DIALECTS, Rule, Settings
 from .._engines.floats import Elements, Floats
-from .._frameworks import installed
+from .._frameworks import installed, part
 from ._formulas import SWITCHES, Formula
 from ._stepping import Stepper
 from ._trace import Trace
@@ -100,15 +101,23 @@ class Candidate:
             return None
         # Importing a library takes seconds, so first see whether some nearby root gives each value of the first step.
         if trace._stepwise:
-            firsts = (next(replace(self, engine=_shifted(ulps)).run(trace)) for ulps in range(-3, 4))
+            shifts = product(range(-3, 4), repeat=2 if self.rule.optimizer == "adadelta" else 1)
+            firsts = (next(replace(self, engine=_shifted(ulps)).run(trace)) for ulps in shifts)
             if np.all([unequal(values, trace._value_rows[0]) for values in firsts], axis=0).mean() > 0.02:
                 return None
+        try:
+            part(str(self.rule.framework), "optimizers")
+        except Exception:  # A library that fails to import is as good as absent.
+            return None
         return replace(self, native=True)
 
 
-def _shifted(ulps: int) -> type[Floats]:
+def _shifted(ulps: Sequence[int]) -> type[Floats]:
+    """An engine whose roots are off by each of `ulps` in turn."""
+    errors = cycle(ulps)
+
     def shift(x: Elements) -> Elements:
-        return Elements(x.ops, (x.array.view(f"i{x.array.itemsize}") + ulps).view(x.array.dtype))
+        return Elements(x.ops, (x.array.view(f"i{x.array.itemsize}") + next(errors)).view(x.array.dtype))
 
     class Shifted(Floats):
         def sqrt(self, x: Elements) -> Elements:

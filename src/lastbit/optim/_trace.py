@@ -101,10 +101,10 @@ class Trace:
             if not isinstance(document, dict):
                 raise ValueError(f"a trace is a JSON object with the fields {', '.join(_FIELDS)}")
             found = {key.lower(): value for key, value in document.items() if value is not None}
-            if found.get("version", _VERSION) != _VERSION:
-                raise ValueError(
-                    f"version must be {_VERSION}, not {found['version']!r:.20}; later ones need a newer lastbit"
-                )
+            version = _unquoted("version", found.get("version", _VERSION))
+            if version != _VERSION:
+                shown = f"{version!r:.20}".removesuffix(".0")
+                raise ValueError(f"version must be {_VERSION}, not {shown}; later ones need a newer lastbit")
             if missing := [name for name in _FIELDS[:-1] if name not in found]:
                 raise ValueError(f"the trace lacks {', '.join(missing)}")
             return cls(**{name: found[name] for name in _FIELDS[1:] if name in found})
@@ -179,10 +179,16 @@ def _number(field: str, item: Any, dtype: np.dtype) -> float:
     )
 
 
+def _unquoted(field: str, value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError(f"{field} is the text {value!r:.60}; write its value without quotes")
+    return value
+
+
 def step_count(start: np.ndarray, steps: Any, **arrays: np.ndarray) -> int:
     """The number of steps, on which `steps` and every array that has rows must agree."""
     counts = {}
-    if steps is not None:
+    if _unquoted("steps", steps) is not None:
         if isinstance(steps, bool) or not isinstance(steps, int | float | np.integer) or not steps >= 1 or steps % 1:
             raise ValueError(f"steps must be a whole number, 1 or more, not {steps!r:.60}")
         counts["steps"] = int(steps)
@@ -219,6 +225,8 @@ def _hyperparameters(given: Any, steps: int) -> dict[str, Any]:
             raise ValueError(f"hyperparameters has the unknown name {key!r:.60}; use {', '.join(_HYPERPARAMETERS)}")
         if name in found:
             raise ValueError(f"hyperparameters gives {name} twice")
+        if name != "learning_rate":
+            _unquoted(f"hyperparameters.{name}", value)
         try:
             found[name] = _rates(value, steps) if name == "learning_rate" else checked_setting(name, value)
         except (ValueError, TypeError) as error:

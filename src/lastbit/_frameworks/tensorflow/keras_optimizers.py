@@ -11,15 +11,20 @@ from ..recording import Step, Steps, as_typed, name_of
 
 _RENAMED = {"beta_1": "beta1", "beta_2": "beta2", "initial_accumulator_value": "initial_accumulator"}
 _SAME = ("momentum", "nesterov", "rho", "centered", "epsilon", "amsgrad", "weight_decay")
+# In a legacy Nadam, `decay` belongs to the momentum's schedule. In the other legacy optimizers it lowers the rate.
+_SCHEDULE_DECAY = 0.004
 
 
 def describe(optimizer: Any) -> tuple[str, dict[str, Any]]:
-    config = optimizer.get_config()
-    return name_of(optimizer), {
+    name, config = name_of(optimizer), optimizer.get_config()
+    found = {
         _RENAMED.get(key, key): as_typed(value) if isinstance(value, np.float32) else value
         for key, value in config.items()
         if key in _RENAMED or key in _SAME
     }
+    if name == "nadam" and config.get("decay", _SCHEDULE_DECAY) != _SCHEDULE_DECAY:
+        found["momentum_decay"] = config["decay"]
+    return name, found
 
 
 def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], compile: bool) -> Steps:
@@ -35,15 +40,19 @@ def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], comp
     else:
         import tensorflow as tf
 
-        fresh = type(optimizer).from_config(optimizer.get_config())
+        config = optimizer.get_config()
+        if name_of(optimizer) == "nadam" and "decay" in config:  # which its constructor would drop
+            config["schedule_decay"] = config.pop("decay")
+        fresh = type(optimizer).from_config(config)
         tensor, variable = tf.constant, tf.Variable(start)
 
     def apply(gradient: Any) -> None:
         fresh.apply_gradients([(gradient, variable)])
 
     step = _compiled(apply, variable) if compile else apply
+    decays = hasattr(fresh, "_decayed_lr") and name_of(fresh) != "nadam"
     for gradient in gradients:
-        rate = fresh._decayed_lr("float32") if hasattr(fresh, "_decayed_lr") else fresh.learning_rate
+        rate = fresh._decayed_lr("float32") if decays else fresh.learning_rate
         rate = as_typed(_copy(rate))
         step(tensor(gradient.copy()))
         state = fresh.variables if isinstance(fresh.variables, list) else fresh.variables()
