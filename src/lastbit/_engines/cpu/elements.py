@@ -67,13 +67,13 @@ def reals_of(ops: Vectors, format: Format | Integer, codes: Value) -> Value:
 def certify(ops: Vectors, ball: Ball, target: Format) -> tuple[Value, Value]:
     """The code nearest the ball's number, and whether it is certain: both ends of the ball round to it."""
     high, below, above, finite = balls.ends(ops, ball)
-    code = _nearest(ops, high, below, target)
+    code = nearest_code(ops, high, below, target)
     return code, ops.branch(
-        ops.any(ball.radius != 0), lambda: [finite & (code == _nearest(ops, high, above, target))], lambda: [finite]
+        ops.any(ball.radius != 0), lambda: [finite & (code == nearest_code(ops, high, above, target))], lambda: [finite]
     )[0]
 
 
-def _nearest(ops: Vectors, high: Value, low: Value, target: Format) -> Value:
+def nearest_code(ops: Vectors, high: Value, low: Value, target: Format) -> Value:
     total, error = balls.two_sum(high, low)
     bits = ops.bits_of(ops.select(low == 0, high, total))
     if target == FLOAT64:

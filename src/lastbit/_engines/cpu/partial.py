@@ -12,7 +12,7 @@ from ..._arithmetic.statistics import Statistic, Total, finish
 from . import exact_pass, fast_pass
 from .fast_pass import TILE, Workspace
 from .memory import address, new_array
-from .reduce import _BATCH, _EXACT_ELEMENT, _EXACT_ROW, _enclosed, _freedom, first_depth
+from .reduce import BATCH, EXACT_ELEMENT, EXACT_ROW, enclosed, first_depth, freedom_bits
 from .rows import Rows
 from .stretches import LANES, LONGEST, stretch_sums
 from .threads import thread_count
@@ -54,7 +54,7 @@ class Sums(NamedTuple):
 
 
 def _centres(planes: np.ndarray) -> list[Total]:
-    return [found[0] for ball in planes.T.tolist() if (found := _enclosed(*ball))]
+    return [found[0] for ball in planes.T.tolist() if (found := enclosed(*ball))]
 
 
 def _inexact(planes: np.ndarray) -> np.ndarray:
@@ -88,13 +88,13 @@ def _exact(term: str, rows: Rows) -> Sums:
     for depth in (1, 2) if term == "sum" and not plan.sources[0].wide else (2,):
         planes = _balls(term, rows, depth)
         lost = _inexact(planes)
-        if len(lost) * (plan.length * _EXACT_ELEMENT + _EXACT_ROW) <= plan.rows * plan.length:
+        if len(lost) * (plan.length * EXACT_ELEMENT + EXACT_ROW) <= plan.rows * plan.length:
             break
     planes[:, lost] = _NOTHING
     walked = plan.arrange(np.arange(plan.rows)).reshape(-1)
     spilled: dict[int, Total] = {}
-    for start in range(0, len(lost), _BATCH):
-        batch = lost[start : start + _BATCH]
+    for start in range(0, len(lost), BATCH):
+        batch = lost[start : start + BATCH]
         totals = rows.exact(term, walked[batch], thread_count(len(batch) * plan.length))
         spilled.update(zip(batch.tolist(), totals, strict=True))
     return Sums(planes, spilled, True)
@@ -133,15 +133,17 @@ def round_sums(
             count = min(TILE, size - first)
             for which, one in enumerate(sums):
                 work.planes[3 * which : 3 * which + 3, :count] = one.planes[:, first : first + count]
-            certify(work.address, count, address(out) + first * dtype.itemsize, length, _freedom(length, correction))
+            certify(
+                work.address, count, address(out) + first * dtype.itemsize, length, freedom_bits(length, correction)
+            )
             doubt[first : first + count] = work.uncertain[:count]
     for one in sums:
         doubt[list(one.spilled)] = True
     doubtful = np.flatnonzero(doubt)
     if doubtful.size and not sums[0].exact:
         return None
-    for start in range(0, len(doubtful), _BATCH):
-        batch = doubtful[start : start + _BATCH]
+    for start in range(0, len(doubtful), BATCH):
+        batch = doubtful[start : start + BATCH]
         totals = zip(*(one.totals(batch) for one in sums), strict=True)
         out[batch] = exact_pass.rounded([finish(statistic, row, length, correction) for row in totals], dtype)
     return out

@@ -16,9 +16,9 @@ from .memory import address, new_array
 from .rows import Plan, Rows
 from .threads import split, thread_count
 
-_BATCH = 512
+BATCH = 512
 # In the time of one element of a fast pass: the cost of the fallback for each element, and for each row.
-_EXACT_ELEMENT, _EXACT_ROW = 4, 8000
+EXACT_ELEMENT, EXACT_ROW = 4, 8000
 # Ties are common in rows this short, and the shallowest pass cannot settle them.
 _SHORT = 64
 
@@ -54,7 +54,7 @@ def reduce_rows(
     if length == 0:
         out[:] = exact_pass.rounded([finish(statistic, [Total()] * 2, 0)], dtype)
         return plan.arrange(out)
-    freedom = _freedom(length, correction) if statistic.term == "moments" else 0
+    freedom = freedom_bits(length, correction) if statistic.term == "moments" else 0
     ties = length <= _SHORT or (depth == 0 and statistic.term in ("sum", "product") and _looks_whole(arrays[0]))
     depths = (depth + 1,) if ties else (depth, depth + 1)
     start_of_out = address(out)
@@ -68,10 +68,10 @@ def reduce_rows(
                 doubtful = np.flatnonzero(work.uncertain[:count])
                 # A deeper pass cannot help a row that overflowed or holds a NaN.
                 hopeful = np.count_nonzero(np.isfinite(work.planes[0, doubtful]))
-                if hopeful * (length * _EXACT_ELEMENT + _EXACT_ROW) < count * length:
+                if hopeful * (length * EXACT_ELEMENT + EXACT_ROW) < count * length:
                     break
-        for start in range(0, len(doubtful), _BATCH):
-            batch = first + doubtful[start : start + _BATCH]
+        for start in range(0, len(doubtful), BATCH):
+            batch = first + doubtful[start : start + BATCH]
             sums = zip(*(rows.exact(term, batch, threads) for term in statistic.exact_terms), strict=True)
             out[batch] = exact_pass.rounded([finish(statistic, row, length, correction) for row in sums], dtype)
 
@@ -89,14 +89,14 @@ def reduce_rows(
     return plan.arrange(out)
 
 
-def _freedom(count: int, correction: float) -> int:
+def freedom_bits(count: int, correction: float) -> int:
     """The bits of `count - correction`, or of NaN if the fast pass cannot divide by it."""
     freedom = count - float(correction)
     usable = 2.0**-100 < freedom < 2.0**100 and math.fsum((count, -correction, -freedom)) == 0
     return struct.unpack("q", struct.pack("d", freedom if usable else math.nan))[0]
 
 
-def _enclosed(high: float, low: float, radius: float) -> tuple[Total, int] | None:
+def enclosed(high: float, low: float, radius: float) -> tuple[Total, int] | None:
     """A finite ball as a total and a bound on its error."""
     if not (math.isfinite(high) and math.isfinite(low) and math.isfinite(radius)):
         return None
@@ -112,15 +112,15 @@ def total_rows(term: str, arrays: Sequence[np.ndarray], axes: tuple[int, ...]) -
     out.fill(Total())
     threads = thread_count(plan.rows * plan.length)
     depths = (1, 2) if term == "sum" and not plan.sources[0].wide else (2,)
-    for first in range(0, plan.rows if plan.length else 0, _BATCH):
-        count, doubtful = min(_BATCH, plan.rows - first), []
+    for first in range(0, plan.rows if plan.length else 0, BATCH):
+        count, doubtful = min(BATCH, plan.rows - first), []
         with Workspace.take() as work:
             for depth in depths:
                 rows.fast(term, depth, first, count, work, threads)
                 if not (work.planes[2, :count] > 0).any():
                     break
             for row, ball in enumerate(work.planes[:3, :count].T.tolist(), first):
-                found = _enclosed(*ball)
+                found = enclosed(*ball)
                 if found and not found[1]:
                     out[row] = found[0]
                 else:
@@ -140,7 +140,7 @@ def joint_norm(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
         rows, threads = Rows([x], axes), thread_count(x.size)
         with Workspace.take() as work:
             rows.fast("square", first_depth(rows.plan.sources, FLOATS[dtype.name]), 0, 1, work, threads)
-            return _enclosed(*work.planes[:3, 0].tolist()) or (rows.exact("square", np.zeros(1), threads)[0], 0)
+            return enclosed(*work.planes[:3, 0].tolist()) or (rows.exact("square", np.zeros(1), threads)[0], 0)
 
     def root(total: Total, shift: int = 0) -> Exact:
         return finish(norm, [Total(max(total.units + shift, 0), total.flags)], count)

@@ -8,7 +8,7 @@ from ..._arithmetic.balls import two_sum
 from ..._arithmetic.formats import FLOATS, Format
 from ..symbolic import Value
 from .compiler import kernel
-from .elements import Source, _nearest, load_reals
+from .elements import Source, load_reals, nearest_code
 from .float_mode import ieee_mode
 from .memory import address, new_array
 from .reduce import reduce_rows
@@ -41,7 +41,7 @@ def _adder(format: Format, averaged: bool) -> Callable[..., int]:
                 # Only the side on which the quotient lies can matter to a narrower format.
                 high = total / divisor
                 low = ops.fma(-high, divisor, total) * 2.0**-100
-            ops.store(out + i * source.size, _nearest(ops, high, low, format), count=count - i)
+            ops.store(out + i * source.size, nearest_code(ops, high, low, format), count=count - i)
             ops.store(doubts + i, ops.resize(lost != 0, 8), count=count - i)
 
         ops.loop(0, count, _LANES, step)
