@@ -123,6 +123,18 @@ def test_a_recording_states_what_its_library_ran(dialect, form):
     assert dialect in explain(record(live(dialect, name, **given), START, GRADIENTS[:3])).matches
 
 
+def test_optax_chains_are_read_in_order():
+    import optax
+
+    coupled = record(optax.chain(optax.add_decayed_weights(0.1), optax.adam(0.01)), START, GRADIENTS)
+    assert coupled.optimizer == "adam"
+    assert_same_optimizer(coupled, record(Adam(0.01, weight_decay=0.1), START, GRADIENTS))
+    injected = record(optax.inject_hyperparams(optax.adamw)(0.01), START, GRADIENTS[:2])
+    assert (injected.optimizer, injected.hyperparameters["learning_rate"]) == ("adamw", 0.01)
+    (cause,) = explain(record(optax.adam(0.01, eps=0, eps_root=1e-3), START, GRADIENTS)).causes
+    assert cause.startswith("where epsilon sits: in the run, epsilon is added inside the root")
+
+
 def test_legacy_keras_has_two_meanings_of_decay():
     from tf_keras.optimizers import legacy
 

@@ -90,3 +90,13 @@ def test_the_hosts_flush_mode_changes_nothing():
     finally:
         torch.set_flush_denormal(False)
     assert expected.any() and flushed.tobytes() == expected.tobytes()
+
+
+def test_an_embeddings_gradient_gets_a_next_step():
+    import tensorflow as tf
+
+    from lastbit.optim import SGD
+
+    gradient = tf.IndexedSlices(tf.ones(1), tf.constant([0]), tf.constant([2]))
+    with pytest.raises(TypeError, match="convert_to_tensor"):
+        SGD(0.1).apply_gradients([(gradient, tf.Variable([1.0, 2.0]))])

@@ -53,7 +53,7 @@ def _parts(function: Any, seen: set[int]) -> Iterator[tuple[str, dict[str, Any]]
         settings = dict(inspect.getclosurevars(function).nonlocals)
         if "numeric_hps" in settings:  # inject_hyperparams builds the chain anew at each step
             injected = {**settings["other_hps"], **settings["numeric_hps"], **settings["sched_hps"]}
-            settings = {"chain": settings["inner_factory"](**injected)}
+            settings = {"chain": settings["inner_factory"](**injected).update}
         yield function.__qualname__.partition(".")[0], settings
         for key, value in settings.items():
             if key != "step_size_fn":
@@ -67,13 +67,22 @@ def describe(optimizer: Any) -> tuple[str, dict[str, Any]]:
             kind, implied = _OPTIMIZERS[part]
             name = "nadam" if settings.get("nesterov") or name == "nadam" else kind
             found.update(implied, **{_RENAMED[key]: value for key, value in settings.items() if key in _RENAMED})
+            if settings.get("eps_root") and not settings["eps"]:
+                found["epsilon"] = settings["eps_root"]
         elif part == "trace" and "decay" in settings:
             found.update(momentum=settings["decay"], nesterov=settings["nesterov"])
         elif part == "add_decayed_weights" and not callable(settings["weight_decay"]):
             found["weight_decay"] = settings["weight_decay"]
         elif part.startswith("scale_by_") and part not in ("scale_by_schedule", "scale_by_learning_rate"):
             raise ValueError(f"lastbit has no rules for optax's {part}; see lastbit.optim for the optimizers it knows")
-    return "adamw" if name == "adam" and "weight_decay" in found else name, found
+    return "adamw" if name == "adam" and "weight_decay" in found and _decays_last(optimizer) else name, found
+
+
+def _decays_last(optimizer: Any) -> bool:
+    """Decay that is chained before the moments joins the gradient, as in torch's Adam."""
+    parts = _parts((optimizer.update, optimizer.init), set())
+    names = [name for name, _ in parts if name in (*_OPTIMIZERS, "add_decayed_weights")]
+    return names[0] in _OPTIMIZERS
 
 
 def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], compile: bool) -> Steps:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+_DENSE = {tf.IndexedSlices: "tf.convert_to_tensor(it)", tf.SparseTensor: "tf.sparse.to_dense(it)"}
+
 
 def check_variable(x: Any, name: str) -> None:
     if not isinstance(x, tf.Variable):
@@ -15,7 +17,9 @@ def check_variable(x: Any, name: str) -> None:
 
 def check_dense(x: Any, name: str) -> None:
     if not isinstance(x, tf.Tensor | tf.Variable):
-        raise TypeError(f"{name} is a {type(x).__name__}, not a dense tensor; convert it to one")
+        raise TypeError(
+            f"{name} is not a dense tensor but {type(x).__name__}; pass {_DENSE.get(type(x), 'a dense copy')}"
+        )
     if not tf.executing_eagerly():
         raise RuntimeError("lastbit.optim computes on the host and cannot be traced; call it outside tf.function")
 
