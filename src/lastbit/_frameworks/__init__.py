@@ -25,8 +25,8 @@ NAMES = ("numpy", *_ARRAY_CLASSES)
 
 
 def installed() -> list[str]:
-    """The names of the frameworks that can be imported."""
-    return [name for name in NAMES if find_spec(name) is not None]
+    """The names of the frameworks that can be imported. A mere folder of that name has no origin."""
+    return [name for name in NAMES if (spec := find_spec(name)) and spec.origin]
 
 
 def part(framework: str, module: str) -> ModuleType:
