@@ -83,7 +83,12 @@ class _Segments:
         def read(tile: Value) -> Value:
             columns = tile * self.walk.lanes + self._lanes
             mask = wanted & (columns < self._length)
-            codes = ops.load(self._array, self._starts + columns * self._step, mask, 1 << (source.bits - 1))
+            index, negative_zero = self._starts + columns * self._step, 1 << (source.bits - 1)
+            if source.bits > 16:
+                return ops.load(self._array, index, mask, negative_zero)
+            # Triton 3.6 turns every other copy of this padding into a NaN when it packs 16-bit words.
+            codes = ops.load(self._array, index, mask)
+            codes = codes if self.walk.squared else ops.select(mask, codes, negative_zero)
             return ops.resize(codes, 32) << 16 if source == BFLOAT16 else codes
 
         def turn(number: Value, *carried: Value) -> Sequence[Value]:
