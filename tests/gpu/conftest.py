@@ -28,7 +28,7 @@ class Gpu:
         return torch.empty(0, dtype=x.dtype, device=self.device).set_(storage, x.storage_offset(), x.shape, x.stride())
 
     @contextmanager
-    def engine(self):
+    def engine(self, warns="error"):
         """Send this device's tensors to the GPU engine, note its launches, and refuse to go by way of the host."""
         from lastbit._frameworks.torch import cuda, operations
 
@@ -40,7 +40,7 @@ class Gpu:
 
         operations._warn_of_host.cache_clear()
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
-            warnings.filterwarnings("error", "lastbit has no")
+            warnings.filterwarnings(warns, "lastbit has no")
             patch.setattr(cuda.Queue, "launch", noted)
             with nullcontext() if self.real else _cpu_as_gpu(patch):
                 yield

@@ -74,6 +74,18 @@ def partial_of(operation: Reduce, *pieces: np.ndarray, rough: bool = False) -> P
         return Partial(shape, length, tuple(partial_sums(term, pieces, axes, rough_for) for term in terms))
 
 
+def partial_of_norm(norm: float, length: int) -> Partial:
+    """A rough sum of squares, from their correctly rounded float64 root, as another device has found it.
+
+    The root errs by a factor of up to 2**-53, so its rounded square by three times that, unless it underflows.
+    """
+    from .._engines.cpu.partial import Sums
+
+    square = norm * norm
+    radius = square * 2.0**-51 + 2.0**-1000 if norm else 0.0
+    return Partial((), length, (Sums(np.array([[square], [0.0], [radius]]), {}, False),))
+
+
 def merged(partials: Iterable[Partial]) -> Partial:
     def merge(a: Partial, b: Partial) -> Partial:
         return Partial(a.shape, a.length + b.length, tuple(x.merge(y) for x, y in zip(a.sums, b.sums, strict=True)))

@@ -128,6 +128,17 @@ def _reduce(operation: Reduce, tensors: Sequence[Any]) -> Any:
     return _assembled(part, x.device_mesh, placements, shape)
 
 
+def _squares(members: Sequence[tuple[Reduce, Any]], rough: bool) -> Partial:
+    """The sum of this rank's squares. A GPU finds a rough one itself, so that its tensors stay where they are."""
+    parts = [part for _, part in members]
+    engine = operations.gpu_engine(parts[0].device.type)
+    if engine and rough and members[0][0].dtype != "float64":
+        root = engine.run(JointNorm("float64", tuple(part.ndim for part in parts)), parts)
+        if root is not None:
+            return pieces.partial_of_norm(root.item(), sum(part.numel() for part in parts))
+    return pieces.merged(pieces.partial_of(norm, _on_host(part), rough=rough) for norm, part in members)
+
+
 def _joint_norm(operation: JointNorm, tensors: Sequence[Any]) -> Any:
     """Tensors that are split in the same way share one exchange."""
     groups = defaultdict(list)
@@ -138,8 +149,7 @@ def _joint_norm(operation: JointNorm, tensors: Sequence[Any]) -> Any:
     def attempt(rough: bool) -> Any:
         totals = []
         for (mesh, dimensions), members in groups.items():
-            partials = (pieces.partial_of(norm, _on_host(part), rough=rough) for norm, part in members)
-            totals.append(_pooled(pieces.merged(partials), mesh, dimensions))
+            totals.append(_pooled(_squares(members, rough), mesh, dimensions))
         return pieces.finished(Reduce(operation.dtype, "norm", ()), pieces.merged(totals))
 
     first = tensors[0]
