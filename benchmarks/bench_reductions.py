@@ -50,10 +50,8 @@ large = np.tile(single, 10)
 beside_numpy("float32, ten times the size", "sum", large, rounds=3)
 del large
 use_threads(2)
-torch.set_num_threads(2)
-row("float32, two threads each", partial(lb.sum, single), "`torch.sum`", torch.from_numpy(single).sum)
+beside_numpy("float32, two threads", "sum", single)
 use_threads(1)
-torch.set_num_threads(1)
 
 heading("Other reductions")
 beside_numpy("float32 `var`", "var", single, target=1.0)

@@ -9,7 +9,7 @@ from ._arguments import source_name, stored_fields
 from ._arithmetic.formats import FORMATS, INTEGERS
 from ._arithmetic.statistics import STATISTICS, UNIT, Total, finish
 from ._engines.cpu.float_mode import ieee_mode
-from ._frameworks import framework_named, to_numpy
+from ._frameworks import eager, framework_named, to_numpy
 from ._operations.reductions import fitted
 from ._reduce import result_dtype
 
@@ -36,6 +36,7 @@ class Accumulator:
         """How many elements have been added."""
         return self._count
 
+    @eager
     def add(self, array: Any) -> Self:
         """Add all the elements of an array, and return this accumulator."""
         from ._engines.cpu.reduce import total_rows
@@ -69,6 +70,7 @@ class Accumulator:
         """The mean so far, rounded once."""
         return self._finish("mean", dtype)
 
+    @eager
     def _finish(self, name: str, dtype: Any) -> Any:
         from ._engines.cpu.exact_pass import rounded
 

@@ -260,5 +260,9 @@ def test_global_norm_of_a_collection_on_autograds_tape():
     lb.testing.assert_close(gradient, {"a": [0.6], "b": [np.array([0.8])]})
 
 
-def test_numpy_input_inside_torch_compile():
-    assert torch.compile(lambda x: x + float(lb.sum([1.0, 2.0])), backend="eager")(torch.zeros(())) == 3
+@pytest.mark.filterwarnings("error:Dynamo detected")
+def test_calls_that_no_graph_can_hold_run_untouched_inside_torch_compile():
+    def step(x):
+        return x + float(lb.sum([1.0, 2.0])), lb.Accumulator().add(x).result(), lb.ulp_distance(x, x + 2**-23)
+
+    assert [float(result) for result in torch.compile(step, backend="eager")(torch.ones(()))] == [4, 1, 1]

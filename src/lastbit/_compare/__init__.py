@@ -7,7 +7,7 @@ import numpy as np
 
 from .._arithmetic.formats import FLOATS
 from .._engines.cpu.float_mode import ieee_mode
-from .._frameworks import framework_of
+from .._frameworks import eager, framework_of
 from .._tree import Path
 from .pairs import walk
 from .report import BINS, Comparison, Element
@@ -33,6 +33,7 @@ def _measured(a: Any, b: Any, measure: Callable[[np.ndarray, np.ndarray, str], n
         return walk(a, b, visit, _refuse)
 
 
+@eager
 def ulp_distance(a: Any, b: Any) -> Any:
     """How many steps of the format's grid lie between each pair of elements.
 
@@ -46,6 +47,7 @@ def ulp_distance(a: Any, b: Any) -> Any:
     return _measured(a, b, lambda x, y, dtype: as_floats(steps_between(x, y), dtype))
 
 
+@eager
 def ulp_error(actual: Any, exact: Any) -> Any:
     """The size of each element's error, in units of the spacing of its format at the exact value.
 
@@ -94,6 +96,7 @@ class _Tolerance(NamedTuple):
         return " and ".join(limits)
 
 
+@eager
 def compare(
     actual: Any, expected: Any, *, max_ulps: float | None = None, rtol: float | None = None, atol: float | None = None
 ) -> Comparison:

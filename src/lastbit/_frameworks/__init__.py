@@ -96,3 +96,17 @@ def entry(function: Callable[P, R]) -> Callable[P, R]:
 
     vars(call)["autograph_info__"] = None  # what tf.autograph.experimental.do_not_convert sets
     return call
+
+
+def eager(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a public function that reads values, so that `torch.compile` does not rewrite its NumPy calls as torch's."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if _in_dynamo():
+            from .torch.dynamo import call_eagerly
+
+            return call_eagerly(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    return call

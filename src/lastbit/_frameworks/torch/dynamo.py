@@ -1,5 +1,6 @@
 """Puts a call to a public function into Dynamo's graph whole. The stages after Dynamo run it and see its custom op."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,15 +37,14 @@ def call_lastbit(name: str, *args: Any, **kwargs: Any) -> Any:
     return ENTRIES[name](*map(_restored, args), **{key: _restored(value) for key, value in kwargs.items()})
 
 
-@torch.compiler.disable(reason="lastbit runs DTensors eagerly; call it outside a fullgraph=True function")
-def _call_eagerly(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return ENTRIES[name](*args, **kwargs)
+@torch.compiler.disable(reason="this call to lastbit runs eagerly; move it outside the fullgraph=True function")
+def call_eagerly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
 
 
 def record_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    for argument in (*args, *kwargs.values()):
-        if any(is_dtensor(x) for x in (argument if isinstance(argument, list) else [argument])):
-            return _call_eagerly(name, args, kwargs)
-    if not any(isinstance(x, torch.Tensor) for _, x in leaves((args, kwargs))):
-        return torch.compiler.disable(ENTRIES[name])(*args, **kwargs)  # a graph has no place for NumPy's results
+    """A graph has no place for NumPy's results, nor for the collectives that DTensors need."""
+    tensors = [x for _, x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    if not tensors or any(is_dtensor(x) for x in tensors):
+        return call_eagerly(ENTRIES[name], args, kwargs)
     return call_lastbit(name, *[_literal(x) for x in args], **{key: _literal(x) for key, x in kwargs.items()})
