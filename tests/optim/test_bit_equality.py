@@ -1,7 +1,7 @@
 """The dialects against the live libraries, and against published vectors."""
 
 import json
-import os
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -12,22 +12,19 @@ from lastbit import optim
 from lastbit._arithmetic.dialects import DIALECTS
 
 SWIFT = json.loads(Path(__file__).with_name("swift_case.json").read_bytes())
-# Each length and each set of hyper-parameters runs for 200 steps. LASTBIT_THOROUGH=1 does so for every combination.
-CROSSED = 200 if os.environ.get("LASTBIT_THOROUGH") else 8
 
 
 def check(dialect, name, given, start, gradients):
     theirs = run_live(live(dialect, name, **given), start, gradients)
-    # Pairs that are portable borrow only the power, which a short run covers.
-    for native, steps in [(True, None)] if DIALECTS[dialect][name].estimates_root else [(False, None), (True, CROSSED)]:
+    for native in [True] if DIALECTS[dialect][name].estimates_root else [False, True]:
         ours = CLASSES[name](dialect=dialect, native=native, **given)
-        assert first_miss(ours, theirs[:steps], start, gradients[:steps]) is None
+        assert first_miss(ours, theirs, start, gradients) is None
 
 
 @pytest.mark.parametrize(("dialect", "form"), PAIRS)
 def test_values_and_state_have_the_librarys_bits(dialect, form):
-    for length, other, steps in ((1003, False, 200), (3, True, 200), (3, False, CROSSED), (1003, True, CROSSED)):
-        check(dialect, *settings(dialect, form, other), *problem(length, steps))
+    for length, other in product((3, 1003), (False, True)):
+        check(dialect, *settings(dialect, form, other), *problem(length, 200))
 
 
 def test_the_pairs_are_all_there():
