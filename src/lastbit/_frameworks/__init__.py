@@ -78,6 +78,12 @@ def _in_dynamo() -> bool:
     return torch is not None and hasattr(torch, "compiler") and torch.compiler.is_dynamo_compiling()
 
 
+def _watched_by_dynamo() -> bool:
+    """Whether Dynamo, having left this frame alone after a graph break, would still rewrite those that it calls."""
+    hooks = sys.modules.get("torch._C._dynamo.eval_frame")
+    return hooks is not None and bool(hooks.get_eval_frame_callback())
+
+
 ENTRIES: dict[str, Callable[..., Any]] = {}
 
 
@@ -85,6 +91,7 @@ def entry(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a public function of arrays, so that `torch.compile` and `tf.function` call it instead of rewriting it."""
     name = function.__name__
     ENTRIES[name] = function
+    untouched = eager(function)
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -92,7 +99,7 @@ def entry(function: Callable[P, R]) -> Callable[P, R]:
             from .torch.dynamo import record_call
 
             return record_call(name, args, kwargs)
-        return function(*args, **kwargs)
+        return (untouched if _watched_by_dynamo() else function)(*args, **kwargs)
 
     vars(call)["autograph_info__"] = None  # what tf.autograph.experimental.do_not_convert sets
     return call
@@ -103,7 +110,7 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if _in_dynamo():
+        if _in_dynamo() or _watched_by_dynamo():
             from .torch.dynamo import call_eagerly
 
             return call_eagerly(function, args, kwargs)
