@@ -166,10 +166,6 @@ class Vectors:
             return self._convert("fpext" if element == F64 else "fptrunc", x, element)
         return self._convert("sitofp" if signed else "uitofp", x, element)
 
-    def to_signed(self, x: Value) -> Value:
-        """A whole float of magnitude under 2**63, as a two's-complement word."""
-        return self._convert("fptosi", x, U64)
-
     def bits_of(self, x: Value) -> Value:
         return self._convert("bitcast", x, ir.IntType(_width(_element(x))))
 
