@@ -217,8 +217,9 @@ def normalize(x: Any, axis: int = -1) -> Any:
 
 
 def global_norm(tree: Any, *, dtype: Any = None) -> Any:
-    """The correctly rounded 2-norm of all the arrays in nested dicts, lists and tuples, or in an iterator.
+    """The correctly rounded 2-norm of all the arrays in a nested collection, or in an iterator.
 
+    Collections are mappings, sequences, dataclasses, and the types that PyTorch, JAX or TensorFlow have registered.
     `None` entries, such as missing gradients, are skipped. The result's dtype holds those of all the float arrays.
 
     >>> float(global_norm({"w": np.array([[3.0]]), "b": [np.array([4.0]), None]}))
@@ -231,7 +232,7 @@ def global_norm(tree: Any, *, dtype: Any = None) -> Any:
 
 @entry
 def _joint_norm(found: list[Any], dtype: Any) -> Any:
-    arrays = [x for leaf in found if leaf is not None for x in framework_of(leaf).arrays_in(leaf)] or [np.empty(0)]
+    arrays = [x for x in found if x is not None] or [np.empty(0)]
     framework = common_framework(arrays)
     arrays = [framework.accept(x) for x in arrays]
     result = result_dtype(framework, "global_norm", tuple({framework.dtype(x) for x in arrays}), dtype)

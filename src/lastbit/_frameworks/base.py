@@ -38,10 +38,6 @@ class Framework(ABC):
     def apply(self, operation: Operation, *arrays: Any) -> Any:
         """Run an operation, in whatever mode the framework is in: eager, recording, batching or compiling."""
 
-    def arrays_in(self, leaf: Any) -> list[Any]:
-        """The arrays in a leaf of a collection: itself, unless it is the framework's stand-in for a container."""
-        return [leaf]
-
     def constant(self, array: np.ndarray, like: Any) -> Any:
         """As `from_numpy`, in a way that a compiler can record."""
         return self.from_numpy(array, like)

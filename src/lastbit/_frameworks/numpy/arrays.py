@@ -29,12 +29,6 @@ class NumPy(Framework):
             raise TypeError("sparse arrays are not supported; pass x.todense(), or the stored values x.data")
         return np.asarray(x)
 
-    def arrays_in(self, leaf: Any) -> list[Any]:
-        if not _on_tape(leaf) or hasattr(leaf, "dtype"):
-            return [leaf]
-        keys = leaf.keys() if hasattr(leaf, "keys") else range(len(leaf))
-        return [x for key in keys for x in self.arrays_in(leaf[key])]
-
     def to_numpy(self, x: Any) -> np.ndarray:
         while _on_tape(x):
             x = x._value
