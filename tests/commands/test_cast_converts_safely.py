@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import lastbit as lb
-from lastbit._cli.files.tensor import PIECE
+from lastbit._tools.checkpoints.tensor import PIECE
 
 
 def codes(tensor):

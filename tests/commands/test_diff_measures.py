@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lastbit as lb
-from lastbit._cli.distances import measure
-from lastbit._cli.files.tensor import PIECE, Tensor, split
+from lastbit._tools.checkpoints.distances import measure
+from lastbit._tools.checkpoints.tensor import PIECE, Tensor, split
 
 
 def stepped(x, steps):

@@ -15,9 +15,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from lastbit._cli.files import open_checkpoint
-from lastbit._cli.files.tensor import PIECE
-from lastbit._cli.trouble import Trouble
+from lastbit._tools.checkpoints.errors import UserError
+from lastbit._tools.checkpoints.formats import open_checkpoint
+from lastbit._tools.checkpoints.tensor import PIECE
 
 
 def contents(tensors):
@@ -170,7 +170,7 @@ def test_a_file_that_shrinks_while_open(save):
     path = save("x.safetensors", {"x": np.zeros(100)})
     tensor = open_checkpoint(path).tensors["x"]
     os.truncate(path, 200)
-    with pytest.raises(Trouble, match="ends inside a tensor"):
+    with pytest.raises(UserError, match="ends inside a tensor"):
         tensor.read()
 
 

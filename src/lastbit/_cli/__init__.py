@@ -14,8 +14,8 @@ import typer
 from typer import Argument, Option
 
 from .. import __version__
+from .._tools.checkpoints.errors import UserError, brief
 from .terminal import printable
-from .trouble import Trouble, brief
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -131,7 +131,7 @@ def _reporting() -> Iterator[None]:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise typer.Exit(141) from None
-    except Trouble as error:
+    except UserError as error:
         message = str(error)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else brief(error)

@@ -15,11 +15,12 @@ from .._audit import SECTIONS, run_section
 from .._audit.contenders import DTYPES
 from .._audit.section import Audit, Finding, Section
 from .._frameworks import NAMES, installed, part
+from .._tools.checkpoints.cast import target_named
+from .._tools.checkpoints.errors import UserError, brief
+from .._tools.checkpoints.formats import open_checkpoint
+from .._tools.checkpoints.progress import Meter
 from . import page
-from .cast import target_named
-from .files import open_checkpoint
-from .terminal import Meter, print_json, progress, say, show
-from .trouble import Trouble, brief
+from .terminal import print_json, progress, say, show
 
 _Tensors = Callable[[], Iterator[tuple[str, np.ndarray]]]
 
@@ -38,9 +39,9 @@ def run(
     _check_choices("--section", sections, SECTIONS)
     _check_choices("--framework", frameworks, NAMES)
     if absent := set(frameworks) - set(installed()):
-        raise Trouble(f"{min(absent)} is not installed; run `pip install {min(absent)}`")
+        raise UserError(f"{min(absent)} is not installed; run `pip install {min(absent)}`")
     if file is None and (dtype or include or exclude):
-        raise Trouble("--dtype, --include and --exclude apply to a file's tensors; name a FILE too")
+        raise UserError("--dtype, --include and --exclude apply to a file's tensors; name a FILE too")
     skipped: dict[str, str] = {}
     tensors = None if file is None else _reader(file, dtype, include, exclude, skipped)
 
@@ -54,7 +55,7 @@ def run(
                 except Exception as error:
                     problems.append(f"{name} is installed but failed to import, so it is left out: {brief(error)}")
     if not versions:
-        raise Trouble(problems[0])
+        raise UserError(problems[0])
     libraries = ", ".join(f"{name} {version}" for name, version in versions.items())
     subtitle = f"lastbit {lb.__version__} beside {libraries}" + (f", on {file}." if file else ".")
     if not as_json:
@@ -69,7 +70,7 @@ def run(
         try:
             with progress(None) as meter, _labelled(meter, name) as label:
                 section = run_section(name, Audit(list(versions), tensors, label))
-        except (Trouble, MemoryError):
+        except (UserError, MemoryError):
             raise
         except Exception as error:
             problems.append(f"The {name} table could not be measured: {type(error).__name__}: {brief(error)}")
@@ -99,7 +100,7 @@ def run(
 
 def _check_choices(option: str, given: Sequence[str], allowed: Sequence[str]) -> None:
     if unknown := [name for name in given if name not in allowed]:
-        raise Trouble(f"{option} takes one of {', '.join(allowed)}; not {unknown[0]!r}")
+        raise UserError(f"{option} takes one of {', '.join(allowed)}; not {unknown[0]!r}")
 
 
 @contextmanager
@@ -150,7 +151,9 @@ def _reader(
 
     if next(tensors(), None) is None:
         filtered = " that pass --include and --exclude" if include or exclude else ""
-        raise Trouble(f"{file}: has no finite floating-point tensors{filtered}; without FILE, the audit makes its own")
+        raise UserError(
+            f"{file}: has no finite floating-point tensors{filtered}; without FILE, the audit makes its own"
+        )
     return tensors
 
 

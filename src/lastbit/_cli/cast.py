@@ -1,74 +1,12 @@
 """`lastbit cast`."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
-
-import lastbit as lb
-
-from .._arithmetic.formats import ALIASES, FLOATS
 from .._audit.section import Cell, Finding, Section
-from .files import open_checkpoint
-from .files.saving import save
-from .files.tensor import PIECE, Tensor
-from .terminal import Meter, print_json, progress, show
-from .trouble import Trouble
-
-TARGETS = (
-    "float64",
-    "float32",
-    "float16",
-    "bfloat16",
-    "float8_e4m3fn",
-    "float8_e4m3fnuz",
-    "float8_e5m2",
-    "float8_e5m2fnuz",
-)
-
-
-@dataclass
-class Losses:
-    """Counts of one tensor's elements.
-
-    Attributes:
-        overflowed: Became infinite or NaN.
-        clamped: Lay beyond the largest finite value, and became that.
-        zeroed: Were not zero, and became zero.
-    """
-
-    name: str
-    dtype: str
-    size: int
-    overflowed: int = 0
-    clamped: int = 0
-    zeroed: int = 0
-
-    def add(self, before: np.ndarray, after: np.ndarray) -> None:
-        target = FLOATS[after.dtype.name]
-        with np.errstate(invalid="ignore"):
-            size = np.abs(before.astype(np.float64 if before.itemsize == 8 else np.float32, copy=False))
-            large = np.flatnonzero(size > min(target.max, float(np.finfo(size.dtype).max)))
-            rounded = np.abs(after[large].astype(np.float64))
-            self.clamped += int(np.count_nonzero(rounded == target.max))
-            self.overflowed += int(np.count_nonzero(~np.isfinite(rounded) & (rounded != size[large])))
-            small = np.flatnonzero(size < float(target._value(1)))
-            self.zeroed += int(np.count_nonzero((size[small] != 0) & (after[small] == 0)))
-
-
-def target_named(name: str, option: str, allowed: Sequence[str] = TARGETS) -> np.dtype:
-    name = ALIASES.get(name.lower(), name.lower())
-    if name not in allowed:
-        raise Trouble(f"{option} takes one of {', '.join(allowed)}; not {name!r}")
-    return np.dtype(name)
-
-
-def tensor_seed(seed: int, name: str) -> int:
-    """A tensor's own seed, which depends on its name and not on its place in the file."""
-    return int.from_bytes(hashlib.sha256(seed.to_bytes(8, "little") + name.encode()).digest()[:8], "little")
+from .._tools.checkpoints.cast import Losses, cast, target_named
+from .terminal import print_json, progress, show
 
 
 def run(
@@ -83,34 +21,7 @@ def run(
     as_json: bool,
 ) -> None:
     dtype = target_named(to, "--to")
-    checkpoint = open_checkpoint(source)
-    tensors = checkpoint.select()
-    chosen = {name: t for name, t in checkpoint.select(include, exclude).items() if t.dtype.name in FLOATS}
-    if not chosen:
-        filtered = " pass --include and --exclude; check the patterns" if include or exclude else " to convert"
-        raise Trouble(f"{source}: no floating-point tensors{filtered}")
-    losses = {name: Losses(name, tensor.dtype.name, tensor.size) for name, tensor in chosen.items()}
-
-    def converted(name: str, meter: Meter) -> Iterator[np.ndarray]:
-        meter.name(name)
-        key = None if seed is None else tensor_seed(seed, name)
-        for index, piece in enumerate(chosen[name].pieces()):
-            if key is None:
-                result = lb.cast(piece, dtype, saturate=saturate)
-            else:
-                result = lb.stochastic_cast(piece, dtype, key, alg="philox", offset=index * PIECE, saturate=saturate)
-            losses[name].add(piece, result)
-            meter.advance(piece.size)
-            yield result
-
-    with progress(sum(tensor.size for tensor in chosen.values())) as meter:
-        tensors |= {name: Tensor(dtype, t.shape, partial(converted, name, meter)) for name, t in chosen.items()}
-        # Loaders round every weight to the dtype in config.json, so it changes only when all of them did.
-        whole = dtype.itemsize > 1 and all(t.dtype == dtype for t in tensors.values() if t.dtype.name in FLOATS)
-        notes = save(replace(checkpoint, tensors=tensors), target, force=force, dtype=dtype.name if whole else None)
-
-    rows = sorted(losses.values(), key=lambda row: (-row.overflowed, -row.clamped, -row.zeroed, row.name))
-    copied = sorted(tensors.keys() - chosen.keys())
+    rows, copied, notes = cast(source, target, dtype, seed, saturate, include, exclude, force, progress)
     if as_json:
         settings = {"input": str(source), "output": str(target), "dtype": dtype.name, "seed": seed}
         print_json({**settings, "converted": [asdict(row) for row in rows], "copied": copied, "notes": notes})

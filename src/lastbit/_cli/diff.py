@@ -6,30 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from .._audit.section import Cell, Finding, Plot, Section
+from .._tools.checkpoints.diff import STATUSES, Entry, diff
 from . import page
-from .distances import comparable, measure
-from .files import open_checkpoint
-from .files.tensor import Tensor
-from .terminal import Meter, print_json, progress, show
-from .trouble import Trouble
+from .terminal import print_json, progress, show
 
-Entry = dict[str, Any]
-"""One name's part of the JSON report."""
-
-# Worst first, with the words that count them.
-_STATUSES = {
-    "different": "different",
-    "other_shape": "of another shape",
-    "other_type": "of another type",
-    "only_in_a": "only in A",
-    "only_in_b": "only in B",
-    "close": "within tolerance",
-    "equal": "equal in value but not in bits",
-    "identical": "identical",
-}
 _PLOTTED = 3
 
 
@@ -43,21 +24,8 @@ def run(
     html: Path | None,
 ) -> int:
     page.check(html)
-    for name, value in tolerance.items():
-        if math.isnan(value):
-            raise Trouble(f"--{name} must be a number, not {value}")
-    a, b = (open_checkpoint(path).select(include, exclude) for path in (path_a, path_b))
-    if not a and not b:
-        filtered = " that pass --include and --exclude; a pattern matches the whole name, as in '*.weight'"
-        raise Trouble(f"{path_a} and {path_b} hold no tensors{filtered if include or exclude else ''}")
-    with progress(sum(a[name].size for name in a if name in b and a[name].shape == b[name].shape)) as meter:
-        entries = [_compare(name, a.get(name), b.get(name), tolerance, meter) for name in a | b]
-    order = list(_STATUSES)
-    entries.sort(key=lambda e: (order.index(e["status"]), -e.get("max_ulps", 0), -e.get("differing", 0), e["name"]))
-    passing = {"identical", "equal", "close"} if tolerance else {"identical"}
-    match = all(entry["status"] in passing for entry in entries)
-    counts = Counter(entry["status"] for entry in entries)
-
+    report = diff(path_a, path_b, tolerance, include, exclude, progress)
+    entries, counts, match = report.entries, report.counts, report.match
     section = _section(entries, counts, match)
     page.write(html, "lastbit diff", f"A is {path_a}, and B is {path_b}.", [section])
     if as_json:
@@ -67,45 +35,8 @@ def run(
     return 0 if match else 1
 
 
-def _compare(name: str, a: Tensor | None, b: Tensor | None, tolerance: dict[str, Any], meter: Meter) -> Entry:
-    sides = {"dtypes": [t and t.dtype.name for t in (a, b)], "shapes": [t and t.shape for t in (a, b)]}
-    if a is None or b is None:
-        return {"name": name, "status": "only_in_a" if b is None else "only_in_b", **sides}
-    if a.shape != b.shape or not comparable(a.dtype, b.dtype):
-        return {"name": name, "status": "other_shape" if a.shape != b.shape else "other_type", **sides}
-    meter.name(name)
-    found = measure(a, b, tolerance, meter.advance)
-    if found.identical:
-        status = "identical"
-    elif found.beyond or (found.differing and not tolerance):
-        status = "different"
-    else:
-        status = "close" if found.differing else "equal"
-    worst = None
-    if found.worst:
-        position, x, y = found.worst
-        index = np.unravel_index(position // (found.size // a.size), a.shape)
-        worst = {"index": [int(i) for i in index], "a": x, "b": y}
-    return {
-        "name": name,
-        "status": status,
-        **sides,
-        "size": found.size,
-        "differing": found.differing,
-        "beyond_tolerance": found.beyond if tolerance else None,
-        "max_ulps": found.max_ulps,
-        "median_ulps": found.median_ulps,
-        "bias_ulps": found.bias_ulps,
-        "max_abs": found.max_abs,
-        "nans": found.nans,
-        "infinities": found.infinities,
-        "worst": worst,
-        "histogram": list(found.histogram().items()),
-    }
-
-
 def _section(entries: list[Entry], counts: Counter[str], match: bool) -> Section:
-    tally = ", ".join(f"{counts[status]} {words}" for status, words in _STATUSES.items() if counts[status])
+    tally = ", ".join(f"{counts[status]} {words}" for status, words in STATUSES.items() if counts[status])
     title = f"{'Match' if match else 'No match'}: {tally}."
     measured = [entry for entry in entries if "size" in entry]
     listed = [e for e in measured if e["differing"] or e["status"] == "different" or any(e["nans"] + e["infinities"])]

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._audit.section import Cell, Finding, Plot, Section
+from .._tools.checkpoints.errors import UserError
 from ..optim import Explanation, Trace, explain
 from . import page
 from .terminal import print_json, progress, say
-from .trouble import Trouble
 
 _ROWS = 12
 
@@ -19,7 +19,7 @@ def run(paths: list[Path], as_json: bool, html: Path | None) -> int:
             meter.name("reading")
             traces = [Trace.load(path) for path in paths]
         except ValueError as error:
-            raise Trouble(str(error)) from error
+            raise UserError(str(error)) from error
         meter.name("replaying candidate rules")
         found = explain(*traces)
     if html is not None:

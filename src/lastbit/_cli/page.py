@@ -11,9 +11,9 @@ from pathlib import Path
 
 from .. import __version__
 from .._audit.section import Cell, Plot, Section
-from .files.saving import atomically, check_destination
+from .._tools.checkpoints.errors import UserError
+from .._tools.checkpoints.saving import atomically, check_destination
 from .terminal import is_figure, printable
-from .trouble import Trouble
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 64rem; margin: 2rem auto;
@@ -41,10 +41,10 @@ def check(path: Path | None) -> None:
     if path is None:
         return
     if path.exists() and path.suffix.lower() not in (".html", ".htm"):
-        raise Trouble(f"{path}: exists, and is no .html file; give --html the name of the page to write")
+        raise UserError(f"{path}: exists, and is no .html file; give --html the name of the page to write")
     check_destination(path, force=True)
     if find_spec("matplotlib") is None:
-        raise Trouble("--html draws its plots with Matplotlib; run `pip install matplotlib`")
+        raise UserError("--html draws its plots with Matplotlib; run `pip install matplotlib`")
 
 
 def write(path: Path | None, title: str, subtitle: str, sections: Sequence[Section]) -> None:

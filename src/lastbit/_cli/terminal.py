@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from .._audit.section import Cell, Section
+from .._tools.checkpoints.progress import Meter
 
 _STYLES = {True: "green", False: "bold red", None: ""}
 JSON_VERSION = 1
@@ -86,16 +87,6 @@ def _strict(value: Any) -> Any:
         value = value.tolist()
         return _strict(value) if isinstance(value, list | float) else value
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-class Meter:
-    """Where long work says how far it has come. This one shows nothing."""
-
-    def name(self, text: str) -> None:
-        pass
-
-    def advance(self, amount: int) -> None:
-        pass
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
-from ..trouble import reading
-from .tensor import PIECE, Checkpoint, Tensor, read_pieces, write_pieces
+from ..errors import reading
+from ..tensor import PIECE, Checkpoint, Tensor, read_pieces, write_pieces
 
 _KIND = "safetensors file"
 _DTYPES = {

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
-from ..trouble import Trouble, reading
+from ..errors import UserError, reading
+from ..tensor import Checkpoint
 from . import npy, safetensors, torch
-from .tensor import Checkpoint
 
 _OLD_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # What a folder's weights may be called, in the order that Hugging Face's loaders prefer.
@@ -35,7 +35,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
 def _open_file(path: Path) -> Checkpoint:
     """Goes by the first bytes, since names vary: .ckpt, .pth.tar, or a hash in a download cache."""
     if not stat.S_ISREG(path.stat().st_mode):
-        raise Trouble(f"{path}: not a regular file; save it to one first")
+        raise UserError(f"{path}: not a regular file; save it to one first")
     with open(path, "rb") as stream:
         head = stream.read(64)
     if head.startswith(b"\x93NUMPY"):
@@ -52,20 +52,20 @@ def _open_file(path: Path) -> Checkpoint:
     if _OLD_TORCH_MAGIC in head:
         return torch.read(path, zipped=False)
     if b"version https://git-lfs" in head:
-        raise Trouble(f"{path}: a Git LFS pointer, not the data; run `git lfs pull`")
+        raise UserError(f"{path}: a Git LFS pointer, not the data; run `git lfs pull`")
     if not head:
-        raise Trouble(f"{path}: an empty file; copy or download it again")
-    raise Trouble(f"{path}: not a safetensors, .npy, .npz or PyTorch file; check the download, or unpack it first")
+        raise UserError(f"{path}: an empty file; copy or download it again")
+    raise UserError(f"{path}: not a safetensors, .npy, .npz or PyTorch file; check the download, or unpack it first")
 
 
 def _weights_in(folder: Path) -> Path:
     for pattern in _FOLDER_PATTERNS:
         found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
         if len(found) > 1:
-            raise Trouble(f"{folder}: holds {found[0].name} and {found[1].name}, but no index of them; name one file")
+            raise UserError(f"{folder}: holds {found[0].name} and {found[1].name}, but no index of them; name one file")
         if found:
             return found[0]
-    raise Trouble(f"{folder}: holds no .safetensors file, pytorch_model.bin or index of shards; name the file itself")
+    raise UserError(f"{folder}: holds no .safetensors file, pytorch_model.bin or index of shards; name the file itself")
 
 
 def read_json(path: Path) -> Any:
@@ -77,15 +77,15 @@ def _open_index(path: Path) -> Checkpoint:
     index = read_json(path)
     places = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-        raise Trouble(f"{path}: has no weight_map, so it is no index of shards; name the folder or a tensor file")
+        raise UserError(f"{path}: has no weight_map, so it is no index of shards; name the folder or a tensor file")
     shards = {}
     for file in sorted(set(places.values())):
         if Path(file).name != file or not (path.parent / file).is_file():
-            raise Trouble(f"{path}: lists the shard {file!r}, which is not in its folder; download it")
+            raise UserError(f"{path}: lists the shard {file!r}, which is not in its folder; download it")
         shards[file] = _open_file(path.parent / file)
     for name, file in places.items():
         if name not in shards[file].tensors and name not in shards[file].unreadable:
-            raise Trouble(f"{path}: lists {name!r} in {file}, which lacks it; download the index and shards again")
+            raise UserError(f"{path}: lists {name!r} in {file}, which lacks it; download the index and shards again")
     return _join(path.parent, list(shards.values()), path)
 
 
@@ -93,7 +93,7 @@ def _join(folder: Path, shards: list[Checkpoint], index: Path | None = None) -> 
     whole = Checkpoint(folder, shards=shards, index=index)
     for shard in shards:
         if repeated := whole.tensors.keys() & shard.tensors.keys():
-            raise Trouble(f"{folder}: two shards hold {min(repeated)!r}; download them again")
+            raise UserError(f"{folder}: two shards hold {min(repeated)!r}; download them again")
         whole.tensors |= shard.tensors
         whole.unreadable |= shard.unreadable
         whole.metadata |= shard.metadata

@@ -8,9 +8,9 @@ from types import ModuleType
 
 import numpy as np
 
-from ..._frameworks import framework_named, part
-from ..trouble import Trouble, brief, reading
-from .tensor import Checkpoint, Tensor, split
+from ...._frameworks import framework_named, part
+from ..errors import UserError, brief, reading
+from ..tensor import Checkpoint, Tensor, split
 
 _KIND = "PyTorch file"
 
@@ -19,7 +19,7 @@ def _files() -> ModuleType:
     try:
         return part("torch", "files")
     except (ImportError, OSError) as error:
-        raise Trouble(f"PyTorch files need torch ({brief(error)}); run `pip install torch`") from error
+        raise UserError(f"PyTorch files need torch ({brief(error)}); run `pip install torch`") from error
 
 
 def read(path: Path, zipped: bool) -> Checkpoint:
@@ -28,7 +28,7 @@ def read(path: Path, zipped: bool) -> Checkpoint:
         try:
             file = files.TorchFile(path, mapped=zipped)
         except files.Unsafe as error:
-            raise Trouble(
+            raise UserError(
                 f"{path}: holds {error}, and lastbit runs no pickle; save the tensors alone, as a state_dict()"
             ) from error
 

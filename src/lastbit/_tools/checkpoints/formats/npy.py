@@ -11,8 +11,8 @@ from zipfile import ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
-from ..trouble import reading
-from .tensor import Checkpoint, Tensor, read_pieces, split, write_pieces
+from ..errors import reading
+from ..tensor import Checkpoint, Tensor, read_pieces, split, write_pieces
 
 _KIND = "NumPy file"
 _UNNAMED = "arr_0"  # What numpy.savez calls an array that has no name.

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..trouble import Trouble
-from . import npy, read_json, safetensors, torch
+from .errors import UserError
+from .formats import npy, read_json, safetensors, torch
 from .tensor import Checkpoint, wanted
 
 
@@ -40,7 +40,7 @@ def save(checkpoint: Checkpoint, path: Path, *, force: bool, dtype: str | None =
     if path.suffix.lower() in _WRITERS:
         return _save_file(checkpoint, path, force)
     if not checkpoint.shards:
-        raise Trouble(f"{path}: can't tell which format to write; end the name with one of {', '.join(_WRITERS)}")
+        raise UserError(f"{path}: can't tell which format to write; end the name with one of {', '.join(_WRITERS)}")
     return _save_folder(checkpoint, path, force, dtype)
 
 
@@ -57,14 +57,16 @@ def _writer_for(checkpoint: Checkpoint, path: Path) -> _Writer:
     suffix = path.suffix.lower()
     writer = _WRITERS.get(suffix)
     if writer is None:
-        raise Trouble(f"{path}: can't tell which format this shard has; write one .safetensors file instead")
+        raise UserError(f"{path}: can't tell which format this shard has; write one .safetensors file instead")
     if suffix == ".npy" and len(checkpoint.tensors) != 1:
-        raise Trouble(f"{path}: a .npy file holds one array, not {len(checkpoint.tensors)}; write .npz or .safetensors")
+        raise UserError(
+            f"{path}: a .npy file holds one array, not {len(checkpoint.tensors)}; write .npz or .safetensors"
+        )
     for name, tensor in checkpoint.tensors.items():
         if not writer.holds(tensor.dtype):
             fits = [".safetensors"] if safetensors.holds(tensor.dtype) else [".npz"] * npy.holds(tensor.dtype)
             advice = f"write {fits[0]} instead" if fits else "choose another dtype"
-            raise Trouble(f"{path}: a {suffix} file can't hold {name!r} as {tensor.dtype.name}; {advice}")
+            raise UserError(f"{path}: a {suffix} file can't hold {name!r} as {tensor.dtype.name}; {advice}")
     return writer
 
 
@@ -84,7 +86,7 @@ def _save_folder(checkpoint: Checkpoint, path: Path, force: bool, dtype: str | N
     for entry in sorted(path.rglob("*")) if force else ():
         inner = entry.relative_to(path)
         if inner.parts[0] not in written | {e.name for e in copied} or not (checkpoint.path / inner).exists():
-            raise Trouble(f"{path}: replacing this folder would lose {inner}; move that, or choose another folder")
+            raise UserError(f"{path}: replacing this folder would lose {inner}; move that, or choose another folder")
     with atomically(path, force=force, folder=True) as draft:
         draft.mkdir()
         for entry in copied:
@@ -113,11 +115,11 @@ def _write_json(path: Path, value: object) -> None:
 
 def check_destination(path: Path, *, force: bool, folder: bool = False) -> None:
     if not path.absolute().parent.is_dir():
-        raise Trouble(f"{path}: the folder {path.parent} does not exist; make it first")
+        raise UserError(f"{path}: the folder {path.parent} does not exist; make it first")
     if os.path.lexists(path) and not force:
-        raise Trouble(f"{path}: already exists; pass --force to replace it")
+        raise UserError(f"{path}: already exists; pass --force to replace it")
     if path.exists() and not (path.is_dir() if folder else path.is_file()):
-        raise Trouble(f"{path}: exists, and is not a {'folder' if folder else 'regular file'}; choose another name")
+        raise UserError(f"{path}: exists, and is not a {'folder' if folder else 'regular file'}; choose another name")
 
 
 @contextmanager
@@ -141,4 +143,4 @@ def atomically(path: Path, *, force: bool, folder: bool = False) -> Iterator[Pat
                 if old.exists() and not target.exists():
                     old.rename(target)
     except OSError as error:
-        raise Trouble(f"{path}: not written, and nothing was changed: {error.strerror or error}") from error
+        raise UserError(f"{path}: not written, and nothing was changed: {error.strerror or error}") from error

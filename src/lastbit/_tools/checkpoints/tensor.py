@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..trouble import Trouble
+from .errors import UserError
 
 PIECE = 1 << 18
 """Elements read at a time: few enough to stay in the processor's cache."""
@@ -62,7 +62,7 @@ class Checkpoint:
         """The tensors whose names pass the filters."""
         for name, reason in self.unreadable.items():
             if wanted(name, include, exclude):
-                raise Trouble(f"{self.path}: can't read {name!r}: {reason}")
+                raise UserError(f"{self.path}: can't read {name!r}: {reason}")
         return {name: tensor for name, tensor in self.tensors.items() if wanted(name, include, exclude)}
 
 

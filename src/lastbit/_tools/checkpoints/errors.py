@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-class Trouble(Exception):
+class UserError(Exception):
     """Something that the user can mend. The message names the cause and the next step, and the exit status is 2."""
 
 
@@ -14,12 +14,12 @@ def reading(path: Path, kind: str) -> Iterator[None]:
     """Blames the file for whatever its parser raises."""
     try:
         yield
-    except (Trouble, MemoryError):
+    except (UserError, MemoryError):
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.filename:
             raise
-        raise Trouble(f"{path}: truncated or damaged {kind} ({brief(error)}); copy or download it again") from error
+        raise UserError(f"{path}: truncated or damaged {kind} ({brief(error)}); copy or download it again") from error
 
 
 def brief(error: BaseException) -> str:

@@ -1,0 +1,1 @@
+"""The work behind the checkers and commands."""

@@ -1,0 +1,1 @@
+"""Reads, compares, converts and writes checkpoints."""
