@@ -1,6 +1,9 @@
+import dataclasses
+import warnings
 from decimal import Decimal
 from fractions import Fraction
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -114,3 +117,74 @@ def test_a_failure_names_the_worst_element_across_frameworks(framework):
     distances = lb.ulp_distance(mine, theirs)["layer"][1]
     assert framework_of(distances) is framework
     assert framework.to_numpy(distances)[250, 7] == 128
+
+
+@dataclasses.dataclass
+class Layer:
+    weight: object
+    activation: object = np.tanh
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class State:
+    layer: object
+    label: str = dataclasses.field(default="a", metadata={"static": True})
+
+
+def test_dataclasses_and_registered_trees_are_compared_inside(framework):
+    one, other = (framework.from_numpy(np.float32([1, x])) for x in (1, 1 + 2**-10))
+    assert lb.compare(State(Layer(one)), State(Layer(one))).size == 2
+    assert lb.compare(Layer(one), {"weight": one, "activation": np.tanh})
+    assert "worst: .layer.weight index (1,)" in str(lb.compare(State(Layer(one)), State(Layer(other))))
+    assert framework.to_numpy(lb.ulp_distance(State(Layer(one)), State(Layer(other))).layer.weight)[1] == 2**13
+    assert "static fields differ" in lb.compare(State(one), State(one, "b")).mismatches[0]
+    assert "values differ at .activation" in lb.compare(Layer(one), Layer(one, np.sin)).mismatches[0]
+    assert "kinds differ" in lb.compare(Layer(one), one).mismatches[0]
+    assert not lb.compare(Layer(one), (one, np.tanh))
+    with pytest.raises(TypeError, match="cannot look inside a generator"):
+        lb.compare(*[(x for x in [one])] * 2)
+
+
+def test_a_link_back_to_the_parent_is_followed_once():
+    a, b = Layer(1.0), Layer(1.0)
+    a.activation, b.activation = a, b
+    assert lb.compare(a, b).size == 1
+
+
+@pytest.mark.parametrize("tolerance", [{}, {"max_ulps": 0}, {"max_ulps": 1e6}, {"rtol": 1.0}])
+def test_an_overflow_is_a_difference(tolerance):
+    assert not lb.compare(np.float32([1e5]), np.float16([np.inf]), **tolerance)
+    assert not lb.compare(np.float16([-np.inf]), np.array([-(10**5)]), **tolerance)
+    assert lb.compare(np.float32([np.inf, np.nan]), np.float16([np.inf, np.nan]), **tolerance)
+
+
+SOFTMAX = np.full(4096, 2**-12, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "words"),
+    [
+        (0 * SOFTMAX, SOFTMAX, "default tolerance would pass zeros, as"),
+        ({"loss": 2.0, "grad": np.float32([-3e-7])}, {"loss": 2.0, "grad": np.float32([3e-7])}, r"zeros at \['grad'"),
+        ([0.0, -np.inf], [1e-9, -np.inf], "would pass zeros"),
+        (np.full(3, np.nan), np.full(3, np.nan), "all NaN"),
+        (None, None, "neither side holds an array"),
+        ({}, {}, "neither side holds an array"),
+    ],
+)
+def test_a_pass_that_shows_little_warns(actual, expected, words):
+    with pytest.warns(RuntimeWarning, match=words):
+        assert_close(actual, expected)
+    assert "note: " in str(lb.compare(actual, expected))
+
+
+def test_other_passes_are_silent():
+    with warnings.catch_warnings(action="error"):
+        assert_close(0 * SOFTMAX, SOFTMAX, atol=0.01)
+        assert_close(SOFTMAX, 0 * SOFTMAX)
+        assert_close(*[np.r_[np.full(70_000, 1e-9), 1.0]] * 2)
+        assert_close([1.0, np.nan], [1.0, np.nan])
+        assert_close(np.empty(0), np.empty(0))
+        assert_close({"a": 1.0, "b": None}, {"a": 1.0, "b": None})
+    assert lb.compare({"a": 1.0, "b": None}, {"a": 1.0, "b": None}).notes == ["both sides are None at ['b']"]

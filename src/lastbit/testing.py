@@ -1,5 +1,6 @@
 """Assertions for test suites."""
 
+import warnings
 from typing import Any
 
 from ._compare import compare
@@ -18,9 +19,14 @@ def assert_close(
 ) -> None:
     """Raise `AssertionError`, with a report, unless `lastbit.compare` finds everything within the tolerance.
 
+    A pass that shows little gives a RuntimeWarning: if the default tolerance would also pass zeros, if an array is
+    all NaN on both sides, or if there is no array at all.
+
     >>> assert_close([0.1 + 0.2], [0.3], max_ulps=1)
     """
     __tracebackhide__ = True
     report = compare(actual, expected, max_ulps=max_ulps, rtol=rtol, atol=atol)
     if not report:
         raise AssertionError(str(report))
+    for doubt in report._doubts:
+        warnings.warn(f"assert_close passed, but {doubt}", RuntimeWarning, stacklevel=2)

@@ -9,8 +9,8 @@ from .._arithmetic.formats import FLOATS
 from .._engines.cpu.float_mode import ieee_mode
 from .._frameworks import eager, framework_of
 from .._tree import Path
-from .pairs import walk
-from .report import BINS, Comparison, Element
+from .pairs import PairWalker
+from .report import BINS, Comparison, Element, places
 from .ulps import FAR, as_floats, chunks, fractional_error, narrower, steps_between, widened
 
 _DEFAULTS = {"float64": 1e-6, "float32": 1e-6, "float16": 1e-3, "bfloat16": 1e-2}
@@ -30,7 +30,7 @@ def _measured(a: Any, b: Any, measure: Callable[[np.ndarray, np.ndarray, str], n
         return result[()] if isinstance(result, np.ndarray) else result
 
     with ieee_mode(), np.errstate(all="ignore"):
-        return walk(a, b, visit, _refuse)
+        return PairWalker(visit, _refuse, collect=True).walk(a, b)
 
 
 @eager
@@ -89,6 +89,19 @@ class _Tolerance(NamedTuple):
             excess = np.minimum(excess, np.where(passes, 0, np.where(finite, np.fmax(times, 1), np.inf)))
         return excess
 
+    def passes_zeros(self, expected: np.ndarray) -> bool:
+        """Whether zeros would pass for the finite values of `expected`, though these aren't all zero."""
+        if not self.atol:
+            return False
+        nonzero = False
+        for _, values, _ in chunks(expected, expected):
+            sizes = np.abs(widened(values))
+            largest = sizes.max(initial=0.0, where=np.isfinite(sizes))
+            if largest > self.atol + (self.rtol or 0) * largest:
+                return False
+            nonzero |= bool(largest)
+        return nonzero
+
     def __str__(self) -> str:
         limits = [] if self.max_ulps is None else [f"max_ulps={self.max_ulps}"]
         if self.rtol is not None or self.atol is not None:
@@ -100,7 +113,7 @@ class _Tolerance(NamedTuple):
 def compare(
     actual: Any, expected: Any, *, max_ulps: float | None = None, rtol: float | None = None, atol: float | None = None
 ) -> Comparison:
-    """Compare arrays, or nested dicts, lists and tuples of them, from any frameworks.
+    """Compare arrays, or nested collections of them, from any frameworks.
 
     Shapes must match exactly. NaN equals NaN, and an infinity only itself. An element passes if it is within
     `max_ulps` (see `ulp_distance`), or if `|actual - expected| <= atol + rtol * |expected|`. Of `rtol` and `atol`, one
@@ -108,8 +121,8 @@ def compare(
     1e-3 for float16 and 1e-2 for bfloat16; narrower floats get one ULP, and integers must be equal.
 
     Returns:
-        A report that is true if all passed, with `ok`, `count`, `size`, `max_ulps`, `histogram`, `worst` and
-        `mismatches`.
+        A report that is true if all passed, with `ok`, `count`, `size`, `max_ulps`, `histogram`, `worst`,
+        `mismatches` and `notes`.
 
     >>> print(compare({"w": np.float32([1, 2])}, {"w": np.float32([1, 2.5])}))
     1 of 2 elements differ by more than rtol=1e-06, atol=1e-06
@@ -121,6 +134,10 @@ def compare(
         if value is not None and not value >= 0:
             raise ValueError(f"{name} must be zero or more, not {value}; leave it out for the default")
     report, worst = Comparison(), 0.0
+    visited: list[Path] = []
+    absent: list[Path] = []
+    undefined: list[Path] = []
+    tiny: list[Path] = []
     edges = np.array(list(BINS), np.uint64)
 
     def visit(path: Path, _: Any, x: np.ndarray, y: np.ndarray) -> None:
@@ -128,6 +145,11 @@ def compare(
         dtype = narrower(x.dtype, y.dtype)
         tolerance = given.for_dtype(dtype)
         report.size += x.size
+        visited.append(path)
+        if x.size > 1 and _all_nan(x) and _all_nan(y):
+            undefined.append(path)
+        if tolerance is not given and tolerance.passes_zeros(y):
+            tiny.append(path)
         for start, a, e in chunks(x, y):
             if a.dtype == e.dtype and a.tobytes() == e.tobytes():
                 report.histogram["0"] += a.size
@@ -144,8 +166,22 @@ def compare(
                 report.worst = Element(path, index, a[i].item(), e[i].item(), _count(steps[i]), dtype, str(tolerance))
 
     with ieee_mode(), np.errstate(all="ignore"):
-        walk(actual, expected, visit, report.mismatches.append)
+        PairWalker(visit, report.mismatches.append, absent.append).walk(actual, expected)
+    if tiny:
+        report._doubts.append(
+            f"the default tolerance would pass zeros{places(tiny)}, as every expected value is that small; "
+            "pass rtol= or max_ulps=, or an atol= that suits these values"
+        )
+    if undefined:
+        report._doubts.append(f"both sides are all NaN{places(undefined)}")
+    if not visited and not report.mismatches:
+        report._doubts.append("neither side holds an array or a number")
+    report.notes += [*report._doubts, *[f"both sides are None{places(absent)}"] * bool(absent)]
     return report
+
+
+def _all_nan(x: np.ndarray) -> bool:
+    return bool(x.flat[0] != x.flat[0] and np.all(x != x))
 
 
 def _count(steps: np.uint64) -> float:

@@ -38,6 +38,10 @@ class Comparison:
     """The element furthest outside the tolerance, if any is."""
     mismatches: list[str] = field(default_factory=list)
     """Differences of shape, keys or length."""
+    notes: list[str] = field(default_factory=list)
+    """Where agreement means little: arrays that are all NaN or below the default tolerance, and pairs of None."""
+    _doubts: list[str] = field(default_factory=list, repr=False)
+    """The notes that `assert_close` warns of."""
 
     @property
     def ok(self) -> bool:
@@ -59,4 +63,10 @@ class Comparison:
             lines.append(f"all {self.size} elements compared are within the tolerance")
         if self.size:
             lines.append("spread in ULPs: " + ", ".join(f"{n} at {name}" for name, n in self.histogram.items() if n))
-        return "\n".join(lines)
+        return "\n".join(lines + [f"note: {note}" for note in self.notes])
+
+
+def places(paths: list[Path]) -> str:
+    """Words for the first few of some paths, such as ` at ['a'], ['b']`. The root needs none."""
+    more = f" and {len(paths) - 3} more" if paths[3:] else ""
+    return f" at {', '.join(map(format_path, paths[:3]))}{more}" if any(paths) else ""

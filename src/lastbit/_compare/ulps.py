@@ -58,7 +58,7 @@ def steps_between(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     steps = np.maximum(a_place, b_place) - np.minimum(a_place, b_place)
     steps = words(steps).astype(np.uint64, copy=False)
     if (odd := a_odd | b_odd).any():
-        x, y = (np.where(off[odd], widened(side[odd]) * np.inf, 0) for side, off in ((a, a_odd), (b, b_odd)))
+        x, y = widened(a[odd]), widened(b[odd])  # as given, so that a finite value doesn't equal its overflow
         steps[odd] = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, FAR)
     return steps
 
