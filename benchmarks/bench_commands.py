@@ -23,6 +23,11 @@ tensors = {f"layer{i}.weight": base * (1 + i / count) for i in range(count)}
 safetensors.torch.save_file(tensors, "a.safetensors")
 torch.save(tensors, "a.pt")
 """
+MAKE_FORTRAN = """
+import sys, numpy as np
+side = int((float(sys.argv[1]) * 1e9 / 4) ** 0.5)
+np.save("fortran.npy", np.random.default_rng(0).random((side, side), np.float32).T)
+"""
 TORCH_CAST = """
 import safetensors.torch as st
 st.save_file({k: v.bfloat16() for k, v in st.load_file("a.safetensors").items()}, "peer.safetensors")
@@ -41,6 +46,7 @@ def run(*command, status=0):
 
 def main(gigabytes):
     run(sys.executable, "-c", MAKE, str(round(gigabytes * 1000 / TENSOR_MB)), str(TENSOR_MB * 10**6 // 4))
+    run(sys.executable, "-c", MAKE_FORTRAN, str(gigabytes))
     run("cp", "a.safetensors", "b.safetensors")
     os.sync()
     pair = "a.safetensors", "b.safetensors"
@@ -59,6 +65,8 @@ def main(gigabytes):
         ("diff, float32 against that", [*LASTBIT, "diff", "a.safetensors", "half.safetensors"], 1),
         ("diff, .pt against safetensors", [*LASTBIT, "diff", "a.pt", "a.safetensors"], 0),
         ("cast from .pt", [*LASTBIT, "cast", "a.pt", *cast[5:]], 0),
+        ("cast from one Fortran-order .npy", [*LASTBIT, "cast", "fortran.npy", *cast[5:]], 0),
+        ("diff, that against its source", [*LASTBIT, "diff", "fortran.npy", "half.safetensors", "--max-ulps", "0"], 0),
     ]:
         seconds, peak = run(*command, status=status)
         print(f"| {job} | {seconds:.1f} s | {peak:.0f} MB | {limit} MB{' MISSED' * (peak > limit)} |", flush=True)

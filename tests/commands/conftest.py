@@ -44,7 +44,7 @@ def save(tmp_path):
 
     def write(name, tensors, metadata=None):
         path = tmp_path / name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         save_file({key: np.array(value, order="C") for key, value in tensors.items()}, path, metadata)
         return path
 

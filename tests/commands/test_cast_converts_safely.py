@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import lastbit as lb
 from lastbit._tools.checkpoints.tensor import PIECE
@@ -98,6 +98,63 @@ def test_a_torch_file_keeps_its_structure(lastbit):
     lastbit("cast", "in.pt", "out.safetensors", "--to", "bfloat16")
     assert safe_open("out.safetensors", "pt").metadata()["epoch"] == "3"
     assert "metadata: betas.0, betas.1, epoch" in lastbit("cast", "in.pt", "out.npz", "--to", "float16").out
+
+
+def test_counters_are_copied_so_that_training_resumes(lastbit):
+    weight = torch.nn.Parameter(torch.ones(3))
+    optimizer, weight.grad = torch.optim.AdamW([weight]), torch.ones(3)
+    for _ in range(301):
+        optimizer.step()
+    torch.save({"optimizer": optimizer.state_dict(), "quantizer.step": torch.tensor(0.3)}, "in.pt")
+    report = lastbit("cast", "in.pt", "out.pt", "--to", "bfloat16", "--json").json
+    assert report["counters"] == report["copied"] == ["optimizer.state.0.step"]
+    assert "counters that rounding would stall: optimizer.state.0.step" in report["notes"][0]
+    result = torch.load("out.pt")
+    assert result["quantizer.step"].dtype == result["optimizer"]["state"][0]["exp_avg"].dtype == torch.bfloat16
+    optimizer.load_state_dict(result["optimizer"])
+    optimizer.step()
+    assert optimizer.state[weight]["step"] == 302
+
+
+@pytest.mark.parametrize("scale", ["up.weight_scale", "up.weight_scale_inv", "up.scale_weight", "up.weight.scale"])
+def test_scales_that_are_not_applied_are_named(scale, lastbit, save):
+    save("in.safetensors", {"up.weight": np.ones(2, "float8_e4m3fn"), scale: [0.5], "norm.scale": [1.0]})
+    report = lastbit("cast", "in.safetensors", "a.safetensors", "--to", "bfloat16", "--json").json
+    assert report["scales"] == [scale] and f"without their scales: {scale}." in report["notes"][0]
+    report = lastbit("cast", "in.safetensors", "b.safetensors", "--to", "bf16", "--exclude", "up.*", "--json").json
+    assert report["scales"] == report["notes"] == []
+
+
+def test_excluded_tensors_of_any_kind_are_copied(lastbit):
+    packed = torch.tensor([[0x21, 0xF7]], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    save_file({"odd": packed, "w": torch.ones(2)}, "in.safetensors")
+    torch.save({"odd": packed, "odd.sparse": torch.eye(2).to_sparse(), "w": torch.ones(2)}, "in.pt")
+    np.savez("in.npz", odd=np.array([{"a": 1}]), w=np.ones(2))
+    header = {"odd": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [4, 7]}}
+    text = json.dumps({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}, **header}).encode()
+    Path("six.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + bytes(4) + b"abc")
+    options = "--to", "float16", "--exclude", "odd*"
+    for file in ("in.safetensors", "in.pt", "in.npz", "six.safetensors"):
+        assert "odd" in lastbit("cast", file, f"out-{file}", *options, "--json").json["copied"]
+    result = torch.load("out-in.pt")
+    assert codes(load_file("out-in.safetensors")["odd"]) == codes(result["odd"]) == b"\x21\xf7"
+    assert result["odd"].dtype == packed.dtype and torch.equal(result["odd.sparse"].to_dense(), torch.eye(2))
+    assert np.load("out-in.npz", allow_pickle=True)["odd"].tolist() == [{"a": 1}]
+    assert safe_open("out-six.safetensors", "pt").get_slice("odd").get_dtype() == "F6_E2M3"
+    assert Path("out-six.safetensors").read_bytes().count(b"abc") == 1
+    assert "'odd.sparse' can only be copied" in lastbit("cast", "in.pt", "x.safetensors", *options).refusal()
+    assert "--exclude" in lastbit("cast", "in.pt", "x.pt", "--to", "float16").refusal()
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o444, 0o664])
+def test_what_is_replaced_keeps_its_permissions(mode, lastbit, sharded):
+    torch.save({"x": torch.ones(2)}, "x.pt")
+    modes = {"x.pt": mode, "hub/config.json": mode, "hub/model-00001-of-00002.safetensors": mode, "hub": 0o700}
+    for path, bits in modes.items():
+        os.chmod(path, bits)
+    for path in ("x.pt", "hub"):
+        assert lastbit("cast", path, path, "--to", "float16", "--force").status == 0
+    assert {path: os.stat(path).st_mode & 0o777 for path in modes} == modes
 
 
 def test_numpy_files_load_in_numpy(lastbit, weights):

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import lastbit as lb
 from lastbit._tools.checkpoints.distances import measure
-from lastbit._tools.checkpoints.tensor import PIECE, Tensor, split
+from lastbit._tools.checkpoints.layout import pieces_of
+from lastbit._tools.checkpoints.tensor import PIECE, Tensor
 
 
 def stepped(x, steps):
@@ -23,7 +24,7 @@ def stepped(x, steps):
 
 
 def tensor(x):
-    return Tensor(x.dtype, x.shape, lambda: split(x))
+    return Tensor(x.dtype, x.shape, lambda: pieces_of([x]))
 
 
 @pytest.fixture
@@ -63,7 +64,7 @@ def test_each_nan_and_infinity_is_counted(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn", "float4_e2m1fn"])
-@pytest.mark.parametrize("odd", [0.0, 1e9, np.inf, np.nan])
+@pytest.mark.parametrize("odd", [0.0, 1e3, np.inf, np.nan])
 def test_mixed_dtypes_agree_with_the_library(dtype, odd):
     a = np.append(np.linspace(-3, 3, 99), odd).astype(np.float32)
     b = lb.stochastic_cast(a, dtype, seed=0)
@@ -72,6 +73,21 @@ def test_mixed_dtypes_agree_with_the_library(dtype, odd):
         found = measure(tensor(a), tensor(b), tolerance, lambda _: None)
         assert (found.differing, found.max_ulps) == (np.count_nonzero(distances), distances.max())
         assert found.beyond == lb.compare(b, a, **tolerance).count
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--max-ulps", 0], ["--max-ulps", 9], ["--rtol", 1], ["--max-ulps", 0, "--atol", "inf"]]
+)
+@pytest.mark.parametrize(("large", "narrow"), [(1e5, "float16"), (-1e300, "float32"), (1e5, "float8_e5m2")])
+def test_an_overflow_is_a_difference(large, narrow, options, diff):
+    wide = {"x": np.float64([1, large, np.inf, 2])}
+    rounded = {"x": np.array([1, large * np.inf, np.inf, 2], narrow)}
+    for a, b in ((wide, rounded), (rounded, wide)):
+        outcome = diff(a, b, "--json", *options)
+        (entry,) = outcome.json["tensors"]
+        assert (outcome.status, entry["status"], entry["differing"]) == (1, "different", 1)
+        assert (entry["max_ulps"], entry["worst"]["index"]) == ("Infinity", [1])
+        assert entry["beyond_tolerance"] == (1 if options else None)
 
 
 def test_json_report(diff):

@@ -6,7 +6,9 @@ import os
 import pickle
 import subprocess
 import sys
+import tracemalloc
 import zipfile
+from argparse import Namespace
 from collections import OrderedDict
 from pathlib import Path
 
@@ -15,8 +17,11 @@ import pytest
 import safetensors.torch
 import torch
 
+from lastbit._tools.checkpoints import layout
 from lastbit._tools.checkpoints.errors import UserError
+from lastbit._tools.checkpoints.folders import open_model
 from lastbit._tools.checkpoints.formats import open_checkpoint
+from lastbit._tools.checkpoints.selection import Filter
 from lastbit._tools.checkpoints.tensor import PIECE
 
 
@@ -25,7 +30,8 @@ def contents(tensors):
 
 
 def read(path):
-    return contents({name: tensor.read() for name, tensor in open_checkpoint(Path(path)).select().items()})
+    model = open_model(Path(path), Filter())
+    return contents({name: tensor.read() for name, tensor in model.select(model.main, Filter())[0].items()})
 
 
 def as_torch(weights):
@@ -89,7 +95,78 @@ def test_narrow_dtypes(dtype, tmp_path):
 def test_packed_float4(tmp_path):
     packed = torch.tensor([0x21, 0xF7], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     safetensors.torch.save_file({"x": packed}, tmp_path / "x.safetensors")
-    assert read(tmp_path / "x.safetensors") == contents({"x": np.array([0.5, 1, 6, -6]).astype("float4_e2m1fn")})
+    torch.save({"x": packed}, tmp_path / "x.pt")
+    expected = contents({"x": np.array([0.5, 1, 6, -6]).astype("float4_e2m1fn")})
+    assert read(tmp_path / "x.safetensors") == read(tmp_path / "x.pt") == expected
+
+
+@pytest.mark.parametrize(
+    "shape", [(70, 90), (3, 2000), (2000, 3), (1, 3000), (7, 11, 13, 5), (2, 600, 2), (300, 1, 40)]
+)
+@pytest.mark.parametrize("how", ["fortran", "strided torch", "torch"])
+def test_arrays_of_many_blocks(shape, how, tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "BLOCK_BYTES", 2000)
+    weights = {"x": np.arange(np.prod(shape), dtype=np.float32).reshape(shape)}
+    assert read(saved(how, weights, tmp_path / "x")) == contents(weights)
+
+
+def test_torch_views_of_any_strides(tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "BLOCK_BYTES", 100)
+    x = torch.arange(240.0).reshape(2, 4, 5, 6)
+    z = torch.complex(x, -x)
+    views = {"a": x.permute(2, 0, 3, 1), "b": x[:, 1::2], "c": x[0, 0].expand(3, 5, 6), "d": z.conj()}
+    torch.save(views, tmp_path / "x.pt")
+    assert read(tmp_path / "x.pt") == contents({name: view.numpy(force=True) for name, view in views.items()})
+
+
+@pytest.mark.parametrize("command", [["cast", "x.npy", "y.npy", "--to", "float16"], ["diff", "x.npy", "c.npy"]])
+def test_fortran_order_is_read_in_bounded_memory(command, lastbit, monkeypatch):
+    monkeypatch.setattr(layout, "BLOCK_BYTES", 2**20)
+    x = np.random.default_rng(0).random((4000, 3000), np.float32)
+    np.save("c.npy", x)
+    np.save("x.npy", np.asfortranarray(x))
+    lastbit("cast", "c.npy", "expected.npy", "--to", "float16")
+    tracemalloc.start()
+    try:
+        assert lastbit(*command).status == 0
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < x.nbytes / 3
+    if command[0] == "cast":
+        np.testing.assert_array_equal(np.load("y.npy"), x.astype(np.float16), strict=True)
+
+
+def test_numpy_values_and_namespaces_in_torch_files(lastbit):
+    state = np.random.RandomState(0).get_state()
+    arguments = Namespace(rate=np.float32(0.5), out=Path("runs"), prior=torch.ones(2))
+    torch.save({"numpy": state, "args": arguments, "best": np.float64(0.25), "mean": np.float32([1.5])}, "x.pt")
+    assert read("x.pt") == contents({"numpy.1": state[1], "args.prior": np.ones(2, "f4"), "mean": np.float32([1.5])})
+    assert lastbit("cast", "x.pt", "y.pt", "--to", "float16").status == 0
+    result = torch.load("y.pt", weights_only=False)
+    assert (result["args"].rate, result["args"].out, result["args"].prior.dtype) == (0.5, Path("runs"), torch.float16)
+    assert (type(result["best"]), result["mean"].dtype) == (np.float64, np.float16)
+    np.random.RandomState().set_state(result["numpy"])
+    assert np.ndarray not in torch.serialization.get_safe_globals()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_protocol_that_torch_refuses_is_named(zipped, lastbit):
+    torch.save({"x": torch.ones(2)}, "x.pt", pickle_protocol=4, _use_new_zipfile_serialization=zipped)
+    assert "pickle protocol 4" in lastbit("diff", "x.pt", "x.pt").refusal()
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_complex32(lastbit):
+    for name, imaginary in (("a.pt", 2), ("b.pt", 2 + 2**-9)):
+        torch.save({"z": torch.tensor([1 + imaginary * 1j]).to(torch.complex32), "w": torch.ones(1)}, name)
+    if "complex32" not in np.sctypeDict:
+        assert "it is a torch.complex32 tensor" in lastbit("diff", "a.pt", "b.pt").refusal()
+    else:
+        entry = lastbit("diff", "a.pt", "b.pt", "--json").json["tensors"][0]
+        assert (entry["name"], entry["differing"], entry["max_ulps"]) == ("z", 1, 1)
+    assert lastbit("cast", "a.pt", "c.pt", "--to", "bfloat16", "--exclude", "z").status == 0
+    assert torch.view_as_real(torch.load("c.pt")["z"]).tolist() == [[1, 2]]
 
 
 def test_nested_torch_files_get_dotted_names(tmp_path):
@@ -184,7 +261,9 @@ def test_no_pickle_is_run(lastbit, monkeypatch):
     torch.save({"x": MakesFolder()}, "new.pt")
     torch.save({"x": MakesFolder()}, "old.pt", _use_new_zipfile_serialization=False)
     np.savez("x.npz", x=np.array([MakesFolder()]), y=np.ones(2))
-    for file in ("new.pt", "old.pt", "x.npz"):
+    torch.save({"x": np.array([MakesFolder()])}, "array.pt")
+    torch.save(Namespace(x=MakesFolder()), "namespace.pt")
+    for file in ("new.pt", "old.pt", "x.npz", "array.pt", "namespace.pt"):
         assert "runs no pickle" in lastbit("diff", file, file).refusal()
     assert lastbit("diff", "x.npz", "x.npz", "--exclude", "x").status == 0
     assert not os.path.exists("unpickled")

@@ -60,6 +60,14 @@ def test_diff_page_keeps_names_as_text(lastbit, save, browse):
     assert seen["plots"] == [f"{title}: elements against distance in ULPs" for title in ("All tensors", name)]
 
 
+def test_diff_page_names_what_was_skipped(lastbit, save, browse):
+    for folder in "ab":
+        save(f"{folder}/model.safetensors", {"x": [1.0]}).with_name("<b>.onnx").write_text(folder)
+    assert lastbit("diff", "a", "b", "--html", "report.html").status == 0
+    text = browse()["text"]
+    assert "Match: 1 identical. Not compared: 1 file." in text and "not the same in A and B: <b>.onnx" in text
+
+
 def test_audit_page_has_plots_and_advice(lastbit, browse):
     assert lastbit("audit", "--framework=numpy", "--section=growth", "--html", "report.html").status == 0
     seen = browse()

@@ -24,7 +24,7 @@ Html = Annotated[Path | None, Option(metavar="OUT", help="Also write a page with
 Include = Annotated[
     list[str] | None, Option(metavar="GLOB", help="Only tensors with such a name, like '*.weight'. Repeatable.")
 ]
-Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="No tensors with such a name. Repeatable.")]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="No tensors with such a name, or in such a file.")]
 
 
 def _version(asked: bool) -> None:
@@ -63,7 +63,7 @@ def audit(
 
 @app.command()
 def diff(
-    a: Annotated[Path, Argument(metavar="A", help="The reference: a tensor file or a Hugging Face folder.")],
+    a: Annotated[Path, Argument(metavar="A", help="The reference: a tensor file or a model's folder.")],
     b: Annotated[Path, Argument(metavar="B", help="The checkpoint to compare with it.")],
     max_ulps: Annotated[int | None, Option(min=0, metavar="N", help="Allow this distance in ULPs.")] = None,
     rtol: Annotated[float | None, Option(min=0, metavar="X", help="Allow this difference, relative to A.")] = None,
@@ -85,7 +85,7 @@ def diff(
 
 @app.command()
 def cast(
-    source: Annotated[Path, Argument(metavar="IN", help="A tensor file or a Hugging Face folder.")],
+    source: Annotated[Path, Argument(metavar="IN", help="A tensor file or a model's folder.")],
     target: Annotated[Path, Argument(metavar="OUT", help="A .safetensors, .npz, .npy or .pt file, or a folder.")],
     to: Annotated[str, Option(metavar="DTYPE", help="Such as bfloat16, float16 or float8_e4m3fn.")],
     seed: Annotated[

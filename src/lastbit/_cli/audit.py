@@ -17,8 +17,10 @@ from .._audit.section import Audit, Finding, Section
 from .._frameworks import NAMES, installed, part
 from .._tools.checkpoints.cast import target_named
 from .._tools.checkpoints.errors import UserError, brief
-from .._tools.checkpoints.formats import open_checkpoint
+from .._tools.checkpoints.folders import HIDDEN, NO_TENSORS, open_model
 from .._tools.checkpoints.progress import Meter
+from .._tools.checkpoints.selection import FILTERED, Filter
+from .._tools.checkpoints.tensor import Tensor
 from . import page
 from .terminal import print_json, progress, say, show
 
@@ -132,10 +134,21 @@ def _labelled(meter: Meter, section: str) -> Iterator[Callable[[str], None]]:
 def _reader(
     file: Path, dtype: str | None, include: Sequence[str], exclude: Sequence[str], skipped: dict[str, str]
 ) -> _Tensors:
-    """Reads the float tensors that have exact sums, and notes the other floats in `skipped`."""
+    """Reads the float tensors that have exact sums, and notes the other floats and unread files in `skipped`."""
     target = None if dtype is None else target_named(dtype, "--dtype", DTYPES)
-    selected = open_checkpoint(file).select(include, exclude)
-    floats = {name: tensor for name, tensor in selected.items() if tensor.dtype.name in FLOATS and tensor.size}
+    wanted = Filter(include, exclude)
+    model = open_model(file, wanted)
+    skipped |= {
+        str(name): f"is not read ({why})" for name, why in model.unread.items() if why not in (HIDDEN, NO_TENSORS)
+    }
+    floats: dict[str, Tensor] = {}
+    for group in model.sets:
+        if group.rival and group.is_copy():
+            skipped[str(group.file)] = f"is a copy of {group.rival.file}"
+            continue
+        selected, rest = model.select(group, wanted)
+        floats |= {model.name(group, key): t for key, t in selected.items() if t.dtype.name in FLOATS and t.size}
+        skipped |= {item.name: f"is not read ({item.reason})" for item in rest if item.reason != FILTERED}
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
         for name, tensor in floats.items():

@@ -5,7 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from .._audit.section import Cell, Finding, Section
-from .._tools.checkpoints.cast import Losses, cast, target_named
+from .._tools.checkpoints.cast import Losses, Rounding, cast, target_named
+from .._tools.checkpoints.selection import Filter
 from .terminal import print_json, progress, show
 
 
@@ -21,14 +22,15 @@ def run(
     as_json: bool,
 ) -> None:
     dtype = target_named(to, "--to")
-    rows, copied, notes = cast(source, target, dtype, seed, saturate, include, exclude, force, progress)
+    report = cast(source, target, Rounding(dtype, seed, saturate), Filter(include, exclude), force, progress)
+    rows, copied = report.converted, report.copied
     if as_json:
         settings = {"input": str(source), "output": str(target), "dtype": dtype.name, "seed": seed}
-        print_json({**settings, "converted": [asdict(row) for row in rows], "copied": copied, "notes": notes})
+        print_json(settings | asdict(report))
     else:
         rounding = "to nearest" if seed is None else f"stochastically with seed {seed}"
         title = f"Wrote {target}: {len(rows)} converted to {dtype.name} {rounding}, {len(copied)} copied unchanged."
-        show(_section(title, rows, notes))
+        show(_section(title, rows, report.notes))
 
 
 def _section(title: str, losses: list[Losses], notes: list[str]) -> Section:

@@ -1,17 +1,32 @@
 """`lastbit diff`."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from .._audit.section import Cell, Finding, Plot, Section
-from .._tools.checkpoints.diff import STATUSES, Entry, diff
+from .._tools.checkpoints.diff import Entry, Report, diff, fails
+from .._tools.checkpoints.errors import some
+from .._tools.checkpoints.selection import Filter, Skipped
 from . import page
 from .terminal import print_json, progress, show
 
+_WORDS = {
+    "different": "different",
+    "other_shape": "of another shape",
+    "other_type": "of another type",
+    "only_in_a": "only in A",
+    "only_in_b": "only in B",
+    "close": "within tolerance",
+    "equal": "equal in value but not in bits",
+    "identical": "identical",
+}
 _PLOTTED = 3
+_NAMED = {"file": 30, "tensor": 6, "value": 12}
 
 
 def run(
@@ -24,20 +39,22 @@ def run(
     html: Path | None,
 ) -> int:
     page.check(html)
-    report = diff(path_a, path_b, tolerance, include, exclude, progress)
-    entries, counts, match = report.entries, report.counts, report.match
-    section = _section(entries, counts, match)
+    report = diff(path_a, path_b, tolerance, Filter(include, exclude), progress)
+    section = _section(report, bool(tolerance))
     page.write(html, "lastbit diff", f"A is {path_a}, and B is {path_b}.", [section])
     if as_json:
-        print_json({"a": str(path_a), "b": str(path_b), "match": match, "counts": counts, "tensors": entries})
+        fields = {"a": str(path_a), "b": str(path_b), "match": report.match, "counts": report.counts}
+        skipped = [{**asdict(item), "same": same} for item, same in report.skipped.items()]
+        print_json({**fields, **({"skipped": skipped} if skipped else {}), "tensors": report.entries})
     else:
         show(section)
-    return 0 if match else 1
+    return 0 if report.match else 1
 
 
-def _section(entries: list[Entry], counts: Counter[str], match: bool) -> Section:
-    tally = ", ".join(f"{counts[status]} {words}" for status, words in STATUSES.items() if counts[status])
-    title = f"{'Match' if match else 'No match'}: {tally}."
+def _section(report: Report, tolerant: bool) -> Section:
+    entries, counts, match = report.entries, report.counts, report.match
+    tally = ", ".join(f"{counts[status]} {words}" for status, words in _WORDS.items() if counts[status])
+    title = f"{'Match' if match else 'No match'}: {tally}.{_skipped_tally(report.skipped)}"
     measured = [entry for entry in entries if "size" in entry]
     listed = [e for e in measured if e["differing"] or e["status"] == "different" or any(e["nans"] + e["infinities"])]
     columns: dict[str, list[str | Cell]] = {
@@ -59,7 +76,8 @@ def _section(entries: list[Entry], counts: Counter[str], match: bool) -> Section
         note = note.replace("the narrower dtype", _unit(listed[0]))
         del columns["dtype"]
 
-    findings = [Finding(_mismatch(entry), "") for entry in entries if "size" not in entry]
+    findings = _file_findings([entry for entry in entries if fails(entry, tolerant)])
+    findings += [Finding(_mismatch(e), "") for e in entries if "size" not in e and None not in e.get("files", ())]
     if equal := [entry for entry in entries if entry["status"] == "equal"]:
         if retyped := [entry for entry in equal if len(set(entry["dtypes"])) > 1]:
             pairs = ", ".join(sorted({" to ".join(entry["dtypes"]) for entry in retyped}))
@@ -68,6 +86,7 @@ def _section(entries: list[Entry], counts: Counter[str], match: bool) -> Section
             findings.append(Finding(f"Equal but for the sign of a zero or the bits of a NaN: {_names(rest)}.", ""))
         if not match and counts.keys() <= {"equal", "identical"}:
             findings[-1] = Finding(findings[-1].problem, "Pass --max-ulps 0 to accept equal values.")
+    findings += _skipped_findings(report.skipped)
     plots = [_histogram("All tensors", measured)] if measured else []
     if len(measured) > 1:
         plots += [_histogram(e["name"], [e]) for e in listed[:_PLOTTED] if e["differing"]]
@@ -80,7 +99,43 @@ def _unit(entry: Entry) -> str:
 
 
 def _names(entries: list[Entry]) -> str:
-    return ", ".join(e["name"] for e in entries[:3]) + (f" and {len(entries) - 3} more" if len(entries) > 3 else "")
+    return some(entry["name"] for entry in entries)
+
+
+def _file_findings(failing: list[Entry]) -> list[Finding]:
+    """Which of two folders' files disagree. One that a folder lacks gets a line, in place of one for each tensor."""
+    by_files: dict[tuple[str | None, ...], list[Entry]] = {}
+    for entry in failing:
+        if "files" in entry:
+            by_files.setdefault(tuple(entry["files"]), []).append(entry)
+    lines = [
+        f"{a or b} is missing from {'B' if a else 'A'}, or is not read there: {_names(entries)}."
+        for (a, b), entries in by_files.items()
+        if not (a and b)
+    ]
+    if paired := [a if a == b else f"{a} against {b}" for a, b in by_files if a and b]:
+        lines.insert(0, f"Files whose tensors do not match: {some(paired, _NAMED['file'])}.")
+    return [Finding(line, "") for line in lines]
+
+
+def _skipped_tally(skipped: Iterable[Skipped]) -> str:
+    counts: Counter[str] = Counter(kind for kind, _ in {(item.kind, item.name) for item in skipped})
+    nouns = {"file": "file", "tensor": "tensor", "value": "other value"}
+    parts = [f"{counts[kind]:,} {noun}{'s' * (counts[kind] > 1)}" for kind, noun in nouns.items() if counts[kind]]
+    return f" Not compared: {', '.join(parts)}." if parts else ""
+
+
+def _skipped_findings(skipped: dict[Skipped, bool | None]) -> Iterator[Finding]:
+    groups: dict[tuple[str, str], dict[str, bool]] = {}
+    for item, same in skipped.items():
+        # A list of numbers, such as a generator's state, is named once.
+        name = re.sub(r"(\.\d+)+$", "", item.name) if item.kind == "value" else item.name
+        unequal = groups.setdefault((item.kind, item.reason), {})
+        unequal[name] = unequal.get(name, False) or same is False
+    for (kind, reason), unequal in groups.items():
+        differing = some((name for name in unequal if unequal[name]), _NAMED[kind])
+        advice = f"Of these, not the same in A and B: {differing}." if differing else ""
+        yield Finding(f"Not compared: {some(unequal, _NAMED[kind])} ({reason}).", advice)
 
 
 def _mismatch(entry: Entry) -> str:

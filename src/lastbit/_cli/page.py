@@ -11,8 +11,8 @@ from pathlib import Path
 
 from .. import __version__
 from .._audit.section import Cell, Plot, Section
+from .._tools.checkpoints.atomic import atomically, check_destination
 from .._tools.checkpoints.errors import UserError
-from .._tools.checkpoints.saving import atomically, check_destination
 from .terminal import is_figure, printable
 
 _STYLE = """

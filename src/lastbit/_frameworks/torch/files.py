@@ -1,101 +1,183 @@
 """Files of `torch.save`, read with `weights_only=True`."""
 
-import copy
 import pickle
 import re
 import warnings
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Mapping
+from datetime import date, datetime, timedelta
+from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..._tree import children, leaves
+from ..._tree import Path as Keys
+from ..._tree import map_with_paths
 from .arrays import FRAMEWORK
 
 # Pages of a mapped file count as the process's memory, so the file is mapped afresh once this many bytes are read.
 _REMAP_BYTES = 1 << 25
+# For the same reason, only the files that were mapped last stay so.
+_MAPPED: deque["TorchFile"] = deque(maxlen=4)
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FLOAT4 = "float4_e2m1fn_x2"
+
+# Plain data, whose constructors run no code of the file's. NumPy's object dtype is not among it.
+_PLAIN_DATA = [
+    *(Namespace, SimpleNamespace, PurePosixPath, PureWindowsPath, PosixPath, date, datetime, timedelta, slice),
+    *(np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"}),
+    *(
+        (function, f"numpy.{core}.multiarray.{function.__name__}")
+        for function in (np.float32(0).__reduce__()[0], np.empty(0).__reduce__()[0])
+        for core in ("core", "_core")
+        if callable(function)
+    ),
+]
 
 
-class Unsafe(Exception):
-    """The file needs more than `weights_only=True` allows. The message says what."""
+class UnreadableError(Exception):
+    """The file is sound, but can't be read here. The message gives the cause and the next step."""
+
+
+class Layout(NamedTuple):
+    """How a tensor is stored. If it is `packed`, the dtype and shape are of bytes that hold two float4 values each."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    fortran: bool = False
+    packed: bool = False
 
 
 class TorchFile:
     """The leaves of a file, named by their keys joined with dots.
 
     Attributes:
-        layouts: The dtype and shape of each tensor.
+        layouts: Those of its tensors and NumPy arrays.
         unreadable: A description of each tensor that has no plain values.
         others: The leaves that are not tensors.
     """
 
     def __init__(self, path: Path, mapped: bool) -> None:
         self._path, self._mapped, self._touched = path, mapped, 0
-        self._load()
-        self.layouts: dict[str, tuple[np.dtype, tuple[int, ...]]] = {}
+        self._loaded: tuple[Any, dict[str, Any]] | None = None
+        self.layouts: dict[str, Layout] = {}
         self.unreadable: dict[str, str] = {}
         self.others: dict[str, Any] = {}
-        for name, leaf in self._leaves.items():
-            if not isinstance(leaf, torch.Tensor):
-                self.others[name] = leaf
+        for name, leaf in self._contents()[1].items():
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+                self.layouts[name] = Layout(leaf.dtype.newbyteorder("="), leaf.shape)
+            elif not isinstance(leaf, torch.Tensor):
+                self.others[name] = leaf.tolist() if isinstance(leaf, np.generic | np.ndarray) else leaf
             elif leaf.layout != torch.strided or leaf.is_nested or leaf.is_meta:
                 self.unreadable[name] = "a sparse, nested or meta tensor"
-            elif str(leaf.dtype).removeprefix("torch.") not in np.sctypeDict:
+            elif (dtype := str(leaf.dtype).removeprefix("torch.")) == _FLOAT4 and leaf.ndim:
+                self.layouts[name] = Layout(np.dtype(np.uint8), tuple(leaf.shape), packed=True)
+            elif dtype not in np.sctypeDict or not FRAMEWORK.has_dtype(np.dtype(dtype)):
                 self.unreadable[name] = f"a {leaf.dtype} tensor"
             else:
-                self.layouts[name] = FRAMEWORK.dtype(leaf), tuple(leaf.shape)
+                fortran = not leaf.is_contiguous() and _reversed(leaf).is_contiguous()
+                self.layouts[name] = Layout(np.dtype(dtype), tuple(leaf.shape), fortran)
 
-    def _load(self) -> None:
+    def _contents(self) -> tuple[Any, dict[str, Any]]:
+        """The tree, and its leaves by name."""
+        if self._loaded is None or (self._mapped and self._touched >= _REMAP_BYTES):
+            tree, named = _load(self._path, self._mapped), {}
+
+            def record(keys: Keys, leaf: Any) -> Any:
+                if _name(keys) in named:
+                    raise UnreadableError(f"holds two entries named {_name(keys)!r}; rename one")
+                named[_name(keys)] = leaf
+                return leaf
+
+            _map(record, tree)
+            self._loaded, self._touched = (tree, named), 0
+            if self._mapped and self not in _MAPPED:
+                if len(_MAPPED) == _MAPPED.maxlen:
+                    _MAPPED[0]._loaded = None
+                _MAPPED.append(self)
+        return self._loaded
+
+    def block(self, name: str, index: tuple[slice, ...], transposed: bool) -> np.ndarray:
+        """Part of a tensor, or of its transpose. It may be mapped from the file."""
+        leaf, dtype = self._contents()[1][name], self.layouts[name].dtype
+        if isinstance(leaf, np.ndarray):
+            return np.asarray(leaf[index], dtype)
+        part = (_reversed(leaf) if transposed else leaf).detach()[index].resolve_conj().resolve_neg()
+        self._touched += part.nbytes
+        return (part if dtype.itemsize > 8 else part.view(_INTEGERS[dtype.itemsize])).numpy().view(dtype)
+
+    def nest(self, arrays: Mapping[str, Any]) -> Any:
+        """What the file holds, with these for its tensors. A NumPy array stays one, if NumPy has its new dtype."""
+
+        def replace(keys: Keys, leaf: Any) -> Any:
+            if (array := arrays.get(_name(keys))) is None:
+                return leaf
+            return array if isinstance(leaf, np.ndarray) and array.dtype.isbuiltin != 2 else _tensor(array)
+
+        return _map(replace, self._contents()[0])
+
+
+def _load(path: Path, mapped: bool) -> Any:
+    with warnings.catch_warnings(record=True, action="always") as caught, torch.serialization.safe_globals(_PLAIN_DATA):
         try:
-            with warnings.catch_warnings(action="ignore"):
-                self._tree = torch.load(self._path, map_location="cpu", weights_only=True, mmap=self._mapped)
-        except pickle.UnpicklingError as error:
-            found = re.search(r"GLOBAL (\S+)", str(error))
-            raise Unsafe(found[1] if found else "more than tensors") from error
-        except RuntimeError as error:
-            if "TorchScript" in str(error):
-                raise Unsafe("a TorchScript program") from error
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        except (pickle.UnpicklingError, RuntimeError) as error:
+            if cause := _cause(str(error), " ".join(str(warning.message) for warning in caught)):
+                raise UnreadableError(cause) from error
             raise
-        self._leaves: dict[str, Any] = {}
-        for keys, leaf in leaves(self._tree):
-            if _name(keys) in self._leaves:
-                raise Unsafe(f"two entries named {_name(keys)!r}")
-            self._leaves[_name(keys)] = leaf
-
-    def array(self, name: str) -> np.ndarray:
-        """The values of a tensor, which may be mapped from the file."""
-        if self._mapped and self._touched > _REMAP_BYTES:
-            self._touched = 0
-            self._load()
-        self._touched += self._leaves[name].nbytes
-        return FRAMEWORK.to_numpy(self._leaves[name])
-
-    def nest(self, arrays: Mapping[str, np.ndarray]) -> Any:
-        """What the file holds, with these arrays for its tensors."""
-
-        def rebuild(node: Any, keys: tuple[Any, ...]) -> Any:
-            items = children(node)
-            if items is None:
-                return FRAMEWORK.from_numpy(arrays[_name(keys)]) if _name(keys) in arrays else node
-            if not isinstance(node, dict):
-                return type(node)([rebuild(child, (*keys, key)) for key, child in items])
-            rebuilt = copy.copy(node)  # A state dict carries its modules' versions as an attribute.
-            for key, child in items:
-                rebuilt[key] = rebuild(child, (*keys, key))
-            return rebuilt
-
-        return rebuild(self._tree, ())
 
 
-def _name(keys: tuple[Any, ...]) -> str:
+def _cause(error: str, warned: str) -> str | None:
+    """Why torch refused a file; None if it is damaged."""
+    advice = "and lastbit runs no pickle; save the tensors alone, as a state_dict()"
+    if "TorchScript" in error:
+        return f"holds a TorchScript program, {advice}"
+    if "DTensor" in error:
+        return "holds DTensors, which are one rank's shards; save each one's full_tensor()"
+    if found := re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", error):
+        return f"holds {found[1] or found[2]}, {advice}"
+    if "Unsupported operand" in error and (found := re.search(r"pickle protocol (\d+)", warned)):
+        return f"uses pickle protocol {found[1]}, which torch can't read with weights_only; save it with the default, 2"
+    if "WeightsUnpickler error" in error and "Unsupported operand" not in error:
+        return f"holds more than tensors and plain data, {advice}"
+    return None
+
+
+def _map(function: Callable[[Keys, Any], Any], tree: Any, path: Keys = ()) -> Any:
+    """`map_with_paths`, which also enters a Namespace."""
+
+    def visit(keys: Keys, leaf: Any) -> Any:
+        return Namespace(**_map(function, vars(leaf), keys)) if isinstance(leaf, Namespace) else function(keys, leaf)
+
+    return map_with_paths(visit, tree, path)
+
+
+def _name(keys: Keys) -> str:
     return ".".join(map(str, keys)) if keys else "arr_0"
 
 
-def flat(arrays: Mapping[str, np.ndarray]) -> Any:
+def _reversed(x: Any) -> Any:
+    return x.permute(tuple(reversed(range(x.ndim))))
+
+
+def _tensor(array: Any) -> Any:
+    if isinstance(array, torch.Tensor):
+        return array
+    if array.dtype.isbuiltin == 2:  # A dtype of ml_dtypes, which torch takes only as bits.
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    return FRAMEWORK.from_numpy(array)
+
+
+def packed_float4(packed: np.ndarray) -> Any:
+    return torch.from_numpy(packed).view(getattr(torch, _FLOAT4))
+
+
+def flat(arrays: Mapping[str, Any]) -> Any:
     """A state dict of these arrays."""
-    return {name: FRAMEWORK.from_numpy(array) for name, array in arrays.items()}
+    return {name: _tensor(array) for name, array in arrays.items()}
 
 
 def save(tree: Any, path: Path) -> None:

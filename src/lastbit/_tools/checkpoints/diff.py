@@ -1,66 +1,149 @@
-"""Compares two checkpoints, tensor by tensor."""
+"""Compares two models, tensor by tensor, and records whatever it does not compare."""
 
+import filecmp
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .distances import comparable, measure
 from .errors import UserError
-from .formats import open_checkpoint
+from .folders import HIDDEN, Model, TensorSet, open_model
 from .progress import Meter, Progress
+from .selection import Filter, Skipped
 from .tensor import Tensor
 
 Entry = dict[str, Any]
 """One name's part of the JSON report."""
 
-# Worst first, with the words that count them.
-STATUSES = {
-    "different": "different",
-    "other_shape": "of another shape",
-    "other_type": "of another type",
-    "only_in_a": "only in A",
-    "only_in_b": "only in B",
-    "close": "within tolerance",
-    "equal": "equal in value but not in bits",
-    "identical": "identical",
-}
+STATUSES = ("different", "other_shape", "other_type", "only_in_a", "only_in_b", "close", "equal", "identical")
+"""Worst first."""
 
 
 @dataclass
 class Report:
+    """`skipped` says of each file or value whether A's and B's bytes are the same, or None where that is unknown."""
+
     match: bool
     counts: Counter[str]
     entries: list[Entry]
+    skipped: dict[Skipped, bool | None]
 
 
-def diff(
-    path_a: Path,
-    path_b: Path,
-    tolerance: dict[str, Any],
-    include: Sequence[str],
-    exclude: Sequence[str],
-    progress: Progress,
-) -> Report:
+class _Pair(NamedTuple):
+    name: str
+    a: Tensor | None
+    b: Tensor | None
+    files: list[str | None]
+
+
+def diff(path_a: Path, path_b: Path, tolerance: dict[str, Any], wanted: Filter, progress: Progress) -> Report:
     for name, value in tolerance.items():
         if math.isnan(value):
             raise UserError(f"--{name} must be a number, not {value}")
-    a, b = (open_checkpoint(path).select(include, exclude) for path in (path_a, path_b))
-    if not a and not b:
+    a, b = open_model(path_a, wanted), open_model(path_b, wanted)
+    _agree_on_main(a, b)
+    skipped = dict(_unread_files(a, b))
+    pairs: list[_Pair] = []
+    for sets in _pair_sets(a, b, skipped):
+        pairs += _pair_tensors((a, b), sets, wanted, skipped)
+    if not pairs:
         filtered = " that pass --include and --exclude; a pattern matches the whole name, as in '*.weight'"
-        raise UserError(f"{path_a} and {path_b} hold no tensors{filtered if include or exclude else ''}")
-    with progress(sum(a[name].size for name in a if name in b and a[name].shape == b[name].shape)) as meter:
-        entries = [_compare(name, a.get(name), b.get(name), tolerance, meter) for name in a | b]
-    order = list(STATUSES)
-    entries.sort(key=lambda e: (order.index(e["status"]), -e.get("max_ulps", 0), -e.get("differing", 0), e["name"]))
-    passing = {"identical", "equal", "close"} if tolerance else {"identical"}
-    match = all(entry["status"] in passing for entry in entries)
-    counts = Counter(entry["status"] for entry in entries)
-    return Report(match, counts, entries)
+        raise UserError(f"{path_a} and {path_b} hold no tensors{filtered if wanted else ''}")
+
+    entries = []
+    with progress(sum(p.a.size for p in pairs if p.a and p.b and p.a.shape == p.b.shape)) as meter:
+        for pair in pairs:
+            entries.append(_compare(pair.name, pair.a, pair.b, tolerance, meter))
+            if a.folders is not None or b.folders is not None:
+                entries[-1]["files"] = pair.files
+    entries.sort(key=lambda e: (STATUSES.index(e["status"]), -e.get("max_ulps", 0), -e.get("differing", 0), e["name"]))
+    match = not any(fails(entry, bool(tolerance)) for entry in entries)
+    return Report(match, Counter(entry["status"] for entry in entries), entries, skipped)
+
+
+def fails(entry: Entry, tolerant: bool) -> bool:
+    return entry["status"] not in (("identical", "equal", "close") if tolerant else ("identical",))
+
+
+def _agree_on_main(a: Model, b: Model) -> None:
+    """Main weights are paired whatever they are called, unless one folder's have a namesake in the other.
+
+    A folder with no main weights meets a single file as all of its sets in one, which is how `cast` writes it.
+    """
+    for one, other in ((a, b), (b, a)):
+        # Against a single file, a folder's own main weights stand.
+        settled = other.main and None in (a.folders, b.folders)
+        if one.main and not settled and (namesakes := [s for s in other.sets if s.label == one.main.label]):
+            other.main = namesakes[0]
+            return
+    for one, other in ((a, b), (b, a)):
+        if other.main is None and one.folders is None:
+            merged = other.merge({group: group.checkpoint for group in other.sets})
+            other.main = TensorSet(PurePosixPath(), "", merged)
+            other.sets = [other.main]
+        elif other.main is None:
+            one.main = None
+
+
+def _unread_files(a: Model, b: Model) -> Iterator[tuple[Skipped, bool | None]]:
+    for model in (a, b):
+        for file, reason in model.unread.items():
+            paths = a.path / file, b.path / file
+            same = None
+            if reason != HIDDEN and a.folders is not None and b.folders is not None and (model.path / file).is_file():
+                try:
+                    same = filecmp.cmp(*paths, shallow=False)
+                except (FileNotFoundError, NotADirectoryError):
+                    same = False
+                except PermissionError:
+                    same = None
+            yield Skipped("file", str(file), reason), same
+
+
+def _pair_sets(
+    a: Model, b: Model, skipped: dict[Skipped, bool | None]
+) -> Iterator[tuple[TensorSet | None, TensorSet | None]]:
+    left, right = ({None if group is model.main else group.label: group for group in model.sets} for model in (a, b))
+    for label in left | right:
+        pair = left.get(label), right.get(label)
+        if label is not None and not all(pair):
+            lone, model, other = (left[label], a, b) if label in left else (right[label], b, a)
+            if other.folders is None and model.main:
+                reason = f"only the folder's main weights, {model.main.file}, are set against a single file"
+                skipped[Skipped("file", str(lone.file), reason)] = None
+                continue
+            if lone.rival and lone.is_copy():
+                skipped[Skipped("file", str(lone.file), f"a copy of {lone.rival.file}")] = None
+                continue
+        yield pair
+
+
+def _pair_tensors(
+    models: tuple[Model, Model],
+    sets: tuple[TensorSet | None, TensorSet | None],
+    wanted: Filter,
+    skipped: dict[Skipped, bool | None],
+) -> Iterator[_Pair]:
+    tensors: list[dict[str, Tensor]] = [{}, {}]
+    values: list[dict[str, str]] = [{}, {}]
+    files = [str(group.file) if group else None for group in sets]
+    for side, (model, group) in enumerate(zip(models, sets, strict=True)):
+        if group:
+            chosen, rest = model.select(group, wanted, filter(None, files))
+            skipped |= dict.fromkeys(rest)
+            tensors[side] = {model.name(group, key): tensor for key, tensor in chosen.items()}
+            values[side] = {model.name(group, key): value for key, value in group.checkpoint.values.items()}
+            if not (group.checkpoint.tensors or group.checkpoint.unreadable or values[side]):
+                skipped[Skipped("file", str(group.file), "empty of tensors")] = None
+    for name in values[0] | values[1]:
+        skipped[Skipped("value", name, "not a tensor")] = values[0].get(name) == values[1].get(name)
+    for name in tensors[0] | tensors[1]:
+        yield _Pair(name, tensors[0].get(name), tensors[1].get(name), files)
 
 
 def _compare(name: str, a: Tensor | None, b: Tensor | None, tolerance: dict[str, Any], meter: Meter) -> Entry:

@@ -71,7 +71,13 @@ def comparable(a: np.dtype, b: np.dtype) -> bool:
 
 
 def _part(dtype: np.dtype) -> np.dtype:
-    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.name.startswith("complex") else dtype
+
+
+def identical(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors have one dtype, one shape and the same bits."""
+    alike = (a.dtype, a.shape) == (b.dtype, b.shape)
+    return alike and all(x.tobytes() == y.tobytes() for x, y in zip(a.pieces(), b.pieces(), strict=True))
 
 
 def measure(a: Tensor, b: Tensor, tolerance: dict[str, Any], advance: Callable[[int], None]) -> Distances:
@@ -98,7 +104,7 @@ def measure(a: Tensor, b: Tensor, tolerance: dict[str, Any], advance: Callable[[
             found.infinities[side] += infinities
         if not same:
             found.identical = False
-            if changed is None and formats[0] and not any(found.nans):
+            if changed is None and formats[0] and not any(found.nans + found.infinities):
                 changed = _changed_when_narrowed(x, y)
             _add(found, x, y, changed, tolerance)
         found.size += x.size
@@ -110,7 +116,7 @@ def _codes(x: np.ndarray) -> np.ndarray:
 
 
 def _changed_when_narrowed(x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
-    """Which floats of two dtypes, none of them NaN, are worth measuring; None if saturation could hide one."""
+    """Which floats of two dtypes, all of them finite, are worth measuring; None if saturation could hide one."""
     name = narrower(x.dtype, y.dtype)
     if FLOATS[name].specials == "none":
         return None
@@ -130,15 +136,26 @@ def _specials(x: np.ndarray, format: Format | None) -> tuple[int, int]:
         return int(np.count_nonzero(np.isnan(x))), int(np.count_nonzero(np.isinf(x)))
 
 
+def _overflowed(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Where one side alone is infinite. Rounding the other to the narrower dtype could make it infinite too."""
+    with np.errstate(invalid="ignore"):
+        return np.isinf(x) != np.isinf(y)
+
+
 def _add(found: Distances, x: np.ndarray, y: np.ndarray, changed: np.ndarray | None, tolerance: dict[str, Any]) -> None:
     by_value = bool(tolerance.keys() - {"max_ulps"})
-    if by_value:
+    overflowed = _overflowed(x, y) if x.dtype != y.dtype and any(found.infinities) else None
+    if by_value and overflowed is None:
         found.beyond += lb.compare(y, x, **tolerance).count
+    elif by_value and overflowed is not None:
+        found.beyond += lb.compare(y[~overflowed], x[~overflowed], **tolerance).count + int(overflowed.sum())
     places = None
     if changed is not None and np.count_nonzero(changed) <= x.size * 3 // 4:
         places = np.flatnonzero(changed)
         x, y = x[places], y[places]
     ulps = lb.ulp_distance(x, y)
+    if overflowed is not None:
+        ulps[overflowed] = math.inf
     if tolerance and not by_value:
         found.beyond += int(np.count_nonzero(ulps > tolerance["max_ulps"]))
     count = int(np.count_nonzero(ulps != 0))

@@ -1,12 +1,16 @@
-"""The error that a command reports in one line."""
+"""The errors that a command reports in one line."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 
 class UserError(Exception):
     """Something that the user can mend. The message names the cause and the next step, and the exit status is 2."""
+
+
+class UnknownFormatError(UserError):
+    """The file does not start as any tensor file does."""
 
 
 @contextmanager
@@ -25,3 +29,9 @@ def reading(path: Path, kind: str) -> Iterator[None]:
 def brief(error: BaseException) -> str:
     """The start of another library's message."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def some(names: Iterable[str], limit: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    names = list(names)
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

@@ -1,18 +1,17 @@
 """Tensors that stay on disk until they are read, and the files that hold them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from math import prod
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
-from .errors import UserError
-
 PIECE = 1 << 18
 """Elements read at a time: few enough to stay in the processor's cache."""
+
+FileFormat = Literal["safetensors", "npy", "npz", "torch"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,8 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        """As stored: files pack two float4 values into a byte."""
+        return self.size // 2 if self.dtype.name == "float4_e2m1fn" else self.size * self.dtype.itemsize
 
     def read(self) -> np.ndarray:
         whole = np.empty(self.size, self.dtype)
@@ -38,41 +38,39 @@ class Tensor:
         return whole.reshape(self.shape)
 
 
+class RawEntry(NamedTuple):
+    """An entry as its file stores it, which can be copied to another file of that format."""
+
+    header: dict[str, Any]
+    data: Tensor
+
+
 @dataclass
 class Checkpoint:
-    """A file, or a folder of shards.
+    """A file, or an index with its shards.
 
     Attributes:
+        format: That of the file, or of the first shard.
         unreadable: Why each of these entries can't be read. It matters only if the entry is asked for.
+        raw: The bytes of those entries, unless `nest` keeps them.
         metadata: What the file holds beside tensors.
         nest: Puts arrays, by name, back among the containers and other values of a torch file.
-        shards: The files of a folder.
-        index: The file that lists those shards.
+        shards: The files that the index lists.
     """
 
     path: Path
+    format: FileFormat
     tensors: dict[str, Tensor] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
+    raw: dict[str, RawEntry] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
     nest: Callable[[Mapping[str, np.ndarray]], Any] | None = None
     shards: list["Checkpoint"] = field(default_factory=list)
-    index: Path | None = None
 
-    def select(self, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> dict[str, Tensor]:
-        """The tensors whose names pass the filters."""
-        for name, reason in self.unreadable.items():
-            if wanted(name, include, exclude):
-                raise UserError(f"{self.path}: can't read {name!r}: {reason}")
-        return {name: tensor for name, tensor in self.tensors.items() if wanted(name, include, exclude)}
-
-
-def wanted(name: str, include: Sequence[str], exclude: Sequence[str]) -> bool:
-    """Whether a name matches one of `include`, if there are any, and none of `exclude`."""
-
-    def matches(patterns: Sequence[str]) -> bool:
-        return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
-
-    return (not include or matches(include)) and not matches(exclude)
+    @property
+    def values(self) -> dict[str, str]:
+        """The metadata, less the mark that says which framework saved the file."""
+        return {key: value for key, value in self.metadata.items() if key != "format"}
 
 
 def read_pieces(stream: IO[bytes], dtype: np.dtype, size: int, step: int = PIECE) -> Iterator[np.ndarray]:
@@ -84,13 +82,17 @@ def read_pieces(stream: IO[bytes], dtype: np.dtype, size: int, step: int = PIECE
         yield piece if dtype.isnative else piece.astype(dtype.newbyteorder("="))
 
 
-def split(array: np.ndarray) -> Iterator[np.ndarray]:
-    """The pieces of an array that is already in memory."""
-    flat = array.reshape(-1)
-    for start in range(0, flat.size, PIECE):
-        yield flat[start : start + PIECE]
+def unpack_float4(packed: np.ndarray) -> np.ndarray:
+    """Two values from each byte of a vector, the low half first."""
+    return np.stack([packed & 15, packed >> 4], axis=1).reshape(-1).view("float4_e2m1fn")
+
+
+def pack_float4(values: np.ndarray) -> np.ndarray:
+    codes = values.view(np.uint8)
+    return codes[..., ::2] | codes[..., 1::2] << 4
 
 
 def write_pieces(stream: IO[bytes], tensor: Tensor) -> None:
     for piece in tensor.pieces():
-        stream.write(np.ascontiguousarray(piece).view(np.uint8).data)
+        stored = pack_float4(piece) if piece.dtype.name == "float4_e2m1fn" else piece
+        stream.write(np.ascontiguousarray(stored).view(np.uint8).data)

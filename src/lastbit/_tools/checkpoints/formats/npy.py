@@ -6,27 +6,28 @@ from io import BufferedReader, FileIO
 from math import prod
 from pathlib import Path
 from typing import IO
-from zipfile import ZipFile
+from zipfile import ZipFile, ZipInfo
 
 import numpy as np
 from numpy.lib import format as npy
 
 from ..errors import reading
-from ..tensor import Checkpoint, Tensor, read_pieces, split, write_pieces
+from ..layout import transpose
+from ..tensor import Checkpoint, RawEntry, Tensor, read_pieces, write_pieces
 
 _KIND = "NumPy file"
 _UNNAMED = "arr_0"  # What numpy.savez calls an array that has no name.
 
 
 def read_npy(path: Path) -> Checkpoint:
-    checkpoint = Checkpoint(path)
+    checkpoint = Checkpoint(path, "npy")
     with reading(path, _KIND):
         _add(checkpoint, _UNNAMED, lambda: BufferedReader(FileIO(path)), path.stat().st_size)
     return checkpoint
 
 
 def read_npz(path: Path, archive: ZipFile) -> Checkpoint:
-    checkpoint = Checkpoint(path)
+    checkpoint = Checkpoint(path, "npz")
     with reading(path, _KIND):
         for member in archive.infolist():
             name = member.filename.removesuffix(".npy")
@@ -34,7 +35,15 @@ def read_npz(path: Path, archive: ZipFile) -> Checkpoint:
                 checkpoint.unreadable[name] = "it is no .npy array; if this is a zipped checkpoint, unzip it"
             else:
                 _add(checkpoint, name, partial(archive.open, member), member.file_size)
+            if name in checkpoint.unreadable:
+                data = Tensor(np.dtype(np.uint8), (member.file_size,), partial(_member_bytes, path, archive, member))
+                checkpoint.raw[name] = RawEntry({"filename": member.filename}, data)
     return checkpoint
+
+
+def _member_bytes(path: Path, archive: ZipFile, member: ZipInfo) -> Iterator[np.ndarray]:
+    with reading(path, _KIND), archive.open(member) as stream:
+        yield from read_pieces(stream, np.dtype(np.uint8), member.file_size)
 
 
 def _add(checkpoint: Checkpoint, name: str, opener: Callable[[], IO[bytes]], length: int) -> None:
@@ -60,11 +69,9 @@ def _add(checkpoint: Checkpoint, name: str, opener: Callable[[], IO[bytes]], len
             stream.seek(offset)
             yield from read_pieces(stream, stored, prod(shape))
 
-    def transposed() -> Iterator[np.ndarray]:
-        # Only the reordered copy stays alive while the pieces are in use.
-        return split(np.ascontiguousarray(Tensor(dtype, shape[::-1], as_stored).read().T))
-
-    checkpoint.tensors[name] = Tensor(dtype, shape, transposed if fortran else as_stored)
+    checkpoint.tensors[name] = Tensor(
+        dtype, shape, partial(transpose, Tensor(dtype, shape[::-1], as_stored)) if fortran else as_stored
+    )
 
 
 def holds(dtype: np.dtype) -> bool:
@@ -82,6 +89,9 @@ def write_npz(path: Path, checkpoint: Checkpoint) -> None:
         for name, tensor in checkpoint.tensors.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
                 _write(stream, tensor)
+        for entry in checkpoint.raw.values():
+            with archive.open(entry.header["filename"], "w", force_zip64=True) as stream:
+                write_pieces(stream, entry.data)
 
 
 def _write(stream: IO[bytes], tensor: Tensor) -> None:

@@ -10,9 +10,10 @@ import numpy as np
 from safetensors import safe_open
 
 from ..errors import reading
-from ..tensor import PIECE, Checkpoint, Tensor, read_pieces, write_pieces
+from ..tensor import PIECE, Checkpoint, RawEntry, Tensor, read_pieces, unpack_float4, write_pieces
 
 _KIND = "safetensors file"
+_BYTE = np.dtype(np.uint8)
 _DTYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -24,6 +25,7 @@ _DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
+    "F4": "float4_e2m1fn",
     "C64": "complex64",
 }
 _CODES = {name: code for code, name in _DTYPES.items()}
@@ -33,17 +35,19 @@ def read(path: Path) -> Checkpoint:
     with reading(path, _KIND), open(path, "rb") as stream, safe_open(path, "numpy"):
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         start = stream.tell()
-    checkpoint = Checkpoint(path, metadata=header.pop("__metadata__", None) or {})
+    checkpoint = Checkpoint(path, "safetensors", metadata=header.pop("__metadata__", None) or {})
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         code, shape, offset = entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0]
-        if code in _DTYPES:
+        length = entry["data_offsets"][1] - entry["data_offsets"][0]
+        if code == "F4":
+            checkpoint.tensors[name] = Tensor(np.dtype(_DTYPES[code]), shape, partial(_float4, path, offset, length))
+        elif code in _DTYPES:
             dtype = np.dtype(_DTYPES[code])
             checkpoint.tensors[name] = Tensor(dtype, shape, partial(_pieces, path, offset, dtype, prod(shape)))
-        elif code == "F4":
-            dtype = np.dtype("float4_e2m1fn")
-            checkpoint.tensors[name] = Tensor(dtype, shape, partial(_nibbles, path, offset, dtype, prod(shape)))
         else:
             checkpoint.unreadable[name] = f"lastbit has no reader for {code} tensors; save it in a wider dtype"
+            data = Tensor(_BYTE, (length,), partial(_pieces, path, offset, _BYTE, length))
+            checkpoint.raw[name] = RawEntry({"dtype": code, "shape": shape}, data)
     return checkpoint
 
 
@@ -53,9 +57,8 @@ def _pieces(path: Path, offset: int, dtype: np.dtype, size: int, step: int = PIE
         yield from read_pieces(stream, dtype, size, step)
 
 
-def _nibbles(path: Path, offset: int, dtype: np.dtype, size: int) -> Iterator[np.ndarray]:
-    for pairs in _pieces(path, offset, np.dtype(np.uint8), size // 2, PIECE // 2):
-        yield np.stack([pairs & 15, pairs >> 4], axis=1).reshape(-1).view(dtype)
+def _float4(path: Path, offset: int, length: int) -> Iterator[np.ndarray]:
+    return map(unpack_float4, _pieces(path, offset, _BYTE, length, PIECE // 2))
 
 
 def holds(dtype: np.dtype) -> bool:
@@ -63,16 +66,18 @@ def holds(dtype: np.dtype) -> bool:
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
+    entries = {
+        name: RawEntry({"dtype": _CODES[t.dtype.name], "shape": t.shape}, t) for name, t in checkpoint.tensors.items()
+    }
     # Widest first, so that each tensor is aligned for those who map the file.
-    tensors = sorted(checkpoint.tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
+    ordered = sorted((entries | checkpoint.raw).items(), key=lambda item: (-item[1].data.dtype.itemsize, item[0]))
     header: dict[str, object] = {"__metadata__": checkpoint.metadata} if checkpoint.metadata else {}
     offset = 0
-    for name, tensor in tensors:
-        span = [offset, offset := offset + tensor.nbytes]
-        header[name] = {"dtype": _CODES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": span}
+    for name, entry in ordered:
+        header[name] = {**entry.header, "data_offsets": [offset, offset := offset + entry.data.nbytes]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with open(path, "wb") as stream:
         stream.write(len(text).to_bytes(8, "little") + text)
-        for _, tensor in tensors:
-            write_pieces(stream, tensor)
+        for _, entry in ordered:
+            write_pieces(stream, entry.data)

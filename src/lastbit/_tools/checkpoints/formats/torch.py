@@ -10,9 +10,11 @@ import numpy as np
 
 from ...._frameworks import framework_named, part
 from ..errors import UserError, brief, reading
-from ..tensor import Checkpoint, Tensor, split
+from ..layout import blocks, pieces_of, transpose
+from ..tensor import Checkpoint, Tensor, pack_float4, unpack_float4
 
 _KIND = "PyTorch file"
+_FLOAT4 = np.dtype("float4_e2m1fn")
 
 
 def _files() -> ModuleType:
@@ -27,19 +29,33 @@ def read(path: Path, zipped: bool) -> Checkpoint:
     with reading(path, _KIND):
         try:
             file = files.TorchFile(path, mapped=zipped)
-        except files.Unsafe as error:
-            raise UserError(
-                f"{path}: holds {error}, and lastbit runs no pickle; save the tensors alone, as a state_dict()"
-            ) from error
+        except files.UnreadableError as error:
+            raise UserError(f"{path}: {error}") from error
+
+    def runs(name: str, shape: tuple[int, ...], transposed: bool) -> Iterator[np.ndarray]:
+        dtype = file.layouts[name].dtype
+        with reading(path, _KIND):
+            for block in blocks(shape, dtype.itemsize):
+                yield file.block(name, block, transposed)
 
     def pieces(name: str) -> Iterator[np.ndarray]:
-        with reading(path, _KIND):
-            yield from split(file.array(name))
+        dtype, shape, fortran, packed = file.layouts[name]
+        if fortran:
+            stored = transpose(Tensor(dtype, shape[::-1], lambda: pieces_of(runs(name, shape[::-1], True))))
+        else:
+            stored = pieces_of(runs(name, shape, False))
+        return pieces_of(map(unpack_float4, stored)) if packed else stored
 
+    tensors = {}
+    for name, (dtype, shape, _, packed) in file.layouts.items():
+        if packed:
+            dtype, shape = _FLOAT4, (*shape[:-1], 2 * shape[-1])
+        tensors[name] = Tensor(dtype, shape, partial(pieces, name))
     others = {name: x if isinstance(x, str) else json.dumps(x, default=str) for name, x in file.others.items()}
     return Checkpoint(
         path,
-        tensors={name: Tensor(dtype, shape, partial(pieces, name)) for name, (dtype, shape) in file.layouts.items()},
+        "torch",
+        tensors=tensors,
         unreadable={name: f"it is {what}; save it as a dense float tensor" for name, what in file.unreadable.items()},
         metadata={"format": "pt", **others},
         nest=file.nest,
@@ -48,9 +64,13 @@ def read(path: Path, zipped: bool) -> Checkpoint:
 
 def holds(dtype: np.dtype) -> bool:
     _files()
-    return framework_named("torch").has_dtype(dtype)
+    return dtype == _FLOAT4 or framework_named("torch").has_dtype(dtype)
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
-    arrays = {name: tensor.read() for name, tensor in checkpoint.tensors.items()}
-    _files().save((checkpoint.nest or _files().flat)(arrays), path)
+    files, leaves = _files(), {}
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.dtype == _FLOAT4 and tensor.shape[-1] % 2:
+            raise UserError(f"{name!r} is float4 with rows of odd length, which torch can't hold; write .safetensors")
+        leaves[name] = files.packed_float4(pack_float4(tensor.read())) if tensor.dtype == _FLOAT4 else tensor.read()
+    files.save((checkpoint.nest or files.flat)(leaves), path)

@@ -1,0 +1,37 @@
+"""Which tensors a command is asked to take, and the record of what it leaves aside."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Filter:
+    """The patterns of --include and --exclude."""
+
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.include or self.exclude)
+
+    def passes(self, *names: str) -> bool:
+        """Whether something that goes by these names is included, and not excluded."""
+
+        def matches(patterns: Sequence[str]) -> bool:
+            return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns for name in names)
+
+        return (not self.include or matches(self.include)) and not matches(self.exclude)
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A file, a tensor, or a value that is no tensor, and why it was left aside."""
+
+    kind: Literal["file", "tensor", "value"]
+    name: str
+    reason: str
+
+
+FILTERED = "left out by --include or --exclude"
