@@ -8,10 +8,12 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 
 import lastbit as lb
+from lastbit._engines.cpu.compiler import kernel
 
 ROOT = Path(__file__).parents[1]
 CAST = "import lastbit as lb; print(lb.__file__, lb.cast([1.5], 'int8')[0])"
@@ -80,6 +82,60 @@ def test_the_cache_is_reused_but_never_stale(tmp_path):
     rule = tmp_path / "lastbit/_arithmetic/rounding.py"
     rule.write_text(rule.read_text().replace("where.shift) > threshold", "where.shift) < threshold"))
     assert python(CAST, **environment).endswith(" 1\n")
+
+
+def adder(n):
+    return lambda x: x + n
+
+
+def zero_the_machine_code(path):
+    data = path.read_bytes()
+    start = data.index(b"\x7fELF") + 64
+    path.write_bytes(data[:start] + bytes(256) + data[start + 256 :])
+
+
+def replace_with_folder(path):
+    path.unlink()
+    path.mkdir()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage", "mends"),
+    [
+        ("nbi", lambda path: path.write_bytes(b""), True),
+        ("nbc", lambda path: path.write_bytes(path.read_bytes()[:100]), True),
+        ("nbc", zero_the_machine_code, True),
+        ("nbi", replace_with_folder, False),
+        ("nbc", replace_with_folder, False),
+    ],
+)
+def test_a_damaged_cache_compiles_afresh(suffix, damage, mends, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(numba.config, "DEBUG_CACHE", True)
+
+    def run():
+        capsys.readouterr()
+        assert kernel(adder)(2)(40) == 42
+        return capsys.readouterr().out
+
+    run()
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    damage(path)
+    assert ("data saved" in run()) == mends
+    again = run()
+    assert ("data loaded" in again) == mends
+    assert "data saved" not in again
+
+
+def test_a_full_disk_costs_only_the_cache(tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)); "
+    assert python(limit + CAST, NUMBA_CACHE_DIR=str(tmp_path), PYTHONDONTWRITEBYTECODE="1").endswith(" 2\n")
+    assert not list(tmp_path.rglob("*.nbc"))
+
+
+def test_switching_numba_off_is_named_as_the_cause():
+    code = "import pytest, lastbit as lb; print(pytest.raises(RuntimeError, lb.sum, [1.5]).value)"
+    assert "unset NUMBA_DISABLE_JIT" in python(code, NUMBA_DISABLE_JIT="1")
 
 
 def test_the_wheel_works_elsewhere_with_nowhere_to_write(tmp_path):

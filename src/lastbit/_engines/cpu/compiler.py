@@ -1,6 +1,7 @@
 """Compiles each kernel at first use, and keeps it on disk for later processes."""
 
 import os
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -9,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.serialize import dumps
 
 _PACKAGE = Path(__file__).parents[2]
 
@@ -30,11 +32,38 @@ _SOURCES = sha256(
 ).hexdigest()
 
 
+class _Checksummed(CompileResultCacheImpl):
+    """Damaged machine code would load, and then crash or give wrong bits."""
+
+    def reduce(self, result: Any) -> tuple[bytes, bytes]:
+        data = dumps(super().reduce(result))
+        return sha256(data).digest(), data
+
+    def rebuild(self, context: Any, stored: tuple[bytes, bytes]) -> Any:
+        digest, data = stored
+        return super().rebuild(context, pickle.loads(data)) if sha256(data).digest() == digest else None
+
+
 class _Cache(FunctionCache):
-    """A kernel's name says all that its code depends on, so its closure, which differs in each process, is left out."""
+    """A file that cannot be read or written costs a compilation, and nothing more."""
+
+    _impl_class = _Checksummed
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
+        # A kernel's name says all that its code depends on, so its closure, which differs in each process, is left out.
         return signature, codegen.magic_tuple()
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # a damaged pickle can raise anything
+            with suppress(OSError):
+                self.flush()  # saving reads the index too
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with suppress(Exception):  # a full disk, or a damaged index that cannot be replaced
+            super().save_overload(signature, result)
 
 
 def kernel(build: Callable[..., Callable[..., Any]]) -> Callable[..., Callable[..., int]]:
@@ -47,6 +76,8 @@ def kernel(build: Callable[..., Callable[..., Any]]) -> Callable[..., Callable[.
 
     @cache
     def compiled(*spec: Any) -> Callable[..., int]:
+        if numba.config.DISABLE_JIT:
+            raise RuntimeError("lastbit's kernels exist only as compiled code; unset NUMBA_DISABLE_JIT, or set it to 0")
         function = build(*spec)
         identity = sha256(repr((_SOURCES, build.__module__, spec)).encode()).hexdigest()[:24]
         function.__name__ = function.__qualname__ = f"{build.__name__}_{identity}"
