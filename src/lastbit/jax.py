@@ -11,6 +11,9 @@ from ._arithmetic.fused import first_key, noise_key
 from ._cast import cast, stochastic_cast
 from ._engines.symbolic import Value
 from ._frameworks.jax.lowering import JaxOps
+from ._frameworks.versions import require
+
+require("optax")
 
 __all__ = ["LowPrecisionState", "apply_updates", "low_precision"]
 
@@ -84,6 +87,8 @@ def low_precision(inner: Any, seed: Any = 0, *, state_dtype: Any = "bfloat16") -
 
     Its updates are float32: give them to `lastbit.jax.apply_updates`, since optax's would round small ones away.
     State of one element, such as a count or an injected hyper-parameter, keeps its precision.
+    Put optax's wrappers inside, as in `low_precision(optax.apply_if_finite(optax.adamw(1e-4), 3))`: those that may
+    skip a step need the updates to have the gradients' dtype.
 
     Args:
         inner: Any `optax.GradientTransformation`. Leave its own `mu_dtype` and the like unset.
@@ -106,6 +111,8 @@ def low_precision(inner: Any, seed: Any = 0, *, state_dtype: Any = "bfloat16") -
             raise ValueError(
                 f"this state has version {state.version}, not {_VERSION}; upgrade lastbit to go on from it"
             )
+        # A line search takes the loss and its gradient by name. Any other argument is the caller's own.
+        extra |= {name: _widened(extra[name]) for name in ("value", "grad") if name in extra and "value_fn" in extra}
         updates, new = inner.update(*_widened((updates, state.inner_state, params)), **extra)
         count = state.count + 1
         return updates, state._replace(count=count, inner_state=_stored(new, state.inner_state, state.key, count))

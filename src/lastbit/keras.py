@@ -10,6 +10,9 @@ from ._arguments import seed_words
 from ._arithmetic.dialects import Ops, Settings, rule_for
 from ._arithmetic.fused import NARROW, noise_key
 from ._cast import stochastic_cast
+from ._frameworks.versions import require
+
+require("keras")
 
 __all__ = ["SGD", "AdamW"]
 
@@ -41,6 +44,16 @@ class _BackendOps(Ops):
 
 def _dtype(x: Any) -> str:
     return keras.backend.standardize_dtype(x.dtype)
+
+
+def _dense(x: Any) -> Any:
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        # An Embedding's gradient, which Keras would leave as it is. Repeated rows are added in float32 at least.
+        if isinstance(x, tf.IndexedSlices):
+            return tf.convert_to_tensor(tf.cast(x, tf.float32) if _dtype(x) in NARROW else x)
+    return ops.convert_to_tensor(x, sparse=False)
 
 
 class _Stochastic(keras.optimizers.Optimizer):
@@ -78,19 +91,22 @@ class _Stochastic(keras.optimizers.Optimizer):
         working = "float64" if _dtype(variable) == "float64" else "float32"
 
         def load(x: Any) -> Any:
-            return ops.stop_gradient(ops.cast(ops.convert_to_tensor(x, sparse=False), working))
+            return ops.stop_gradient(ops.cast(_dense(x), working))
 
         step, lr = ops.cast(self.iterations + 1, "int32"), load(learning_rate)
         name, settings, slots, coefficients = self._terms(number, lr, ops.cast(step, working))
         rule = rule_for("keras3", name)
-        decays = bool(self.weight_decay) and self._use_weight_decay(variable)
+        # A variable may change after this step has been traced, and may have another dtype.
+        constant = isinstance(self.weight_decay, int | float | None)
+        decay = self.weight_decay if constant else load(self.weight_decay)
+        decays = (not constant or bool(decay)) and self._use_weight_decay(variable)
         weights, state = rule.update(
             _BackendOps(),
             rule.options(settings)._replace(decay=decays),
             load(variable),
             load(gradient),
             {slot: load(x) for slot, x in slots.items()},
-            {"lr": lr, "decay": self.weight_decay, **coefficients},
+            {"lr": lr, "decay": decay, **coefficients},
         )
         first, second = noise_key(tuple(seed_words(self.seed)), 0, number)
         key = first, step + int(np.uint32(second).view(np.int32))

@@ -7,6 +7,7 @@ import sys
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import lastbit as lb
 import lastbit.keras as lk
@@ -92,6 +93,60 @@ def test_an_embeddings_sparse_gradient_works_compiled():
     before = values(model.weights[0])
     model.fit(np.array([[1], [1]]), np.ones((2, 1, 8)), verbose=0)
     assert (values(model.weights[0]) != before).all(axis=1).tolist() == [False, True, False, False]
+
+
+def embedded(optimizer, dtype="float32", **options):
+    """A model with an Embedding, after four steps on batches that repeat some rows and leave out others."""
+    random = np.random.default_rng(0)
+    layers = keras.layers.Embedding(9, 4, dtype=dtype), keras.layers.Flatten(), keras.layers.Dense(1, dtype=dtype)
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), *layers])
+    model.set_weights([random.normal(size=w.shape).astype("bfloat16").astype("float32") for w in model.weights])
+    model.compile(optimizer, "mse", **{"jit_compile": False, **options})
+    model.fit(random.integers(0, 8, (16, 3)), random.normal(size=(16, 1)), batch_size=4, shuffle=False, verbose=0)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options"),
+    [
+        ("AdamW", {}, {}),
+        ("AdamW", {"amsgrad": True, "global_clipnorm": 0.5}, {"jit_compile": True}),
+        ("AdamW", {"gradient_accumulation_steps": 2, "clipvalue": 0.5}, {}),
+        ("SGD", {"momentum": 0.9, "clipnorm": 0.5, "weight_decay": 0.1}, {"run_eagerly": True}),
+    ],
+)
+def test_a_model_with_an_embedding_trains_as_with_keras(name, arguments, options):
+    class Dense(getattr(keras.optimizers, name)):
+        def update_step(self, gradient, *rest):
+            # Given slices, Keras's Adam squares a repeated row's parts one by one, unlike on its other backends.
+            super().update_step(tf.convert_to_tensor(gradient), *rest)
+
+    ours, theirs = (embedded(kind(0.05, **arguments), **options) for kind in (getattr(lk, name), Dense))
+    for actual, expected in zip(ours.weights, theirs.weights, strict=True):
+        np.testing.assert_allclose(values(actual), values(expected), rtol=1e-4, atol=1e-5)
+
+
+def test_an_embedding_trains_in_bfloat16_with_a_scaled_loss():
+    ours = embedded(keras.optimizers.LossScaleOptimizer(lk.AdamW(0.05), initial_scale=8.0), "bfloat16")
+    np.testing.assert_allclose(values(ours.weights[0]), values(embedded(lk.AdamW(0.05)).weights[0]), atol=0.04)
+
+
+def test_the_repeated_rows_of_a_gradient_do_not_stall():
+    variable = keras.Variable(np.zeros((2, 1)), dtype="bfloat16")
+    lk.SGD(1.0).apply([tf.IndexedSlices(tf.ones((1024, 1), "bfloat16"), tf.ones(1024, "int32"), (2, 1))], [variable])
+    assert values(variable).tolist() == [[0], [-1024]]
+
+
+@pytest.mark.parametrize("kind", [keras.Variable, tf.Variable])
+def test_a_variable_weight_decay_is_read_at_each_step(kind):
+    decay, variable = kind(0.0), keras.Variable(np.ones(3), dtype="float64")
+    optimizer = lk.AdamW(0.5, weight_decay=decay)
+    optimizer.build([variable])
+    step = tf.function(lambda: optimizer.apply([tf.zeros(3, "float64")]))
+    step()
+    decay.assign(0.5)
+    step()
+    assert values(variable).tolist() == [0.75] * 3
 
 
 def test_what_would_go_wrong_is_refused():

@@ -78,6 +78,49 @@ def test_the_state_alone_resumes_and_extra_arguments_pass():
     np.testing.assert_array_equal(state.inner_state[0].trace, expected)
 
 
+@pytest.mark.parametrize(
+    ("wrap", "second"),
+    [
+        (lambda inner: optax.apply_if_finite(inner, 3), np.nan),
+        (lambda inner: optax.conditionally_mask(inner, lambda step: step != 1), np.nan),
+        (lambda inner: optax.MultiSteps(inner, 2), 2),
+    ],
+)
+@pytest.mark.parametrize("inside", [True, False])
+def test_optaxs_wrappers_work_inside_or_on_float32_gradients(wrap, second, inside):
+    inner = optax.sgd(1.0, momentum=0.5)
+    ours = low_precision(wrap(inner)) if inside else wrap(low_precision(inner))
+
+    def run(optimizer, dtype, gradient_dtype):
+        def gradient(x, i):
+            return jnp.full(x.shape, jnp.where(i == 1, second, 1), gradient_dtype)
+
+        return trained(optimizer, jnp.zeros(3, dtype), gradient, 4)[0].tolist()
+
+    assert run(ours, BF16, BF16 if inside else "float32") == run(wrap(inner), "float32", "float32")
+
+
+@pytest.mark.parametrize("search", [optax.scale_by_zoom_linesearch(20), optax.scale_by_backtracking_linesearch(20)])
+def test_lbfgs_and_its_line_searches_find_a_minimum(search):
+    def loss(x):
+        return jnp.sum(jnp.arange(1, 9, dtype=BF16) * (x - 3) ** 2)
+
+    optimizer = low_precision(optax.lbfgs(linesearch=search))
+
+    @jax.jit
+    def step(x, state):
+        value, gradient = jax.value_and_grad(loss)(x)
+        updates, state = optimizer.update(gradient, state, x, value=value, grad=gradient, value_fn=loss)
+        return apply_updates(x, updates, state.count), state
+
+    x = jnp.zeros(8, BF16)
+    state = optimizer.init(x)
+    for _ in range(15):
+        x, state = step(x, state)
+    assert x.dtype == BF16
+    np.testing.assert_allclose(x.astype("float32"), 3, atol=0.04)
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="bfloat16 or float32"):
         low_precision(optax.adam(1e-3), state_dtype=jnp.float16)
