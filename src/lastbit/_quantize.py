@@ -10,7 +10,7 @@ from ._arguments import algorithm, choice, from_end, name_of, packed_key
 from ._arithmetic.formats import BLOCKS, FLOATS, GRIDS, Format
 from ._arithmetic.rounding import MODES
 from ._frameworks import Framework, entry, framework_of
-from ._operations.rounding import Round, RoundBlocks, RoundScaledBlocks
+from ._operations.rounding import Round, RoundBlocks, RoundScaledBlocks, checked_noise
 
 
 @entry
@@ -68,7 +68,7 @@ def quantize(
     if seed is not None:
         inputs.append(packed_key(framework, x, seed, offset))
     elif noise is not None:
-        inputs.append(_noise_like(framework, x, noise))
+        inputs.append(_noise_like(framework, x, noise, bits or 0))
 
     scaled = grid in BLOCKS and BLOCKS[str(grid)].scale != "float8_e8m0fnu"
     if tensor_scale is not None and not scaled:
@@ -108,10 +108,13 @@ def _beside(framework: Framework, x: Any, other: Any, dtype: Any = None) -> Any:
     return framework.constant(np.asarray(framework_of(other).to_numpy(other), dtype), x)
 
 
-def _noise_like(framework: Framework, x: Any, noise: Any) -> Any:
+def _noise_like(framework: Framework, x: Any, noise: Any, bits: int) -> Any:
+    owner = framework_of(noise)
+    if (dtype := owner.dtype(noise)).kind not in "iub":
+        raise TypeError(f"noise must be integers below 2**random_bits, not {dtype}")
+    if owner is not framework and not framework.has_dtype(dtype):  # JAX would wrap 64-bit integers into int32
+        noise = checked_noise(owner.to_numpy(noise), bits)
     noise = _beside(framework, x, noise)
-    if framework.dtype(noise).kind not in "iub":
-        raise TypeError(f"noise must be integers below 2**random_bits, not {framework.dtype(noise)}")
     shape, given = framework.shape(x), framework.shape(noise)
     pairs = zip(shape[::-1], given[::-1], strict=False)
     if len(given) > len(shape) or any(n is not None and m not in (None, 1, n) for n, m in pairs):

@@ -37,6 +37,12 @@ class Round(Operation):
         options = self.mode, self.saturate, self.alg, self.random_bits
         return Conversion(FORMATS[self.source], target, *options, back=self.grid is not None)
 
+    def __call__(self, *arrays: np.ndarray) -> np.ndarray:
+        # Kernels would read any bytes as the source's. A dtype's name leaves out the byte order, but is slow to get.
+        if (given := arrays[0].dtype) != self.source and given.name != self.source:
+            raise TypeError(f"an array that claimed to be {self.source} holds {given}; convert it to one dtype first")
+        return super().__call__(*arrays)
+
     def run(self, *arrays: np.ndarray) -> np.ndarray:
         return self._convert(self.job, self.dtype, *arrays)
 

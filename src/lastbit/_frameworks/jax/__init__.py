@@ -1,1 +1,5 @@
 """All that lastbit knows of JAX."""
+
+from ..versions import require
+
+require("jax")

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import take_current_trace
 
 from ..._operations.base import Operation
 from ..base import Framework
@@ -44,13 +45,20 @@ class Jax(Framework):
         return jnp.broadcast_arrays(x, y)
 
     def compiling(self) -> bool:
-        return self.is_symbolic(jax.lax.iota(np.int32, 1))
+        # Outside any transformation, making an array would start the backend, which takes most of a GPU's memory.
+        with take_current_trace() as trace, jax.core.eval_context(), take_current_trace() as plain:
+            transformed = trace is not plain
+        return transformed and self.is_symbolic(jax.lax.iota(np.int32, 1))
 
     def is_symbolic(self, x: Any) -> bool:
         return isinstance(x, jax.core.Tracer)
 
     def seed_data(self, seed: Any) -> Any:
-        return jax.random.key_data(seed) if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) else seed
+        if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+            data = jax.random.key_data(seed)
+            seed = data[0] if data.shape == (1,) else data
+        # A key of four words, such as rbg's, has halves that are equal or each random, so the first tells keys apart.
+        return seed[:2] if seed.shape == (4,) and seed.dtype == np.uint32 else seed
 
     def split_words(self, x: Any) -> tuple[Any, Any]:
         if x.dtype.itemsize < 8:

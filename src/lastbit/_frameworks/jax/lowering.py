@@ -19,10 +19,11 @@ class JaxOps(ArrayOps):
     def leading_zeros(self, x: Value) -> Value:
         return Value(self, lax.clz(x.raw))
 
-    def multiply_wide(self, x: Value, constant: int) -> tuple[Value, Value]:
+    def multiply_wide(self, x: Value, constant: int | Value) -> tuple[Value, Value]:
+        other = constant.raw if isinstance(constant, Value) else jnp.full_like(x.raw, np.uint32(constant))
         # XLA cannot compile lax.mulhi for more than one device.
+        factors = x.raw, other, jnp.full_like(x.raw, 32)
         with jax.enable_x64(True):
-            factors = x.raw, jnp.full_like(x.raw, np.uint32(constant)), jnp.full_like(x.raw, 32)
             a, b, shift = (factor.astype(np.uint64) for factor in factors)
             return Value(self, (a * b >> shift).astype(np.uint32)), x * constant
 
@@ -36,11 +37,33 @@ class JaxOps(ArrayOps):
     def bitcast(self, raw: Any, dtype: str) -> Any:
         return lax.bitcast_convert_type(raw, dtype)
 
+    def positions(self, x: Value, batch: int) -> tuple[Value, Value]:
+        shape = x.raw.shape[batch:]
+        if not any(map(jax.export.is_symbolic_dim, shape)):
+            return super().positions(x, batch)
+        # An exported function may be given 2**32 elements or more.
+        low = high = Value(self, jnp.zeros(shape, np.uint32))
+        for axis, length in enumerate(shape):
+            factor = Value(self, jnp.full(shape, jnp.asarray(length), np.uint32))
+            carried, start = self.multiply_wide(low, factor)
+            low = start + Value(self, lax.broadcasted_iota(np.uint32, shape, axis))
+            high = high * factor + carried + self.resize(low < start, 32)
+        return low, high
+
     def block_maximum(self, x: Value, axis: int, size: int) -> Value:
         moved = jnp.moveaxis(x.raw, axis, -1)
         *lead, length = moved.shape
-        padded = jnp.pad(moved, [(0, 0)] * len(lead) + [(0, -length % size)])
-        return Value(self, jnp.moveaxis(padded.reshape(*lead, -(-length // size), size).max(-1), -1, axis))
+        count = (length + size - 1) // size
+        return Value(
+            self, jnp.moveaxis(_resized(moved, -1, count * size).reshape(*lead, count, size).max(-1), -1, axis)
+        )
 
     def spread(self, blocks: Value, axis: int, size: int, like: Value) -> Value:
-        return Value(self, lax.slice_in_dim(jnp.repeat(blocks.raw, size, axis), 0, like.raw.shape[axis], axis=axis))
+        return Value(self, _resized(jnp.repeat(blocks.raw, size, axis), axis, like.raw.shape[axis]))
+
+
+def _resized(x: Any, axis: int, length: Any) -> Any:
+    """Cut an axis, or pad it with zeros. A slice would need proof that one symbolic length is within another."""
+    edges = [(0, 0, 0)] * x.ndim
+    edges[axis] = 0, length - x.shape[axis], 0
+    return lax.pad(x, x.dtype.type(0), edges)

@@ -32,7 +32,12 @@ def placed(array: np.ndarray, like: Any) -> Any:
 
 
 def _lowers(operation: Operation, x: Any) -> bool:
-    return operation.lowers and x.size < 1 << 32  # positions are 32-bit words
+    return operation.lowers and (jax.export.is_symbolic_dim(x.size) or x.size < 1 << 32)
+
+
+def _typed(x: Any) -> Any:
+    """Transformations pass on Python numbers and 64-bit NumPy arrays as they are, though JAX's type may be narrower."""
+    return x if isinstance(x, jax.Array) else np.asarray(x, jax.typeof(x).dtype)
 
 
 def _staged(*arrays: Any, operation: Operation, call_host: Any = callbacks.by_copy) -> Any:
@@ -56,7 +61,7 @@ def _eager(*arrays: Any, operation: Operation) -> Any:
     local = not isinstance(x, jax.Array) or (len(x.devices()) == 1 and next(iter(x.devices())).platform == "cpu")
     if not local and _lowers(operation, x):
         return _compiled(*arrays, operation=operation)
-    result = operation(*map(np.asarray, arrays))
+    result = operation(*(np.asarray(_typed(array)) for array in arrays))
     if isinstance(getattr(x, "sharding", None), NamedSharding):
         return jax.device_put(result, shardings.of_result(operation, x))
     return placed(result, x)
@@ -93,8 +98,9 @@ class _Math:
 
 
 def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], *, operation: Operation) -> tuple[Any, Any]:
+    inputs = [_typed(x) for x in inputs]
     result = apply(operation, *inputs)
-    changes = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+    changes = [None if isinstance(tangent, ad.Zero) else _typed(tangent) for tangent in tangents]
     if not operation.differentiable or not operation.moved_by(changes):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     return result, operation.jvp(_Math(), inputs, changes)
@@ -104,13 +110,13 @@ def _transpose(cotangent: Any, x: Any, *, operation: Operation) -> list[Any]:
     """Tangents pass only through sums and prefix sums, which are linear."""
     if operation.reads_inputs:
         raise NotImplementedError(f"{operation} is not linear, so it has no transpose; use jax.vjp")
-    return [None] if isinstance(cotangent, ad.Zero) else operation.vjp(_Math(), [x.aval], cotangent)
+    return [None] if isinstance(cotangent, ad.Zero) else operation.vjp(_Math(), [x.aval], _typed(cotangent))
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, operation: Operation) -> tuple[Any, int]:
     size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
     batched = [
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        jnp.broadcast_to(x, (size, *jnp.shape(x))) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(arrays, axes, strict=True)
     ]
     return apply(operation, *batched), 0
