@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from .base import Framework
+from .versions import require, too_old
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,7 +34,10 @@ def part(framework: str, module: str) -> ModuleType:
     """One module of a framework's folder."""
     if framework == "dask" and module != "arrays":
         raise TypeError("Dask arrays have no gradients, and cannot be updated in place; pass x.compute()")
-    return import_module(f"{__name__}.{framework}.{module}")
+    name = f"{__name__}.{framework}.{module}"
+    if name not in sys.modules:
+        require(framework)
+    return import_module(name)
 
 
 @cache
@@ -70,18 +74,26 @@ def to_numpy(x: Any) -> Any:
 
 def compiling() -> bool:
     """Whether any framework is tracing the calling code."""
-    return _in_dynamo() or any(framework_named(name).compiling() for name in _ARRAY_CLASSES if sys.modules.get(name))
+    return _in_dynamo() or any(
+        framework_named(name).compiling() for name in _ARRAY_CLASSES if sys.modules.get(name) and _usable(name)
+    )
+
+
+@cache
+def _usable(name: str) -> bool:
+    return hasattr(sys.modules[name], "__version__") and not too_old(name)
 
 
 def _in_dynamo() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and hasattr(torch, "compiler") and torch.compiler.is_dynamo_compiling()
+    # This and `_watched_by_dynamo` run for NumPy's arrays too, beside a torch of any age.
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return compiler is not None and hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling()
 
 
 def _watched_by_dynamo() -> bool:
     """Whether Dynamo, having left this frame alone after a graph break, would still rewrite those that it calls."""
     hooks = sys.modules.get("torch._C._dynamo.eval_frame")
-    return hooks is not None and bool(hooks.get_eval_frame_callback())
+    return hooks is not None and hasattr(hooks, "get_eval_frame_callback") and bool(hooks.get_eval_frame_callback())
 
 
 ENTRIES: dict[str, Callable[..., Any]] = {}
