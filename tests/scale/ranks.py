@@ -19,6 +19,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
 
 import lastbit as lb
 import lastbit.torch as lt
@@ -267,6 +269,23 @@ def fsdp_steps_on_its_own_gradients(world):
         twin.step()
     for pair in zip(model.parameters(), alone.parameters(), strict=True):
         same(*pair)
+
+
+@check
+def fsdp_steps_float8_wrappers_through_their_own_operations(world):
+    model = torch.nn.Sequential(torch.nn.Linear(16, 48, bias=False))
+    model[0].weight.data = torch.linspace(-1, 1, 48 * 16).view(48, 16).bfloat16()
+    alone = model[0].weight.detach().clone()
+    convert_to_float8_training(model, config=Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True))
+    (weights,) = fully_shard(model, mesh=world.mesh).parameters()
+    assert type(weights.to_local()) is WeightWithDynamicFloat8CastTensor
+    optimizer, twin = lt.AdamW([weights], 0.01), lt.AdamW([alone], 0.01)
+    for step in range(2):  # gloo cannot gather float8, so there is no forward pass
+        same(train([weights], optimizer, [step]), train([alone], twin, [step]))
+        optimizer.load_state_dict(optimizer.state_dict())
+    same(weights, alone)
+    with torch.no_grad():
+        same(lb.sum(weights), lb.sum(alone))
 
 
 @check

@@ -23,6 +23,8 @@ from .random import Stream
 NARROW = ("bfloat16", "float16")
 # What a weight's rounding left over is kept exactly: for bfloat16, as a distance between float32 codes.
 _COMPENSATIONS = {"bfloat16": "int16", "float16": "float32"}
+# A plan that has a coefficient of this name divides the gradient by it first.
+LOSS_SCALE = "loss_scale"
 
 
 class Slot(NamedTuple):
@@ -159,6 +161,8 @@ def step(
     state = {slot.name: load(slot, plan.kahan) for slot in plan.stored}
     named = {name: _Number(reals, x) for name, x in zip(plan.coefficients, coefficients, strict=True)}
     parameter, gradient = state.pop("parameter"), load(plan.operands[0], False)
+    if LOSS_SCALE in named:
+        gradient = gradient / named[LOSS_SCALE]
     parameter, state = plan.rule.update(reals, plan.options, parameter, gradient, state, named)
     state["parameter"] = parameter
 

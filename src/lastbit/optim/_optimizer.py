@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, ClassVar
@@ -105,25 +106,29 @@ class Optimizer:
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], global_step: Any = None) -> None:
         """Take one step, and add 1 to `global_step`, a one-element variable. On an error, nothing changes.
 
-        A gradient has its variable's shape and dtype, or is None, which skips the variable.
+        A gradient has its variable's shape and dtype, or is None, which skips the variable. Variables that share some
+        memory step in order.
         """
         pairs = list(grads_and_vars)
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise TypeError("grads_and_vars must hold pairs; write [(gradient, variable), ...]")
         entries, indices = self._entries_for([variable for _, variable in pairs])
-        writes = [] if global_step is None else [(global_step, _incremented(global_step))]
+        count = None if global_step is None else _incremented(global_step)
         rate, carried = self._rate(self._step), None
-        with ieee():
-            for number, ((gradient, variable), index) in enumerate(zip(pairs, indices, strict=True)):
-                if gradient is None:
-                    continue
-                values = _values(variable)
-                gradient = _checked_gradient(gradient, values, f"gradient {number}")
-                values, entries[index] = self._stepped(entries[index], values, gradient, rate)
+        with ieee(), _undone_on_error() as assign:
+            # A gradient may be a view of a variable, so each is copied before the first write.
+            work = [
+                (_checked_gradient(gradient, _values(variable), f"gradient {number}").copy(), variable, index)
+                for number, ((gradient, variable), index) in enumerate(zip(pairs, indices, strict=True))
+                if gradient is not None
+            ]
+            for gradient, variable, index in work:
+                old = _values(variable).copy()
+                new, entries[index] = self._stepped(entries[index], old, gradient, rate)
                 carried = entries[index].carried if carried is None else carried
-                writes.append((variable, values))
-        for variable, values in writes:
-            _module(variable).assign(variable, values)
+                assign(variable, old, new)
+            if count is not None:
+                assign(global_step, _values(global_step).copy(), count)
         self._entries = entries
         if carried is not None:
             self._step += 1
@@ -220,6 +225,23 @@ class Optimizer:
         settings = "".join(f", {name}={value!r}" for name, value in self.hyperparameters.items())
         native = ", native=True" if self._native else ""
         return f"{type(self).__name__}({self.learning_rate!r}, dialect={self.dialect!r}{settings}{native})"
+
+
+@contextmanager
+def _undone_on_error() -> Iterator[Callable[[Any, np.ndarray, np.ndarray], None]]:
+    """Gives `assign(variable, old, new)`. If the block raises, as on Ctrl-C, each variable gets its old values back."""
+    written: list[tuple[Any, np.ndarray]] = []
+
+    def assign(variable: Any, old: np.ndarray, new: np.ndarray) -> None:
+        written.append((variable, old))
+        _module(variable).assign(variable, new)
+
+    try:
+        yield assign
+    except BaseException:
+        for variable, old in reversed(written):
+            _module(variable).assign(variable, old)
+        raise
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,20 +1,26 @@
 """Collects the jobs of a step, and hands them to each device's engine."""
 
 import warnings
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import combinations
 from typing import Any
 
 import torch
 
-from .._arithmetic.fused import Job, Plan, placement
-from .._frameworks.torch.operations import gpu_engine
+from .._arithmetic.fused import Job, Placement, Plan, placement
+from .._frameworks.strides import overlapping
+from .._frameworks.torch import access
+from .._frameworks.torch.access import span
+from .._frameworks.torch.operations import gpu_engine, recording
 from ._shards import locate
 
 Engine = Callable[[Plan, Sequence[Job]], None]
 
 FLOAT_NAMES = {getattr(torch, name): name for name in ("bfloat16", "float16", "float32", "float64")}
+_NOWHERE = Placement(0, ((1, 1),), 0)
 
 
 def _on_cpu(plan: Plan, jobs: Sequence[Job]) -> None:
@@ -28,18 +34,16 @@ def _by_way_of_host(plan: Plan, jobs: Sequence[Job]) -> None:
         copies = [x.to("cpu", copy=True) for x in job.tensors]  # a dense tensor keeps its strides
         _on_cpu(plan, [job._replace(tensors=copies)])
         for x, copy in zip(job.tensors[1:], copies[1:], strict=True):
-            x.copy_(copy)
+            access.write(x, copy)
 
 
 @cache
 def engine_for(device_type: str) -> Engine:
     """The function that runs a plan's jobs in place. All the tensors of one call are on one device."""
     if engine := gpu_engine(device_type):
-        return engine.update
+        return lambda plan, jobs: None if engine.update(plan, jobs) else _by_way_of_host(plan, jobs)
     if device_type == "cpu":
         return _on_cpu
-    if device_type == "meta":
-        return lambda plan, jobs: None
     warnings.warn(
         f"lastbit has no optimizer kernel for {device_type} tensors, so each step copies them to the host and back",
         stacklevel=2,
@@ -47,52 +51,137 @@ def engine_for(device_type: str) -> Engine:
     return _by_way_of_host
 
 
+@cache
+def _itemsizes(plan: Plan) -> list[int]:
+    return [getattr(torch, slot.dtype).itemsize for slot in plan.operands]
+
+
 class Batch:
-    """In-place updates. Nothing is written before `run`, so an error on the way there changes nothing."""
+    """In-place updates, with the result of running them in order. Every refusal comes before the first write.
+
+    Jobs are numbered from 0 as they are added.
+    """
 
     def __init__(self) -> None:
-        self._jobs: dict[tuple[Plan, Any], list[Job]] = defaultdict(list)
-        self._copies: list[tuple[Any, Any]] = []
-        self._written: list[Any] = []
+        if recording():
+            raise RuntimeError("a trace cannot record lastbit's in-place updates; make this call outside the trace")
+        self._jobs: list[Job] = []
+        self._kinds: list[tuple[Plan, torch.device]] = []
+        self._parameters: list[Any] = []
+        self._ends: list[int] = []  # of every tensor's span
+        self._first_ends: list[int] = []
+        self._plan: Plan | None = None
+        self._itemsizes: list[int] = []
+        # For some jobs, the strides that the kernel needs, and the operands that it must get as copies.
+        self._copied: dict[int, tuple[tuple[int, ...], set[int]]] = {}
+        self._alone: set[int] = set()
 
-    def add(self, plan: Plan, tensors: Sequence[Any], coefficients: tuple[float, ...], key: tuple[int, int]) -> None:
-        """Add a job. The tensors have the dtypes of `plan.operands`, and any layout."""
-        parameter = tensors[1]
-        model, base, strides = locate(parameter, parameter)
-        shape, layout, device = model.shape, model.stride(), model.device
+    def add(
+        self, plan: Plan, tensors: Sequence[Any], coefficients: tuple[float, ...], key: tuple[int, int], name: object
+    ) -> None:
+        """Add a job. The tensors have the dtypes of `plan.operands`, and any layout. `name` is for errors."""
+        if plan is not self._plan:
+            self._plan, self._itemsizes = plan, _itemsizes(plan)
+        parameter, usual = tensors[1], access.spans_alike(tensors, self._itemsizes)
+        if usual:
+            ends, where = usual
+        else:
+            tensors, ends, where = self._prepare(plan, tensors, name)
+        self._first_ends.append(len(self._ends))
+        self._ends += ends
+        self._jobs.append(Job(tensors, coefficients, key, where))
+        self._kinds.append((plan, tensors[1].device))
+        self._parameters.append(parameter)
+
+    def _prepare(self, plan: Plan, tensors: Sequence[Any], name: object) -> tuple[list[Any], list[int], Placement]:
+        """The local parts, spans and placement of a job whose tensors are not all plain, dense and laid out alike."""
+        own = f"parameter {name}" if isinstance(name, int) else str(name)
+        names = [own if slot.name == "parameter" else f"the {slot.name} of {own}" for slot in plan.operands]
+        located = [locate(x, tensors[1]) for x in tensors]
+        parts = [access.without_subclass(part, each) for (part, _, _), each in zip(located, names, strict=True)]
+        spans, (_, base, strides), parameter = list(map(span, parts)), located[1], parts[1]
+        for part, found, each in zip(parts, spans, names, strict=True):
+            if not found:
+                access.check_storage(part, each)
+        shape, device = parameter.shape, parameter.device
         if 0 in shape:
-            return
-        where = placement(shape, layout, base, strides)
-        if where is None:
-            if any(stride == 0 and length > 1 for stride, length in zip(layout, shape, strict=True)):
-                raise ValueError("this tensor is expanded, so its elements share memory; update its .clone()")
-            model = torch.empty(shape, device="meta")
-            layout = model.stride()
-            where = placement(shape, layout, base, strides)
-            assert where is not None
-        parts: list[Any] = []
-        for x in tensors:
-            if x is model:
-                parts.append(x)
-                continue
-            part = x if strides is None and type(x) is torch.Tensor else locate(x, parameter)[0]
+            return parts, [], _NOWHERE
+        for part, each in zip(parts, names, strict=True):
             if part.shape != shape or part.device != device:
                 raise ValueError(
-                    f"{plan.operands[len(parts)].name} has shape {tuple(part.shape)} on {part.device}, but its "
-                    f"parameter has {tuple(shape)} on {device}; create the optimizer after the model is in place"
+                    f"{each} has shape {tuple(part.shape)} on {part.device}, but its parameter has {tuple(shape)} on "
+                    f"{device}; create the optimizer after the model is in place"
                 )
-            if part.is_neg() or (part.stride() != layout and placement(shape, part.stride(), base, strides) != where):
-                original, part = part, torch.empty_like(model, dtype=part.dtype, device=device).copy_(part)
-                if parts:
-                    self._copies.append((original, part))
-            parts.append(part)
-        self._jobs[plan, device].append(Job(parts, coefficients, key, where))
-        self._written.append(parameter)
+        if not spans[1] and not access.has_values(parameter):
+            return parts, [], _NOWHERE
 
-    def run(self) -> None:
-        for (plan, device), jobs in self._jobs.items():
-            engine_for(device.type)(plan, jobs)
-        for original, copy in self._copies:
-            original.copy_(copy)
-        # So that autograd refuses a graph that saved the old weights.
-        torch.autograd.graph.increment_version(self._written)
+        layout = parameter.stride()
+        where = placement(shape, layout, base, strides)
+        if where is None:
+            layout = torch.empty(shape, device="meta").stride()
+            where = placement(shape, layout, base, strides)
+            assert where is not None
+        copied = set()
+        for index, (part, found) in enumerate(zip(parts, spans, strict=True)):
+            if not found or placement(shape, part.stride(), base, strides) != where:
+                (access.check_replaceable if index else access.check_readable)(part, names[index])
+                copied.add(index)
+            if not found and not part._is_zerotensor():  # its memory could be anyone's
+                self._alone.add(len(self._jobs))
+                copied.add(0)
+        if copied:
+            self._copied[len(self._jobs)] = layout, copied
+        return parts, [end for found in spans if found for end in found], where
+
+    def _separate_overlaps(self) -> None:
+        """Make jobs that share memory run alone, and give a job a copy of a gradient that it would overwrite."""
+        for number in {bisect_right(self._first_ends, 2 * index) - 1 for index in overlapping(self._ends)}:
+            self._alone.add(number)
+            tensors, operands = self._jobs[number].tensors, self._kinds[number][0].operands
+            for i, j in combinations([i for i, x in enumerate(tensors) if span(x)], 2):
+                if not access.share_memory(tensors[i], tensors[j]):
+                    continue
+                if i:
+                    raise ValueError(
+                        f"a parameter's tensors {operands[i].name} and {operands[j].name} share memory; "
+                        "give each tensor of its state its own, with .clone()"
+                    )
+                self._copied.setdefault(number, (tensors[1].stride(), set()))[1].add(0)
+
+    def _launches(self) -> Iterator[list[int]]:
+        """The numbers of the jobs that run at once, in turn."""
+        together: dict[tuple[Plan, torch.device], list[int]] = defaultdict(list)
+        last, numbers = None, []
+        for number, kind in enumerate(self._kinds):
+            if number in self._alone:
+                yield from together.values()
+                yield [number]
+                together.clear()
+                last = None
+                continue
+            if kind != last:  # comparing a plan with itself is much quicker than hashing it
+                last, numbers = kind, together[kind]
+            numbers.append(number)
+        yield from together.values()
+
+    def run(self, finished: Callable[[list[int]], None] = lambda numbers: None) -> None:
+        """Run the jobs, and tell `finished` of each set of them as soon as it is written."""
+        self._separate_overlaps()
+        for numbers in self._launches():
+            (plan, device), jobs, copies = self._kinds[numbers[0]], [], []
+            for number in numbers:
+                job = self._jobs[number]
+                if number in self._copied:
+                    layout, copied = self._copied[number]
+                    tensors = [access.plain_copy(x, layout) if i in copied else x for i, x in enumerate(job.tensors)]
+                    copies += [(job.tensors[i], tensors[i]) for i in sorted(copied) if i]
+                    job = job._replace(tensors=tensors)
+                if job.placement is not _NOWHERE:
+                    jobs.append(job)
+            if jobs:
+                engine_for(device.type)(plan, jobs)
+            for original, copy in copies:
+                access.write(original, copy)
+            # So that autograd refuses a graph that saved the old weights.
+            torch.autograd.graph.increment_version([self._parameters[number] for number in numbers])
+            finished(numbers)

@@ -8,7 +8,7 @@ from ._optimizer import Optimizer
 class AdamW(Optimizer):
     """`torch.optim.AdamW` in one fused pass, computed in float32 and stored without bias.
 
-    It takes torch's arguments. `foreach` and `fused` change nothing; `capturable` and `differentiable` are refused.
+    It takes torch's arguments. `foreach` and `fused` change no bit; `capturable` and `differentiable` are refused.
     NaN and infinities spread as they do in torch. Each of the following can also be set for one parameter group.
 
     Args:
@@ -157,6 +157,14 @@ class Adagrad(Optimizer):
         state_dtype: Any = None,
     ) -> None:
         super().__init__(locals())
+
+    def share_memory(self) -> None:
+        """Move the sums of squares to shared memory, so that several processes can train one model."""
+        self._create_state()
+        for state in self.state.values():
+            for name, x in state.items():
+                if name != "step":
+                    x.share_memory_()
 
 
 class Adadelta(Optimizer):

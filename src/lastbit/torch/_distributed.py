@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from .._arguments import choice
 from .._frameworks import framework_named
-from .._frameworks.torch import memory, operations
+from .._frameworks.torch import access, memory, operations
 from .._operations.reductions import Reduce
 from .._reduce import result_dtype
 
@@ -15,6 +15,8 @@ from .._reduce import result_dtype
 _SLICE = 1 << 19
 # Keeps these messages apart from any that the caller has under way.
 _TAG = 0x1A57B17
+# DistributedDataParallel checks a hook's annotations, and a torch that was built without it has no such class.
+_Bucket: Any = getattr(dist, "GradBucket", Any)
 
 
 @torch.compiler.disable
@@ -28,18 +30,20 @@ def all_reduce(tensor: Any, op: str = "sum", group: Any = None) -> Any:
     Integers sum exactly, or raise `OverflowError` on every rank and stay as they were.
     """
     operation = _operation(tensor, choice("op", op, ("sum", "mean")))
+    if not dist.is_available():
+        raise RuntimeError("this torch was built without torch.distributed; install a build that has it")
     ranks = dist.get_world_size(group)
     if ranks < 0:
         raise ValueError("this rank is not in the group; call all_reduce only on the ranks that are")
     if ranks == 1 or not tensor.numel():
         return tensor
-    own = tensor.detach()
+    own = access.without_subclass(tensor.detach(), "the tensor")
     whole_numbers = not (own.is_floating_point() or own.is_complex())
-    in_place = own.is_contiguous() and not (whole_numbers or own.is_conj() or own.is_neg())
     device = torch.device("cpu") if dist.get_backend(group) == "gloo" else own.device  # gloo sends from the host only
-    work = (
-        own if in_place and own.device == device else torch.empty(own.shape, dtype=own.dtype, device=device).copy_(own)
-    )
+    in_place = access.span(own) and own.is_contiguous() and not (whole_numbers or own.is_inference())
+    work = own
+    if not (in_place and own.device == device):
+        work = torch.empty(own.shape, dtype=own.dtype, device=device).copy_(access.readable(own))
     flat = work.view(-1)
     even = len(flat) - len(flat) % ranks
     buckets = list(flat[:even].split(_SLICE * ranks)) if even else []
@@ -53,7 +57,7 @@ def all_reduce(tensor: Any, op: str = "sum", group: Any = None) -> Any:
             raise OverflowError(f"an exact sum does not fit in {operation.dtype}; convert the tensor to a wider dtype")
     flat[even:] = buckets[-1][: len(flat) - even]
     if work is not own:
-        own.copy_(work)
+        access.write(own, work)
     return tensor
 
 
@@ -66,8 +70,7 @@ def _operation(tensor: Any, op: str) -> Reduce:
     dtype = framework.dtype(framework.accept(tensor))
     if dtype.kind == "b" or (op == "mean" and dtype.kind in "iu"):
         raise TypeError(f"a {dtype} tensor cannot hold the {op}; convert it to a float dtype first")
-    if any(stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True)):
-        raise ValueError("this tensor is expanded, so its elements share memory; pass its .clone()")
+    access.check_replaceable(tensor, "the tensor")
     return Reduce(result_dtype(framework, op, (dtype,), dtype), op, (-2,))
 
 
@@ -122,7 +125,7 @@ def _reduced(operation: Reduce, stack: Any) -> Any:
     return operations.run(operation, [stack])
 
 
-def all_reduce_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def all_reduce_hook(group: Any, bucket: _Bucket) -> torch.futures.Future[torch.Tensor]:
     """Give `DistributedDataParallel` the correctly rounded mean of the ranks' gradients, whatever its buckets.
 
     Register it with `model.register_comm_hook(group, all_reduce_hook)`, where a group of None means all ranks.

@@ -10,6 +10,8 @@ from .._arithmetic.formats import FLOATS
 from .._arithmetic.fused import Plan, Slot
 from .._cast import stochastic_cast
 from .._engines.cpu.float_mode import ieee_mode
+from .._frameworks.torch import access
+from .._frameworks.torch.operations import compiling
 from .._reduce import global_norm
 from ._batch import FLOAT_NAMES, Batch
 from ._shards import own_part
@@ -30,8 +32,12 @@ def stochastic_copy_(target: Any, source: Any, seed: Any) -> Any:
     _check_target(target, "stochastic_copy_")
     if not isinstance(source, torch.Tensor):
         raise TypeError(f"stochastic_copy_ reads a torch tensor, not a {type(source).__name__}; use torch.as_tensor")
+    if not torch.compiler.is_compiling() and not compiling():
+        access.check_writable(target, "the target")
+        access.check_storage(source, "the source")
     source = source.detach().to(target.device).expand(target.shape)
-    return target.copy_(stochastic_cast(source, target.dtype, seed))
+    with access.writing(target):
+        return target.copy_(stochastic_cast(source, target.dtype, seed))
 
 
 @torch.compiler.disable
@@ -56,18 +62,19 @@ def stochastic_add_(target: Any, other: Any, seed: Any, *, alpha: float = 1.0) -
         other = torch.full_like(target, other, dtype=working)
     if other.layout != torch.strided or target.layout != torch.strided or other.is_complex():
         raise TypeError("stochastic_add_ takes dense, real tensors; pass .to_dense(), or torch.view_as_real")
+    if not access.span(other):
+        access.check_storage(other, "the tensor to add")
     with torch.no_grad(), ieee_mode():
         if wide or other.dtype == torch.float64 or other.dtype not in FLOAT_NAMES:
             other = other.to(working)
-        if other.untyped_storage() is target.untyped_storage():
-            other = other.clone()
         # A step of plain SGD is this very sum.
         rule, settings = rule_for("torch", "sgd"), Settings()
         named, _ = rule.coefficients(settings, -float(alpha), 1, {}, FLOATS[FLOAT_NAMES[working]])
         stored = (Slot("parameter", FLOAT_NAMES[target.dtype]),)
         plan = Plan(rule, rule.options(settings), tuple(named), FLOAT_NAMES[other.dtype], stored, False)
         batch, key = Batch(), seed_words(seed)
-        batch.add(plan, [other.to(target.device).expand(target.shape), target], tuple(named.values()), (key[0], key[1]))
+        tensors = [other.to(target.device).expand(target.shape), target]
+        batch.add(plan, tensors, tuple(named.values()), (key[0], key[1]), "the target")
         batch.run()
     return target
 
@@ -94,9 +101,15 @@ def clip_grad_norm_(
         raise RuntimeError(f"the gradients' norm is {norm.item()}; skip this step, or set error_if_nonfinite=False")
     own = own_part(norm)
     factor = (torch.full_like(own, float(max_norm)) / (own + 1e-6)).clamp(max=1.0)
-    if factor.device.type == "cpu" and not torch.compiler.is_compiling() and factor == 1:
+    eager = not torch.compiler.is_compiling() and not compiling()
+    if eager and factor.device.type == "cpu" and factor == 1:
         return norm
-    for x in map(own_part, gradients):
-        # With no dimensions, the factor would be rounded to the gradient's dtype first.
-        x.mul_(factor.to(x.device).reshape((1,) * x.dim())) if x.dim() else x.copy_(x.to(norm.dtype) * factor)
+    parts = [own_part(x) for x in gradients if not (eager and x._is_zerotensor())]
+    for x in parts if eager else ():
+        if not x.is_contiguous():  # the norm has checked its storage
+            access.check_writable(x, "a gradient")
+    for x in parts:
+        with access.writing(x):
+            # With no dimensions, the factor would be rounded to the gradient's dtype first.
+            x.mul_(factor.to(x.device).reshape((1,) * x.dim())) if x.dim() else x.copy_(x.to(norm.dtype) * factor)
     return norm

@@ -1,7 +1,9 @@
 """What the optimizers share: the step, and loading state."""
 
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +12,8 @@ from .._arithmetic.fused import noise_key
 from .._engines.cpu.float_mode import ieee_mode
 from ._batch import Batch
 from ._group import Group
+from ._signals import signals_deferred
+from ._state import check_complete, initial_scalars, restored_state, scalar, state_tensor
 
 # Covers the layout of the state and the mapping from seeds to noise.
 _VERSION = 1
@@ -19,14 +23,26 @@ class Optimizer(torch.optim.Optimizer):
     """Everything that a step depends on lives in `param_groups` and `state`, so `state_dict()` holds it all."""
 
     _name: ClassVar[str]
+    _arguments: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "_name" in vars(cls):  # wrappers add keys of their own to `defaults` and to the groups
+            cls._arguments = tuple(inspect.signature(cls.__init__).parameters)
 
     def __init__(self, arguments: dict[str, Any], **fixed: Any) -> None:
         """`arguments` are the `locals()` of a subclass's constructor."""
         defaults = {name: x for name, x in arguments.items() if name not in ("self", "params", "__class__")}
         super().__init__(arguments["params"], {**defaults, **fixed, "lastbit_version": _VERSION})
 
-    def _read(self, group: dict[str, Any]) -> Group:
-        return Group(self._name, tuple(self.defaults), group)
+    def _read(self, group: dict[str, Any], loss_scale: float | None = None) -> Group:
+        return Group(self._name, self._arguments, {**self.defaults, **group}, loss_scale)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Tells `GradScaler` to leave the unscaling to the step. It refuses to unscale float16 gradients itself."""
+        fused = (group["params"] for group in self.param_groups if group.get("fused"))
+        return any(x.dtype == torch.float16 for parameters in fused for x in parameters)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -34,12 +50,9 @@ class Optimizer(torch.optim.Optimizer):
         read = self._read(group)
         if not 0 <= read.lr < math.inf:
             raise ValueError(f"lr must be a finite number, 0 or more, not {group['lr']!r}")
-        if group.get("nesterov") and (read.settings.momentum == 0 or read.settings.dampening != 0):
+        if read.settings.nesterov and (read.settings.momentum == 0 or read.settings.dampening != 0):
             raise ValueError("nesterov=True needs a momentum above 0 and no dampening")
-        if len(set(group["params"])) != len(group["params"]):
-            raise ValueError("a parameter is in this group twice; list each one once")
-        # Plain values, which any checkpoint format can hold.
-        group.update(seed=read.seed[0] | read.seed[1] << 32, state_dtype=read.state_dtype)
+        group.update(read.plain_values)
         self.param_groups.append(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -53,41 +66,34 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _update(self) -> None:
-        batch, counts, scalars, number = Batch(), [], [], -1
-        with torch.no_grad(), ieee_mode():
+        # GradScaler sets these two attributes for the length of a step.
+        if getattr(self, "found_inf", None):
+            return
+        scale = getattr(self, "grad_scale", None)
+        with _updating():
+            step = _Step(self.state)
+            for group in self.param_groups:
+                step.add(self._read(group, None if scale is None else float(scale)), group["params"])
+            with signals_deferred():
+                step.run()
+                if scale is not None:
+                    for gradient in step.gradients:
+                        gradient.copy_(gradient.to(torch.promote_types(gradient.dtype, scale.dtype)) / float(scale))
+
+    def _create_state(self) -> None:
+        """Give each parameter the state that its first step would start from."""
+        with _updating():
             for group in self.param_groups:
                 read = self._read(group)
                 for parameter in group["params"]:
-                    number += 1
-                    gradient = parameter.grad
-                    if gradient is None:
-                        continue
-                    if gradient.layout != torch.strided:
-                        raise TypeError(
-                            f"parameter {number} has a sparse gradient; create its layer with sparse=False, "
-                            "or give it to torch.optim.SparseAdam"
-                        )
-                    state = self.state[parameter]
-                    if "step" not in state:
-                        state.update({name: _scalar(x) for name, x in {"step": 0, **read.scalars}.items()})
-                    step = int(state["step"].item()) + 1
-                    carried = [state[name].item() for name in read.scalars]
-                    stage = read.stage(parameter.dtype, gradient.dtype, parameter.numel() == 1, step, *carried)
-                    tensors = [gradient, parameter]
-                    for name, dtype in stage.state:
-                        x = state.get(name)
-                        if x is None or x.dtype != dtype:
-                            x = state[name] = _state_tensor(read, name, dtype, parameter, x)
-                        tensors.append(x)
-                    batch.add(stage.plan, tensors, stage.coefficients, noise_key(read.seed, step, number))
-                    counts.append(state["step"])
-                    if carried:
-                        scalars += [(state[name], x) for name, x in stage.carried.items()]
-            batch.run()
-            if counts:
-                torch._foreach_add_(counts, _scalar(1), alpha=1)
-            for scalar, x in scalars:
-                scalar.fill_(x)
+                    if not self.state[parameter]:
+                        self.state[parameter].update(restored_state(read, parameter, None))
+
+    def state_dict(self) -> dict[str, Any]:
+        for group in self.param_groups:  # they may have been replaced by another optimizer's
+            if "lastbit_version" not in group:
+                group.update({**self.defaults, **group, **self._read(group).plain_values})
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from this optimizer's `state_dict()`, or from that of its namesake in `torch.optim`.
@@ -105,14 +111,15 @@ class Optimizer(torch.optim.Optimizer):
             groups = []
             for own, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
                 groups.append(group := self._restored_group(own, theirs))
-                read = self._read(group)
+                read, current = self._read(group), self._read(own)
                 for parameter, key in zip(own["params"], group["params"], strict=True):
                     if saved["state"].get(key):
-                        restored[parameter] = _restored_state(read, parameter, saved["state"][key], key)
+                        check_complete(read, current, parameter, saved["state"][key], key)
+                        restored[parameter] = restored_state(read, parameter, saved["state"][key])
             return {**saved, "param_groups": groups, "state": {}}
 
         with (
-            torch.no_grad(),
+            _updating(),
             self.register_load_state_dict_pre_hook(take),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(restored), prepend=True),
         ):
@@ -127,35 +134,75 @@ class Optimizer(torch.optim.Optimizer):
         return {**kept, **saved, **{name: False for name in ("capturable", "differentiable") if name in saved}}
 
 
-def _scalar(value: Any) -> Any:
-    """In float32, a count would stop at 2**24 and repeat its noise from then on."""
-    return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+@contextmanager
+def _updating() -> Iterator[None]:
+    """State that was made in inference mode could not be written outside it."""
+    with torch.inference_mode(False), torch.no_grad(), ieee_mode():
+        yield
 
 
-def _state_tensor(read: Group, name: str, dtype: Any, parameter: Any, old: Any) -> Any:
-    """A tensor in the parameter's layout, which holds the old one's values if they mean the same in this dtype."""
-    if old is None or (name not in read.filling and old.dtype != dtype):
-        return torch.full_like(parameter, read.filling.get(name, 0), dtype=dtype)
-    if old.shape != parameter.shape:
-        raise ValueError(
-            f"{name} has shape {tuple(old.shape)}, but its parameter has {tuple(parameter.shape)}; "
-            "give the optimizer its parameters in the order that they had when the state was saved"
-        )
-    return torch.empty_like(parameter, dtype=dtype).copy_(old)
+class _Step:
+    """One step of all the groups. A parameter's state and count change when its weights do, and not before."""
 
+    def __init__(self, states: dict[Any, dict[str, Any]]) -> None:
+        self._states, self._batch, self._number = states, Batch(), -1
+        self.gradients: list[Any] = []
+        # For each job: the count to advance, and for some, a state and what to put in it.
+        self._counts: list[Any] = []
+        self._changes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        # A parameter that is listed twice steps twice. This holds its last job and step, by its state's id.
+        self._earlier: dict[int, tuple[int, int]] = {}
 
-def _restored_state(read: Group, parameter: Any, saved: dict[str, Any], key: Any) -> dict[str, Any]:
-    state = {name: x for name, x in saved.items() if x is not None}
-    state.setdefault("step", 1)  # torch's SGD keeps no count
-    missing = [name for name in (*read.filling, *read.scalars) if name not in state and name != "momentum_buffer"]
-    if missing:
-        raise ValueError(
-            f"the state of parameter {key} has no {', '.join(missing)}; "
-            "load it into the kind of optimizer, and the dialect, that saved it"
-        )
-    for name in ("step", *read.scalars):
-        state[name] = _scalar(state[name])
-    stage = read.stage(parameter.dtype, parameter.dtype, False, 1, *read.scalars.values())
-    for name, dtype in stage.state:
-        state[name] = _state_tensor(read, name, dtype, parameter, state.get(name))
-    return state
+    def add(self, read: Group, parameters: list[Any]) -> None:
+        for parameter in parameters:
+            number = self._number = self._number + 1
+            gradient = parameter.grad
+            if gradient is None:
+                continue
+            if gradient.layout != torch.strided:
+                raise TypeError(
+                    f"parameter {number} has a sparse gradient; create its layer with sparse=False, "
+                    "or give it to torch.optim.SparseAdam"
+                )
+            state = stored = self._states[parameter]
+            count = state.get("step")
+            if not isinstance(count, torch.Tensor):
+                state.update(initial_scalars(read, state))
+                count = state["step"]
+            job, changes = len(self._counts), {}
+            if id(stored) in self._earlier:
+                earlier, step = self._earlier[id(stored)]
+                changes = dict(self._changes.get(earlier, (stored, changes))[1])
+                state, step = {**stored, **changes}, step + 1
+            else:
+                step = int(count.item()) + 1
+            self._earlier[id(stored)] = job, step
+
+            carried = [float(state[name]) for name in read.scalars] if read.scalars else ()
+            first = read.copies_first and state.get("momentum_buffer") is None
+            stage = read.stage(parameter.dtype, gradient.dtype, parameter.numel() == 1, 1 if first else step, *carried)
+            tensors = [gradient, parameter]
+            for name, dtype in stage.state:
+                x = state.get(name)
+                if x is None or x.dtype != dtype:
+                    x = changes[name] = state_tensor(read, name, dtype, parameter, x)
+                tensors.append(x)
+            if step == 1 and not first:  # a count of 0 with no tensors would not load
+                stored.update(changes)
+            self._batch.add(stage.plan, tensors, stage.coefficients, noise_key(read.seed, step, number), number)
+            if carried:
+                changes.update({name: scalar(x) for name, x in stage.carried.items()})
+            if changes:
+                self._changes[job] = stored, changes
+            self._counts.append(count)
+            self.gradients.append(gradient)
+
+    def run(self) -> None:
+        self._batch.run(self._finish)
+
+    def _finish(self, jobs: list[int]) -> None:
+        for job in self._changes.keys() & jobs:
+            state, changes = self._changes[job]
+            state.update(changes)
+        with torch.inference_mode():  # in which any count may be written
+            torch._foreach_add_([self._counts[job] for job in jobs], scalar(1), alpha=1)

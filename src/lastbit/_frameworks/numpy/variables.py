@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..strides import overlaps_itself
+
 
 def check_variable(x: Any, name: str) -> None:
     """Raise unless `x` can be updated in place."""
@@ -14,8 +16,8 @@ def check_variable(x: Any, name: str) -> None:
             "use a NumPy array, a torch tensor or a tf.Variable"
         )
     check_dense(x, name)
-    if any(stride == 0 and length > 1 for stride, length in zip(x.strides, x.shape, strict=True)) and x.size:
-        raise ValueError(f"{name} is broadcast, so its elements share memory; pass a copy")
+    if overlaps_itself(x.shape, x.strides, x.itemsize):
+        raise ValueError(f"{name} is broadcast or overlaps itself, so its elements share memory; pass a copy")
     if not x.flags.writeable:
         raise ValueError(f"{name} is read-only; pass a copy")
 

@@ -8,7 +8,7 @@ import torch
 
 from ..._operations.base import Operation
 from ..base import Framework
-from . import memory, operations
+from . import access, memory, operations
 
 
 class Torch(Framework):
@@ -16,7 +16,7 @@ class Torch(Framework):
 
     def accept(self, x: Any) -> Any:
         if x.layout != torch.strided or x.is_nested:
-            raise TypeError("sparse and nested tensors are not supported; pass x.to_dense(), or the stored x.values()")
+            raise TypeError("sparse, nested and MKL-DNN tensors are not supported; pass x.to_dense() or x.values()")
         if isinstance(x, torch.masked.MaskedTensor):
             raise TypeError("masked tensors are not supported, as the mask would be lost; pass x.to_tensor(0)")
         return x
@@ -39,21 +39,26 @@ class Torch(Framework):
         return operations.apply(operation, *arrays)
 
     def constant(self, array: np.ndarray, like: Any) -> Any:
-        if operations.tracing():
+        if operations.compiling():
             return torch.tensor(array.tolist(), dtype=getattr(torch, array.dtype.name), device=like.device)
         return self.from_numpy(array, like)
 
     def shape(self, x: Any) -> tuple[Any, ...]:
         return () if isinstance(x, torch.SymInt) else tuple(x.shape)
 
+    def flatten(self, x: Any) -> Any:
+        if not operations.compiling():
+            access.check_storage(x, "a tensor")
+        return x.reshape(-1)
+
     def broadcast_arrays(self, x: Any, y: Any) -> Sequence[Any]:
         return torch.broadcast_tensors(x, y)
 
     def compiling(self) -> bool:
-        return operations.tracing()
+        return operations.compiling()
 
     def is_symbolic(self, x: Any) -> bool:
-        return not operations.is_plain(x)
+        return operations.compiling() or not operations.is_plain(x)
 
     def split_words(self, x: Any) -> tuple[Any, Any]:
         x = torch.scalar_tensor(x, dtype=torch.int64) if isinstance(x, torch.SymInt) else x.long()

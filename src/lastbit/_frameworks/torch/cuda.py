@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,28 +15,53 @@ from ..._engines.gpu.compiler import Kernel
 from ..._operations.base import Operation
 from ..._operations.reductions import JointNorm, Reduce
 from ..._operations.rounding import Round, check_indices
+from .access import readable
+from .operations import warn_of_triton
 
 _FORMATS = {getattr(torch, name): format for name, format in FLOATS.items() if hasattr(torch, name)}
 # Reading across rows pays once a slice holds this many elements; smaller ones are transposed first.
 _SLICE = 512
 
 
+class _CompileError(Exception):
+    """Triton could not build a kernel. The user has been warned."""
+
+
 @cache
 def _compiled(kernel: Kernel, index: int) -> Any:
-    """A compiled kernel is loaded on one GPU, so each has its own."""
-    return kernel.compile()
+    """The kernel loaded on one GPU, or None."""
+    try:
+        compiled = kernel.compile()
+        compiled[1, 1, 1]  # builds its launcher, with the C compiler, and loads it
+    except Exception as error:  # Triton passes on whatever its tools raise
+        warn_of_triton(repr(error))
+        return None
+    return compiled
 
 
 class Queue:
     """The engine's `Device`. torch reuses freed memory in the stream's order, so it need last only until launch."""
 
-    def __init__(self, device: Any) -> None:
-        self.device = device
+    def __init__(self, device: Any, deferred: bool = False) -> None:
+        """If `deferred`, launches wait for `flush`, so that none has written if another fails to compile."""
+        self.device, self._deferred = device, deferred
         self._held: list[Any] = []
+        self._waiting: list[Callable[[], None]] = []
 
     def launch(self, kernel: Kernel, programs: int, *words: int) -> None:
         with torch.cuda.device(self.device.index):
-            _compiled(kernel, self.device.index)[programs, 1, 1](*words)
+            compiled = _compiled(kernel, self.device.index)
+            if compiled is None:
+                raise _CompileError
+            if self._deferred:
+                self._waiting.append(partial(compiled[programs, 1, 1], *words))
+            else:
+                compiled[programs, 1, 1](*words)
+
+    def flush(self) -> None:
+        while self._waiting:
+            with torch.cuda.device(self.device.index):
+                self._waiting.pop(0)()
 
     def hold(self, x: Any) -> int:
         self._held.append(x)
@@ -46,7 +71,9 @@ class Queue:
         return self.hold(torch.empty(size, dtype=torch.uint8, device=self.device))
 
     def upload(self, words: Sequence[int]) -> int:
-        if torch.cuda.is_current_stream_capturing():
+        with torch.cuda.device(self.device.index):
+            capturing = torch.cuda.is_current_stream_capturing()
+        if capturing:
             raise RuntimeError(
                 "this lastbit call sends the GPU a new table each time, as its optimizers and global_norm do, so a "
                 "CUDA graph cannot capture it; call it outside the graph"
@@ -56,7 +83,7 @@ class Queue:
 
 
 def _contiguous(x: Any) -> Any:
-    return x if x.is_contiguous() and not x.is_neg() else x.detach().resolve_neg().contiguous()
+    return x if x.is_contiguous() else x.detach().contiguous()
 
 
 def _round(queue: Queue, operation: Round, x: Any, key: Any = None) -> Any:
@@ -154,9 +181,18 @@ _KERNELS: dict[type[Operation], Callable[..., Any]] = {Round: _round, Reduce: _r
 def run(operation: Operation, tensors: Sequence[Any]) -> Any:
     """The operation's result, or None if it has no kernel."""
     function = _KERNELS.get(type(operation))
-    return None if function is None else function(Queue(tensors[0].device), operation, *tensors)
+    try:
+        return None if function is None else function(Queue(tensors[0].device), operation, *map(readable, tensors))
+    except _CompileError:
+        return None
 
 
-def update(plan: Plan, jobs: Sequence[Job]) -> None:
-    """Run an optimizer's jobs in place. Their tensors are on one GPU."""
-    elementwise.update(Queue(jobs[0].tensors[0].device), plan, jobs, torch.Tensor.data_ptr)
+def update(plan: Plan, jobs: Sequence[Job]) -> bool:
+    """Run an optimizer's jobs in place, on their one GPU. If that cannot be done, write nothing and return False."""
+    queue = Queue(jobs[0].tensors[0].device, deferred=True)
+    try:
+        elementwise.update(queue, plan, jobs, torch.Tensor.data_ptr)
+    except _CompileError:
+        return False
+    queue.flush()
+    return True

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .access import readable
+
 _WORDS = {1: "uint8", 2: "int16"}
 
 
@@ -30,7 +32,7 @@ def is_dtensor(x: Any) -> bool:
 
 
 def to_numpy(x: Any) -> np.ndarray:
-    dtype = numpy_dtype(x.dtype)
+    dtype, x = numpy_dtype(x.dtype), readable(x)
     if dtype.isbuiltin == 1:
         return x.numpy(force=True)
     return x.detach().resolve_neg().view(getattr(torch, _WORDS[dtype.itemsize])).numpy(force=True).view(dtype)

@@ -11,7 +11,10 @@ import torch
 from torch.autograd import forward_ad
 
 from ..._operations.base import Operation, from_text
-from . import memory
+from . import access, memory
+from .layouts import is_cast, is_permuted, run_in_layout
+
+_MODES = torch._C._TorchDispatchModeKey
 
 
 @cache
@@ -19,9 +22,21 @@ def gpu_engine(device_type: str) -> Any:
     """The module that has kernels for this type of device, or None. torch calls AMD's GPUs "cuda" too."""
     if device_type != "cuda" or torch.version.hip or find_spec("triton") is None:
         return None
-    from . import cuda
-
+    try:
+        from . import cuda
+    except Exception as error:  # a Triton that does not fit this torch or machine can fail in any way
+        warn_of_triton(repr(error))
+        return None
     return cuda
+
+
+@cache
+def warn_of_triton(cause: str) -> None:
+    warnings.warn(
+        f"Triton cannot build lastbit's GPU kernels here, so tensors are copied to the host and back, which is slower "
+        f"but gives the same bits; it needs a C compiler, and the version that torch asks for. It said: {cause}",
+        stacklevel=2,
+    )
 
 
 @cache
@@ -45,28 +60,63 @@ def run(operation: Operation, tensors: Sequence[Any]) -> Any:
     return memory.from_numpy(operation(*map(memory.to_numpy, tensors)), device)
 
 
-def _empty_result(text: str, tensors: Sequence[Any]) -> Any:
+def _real_result(text: str, tensors: Sequence[Any], keep_layout: bool = False) -> Any:
     operation = from_text(text)
-    shape = operation.shape(*(tuple(x.shape) for x in tensors))
-    return tensors[0].new_empty(shape, dtype=getattr(torch, operation.dtype))
+    return run_in_layout(run, operation, tensors) if keep_layout else run(operation, tensors)
+
+
+def _empty_result(text: str, tensors: Sequence[Any], keep_layout: bool = False) -> Any:
+    operation = from_text(text)
+    dtype = getattr(torch, operation.dtype)
+    if keep_layout and is_permuted(first := tensors[0]):
+        return first.new_empty_strided(first.shape, first.stride(), dtype=dtype)
+    return tensors[0].new_empty(operation.shape(*(tuple(x.shape) for x in tensors)), dtype=dtype)
+
+
+def _differentiable_result(text: str, tensors: Sequence[Any], keep_layout: bool = False) -> Any:
+    """An exported graph holds the op alone, without the Function around it."""
+    if _differentiating(tensors):
+        result = _Function.apply(from_text(text), *tensors)
+        return result if keep_layout else result.contiguous()
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.lastbit.run(text, tensors, keep_layout)
 
 
 _LIBRARY = torch.library.Library("lastbit", "FRAGMENT")
-_LIBRARY.define("run(str operation, Tensor[] tensors) -> Tensor")
-_LIBRARY.impl("run", lambda text, tensors: run(from_text(text), tensors), "CompositeExplicitAutograd")
+# Stored graphs that lack the last argument count on a contiguous result.
+_LIBRARY.define("run(str operation, Tensor[] tensors, bool keep_layout=False) -> Tensor")
+_LIBRARY.impl("run", _real_result, "CompositeExplicitAutograd")
+_LIBRARY.impl("run", _differentiable_result, "Autograd")
 torch.library.register_fake("lastbit::run", _empty_result, lib=_LIBRARY)
 
 
-def tracing() -> bool:
-    """Whether torch is recording the operations that run, or running them on stand-ins."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing()
+def recording() -> bool:
+    """Whether torch is writing the operations that run into a graph, which would miss a kernel's work."""
+    proxy = torch._C._get_dispatch_mode(_MODES.PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(_MODES.PROXY)
+    return proxy is not None or torch.jit.is_tracing()
+
+
+def compiling() -> bool:
+    """Whether torch is recording the operations that run, or running them on stand-ins. Other modes only watch."""
+    if torch.compiler.is_compiling() or recording():
+        return True
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (_MODES.FAKE, _MODES.FUNCTIONAL))
 
 
 def is_plain(x: Any) -> bool:
-    """Whether `x` is an ordinary tensor whose memory can be read."""
-    if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta:
-        return False
-    return not (tracing() or torch._C._functorch.is_functorch_wrapped_tensor(x))
+    """Whether `x` is an ordinary tensor, and no subclass or stand-in that must see each operation on it."""
+    return type(x) in access.PLAIN and not (x.is_meta or access.is_transformed(x))
+
+
+def _watched() -> bool:
+    """Whether a compiler or a dispatch mode must see each operation."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing()
+
+
+def _differentiating(tensors: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return True
+    return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 def apply(operation: Operation, *tensors: Any) -> Any:
@@ -106,9 +156,9 @@ class _Math:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(operation: Operation, *tensors: Any) -> Any:
-        if all(map(is_plain, tensors)):
-            return run(operation, tensors)
-        return torch.ops.lastbit.run(operation.to_text(), list(tensors))
+        if not _watched() and all(map(is_plain, tensors)):
+            return run_in_layout(run, operation, tensors)
+        return torch.ops.lastbit.run(operation.to_text(), list(tensors), is_cast(operation))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

@@ -22,7 +22,7 @@ def split_axes(x: Any) -> list[int | None]:
 
 
 def local_part(x: Any) -> Any:
-    """A plain tensor that shares the memory of this rank's part."""
+    """A tensor that shares the memory of this rank's part."""
     with torch.no_grad():
         part = x.to_local()
     return part.wait() if hasattr(part, "wait") else part  # a collective may still be filling it

@@ -1,0 +1,206 @@
+"""Decides whether a tensor's memory may be read or written. Kernels take bare addresses, so each caller asks here.
+
+A tensor that has a `span` goes to a kernel as it is. Any other is copied through its own operations, or is refused.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+from ..._arithmetic.fused import Placement, placement
+from ..strides import overlaps_itself
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+# The wrapper subclasses that have given back what was copied into them.
+_LOSSLESS: set[tuple[type, torch.dtype]] = set()
+
+
+def span(x: Any) -> tuple[int, int] | None:
+    """The addresses between which the values of `x` lie, as its strides say. None if they don't, or if it is empty."""
+    if type(x) not in PLAIN or not (x.is_cpu or x.is_cuda) or x.layout != torch.strided or x.is_nested or x.is_conj():
+        return None
+    found = _spans([x], [x.nbytes if x.is_contiguous() else _extent(x)])
+    return (found[0], found[1]) if found else None
+
+
+def spans_alike(tensors: Sequence[Any], itemsizes: Sequence[int]) -> tuple[list[int], Placement] | None:
+    """The ends of each `span` and the one placement, if the real tensors all have one dense layout on one device.
+
+    It spares an optimizer's step most of the questions that `span` would ask of each tensor.
+    """
+    model = tensors[0]
+    if type(model) not in PLAIN or not (model.is_cpu or model.is_cuda):
+        return None
+    try:
+        shape, strides, device = model.shape, model.stride(), model.device
+        for x in tensors[1:]:
+            if type(x) not in PLAIN or x.stride() != strides or x.shape != shape or x.device != device:
+                return None
+    except RuntimeError:  # a nested or sparse tensor
+        return None
+    where = placement(shape, strides, 0, None)
+    found = where and _spans(tensors, itemsizes, where.size)
+    return (found, where) if found and where else None
+
+
+def _spans(tensors: Sequence[Any], sizes: Sequence[int], count: int = 1) -> list[int] | None:
+    """Each plain tensor's start and stop, if its storage holds `count` times its size in bytes, just as they read."""
+    found: list[int] = []
+    try:
+        for x, size in zip(tensors, sizes, strict=True):
+            storage, start = x.untyped_storage(), x.data_ptr()
+            first, stop = storage.data_ptr(), start + size * count
+            if not 0 < first <= start < stop <= first + storage.nbytes() or x.is_neg():
+                return None
+            found += start, stop
+    except RuntimeError:  # a transform's wrapper has no storage to ask for
+        return None
+    return found
+
+
+def _extent(x: Any) -> int:
+    """The bytes from the start of the first element to the end of the last."""
+    return (
+        bool(x.numel())
+        * (1 + sum((length - 1) * stride for length, stride in zip(x.shape, x.stride(), strict=True)))
+        * x.itemsize
+    )
+
+
+def is_wrapper(x: Any) -> bool:
+    """Whether `x` is of a subclass that defines its own operations, so that its storage means nothing."""
+    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_transformed(x: Any) -> bool:
+    """Whether `x` stands for another tensor, inside `torch.func` or functionalization."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(x) or (
+        torch._is_functional_tensor(x) and (x.is_cpu or x.is_cuda)  # XLA's ordinary tensors are functional
+    )
+
+
+def has_values(x: Any) -> bool:
+    return not (x.is_meta or (is_wrapper(x) and is_fake(x)))
+
+
+def _inner_tensors(x: Any) -> list[Any]:
+    names = x.__tensor_flatten__()[0] if hasattr(x, "__tensor_flatten__") else ()
+    return [inner for name in names if isinstance(inner := getattr(x, name), torch.Tensor)]
+
+
+def without_subclass(x: Any, name: str) -> Any:
+    """A plain tensor on the same memory, if `x` is of a subclass that only adds to it. Otherwise `x`."""
+    if type(x) in PLAIN or is_wrapper(x):
+        return x
+    with torch._C.DisableTorchFunctionSubclass():
+        plain = torch.Tensor.detach(x)
+    if (plain.shape, plain.dtype) != (x.shape, x.dtype):
+        raise TypeError(f"{name} is a {type(x).__name__} that is stored in another shape or dtype; unpack it first")
+    return plain
+
+
+def check_storage(x: Any, name: str) -> None:
+    """Raise if torch's own operations would run off the end of the memory of `x`. They don't check."""
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} is a sparse, nested or MKL-DNN tensor; convert it to a dense one first")
+    if is_wrapper(x):
+        for inner in _inner_tensors(x):
+            check_storage(inner, name)
+        return
+    x = without_subclass(x, name)
+    if not x.numel() or x.is_meta or x._is_zerotensor() or is_transformed(x) or torch._is_functional_tensor(x):
+        return
+    needed, held = x.storage_offset() * x.itemsize + _extent(x), x.untyped_storage().nbytes()
+    if held < needed:
+        raise ValueError(
+            f"{name} needs {needed} bytes of storage but has {held}, as after sharding or offloading has freed it; "
+            "make this call while the tensor is in memory"
+        )
+
+
+def check_readable(x: Any, name: str) -> None:
+    """Raise unless the values of `x` can be copied into a plain tensor."""
+    check_storage(x, name)
+    if not has_values(x):
+        raise ValueError(f"{name} is a meta or fake tensor, so it has no values; load or initialize it first")
+    if is_transformed(x):
+        raise TypeError(f"{name} belongs to a torch.func transform, which hides its memory; make this call outside it")
+    if is_wrapper(x) and sum((t.shape, t.dtype) == (x.shape, x.dtype) for t in _inner_tensors(x)) > 1:
+        raise TypeError(f"{name} is a {type(x).__name__}, which holds several tensors; pass each of them")
+
+
+def readable(x: Any, name: str = "a tensor") -> Any:
+    """The values of `x` in a plain tensor that a kernel may read: `x` itself if possible, and else a copy."""
+    if span(x):
+        return x
+    check_readable(x, name)
+    x = without_subclass(x, name)
+    if span(x) or not (is_wrapper(x) or x.is_cpu or x.is_cuda):
+        return x
+    return plain_copy(x.detach(), torch.empty(x.shape, device="meta").stride())
+
+
+def plain_copy(x: Any, strides: tuple[int, ...]) -> Any:
+    """A copy, with these dense strides, of a tensor that has passed `check_readable`."""
+    copy = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
+    copy.copy_(x)  # a subclass may wrap what this returns
+    return copy
+
+
+def check_writable(x: Any, name: str) -> None:
+    """Raise unless torch's in-place operations can give each element of `x` its own value."""
+    check_storage(x, name)
+    if x._is_zerotensor():
+        raise ValueError(f"{name} is one of autograd's zero tensors, which have no memory; pass its .clone()")
+    if not x.is_contiguous() and overlaps_itself(x.shape, x.stride(), 1):
+        raise ValueError(f"{name} is expanded or overlaps itself, so its elements share memory; pass its .clone()")
+
+
+def check_replaceable(x: Any, name: str) -> None:
+    """Raise unless `x` can be read into a copy, and then be given that copy's new values with `write`."""
+    check_readable(x, name)
+    check_writable(x, name)
+    if not is_wrapper(x) or not x.numel() or (type(x), x.dtype) in _LOSSLESS:
+        return
+    refusal = TypeError(
+        f"{name} is a {type(x).__name__}, which does not keep the values that are copied into it; "
+        "use plain tensors, or torch's own operation"
+    )
+    trial = torch.arange(1, x.numel() + 1, dtype=torch.float64, device="cpu").sin().mul(99).to(x.device, x.dtype)
+    try:
+        with torch.no_grad():
+            twin = x.detach().clone()
+            twin.copy_(trial.view(x.shape))
+            kept = torch.equal(plain_copy(twin, trial.view(x.shape).stride()).view(-1), trial)
+    except Exception as error:  # a subclass refuses an operation with whatever exception it likes
+        raise refusal from error
+    if not kept:
+        raise refusal
+    _LOSSLESS.add((type(x), x.dtype))
+
+
+def writing(x: Any) -> AbstractContextManager[Any]:
+    """The mode in which torch writes into `x`. Outside it, torch would write an inference tensor and then raise."""
+    return torch.inference_mode() if not torch.compiler.is_compiling() and x.is_inference() else nullcontext()
+
+
+def write(x: Any, values: Any) -> None:
+    with torch.no_grad(), writing(x):
+        x.copy_(values)
+
+
+def share_memory(x: Any, y: Any) -> bool:
+    """Whether two tensors that have spans have a byte in common."""
+    return np.shares_memory(*map(_outline, (x, y)))
+
+
+def _outline(x: Any) -> np.ndarray:
+    """An array at the tensor's addresses, on whatever device. It must never be read."""
+    strides = tuple(stride * x.itemsize for stride in x.stride())
+    fields = {"shape": tuple(x.shape), "strides": strides, "typestr": f"|V{x.itemsize}", "data": (x.data_ptr(), True)}
+    return np.asarray(SimpleNamespace(__array_interface__={**fields, "version": 3}))

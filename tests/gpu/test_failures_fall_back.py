@@ -1,0 +1,78 @@
+"""What surrounds the kernels, with stand-ins for a Triton that fails and for a second GPU."""
+
+import sys
+from collections import defaultdict
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import lastbit as lb
+import lastbit.torch as lt
+from lastbit._engines.gpu.compiler import Kernel
+from lastbit._frameworks import torch as package
+from lastbit._frameworks.torch import cuda, operations
+from lastbit.torch import _batch
+
+
+@pytest.fixture
+def current(monkeypatch):
+    """CPU tensors go to the GPU engine. Gives the stack of current devices."""
+    stack = [0]
+
+    @contextmanager
+    def device(index):
+        stack.append(index)
+        yield
+        stack.pop()
+
+    caches = _batch.engine_for, cuda._compiled, operations.warn_of_triton, operations.gpu_engine
+    monkeypatch.setattr(torch.cuda, "device", device)
+    for cache in caches:
+        cache.cache_clear()
+    yield stack
+    for cache in caches:
+        cache.cache_clear()
+
+
+def stepped():
+    weights = torch.linspace(1, 2, 21).bfloat16()  # one kernel for 16 of them, and another for the rest
+    weights.grad = weights.clone()
+    lt.SGD([weights], 0.1).step()
+    return weights
+
+
+@pytest.mark.filterwarnings("ignore:lastbit has no")
+def test_a_kernel_that_does_not_compile_leaves_the_work_to_the_host(current, monkeypatch):
+    expected, compiled, launches = stepped(), [], []
+
+    def compile_one(kernel):
+        compiled.append(kernel)
+        if len(compiled) > 1:
+            raise RuntimeError("Failed to find C compiler")
+        return defaultdict(lambda: lambda *words: launches.append(words))
+
+    monkeypatch.setattr(Kernel, "compile", compile_one)
+    monkeypatch.setattr(cuda.Queue, "upload", lambda queue, words: 0)
+    for module in (operations, _batch):
+        monkeypatch.setattr(module, "gpu_engine", lambda device_type: cuda)
+    _batch.engine_for.cache_clear()
+    with pytest.warns(UserWarning, match="Triton cannot build.*Failed to find C compiler") as caught:
+        for _ in range(2):
+            assert torch.equal(stepped(), expected)
+            assert lb.sum(torch.tensor([1e8, 1, -1e8])) == 1
+    assert (len(compiled), launches) == (3, [])
+    assert sum("Triton cannot" in str(warning.message) for warning in caught) == 1
+
+
+def test_a_triton_that_does_not_import_is_passed_over(current, monkeypatch):
+    monkeypatch.delattr(package, "cuda")
+    monkeypatch.setitem(sys.modules, cuda.__name__, None)
+    with pytest.warns(UserWarning, match="Triton cannot build"):
+        assert operations.gpu_engine("cuda") is None
+
+
+def test_capture_is_asked_of_the_tensors_device(current, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current[-1] == 1)
+    with pytest.raises(RuntimeError, match="call it outside the graph"):
+        cuda.Queue(torch.device("cuda", 1)).upload([1])
