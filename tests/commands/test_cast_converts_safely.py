@@ -116,6 +116,15 @@ def test_counters_are_copied_so_that_training_resumes(lastbit):
     assert optimizer.state[weight]["step"] == 302
 
 
+def test_counters_are_told_from_weights_by_name_and_value(lastbit, save):
+    counters = ["global_step", "adam/t", "step_count", "steps.0", "ema.n_averaged", "tokens_seen", "Epoch"]
+    others = ["timestep", "steps.0.bias", "step_embedding.weight", "discount", "w_t"]
+    save("in.safetensors", {name: np.float32([301]) for name in counters + others})
+    assert lastbit("cast", "in.safetensors", "out.safetensors", "--to", "bf16", "--json").json["copied"] == sorted(
+        counters
+    )
+
+
 @pytest.mark.parametrize("scale", ["up.weight_scale", "up.weight_scale_inv", "up.scale_weight", "up.weight.scale"])
 def test_scales_that_are_not_applied_are_named(scale, lastbit, save):
     save("in.safetensors", {"up.weight": np.ones(2, "float8_e4m3fn"), scale: [0.5], "norm.scale": [1.0]})

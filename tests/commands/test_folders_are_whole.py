@@ -78,6 +78,7 @@ def test_patterns_choose_by_name_or_by_file(lastbit, model):
 
     assert compared("--include", "2_Dense/*") == ["2_Dense/model:w"]
     assert compared("--include", "optimizer.pt") == compared("--include", "optimizer:*") == ["optimizer:w"]
+    assert compared("--include", "model.safetensors") == ["w"]
     assert len(compared("--include", "w")) == len(FILES) and "w" in compared("--exclude", "*.safetensors")
     assert "Not compared: optimizer:w (left out by" in lastbit("diff", "A", "A", "--exclude", "optimizer.pt").out
 
@@ -134,7 +135,7 @@ def test_whatever_is_not_compared_is_named(lastbit):
         assert words in skipped[name]["reason"]
     outcome = lastbit("diff", "A", "B")
     assert outcome.out.startswith("Match: 1 identical. Not compared: 9 files, 1 tensor, 2 other values.\n")
-    assert outcome.status == 0 and all(name in outcome.out for name in skipped)
+    assert outcome.status == 0 and all(name in outcome.out for name in [*skipped, "scheduler.pt"])
 
     report = lastbit("cast", "A", "C", "--to", "float16", "--json").json
     left_out = {item["name"] for item in report["left_out"]}
@@ -165,6 +166,8 @@ def test_every_set_is_converted_through_links(lastbit, model):
     for file in FILES:
         torch.testing.assert_close(load(f"B/{file}")["w"], load(f"A/{file}")["w"].half(), rtol=0, atol=0)
     assert "converted to float64 too: model.fp16.safetensors" in lastbit("cast", "A", "C", "--to", "float64").out
+    assert "unconverted: a/stats.npz (its format has no bfloat16)" in lastbit("cast", "A", "D", "--to", "bf16").out
+    assert Path("D/a/stats.npz").read_bytes() == Path("A/a/stats.npz").read_bytes()
 
 
 @pytest.mark.parametrize("folder", ["", "sub/"])

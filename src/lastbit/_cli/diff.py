@@ -26,7 +26,7 @@ _WORDS = {
     "identical": "identical",
 }
 _PLOTTED = 3
-_NAMED = {"file": 30, "tensor": 6, "value": 12}
+_NAMED = {"file": 30, "tensor": 6, "value": 6}
 
 
 def run(

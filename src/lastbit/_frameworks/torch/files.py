@@ -33,7 +33,6 @@ _PLAIN_DATA = [
         (function, f"numpy.{core}.multiarray.{function.__name__}")
         for function in (np.float32(0).__reduce__()[0], np.empty(0).__reduce__()[0])
         for core in ("core", "_core")
-        if callable(function)
     ),
 ]
 

@@ -15,7 +15,7 @@ from ..._arithmetic.formats import ALIASES, FLOATS
 from .errors import UserError, some
 from .folders import HIDDEN, NO_TENSORS, Model, TensorSet, open_folder, open_model
 from .progress import Meter, Progress
-from .saving import names_a_file, save_file
+from .saving import holds, names_a_file, save_file
 from .saving_folders import FolderPlan
 from .selection import FILTERED, Filter, Skipped
 from .tensor import PIECE, Checkpoint, Tensor
@@ -30,11 +30,9 @@ TARGETS = (
     "float8_e5m2",
     "float8_e5m2fnuz",
 )
-# Such as state.0.step, global_step or num_updates.
-_COUNTER = re.compile(
-    r"(^|[._/])(steps?|count|counter|iters?|iterations?|epochs?|updates|tracked|averaged|seen)$|(^|[./])t$",
-    re.IGNORECASE,
-)
+# A word in the last part of a name, as in state.0.step, global_step or num_updates.
+_COUNTER_WORDS = "steps?|counts?|counter|iters?|iterations?|epochs?|updates|tracked|averaged|seen"
+_COUNTER = re.compile(rf"((^|[./_])({_COUNTER_WORDS})(_\w+)?|(^|[./])t)(\.\d+)?$", re.IGNORECASE)
 
 
 @dataclass
@@ -129,10 +127,11 @@ def cast(source: Path, target: Path, rounding: Rounding, wanted: Filter, force: 
     else:
         sets = [model.main] if model.main else model.sets
         report.left_out = list(_beyond_one_file(model, sets))
-    chosen = {group: _choose(model, group, wanted, rounding.dtype, report) for group in sets}
+    chosen = {group: _choose(model, group, wanted, rounding.dtype, report, plan is not None) for group in sets}
     if not any(chosen.values()) and not report.counters:
         filtered = " pass --include and --exclude; check the patterns" if wanted else " to convert"
-        raise UserError(f"{source}: no floating-point tensors{filtered}")
+        unconverted = "".join(f"; {item.name}: {item.reason}" for item in report.unconverted[:1])
+        raise UserError(f"{source}: no floating-point tensors{filtered}{unconverted}")
 
     with progress(sum(tensor.size for tensors in chosen.values() for tensor in tensors.values())) as meter:
         results = {}
@@ -172,11 +171,16 @@ def _beyond_one_file(model: Model, kept: list[TensorSet]) -> Iterator[Skipped]:
             yield Skipped("file", str(file), reason)
 
 
-def _choose(model: Model, group: TensorSet, wanted: Filter, dtype: np.dtype, report: Report) -> dict[str, Tensor]:
+def _choose(
+    model: Model, group: TensorSet, wanted: Filter, dtype: np.dtype, report: Report, keep_format: bool
+) -> dict[str, Tensor]:
     """The tensors of a set to convert. The others go into the report."""
     selected, skipped = model.select(group, wanted)
     floats = {key: tensor for key, tensor in selected.items() if tensor.dtype.name in FLOATS}
     chosen = {key: tensor for key, tensor in floats.items() if not _is_counter(key, tensor)}
+    if chosen and keep_format and group is not model.main and not holds(group.checkpoint.format, dtype):
+        skipped.append(Skipped("file", str(group.file), f"its format has no {dtype.name}"))
+        floats = chosen = {}
     keys = [*group.checkpoint.tensors, *group.checkpoint.unreadable]
     report.copied += [model.name(group, key) for key in keys if key not in chosen]
     report.counters += [model.name(group, key) for key in floats if key not in chosen]

@@ -100,7 +100,7 @@ def _unread_files(a: Model, b: Model) -> Iterator[tuple[Skipped, bool | None]]:
                     same = filecmp.cmp(*paths, shallow=False)
                 except (FileNotFoundError, NotADirectoryError):
                     same = False
-                except PermissionError:
+                except OSError:
                     same = None
             yield Skipped("file", str(file), reason), same
 
@@ -141,7 +141,9 @@ def _pair_tensors(
             if not (group.checkpoint.tensors or group.checkpoint.unreadable or values[side]):
                 skipped[Skipped("file", str(group.file), "empty of tensors")] = None
     for name in values[0] | values[1]:
-        skipped[Skipped("value", name, "not a tensor")] = values[0].get(name) == values[1].get(name)
+        skipped[Skipped("value", name, f"no tensor, in {files[name not in values[0]]}")] = values[0].get(
+            name
+        ) == values[1].get(name)
     for name in tensors[0] | tensors[1]:
         yield _Pair(name, tensors[0].get(name), tensors[1].get(name), files)
 

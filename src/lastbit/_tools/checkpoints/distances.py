@@ -145,10 +145,9 @@ def _overflowed(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 def _add(found: Distances, x: np.ndarray, y: np.ndarray, changed: np.ndarray | None, tolerance: dict[str, Any]) -> None:
     by_value = bool(tolerance.keys() - {"max_ulps"})
     overflowed = _overflowed(x, y) if x.dtype != y.dtype and any(found.infinities) else None
-    if by_value and overflowed is None:
-        found.beyond += lb.compare(y, x, **tolerance).count
-    elif by_value and overflowed is not None:
-        found.beyond += lb.compare(y[~overflowed], x[~overflowed], **tolerance).count + int(overflowed.sum())
+    if by_value:
+        rest = slice(None) if overflowed is None else ~overflowed
+        found.beyond += lb.compare(y[rest], x[rest], **tolerance).count + x.size - x[rest].size
     places = None
     if changed is not None and np.count_nonzero(changed) <= x.size * 3 // 4:
         places = np.flatnonzero(changed)

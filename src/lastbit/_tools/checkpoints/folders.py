@@ -1,5 +1,6 @@
 """A model as the user names it: one tensor file, or a folder with all the tensor files under it."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -99,13 +100,14 @@ class Model:
     ) -> tuple[dict[str, Tensor], list[Skipped]]:
         """The tensors of a set that pass the filter, by their names in the file, and a record of the rest.
 
-        Outside the main set, a pattern may also match the full name, the file, or one of `aliases` for the file.
+        A pattern may name the file, or one of `aliases` for it. Outside the main set, it may match those or the full
+        name with wildcards.
         """
         files = [str(group.file), *aliases]
         checkpoint, tensors, skipped = group.checkpoint, {}, []
         for key in [*checkpoint.tensors, *checkpoint.unreadable]:
             name = self.name(group, key)
-            if not wanted.passes(key, *([] if group is self.main else [name, *files])):
+            if not wanted.passes(key, *([] if group is self.main else [name, *files]), exact=files):
                 skipped.append(Skipped("tensor", name, FILTERED))
             elif key in checkpoint.tensors:
                 tensors[key] = checkpoint.tensors[key]
@@ -159,6 +161,8 @@ def _walk(
             model.unread[folder / entry.name] = HIDDEN
         elif not entry.is_dir():
             names.append(entry.name)
+        elif not os.access(entry, os.R_OK | os.X_OK):
+            model.unread[folder / entry.name] = "a folder that you may not read"
         elif any(parent.is_relative_to(entry.resolve()) for parent in above):
             model.unread[folder / entry.name] = "a link to a folder that holds it"
         elif entry.resolve() != without:

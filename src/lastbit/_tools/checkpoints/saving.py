@@ -35,6 +35,10 @@ def names_a_file(path: Path) -> bool:
     return path.suffix.lower() in _FORMATS
 
 
+def holds(format: FileFormat, dtype: np.dtype) -> bool:
+    return _WRITERS[format].holds(dtype)
+
+
 def save_file(checkpoint: Checkpoint, path: Path, force: bool) -> list[str]:
     """Writes the format that the suffix names. Returns notes on whatever was left out."""
     if not names_a_file(path):

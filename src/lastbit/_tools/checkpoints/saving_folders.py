@@ -67,12 +67,7 @@ class FolderPlan:
         """Writes the sets that `changed`, and copies the rest. All floats of those in `uniform` have this dtype."""
         source, folders = self.model.path, self.model.folders or []
         shards = dict(item for group, result in changed.items() for item in _shards(group, result))
-        writers = {}
-        for file, shard in shards.items():
-            try:
-                writers[file] = writer_for(shard, shard.format, path / file)
-            except UserError as error:
-                raise UserError(f"{error}, or pass --exclude {file} to copy the file") from error
+        writers = {file: writer_for(shard, shard.format, path / file) for file, shard in shards.items()}
         documents = {group.file: _index(result) for group, result in changed.items() if result.shards}
         notes = self._update_configs(documents, set(changed), dtype, uniform)
         files = {*self.copied, *(file for group in self.sets for file in group.files)}
@@ -133,7 +128,8 @@ def _shards(group: TensorSet, result: Checkpoint) -> Iterator[tuple[PurePosixPat
 def _index(checkpoint: Checkpoint) -> dict[str, Any]:
     index = read_json(checkpoint.path)
     size = sum(t.nbytes for t in [*checkpoint.tensors.values(), *(entry.data for entry in checkpoint.raw.values())])
-    return index | {"metadata": {**(index.get("metadata") or {}), "total_size": size}}
+    metadata = index.get("metadata")
+    return index | {"metadata": {**(metadata if isinstance(metadata, dict) else {}), "total_size": size}}
 
 
 def _variant(file: PurePosixPath) -> str | None:

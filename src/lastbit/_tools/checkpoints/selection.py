@@ -16,13 +16,13 @@ class Filter:
     def __bool__(self) -> bool:
         return bool(self.include or self.exclude)
 
-    def passes(self, *names: str) -> bool:
-        """Whether something that goes by these names is included, and not excluded."""
+    def passes(self, *names: str, exact: Sequence[str] = ()) -> bool:
+        """Whether something that goes by these names is included, and not excluded. No wildcard matches `exact`."""
 
-        def matches(patterns: Sequence[str]) -> bool:
-            return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns for name in names)
+        def matches(pattern: str) -> bool:
+            return pattern in exact or any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
-        return (not self.include or matches(self.include)) and not matches(self.exclude)
+        return (not self.include or any(map(matches, self.include))) and not any(map(matches, self.exclude))
 
 
 @dataclass(frozen=True)
