@@ -47,13 +47,13 @@ class Node(NamedTuple):
 
 def node_of(x: Any) -> Node | None:
     """The top level of a container, or None for a leaf."""
+    if isinstance(x, (list, tuple)):
+        return Node(list(enumerate(x)), partial(_rebuild_sequence, x))
     torch = sys.modules.get("torch")
     if x is None or isinstance(x, _ATOMS) or (torch is not None and isinstance(x, (torch.Tensor, torch.nn.Module))):
         return None
     if isinstance(x, Mapping):
         return Node(list(x.items()), partial(_rebuild_mapping, x))
-    if isinstance(x, (list, tuple)):
-        return Node(list(enumerate(x)), partial(_rebuild_sequence, x))
     if hasattr(type(x), "todense"):  # a sparse array is one value, though JAX registers its parts
         return None
     node = _torch_node(x)
@@ -112,6 +112,12 @@ def map_with_paths(
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """`map_with_paths`, for a function of the leaf alone."""
     return map_with_paths(lambda _, leaf: function(leaf), tree)
+
+
+def refill(tree: Any, values: Sequence[Any]) -> Any:
+    """A tree of the same types with these leaves."""
+    remaining = iter(values)
+    return map_with_paths(lambda path, leaf: next(remaining), tree)
 
 
 def format_path(path: Path) -> str:

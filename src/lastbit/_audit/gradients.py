@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._frameworks import framework_named, part
-from .._gradients.check import check_gradients
+from .._gradients.check import run_check
 from .section import Audit, Cell, Finding, Section
 
 _DTYPES = ("float32", "bfloat16")
@@ -19,7 +19,8 @@ _CASES: list[tuple[str, str, dict[str, list[float]]]] = [
 
 def _measure(name: str, function: str, values: list[float], dtype: str) -> Cell:
     fn = getattr(part(name, "autodiff").MATH, function)
-    verdict = check_gradients(fn, (framework_named(name).from_numpy(np.array(values, dtype)),)).verdict
+    x = framework_named(name).from_numpy(np.array(values, dtype))
+    verdict = run_check(fn, x, quiet=True)[0].verdict  # the audit shows progress of its own
     return Cell(verdict, verdict, None if verdict == "inconclusive" else verdict == "pass")
 
 

@@ -1,12 +1,48 @@
 """What the frameworks' `autodiff` modules share. NumPy's documents their functions."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
+from .._tree import leaves, refill
 
 Flat = Callable[[list[Any]], Sequence[Any]]
 """A function from a list of floating-point arrays to a list of them."""
 
 Pullback = Callable[[Sequence[Any]], list[Any]]
+
+
+class NoSecondOrder(RuntimeError):
+    """The function's gradient can be had, but not on the tape."""
+
+
+def compiled_on_arrays(
+    fn: Callable[..., Any], compiler: Callable[..., Any], is_array: Callable[[Any], bool]
+) -> Callable[..., Any]:
+    """`fn` under a compiler that sees only flat lists of arrays, so that it takes no collection for a constant.
+
+    All else in the arguments is static, and must be the same at each call.
+    """
+    latest: dict[str, Any] = {}
+
+    def arrays_of(tree: Any) -> list[Any]:
+        return [x for _, x in leaves(tree) if is_array(x)]
+
+    def holding(tree: Any, arrays: Sequence[Any]) -> Any:
+        remaining = iter(arrays)
+        return refill(tree, [next(remaining) if is_array(x) else x for _, x in leaves(tree)])
+
+    @compiler
+    def flat(arrays: list[Any]) -> list[Any]:
+        latest["result"] = fn(*holding(latest["arguments"], arrays))
+        return arrays_of(latest["result"])
+
+    def call(*arguments: Any) -> Any:
+        latest["arguments"] = arguments
+        arrays = flat(arrays_of(arguments))
+        return holding(latest["result"], arrays)
+
+    return call
 
 
 class Storage:
@@ -24,6 +60,26 @@ class Storage:
 
     def frozen(self, x: Any) -> bool:
         """Whether `x` is left out of training, if it belongs to a module or stands beside a marked array."""
+        return False
+
+    def trainable(self, x: Any) -> bool:
+        """Whether `x` is a weight that training would update, as far as the array itself says."""
+        return False
+
+    def is_module(self, x: Any) -> bool:
+        """Whether `modules` can reach the arrays inside `x`."""
+        return False
+
+    def recording(self) -> AbstractContextManager[Any]:
+        """A context in which the tape records, whatever the caller has switched off."""
+        return nullcontext()
+
+    def off_tape(self, outputs: Sequence[Any]) -> list[int]:
+        """The places of the outputs that the tape did not record."""
+        return []
+
+    def declares_constants(self, call: Callable[[], Any]) -> bool:
+        """Whether an operation in this call declares one of its floating-point outputs non-differentiable."""
         return False
 
     def copy(self, x: Any, like: Any) -> Any:

@@ -1,7 +1,7 @@
 """`check_gradients`: runs the searches at the precisions that the function accepts, and gives the verdict."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,16 +9,21 @@ from typing import Any
 import numpy as np
 
 from .._frameworks import framework_of
+from .._frameworks.autodiff import NoSecondOrder
 from .._tree import map_leaves
 from .conduct import layout_failure, overwritten, settled
-from .program import Backward, MalformedGradient, Program, is_differentiable
+from .linearity import Departure, forward_nonlinearities, nonlinearities
+from .program import Backward, MalformedGradient, Program
 from .report import SEVERITY, Failure, GradientReport, InputReport, Mode, Verdict
 from .search import Finding, Search
 from .subject import Slot, Subject, norm, typical
 from .survey import Survey, random_weights
+from .unchecked import is_differentiable, listing
 
 _MISSHAPEN = re.compile("invalid gradient at index|bwd rule.*shape|could not be broadcast|non-broadcastable output")
 """How torch, JAX and autograd refuse a gradient of the wrong shape."""
+
+NO_EFFECT = "No input has any effect here. Does fn use its arguments, and not arrays it closes over?"
 
 
 def check_gradients(
@@ -35,8 +40,9 @@ def check_gradients(
 
     Args:
         fn: A function of torch, JAX, TensorFlow or NumPy (by `autograd.numpy`) arrays, or a torch module, whose
-            parameters are then checked too. It returns an array, or tuples, lists and dicts of them.
-        inputs: A tuple of arguments, or one array. They may be nested. All but floating-point arrays pass through.
+            parameters are then checked too. It returns an array, or a nested collection of them.
+        inputs: A tuple of arguments, or one array. They may be nested in mappings, sequences, dataclasses and the
+            frameworks' registered trees, which keep their types. All but floating-point arrays pass through.
             If only some torch tensors require a gradient, the others are held constant.
         grad: A hand-written `grad(cotangent, *inputs)` to check in place of the framework's. The cotangent is
             arranged as the output is. It returns the gradient, or a tuple with a gradient or None for each input.
@@ -46,8 +52,8 @@ def check_gradients(
         order: With 2, check the derivatives of the gradient too.
 
     Returns:
-        A report whose `verdict` is "pass", "fail", "imprecise" or "inconclusive". Print it for the details.
-        The inputs, their `.grad` and the global random generators are left as they were.
+        A report whose `verdict` is "pass", "fail", "imprecise" or "inconclusive". Print it for the details, and for
+        what was left unchecked. The inputs, their `.grad` and the global random generators are left as they were.
 
     >>> import numpy as np
     >>> x = np.linspace(-2, 2, 9, dtype=np.float32)
@@ -56,6 +62,25 @@ def check_gradients(
     >>> check_gradients(np.sin, (x,), grad=lambda u, x: -u * np.cos(x)).failures[0].pattern
     'sign'
     """
+    return run_check(fn, inputs, grad=grad, compile=compile, seed=seed, forward=forward, order=order)[0]
+
+
+def run_check(
+    fn: Callable[..., Any],
+    inputs: Any,
+    *,
+    exhaustive: bool = False,
+    quiet: bool = False,
+    grad: Callable[..., Any] | None = None,
+    compile: bool = False,
+    seed: int = 0,
+    forward: bool = False,
+    order: int = 1,
+) -> tuple[GradientReport, Program]:
+    """`check_gradients`, and the program that it checked.
+
+    `exhaustive` goes on to the other checks after reverse mode's values have failed. `quiet` shows no progress.
+    """
     if order not in (1, 2):
         raise ValueError(f"order must be 1 or 2, not {order!r}")
     if not isinstance(seed, int | np.integer) or seed < 0:
@@ -63,14 +88,17 @@ def check_gradients(
     if forward and grad is not None:
         raise ValueError("grad= supplies reverse mode only; leave out forward=True, or leave out grad=")
     program = Program(fn, inputs, grad, compile)
+    program.progress.enabled &= not quiet
     with program.replaying(int(seed)):
         subject = Subject(program)
         home = framework_of(subject.results[0])
         if program.framework.name != "numpy" or home.name == "numpy" or grad is not None:
-            return _Check(subject, np.random.default_rng(seed)).run(forward, order)
+            return _Check(subject, np.random.default_rng(seed)).run(forward, order, exhaustive), program
     # JAX and TensorFlow functions take NumPy arrays, but it is their own that they can differentiate.
     converted = map_leaves(lambda x: home.from_numpy(np.asarray(x)) if is_differentiable(x) else x, program.inputs)
-    return check_gradients(fn, converted, compile=compile, seed=seed, forward=forward, order=order)
+    return run_check(
+        fn, converted, exhaustive=exhaustive, quiet=quiet, compile=compile, seed=seed, forward=forward, order=order
+    )
 
 
 class _Check:
@@ -81,7 +109,7 @@ class _Check:
         self._notes = list(subject.program.notes)
         self._at_least: Verdict = "pass"
 
-    def run(self, forward: bool, order: int) -> GradientReport:
+    def run(self, forward: bool, order: int, exhaustive: bool) -> GradientReport:
         try:
             survey = self._conduct()
         except MalformedGradient as error:
@@ -89,12 +117,16 @@ class _Check:
         else:
             if survey:
                 self._compare(self._subject, survey, "reverse")
-                self._further(survey, forward, order)
+                self._further(survey, forward, order, exhaustive)
         subject = self._subject
         verdict = max([self._at_least, *(row.verdict for row in self._rows)], key=SEVERITY.index)
         if verdict == "pass" and all(row.resolution == np.inf for row in self._rows):
+            self._notes.append(NO_EFFECT)
+            if subject.program.closes_over_input:
+                verdict = "inconclusive"
+        if detached := [f.output for row in self._rows if (f := row.failure) and f.output in subject.program.off_tape]:
             self._notes.append(
-                "No input has any effect here. Does fn use its arguments, and not arrays it closes over?"
+                f"{detached[0]} is off the tape. If it isn't meant to have a gradient, leave it out of what fn returns."
             )
         dtypes = ", ".join(dict.fromkeys(slot.dtype.name for slot in subject.inputs))
         calls = 1 + sum(s.calls for s in self._subjects)
@@ -128,8 +160,12 @@ class _Check:
         if variation:
             self._notes.append("The function is non-deterministic in its last bits.")
         if not np.isfinite(subject.y).any():
-            self._doubt("No output is finite at these inputs; choose others.")
+            problem = "No output is finite" if subject.y.size else "The output is empty"
+            self._doubt(f"{problem} at these inputs, so there is nothing to check; choose others.")
             return None
+        lost = [(out, ~np.isfinite(out.array(subject.y[out.span]))) for out in subject.outputs]
+        if counts := [f"{mask.sum()} of {mask.size} in {out.name}" for out, mask in lost if mask.any()]:
+            self._notes.append(f"Output elements that are NaN or infinite are left out: {listing(counts)}.")
         survey = self._survey(subject)
         for name, recorded in (dict(overwritten(program)) | written).items():
             if recorded:
@@ -153,30 +189,62 @@ class _Check:
                 error.add_note("lastbit differentiates NumPy code with autograd: use `autograd.numpy`, or pass grad=.")
             raise
 
-    def _further(self, survey: Survey, forward: bool, order: int) -> None:
+    def _further(self, survey: Survey, forward: bool, order: int, exhaustive: bool) -> None:
         subject = self._subject
-        failure = None if self._failed() else layout_failure(subject, survey, self._rng)
-        if failure:
+        excused = list(self._rows) if exhaustive else []
+
+        def sound() -> bool:
+            return all(row in excused for row in self._rows if row.failure)
+
+        # These draw from a generator of their own, so that each search's draws depend on the searches alone.
+        rng = self._rng.spawn(1)[0]
+        subject.program.progress.stage("other cotangents", len(subject.inputs), len(subject.inputs) + 1)
+        if sound():
+            self._record(nonlinearities(subject, survey, rng), "reverse")
+        if sound() and (failure := layout_failure(subject, survey, self._rng)):
             self._fail(failure)
-        if forward and not self._failed():
+        if forward and sound():
             self._compare(subject, survey, "forward")
-        if order == 2 and not self._failed():
+        if forward and sound():
+            self._record(forward_nonlinearities(subject, survey, rng), "forward")
+        if order == 2 and sound():
             cotangents = [slot.array(survey.u[slot.span]) for slot in subject.outputs]
-            second = Subject(Backward(subject.program, cotangents, subject.cotangents(survey.u)))
-            self._subjects.append(second)
-            self._compare(second, self._survey(second), "second order")
+            try:
+                second = Subject(Backward(subject.program, cotangents, subject.cotangents(survey.u)))
+            except NoSecondOrder as error:
+                self._doubt(f"The second order was not checked: {error}.")
+            else:
+                self._subjects.append(second)
+                self._compare(second, self._survey(second), "second order")
+
+    def _record(self, departures: Iterator[Departure], mode: Mode) -> None:
+        """Each input's row takes its first departure from linearity, if that is worse than what it holds."""
+        for departure in departures:
+            failure = departure.failure
+            for i, row in enumerate(self._rows):
+                if (row.name, row.mode) != (failure.input, mode):
+                    continue
+                if not departure.rounding and not (row.failure and row.failure.pattern == "nonlinear"):
+                    self._rows[i] = InputReport(row.name, mode, "fail", np.inf, np.inf, failure, ())
+                elif row.verdict in ("pass", "inconclusive"):
+                    note = failure.detail[0].lower() + failure.detail[1:]
+                    self._rows[i] = InputReport(row.name, mode, "imprecise", np.inf, np.inf, None, (note,))
 
     def _compare(self, own: Subject, survey: Survey, mode: Mode) -> None:
         own.forward = mode == "forward"
         slots = [i for i, slot in enumerate(own.inputs) if slot.size]
         formal: dict[int, Finding] = {}
+        stage = own.program.progress.stage
         if own.eps > np.finfo(np.float64).eps:
             with own.program.autodiff.allow_float64():
                 wide, wide_survey = self._widen(own, survey)
                 if wide and wide_survey:
-                    formal = {i: Search(wide, wide_survey, wide.inputs[i], self._rng).run() for i in slots}
+                    for i in slots:
+                        stage(f"{own.inputs[i].name} in {wide.inputs[i].dtype.name} ({mode})", i, len(own.inputs) + 1)
+                        formal[i] = Search(wide, wide_survey, wide.inputs[i], self._rng).run()
         for i in slots:
             slot = own.inputs[i]
+            stage(f"{slot.name} ({mode})", i, len(own.inputs) + 1)
             if formal and wide and wide_survey:
                 finding = self._reconcile(own, survey, wide, wide_survey, slot, formal[i])
             else:
@@ -238,11 +306,10 @@ class _Check:
             if direct.verdict == "pass" and direct.resolution < loss / 2:
                 return direct  # the function itself depends on the dtype
         place = ", ".join(map(str, slot.index(slot.span.start + worst)))
+        part = slot.part(slot.span.start + worst)
         note = (
-            f"right in {wider}, but "
-            + (f"off by {loss:.2g} of its norm" if np.isfinite(loss) else "lost")
-            + f" in {dtype}; "
-            f"for a random cotangent, at {slot.name}[{place}] = {own.x[slot.span][worst]:.6g} "
-            f"it is {actual[worst]:.4g}, not {exact[worst]:.4g}"
+            f"right in {wider}, but " + (f"off by {loss:.2g} of its norm" if loss < 10 else "lost") + f" in {dtype}; "
+            f"for a random cotangent, at {slot.name}[{place}] = {slot.element(own.x, slot.span.start + worst):.6g} "
+            f"{f'its {part[1:]} part' if part else 'it'} is {actual[worst]:.4g}, not {exact[worst]:.4g}"
         )
         return Finding("imprecise", notes=[note])

@@ -8,7 +8,7 @@ import numpy as np
 from .._frameworks import to_numpy
 from .program import Program
 from .report import Failure
-from .subject import Subject, norm, slot_at
+from .subject import Subject, entry, norm, slot_at
 from .survey import Survey
 
 
@@ -83,8 +83,7 @@ def layout_failure(subject: Subject, survey: Survey, rng: np.random.Generator) -
                     slot.name,
                     "layout",
                     f"The gradient changes when the incoming gradient is {name}. Make it contiguous first",
-                    index=slot.index(place),
-                    at=float(subject.x[place]),
+                    **entry(subject, place),
                     output=out.name,
                     analytic=float(g[place]),
                     numerical=float(expected[place]),

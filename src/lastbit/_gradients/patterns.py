@@ -4,8 +4,8 @@ import numpy as np
 
 from .ladder import Ladder, Slopes
 from .report import Failure
-from .subject import Direction, Slot, Subject, norm, slot_at
-from .trial import Claim, Trial
+from .subject import Direction, Slot, Subject, entry, norm, slot_at
+from .trial import Claim, Outcome, Trial
 
 
 def describe(subject: Subject, u: np.ndarray, proof: Trial, witness: Trial, rng: np.random.Generator) -> Failure:
@@ -13,10 +13,14 @@ def describe(subject: Subject, u: np.ndarray, proof: Trial, witness: Trial, rng:
     direction = witness.claim.direction
     output, offset = int(np.flatnonzero(witness.claim.u)[0]), int(np.flatnonzero(direction.v)[0])
     place, unit = direction.span.start + offset, witness.claim.u[output] * direction.v[offset]
-    slot, out = slot_at(subject.inputs, place), slot_at(subject.outputs, output)
+    slot = slot_at(subject.inputs, place)
     pattern, detail = _pattern(subject, slot, place, u, proof, rng)
-    if proof is not witness and not pattern:
-        detail = "The error shows when several elements move together"
+    if proof is not witness and witness.outcome is not Outcome.WRONG:
+        detail = (
+            f"{detail}{'. ' * bool(detail)}One element alone is too noisy to prove an error. When several move "
+            f"together, the gradient gives a slope of {proof.analytic:.4g}, and the differences "
+            f"{proof.numerical:.4g} ± {proof.error:.1g}"
+        )
     if proof.isolated and proof.claim.direction.keeps_ties:
         pattern, detail = "tie", "The shares that tied elements get don't add up to the slope of moving them all"
     if proof is witness and witness.sides:
@@ -26,10 +30,7 @@ def describe(subject: Subject, u: np.ndarray, proof: Trial, witness: Trial, rng:
         slot.name,
         pattern,
         detail,
-        index=slot.index(place),
-        at=float(subject.x[place]) + 0.0,
-        output=out.name,
-        output_index=out.index(output),
+        **entry(subject, place, output),
         analytic=float(witness.analytic / unit) + 0.0,
         numerical=float(witness.numerical / unit) + 0.0,
         error=float(witness.error / abs(unit)),
@@ -84,16 +85,12 @@ def _factor(subject: Subject, slot: Slot, proof: Trial, rng: np.random.Generator
 def not_finite(subject: Subject, slot: Slot, g: np.ndarray, offset: int, slopes: Slopes, unit: float) -> Failure:
     """The failure of a gradient that is NaN or infinite where the function's slopes are finite."""
     place, output = slot.span.start + int(offset), int(np.abs(slopes.value).argmax())
-    out = slot_at(subject.outputs, output)
     return Failure(
         slot.name,
         "nan",
         f"The gradient is NaN or infinite in {np.count_nonzero(~np.isfinite(g))} of {g.size} elements, though the "
         "slope is finite. The usual cause is 0 × inf, as in the untaken branch of a `where`",
-        index=slot.index(place),
-        at=float(subject.x[place]),
-        output=out.name,
-        output_index=out.index(output),
+        **entry(subject, place, output),
         analytic=float(g[offset]),
         numerical=float(slopes.value[output] / unit),
         error=float(slopes.error[output] / unit),

@@ -7,6 +7,9 @@ Verdict = Literal["pass", "fail", "imprecise", "inconclusive"]
 Mode = Literal["reverse", "forward", "second order"]
 SEVERITY: tuple[Verdict, ...] = ("pass", "inconclusive", "imprecise", "fail")
 
+UNCHECKED = "Not checked: "
+"""Starts each note on arrays that the user passed or returned, but that the check could not reach."""
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -16,8 +19,9 @@ class Failure:
         input, index, at: The input's name, the element, and its value.
         output, output_index: The output's name and the element.
         analytic, numerical, error: The gradient's value, the differences' value, and the latter's error estimate.
+        part, output_part: For a complex element, ".real" or ".imag".
         pattern: "factor", "sign", "zero", "missing", "zero_tail", "nan", "isolated", "kink", "tie",
-            "ignores_cotangent", "layout", "shape" or "overwrites". None if the error has none of these forms.
+            "ignores_cotangent", "nonlinear", "layout", "shape" or "overwrites". None if it has none of these forms.
         detail: The pattern in words.
     """
 
@@ -25,20 +29,23 @@ class Failure:
     pattern: str | None
     detail: str
     index: tuple[int, ...] | None = None
-    at: float | None = None
+    at: float | complex | None = None
     output: str | None = None
     output_index: tuple[int, ...] | None = None
     analytic: float | None = None
     numerical: float | None = None
     error: float | None = None
+    part: str = ""
+    output_part: str = ""
 
     def __str__(self) -> str:
         lines = []
         if self.analytic is not None and self.numerical is not None:
             element = _element(self.input, self.index)
+            output = _element(self.output, self.output_index) + self.output_part
             digits = next((n for n in range(4, 17) if f"{self.analytic:.{n}g}" != f"{self.numerical:.{n}g}"), 4) + 2
             lines = [
-                f"d {_element(self.output, self.output_index)} / d {element}, at {element} = {self.at:.7g}",
+                f"d {output} / d {element}{self.part}, at {element} = {self.at:.7g}",
                 f"  gradient  {self.analytic: .{digits}g}",
                 f"  expected  {self.numerical: .{digits}g}" + (f" ± {self.error:.1g}" if self.error else ""),
             ]
@@ -55,8 +62,8 @@ class InputReport:
 
     Attributes:
         resolution: The smallest relative error in the gradient's scale that could not have passed.
-        element_resolution: The same for an error in one element, as a part of a typical element. Both are infinite
-            where the gradient is zero.
+        element_resolution: The same for an error in one element, as a part of the largest element. A much smaller
+            element may be wholly wrong. Both are infinite where the gradient is zero.
     """
 
     name: str
@@ -75,7 +82,7 @@ class GradientReport:
     Attributes:
         verdict: "pass", "fail", "imprecise" (right in form, but the dtype loses it) or "inconclusive".
         inputs: A report for each input and mode.
-        notes: Remarks on the function as a whole.
+        notes: Remarks on the function as a whole, which name whatever was held constant or not checked.
         calls: How many times the function was run, with or without its gradient.
     """
 
@@ -106,13 +113,19 @@ class GradientReport:
         for label, row in zip(labels, self.inputs, strict=True):
             remarks = list(row.notes)
             if row.verdict == "pass" and row.resolution < float("inf"):
-                seen = f"would have seen an error of {_amount(row.resolution)} in scale"
-                if row.element_resolution < float("inf"):
-                    seen += f", or {_amount(row.element_resolution)} in one element"
-                remarks.insert(0, seen)
+                remarks.insert(0, _coverage(row))
             lines.append(f"  {label:{width}}  {row.verdict}" + (f": {'; '.join(remarks)}" if remarks else ""))
             lines += [f"    {line}" for line in str(row.failure or "").splitlines()]
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
+
+
+def _coverage(row: InputReport) -> str:
+    if row.resolution >= 1:
+        return "the gradient is too small beside rounding to measure its scale"
+    seen = f"would have seen an error of {_amount(row.resolution)} in scale"
+    if row.element_resolution >= 1:
+        return f"{seen}, but one wrong element could pass"
+    return f"{seen}, or one element off by {_amount(row.element_resolution)} of the largest element"
 
 
 def _amount(fraction: float) -> str:

@@ -1,7 +1,7 @@
 """Looks for a disagreement between one input's gradient and the function's differences."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -44,6 +44,7 @@ class Search:
         self._slack = max(3 * subject.eps, 5e-7, 8 * self._noise if self._noise < 2**-6 else 0.0)
         self._outcomes: list[Outcome] = []
         self._agreed = False
+        self._faintest = np.inf
         self._suspects: list[np.ndarray] = []
         self._salt = np.uint64(2 * int(rng.integers(2**62)) + 1)
         groups = [s.span for s in subject.outputs if s.size]
@@ -65,6 +66,7 @@ class Search:
 
     def _conclude(self) -> Finding:
         finding, subject = self.finding, self.subject
+        finding.element_resolution = max(finding.element_resolution, self._faintest)
         finding.unused = (
             self._agreed and finding.resolution >= 1 and (not self._g[self._free].any() or self._noise > 0.05)
         )
@@ -73,6 +75,10 @@ class Search:
             finding.verdict = "fail"
         elif Outcome.UNCLEAR in self._outcomes:
             finding.notes.append("the gradient and the differences disagree, but by too little to rule out rounding")
+        elif Outcome.FLAT in self._outcomes:
+            finding.notes.append(
+                "the function is a staircase here; the gradient is zero, as on each stair, but the average slope isn't"
+            )
         elif resolved or (finding.unused and not {Outcome.ROUNDING, Outcome.STAIRCASE} & set(self._outcomes)):
             finding.verdict = "pass"
         elif Outcome.STAIRCASE in self._outcomes and subject.eps < 2**-7:
@@ -182,16 +188,20 @@ class Search:
             if used.any() and not self.finding.failure:
                 resolutions.append(self._screen(direction, slopes, used, partial))
         if resolutions and None not in resolutions and not partial:
-            scale, element = np.min(np.array(resolutions), axis=0)
+            scale, element, faintest = np.min(np.array(resolutions), axis=0)
             self._agreed = True
             self.finding.resolution = min(self.finding.resolution, float(scale))
             if not direction.keeps_ties or self.finding.element_resolution == np.inf:  # it barely moves small elements
                 self.finding.element_resolution = min(self.finding.element_resolution, float(element))
+                self._faintest = min(self._faintest, float(faintest))
 
     def _screen(
         self, direction: Direction, slopes: Slopes, used: np.ndarray, partial: bool
-    ) -> tuple[float, float] | None:
-        """Compare under a few cotangents. The two resolutions, or None if they didn't agree."""
+    ) -> tuple[float, float, float] | None:
+        """Compare under a few cotangents. None if they didn't agree.
+
+        Otherwise the resolutions: in scale, for a typical element, and for an element of the noisiest output.
+        """
         subject = self.subject
         # Noisy outputs are weighed down, so that they can't hide the others.
         clarity = np.where(used, np.abs(slopes.value) / slopes.error, 0.0)
@@ -203,6 +213,8 @@ class Search:
         if scattered is None:
             return None
         terms, bound = scattered
+        largest = np.abs(product(direction.v, self.survey.g[direction.span])).max()
+        largest *= min(1.0, usual / errors[used].max())
         if not partial and not subject.forward:
             self._nominate(terms, u, slopes)
         whole, signal = bound, abs(terms.sum())
@@ -220,7 +232,9 @@ class Search:
                 u = subject.rounded(random_weights(self.rng, used.size) * np.minimum(1.0, least / errors))
                 self._compare(Claim(u, direction, self._slack), slopes, False)
         element = typical(terms, 0.0)
-        return whole / signal if signal else np.inf, 2 * bound / element if element else np.inf
+        pairs = (whole, signal), (2 * bound, element), (2 * bound, largest)
+        scale, typical_element, faintest = (error / size if size else np.inf for error, size in pairs)
+        return scale, typical_element, faintest
 
     def _compare(self, claim: Claim, slopes: Slopes, decisive: bool) -> tuple[np.ndarray, float] | None:
         """The framework's terms and the largest error that their sum can have, or None after a disagreement."""
@@ -240,18 +254,40 @@ class Search:
         row, element = narrow_down(self.subject, claim, slopes)
         witness = trial = Trial(self.subject, element, self.rng)
         for wider in self._wider(witness, row, claim):
-            if trial.outcome in (Outcome.WRONG, Outcome.ROUNDING, Outcome.STAIRCASE):
+            if trial.outcome in (Outcome.WRONG, Outcome.ROUNDING, Outcome.STAIRCASE, Outcome.FLAT):
                 break
             trial = Trial(self.subject, wider, self.rng)
             blurred = trial.relative(trial.error) > (0.1 if wider is row else 0.05)
             if trial.outcome is Outcome.WRONG and (witness.refutes(trial) or blurred):
                 trial.outcome = Outcome.UNCLEAR
+            if trial.outcome is Outcome.WRONG and not trial.isolated and not self._survives_jumps(trial):
+                trial.outcome = Outcome.KINK
         if trial.outcome is Outcome.WRONG:
             failure = describe(self.subject, self.survey.u, trial, witness, self.rng)
             # A direction through all inputs also meets errors that are another input's alone.
             if failure.input == self.slot.name or failure.pattern == "tie":
                 self.finding.failure = failure
         return trial.outcome
+
+    def _survives_jumps(self, trial: Trial) -> bool:
+        """Whether an error remains when no element crosses a jump.
+
+        In 16 bits even the finest step takes some of many elements across theirs, which looks like a smooth slope.
+        """
+        claim = trial.claim
+        if self.subject.eps < 2**-16 or self.subject.forward or np.count_nonzero(claim.direction.v) == 1:
+            return True
+        for _ in range(3):
+            crossings = trial.crossings()
+            if not crossings.any():
+                return True
+            direction = trial.claim.direction.only(~crossings)
+            if not direction.v.any():
+                break
+            trial = Trial(self.subject, replace(claim, direction=direction), self.rng)
+            if trial.outcome is not Outcome.WRONG:
+                break
+        return False
 
     def _wider(self, witness: Trial, row: Claim, claim: Claim) -> Iterator[Claim]:
         """The claims that can show more than the witness did. Many elements at once are easier to misjudge."""

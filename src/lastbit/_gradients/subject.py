@@ -44,6 +44,17 @@ class Slot:
         flat = (place - self.span.start) // (2 if self.dtype.kind == "c" else 1)
         return tuple(map(int, np.unravel_index(flat, self.shape)))
 
+    def element(self, vector: np.ndarray, place: int) -> float | complex:
+        """The whole element to which a place in the whole vector belongs."""
+        if self.dtype.kind != "c":
+            return float(vector[place]) + 0.0
+        start = place - (place - self.span.start) % 2
+        return complex(*vector[start : start + 2])
+
+    def part(self, place: int) -> str:
+        """Which part of a complex element a place holds, as Python writes it."""
+        return (".real", ".imag")[(place - self.span.start) % 2] if self.dtype.kind == "c" else ""
+
 
 @dataclass(frozen=True)
 class Direction:
@@ -76,6 +87,16 @@ def _slots(names: Sequence[str], arrays: Sequence[np.ndarray]) -> list[Slot]:
 
 def slot_at(slots: Sequence[Slot], place: int) -> Slot:
     return next(slot for slot in slots if place < slot.span.stop)
+
+
+def entry(subject: "Subject", place: int, output: int | None = None) -> dict[str, Any]:
+    """The fields of a `Failure` that say which entry of the Jacobian it is."""
+    slot = slot_at(subject.inputs, place)
+    fields = {"index": slot.index(place), "at": slot.element(subject.x, place), "part": slot.part(place)}
+    if output is None:
+        return fields
+    out = slot_at(subject.outputs, output)
+    return fields | {"output": out.name, "output_index": out.index(output), "output_part": out.part(output)}
 
 
 def norm(values: np.ndarray) -> float:

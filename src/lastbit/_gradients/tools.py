@@ -8,23 +8,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._frameworks import framework_of, part
-from .._tree import leaves
-from .check import check_gradients
+from .._tree import leaves, refill
+from .check import NO_EFFECT, run_check
 from .conduct import settled
 from .ladder import Ladder, Slopes
-from .program import Program, as_arguments, framework_among, is_differentiable, refill
-from .report import Failure
-from .subject import Direction, Slot, Subject, norm, product
+from .program import Program, as_arguments, framework_among
+from .report import UNCHECKED, Failure
+from .subject import Direction, Slot, Subject, entry, norm, product
+from .unchecked import is_differentiable
 
 _MOST_ELEMENTS = 100_000
 _MOST_ENTRIES = 10_000_000
-_SIZELESS = ("layout", "overwrites", "shape")
+_SIZELESS = ("layout", "nonlinear", "overwrites", "shape")
 
 
 def assert_gradients(
     fn: Callable[..., Any], inputs: Any, *, strict: bool = False, atol: float | None = None, **options: Any
 ) -> None:
     """Raise AssertionError if `check_gradients(fn, inputs, **options)` fails.
+
+    A pass gives a RuntimeWarning if some arrays were out of reach, or if no input had any effect.
 
     Args:
         strict: Raise on "imprecise" and "inconclusive" too. Otherwise they give a RuntimeWarning.
@@ -34,23 +37,32 @@ def assert_gradients(
     __tracebackhide__ = True
     if atol is not None and not atol >= 0:
         raise ValueError(f"atol must be zero or more, not {atol!r}")
-    report = check_gradients(fn, inputs, **options)
+    report, program = run_check(fn, inputs, exhaustive=atol is not None, **options)
     # `atol` replaces the verdict on reverse mode's values. Faults of other kinds have no size to compare with it.
     other = [r for r in report.inputs if r.failure and (r.mode != "reverse" or r.failure.pattern in _SIZELESS)]
+    failed, doubt = report.verdict == "fail", "" if report else str(report)
     if atol is not None and report.inputs and not other:
-        program = Program(fn, inputs, options.get("grad"), options.get("compile", False))
-        failure = _largest_difference(program, options.get("seed", 0), atol)
+        failure, blind = _largest_difference(program, options.get("seed", 0), atol)
         if failure:
             raise AssertionError(f"Gradient check: fail\n{failure}")
-    elif report.verdict == "fail" or (strict and not report):
-        raise AssertionError(str(report))
-    elif not report:
-        warnings.warn(str(report), RuntimeWarning, stacklevel=2)
+        settled_by_atol = [r for r in report.inputs if r.verdict != "pass" and r.mode == "reverse"]
+        failed = False
+        if settled_by_atol and all(r.verdict == "pass" for r in report.inputs if r.mode != "reverse"):
+            doubt = ""
+        if blind:
+            doubt += f"\natol= could not judge {blind:,} entries of the Jacobian, which have no numerical value."
+    if failed or (strict and doubt):
+        raise AssertionError(doubt.strip())
+    if doubt or any(note.startswith((UNCHECKED, NO_EFFECT)) for note in report.notes):
+        warnings.warn(doubt.strip() or str(report), RuntimeWarning, stacklevel=2)
 
 
-def _largest_difference(program: Program, seed: int, atol: float) -> Failure | None:
-    """The Jacobian's worst entry, if it is beyond `atol`. It is held a block of columns at a time."""
-    worst, failure = atol, None
+def _largest_difference(program: Program, seed: int, atol: float) -> tuple[Failure | None, int]:
+    """The Jacobian's worst entry, if it is beyond `atol`, and how many entries have no numerical value.
+
+    It is held a block of columns at a time.
+    """
+    worst, failure, blind = atol, None, 0
     with program.replaying(seed):
         own = _repeatable(program)
         if own.x.size * own.y.size > _MOST_ENTRIES:
@@ -58,23 +70,26 @@ def _largest_difference(program: Program, seed: int, atol: float) -> Failure | N
                 f"atol= compares {own.x.size:,} × {own.y.size:,} entries one by one, and the limit is "
                 f"{_MOST_ENTRIES:,}; use smaller inputs, or leave out atol="
             )
+        rows = np.flatnonzero(np.isfinite(own.y))
         for slot in own.inputs:
             for start in range(slot.span.start, slot.span.stop, 256):
                 places = range(start, min(start + 256, slot.span.stop))
                 with _widest(own) as wide:
                     columns = [_column(wide, slot, place) for place in places]
                 block, margin = np.array([c.value for c in columns]), 2 * np.array([c.error for c in columns])
-                for out in own.outputs:
-                    for row in range(out.span.start, out.span.stop):
-                        g = own.gradient(np.eye(1, own.y.size, row)[0])[places]
-                        differences = np.nan_to_num(np.abs(g - block[:, row]), nan=np.inf, posinf=np.inf)
-                        differences[differences <= atol + margin[:, row]] = 0
-                        k = int(differences.argmax())
-                        if differences[k] > worst and np.isfinite(own.y[row]):
-                            worst, detail = differences[k], f"They differ by {differences[k]:.3g}, and atol is {atol:g}"
-                            where = slot.index(places[k]), float(own.x[places[k]]), out.name, out.index(row)
-                            failure = Failure(slot.name, None, detail, *where, float(g[k]), float(block[k, row]))
-    return failure
+                blind += int(np.isinf(margin[np.isfinite(own.x[places])][:, rows]).sum())
+                for row in map(int, rows):
+                    g = own.gradient(np.eye(1, own.y.size, row)[0])[places]
+                    differences = np.nan_to_num(np.abs(g - block[:, row]), nan=np.inf, posinf=np.inf)
+                    differences[differences <= atol + margin[:, row]] = 0
+                    k = int(differences.argmax())
+                    if differences[k] > worst:
+                        worst, detail = differences[k], f"They differ by {differences[k]:.3g}, and atol is {atol:g}"
+                        where = entry(own, places[k], row)
+                        failure = Failure(
+                            slot.name, None, detail, **where, analytic=float(g[k]), numerical=float(block[k, row])
+                        )
+    return failure, blind
 
 
 def _repeatable(program: Program) -> Subject:
@@ -98,6 +113,7 @@ def _widest(own: Subject) -> Iterator[Subject]:
 
 def _column(subject: Subject, slot: Slot, place: int) -> Slopes:
     """Each output's derivative by one input element."""
+    subject.program.progress.stage(slot.name, place, subject.x.size)
     size, scale = abs(subject.x[place]), subject.scales[slot.name]
     best = Slopes(np.zeros(subject.y.size), np.full(subject.y.size, np.inf), np.zeros(subject.y.size))
     # The element's own size is the safest unit. Larger ones are tried if rounding swamps its steps.
@@ -135,7 +151,7 @@ def numerical_gradient(fn: Callable[..., Any], inputs: Any, *, seed: int = 0) ->
     >>> gradient.round(6), bool(error.max() < 1e-6)
     (array([ 3., 12.]), True)
     """
-    program = Program(fn, inputs, modules=False)
+    program = Program(fn, inputs, autodiff=False)
     with program.replaying(seed):
         own = _repeatable(program)
         if own.x.size > _MOST_ELEMENTS:

@@ -6,7 +6,7 @@ from enum import Enum, auto
 import numpy as np
 
 from .ladder import Ladder, Slopes, five_point
-from .subject import Direction, Subject, norm, product, slot_at
+from .subject import Direction, Subject, norm, product, slot_at, typical
 
 _SIGMAS = 4
 """How many error estimates a disagreement must exceed. The estimates are themselves on the high side."""
@@ -17,6 +17,7 @@ class Outcome(Enum):
     KINK = auto()  # the gradient jumps or bends here by enough to explain it
     ROUNDING = auto()  # the gradient is off, by what rounding can do to a right formula
     STAIRCASE = auto()  # the function rounds inside, so small steps don't see its slope
+    FLAT = auto()  # the gradient is zero, as the slope of this stair is, though the staircase climbs
     UNCLEAR = auto()
     WRONG = auto()
 
@@ -110,6 +111,8 @@ class Trial:
             return Outcome.AGREES
         if self._finer_steps_agree() or self._finer_than_the_dtype():
             return Outcome.KINK
+        if self._on_a_stair():
+            return Outcome.FLAT
         nearby, jump = self._nearby(8)
         if nearby.size < 4:
             return Outcome.UNCLEAR
@@ -149,6 +152,26 @@ class Trial:
         return abs(self._finer - self.analytic) < excess / 2 or (
             not self.sides and (one_side or bool(close(self._levels).any()))
         )
+
+    def _on_a_stair(self) -> bool:
+        """Whether a gradient of zero is that of a flat stretch, wider than float32's rounding of inputs or outputs."""
+        subject, direction = self.subject, self.claim.direction
+        name = slot_at(subject.inputs, direction.span.start).name
+        if self._terms.any() or name in subject.missing:
+            return False
+        flat = max(s.step[np.cumsum(s.value != 0) == 0].max(initial=0.0) for s in self._secants)
+        rounding = 4 * max(subject.eps, 2.0**-23)
+        output = np.abs(product(self.claim.u, subject.y)).sum()
+        size = max(self._reach, subject.scales[name] / typical(direction.v))
+        return bool(flat > rounding * size and flat * abs(self.numerical) > rounding * output)
+
+    def crossings(self) -> np.ndarray:
+        """Which elements of the gradient jump within the steps that the differences took."""
+        subject, direction = self.subject, self.claim.direction
+        points = (Direction(direction.span, t * direction.v) for t in self._step * np.linspace(-2, 2, 9))
+        g = np.array([subject.gradient(self.claim.u, point)[direction.span] for point in points])
+        changes = np.abs(np.diff(g, axis=0))
+        return changes.max(axis=0) > np.maximum(4 * np.median(changes, axis=0), typical(g[4], np.inf) / 2)
 
     def _finer_than_the_dtype(self) -> bool:
         """Whether the function is bounded, and by the framework's account runs through its range within one ULP."""

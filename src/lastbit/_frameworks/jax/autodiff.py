@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from ..autodiff import Flat, Pullback, Storage
+from ..autodiff import Flat, Pullback, Storage, compiled_on_arrays
 
 MATH = jax.numpy
 CONJUGATES = True
@@ -23,19 +23,7 @@ def jvp(fn: Flat, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
 
 
 def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Arguments other than arrays are static, and must be the same at each call."""
-    latest: list[Any] = []
-
-    @jax.jit
-    def traced(arrays: list[Any]) -> Any:
-        leaves, structure = latest
-        return fn(*structure.unflatten(x if a is None else a for x, a in zip(leaves, arrays, strict=True)))
-
-    def call(*args: Any) -> Any:
-        latest[:] = jax.tree.flatten(args)
-        return traced([x if isinstance(x, jax.Array) else None for x in latest[0]])
-
-    return call
+    return compiled_on_arrays(fn, jax.jit, lambda x: isinstance(x, jax.Array))
 
 
 def allow_float64() -> AbstractContextManager[Any]:

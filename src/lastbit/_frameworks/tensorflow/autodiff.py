@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.ops import stateful_random_ops
 
-from ..autodiff import Flat, Pullback, Storage
+from ..autodiff import Flat, Pullback, Storage, compiled_on_arrays
 
 MATH = tf.math
 CONJUGATES = False
@@ -17,6 +17,9 @@ CONJUGATES = False
 class _Tensors(Storage):
     def alias(self, x: Any) -> Any:
         return x if isinstance(x, tf.Variable) else tf.identity(x)
+
+    def trainable(self, x: Any) -> bool:
+        return isinstance(x, tf.Variable) and x.trainable
 
 
 STORAGE = _Tensors()
@@ -43,7 +46,7 @@ def jvp(fn: Flat, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
 
 
 def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return tf.function(fn)
+    return compiled_on_arrays(fn, tf.function, tf.is_tensor)
 
 
 def allow_float64() -> AbstractContextManager[Any]:

@@ -1,17 +1,24 @@
 """Derivatives of PyTorch functions."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.function import FunctionCtx
+from torch.overrides import TorchFunctionMode
 
-from ..autodiff import Flat, Pullback, Storage
+from ..._tree import leaves
+from ..autodiff import Flat, NoSecondOrder, Pullback, Storage
 
 MATH = torch
 CONJUGATES = False
+
+_REENTRANT = re.compile(r"compatible\s+with \.grad\(\)")
+"""How a reentrant checkpoint refuses `torch.autograd.grad`."""
 
 
 def vjp(fn: Flat, primals: Sequence[Any], *, differentiable: bool = False) -> tuple[list[Any], Pullback]:
@@ -25,10 +32,66 @@ def vjp(fn: Flat, primals: Sequence[Any], *, differentiable: bool = False) -> tu
         if not live:
             return [None] * len(primals)
         ys, us = zip(*live, strict=True)
-        gradients = torch.autograd.grad(ys, primals, us, allow_unused=True, create_graph=differentiable)
+        try:
+            gradients: Sequence[Any] = torch.autograd.grad(
+                ys, primals, us, allow_unused=True, create_graph=differentiable
+            )
+        except RuntimeError as error:
+            if not _REENTRANT.search(str(error)):
+                raise
+            if differentiable:
+                raise NoSecondOrder(
+                    "a reentrant checkpoint's gradient cannot be differentiated; pass it use_reentrant=False"
+                ) from error
+            gradients = _by_backward(fn, primals, cotangents)
         return [g if g is None or g.layout == torch.strided else g.to_dense() for g in gradients]
 
     return outputs, pullback
+
+
+class _Observer(TorchFunctionMode):
+    """Shows the tensors that go into each operation, and those that come out."""
+
+    def __init__(self, see: Callable[[list[Any], list[Any]], None]) -> None:
+        super().__init__()
+        self._see = see
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._see(*([x for _, x in leaves(tree) if isinstance(x, torch.Tensor)] for tree in ((args, kwargs), result)))
+        return result
+
+
+def _by_backward(fn: Flat, primals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """Runs `fn` again, and then `backward()`. Each `.grad` that this writes is put back."""
+    primals = [x if x.is_leaf else x.detach().requires_grad_() for x in primals]
+    used = list(primals)
+    with torch.enable_grad(), _Observer(lambda inputs, _: used.extend(x for x in inputs if x.requires_grad)):
+        outputs = list(fn(primals))
+    live = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    saved = [(x, x.grad) for x in _leaves_under([*used, *(y for y, _ in live)])]
+    try:
+        for x, _ in saved:
+            x.grad = None
+        torch.autograd.backward(*zip(*live, strict=True), retain_graph=True)
+        return [x.grad for x in primals]
+    finally:
+        for x, gradient in saved:
+            x.grad = gradient
+
+
+def _leaves_under(tensors: list[Any]) -> list[Any]:
+    """The tensors whose `.grad` a backward pass from these would add to."""
+    found = {id(x): x for x in tensors if x.is_leaf}
+    pending, seen = [x.grad_fn for x in tensors], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+                found[id(node.variable)] = node.variable
+            pending += [earlier for earlier, _ in node.next_functions]
+    return list(found.values())
 
 
 def jvp(fn: Flat, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
@@ -65,6 +128,41 @@ class _Tensors(Storage):
     def marked(self, x: Any) -> bool:
         return x.requires_grad and not isinstance(x, torch.nn.Parameter)
 
+    def trainable(self, x: Any) -> bool:
+        return isinstance(x, torch.Tensor) and x.requires_grad
+
+    def is_module(self, x: Any) -> bool:
+        return isinstance(x, torch.nn.Module)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+
+    def off_tape(self, outputs: Sequence[Any]) -> list[int]:
+        return [i for i, y in enumerate(outputs) if not self.trainable(y)]
+
+    def declares_constants(self, call: Callable[[], Any]) -> bool:
+        """A marked tensor looks like a detached one afterwards, so the marking itself is watched."""
+        declared: list[Any] = []
+        mark = FunctionCtx.mark_non_differentiable
+
+        def watched(ctx: Any, *tensors: Any) -> None:
+            declared.extend(tensors)
+            mark(ctx, *tensors)
+
+        def see(inputs: list[Any], outputs: list[Any]) -> None:
+            if any(y.requires_grad for y in outputs):  # a built-in operation, such as native_layer_norm
+                declared.extend(y for y in outputs if not (y.requires_grad or y._is_view() or id(y) in map(id, inputs)))
+
+        FunctionCtx.mark_non_differentiable = watched  # type: ignore[assignment]
+        try:
+            with _Observer(see):
+                call()
+        finally:
+            FunctionCtx.mark_non_differentiable = mark  # type: ignore[method-assign]
+        return any(y.is_floating_point() or y.is_complex() for y in declared)
+
     def copy(self, x: Any, like: Any) -> Any:
         if x.layout != torch.strided or like.is_contiguous() or _overlaps(like):
             return x.clone()
@@ -83,7 +181,7 @@ class _Tensors(Storage):
         holder = _Holder()
         prefixes: dict[str, str] = {}
         for name, module in candidates.items():
-            if isinstance(module, torch.nn.Module):
+            if self.is_module(module):
                 key = str(len(prefixes))
                 prefixes[key] = name
                 holder.add_module(key, module)
