@@ -141,6 +141,7 @@ def test_dataclasses_and_registered_trees_are_compared_inside(framework):
     assert "static fields differ" in lb.compare(State(one), State(one, "b")).mismatches[0]
     assert "values differ at .activation" in lb.compare(Layer(one), Layer(one, np.sin)).mismatches[0]
     assert "kinds differ" in lb.compare(Layer(one), one).mismatches[0]
+    assert "cannot look inside the object at .weight" in lb.compare(Layer(object()), Layer(object())).mismatches[0]
     assert not lb.compare(Layer(one), (one, np.tanh))
     with pytest.raises(TypeError, match="cannot look inside a generator"):
         lb.compare(*[(x for x in [one])] * 2)

@@ -78,7 +78,7 @@ class Cached:
     ("fn", "inputs", "words"),
     [
         (lambda x, o: x * o.a.detach(), (X, Opaque(X + 1, 3)), "o.a is out of reach"),
-        (lambda x, o: x, (X, {"k": Opaque(None, [torch.nn.Linear(2, 2)])}), r"o\['k'\].b\[0\]._parameters"),
+        (lambda x, o: x, (X, {"k": Opaque(None, [torch.nn.Linear(2, 2)])}), r"o\['k'\].b\[0\].weight"),
         (lambda m: m.w * 2, (Cached(X),), "m.copy is out of reach"),
         (lambda x: (x, torch.distributions.Normal(x.detach(), 1)), X, r"output\[1\].loc"),
         (lambda x, q: x * q.float(), (X, X.to(torch.float8_e4m3fn)), "q is sparse, or too narrow"),
@@ -96,7 +96,7 @@ def test_whatever_is_held_constant_is_named():
     model, weight = torch.nn.Linear(24, 2), tf.Variable([2.0])
     frozen = torch.nn.Linear(24, 2).requires_grad_(False)
     for fn, inputs, options, words in [
-        (lambda x: model(x), X, {}, "model._parameters['weight']"),
+        (lambda x: model(x), X, {}, "model.weight, model.bias are held constant"),
         (functools.partial(lambda m, x: m(x), model), X, {}, "fn.args[0]"),
         (frozen, X, {}, "fn.weight, fn.bias are held constant"),
         (model, X, {"grad": lambda u, x: u @ model.weight}, "fn.weight, fn.bias are held constant"),

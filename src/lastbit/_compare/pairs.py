@@ -105,4 +105,8 @@ class PairWalker:
                 f"cannot look inside a {type(a).__name__}; pass its arrays in a list or a dict, "
                 "as list(x) or x.state_dict() gives"
             )
-        return None if _equal(a, b) else self.mismatch(f"values differ{where}: {a!r} against {b!r}")
+        if _equal(a, b):
+            return None
+        if type(a).__eq__ is object.__eq__ and not isinstance(a, Enum) and not hasattr(a, "__name__"):
+            return self.mismatch(f"cannot look inside the {type(a).__name__}{where}; leave it out, or pass its arrays")
+        return self.mismatch(f"values differ{where}: {a!r} against {b!r}")

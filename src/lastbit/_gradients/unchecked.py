@@ -1,6 +1,7 @@
 """Finds the floating-point arrays that a check cannot reach, so that its report can name them."""
 
 import inspect
+import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,8 @@ DIFFERENTIABLE = ("float64", "float32", "float16", "bfloat16", "complex128", "co
 _MOST_OBJECTS = 50_000
 _MOST_ENTRIES = 10_000
 _MOST_DEPTH = 24
+_MODULE_TABLE = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
+"""Where a torch module keeps what its users reach as attributes."""
 _BARREN = (str, int, float, np.generic, type, ModuleType, Logger, *weakref.ProxyTypes)
 
 
@@ -89,7 +92,7 @@ def arrays_within(
             continue
         seen[id(x)] = x
         if is_floating(x):
-            found[name] = x
+            found[_MODULE_TABLE.sub(r".\1", name)] = x
         elif depth < _MOST_DEPTH and not is_array(x) and not closed(x):
             queue.extend((inner, child, depth + 1) for inner, child in _parts(name, x, depth))
     return found
