@@ -30,8 +30,11 @@ _PLAIN_DATA = [
     *(Namespace, SimpleNamespace, PurePosixPath, PureWindowsPath, PosixPath, date, datetime, timedelta, slice),
     *(np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"}),
     *(
-        (function, f"numpy.{core}.multiarray.{function.__name__}")
-        for function in (np.float32(0).__reduce__()[0], np.empty(0).__reduce__()[0])
+        (function, f"numpy.{core}.multiarray.{name}")
+        for name, function in {
+            "scalar": np.float32(0).__reduce__()[0],
+            "_reconstruct": np.empty(0).__reduce__()[0],
+        }.items()
         for core in ("core", "_core")
     ),
 ]
