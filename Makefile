@@ -1,13 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv-lowest
+ARM := .venv-arm
+REQUIREMENTS = $(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')"
 
-.PHONY: test-gpu bench-gpu audit test lint bench
+.PHONY: test-gpu bench-gpu audit test test-lowest test-arm lint bench
 
 audit: .venv/.base
 	$(BIN)/lastbit audit
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+# The base package, with each dependency at its lower bound.
+test-lowest: export NUMBA_CACHE_DIR = $(CURDIR)/$(LOWEST)/kernels
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/lastbit audit
+	$(LOWEST)/bin/python -m pytest -q tests/promises --ignore tests/promises/test_public_names_stay.py
+
+# Needs micromamba, and qemu-aarch64-static from Debian's qemu-user-static.
+test-arm: $(ARM)/.installed
+	PYTHONPATH=src:$(ARM)/site NUMBA_CACHE_DIR=$(ARM)/kernels qemu-aarch64-static -cpu neoverse-n1 \
+		-L $(ARM)/aarch64-conda-linux-gnu/sysroot -E LD_LIBRARY_PATH=$(CURDIR)/$(ARM)/lib \
+		$(ARM)/bin/python3.11 tests/promises/stored_results.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -35,4 +50,19 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e '.[dev]'
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(REQUIREMENTS) | sed 's/>=/==/' > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --quiet --no-compile -r $(LOWEST)/requirements.txt -e . pytest hypothesis
+	touch $@
+
+$(ARM)/.installed: pyproject.toml
+	rm -rf $(ARM)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(ARM) --platform linux-aarch64 --channel conda-forge --no-pyc \
+		python=3.11 sysroot_linux-aarch64=2.28 libstdcxx
+	$(REQUIREMENTS) > $(ARM)/requirements.txt
+	$(PYTHON) -m pip install --quiet --target $(ARM)/site --python-version 3.11 --only-binary=:all: \
+		$(foreach tag,2014 _2_27 _2_28,--platform manylinux$(tag)_aarch64) -r $(ARM)/requirements.txt
 	touch $@
