@@ -39,13 +39,13 @@ class Accumulator:
     @eager
     def add(self, array: Any) -> Self:
         """Add all the elements of an array, and return this accumulator."""
-        from ._engines.cpu.reduce import total_rows
+        from ._engines.cpu.partial import total_rows
 
         x = to_numpy(array)
         source = source_name(x.dtype, "Accumulator.add")
         with ieee_mode():
             return self._include(
-                total_rows("sum", [x], tuple(range(-x.ndim, 0))).item(), x.size, {source} if x.size else ()
+                total_rows("sum", [x], tuple(range(-x.ndim, 0)))[0], x.size, {source} if x.size else ()
             )
 
     def merge(self, other: "Accumulator") -> Self:

@@ -60,6 +60,22 @@ def from_end(axis: Any, rank: int) -> int:
     return axis % rank - rank
 
 
+def companion(framework: Framework, x: Any, other: Any, dtype: Any = None) -> Any:
+    """A second argument as an array of x's framework."""
+    if framework_of(other) is framework and (dtype is None or hasattr(other, "dtype")):
+        return framework.accept(other)
+    return framework.constant(np.asarray(framework_of(other).to_numpy(other), dtype), x)
+
+
+def broadcast_to(framework: Framework, other: Any, x: Any, name: str) -> Any:
+    """A second argument in the shape of `x`."""
+    shape, given = framework.shape(x), framework.shape(other)
+    pairs = zip(shape[::-1], given[::-1], strict=False)
+    if len(given) > len(shape) or any(n is not None and m not in (None, 1, n) for n, m in pairs):
+        raise ValueError(f"{name} of shape {given} does not broadcast to x's shape {shape}")
+    return framework.broadcast_arrays(other, x)[0]
+
+
 def algorithm(alg: Any) -> str:
     alg = choice("alg", alg.lower() if isinstance(alg, str) else alg, ("auto_select", *BLOCK_SHIFT))
     return "philox" if alg == "auto_select" else alg

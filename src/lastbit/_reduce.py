@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ._arguments import COMPLEX, dtype_name, from_end, source_name
+from ._arguments import COMPLEX, broadcast_to, companion, dtype_name, from_end, source_name
 from ._arithmetic.formats import FLOATS, INTEGERS
 from ._frameworks import Framework, common_framework, entry, framework_of
 from ._operations.normalize import Normalize
-from ._operations.reductions import JointNorm, PrefixSums, Reduce
+from ._operations.reductions import JointNorm, MaskedReduce, PrefixSums, Reduce
 from ._tree import leaves
 
 Axes = int | tuple[int, ...] | None
@@ -49,10 +49,11 @@ def result_dtype(framework: Framework, function: str, inputs: tuple[np.dtype, ..
 def _axes(axis: Axes, rank: int) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(-rank, 0))
-    axes = sorted(from_end(one, rank) for one in (axis if isinstance(axis, tuple | list) else [axis]))
+    # As in torch, a scalar counts as having an axis 0.
+    axes = sorted(from_end(one, max(rank, 1)) for one in (axis if isinstance(axis, tuple | list) else [axis]))
     if len(set(axes)) < len(axes):
         raise ValueError(f"axis={axis} names an axis twice; list each once")
-    return tuple(axes)
+    return tuple(axes) if rank else ()
 
 
 @lru_cache(maxsize=256)
@@ -60,15 +61,21 @@ def _usual(framework: Framework, name: str, source: np.dtype, rank: int, axis: i
     return Reduce(result_dtype(framework, name, (source,), None), name, _axes(axis, rank))
 
 
-def _reduce(name: str, x: Any, axis: Axes, dtype: Any, keepdims: bool, correction: float = 0) -> Any:
+def _reduce(name: str, x: Any, axis: Axes, dtype: Any, keepdims: bool, where: Any, correction: float = 0) -> Any:
     framework = framework_of(x)
     x = framework.accept(x)
     source, rank = framework.dtype(x), len(framework.shape(x))
     # The commonest calls skip the checks, which cost more than a small sum. Integers' results depend on settings.
-    if (axis is None or type(axis) is int) and dtype is None and not (keepdims or correction) and source.kind == "f":
+    plain = dtype is None and where is None and not (keepdims or correction)
+    if plain and (axis is None or type(axis) is int) and source.kind == "f":
         return framework.apply(_usual(framework, name, source, rank, axis), x)
-    result = result_dtype(framework, name, (source,), dtype)
-    return framework.apply(Reduce(result, name, _axes(axis, rank), bool(keepdims), correction), x)
+    fields = result_dtype(framework, name, (source,), dtype), name, _axes(axis, rank), bool(keepdims), correction
+    if where is None or where is True:
+        return framework.apply(Reduce(*fields), x)
+    mask = companion(framework, x, where)
+    if framework.dtype(mask).kind != "b":
+        raise TypeError(f"where must be booleans, not {framework.dtype(mask)}; pass a comparison, such as mask != 0")
+    return framework.apply(MaskedReduce(*fields), x, broadcast_to(framework, mask, x, "where"))
 
 
 def _correction(correction: float, ddof: float | None) -> float:
@@ -81,32 +88,46 @@ def _correction(correction: float, ddof: float | None) -> float:
 
 
 @entry
-def sum(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def sum(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = None) -> Any:
     """The correctly rounded sum. No order, layout, thread count or framework changes it.
 
     The result has x's dtype, or float32 for floats under 16 bits. Nothing overflows or underflows on the way. NaN, or
     infinities of both signs, give NaN. A sum of zero is +0 unless every term is −0. Integers and booleans sum
     exactly in int64, or raise `OverflowError`. Complex numbers sum part by part.
 
+    `where` is a boolean array that broadcasts to `x`. Only the elements at which it is true count, and the result has
+    the bits of a call on those alone. The others may be NaN, and get a gradient of zero.
+
     >>> float(sum(np.array([1e8, 1, -1e8], np.float32)))
     1.0
+    >>> float(sum([1.0, np.nan, 2.0], where=[True, False, True]))
+    3.0
     """
-    return _reduce("sum", x, axis, dtype, keepdims)
+    return _reduce("sum", x, axis, dtype, keepdims, where)
 
 
 @entry
-def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = None) -> Any:
     """The exact sum over the count, rounded once. The mean of nothing is NaN, and integers give float64.
+
+    Arguments are as for `sum`.
 
     >>> float(mean(np.full(65536, 0.25, np.float16)))
     0.25
     """
-    return _reduce("mean", x, axis, dtype, keepdims)
+    return _reduce("mean", x, axis, dtype, keepdims, where)
 
 
 @entry
 def var(
-    x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, correction: float = 0, ddof: Any = None
+    x: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    correction: float = 0,
+    ddof: Any = None,
+    where: Any = None,
 ) -> Any:
     """The correctly rounded variance: squared deviations from the exact mean, over the count less `correction`.
 
@@ -116,29 +137,36 @@ def var(
     >>> float(var([1e15, 1e15 + 1, 1e15 + 2], correction=1))
     1.0
     """
-    return _reduce("var", x, axis, dtype, keepdims, _correction(correction, ddof))
+    return _reduce("var", x, axis, dtype, keepdims, where, _correction(correction, ddof))
 
 
 @entry
 def std(
-    x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, correction: float = 0, ddof: Any = None
+    x: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    correction: float = 0,
+    ddof: Any = None,
+    where: Any = None,
 ) -> Any:
     """The square root of the exact variance, rounded once. Arguments and special values are as for `var`.
 
     >>> float(std([1e300, -1e300]))
     1e+300
     """
-    return _reduce("std", x, axis, dtype, keepdims, _correction(correction, ddof))
+    return _reduce("std", x, axis, dtype, keepdims, where, _correction(correction, ddof))
 
 
 @entry
-def norm(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def norm(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = None) -> Any:
     """The correctly rounded 2-norm, over all elements or over some axes. NaN wins over infinity.
 
     >>> float(norm(np.array([300, 400], np.float16)))
     500.0
     """
-    return _reduce("norm", x, axis, dtype, keepdims)
+    return _reduce("norm", x, axis, dtype, keepdims, where)
 
 
 @entry
@@ -196,12 +224,22 @@ def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Any:
     result = result_dtype(framework, "cumsum", (framework.dtype(x),), dtype)
     if axis is None:
         x, axis = framework.flatten(x), 0
-    return framework.apply(PrefixSums(result, from_end(axis, len(framework.shape(x)))), x)
+    return _along_axis(framework, PrefixSums, result, x, axis)
+
+
+def _along_axis(framework: Framework, kind: type[PrefixSums | Normalize], dtype: str, x: Any, axis: int) -> Any:
+    """As in torch, a scalar counts as a vector of one element."""
+    if rank := len(framework.shape(x)):
+        return framework.apply(kind(dtype, from_end(axis, rank)), x)
+    return framework.apply(kind(dtype, from_end(axis, 1)), framework.flatten(x))[0]
 
 
 @entry
-def normalize(x: Any, axis: int = -1) -> Any:
-    """`x` over its sum, rounded so that `lastbit.sum` of the result is exactly 1.
+def normalize(x: Any, axis: int = -1, *, dtype: Any = None) -> Any:
+    """`x` over its sum, rounded so that `lastbit.sum` of the result, in the result's dtype, is exactly 1.
+
+    A float32 result need not sum to 1 in float64. For code that checks the sum in float64, as NumPy's `multinomial`
+    does, pass `dtype="float64"`.
 
     Each element is its exact quotient rounded up or down, so is under one ULP off. Zeros stay zero. A vector with a
     negative or non-finite element, or with a sum of zero, has no such result, and comes back as all NaN. The gradient
@@ -212,8 +250,10 @@ def normalize(x: Any, axis: int = -1) -> Any:
     """
     framework = framework_of(x)
     x = framework.accept(x)
-    result = result_dtype(framework, "normalize", (framework.dtype(x),), None)
-    return framework.apply(Normalize(result, from_end(axis, len(framework.shape(x)))), x)
+    result = result_dtype(framework, "normalize", (framework.dtype(x),), dtype)
+    if FLOATS[result].bits < 16:
+        raise TypeError(f"normalize gives floats of 16 bits or more, not {result}; cast its result")
+    return _along_axis(framework, Normalize, result, x, axis)
 
 
 def global_norm(tree: Any, *, dtype: Any = None) -> Any:

@@ -10,6 +10,7 @@ import lastbit as lb
 _rng = np.random.default_rng(0)
 X = (_rng.random((3, 40)) * 2.0 ** _rng.integers(-3, 3, (3, 40)) + 0.01).astype(np.float32)
 TANGENT = _rng.standard_normal(X.shape).astype(np.float32)
+MASK = (np.random.default_rng(1).random(X.shape) < 0.6).tolist()
 E3M2 = lb.Format(3, 2, subnormals=False)
 
 
@@ -29,6 +30,9 @@ CASES = {
     "var": Case(lambda x: lb.var(x, 0, correction=1), lambda x: x.var(0)),
     "std": Case(lambda x: lb.std(x, -1), lambda x: x.std(-1, correction=0)),
     "norm": Case(lambda x: lb.norm(x, (0, 1)), lambda x: x.norm()),
+    "masked_sum": Case(lambda x: lb.sum(x, 0, where=MASK), lambda x: (x * x.new_tensor(MASK)).sum(0)),
+    "masked_mean": Case(lambda x: lb.mean(x, where=x > 0.2), lambda x: x[x > 0.2].mean()),
+    "masked_std": Case(lambda x: lb.std(x, 1, ddof=1, where=MASK[0]), lambda x: x[:, MASK[0]].std(1)),
     "vecdot": Case(lambda x: lb.vecdot(x, x[0]), lambda x: x @ x[0]),
     "dot": Case(lambda x: lb.dot(x[0], x[1]), lambda x: x[0] @ x[1]),
     "cumsum": Case(lambda x: lb.cumsum(x, 0), lambda x: x.cumsum(0)),

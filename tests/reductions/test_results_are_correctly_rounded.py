@@ -5,49 +5,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from oracles.grids import WIDE, assert_same, every_value, grid, random_codes, values
+from oracles.grids import WIDE, assert_same, every_value, random_codes, values
 from oracles.reductions import prefixes, reduced
+from reductions.samples import hard_rows
 
 import lastbit as lb
 
 NAMES = ["sum", "mean", "var", "std", "norm", "vecdot"]
-
-
-def hard_rows(dtype, length):
-    """Rows of each kind that can defeat a fast pass."""
-    rng, on = np.random.default_rng(length), grid(dtype)
-    top, tiny, half_ulp = float(on.highest), 2.0 ** (on.min_exponent - on.digits + 1), 2.0**-on.digits
-    with np.errstate(all="ignore"):
-        anything = np.nan_to_num(random_codes(dtype, length, length).astype(float), nan=1, posinf=2, neginf=3)
-        normal = rng.standard_normal(length)
-        mirrored = np.concatenate([anything[: length // 2], -anything[: length // 2], [tiny]])
-        starts = [
-            [1, half_ulp],  # ties, and their neighbours
-            [1 + 2 * half_ulp, half_ulp],
-            [1, half_ulp, tiny],
-            [tiny, -1, -half_ulp],
-            [top, top, -top],  # overflow on the way, and at the end
-            [top, top * half_ulp / 2, tiny],
-            [top, 2.0 ** (math.frexp(top)[1] - 1) * half_ulp],
-            [1, -1],
-            [3, 4],
-            [np.inf, 1],
-            [-np.inf, -np.inf],
-            [np.inf, -np.inf],
-            [1, np.nan, np.inf],
-        ]
-        rows = [np.resize(np.append(start, np.zeros(length)), length) for start in starts]
-        rows += [
-            anything,
-            rng.permutation(mirrored)[:length],
-            mirrored[:length],
-            normal,
-            normal + 1000,
-            normal * tiny * 9,
-        ]
-        rows += [normal * math.sqrt(tiny), normal * math.sqrt(top), rng.integers(-9, 300, length), rng.random(length)]
-        rows += [np.full(length, v) for v in (0.1, 0.0, -0.0, top, -tiny)]
-        return np.array(rows).astype(dtype)
 
 
 def check(name, x, axis=-1, dtype=None):
@@ -187,6 +151,15 @@ def test_empty_and_scalar_input():
     assert_same([lb.mean([]), lb.var([]), lb.norm([]), lb.dot([], []), lb.global_norm({})], [np.nan, np.nan, 0, 0, 0])
     assert lb.sum(np.empty((0, 2)), 1).shape == lb.cumsum([]).shape == (0,)
     assert lb.sum(2.5) == lb.norm(np.array(-2.5)) == lb.cumsum(2.5)[0] == 2.5
+
+
+def test_a_scalar_has_an_axis_as_in_torch(framework):
+    x = framework.from_numpy(np.array(2.5, np.float32))
+    for axis in (0, -1):
+        results = [call(x, axis) for call in (lb.sum, lb.mean, lb.norm, lb.var, lb.cumsum, lb.normalize)]
+        assert [framework.to_numpy(result).tolist() for result in results] == [2.5, 2.5, 2.5, 0, 2.5, 1]
+    with pytest.raises(ValueError, match="out of bounds"):
+        lb.sum(x, 1)
 
 
 @pytest.mark.parametrize("correction", [1, 1.5, 0.1, -2, 77, 80])

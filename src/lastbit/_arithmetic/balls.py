@@ -59,9 +59,9 @@ def negative(ball: Ball) -> Ball:
 
 
 def tidy(ops: RealOps, ball: Ball) -> Ball:
-    """The same ball with `high` the float nearest its centre."""
+    """The same ball with `high` the float nearest its centre. A `high` that is −0 or not finite stays."""
     high, low = two_sum(ball.high, ball.low)
-    return Ball(ops.select(ball.low == 0, ball.high, high), low, ball.radius)
+    return Ball(ops.select(ops.abs(ball.low) > 0, high, ball.high), low, ball.radius)
 
 
 def _coarse(ops: RealOps, ball: Ball) -> Ball:

@@ -11,7 +11,7 @@ import numpy as np
 from .._arithmetic.formats import INTEGERS
 from .._arithmetic.statistics import STATISTICS, UNIT
 from .._engines.cpu.float_mode import ieee_mode
-from .reductions import Reduce, fitted
+from .reductions import MaskedReduce, Reduce, fitted
 from .rounding import check_indices
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Partial:
     """A reduction of some pieces, not yet rounded."""
 
     shape: tuple[int, ...]  # of the kept axes
-    length: int  # how many elements each row has had
+    length: int | np.ndarray  # how many elements each row has had
     sums: "tuple[Sums, ...]"
 
     def __sizeof__(self) -> int:
@@ -65,7 +65,10 @@ def partial_of(operation: Reduce, *pieces: np.ndarray, rough: bool = False) -> P
 
     x, axes, dtype = pieces[0], operation.axes, np.dtype(operation.dtype)
     shape = tuple(n for axis, n in enumerate(x.shape, -x.ndim) if axis not in axes)
-    length = math.prod(x.shape[axis] for axis in axes)
+    length: int | np.ndarray = math.prod(x.shape[axis] for axis in axes)
+    if isinstance(operation, MaskedReduce):
+        x, lengths = operation.padded(*pieces)
+        pieces, length = (x,), np.repeat(lengths, 1 + (dtype.kind == "c"))
     if dtype.kind == "c":
         pieces, axes = (x[..., None].view(x.real.dtype),), tuple(axis - 1 for axis in axes)
     rough_for = _real(dtype).name if rough and dtype.name not in INTEGERS else None

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from .._arithmetic.formats import INTEGERS
+from .._arithmetic.formats import FLOATS, INTEGERS
 from .._arithmetic.statistics import STATISTICS, UNIT
+from .._engines.cpu.memory import words
 from .base import Math, Operation, Shape, is_inexact
 
 
@@ -46,6 +47,10 @@ class Reduction(Operation):
     def slopes(self, xp: Math, inputs: Sequence[Any], dtype: str) -> list[Any]:
         """For each input, an array or number that broadcasts to it."""
 
+    def counted(self, xp: Math, inputs: Sequence[Any], x: Any) -> Any:
+        """`x` at the elements that count, and zero elsewhere."""
+        return x
+
     @property
     def keeps_axes(self) -> bool:
         return False
@@ -64,9 +69,12 @@ class Reduction(Operation):
     def jvp(self, xp: Math, inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
         dtype = working_dtype(xp, self.dtype, inputs)
         changes = [
-            xp.apply(Reduce(dtype, "sum", self.axes_of(index), self.keeps_axes), xp.astype(tangent, dtype) * slope)
+            xp.apply(
+                Reduce(dtype, "sum", self.axes_of(index), self.keeps_axes),
+                self.counted(xp, inputs, xp.astype(tangent, dtype) * slope),
+            )
             for index, (tangent, slope) in enumerate(zip(tangents, self.slopes(xp, inputs, dtype), strict=True))
-            if tangent is not None
+            if tangent is not None and slope is not None
         ]
         return xp.astype(reduce(operator.add, changes), self.dtype)
 
@@ -74,7 +82,10 @@ class Reduction(Operation):
         dtype = working_dtype(xp, self.dtype, inputs)
         cotangent = xp.astype(cotangent, dtype)
         return [
-            xp.broadcast(xp.astype(self.restore_axes(xp, cotangent, index) * slope, xp.dtype(x).name), x)
+            xp.broadcast(
+                xp.astype(self.counted(xp, inputs, self.restore_axes(xp, cotangent, index) * slope), xp.dtype(x).name),
+                x,
+            )
             if is_inexact(xp.dtype(x))
             else None
             for index, (x, slope) in enumerate(zip(inputs, self.slopes(xp, inputs, dtype), strict=True))
@@ -102,23 +113,30 @@ class Reduce(Reduction):
         return self.name not in ("sum", "mean")
 
     def run(self, *arrays: np.ndarray) -> np.ndarray:
+        return self._reduce(arrays)
+
+    def _reduce(self, arrays: Sequence[np.ndarray], lengths: np.ndarray | None = None) -> np.ndarray:
         x, dtype = arrays[0], np.dtype(self.dtype)
         if self.dtype in INTEGERS:
             result = self._integers(arrays)
         elif dtype.kind == "c":
             pairs = x[..., None].view(x.real.dtype)
             axes = tuple(axis - 1 for axis in self.axes)
-            result = _engine().reduce_rows(self.name, [pairs], axes, np.finfo(dtype).dtype).view(dtype)[..., 0]
+            lengths = None if lengths is None else np.stack([lengths] * 2, -1)
+            parts = _engine().reduce_rows(self.name, [pairs], axes, np.finfo(dtype).dtype, lengths=lengths)
+            result = parts.view(dtype)[..., 0]
         else:
-            result = _engine().reduce_rows(self.name, arrays, self.axes, dtype, self.correction)
+            result = _engine().reduce_rows(self.name, arrays, self.axes, dtype, self.correction, lengths)
         return result.reshape(self.shape(x.shape)) if self.keepdims else result
 
     def _integers(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         x = arrays[0]
         if self.name == "sum" and cannot_overflow(x, math.prod(x.shape[axis] for axis in self.axes)):
             return fitted(np.asarray(x.sum(self.axes, np.int64)), self.dtype)
-        totals = _engine().total_rows(STATISTICS[self.name].term, arrays, self.axes)
-        return fitted(np.array([t.units >> UNIT for t in totals.flat], object).reshape(totals.shape), self.dtype)
+        from .._engines.cpu.partial import total_rows
+
+        totals = [total.units >> UNIT for total in total_rows(STATISTICS[self.name].term, arrays, self.axes)]
+        return fitted(np.array(totals, object).reshape(replace(self, keepdims=False).shape(x.shape)), self.dtype)
 
     def slopes(self, xp: Math, inputs: Sequence[Any], dtype: str) -> list[Any]:
         if self.name == "sum":
@@ -140,6 +158,69 @@ class Reduce(Reduction):
 
 
 @dataclass(frozen=True)
+class MaskedReduce(Reduce):
+    """The same, of the elements at which the second input, a boolean array of the same shape, is true."""
+
+    @property
+    def reads_inputs(self) -> bool:
+        return True
+
+    def run(self, *arrays: np.ndarray) -> np.ndarray:
+        x, lengths = self.padded(*arrays, spread=STATISTICS[self.name].term == "moments")
+        return self._reduce([x], lengths)
+
+    def padded(self, x: np.ndarray, mask: np.ndarray, spread: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """A copy of `x` in which the elements left out add nothing, and how many are left in each row.
+
+        They become −0; or for a `spread`, which is measured from a row's first element, the first that counts.
+        """
+        if x.itemsize == 1 and x.dtype.name in FLOATS:  # some have no −0
+            x = x.astype(np.float32)
+        filler = np.asarray(-0.0 if x.dtype.kind != "c" else complex(-0.0, -0.0)).astype(x.dtype)
+        if spread and x.size:
+            ends = range(-len(self.axes), 0)
+            moved = [np.moveaxis(a, self.axes, ends) for a in (x, mask)]
+            kept, reduced = moved[0].shape[: x.ndim - len(ends)], moved[0].shape[x.ndim - len(ends) :]
+            first = np.unravel_index(moved[1].reshape(*kept, -1).argmax(-1), reduced) if reduced else ()
+            filler = np.expand_dims(moved[0][(*np.indices(kept, sparse=True), *first)], self.axes)
+        return _select(mask, x, filler), np.asarray(
+            np.count_nonzero(mask, self.axes if len(self.axes) < x.ndim else None)
+        )
+
+    def counted(self, xp: Math, inputs: Sequence[Any], x: Any) -> Any:
+        return xp.where(inputs[1], x, 0)
+
+    def slopes(self, xp: Math, inputs: Sequence[Any], dtype: str) -> list[Any]:
+        if self.name == "sum":
+            return [1, None]
+        mask, wide = inputs[1], replace(self, dtype=dtype, keepdims=True)
+        x = self.counted(xp, inputs, xp.astype(inputs[0], dtype))
+        if self.name == "norm":
+            return [_divided(xp, x, xp.apply(wide, x, mask)), None]
+        real = {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
+        count = xp.astype(xp.apply(Reduce(real, "sum", self.axes, True), mask), dtype)
+        if self.name == "mean":
+            return [_divided(xp, 1, count), None]
+        mean = replace(wide, name="mean", correction=0)
+        for _ in range(2):
+            x = self.counted(xp, inputs, x - xp.apply(mean, x, mask))
+        slope = x / xp.where(count == 0, count + 1, count - self.correction)
+        if self.name == "var":
+            return [2 * slope, None]
+        return [_divided(xp, slope, self.counted(xp, inputs, xp.apply(wide, inputs[0], mask))), None]
+
+
+def _select(mask: np.ndarray, x: np.ndarray, filler: np.ndarray) -> np.ndarray:
+    """As `np.where`, which is several times as slow on a mask with no pattern."""
+    if x.dtype.kind == "c":
+        return np.where(mask, x, filler)
+    codes = np.asarray(words(x) ^ words(filler))
+    codes *= mask
+    codes ^= words(filler)
+    return codes.view(x.dtype.newbyteorder("="))
+
+
+@dataclass(frozen=True)
 class JointNorm(Reduction):
     """One norm over several arrays, which have these ranks."""
 
@@ -149,9 +230,11 @@ class JointNorm(Reduction):
         return tuple(range(-self.ranks[index], 0))
 
     def run(self, *arrays: np.ndarray) -> np.ndarray:
+        from .._engines.cpu.joint_norm import joint_norm
+
         out = np.empty(self.shape(arrays[0].shape), self.dtype)
         for index in np.ndindex(out.shape):
-            out[index] = _engine().joint_norm([x[(*index, ...)] for x in arrays], out.dtype)
+            out[index] = joint_norm([x[(*index, ...)] for x in arrays], out.dtype)
         return out
 
     def slopes(self, xp: Math, inputs: Sequence[Any], dtype: str) -> list[Any]:

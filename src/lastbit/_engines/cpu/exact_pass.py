@@ -3,6 +3,7 @@
 It counts in units of 2**-UNIT, in limbs of 32 bits. Each limb has an int64 to itself, so carries can wait.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -12,7 +13,8 @@ from numba import int64, uint64
 from numba.extending import register_jitable
 
 from ..._arithmetic import rounding
-from ..._arithmetic.formats import FLOATS, Format
+from ..._arithmetic.formats import FLOATS, Format, storage_bits
+from ..._arithmetic.long_accumulator import round_limbs
 from ..._arithmetic.rounding import EXPONENT_OFFSET, Parts, Target
 from ..._arithmetic.statistics import (
     INFINITY,
@@ -22,6 +24,7 @@ from ..._arithmetic.statistics import (
     NOT_NEGATIVE_ZERO,
     UNIT,
     Exact,
+    Statistic,
     Total,
 )
 from ..symbolic import Value
@@ -32,11 +35,14 @@ from .memory import address
 from .vectors import U64, Vectors, traced
 
 LIMBS = (UNIT + 2048 + 64) // 32 + 2
-# A row's limbs are followed by its flags.
-CELLS = LIMBS + 1
+# A row's limbs are followed by its flags, and by how many of them, from the top and from the bottom, may be in use.
+FLAGS, DEPTH, HEIGHT, CELLS = range(LIMBS, LIMBS + 4)
+LANES = 8
 _MASK = 0xFFFFFFFF
 _BETWEEN_CARRIES = 1 << 26
 _NEGATIVE, _INFINITE, _NAN = 1, 2, 4
+
+Combine = Callable[[Value, Value], Value]
 
 
 def reader(source: Source) -> Any:
@@ -143,23 +149,35 @@ _BINNED = [FLOATS[name] for name in ("float64", "float32", "float16", "bfloat16"
 BINS = 4096
 
 
+@register_jitable
+def limbs_reached(position: int) -> tuple[int, int]:
+    """The DEPTH and HEIGHT that hold a term at this position, with room for a product's width, carries and a sign."""
+    return LIMBS - (position >> 5), (position >> 5) + 7
+
+
 @kernel
 def summer(term: str, sources: tuple[Source, ...]) -> Callable[..., None]:
-    """Sum the elements `start` to `stop` of the listed rows. `out` and `bins` start as zeros."""
+    """Sum the elements `start` to `stop` of the listed rows into `out`, which `new_cells` describes.
+
+    `bins` starts as zeros. If `carried`, each limb but the last ends within 32 bits.
+    """
     x_significand, x_position, x_kind = reader(sources[0])
     y_significand, y_position, y_kind = reader(sources[-1])
     plain, squared = term == "sum", term == "square"
     binned = plain and sources[0].format in _BINNED
     add_run = _binned_adder(sources[0] if binned else Source(_BINNED[0]))
 
-    def run(x: int, y: int, table: int, rows: int, count: int, start: int, stop: int, out: int, bins: int) -> None:
+    def run(
+        x: int, y: int, table: int, rows: int, count: int, start: int, stop: int, out: int, bins: int, carried: int
+    ) -> None:
+        first_run = locate(table, True, start)
         for n in range(count):
-            limbs = integers_at(out + 8 * CELLS * n, CELLS)
+            limbs = integers_at(out + 8 * (CELLS * LANES * (n // LANES) + n % LANES), CELLS * LANES)[::LANES]
             x_at, y_at, _, _, _ = locate(table, False, integers_at(rows, count)[n])
-            flags = waiting = 0
-            i = start
+            flags = waiting = highest = 0
+            i, lowest = start, 32 * LIMBS
             while i < stop:
-                x_in, y_in, length, x_step, y_step = locate(table, True, i)
+                x_in, y_in, length, x_step, y_step = first_run if i == start else locate(table, True, i)
                 length = min(length, stop - i, _BETWEEN_CARRIES)
                 i += length
                 a, b = x + x_at + x_in, y + y_at + y_in
@@ -168,45 +186,100 @@ def summer(term: str, sources: tuple[Source, ...]) -> Callable[..., None]:
                     flags |= NOT_NEGATIVE_ZERO
                     length = 0
                 for _ in range(length):
+                    u, position = x_significand(a), x_position(a)
                     if plain:
-                        flags |= add_element(limbs, x_significand(a), x_position(a), x_kind(a))
+                        v = u
+                        flags |= add_element(limbs, u, position, x_kind(a))
                     else:
                         b = a if squared else b
-                        position = x_position(a) + y_position(b) - UNIT
-                        flags |= _add_product(limbs, x_significand(a), x_kind(a), y_significand(b), y_kind(b), position)
+                        v, position = y_significand(b), position + y_position(b) - UNIT
+                        flags |= _add_product(limbs, u, x_kind(a), v, y_kind(b), position)
+                    if u != 0 and v != 0:
+                        lowest, highest = min(lowest, position), max(highest, position)
                     a += x_step
                     b += y_step
-                if waiting >= _BETWEEN_CARRIES or i == stop:
+                if waiting >= _BETWEEN_CARRIES or (i == stop and (carried or stop - start >= BINS)):
                     carry(limbs, 0, LIMBS - 1)
-                    waiting = 0
-            limbs[LIMBS] = flags
+                    waiting, lowest, highest = 0, 0, 32 * (LIMBS - 7)
+            limbs[FLAGS] = flags
+            limbs[DEPTH], limbs[HEIGHT] = limbs_reached(lowest)[0], limbs_reached(highest)[1]
 
     return run
 
 
-def to_totals(cells: np.ndarray) -> list[Total]:
-    """The kernel's rows as Python integers."""
-    data, size = cells[:, :LIMBS].astype("<u4").data.cast("B"), 4 * LIMBS
+def new_cells(rows: int) -> np.ndarray:
+    """Empty accumulators. Rows come in groups of LANES, whose cells are interleaved so that they round together."""
+    return np.zeros((-(-rows // LANES), CELLS, LANES), np.int64)
+
+
+def merge_cells(cells: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Add `other` to `cells`."""
+    cells[:, :LIMBS] += other[:, :LIMBS]
+    cells[:, FLAGS] |= other[:, FLAGS]
+    cells[:, DEPTH:] = np.maximum(cells[:, DEPTH:], other[:, DEPTH:])
+    return cells
+
+
+def round_group(
+    ops: Vectors,
+    statistic: Statistic,
+    target: Format,
+    cells: Value,
+    count: Value,
+    after: Callable[[Value], Value] = lambda cell: cell & 0,
+    across: Callable[[Value, Combine], Value] = lambda cell, combine: cell,
+) -> Value:
+    """The codes of one group's results. Each cell in use is read as `across(cell, how two combine)`, and `after` that
+    is left in its place."""
+
+    def take(number: Value | int, combine: Combine = operator.add) -> Value:
+        cell = across(ops.load(cells + number * (8 * LANES), U64, LANES), combine)
+        ops.store(cells + number * (8 * LANES), after(cell))
+        return cell
+
+    depth, height = (ops.fold(take(end, ops.maximum), ops.maximum) for end in (DEPTH, HEIGHT))
+    code = round_limbs(ops, statistic, target, count, take(FLAGS, operator.or_), (LIMBS - depth, height), take)
+    return ops.resize(code, storage_bits(target))
+
+
+@kernel
+def finisher(statistic: Statistic, target: Format) -> Callable[..., int]:
+    """Round whole groups of rows, given the length of each row, and leave their cells empty."""
+
+    @traced
+    def write(ops: Vectors, cells: Value, rows: Value, lengths: Value, out: Value) -> None:
+        def step(row: Value) -> None:
+            count = ops.load(lengths + row * 8, U64, LANES, count=rows - row)
+            code = round_group(ops, statistic, target, cells + row * (8 * CELLS), count)
+            ops.store(out + row * (storage_bits(target) // 8), code, count=rows - row)
+
+        ops.loop(0, rows, LANES, step)
+
+    return lambda cells, rows, lengths, out: write(cells, rows, lengths, out)
+
+
+def to_totals(cells: np.ndarray, rows: int) -> list[Total]:
+    """Carried rows as Python integers."""
+    cells = cells.transpose(0, 2, 1).reshape(-1, CELLS)[:rows]
+    data, size = cells[:, :LIMBS].astype("<u4", order="C").data.cast("B"), 4 * LIMBS
     return [
         Total(0 if flags & NOT_FINITE else int.from_bytes(data[row * size :][:size], "little", signed=True), flags)
-        for row, flags in enumerate(cells[:, LIMBS].tolist())
+        for row, flags in enumerate(cells[:, FLAGS].tolist())
     ]
-
-
-def round_fields(ops: Vectors, row: Value, fields: Sequence[Value]) -> Value:
-    """The code of an `Exact`, for the target whose row is at this address."""
-    negative, significand, exponent, infinite, nan = fields
-    target = Target._make(ops.load(row + 8 * i, U64) for i in range(len(Target._fields)))
-    return rounding.round_parts(ops, Parts(negative != 0, significand, exponent, infinite != 0, nan != 0, 64), target)
 
 
 @kernel
 def _rounder() -> Callable[..., None]:
     @traced
     def write(ops: Vectors, row: Value, records: Value, count: Value, out: Value) -> None:
+        target = Target._make(ops.load(row + 8 * i, U64) for i in range(len(Target._fields)))
+
         def step(n: Value) -> None:
-            fields = [ops.load(records + (n * 5 + i) * 8, U64) for i in range(5)]
-            ops.store(out + n * 8, round_fields(ops, row, fields))
+            negative, significand, exponent, infinite, nan = (
+                ops.load(records + (n * 5 + i) * 8, U64) for i in range(5)
+            )
+            parts = Parts(negative != 0, significand, exponent, infinite != 0, nan != 0, 64)
+            ops.store(out + n * 8, rounding.round_parts(ops, parts, target))
 
         ops.loop(0, count, 1, step)
 
@@ -214,12 +287,12 @@ def _rounder() -> Callable[..., None]:
 
 
 @cache
-def row_of(dtype: np.dtype, mode: str = "nearest_even") -> np.ndarray:
-    return np.array(rounding.target_row(FLOATS[dtype.name], mode, False, 64), np.uint64)
+def _target_row(dtype: np.dtype) -> np.ndarray:
+    return np.array(rounding.target_row(FLOATS[dtype.name], "nearest_even", False, 64), np.uint64)
 
 
-def rounded(numbers: Sequence[Exact], dtype: np.dtype, mode: str = "nearest_even") -> np.ndarray:
+def rounded(numbers: Sequence[Exact], dtype: np.dtype) -> np.ndarray:
     """Exact numbers as an array of a float dtype."""
     records, codes = np.array(numbers, np.uint64), np.empty(len(numbers), np.uint64)
-    _rounder()(address(row_of(dtype, mode)), address(records), len(numbers), address(codes))
+    _rounder()(address(_target_row(dtype)), address(records), len(numbers), address(codes))
     return codes.astype(f"u{dtype.itemsize}").view(dtype)

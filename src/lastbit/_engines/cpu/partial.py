@@ -1,5 +1,6 @@
 """Sums of part of each row, which merge with those of the other parts and are rounded only at the end."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,14 +9,24 @@ import numpy as np
 from ..._arithmetic import balls
 from ..._arithmetic.balls import Ball
 from ..._arithmetic.formats import FLOATS
-from ..._arithmetic.statistics import Statistic, Total, finish
+from ..._arithmetic.statistics import (
+    INFINITY,
+    NAN,
+    NEGATIVE_INFINITY,
+    NOT_NEGATIVE_ZERO,
+    Statistic,
+    Total,
+    finish,
+    to_units,
+)
 from . import exact_pass, fast_pass
 from .fast_pass import TILE, Workspace
 from .memory import address, new_array
-from .reduce import BATCH, EXACT_ELEMENT, EXACT_ROW, enclosed, first_depth, freedom_bits
-from .rows import Rows
+from .reduce import Counts, first_depth, worth_going_deeper
+from .rows import BATCH, Rows
 from .stretches import LANES, LONGEST, stretch_sums
 from .threads import thread_count
+from .tile import Tile
 
 _NUMPY: Any = np  # as the operations that balls need
 _NOTHING = np.array([[-0.0], [0.0], [0.0]])
@@ -24,7 +35,8 @@ _NOTHING = np.array([[-0.0], [0.0], [0.0]])
 class Sums(NamedTuple):
     """Each row's sum is its ball plus its spilled total. Few rows spill, so few cost a Python object.
 
-    In exact sums each radius is zero. Rough sums are quicker to find, but may not settle the result.
+    In exact sums each radius is zero, and `high` may be a true infinity or NaN. Rough sums are quicker to
+    find, but may not settle the result.
     """
 
     planes: np.ndarray  # the balls: high, low and radius, each with the rows in C order
@@ -35,14 +47,16 @@ class Sums(NamedTuple):
         """The listed rows of exact sums."""
         return [
             total.merge(self.spilled[row]) if row in self.spilled else total
-            for row, total in zip(rows.tolist(), _centres(self.planes[:, rows]), strict=True)
+            for row, total in zip(rows.tolist(), map(centre, *self.planes[:2, rows].tolist()), strict=True)
         ]
 
     def merge(self, other: "Sums") -> "Sums":
         with np.errstate(all="ignore"):
             planes = np.stack(balls.merge(_NUMPY, Ball(*self.planes), Ball(*other.planes)))
+            special = ~(np.isfinite(self.planes[0]) & np.isfinite(other.planes[0]))
         if not self.exact:
             return Sums(planes, {}, False)
+        planes[1:, special] = 0
         spilled = self.spilled | other.spilled
         for row in self.spilled.keys() & other.spilled.keys():
             spilled[row] = self.spilled[row].merge(other.spilled[row])
@@ -53,12 +67,17 @@ class Sums(NamedTuple):
         return Sums(planes, spilled, True)
 
 
-def _centres(planes: np.ndarray) -> list[Total]:
-    return [found[0] for ball in planes.T.tolist() if (found := enclosed(*ball))]
+def centre(high: float, low: float) -> Total:
+    """The centre of a ball that did not overflow."""
+    if not math.isfinite(high):
+        return Total(0, INFINITY if high > 0 else NEGATIVE_INFINITY if high < 0 else NAN)
+    negative_zero = high == 0 and math.copysign(1, high) < 0
+    return Total(to_units(high) + to_units(low), 0 if negative_zero else NOT_NEGATIVE_ZERO)
 
 
 def _inexact(planes: np.ndarray) -> np.ndarray:
-    return np.flatnonzero((planes[2] != 0) | ~(np.isfinite(planes[0]) & np.isfinite(planes[1])))
+    """The rows whose balls are not exact. Overflow, like any special value, leaves a NaN in `low`."""
+    return np.flatnonzero((planes[2] != 0) | ~np.isfinite(planes[1]))
 
 
 def partial_sums(term: str, arrays: Sequence[np.ndarray], axes: tuple[int, ...], rough_for: str | None = None) -> Sums:
@@ -78,7 +97,11 @@ def _balls(term: str, rows: Rows, depth: int) -> np.ndarray:
     with Workspace.take() as work:
         for first in range(0, plan.rows if plan.length else 0, TILE):
             count = min(TILE, plan.rows - first)
-            rows.fast(term, depth, first, count, work, thread_count(count * plan.length))
+            tile = Tile(rows, term, first, count, work, thread_count(count * plan.length))
+            tile.add_up(depth)
+            if (special := ~np.isfinite(work.planes[0, :count])).any():
+                tile.examine(special)
+                work.planes[1:3, :count][:, special] = 0 if tile.reliable and tile.scales is None else np.nan
             planes[:, first : first + count] = work.planes[:3, :count]
     return planes if len(plan.shape) < 2 else np.stack([plan.arrange(plane).reshape(-1) for plane in planes])
 
@@ -88,7 +111,7 @@ def _exact(term: str, rows: Rows) -> Sums:
     for depth in (1, 2) if term == "sum" and not plan.sources[0].wide else (2,):
         planes = _balls(term, rows, depth)
         lost = _inexact(planes)
-        if len(lost) * (plan.length * EXACT_ELEMENT + EXACT_ROW) <= plan.rows * plan.length:
+        if not worth_going_deeper(len(lost), plan.rows, plan.length):
             break
     planes[:, lost] = _NOTHING
     walked = plan.arrange(np.arange(plan.rows)).reshape(-1)
@@ -121,21 +144,25 @@ def _long_row(term: str, arrays: Sequence[np.ndarray]) -> Sums:
     return _exact("sum", Rows([planes[:2]], (-2, -1))).merge(_exact(term, Rows(rest, (-1,))))
 
 
+def total_rows(term: str, arrays: Sequence[np.ndarray], axes: tuple[int, ...]) -> list[Total]:
+    """The exact sum of each row's terms, with the rows in C order."""
+    sums = partial_sums(term, arrays, axes)
+    return sums.totals(np.arange(sums.planes.shape[1]))
+
+
 def round_sums(
-    statistic: Statistic, sums: Sequence[Sums], length: int, dtype: np.dtype, correction: float = 0
+    statistic: Statistic, sums: Sequence[Sums], lengths: int | np.ndarray, dtype: np.dtype, correction: float = 0
 ) -> np.ndarray | None:
-    """The statistic of rows of this length, from the sums of its `exact_terms`; None if rough sums leave a doubt."""
-    size = sums[0].planes.shape[1]
-    out, doubt = new_array((size,), dtype), np.ones(size, bool)
-    certify = fast_pass.certifier(statistic, FLOATS[dtype.name])
+    """The statistic of rows of these lengths, from the sums of its `exact_terms`; None if rough sums leave a doubt."""
+    size, counts = sums[0].planes.shape[1], Counts(statistic, lengths, correction)
+    out, doubt = new_array((size,), dtype), np.zeros(size, bool)
+    certify = fast_pass.certifier(statistic, FLOATS[dtype.name], False, counts.ragged)
     with Workspace.take() as work:
-        for first in range(0, size if length else 0, TILE):
+        for first in range(0, 0 if counts.all_empty else size, TILE):
             count = min(TILE, size - first)
             for which, one in enumerate(sums):
                 work.planes[3 * which : 3 * which + 3, :count] = one.planes[:, first : first + count]
-            certify(
-                work.address, count, address(out) + first * dtype.itemsize, length, freedom_bits(length, correction)
-            )
+            certify(work.address, count, address(out) + first * dtype.itemsize, *counts.words(first), 0, sums[0].exact)
             doubt[first : first + count] = work.uncertain[:count]
     for one in sums:
         doubt[list(one.spilled)] = True
@@ -144,6 +171,7 @@ def round_sums(
         return None
     for start in range(0, len(doubtful), BATCH):
         batch = doubtful[start : start + BATCH]
-        totals = zip(*(one.totals(batch) for one in sums), strict=True)
-        out[batch] = exact_pass.rounded([finish(statistic, row, length, correction) for row in totals], dtype)
+        rows = zip(counts.of(batch).tolist(), *(one.totals(batch) for one in sums), strict=True)
+        out[batch] = exact_pass.rounded([finish(statistic, totals, n, correction) for n, *totals in rows], dtype)
+    counts.finish_empty(statistic, out)
     return out

@@ -3,22 +3,23 @@
 import math
 import struct
 from collections.abc import Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache
 
 import numpy as np
 
 from ..._arithmetic.formats import FLOAT64, FLOATS, Format
-from ..._arithmetic.statistics import NOT_NEGATIVE_ZERO, STATISTICS, Exact, Total, finish, to_units
+from ..._arithmetic.statistics import STATISTICS, UNIT, Statistic, Total, finish
 from . import exact_pass, fast_pass
 from .elements import Source
-from .fast_pass import TILE, Workspace
+from .fast_pass import PLANE, TILE, Workspace
 from .memory import address, new_array
-from .rows import Plan, Rows
+from .rows import BATCH, Plan, Rows
 from .threads import split, thread_count
+from .tile import Tile
 
-BATCH = 512
-# In the time of one element of a fast pass: the cost of the fallback for each element, and for each row.
-EXACT_ELEMENT, EXACT_ROW = 4, 8000
+# In the time of one element of a fast pass: the cost of the fallback for each element, and for each row, in compiled
+# code and with Python's integers.
+_EXACT_ELEMENT, _EXACT_ROW, _PYTHON_ROW = 4, 200, 8000
 # Ties are common in rows this short, and the shallowest pass cannot settle them.
 _SHORT = 64
 
@@ -28,10 +29,15 @@ def first_depth(sources: Sequence[Source], target: Format) -> int:
     return int(target == FLOAT64 or any(source.wide for source in sources))
 
 
+def worth_going_deeper(doubtful: int, rows: int, length: int, compiled: bool = False) -> bool:
+    """Whether another fast pass over all the rows costs less than the exact one over those in doubt."""
+    return doubtful * (length * _EXACT_ELEMENT + (_EXACT_ROW if compiled else _PYTHON_ROW)) > rows * length
+
+
 @lru_cache(maxsize=512)
-def _certifier(name: str, dtype: np.dtype, plan: Plan) -> tuple:
-    target = FLOATS[dtype.name]
-    return STATISTICS[name], fast_pass.certifier(STATISTICS[name], target), first_depth(plan.sources, target)
+def _first_steps(name: str, dtype: np.dtype, plan: Plan, ragged: bool) -> tuple:
+    statistic, target = STATISTICS[name], FLOATS[dtype.name]
+    return statistic, fast_pass.certifier(statistic, target, False, ragged), first_depth(plan.sources, target)
 
 
 def _looks_whole(x: np.ndarray) -> bool:
@@ -42,113 +48,141 @@ def _looks_whole(x: np.ndarray) -> bool:
     return any(sample) and all(value % 1 == 0 for value in sample)
 
 
+class Counts:
+    """How many elements each row stands for, as the certifier reads it. Rows too short to have a result count as
+    just long enough, and `finish_empty` then overwrites them."""
+
+    __slots__ = ("_correction", "_counts", "_least", "_planes", "ragged")
+
+    def __init__(self, statistic: Statistic, counts: int | np.ndarray, correction: float) -> None:
+        self._counts, self._correction, self.ragged = counts, correction, not isinstance(counts, int)
+        self._least = min(max(math.floor(correction) + 1, 1), 1 << 62) if statistic.term == "moments" else 1
+        if self.ragged:
+            self._planes = np.ones((2, np.size(counts) + PLANE - TILE))
+            count = self._planes[0, : np.size(counts)] = np.maximum(counts, float(self._least))
+            freedom = count - correction
+            exact = (count - freedom == correction) & (freedom + correction == count)
+            self._planes[1, : len(count)] = np.where(
+                exact & (freedom > 2.0**-100) & (freedom < 2.0**100), freedom, np.nan
+            )
+
+    @property
+    def all_empty(self) -> bool:
+        return bool(np.all(self._counts < self._least)) if self.ragged else bool(self._counts < self._least)
+
+    def words(self, first: int) -> tuple[int, ...]:
+        """The certifier's `count` and `freedom`, for a tile that starts at this row."""
+        if self.ragged:
+            return address(self._planes[0, first:]), address(self._planes[1, first:])
+        return _count_and_freedom(self._counts, self._correction)
+
+    def of(self, rows: np.ndarray) -> np.ndarray:
+        return np.maximum(np.take(self._counts, rows) if self.ragged else np.full(len(rows), self._counts), self._least)
+
+    def finish_empty(self, statistic: Statistic, out: np.ndarray) -> None:
+        if np.any(empty := self._counts < self._least):
+            out[empty] = exact_pass.rounded([finish(statistic, [Total()] * 2, 0)], out.dtype)[0]
+
+
+@lru_cache(maxsize=512)
+def _count_and_freedom(count: int, correction: float) -> tuple[int, ...]:
+    """The bits of the count, and of `count - correction` or of NaN if the fast pass cannot divide by that."""
+    freedom = count - float(correction)
+    usable = 2.0**-100 < freedom < 2.0**100 and math.fsum((count, -correction, -freedom)) == 0
+    return struct.unpack("2q", struct.pack("2d", count, freedom if usable else math.nan))
+
+
 def reduce_rows(
-    name: str, arrays: Sequence[np.ndarray], axes: tuple[int, ...], dtype: np.dtype, correction: float = 0
+    name: str,
+    arrays: Sequence[np.ndarray],
+    axes: tuple[int, ...],
+    dtype: np.dtype,
+    correction: float = 0,
+    lengths: np.ndarray | None = None,
 ) -> np.ndarray:
-    """A statistic of each row, rounded once to a float dtype."""
+    """A statistic of each row, rounded once to a float dtype.
+
+    If `lengths` is given, a row has only that many elements that count. The others are −0, or for a variance, copies
+    of the row's first element, which then is one that counts.
+    """
     rows = Rows(arrays, axes)
     plan = rows.plan
     length = plan.length
-    statistic, certify, depth = _certifier(name, dtype, plan)
+    statistic, certify, depth = _first_steps(name, dtype, plan, lengths is not None)
+    counts = Counts(statistic, length if lengths is None else lengths.transpose(plan.order).ravel(), correction)
     out = new_array((plan.rows,), dtype)
-    if length == 0:
-        out[:] = exact_pass.rounded([finish(statistic, [Total()] * 2, 0)], dtype)
-        return plan.arrange(out)
-    freedom = freedom_bits(length, correction) if statistic.term == "moments" else 0
     ties = length <= _SHORT or (depth == 0 and statistic.term in ("sum", "product") and _looks_whole(arrays[0]))
     depths = (depth + 1,) if ties else (depth, depth + 1)
     start_of_out = address(out)
 
-    def tile(first: int, count: int, threads: int) -> None:
+    def in_doubt(tile: Tile) -> bool:
+        place = tile.work.address, tile.count, start_of_out + tile.first * dtype.itemsize, *counts.words(tile.first)
+        if tile.scales is None:
+            return certify(*place, 0, tile.reliable)
+        exponents = tile.scales.exponents(2 if name == "var" else 1)
+        return bool(
+            fast_pass.certifier(statistic, FLOATS[dtype.name], True, counts.ragged)(*place, address(exponents), 1)
+        )
+
+    def one_tile(first: int, count: int, threads: int) -> None:
         with Workspace.take() as work:
+            tile = Tile(rows, statistic.term, first, count, work, threads)
+            tile.scale_if_tiny()
             for depth in depths:
-                rows.fast(statistic.term, depth, first, count, work, threads)
-                if not certify(work.address, count, start_of_out + first * dtype.itemsize, length, freedom):
+                tile.add_up(depth)
+                if not in_doubt(tile):
                     return
+                if tile.examine(work.uncertain[:count]):
+                    if tile.scales is not None:
+                        tile.add_up(depth)
+                    if not in_doubt(tile):
+                        return
                 doubtful = np.flatnonzero(work.uncertain[:count])
-                # A deeper pass cannot help a row that overflowed or holds a NaN.
                 hopeful = np.count_nonzero(np.isfinite(work.planes[0, doubtful]))
-                if hopeful * (length * EXACT_ELEMENT + EXACT_ROW) < count * length:
+                if not worth_going_deeper(hopeful, count, length, statistic.term != "moments"):
                     break
+        doubtful += first
+        if statistic.term != "moments":
+            out[doubtful] = rows.exact_results(statistic, doubtful, counts.of(doubtful), dtype, threads)
+            return
         for start in range(0, len(doubtful), BATCH):
-            batch = first + doubtful[start : start + BATCH]
-            sums = zip(*(rows.exact(term, batch, threads) for term in statistic.exact_terms), strict=True)
-            out[batch] = exact_pass.rounded([finish(statistic, row, length, correction) for row in sums], dtype)
+            batch = doubtful[start : start + BATCH]
+            out[batch] = _exact_spreads(statistic, rows, batch, counts.of(batch), correction, dtype, threads)
 
     threads = thread_count(plan.rows * length)
-    if threads == 1 and 0 < plan.rows <= TILE:
-        tile(0, plan.rows, 1)
-        return plan.arrange(out)
-    by_rows = plan.rows >= threads * (4 if plan.along and plan.adjacent else 1024)
+    if counts.all_empty:
+        counts.finish_empty(statistic, out)
+    elif threads == 1 and 0 < plan.rows <= TILE:
+        one_tile(0, plan.rows, 1)
+    else:
+        by_rows = plan.rows >= threads * (4 if plan.along and plan.adjacent else 1024)
 
-    def tiles(start: int, stop: int) -> None:
-        for first in range(start, stop, TILE):
-            tile(first, min(TILE, stop - first), 1 if by_rows else threads)
+        def tiles(start: int, stop: int) -> None:
+            for first in range(start, stop, TILE):
+                one_tile(first, min(TILE, stop - first), 1 if by_rows else threads)
 
-    split(tiles, plan.rows, threads if by_rows else 1)
+        split(tiles, plan.rows, threads if by_rows else 1)
+    if counts.ragged:
+        counts.finish_empty(statistic, out)
     return plan.arrange(out)
 
 
-def freedom_bits(count: int, correction: float) -> int:
-    """The bits of `count - correction`, or of NaN if the fast pass cannot divide by it."""
-    freedom = count - float(correction)
-    usable = 2.0**-100 < freedom < 2.0**100 and math.fsum((count, -correction, -freedom)) == 0
-    return struct.unpack("q", struct.pack("d", freedom if usable else math.nan))[0]
-
-
-def enclosed(high: float, low: float, radius: float) -> tuple[Total, int] | None:
-    """A finite ball as a total and a bound on its error."""
-    if not (math.isfinite(high) and math.isfinite(low) and math.isfinite(radius)):
-        return None
-    negative_zero = high == 0 and math.copysign(1, high) < 0
-    return Total(to_units(high) + to_units(low), 0 if negative_zero else NOT_NEGATIVE_ZERO), 2 * to_units(radius)
-
-
-def total_rows(term: str, arrays: Sequence[np.ndarray], axes: tuple[int, ...]) -> np.ndarray:
-    """The exact sum of each row's terms, as an array of `Total` objects: a partial result that merges with others."""
-    rows = Rows(arrays, axes)
-    plan = rows.plan
-    out = np.empty(plan.rows, object)
-    out.fill(Total())
-    threads = thread_count(plan.rows * plan.length)
-    depths = (1, 2) if term == "sum" and not plan.sources[0].wide else (2,)
-    for first in range(0, plan.rows if plan.length else 0, BATCH):
-        count, doubtful = min(BATCH, plan.rows - first), []
-        with Workspace.take() as work:
-            for depth in depths:
-                rows.fast(term, depth, first, count, work, threads)
-                if not (work.planes[2, :count] > 0).any():
-                    break
-            for row, ball in enumerate(work.planes[:3, :count].T.tolist(), first):
-                found = enclosed(*ball)
-                if found and not found[1]:
-                    out[row] = found[0]
-                else:
-                    doubtful.append(row)
-        if doubtful:
-            for row, total in zip(doubtful, rows.exact(term, np.array(doubtful), threads), strict=True):
-                out[row] = total
-    return plan.arrange(out)
-
-
-def joint_norm(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    """The 2-norm of all the arrays' elements together."""
-    norm, count = STATISTICS["norm"], sum(x.size for x in arrays)
-    leaves = [(x, tuple(range(-x.ndim, 0))) for x in arrays if x.size]
-
-    def estimate(x: np.ndarray, axes: tuple[int, ...]) -> tuple[Total, int]:
-        rows, threads = Rows([x], axes), thread_count(x.size)
-        with Workspace.take() as work:
-            rows.fast("square", first_depth(rows.plan.sources, FLOATS[dtype.name]), 0, 1, work, threads)
-            return enclosed(*work.planes[:3, 0].tolist()) or (rows.exact("square", np.zeros(1), threads)[0], 0)
-
-    def root(total: Total, shift: int = 0) -> Exact:
-        return finish(norm, [Total(max(total.units + shift, 0), total.flags)], count)
-
-    estimates = [estimate(*leaf) for leaf in leaves]
-    centre, radius = reduce(Total.merge, (t for t, _ in estimates), Total()), sum(r for _, r in estimates)
-    ends = exact_pass.rounded([root(centre, -radius), root(centre, radius)], dtype)
-    if ends[:1].tobytes() != ends[1:].tobytes():
-        totals = (total_rows("square", [x], axes).item() for x, axes in leaves)
-        ends = exact_pass.rounded([root(reduce(Total.merge, totals))], dtype)
-    return ends[:1].reshape(())
+def _exact_spreads(
+    statistic: Statistic,
+    rows: Rows,
+    batch: np.ndarray,
+    counts: np.ndarray,
+    correction: float,
+    dtype: np.dtype,
+    threads: int,
+) -> np.ndarray:
+    """Variances or their roots, in Python's integers, after taking out any padding."""
+    results = []
+    sums, squares = (rows.exact(term, batch, threads) for term in statistic.exact_terms)
+    paddings = rows.exact("sum", batch, length=1)
+    for total, square, padding, count in zip(sums, squares, paddings, counts.tolist(), strict=True):
+        excess = (rows.plan.length - count) * padding.units
+        total = total._replace(units=total.units - excess)
+        square = square._replace(units=square.units - (excess * padding.units >> UNIT))
+        results.append(finish(statistic, [total, square], count, correction))
+    return exact_pass.rounded(results, dtype)

@@ -5,71 +5,128 @@ segments, whose starting sums come from the reductions' fast pass, so that it to
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
 
-from ..._arithmetic import balls
+from ..._arithmetic import balls, scaling
 from ..._arithmetic.balls import Ball
-from ..._arithmetic.formats import FLOATS, Format, storage_bits
-from ..._arithmetic.rounding import EXPONENT_OFFSET
-from ..._arithmetic.statistics import INFINITY, NEGATIVE_INFINITY, NOT_FINITE, NOT_NEGATIVE_ZERO, UNIT
+from ..._arithmetic.certificate import certify, certify_float32, with_special_values
+from ..._arithmetic.formats import FLOAT32, FLOATS, Format, storage_bits
+from ..._arithmetic.statistics import STATISTICS
 from ..symbolic import Value
-from . import geometry
+from . import exact_pass, geometry
 from .compiler import kernel
-from .elements import Source, certify, load_reals
-from .exact_pass import LIMBS, add_element, carry, reader, round_fields, row_of
+from .elements import Source, load_codes, reals_of
+from .exact_pass import CELLS, DEPTH, HEIGHT, LIMBS, add_element, carry, limbs_reached, reader, round_group
 from .fast_pass import FLAGS, TILE, Workspace, load_ball, store_ball
 from .geometry import Axis, integers_at, locate
 from .memory import address, new_array
 from .rows import Rows
 from .threads import split, thread_count
-from .vectors import F64, U8, Vectors, traced
+from .tile import Tile
+from .vectors import F64, U8, U64, Vectors, traced, word_type
 
-_LANES = 4
+_LANES = exact_pass.LANES
 _LONG_ROW = 1 << 13
 
 
 @kernel
-def _scanner(source: Source, target: Format, adjacent: bool) -> Callable[..., None]:
-    """Write the prefixes of a tile of rows, going on from the balls in `work`, and flag rows with an uncertain one."""
+def _scanner(source: Source, target: Format, adjacent: bool, scaled: bool) -> Callable[..., None]:
+    """Write the prefixes of a tile of rows, going on from the balls in `work`, and flag rows with an uncertain one.
+
+    `shifts` and `reliable` are as in a `Tile`.
+    """
     # Rows that are adjacent in memory advance together, a few steps at a time.
-    stretch = 8 if adjacent else 1 << 62
+    stretch = _LANES if adjacent else 1 << 62
+    size, out_size = source.size, storage_bits(target) // 8
+
+    def rounded(ops: Vectors, total: Ball, shift: Value | None, reliable: Value) -> list[Value]:
+        def in_full() -> list[Value]:
+            code, certain = certify(ops, total, target, None if shift is None else -shift)
+            settled, special = with_special_values(ops, code, total.high, target)
+            return [settled, certain | (special & (reliable != 0))]
+
+        if target != FLOAT32 or scaled:
+            return in_full()
+        code, certain = certify_float32(ops, total)
+        return ops.branch(ops.any(~certain), in_full, lambda: [code, certain])
 
     @traced
     def scan(ops: Vectors, *arguments: Value) -> None:
-        x, out, work, slot, rows, x_row, out_row, length, x_step, out_step = arguments
-        x_stride, out_stride = (None, None) if adjacent else (x_row, out_row)
+        x, out, work, shifts, reliable, slot, rows, x_row, out_row, length, x_step, out_step = arguments
+        # Other rows pass through two squares of codes, a step to a vector.
+        inputs, outputs = ops.scratch(_LANES * _LANES * size), ops.scratch(_LANES * _LANES * out_size)
 
-        def one_stretch(start: Value) -> None:
-            def some_rows(row: Value) -> None:
-                count = rows - row
+        def some_rows(start: Value, row: Value) -> None:
+            count, stop = rows - row, ops.minimum(length, start + stretch)
+            shift = ops.load(shifts + (slot + row) * 8, U64, _LANES) if scaled else None
 
-                def step(i: Value, doubt: Value, *ball: Value) -> list[Value]:
-                    term = load_reals(ops, source, x + row * x_row + i * x_step, _LANES, stride=x_stride, count=count)
+            def some_steps(i: Value, *state: Value) -> list[Value]:
+                here, there = x + row * x_row + i * x_step, out + row * out_row + i * out_step
+                steps = ops.minimum(stop - i, _LANES)
+                partial = (steps != _LANES) | (count < _LANES) | (x_step != size) | (out_step != out_size)
+
+                def gather(k: Value) -> None:
+                    codes = load_codes(ops, source, here + k * x_step, _LANES, stride=x_row, count=count)
+                    ops.store(inputs + k * (_LANES * size), codes)
+
+                def read_square() -> None:
+                    for lane in range(_LANES):
+                        ops.prefetch(here + x_row * lane + 256)
+                    square = [load_codes(ops, source, here + x_row * lane, _LANES) for lane in range(_LANES)]
+                    for k, codes in enumerate(ops.transpose(square)):
+                        ops.store(inputs + k * _LANES * size, codes)
+
+                def step(k: Value, doubt: Value, *ball: Value) -> list[Value]:
+                    if adjacent:
+                        codes = load_codes(ops, source, here + k * x_step, _LANES, count=count)
+                    else:
+                        codes = ops.load(inputs + k * (_LANES * size), word_type(8 * size), _LANES)
+                    term = reals_of(ops, source.format, codes)
+                    if scaled:
+                        term = scaling.scale(ops, term, shift, scaling.LINEAR.floor)
                     total = balls.add(ops, Ball(*ball), term)
-                    code, certain = certify(ops, total, target)
-                    ops.store(out + row * out_row + i * out_step, code, out_stride, count)
+                    code, certain = rounded(ops, total, shift, reliable)
+                    if adjacent:
+                        ops.store(there + k * out_step, code, count=count)
+                    else:
+                        ops.store(outputs + k * (_LANES * out_size), code)
                     return [ops.select(certain, doubt, 1.0), *total]
 
-                state = ops.constant(0, F64, _LANES), *load_ball(ops, work, slot + row, _LANES)
-                doubt, *ball = ops.loop(start, ops.minimum(length, start + stretch), 1, step, *state)
-                store_ball(ops, work, slot + row, Ball(*ball), count=count)
-                flags = work + FLAGS + slot + row
-                ops.store(flags, ops.load(flags, U8, _LANES) | ops.resize(doubt != 0, 8), count=count)
+                def results(k: Value | int) -> Value:
+                    return ops.load(outputs + k * (_LANES * out_size), word_type(8 * out_size), _LANES)
 
-            ops.loop(0, rows, _LANES, some_rows)
+                def scatter(k: Value) -> None:
+                    ops.store(there + k * out_step, results(k), out_row, count)
 
-        ops.loop(0, length, stretch, one_stretch)
+                def write_square() -> None:
+                    for lane, codes in enumerate(ops.transpose([results(k) for k in range(_LANES)])):
+                        ops.store(there + out_row * lane, codes)
 
-    def run(x: int, out: int, table: int, work: int, slot: int, first_row: int, rows: int) -> None:
+                if not adjacent:
+                    ops.branch(partial, lambda: ops.loop(0, steps, 1, gather), read_square)
+                after = ops.loop(0, steps, 1, step, *state)
+                if not adjacent:
+                    ops.branch(partial, lambda: ops.loop(0, steps, 1, scatter), write_square)
+                return after
+
+            before = ops.constant(0, F64, _LANES), *load_ball(ops, work, slot + row, _LANES)
+            doubt, *ball = ops.loop(start, stop, _LANES, some_steps, *before)
+            store_ball(ops, work, slot + row, Ball(*ball), count=count)
+            flags = work + FLAGS + slot + row
+            ops.store(flags, ops.load(flags, U8, _LANES) | ops.resize(doubt != 0, 8), count=count)
+
+        ops.loop(0, length, stretch, lambda start: ops.loop(0, rows, _LANES, lambda row: some_rows(start, row)))
+
+    def run(
+        x: int, out: int, table: int, work: int, shifts: int, reliable: int, slot: int, first: int, rows: int
+    ) -> None:
         _, _, length, x_step, out_step = locate(table, True, 0)
         done = 0
         while done < rows:
-            x_at, out_at, count, x_row, out_row = locate(table, False, first_row + done)
-            count = min(count, rows - done)
-            scan(x + x_at, out + out_at, work, slot + done, count, x_row, out_row, length, x_step, out_step)
+            x_at, out_at, count, x_row, out_row = locate(table, False, first + done)
+            count, here, there = min(count, rows - done), x + x_at, out + out_at
+            scan(here, there, work, shifts, reliable, slot + done, count, x_row, out_row, length, x_step, out_step)
             done += count
 
     return run
@@ -91,71 +148,46 @@ def _starter() -> Callable[..., int]:
     return lambda work, count: shift(work, count)
 
 
-@register_jitable
-def _leading(limbs: Any, first: int, last: int) -> tuple[int, int, int]:
-    """The sign of the accumulator, whose limbs in use are `first` to `last`, then its leading 64 bits rounded to odd,
-    and their exponent."""
-    carry(limbs, first, last)
-    negative = int(limbs[last] < 0)
-    while first < last and limbs[first] == 0:
-        first += 1
-    # A negative number's magnitude is its complement, plus one in the lowest limb that is not zero.
-    fill = 0xFFFFFFFF * negative
-    while last > first and (limbs[last] & 0xFFFFFFFF) == fill:
-        last -= 1
-    significand = length = filled = sticky = 0
-    for index in range(last, max(first, last - 2) - 1, -1):
-        limb = ((limbs[index] & 0xFFFFFFFF) ^ fill) + (negative if index == first else 0)
-        if index == last:
-            significand = limb
-            while limb >> length:
-                length += 1
-            filled = length
-        else:
-            room = min(32, 64 - filled)
-            significand = significand << room | limb >> (32 - room)
-            sticky |= limb & ((1 << (32 - room)) - 1)
-            filled += room
-    if length == 0:
-        return 0, 0, 0
-    significand = significand << (64 - filled) | (sticky != 0 or first < last - 2)
-    return negative, significand, EXPONENT_OFFSET - UNIT + 32 * last + length - 1
-
-
 @kernel
-def _exact_scanner(source: Source, stored_bits: int) -> Callable[..., None]:
-    """Redo the flagged segments of the listed rows with the exact accumulator."""
+def _exact_scanner(source: Source, target: Format) -> Callable[..., None]:
+    """Redo the flagged segments of the listed rows with the exact accumulator. Its lanes hold successive prefixes."""
     significand_at, position_at, kind_at = reader(source)
-    write = traced(lambda ops, at, row, *fields: ops.store(at, ops.resize(round_fields(ops, row, fields), stored_bits)))
 
-    def run(x: int, out: int, table: int, rows: int, count: int, row: int, marks: int, span: int, cells: int) -> None:
-        limbs = integers_at(cells, LIMBS)
+    @traced
+    def write(ops: Vectors, cells: Value, out: Value, step: Value, count: Value, ended: Value) -> None:
+        # Each lane holds one element, and the first all that came before too. So does the first lane afterwards.
+        def after(total: Value) -> Value:
+            last = ops.shuffle(total, [_LANES - 1] * _LANES)
+            return ops.select(ops.iota(U64, _LANES) + ended == 0, last, 0)
+
+        def running(cell: Value, combine: Callable[[Value, Value], Value]) -> Value:
+            for gap in (1, 2, 4):
+                cell = combine(cell, ops.shuffle(cell & 0, range(_LANES - gap, 2 * _LANES - gap), cell))
+            return cell
+
+        ops.store(out, round_group(ops, STATISTICS["sum"], target, cells, count, after, running), step, count)
+
+    def run(x: int, out: int, table: int, rows: int, count: int, marks: int, span: int, cells: int) -> None:
+        group = integers_at(cells, CELLS * _LANES)
         _, _, length, x_step, out_step = locate(table, True, 0)
         segments = (length + span - 1) // span
         for n in range(count):
             x_at, out_at, _, _, _ = locate(table, False, integers_at(rows, count)[n])
-            first, last, flags = LIMBS - 1, 0, 0
             for segment in range(segments):
-                wanted = integers_at(marks, segments)[segment]
-                for i in range(segment * span, min(length, (segment + 1) * span)):
-                    at = x + x_at + i * x_step
-                    position = position_at(at)
-                    if significand_at(at):
-                        first, last = min(first, position >> 5), max(last, (position >> 5) + 4)
-                    flags |= add_element(limbs, significand_at(at), position, kind_at(at))
+                wanted, stop = integers_at(marks, segments)[segment], min(length, (segment + 1) * span)
+                for start in range(segment * span, stop, _LANES):
+                    steps = min(_LANES, stop - start)
+                    for lane in range(steps):
+                        at, limbs = x + x_at + (start + lane) * x_step, group[lane * wanted :: _LANES]
+                        significand, position = significand_at(at), position_at(at)
+                        limbs[exact_pass.FLAGS] |= add_element(limbs, significand, position, kind_at(at))
+                        if significand:
+                            depth, height = limbs_reached(position)
+                            limbs[DEPTH], limbs[HEIGHT] = max(limbs[DEPTH], depth), max(limbs[HEIGHT], height)
                     if wanted:
-                        special = flags & NOT_FINITE
-                        negative, significand, exponent = int(not flags & NOT_NEGATIVE_ZERO), 0, 0
-                        if special:
-                            negative = int(special == NEGATIVE_INFINITY)
-                        elif last:
-                            negative, significand, exponent = _leading(limbs, first, last)
-                        nan = special != 0 and special != INFINITY and special != NEGATIVE_INFINITY
-                        write(out + out_at + i * out_step, row, negative, significand, exponent, special, nan)
-                if last:
-                    carry(limbs, first, last)
-            for index in range(first, last + 1):
-                limbs[index] = 0
+                        write(cells, out + out_at + start * out_step, out_step, steps, int(start + steps == length))
+                if stop < length and group[HEIGHT * _LANES]:
+                    carry(group[::_LANES], LIMBS - group[DEPTH * _LANES], group[HEIGHT * _LANES] - 1)
 
     return run
 
@@ -164,53 +196,77 @@ class _Scan:
     """The rows of `x` and `out`, which run along their last axis."""
 
     def __init__(self, x: np.ndarray, out: np.ndarray) -> None:
+        self.rows = Rows([x], (-1,), _LANES)
         *kept, along = (Axis(*entry) for entry in zip(x.shape, x.strides, out.strides, strict=True))
-        kept = geometry.merged([kept[i] for i in geometry.inner_last(kept, _LANES)])
-        self._table, self._dtype, self._source = geometry.table(kept, [along]), out.dtype, Source.of(x.dtype)
+        kept = geometry.merged([kept[i] for i in self.rows.plan.order])
+        self._table, self._formats = geometry.table(kept, [along]), (Source.of(x.dtype), FLOATS[out.dtype.name])
         self._where = address(x), address(out), address(self._table)
-        self._fast = _scanner(self._source, FLOATS[out.dtype.name], kept[-1][1:] == (x.itemsize, out.itemsize))
+        self._adjacent = kept[-1][1:] == (x.itemsize, out.itemsize)
 
-    def fast(self, work: Workspace, slot: int, first_row: int, rows: int) -> None:
-        work.uncertain[slot : slot + rows] = False
-        self._fast(*self._where, work.address, slot, first_row, rows)
+    def fast(self, tile: Tile, slot: int, first_row: int, rows: int) -> None:
+        """Scan some rows, from the balls that start at a slot of the tile."""
+        tile.work.uncertain[slot : slot + rows] = False
+        shifts = 0 if tile.scales is None else address(tile.scales.shifts)
+        run = _scanner(*self._formats, self._adjacent, shifts != 0)
+        run(*self._where, tile.work.address, shifts, tile.reliable, slot, first_row, rows)
 
     def exact(self, rows: np.ndarray, marks: np.ndarray, span: int) -> None:
-        run = _exact_scanner(self._source, storage_bits(FLOATS[self._dtype.name]))
-        rows, marks, cells = rows.astype(np.int64), marks.astype(np.int64), np.zeros(LIMBS, np.int64)
-        run(*self._where, address(rows), len(rows), address(row_of(self._dtype)), address(marks), span, address(cells))
+        """Redo the marked segments of the listed rows. The last segment is among them."""
+        rows, marks, cells = rows.astype(np.int64), marks.astype(np.int64), exact_pass.new_cells(1)
+        _exact_scanner(*self._formats)(*self._where, address(rows), len(rows), address(marks), span, address(cells))
 
 
 def _scan_rows(x: np.ndarray, out: np.ndarray) -> None:
     scan, length = _Scan(x, out), x.shape[-1]
 
+    def attempt(tile: Tile) -> np.ndarray:
+        high, low, radius = tile.work.planes[:3, : tile.count]
+        high[:], low[:], radius[:] = -0.0, 0, 0 if tile.scales is None else tile.scales.error * length
+        scan.fast(tile, 0, tile.first, tile.count)
+        return tile.work.uncertain[: tile.count]
+
     def tiles(start: int, stop: int) -> None:
         with Workspace.take() as work:
             for first in range(start, stop, TILE):
-                count = min(TILE, stop - first)
-                work.planes[:3, :count] = [[-0.0], [0.0], [0.0]]
-                scan.fast(work, 0, first, count)
-                if (doubtful := np.flatnonzero(work.uncertain[:count])).size:
-                    scan.exact(first + doubtful, np.ones(-(-length // _LONG_ROW)), _LONG_ROW)
+                tile = Tile(scan.rows, "sum", first, min(TILE, stop - first), work)
+                tile.scale_if_tiny()
+                if (doubts := attempt(tile)).any() and tile.examine(doubts):
+                    doubts = attempt(tile)
+                if doubts.any():
+                    scan.exact(first + np.flatnonzero(doubts), np.ones(-(-length // _LONG_ROW)), _LONG_ROW)
 
     split(tiles, x.size // length, thread_count(x.size))
 
 
+class _Segments(Tile):
+    """The segments of one row. They, and what is left after them, share one scale."""
+
+    row: np.ndarray
+
+    def extremes(self) -> tuple[np.ndarray, np.ndarray]:
+        return Rows([self.row], (-1,)).extremes(0, 1, self.threads)
+
+
 def _scan_long_row(x: np.ndarray, out: np.ndarray) -> None:
-    # A span that is no power of two keeps the lanes in different cache sets.
-    span = min(x.size // 16, max(1 << 14, x.size // (TILE // 2))) // 128 * 128 + 80
-    count, threads = x.size // span, thread_count(x.size)
+    count, threads = min(max(x.size >> 17, 2) * _LANES, TILE // 2), thread_count(x.size)
+    span = x.size // count // _LANES * _LANES
+    if span % 256 == 0:  # which would put the lanes in the same sets of the cache
+        span -= 2 * _LANES
     whole = count * span
-    segments = x[:whole].reshape(count, span)
+    scan = _Scan(x[:whole].reshape(count, span), out[:whole].reshape(count, span))
     with Workspace.take() as work:
-        rows = Rows([segments], (-1,))
-        rows.fast("sum", 1 + rows.plan.sources[0].wide, 0, count, work, threads)
+        tile = _Segments(scan.rows, "sum", 0, count, work, threads)
+        tile.row = x
+        tile.add_up_in_range(1 + scan.rows.plan.sources[0].wide)
         _starter()(work.address, count)
-        scan = _Scan(segments, out[:whole].reshape(count, span))
-        split(lambda start, stop: scan.fast(work, start, start, stop - start), count, threads)
+        if tile.scales is not None:
+            work.planes[2, : count + 1] += tile.scales.error * x.size
+        split(lambda start, stop: scan.fast(tile, start, start, stop - start), count, threads)
         work.uncertain[count] = False
         if whole < x.size:
-            _Scan(x[whole:], out[whole:]).fast(work, count, 0, 1)
-        if (marks := work.uncertain[: count + 1]).any():
+            _Scan(x[whole:], out[whole:]).fast(tile, count, 0, 1)
+        marks = work.uncertain[np.minimum(np.arange(-(-x.size // span)), count)]
+        if marks.any():
             end = (np.flatnonzero(marks)[-1] + 1) * span
             _Scan(x[:end], out[:end]).exact(np.zeros(1), marks, span)
 
@@ -222,7 +278,7 @@ def prefix_sums(x: np.ndarray, axis: int, dtype: np.dtype) -> np.ndarray:
         return out
     rows, results = np.moveaxis(x, axis, -1), np.moveaxis(out, axis, -1)
     length = x.shape[axis]
-    if length >= _LONG_ROW and x.size // length < _LANES * thread_count(x.size):
+    if length >= _LONG_ROW and x.size // length < 4 * thread_count(x.size):
         for index in np.ndindex(rows.shape[:-1]):
             _scan_long_row(rows[index], results[index])
     else:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._arithmetic.balls import two_sum
+from ..._arithmetic.certificate import nearest_code
 from ..._arithmetic.formats import FLOATS, Format
 from ..symbolic import Value
 from .compiler import kernel
-from .elements import Source, load_reals, nearest_code
+from .elements import Source, load_reals
 from .float_mode import ieee_mode
 from .memory import address, new_array
 from .reduce import reduce_rows

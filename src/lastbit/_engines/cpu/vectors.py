@@ -166,6 +166,9 @@ class Vectors:
             return self._convert("fpext" if element == F64 else "fptrunc", x, element)
         return self._convert("sitofp" if signed else "uitofp", x, element)
 
+    def to_float32(self, x: Value) -> Value:
+        return self.to_float(x, F32)
+
     def bits_of(self, x: Value) -> Value:
         return self._convert("bitcast", x, ir.IntType(_width(_element(x))))
 
@@ -187,6 +190,21 @@ class Vectors:
 
     def lane(self, x: Value, index: int) -> Value:
         return Value(self, self.builder.extract_element(x.raw, U32(index)))
+
+    def fold(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """All the lanes combined into a scalar."""
+        while (half := lanes_of(x) // 2) > 0:
+            x = combine(self.shuffle(x, range(half)), self.shuffle(x, range(half, 2 * half)))
+        return self.lane(x, 0)
+
+    def transpose(self, rows: Sequence[Value]) -> list[Value]:
+        """The columns of a square of vectors, whose side is a power of two."""
+        side, columns = len(rows), list(rows)
+        halves = [[at + lane // 2 + side * (lane % 2) for lane in range(side)] for at in (0, side // 2)]
+        for _ in range(side.bit_length() - 1):
+            pairs = zip(columns[: side // 2], columns[side // 2 :], strict=True)
+            columns = [self.shuffle(a, order, b) for a, b in pairs for order in halves]
+        return columns
 
     def any(self, mask: Value) -> Value:
         if not lanes_of(mask):

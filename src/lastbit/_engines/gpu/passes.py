@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from ..._arithmetic import cascade, rounding
 from ..._arithmetic.balls import Ball
 from ..._arithmetic.cascade import Cascade, Term
+from ..._arithmetic.certificate import certify
 from ..._arithmetic.formats import BFLOAT16, FLOAT64, Format
 from ..._arithmetic.statistics import Statistic, enclose
-from ..cpu.elements import certify
 from ..symbolic import Value
 from . import limbs
 from .compiler import kernel

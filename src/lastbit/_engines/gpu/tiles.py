@@ -130,6 +130,9 @@ class Tiles:
         """The nearest float to a word or to another float. The type may be named as the CPU engine names it."""
         return self._convert(x, _LLVM_NAMES.get(str(element), element))
 
+    def to_float32(self, x: Value) -> Value:
+        return self.to_float(x, F32)
+
     def bits_of(self, x: Value) -> Value:
         return self._convert(x, f"uint{_bits(x.raw.dtype)}", True)
 

@@ -1,0 +1,69 @@
+"""Rounds a ball to a float format, and says whether the result is certain."""
+
+from typing import Any
+
+from . import balls, rounding
+from .balls import Ball, U
+from .formats import FLOAT32, FLOAT64, Format, storage_bits
+from .ops import Mask, Real, Word
+from .rounding import Parts
+
+
+def certify(ops: Any, ball: Ball, target: Format, exponent: Word = None) -> tuple[Word, Mask]:
+    """The code nearest the ball's number times 2**exponent, and whether both ends of the ball round to it."""
+    high, below, above, finite = balls.ends(ops, ball)
+    code = nearest_code(ops, high, below, target, exponent)
+
+    def both_ends() -> list[Mask]:
+        return [finite & (code == nearest_code(ops, high, above, target, exponent))]
+
+    return code, ops.branch(ops.any(ball.radius != 0), both_ends, lambda: [finite])[0]
+
+
+def certify_float32(ops: Any, ball: Ball) -> tuple[Word, Mask]:
+    """As `certify`, in a third of the time, but in doubt within a few float64 steps of a tie.
+
+    Rounding the centre, and then each end, errs by u times its size; `reach` allows twice that.
+    """
+    exact = (ball.low == 0) & (ball.radius == 0)
+    centre = ops.select(exact, ball.high, ball.high + ball.low)
+    reach = ops.select(exact, 0, ball.radius * 4 + ops.abs(centre) * (4 * U))
+    below, above = (ops.bits_of(ops.to_float32(end)) for end in (centre - reach, centre + reach))
+    return below, exact | ((below == above) & (reach < float("inf")))
+
+
+def with_special_values(ops: Any, code: Word, witness: Real, target: Format) -> tuple[Word, Mask]:
+    """The code of `witness` where that is an infinity or NaN, and `code` elsewhere; and where it is."""
+    row = rounding.target_row(target, "nearest_even", False, 64)
+    zero = code & 0
+    infinity = ops.select(witness < 0, zero + row.negative_infinity, row.infinity)
+    finite = ops.abs(witness) < float("inf")
+    return ops.select(finite, code, ops.select(witness != witness, row.nan, infinity)), ~finite
+
+
+def scaled_parts(ops: Any, total: Real, error: Real, exponent: Word) -> Parts:
+    """A stand-in for (total + error) * 2**exponent that rounds to nearest as it does, and errs the same way.
+
+    `total` is the float64 nearest that sum, and is no subnormal unless the exponent is zero.
+    """
+    bits = ops.bits_of(total)
+    parts = rounding.decode(ops, bits, FLOAT64, 64, normalize=False)
+    inward = (bits ^ ops.bits_of(error)) >> 63
+    significand = parts.significand + ops.select(error != 0, 1 - (inward << 1), 0)
+    return parts._replace(significand=significand, exponent=parts.exponent + ops.select(total == 0, 0, exponent))
+
+
+def nearest_code(ops: Any, high: Real, low: Real, target: Format, exponent: Word = None) -> Word:
+    """The code nearest (high + low) * 2**exponent."""
+    total, error = balls.two_sum(high, low)
+    total = ops.select(low == 0, high, total)
+    if exponent is None and target == FLOAT64:
+        return ops.bits_of(total)
+    if exponent is None and target == FLOAT32:
+        # Round to odd, after which a second rounding to a narrower format is harmless.
+        bits = ops.bits_of(total)
+        inward = (bits ^ ops.bits_of(error)) >> 63
+        return ops.bits_of(ops.to_float32(ops.from_bits(ops.select(error != 0, (bits - inward) | 1, bits))))
+    parts = scaled_parts(ops, total, error, ops.bits_of(total) & 0 if exponent is None else exponent)
+    code = rounding.round_parts(ops, parts, rounding.target_row(target, "nearest_even", False, 64))
+    return ops.resize(code, storage_bits(target))

@@ -1,0 +1,245 @@
+"""Each element divided by the exact sum of its row, and rounded so that the row sums to 1.
+
+One kernel finds the nearest floats, and on which side of each its true quotient lies. Another adds them up, and if
+they miss 1, moves the largest of those that erred the same way. A row that either leaves in doubt is done in Python.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba.extending import register_jitable
+
+from ..._arithmetic import balls, rounding, scaling
+from ..._arithmetic.certificate import scaled_parts
+from ..._arithmetic.formats import FLOATS, Format, storage_bits
+from ..._arithmetic.statistics import UNIT, ratio, to_units
+from ..symbolic import Value
+from .compiler import kernel
+from .elements import Source, load_reals
+from .exact_pass import rounded
+from .fast_pass import TILE, Workspace, load_ball
+from .geometry import integers_at
+from .memory import address, new_array, words
+from .partial import total_rows
+from .rows import Rows
+from .threads import split, thread_count
+from .tile import Tile
+from .vectors import U8, U64, Vectors, traced, word_type
+
+_LANES = 8
+# What is known of an element: that its true quotient is its float, or above, or below; or neither; or that its row
+# has no result.
+_ABOVE, _BELOW, _UNCERTAIN, _UNDEFINED = 1, 2, 4, 8
+# So many elements of a tile stay in the cache between the passes.
+_CACHED = 1 << 15
+
+
+@kernel
+def _divider(source: Source, target: Format) -> Callable[..., int]:
+    """Round the quotients of the elements `start` to `stop` of some rows. Their sums, over 2**exponent, are in `work`.
+
+    With the element's significand m and the sum's S = high + low, both from 1 to 2, the quotient is g + (m - gS) / S
+    for any g. If g is m / high rounded, m - g * high is exact. Five roundings and neglected terms then each change
+    the correction by at most 2**-53 of its size, and the sum's own error changes it by at most four radii.
+    """
+    out_size, nearest = storage_bits(target) // 8, rounding.target_row(target, "nearest_even", False, 64)
+
+    @traced
+    def divide(ops: Vectors, *arguments: Value) -> None:
+        x, out, sides, work, exponents, rows, length, start, stop = arguments
+
+        def one_row(row: Value) -> None:
+            total = balls.tidy(ops, load_ball(ops, work, row, 0))
+            shift = 1023 - (ops.bits_of(total.high) >> 52)
+            # Only the sign of a `low` that is raised can matter, so a radius that leaves it certain stays smaller.
+            high, low = (scaling.scale(ops, part, shift, -500) for part in total[:2])
+            radius = scaling.scale(ops, total.radius, shift, -560)
+            radius = ops.select(total.radius > ops.abs(total.low) * 2.0**-5, radius + 2.0**-490, radius)
+            defined = (total.high > 0) & (total.high < float("inf"))
+            inverse, lift = 1 / high, shift - ops.load(exponents + row * 8, U64) - (1023 + 64)
+
+            def step(i: Value) -> None:
+                at, count = row * length + i, stop - i
+                value = load_reals(ops, source, x + at * source.size, _LANES, count=count)
+                code = scaling.normal_code(ops, value) + (64 << 52)
+                significand = ops.from_bits((code & ((1 << 52) - 1)) | (1023 << 52))
+                guess = significand / high
+                correction = ops.fma(-guess, low, ops.fma(-guess, high, significand)) * inverse
+                doubt = ops.abs(correction) * 2.0**-49 + radius * 8
+                quotient = guess + correction
+                error = correction - (quotient - guess)
+                certain = (doubt == 0) | (ops.abs(error) > doubt)
+                if target.mantissa_bits == 52:
+                    certain = certain & (quotient + (error + ops.select(error < 0, -doubt, doubt) * 2) == quotient)
+                parts = scaled_parts(ops, quotient, error, (code >> 52) + lift)
+                where = rounding.place(ops, parts, nearest)
+                up = rounding.rounds_up(ops, parts._replace(negative=value != value), where, nearest)
+                inexact = (where.shift >= 64) | (parts.significand << (64 - where.shift) != 0)
+                side = ops.select(up, _BELOW, ops.resize(inexact, 64))
+                side = ops.select(value == 0, 0, ops.select(certain & (radius < 2.0**-60), side, _UNCERTAIN))
+                side = ops.select(defined & (value >= 0), side, _UNDEFINED)
+                zero = ops.bits_of(value) >> 63 << (target.bits - 1)
+                result = ops.select(value == 0, zero, where.lower + ops.resize(up, 64))
+                ops.store(out + at * out_size, ops.resize(result, 8 * out_size), count=count)
+                ops.store(sides + at, ops.resize(side, 8), count=count)
+
+            ops.loop(start, stop, _LANES, step)
+
+        ops.loop(0, rows, 1, one_row)
+
+    def run(
+        x: int, out: int, sides: int, work: int, exponents: int, rows: int, length: int, start: int, stop: int
+    ) -> int:
+        return divide(x, out, sides, work, exponents, rows, length, start, stop)
+
+    return run
+
+
+@register_jitable
+def _pivot(keys: Any, count: int, level: int) -> int:
+    """The largest few are usually enough, so try those first. After them, any key halves the rest, on average."""
+    if level >= 2:
+        return keys[(level * 0x9E3779B1) % count]
+    largest = 0
+    for n in range(count):
+        largest = max(largest, keys[n])
+    return largest
+
+
+@kernel
+def _adjuster(source: Source, target: Format) -> Callable[..., int]:
+    """Bring the sums of some rows to 1, flag in `doubts` those that it leaves, and count them.
+
+    It counts in units of 2**-fraction, modulo 2**64, which is plenty for a sum so near 1. `lost` elements have bits
+    under a unit, so the true sum is more than the count, by less than that many. `scratch` has two words an element.
+    """
+    mantissa, source_size, out_size = target.mantissa_bits, source.size, storage_bits(target) // 8
+    fraction = min(mantissa + 61, mantissa - target._min_exponent)
+    one, half_step, nan = (1 << fraction) % (1 << 64), 1 << (fraction - mantissa - 1), target._nan_code
+    lift = fraction - target.bias - mantissa  # from an exponent field to the place of the last bit
+    word = word_type(8 * out_size)
+    code_at = traced(lambda ops, at: ops.load(at, word))
+    set_code = traced(lambda ops, at, code: ops.store(at, ops.resize(code, 8 * out_size)))
+    side_at = traced(lambda ops, at: ops.load(at, U8))
+    key_at = traced(lambda ops, at: ops.bits_of(load_reals(ops, source, at)))
+
+    @traced
+    def add_up(ops: Vectors, out: Value, sides: Value, length: Value, results: Value) -> None:
+        def step(i: Value, total: Value, lost: Value, seen: Value) -> list[Value]:
+            code = ops.resize(ops.load(out + i * out_size, word, _LANES, count=length - i), 64)
+            code = ops.select(ops.iota(U64, _LANES) < length - i, code & ((1 << (target.bits - 1)) - 1), 0)
+            field = ops.maximum(code >> mantissa, 1)
+            significand, drop = code - ((field - 1) << mantissa), ops.minimum(-lift - ops.minimum(field, -lift), 63)
+            kept = significand >> drop
+            total = total + (kept << (ops.maximum(field, -lift) + lift))
+            seen = seen | ops.load(sides + i, U8, _LANES, count=length - i)
+            return [total, lost + ops.resize(kept << drop != significand, 64), seen]
+
+        zero = ops.constant(0, U64, _LANES)
+        total, lost, seen = ops.loop(0, length, _LANES, step, zero, zero, ops.resize(zero, 8))
+        for i, x in enumerate([ops.fold(total, Value.__add__), ops.fold(lost, Value.__add__)]):
+            ops.store(results + 8 * i, x)
+        ops.store(results + 16, ops.resize(ops.fold(seen, Value.__or__), 64))
+
+    @traced
+    def move_at(ops: Vectors, at: Value, side: Value) -> Value:
+        """How many units the other neighbour is away."""
+        place = ops.maximum((ops.resize(ops.load(at, word), 64) - (side >> 1)) >> mantissa, 1) + lift
+        return ops.select(place < 64, ((place & 0) + 1) << place, 0)
+
+    def run(x: int, out: int, sides: int, rows: int, length: int, scratch: int, doubts: int) -> int:
+        results, left = integers_at(scratch, 3), 0
+        keys, places = integers_at(scratch + 24, length), integers_at(scratch + 24 + 8 * length, length)
+        for row in range(rows):
+            codes, marks = out + row * length * out_size, sides + row * length
+            add_up(codes, marks, length, scratch)
+            excess, lost, seen = results[0] - one, results[1], results[2]
+            side = _ABOVE if excess < -(half_step // 2) else _BELOW
+            needed = -(half_step // 2) - excess if side == _ABOVE else excess + lost - half_step
+            if seen & _UNDEFINED:
+                for i in range(length):
+                    set_code(codes + i * out_size, nan)
+                continue
+            if needed <= 0 and not seen & _UNCERTAIN:
+                continue
+            # A weighted quickselect finds the last element to move: its key, and its place among equal ones.
+            count, last, pivot, level = 0, -1, 0, 0
+            for i in range(0 if seen & _UNCERTAIN else length):
+                keys[count], places[count] = key_at(x + (row * length + i) * source_size), i
+                count += side_at(marks + i) == side
+            while count and last < 0:
+                pivot, larger = _pivot(keys, count, level), 0
+                for n in range(count if level >= 2 else 0):
+                    larger += move_at(codes + places[n] * out_size, side) * (keys[n] > pivot)
+                downwards, kept = larger < needed, 0
+                needed -= larger * downwards
+                for n in range(count):
+                    if keys[n] == pivot and downwards:
+                        move = move_at(codes + places[n] * out_size, side)
+                        if move >= needed:
+                            last = places[n]
+                            break
+                        needed -= move
+                    keys[kept], places[kept] = keys[n], places[n]
+                    kept += keys[n] < pivot if downwards else keys[n] > pivot
+                count, level = kept, level + 1
+            if last < 0 or needed < lost:
+                integers_at(doubts, rows)[left] = row
+                left += 1
+                continue
+            for i in range(length):
+                if key_at(x + (row * length + i) * source_size) + (i <= last) > pivot and side_at(marks + i) == side:
+                    set_code(codes + i * out_size, code_at(codes + i * out_size) + 3 - 2 * side)
+        return left
+
+    return run
+
+
+def _finish_exactly(x: np.ndarray, out: np.ndarray, sides: np.ndarray) -> None:
+    """Do for one row, in Python's integers, what the kernels could not."""
+    total, one = total_rows("sum", [x], (-1,))[0].units, 1 << UNIT
+    for i in np.flatnonzero(sides == _UNCERTAIN):
+        units = to_units(float(x[i]))
+        out[i] = rounded([ratio(units, total)], out.dtype)[0]
+        gap = units * one - to_units(float(out[i])) * total
+        sides[i] = _ABOVE if gap > 0 else _BELOW if gap < 0 else 0
+    excess, half_step = (
+        total_rows("sum", [out], (-1,))[0].units - one,
+        one >> (FLOATS[out.dtype.name].mantissa_bits + 1),
+    )
+    candidates, codes = np.flatnonzero(sides == (_ABOVE if excess < 0 else _BELOW)), words(out)
+    for i in candidates[np.argsort(-x[candidates].astype(np.float64), kind="stable")]:
+        if -(half_step // 2) <= excess <= half_step:
+            return
+        before = to_units(float(out[i]))
+        codes[i] = int(codes[i]) + (1 if excess < 0 else -1)
+        excess += to_units(float(out[i])) - before
+
+
+def normalize_rows(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The result for each row of a contiguous matrix that is not empty. Integers must be under 2**53."""
+    out, (height, length), threads = new_array(x.shape, dtype), x.shape, thread_count(x.size)
+    rows, formats = Rows([x], (-1,)), (Source.of(x.dtype), FLOATS[dtype.name])
+    divide, adjust = _divider(*formats), _adjuster(*formats)
+    by_rows, most = height >= threads, min(max(_CACHED // length, 1), TILE, height)
+
+    def tiles(start: int, stop: int) -> None:
+        sides, scratch = np.empty((most, length), np.uint8), np.empty(3 + 2 * length, np.int64)
+        doubts, unscaled = np.empty(most, np.int64), np.zeros(most, np.int64)
+
+        def one_tile(tile: Tile) -> None:
+            tile.add_up_in_range(1 + formats[0].wide)
+            exponents = unscaled if tile.scales is None else tile.scales.exponents(1)
+            arrays = address(x[tile.first]), address(out[tile.first]), address(sides)
+            fixed = *arrays, tile.work.address, address(exponents), tile.count, length
+            split(lambda begin, end: divide(*fixed, begin, end), length, tile.threads)
+            for row in doubts[: adjust(*arrays, tile.count, length, address(scratch), address(doubts))]:
+                _finish_exactly(x[tile.first + row], out[tile.first + row], sides[row])
+
+        with Workspace.take() as work:
+            for first in range(start, stop, most):
+                one_tile(Tile(rows, "sum", first, min(most, stop - first), work, 1 if by_rows else threads))
+
+    split(tiles, height, threads if by_rows else 1)
+    return out
