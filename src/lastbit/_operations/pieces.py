@@ -67,7 +67,7 @@ def partial_of(operation: Reduce, *pieces: np.ndarray, rough: bool = False) -> P
     shape = tuple(n for axis, n in enumerate(x.shape, -x.ndim) if axis not in axes)
     length: int | np.ndarray = math.prod(x.shape[axis] for axis in axes)
     if isinstance(operation, MaskedReduce):
-        x, lengths = operation.padded(*pieces)
+        x, lengths = operation.padded(x, pieces[1])
         pieces, length = (x,), np.repeat(lengths, 1 + (dtype.kind == "c"))
     if dtype.kind == "c":
         pieces, axes = (x[..., None].view(x.real.dtype),), tuple(axis - 1 for axis in axes)

@@ -166,7 +166,7 @@ class MaskedReduce(Reduce):
         return True
 
     def run(self, *arrays: np.ndarray) -> np.ndarray:
-        x, lengths = self.padded(*arrays, spread=STATISTICS[self.name].term == "moments")
+        x, lengths = self.padded(arrays[0], arrays[1], spread=STATISTICS[self.name].term == "moments")
         return self._reduce([x], lengths)
 
     def padded(self, x: np.ndarray, mask: np.ndarray, spread: bool = False) -> tuple[np.ndarray, np.ndarray]:

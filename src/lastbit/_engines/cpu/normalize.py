@@ -4,6 +4,7 @@ One kernel finds the nearest floats, and on which side of each its true quotient
 they miss 1, moves the largest of those that erred the same way. A row that either leaves in doubt is done in Python.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -138,9 +139,9 @@ def _adjuster(source: Source, target: Format) -> Callable[..., int]:
 
         zero = ops.constant(0, U64, _LANES)
         total, lost, seen = ops.loop(0, length, _LANES, step, zero, zero, ops.resize(zero, 8))
-        for i, x in enumerate([ops.fold(total, Value.__add__), ops.fold(lost, Value.__add__)]):
+        for i, x in enumerate([ops.fold(total, operator.add), ops.fold(lost, operator.add)]):
             ops.store(results + 8 * i, x)
-        ops.store(results + 16, ops.resize(ops.fold(seen, Value.__or__), 64))
+        ops.store(results + 16, ops.resize(ops.fold(seen, operator.or_), 64))
 
     @traced
     def move_at(ops: Vectors, at: Value, side: Value) -> Value:

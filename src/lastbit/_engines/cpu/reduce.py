@@ -72,9 +72,9 @@ class Counts:
 
     def words(self, first: int) -> tuple[int, ...]:
         """The certifier's `count` and `freedom`, for a tile that starts at this row."""
-        if self.ragged:
-            return address(self._planes[0, first:]), address(self._planes[1, first:])
-        return _count_and_freedom(self._counts, self._correction)
+        if isinstance(self._counts, int):
+            return _count_and_freedom(self._counts, self._correction)
+        return address(self._planes[0, first:]), address(self._planes[1, first:])
 
     def of(self, rows: np.ndarray) -> np.ndarray:
         return np.maximum(np.take(self._counts, rows) if self.ragged else np.full(len(rows), self._counts), self._least)
@@ -138,7 +138,7 @@ def reduce_rows(
                     if not in_doubt(tile):
                         return
                 doubtful = np.flatnonzero(work.uncertain[:count])
-                hopeful = np.count_nonzero(np.isfinite(work.planes[0, doubtful]))
+                hopeful = int(np.isfinite(work.planes[0, doubtful]).sum())
                 if not worth_going_deeper(hopeful, count, length, statistic.term != "moments"):
                     break
         doubtful += first

@@ -56,7 +56,7 @@ class Scales(NamedTuple):
         shifts[:, :count] = window.top + 1023 - top
         shifts[:, count:] = shifts[:, count - 1 : count]
         raised = (top - bottom + 51 >= window.top - window.floor).any(axis=0)
-        return cls(shifts, raised * window.error(term != "sum"))
+        return cls(shifts, np.where(raised, window.error(term != "sum"), 0.0))
 
     def exponents(self, power: int) -> np.ndarray:
         """The power of two that undoes the scaling of each row's result, which is of this degree in the elements."""
