@@ -98,6 +98,11 @@ def test_an_exported_graph_has_the_derivatives(traced_with_gradient):
 
     graph = exported(function, X.clone().requires_grad_(traced_with_gradient))
     torch.testing.assert_close(derivatives(graph), derivatives(function))
+    batch = torch.stack([X, X + 1]).requires_grad_()
+    results = [torch.vmap(each)(batch) for each in (graph, function)]
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), batch)) for y in results))
+    with pytest.raises(RuntimeError, match=r"use torch\.autograd\.grad"):
+        torch.func.grad(graph)(X)
 
 
 def test_a_generator_runs_under_a_mode_that_only_watches():

@@ -104,7 +104,7 @@ def clip_grad_norm_(
     eager = not torch.compiler.is_compiling() and not compiling()
     if eager and factor.device.type == "cpu" and factor == 1:
         return norm
-    parts = [own_part(x) for x in gradients if not (eager and x._is_zerotensor())]
+    parts = [x for x in map(own_part, gradients) if not (eager and x._is_zerotensor())]
     for x in parts if eager else ():
         if not x.is_contiguous():  # the norm has checked its storage
             access.check_writable(x, "a gradient")

@@ -10,6 +10,7 @@ import torch
 
 from .._arithmetic.fused import noise_key
 from .._engines.cpu.float_mode import ieee_mode
+from .._frameworks.torch.access import check_storage
 from ._batch import Batch
 from ._group import Group
 from ._signals import signals_deferred
@@ -160,6 +161,8 @@ class _Step:
             if gradient is None:
                 continue
             if gradient.layout != torch.strided:
+                if gradient.is_nested or gradient.is_mkldnn:
+                    check_storage(gradient, f"the gradient of parameter {number}")
                 raise TypeError(
                     f"parameter {number} has a sparse gradient; create its layer with sparse=False, "
                     "or give it to torch.optim.SparseAdam"
@@ -169,7 +172,8 @@ class _Step:
             if not isinstance(count, torch.Tensor):
                 state.update(initial_scalars(read, state))
                 count = state["step"]
-            job, changes = len(self._counts), {}
+            job = len(self._counts)
+            changes: dict[str, Any] = {}
             if id(stored) in self._earlier:
                 earlier, step = self._earlier[id(stored)]
                 changes = dict(self._changes.get(earlier, (stored, changes))[1])

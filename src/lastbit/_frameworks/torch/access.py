@@ -196,7 +196,7 @@ def write(x: Any, values: Any) -> None:
 
 def share_memory(x: Any, y: Any) -> bool:
     """Whether two tensors that have spans have a byte in common."""
-    return np.shares_memory(*map(_outline, (x, y)))
+    return np.shares_memory(_outline(x), _outline(y))
 
 
 def _outline(x: Any) -> np.ndarray:

@@ -76,10 +76,24 @@ def _empty_result(text: str, tensors: Sequence[Any], keep_layout: bool = False) 
 def _differentiable_result(text: str, tensors: Sequence[Any], keep_layout: bool = False) -> Any:
     """An exported graph holds the op alone, without the Function around it."""
     if _differentiating(tensors):
+        if torch._C._are_functorch_transforms_active():
+            raise RuntimeError(
+                "torch.func cannot differentiate lastbit's calls in an exported graph; "
+                "use torch.autograd.grad, or the module that was exported"
+            )
         result = _Function.apply(from_text(text), *tensors)
         return result if keep_layout else result.contiguous()
     with torch._C._AutoDispatchBelowAutograd():
         return torch.ops.lastbit.run(text, tensors, keep_layout)
+
+
+def _batch_first(size: int, axes: Sequence[int | None], tensors: Sequence[Any]) -> list[Any]:
+    pairs = zip(tensors, axes, strict=True)
+    return [x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0) for x, axis in pairs]
+
+
+def _batched_result(info: Any, axes: Sequence[Any], text: str, tensors: Sequence[Any], *rest: bool) -> tuple[Any, int]:
+    return torch.ops.lastbit.run(text, _batch_first(info.batch_size, axes[1], tensors), *rest), 0
 
 
 _LIBRARY = torch.library.Library("lastbit", "FRAGMENT")
@@ -88,6 +102,7 @@ _LIBRARY.define("run(str operation, Tensor[] tensors, bool keep_layout=False) ->
 _LIBRARY.impl("run", _real_result, "CompositeExplicitAutograd")
 _LIBRARY.impl("run", _differentiable_result, "Autograd")
 torch.library.register_fake("lastbit::run", _empty_result, lib=_LIBRARY)
+torch.library.register_vmap("lastbit::run", _batched_result, lib=_LIBRARY)
 
 
 def recording() -> bool:
@@ -188,8 +203,4 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], operation: Operation, *tensors: Any) -> tuple[Any, int]:
-        batched = [
-            x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
-            for x, axis in zip(tensors, axes[1:], strict=True)
-        ]
-        return apply(operation, *batched), 0
+        return apply(operation, *_batch_first(info.batch_size, axes[1:], tensors)), 0
