@@ -34,9 +34,11 @@ def nonlinearities(subject: Subject, survey: Survey, rng: np.random.Generator) -
             u[outputs[i].span] = survey.u[outputs[i].span]
         name = outputs[group[0]].name + (f" to {outputs[group[-1]].name}" if group.size > 1 else "")
         words = f"the incoming gradient of {name}"
-        for place, factor, actual, expected, rounding in _scaling(
-            subject, lambda factor, u=u: subject.gradient(factor * u), subject.inputs, noises
-        ):
+
+        def pull(factor: float, u: np.ndarray = u) -> np.ndarray:
+            return subject.gradient(factor * u)
+
+        for place, factor, actual, expected, rounding in _scaling(subject, pull, subject.inputs, noises):
             detail = f"The gradient is not linear in {words}: {_scaled(factor, actual, expected)}"
             yield Departure(_failure(subject, place, detail), rounding)
         if np.count_nonzero(u) > 1:

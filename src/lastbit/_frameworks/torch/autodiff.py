@@ -88,7 +88,7 @@ def _leaves_under(tensors: list[Any]) -> list[Any]:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+            if isinstance(node, torch._C._functions.AccumulateGrad):
                 found[id(node.variable)] = node.variable
             pending += [earlier for earlier, _ in node.next_functions]
     return list(found.values())
@@ -155,12 +155,12 @@ class _Tensors(Storage):
             if any(y.requires_grad for y in outputs):  # a built-in operation, such as native_layer_norm
                 declared.extend(y for y in outputs if not (y.requires_grad or y._is_view() or id(y) in map(id, inputs)))
 
-        FunctionCtx.mark_non_differentiable = watched  # type: ignore[assignment]
+        FunctionCtx.mark_non_differentiable = watched
         try:
             with _Observer(see):
                 call()
         finally:
-            FunctionCtx.mark_non_differentiable = mark  # type: ignore[method-assign]
+            FunctionCtx.mark_non_differentiable = mark
         return any(y.is_floating_point() or y.is_complex() for y in declared)
 
     def copy(self, x: Any, like: Any) -> Any:
