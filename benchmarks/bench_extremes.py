@@ -48,8 +48,8 @@ for dtype, sizes in SIZES.items():
         usual = rng.standard_normal(shape).astype(dtype)
         groups = {
             "NaN or infinity in each row": {str(value): with_one(usual, axis, value) for value in (np.nan, np.inf)},
-            "all tiny or huge": {f"{size:g}": usual * size for size in sizes},
-            "one tiny or huge in each row": {f"{size:g}": with_one(usual, axis, size) for size in sizes},
+            "all tiny or huge": {f"{size:.0e}": usual * size for size in sizes},
+            "one tiny or huge in each row": {f"{size:.0e}": with_one(usual, axis, size) for size in sizes},
         }
         for group, kinds in groups.items():
             slowest(f"{dtype}, {label}, {group}", kinds, usual, axis)

@@ -55,9 +55,18 @@ def test_axis_and_layout_change_nothing():
     assert_same(lb.normalize(x.astype(">f4").T, 1).T, np.moveaxis(lb.normalize(np.moveaxis(x, 1, -1).copy()), -1, 1))
 
 
+@pytest.mark.parametrize("dtype", WIDE[:3])
+def test_an_inner_axis_of_any_length(dtype):
+    x = np.random.default_rng(1).random((2, 77, 13)).astype(dtype)
+    assert_same(lb.normalize(x, 1), lb.normalize(x.swapaxes(1, 2).copy()).swapaxes(1, 2))
+
+
 def test_vectors_with_no_answer_are_nan():
-    result = lb.normalize([[1, -0.5], [0, 0], [np.inf, 1], [np.nan, 1], [1, 3]])
-    assert_same(result, np.array([[np.nan] * 2] * 4 + [[0.25, 0.75]]))
+    for dtype in WIDE[:2]:
+        result = lb.normalize(
+            np.array([[1, -0.3], [0, 0], [np.inf, 1], [np.nan, 1], [-1, -2], [1, 3], [-0.0, 3]], dtype)
+        )
+        assert_same(result, np.array([[np.nan] * 2] * 5 + [[0.25, 0.75], [-0.0, 1]]))
 
 
 def test_counts_give_float64():

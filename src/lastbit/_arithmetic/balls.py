@@ -40,8 +40,21 @@ class Ball(NamedTuple):
 
 
 def add(ops: RealOps, ball: Ball, term: Real) -> Ball:
+    return add_and_report(ops, ball, term)[0]
+
+
+def add_and_report(ops: RealOps, ball: Ball, term: Real) -> tuple[Ball, Real]:
+    """As `add`, and also the error that went into the radius."""
     high, error = two_sum(ball.high, term)
-    return add_small(ops, ball._replace(high=high), error)
+    low, lost = two_sum(ball.low, error)
+    return Ball(high, low, ball.radius + ops.abs(lost)), lost
+
+
+def add_roughly(ops: RealOps, ball: Ball, term: Real) -> Ball:
+    """As `add`, in half the time, but the radius stays zero only while `low` does. No part may be near underflow."""
+    high, error = two_sum(ball.high, term)
+    low = ball.low + error
+    return Ball(high, low, ball.radius + ops.abs(low) * U)
 
 
 def add_small(ops: RealOps, ball: Ball, term: Real) -> Ball:

@@ -39,24 +39,27 @@ class Term(NamedTuple):
         return 1 + len(self.trailing) + len(self.rounded)
 
 
-def terms(ops: RealOps, kind: str, x: Real, y: Real, depth: int, wide: bool) -> list[Term]:
-    """The terms of one element. Inputs that are not `wide` have exact products in float64."""
+def terms(ops: RealOps, kind: str, x: Real, y: Real, depth: int, wide: bool, scaled: bool = False) -> list[Term]:
+    """The terms of one element. Inputs that are not `wide` have exact products in float64, and those
+    that are `scaled` have none that underflows."""
     if kind == "sum":
         return [Term(x)]
     if kind != "moments":
         y = x if kind == "square" else y
-        return [_product(ops, x, y) if wide else Term(x * y)]
+        return [_product(ops, x, y, scaled) if wide else Term(x * y)]
     if depth == 0:
         deviation = x - y
         return [Term(deviation), Term(deviation * deviation)]
     high, low = two_sum(x, -y)
-    square = _product(ops, high, high)
-    slack = ops.select(low != 0, _SAFE_PRODUCT, square.slack)
+    square = _product(ops, high, high, scaled)
+    slack = None if scaled else ops.select(low != 0, _SAFE_PRODUCT, square.slack)
     return [Term(high, [low]), square._replace(rounded=[low * (high + high + low)], slack=slack)]
 
 
-def _product(ops: RealOps, x: Real, y: Real) -> Term:
+def _product(ops: RealOps, x: Real, y: Real, scaled: bool) -> Term:
     product, error = two_product(ops, x, y)
+    if scaled:
+        return Term(product, [error])
     size = ops.abs(product)
     risky = (size < _SAFE_PRODUCT) & (x != 0) & (y != 0)
     return Term(product, [error], slack=ops.select(risky, size + _SAFE_PRODUCT, 0))

@@ -20,16 +20,32 @@ def certify(ops: Any, ball: Ball, target: Format, exponent: Word = None) -> tupl
     return code, ops.branch(ops.any(ball.radius != 0), both_ends, lambda: [finite])[0]
 
 
+def certify_on_one_side(ops: Any, ball: Ball, lost: Real, target: Format, exponent: Word = None) -> tuple[Word, Mask]:
+    """As `certify`, given the signed sum of the errors whose sizes went into the radius.
+
+    If that is most of the radius, the number lies strictly on its side of the centre. This settles a tie that only a
+    tiny term breaks. The near end is `low` rounded to odd, since a boundary is at zero or at a power of two.
+    """
+    high, below, above, finite = balls.ends(ops, ball)
+    low, far = balls.tidy(ops, ball).low, ops.select(lost > 0, above, below)
+    inward = (ops.bits_of(low) ^ ops.bits_of(lost)) >> 63
+    near = ops.select(low == 0, lost * 0.25, ops.from_bits((ops.bits_of(low) - inward) | 1))
+    code = nearest_code(ops, high, far, target, exponent)
+    one_sided = (ops.abs(lost) > (ball.radius - ops.abs(lost)) * 4) & ((low == 0) | (ops.abs(low) > 2.0**-1000))
+    return code, finite & one_sided & (code == nearest_code(ops, high, near, target, exponent))
+
+
 def certify_float32(ops: Any, ball: Ball) -> tuple[Word, Mask]:
     """As `certify`, in a third of the time, but in doubt within a few float64 steps of a tie.
 
-    Rounding the centre, and then each end, errs by u times its size; `reach` allows twice that.
+    The radius must be under one such step, so the number is within three of the rounded centre. In float32's normal
+    range, a tie is a pattern of the last 29 bits.
     """
-    exact = (ball.low == 0) & (ball.radius == 0)
-    centre = ops.select(exact, ball.high, ball.high + ball.low)
-    reach = ops.select(exact, 0, ball.radius * 4 + ops.abs(centre) * (4 * U))
-    below, above = (ops.bits_of(ops.to_float32(end)) for end in (centre - reach, centre + reach))
-    return below, exact | ((below == above) & (reach < float("inf")))
+    centre = ball.high - (0 - ball.low)  # which keeps a −0
+    size = ops.abs(centre)
+    off_ties = (ops.bits_of(centre) + (4 - (1 << 28))) & ((1 << 29) - 1) > 8
+    clear = off_ties & (size > ops.fma(ball.radius, 1 / U, 2.0**-126))
+    return ops.bits_of(ops.to_float32(centre)), clear | ((ball.low == 0) & (ball.radius == 0))
 
 
 def with_special_values(ops: Any, code: Word, witness: Real, target: Format) -> tuple[Word, Mask]:

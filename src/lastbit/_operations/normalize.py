@@ -22,15 +22,14 @@ class Normalize(Operation):
     axis: int
 
     def run(self, *arrays: np.ndarray) -> np.ndarray:
-        from .._engines.cpu.normalize import normalize_rows
+        from .._engines.cpu.normalize import normalize
 
-        moved = np.moveaxis(arrays[0], self.axis, -1)
-        if not moved.size:
-            return np.empty(arrays[0].shape, self.dtype)
-        if moved.dtype.kind in "iu" and max(-int(moved.min()), int(moved.max())) >= 1 << 53:
+        (x,) = arrays
+        if not x.size:
+            return np.empty(x.shape, self.dtype)
+        if x.dtype.kind in "iu" and max(-int(x.min()), int(x.max())) >= 1 << 53:
             raise ValueError("normalize takes integers under 2**53; cast larger ones to float64 first")
-        out = normalize_rows(np.ascontiguousarray(moved).reshape(-1, moved.shape[-1]), np.dtype(self.dtype))
-        return np.ascontiguousarray(np.moveaxis(out.reshape(moved.shape), -1, self.axis))
+        return normalize(x, self.axis, np.dtype(self.dtype))
 
     def _parts(self, xp: Math, x: Any, change: Any) -> tuple[Any, Any, Any, Any]:
         dtype = working_dtype(xp, self.dtype, [x])

@@ -103,7 +103,9 @@ class _Block:
 
     def add(self, state: Sequence[Value], x: Value, y: Value | None) -> list[Value]:
         ops, spec = self.ops, self.spec
-        terms = cascade.terms(ops, spec.term, x, y, spec.depth, any(source.wide for source in spec.sources))
+        terms = cascade.terms(
+            ops, spec.term, x, y, spec.depth, any(source.wide for source in spec.sources), spec.scaled
+        )
         self.entries = max(term.entries for term in terms)
         added = [sums.add(ops, term) for sums, term in zip(self.cascades(state), terms, strict=True)]
         return [value for sums in added for value in (*sums.sums, sums.magnitude)]

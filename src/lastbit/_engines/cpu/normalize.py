@@ -4,8 +4,10 @@ One kernel finds the nearest floats, and on which side of each its true quotient
 they miss 1, moves the largest of those that erred the same way. A row that either leaves in doubt is done in Python.
 """
 
+import math
 import operator
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ from .partial import total_rows
 from .rows import Rows
 from .threads import split, thread_count
 from .tile import Tile
+from .transpose import transposed_copy
 from .vectors import U8, U64, Vectors, traced, word_type
 
 _LANES = 8
@@ -45,6 +48,7 @@ def _divider(source: Source, target: Format) -> Callable[..., int]:
     the correction by at most 2**-53 of its size, and the sum's own error changes it by at most four radii.
     """
     out_size, nearest = storage_bits(target) // 8, rounding.target_row(target, "nearest_even", False, 64)
+    dropped, smallest = 52 - target.mantissa_bits, 1023 + target._min_exponent
 
     @traced
     def divide(ops: Vectors, *arguments: Value) -> None:
@@ -58,11 +62,10 @@ def _divider(source: Source, target: Format) -> Callable[..., int]:
             radius = scaling.scale(ops, total.radius, shift, -560)
             radius = ops.select(total.radius > ops.abs(total.low) * 2.0**-5, radius + 2.0**-490, radius)
             defined = (total.high > 0) & (total.high < float("inf"))
+            reciprocal = ops.select(defined & (radius < 2.0**-60), 1 / total.high, float("nan"))
             inverse, lift = 1 / high, shift - ops.load(exponents + row * 8, U64) - (1023 + 64)
 
-            def step(i: Value) -> None:
-                at, count = row * length + i, stop - i
-                value = load_reals(ops, source, x + at * source.size, _LANES, count=count)
+            def in_full(value: Value) -> list[Value]:
                 code = scaling.normal_code(ops, value) + (64 << 52)
                 significand = ops.from_bits((code & ((1 << 52) - 1)) | (1023 << 52))
                 guess = significand / high
@@ -81,7 +84,22 @@ def _divider(source: Source, target: Format) -> Callable[..., int]:
                 side = ops.select(value == 0, 0, ops.select(certain & (radius < 2.0**-60), side, _UNCERTAIN))
                 side = ops.select(defined & (value >= 0), side, _UNDEFINED)
                 zero = ops.bits_of(value) >> 63 << (target.bits - 1)
-                result = ops.select(value == 0, zero, where.lower + ops.resize(up, 64))
+                return [ops.select(value == 0, zero, where.lower + ops.resize(up, 64)), side]
+
+            def quickly(value: Value) -> list[Value]:
+                """A float64 quotient is within four steps, which usually settles a narrower one in the normal range."""
+                bits, half = ops.bits_of(value * reciprocal), 1 << (dropped - 1)
+                ordinary = bits - (smallest << 52) <= (1023 - smallest) << 52
+                certain = ordinary & ((bits + 8) & (half - 1) > 16)
+                result = ((bits + half) >> dropped) - ((1023 - target.bias) << target.mantissa_bits)
+                usual = [ops.select(certain, x, 0) for x in (result, (bits >> (dropped - 1) & 1) + 1)]
+                doubt = ops.any(~certain & (bits != 0))
+                return ops.branch(doubt, lambda: in_full(value), lambda: usual)
+
+            def step(i: Value) -> None:
+                at, count = row * length + i, stop - i
+                value = load_reals(ops, source, x + at * source.size, _LANES, count=count)
+                result, side = in_full(value) if source.wide or not dropped else quickly(value)
                 ops.store(out + at * out_size, ops.resize(result, 8 * out_size), count=count)
                 ops.store(sides + at, ops.resize(side, 8), count=count)
 
@@ -218,11 +236,25 @@ def _finish_exactly(x: np.ndarray, out: np.ndarray, sides: np.ndarray) -> None:
         excess += to_units(float(out[i])) - before
 
 
-def normalize_rows(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """The result for each row of a contiguous matrix that is not empty. Integers must be under 2**53."""
+@cache
+def _kernels(source: np.dtype, target: np.dtype) -> tuple[Callable[..., int], Callable[..., int], int]:
+    """The two kernels, and the depth of the pass that sums the rows."""
+    formats = Source.of(source), FLOATS[target.name]
+    return _divider(*formats), _adjuster(*formats), 1 + formats[0].wide
+
+
+def normalize(x: np.ndarray, axis: int, dtype: np.dtype) -> np.ndarray:
+    """The result along an axis, counted from the end, of an array that is not empty. Integers must be under 2**53."""
+    length, inner = x.shape[axis], math.prod(x.shape[axis:][1:])
+    if inner == 1:
+        return _normalize_rows(np.ascontiguousarray(x).reshape(-1, length), dtype).reshape(x.shape)
+    out = _normalize_rows(transposed_copy(x.reshape(-1, length, inner)).reshape(-1, length), dtype)
+    return transposed_copy(out.reshape(-1, inner, length)).reshape(x.shape)
+
+
+def _normalize_rows(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     out, (height, length), threads = new_array(x.shape, dtype), x.shape, thread_count(x.size)
-    rows, formats = Rows([x], (-1,)), (Source.of(x.dtype), FLOATS[dtype.name])
-    divide, adjust = _divider(*formats), _adjuster(*formats)
+    rows, (divide, adjust, depth) = Rows([x], (-1,)), _kernels(x.dtype, dtype)
     by_rows, most = height >= threads, min(max(_CACHED // length, 1), TILE, height)
 
     def tiles(start: int, stop: int) -> None:
@@ -230,7 +262,7 @@ def normalize_rows(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
         doubts, unscaled = np.empty(most, np.int64), np.zeros(most, np.int64)
 
         def one_tile(tile: Tile) -> None:
-            tile.add_up_in_range(1 + formats[0].wide)
+            tile.add_up_in_range(depth)
             exponents = unscaled if tile.scales is None else tile.scales.exponents(1)
             arrays = address(x[tile.first]), address(out[tile.first]), address(sides)
             fixed = *arrays, tile.work.address, address(exponents), tile.count, length

@@ -127,7 +127,7 @@ def reduce_rows(
     def one_tile(first: int, count: int, threads: int) -> None:
         with Workspace.take() as work:
             tile = Tile(rows, statistic.term, first, count, work, threads)
-            tile.scale_if_tiny()
+            tile.scale_if_extreme()
             for depth in depths:
                 tile.add_up(depth)
                 if not in_doubt(tile):

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._arithmetic import balls, scaling
 from ..._arithmetic.balls import Ball
-from ..._arithmetic.certificate import certify, certify_float32, with_special_values
+from ..._arithmetic.certificate import certify, certify_float32, certify_on_one_side, with_special_values
 from ..._arithmetic.formats import FLOAT32, FLOATS, Format, storage_bits
 from ..._arithmetic.statistics import STATISTICS
 from ..symbolic import Value
@@ -18,7 +18,7 @@ from . import exact_pass, geometry
 from .compiler import kernel
 from .elements import Source, load_codes, reals_of
 from .exact_pass import CELLS, DEPTH, HEIGHT, LIMBS, add_element, carry, limbs_reached, reader, round_group
-from .fast_pass import FLAGS, TILE, Workspace, load_ball, store_ball
+from .fast_pass import FLAGS, PLANE, TILE, Workspace, load_ball, store_ball
 from .geometry import Axis, integers_at, locate
 from .memory import address, new_array
 from .rows import Rows
@@ -39,14 +39,22 @@ def _scanner(source: Source, target: Format, adjacent: bool, scaled: bool) -> Ca
     # Rows that are adjacent in memory advance together, a few steps at a time.
     stretch = _LANES if adjacent else 1 << 62
     size, out_size = source.size, storage_bits(target) // 8
+    quick = target == FLOAT32 and not source.wide
 
-    def rounded(ops: Vectors, total: Ball, shift: Value | None, reliable: Value) -> list[Value]:
+    def rounded(ops: Vectors, total: Ball, lost: Value, shift: Value | None, reliable: Value) -> list[Value]:
+        exponent = None if shift is None else -shift
+
         def in_full() -> list[Value]:
-            code, certain = certify(ops, total, target, None if shift is None else -shift)
-            settled, special = with_special_values(ops, code, total.high, target)
-            return [settled, certain | (special & (reliable != 0))]
+            code, certain = certify(ops, total, target, exponent)
 
-        if target != FLOAT32 or scaled:
+            def settle() -> list[Value]:
+                other, sure = certify_on_one_side(ops, total, lost, target, exponent)
+                settled, special = with_special_values(ops, ops.select(certain, code, other), total.high, target)
+                return [settled, certain | sure | (special & (reliable != 0))]
+
+            return ops.branch(ops.any(~certain), settle, lambda: [code, certain])
+
+        if not quick:
             return in_full()
         code, certain = certify_float32(ops, total)
         return ops.branch(ops.any(~certain), in_full, lambda: [code, certain])
@@ -77,7 +85,7 @@ def _scanner(source: Source, target: Format, adjacent: bool, scaled: bool) -> Ca
                     for k, codes in enumerate(ops.transpose(square)):
                         ops.store(inputs + k * _LANES * size, codes)
 
-                def step(k: Value, doubt: Value, *ball: Value) -> list[Value]:
+                def step(k: Value, doubt: Value, lost: Value, *ball: Value) -> list[Value]:
                     if adjacent:
                         codes = load_codes(ops, source, here + k * x_step, _LANES, count=count)
                     else:
@@ -85,13 +93,17 @@ def _scanner(source: Source, target: Format, adjacent: bool, scaled: bool) -> Ca
                     term = reals_of(ops, source.format, codes)
                     if scaled:
                         term = scaling.scale(ops, term, shift, scaling.LINEAR.floor)
-                    total = balls.add(ops, Ball(*ball), term)
-                    code, certain = rounded(ops, total, shift, reliable)
+                    if quick:
+                        total = balls.add_roughly(ops, Ball(*ball), term)
+                    else:
+                        total, error = balls.add_and_report(ops, Ball(*ball), term)
+                        lost = lost + error
+                    code, certain = rounded(ops, total, lost, shift, reliable)
                     if adjacent:
                         ops.store(there + k * out_step, code, count=count)
                     else:
                         ops.store(outputs + k * (_LANES * out_size), code)
-                    return [ops.select(certain, doubt, 1.0), *total]
+                    return [ops.select(certain, doubt, 1.0), lost, *total]
 
                 def results(k: Value | int) -> Value:
                     return ops.load(outputs + k * (_LANES * out_size), word_type(8 * out_size), _LANES)
@@ -110,8 +122,12 @@ def _scanner(source: Source, target: Format, adjacent: bool, scaled: bool) -> Ca
                     ops.branch(partial, lambda: ops.loop(0, steps, 1, scatter), write_square)
                 return after
 
-            before = ops.constant(0, F64, _LANES), *load_ball(ops, work, slot + row, _LANES)
-            doubt, *ball = ops.loop(start, stop, _LANES, some_steps, *before)
+            zero, losses = ops.constant(0, F64, _LANES), work + (3 * PLANE + slot + row) * 8
+            lost = ops.select(start == 0, zero, ops.load(losses, F64, _LANES))
+            doubt, lost, *ball = ops.loop(
+                start, stop, _LANES, some_steps, zero, lost, *load_ball(ops, work, slot + row, _LANES)
+            )
+            ops.store(losses, lost, count=count)
             store_ball(ops, work, slot + row, Ball(*ball), count=count)
             flags = work + FLAGS + slot + row
             ops.store(flags, ops.load(flags, U8, _LANES) | ops.resize(doubt != 0, 8), count=count)
@@ -229,7 +245,7 @@ def _scan_rows(x: np.ndarray, out: np.ndarray) -> None:
         with Workspace.take() as work:
             for first in range(start, stop, TILE):
                 tile = Tile(scan.rows, "sum", first, min(TILE, stop - first), work)
-                tile.scale_if_tiny()
+                tile.scale_if_extreme()
                 if (doubts := attempt(tile)).any() and tile.examine(doubts):
                     doubts = attempt(tile)
                 if doubts.any():

@@ -7,13 +7,14 @@ import numpy as np
 
 from ..._arithmetic import scaling
 from ..._arithmetic.cascade import SUMS
+from ..symbolic import Value
 from .compiler import kernel
 from .elements import Source, load_reals
 from .fast_pass import PLANE, Workspace
 from .geometry import locate
 from .memory import address
 from .rows import Rows
-from .vectors import traced
+from .vectors import Vectors, traced
 
 _SAMPLES = 8
 _WORTH_SAMPLING = 2048
@@ -22,20 +23,27 @@ _USUAL_SUMS, _USUAL_ELEMENTS = (2.0**-250, 2.0**800), (2.0**-100, 2.0**350)
 
 
 @kernel
-def _tiny_counter(sources: tuple[Source, ...], limit: float) -> Callable[..., int]:
-    """Count the samples from a tile that are not zero, but under the limit."""
+def _sampler(sources: tuple[Source, ...], linear: bool) -> Callable[..., int]:
+    """Score some samples from a tile. A score of `_SAMPLES` says that a pass without scales would be wasted, or would
+    meet many subnormals, which are slow."""
+    small, tiny, huge, weight = (2.0**-380, 2.0**-900, 2.0**1000, 2) if linear else (2.0**-150, 2.0**-440, 2.0**500, 8)
 
-    def test(source: Source) -> Callable[[int], int]:
-        return traced(lambda ops, at: ((size := ops.abs(load_reals(ops, source, at))) < limit) & (size != 0))
+    def scorer(source: Source) -> Callable[[int], int]:
+        def score(ops: Vectors, at: Value) -> Value:
+            size = ops.abs(load_reals(ops, source, at))
+            extreme = (size < tiny) | ((size > huge) & (size < float("inf")))
+            return ops.select(size == 0, 0, ops.select(extreme, weight, ops.resize(size < small, 64)))
 
-    x_is_tiny, y_is_tiny = test(sources[0]), test(sources[-1])
+        return traced(score)
+
+    x_score, y_score = scorer(sources[0]), scorer(sources[-1])
 
     def run(x: int, y: int, table: int, first_row: int, rows: int, length: int) -> int:
         found = 0
         for n in range(_SAMPLES):
             x_at, y_at, _, _, _ = locate(table, False, first_row + rows * n // _SAMPLES)
             x_in, y_in, _, _, _ = locate(table, True, (n * 0x9E3779B1 + length // 2) % length)
-            found += x_is_tiny(x + x_at + x_in) | y_is_tiny(y + y_at + y_in)
+            found += max(x_score(x + x_at + x_in), y_score(y + y_at + y_in))
         return found
 
     return run
@@ -78,12 +86,12 @@ class Tile:
         self.scales: Scales | None = None
         self.reliable = rows.plan.reliable
 
-    def scale_if_tiny(self) -> None:
-        """Scale from the start if a sample says that the pass would meet many subnormals, which are slow."""
+    def scale_if_extreme(self) -> None:
+        """Scale from the start if a sample says so."""
         plan = self.rows.plan
         if plan.scalable and self.count * plan.length >= _WORTH_SAMPLING:
-            limit, most = (2.0**-900, _SAMPLES // 2) if self.term == "sum" else (2.0**-440, 1)
-            if _tiny_counter(plan.sources, limit)(*self.rows.where, self.first, self.count, plan.length) >= most:
+            score = _sampler(plan.sources, self.term == "sum")(*self.rows.where, self.first, self.count, plan.length)
+            if score >= _SAMPLES:
                 self.scales, self.reliable = Scales.of(self.term, *self.extremes()), True
 
     def extremes(self) -> tuple[np.ndarray, np.ndarray]:
@@ -100,7 +108,7 @@ class Tile:
 
     def add_up_in_range(self, depth: int) -> None:
         """Add up, with scales if any row needs them."""
-        self.scale_if_tiny()
+        self.scale_if_extreme()
         self.add_up(depth)
         if self.examine() and self.scales is not None:
             self.add_up(depth)
