@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arguments import algorithm, choice, from_end, name_of, packed_key
+from ._arguments import algorithm, broadcast_to, choice, companion, from_end, name_of, packed_key
 from ._arithmetic.formats import BLOCKS, FLOATS, GRIDS, Format
 from ._arithmetic.rounding import MODES
 from ._frameworks import Framework, entry, framework_of
@@ -101,29 +101,17 @@ def _checked_bits(mode: str, seed: Any, noise: Any, random_bits: int | None) -> 
     return operator.index(random_bits)
 
 
-def _beside(framework: Framework, x: Any, other: Any, dtype: Any = None) -> Any:
-    """A second argument as an array of x's framework."""
-    if framework_of(other) is framework and (dtype is None or hasattr(other, "dtype")):
-        return framework.accept(other)
-    return framework.constant(np.asarray(framework_of(other).to_numpy(other), dtype), x)
-
-
 def _noise_like(framework: Framework, x: Any, noise: Any, bits: int) -> Any:
     owner = framework_of(noise)
     if (dtype := owner.dtype(noise)).kind not in "iub":
         raise TypeError(f"noise must be integers below 2**random_bits, not {dtype}")
     if owner is not framework and not framework.has_dtype(dtype):  # JAX would wrap 64-bit integers into int32
         noise = checked_noise(owner.to_numpy(noise), bits)
-    noise = _beside(framework, x, noise)
-    shape, given = framework.shape(x), framework.shape(noise)
-    pairs = zip(shape[::-1], given[::-1], strict=False)
-    if len(given) > len(shape) or any(n is not None and m not in (None, 1, n) for n, m in pairs):
-        raise ValueError(f"noise of shape {given} does not broadcast to x's shape {shape}")
-    return framework.broadcast_arrays(noise, x)[0]
+    return broadcast_to(framework, companion(framework, x, noise), x, "noise")
 
 
 def _tensor_scale(framework: Framework, x: Any, scale: Any) -> Any:
-    scale = _beside(framework, x, scale, np.float32)
+    scale = companion(framework, x, scale, np.float32)
     if framework.shape(scale):
         raise ValueError(f"tensor_scale must be one number, not an array of shape {framework.shape(scale)}")
     source = framework.dtype(scale).name

@@ -135,6 +135,10 @@ def reductions_give_the_unsharded_bits(world):
                 same(
                     function(spread(x, mesh, placements), axis, keepdims=keepdims), function(x, axis, keepdims=keepdims)
                 )
+        mask = sample(x.shape[1:], 9) > 0
+        for function, axis in ((lb.sum, None), (lb.mean, 0), (lb.var, 2)):
+            where = spread(mask.expand(x.shape).contiguous(), mesh, placements)
+            same(function(spread(x, mesh, placements), axis, where=where), function(x, axis, where=mask))
     x, y = sample((7, 5), 0), sample((7, 5), 1)
     same(lb.vecdot(spread(x, world.mesh, [Shard(1)]), spread(y, world.mesh, [Shard(0)])), lb.vecdot(x, y))
     same(lb.cumsum(spread(x, world.mesh, [Shard(0)]), 1), lb.cumsum(x, 1))

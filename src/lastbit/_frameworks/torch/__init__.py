@@ -1,1 +1,5 @@
 """All that lastbit knows of PyTorch."""
+
+from ..versions import require
+
+require("torch")

@@ -10,10 +10,7 @@ from ..._arithmetic.formats import Format
 from ..._operations.rounding import grid_of
 from ..._tree import leaves
 from .. import ENTRIES
-from ..versions import require
 from .memory import is_dtensor
-
-require("torch")
 
 _FORMAT = "lastbit.Format"
 
