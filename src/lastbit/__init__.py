@@ -7,16 +7,16 @@ __version__ = "0.1.0"
 
 if _typing.TYPE_CHECKING:
     from . import optim, testing
-    from ._accumulator import Accumulator
+    from ._api.accumulator import Accumulator
+    from ._api.casts import cast, stochastic_cast
+    from ._api.generator import Generator
+    from ._api.quantize import quantize
+    from ._api.reductions import cumsum, dot, global_norm, mean, norm, normalize, std, sum, var, vecdot
     from ._arithmetic.formats import Format
-    from ._cast import cast, stochastic_cast
-    from ._compare import compare, ulp_distance, ulp_error
-    from ._generator import Generator
-    from ._gradients.check import check_gradients
-    from ._gradients.report import GradientReport
-    from ._gradients.tools import gradient_of, numerical_gradient
-    from ._quantize import quantize
-    from ._reduce import cumsum, dot, global_norm, mean, norm, normalize, std, sum, var, vecdot
+    from ._tools.compare import compare, ulp_distance, ulp_error
+    from ._tools.gradients.check import check_gradients
+    from ._tools.gradients.report import GradientReport
+    from ._tools.gradients.utilities import gradient_of, numerical_gradient
 
 __all__ = [
     "Accumulator",
@@ -48,16 +48,16 @@ __all__ = [
 
 # Each name loads at first use, since ml_dtypes alone can take a second to import.
 _HOMES = {
-    "._accumulator": ("Accumulator",),
+    "._api.accumulator": ("Accumulator",),
     "._arithmetic.formats": ("Format",),
-    "._cast": ("cast", "stochastic_cast"),
-    "._compare": ("compare", "ulp_distance", "ulp_error"),
-    "._generator": ("Generator",),
-    "._gradients.check": ("check_gradients",),
-    "._gradients.report": ("GradientReport",),
-    "._gradients.tools": ("gradient_of", "numerical_gradient"),
-    "._quantize": ("quantize",),
-    "._reduce": ("cumsum", "dot", "global_norm", "mean", "norm", "normalize", "std", "sum", "var", "vecdot"),
+    "._api.casts": ("cast", "stochastic_cast"),
+    "._tools.compare": ("compare", "ulp_distance", "ulp_error"),
+    "._api.generator": ("Generator",),
+    "._tools.gradients.check": ("check_gradients",),
+    "._tools.gradients.report": ("GradientReport",),
+    "._tools.gradients.utilities": ("gradient_of", "numerical_gradient"),
+    "._api.quantize": ("quantize",),
+    "._api.reductions": ("cumsum", "dot", "global_norm", "mean", "norm", "normalize", "std", "sum", "var", "vecdot"),
 }
 
 

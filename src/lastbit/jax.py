@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ._arguments import name_of, seed_words
-from ._arithmetic.fused import first_key, noise_key
-from ._cast import cast, stochastic_cast
-from ._engines.symbolic import Value
+from ._api.arguments import name_of, seed_words
+from ._api.casts import cast, stochastic_cast
+from ._arithmetic.optimizers.optimizer_step import first_key, noise_key
+from ._arithmetic.symbolic import Value
 from ._frameworks.jax.lowering import JaxOps
 from ._frameworks.versions import require
 

@@ -6,10 +6,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from ._arguments import seed_words
-from ._arithmetic.dialects import Ops, Settings, rule_for
-from ._arithmetic.fused import NARROW, noise_key
-from ._cast import stochastic_cast
+from ._api.arguments import seed_words
+from ._api.casts import stochastic_cast
+from ._arithmetic.optimizers.dialects import Ops, Settings, rule_for
+from ._arithmetic.optimizers.optimizer_step import NARROW, noise_key
 from ._frameworks.versions import require
 
 require("keras")

@@ -3,9 +3,9 @@
 import warnings
 from typing import Any
 
-from ._compare import compare
-from ._gradients.tools import assert_gradients
-from .optim._explain import assert_same_optimizer
+from ._tools.compare import compare
+from ._tools.explain.verdict import assert_same_optimizer
+from ._tools.gradients.utilities import assert_gradients
 
 __all__ = [
     "assert_close",

@@ -9,7 +9,7 @@ from gfloat import formats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lastbit._audit import exact
+from lastbit._tools.audit import exact
 
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 

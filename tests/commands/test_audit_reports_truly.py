@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import lastbit as lb
-from lastbit._audit import Audit, contenders
-from lastbit._audit.contenders import compute
 from lastbit._cli.audit import _labelled
+from lastbit._tools.audit import Audit, implementations
+from lastbit._tools.audit.implementations import compute
 
 SECTIONS = ["reductions", "growth", "order", "edges", "casts"]
 
@@ -109,9 +109,9 @@ def test_a_wrong_lastbit_would_be_caught(section, function, lastbit, save, monke
     ],
 )
 def test_a_large_tensor_is_measured_in_named_blocks(shape, names, monkeypatch):
-    monkeypatch.setattr(contenders, "BLOCK", 20)
+    monkeypatch.setattr(implementations, "BLOCK", 20)
     tensor = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
-    blocks = dict(contenders.matrices(Audit([], lambda: [("w", tensor)])))
+    blocks = dict(implementations.matrices(Audit([], lambda: [("w", tensor)])))
     assert list(blocks) == names
     w = tensor.reshape(len(tensor), -1).squeeze()
     assert all(np.array_equal(block, eval(name, {"w": w})) for name, block in blocks.items())
@@ -130,7 +130,7 @@ def test_progress_says_when_it_compiles():
 def test_a_broken_framework_is_left_out(lastbit, tmp_path, monkeypatch):
     (tmp_path / "jax.py").write_text("raise RuntimeError('jaxlib is too old')")
     monkeypatch.syspath_prepend(tmp_path)
-    for module in ("jax", "lastbit._frameworks.jax.native"):
+    for module in ("jax", "lastbit._frameworks.jax.audit_ops"):
         monkeypatch.delitem(sys.modules, module, raising=False)
     outcome = lastbit("audit", "--framework", "numpy", "--framework", "jax", "--json", *only("edges"))
     assert (outcome.status, list(outcome.json["frameworks"])) == (0, ["numpy"])

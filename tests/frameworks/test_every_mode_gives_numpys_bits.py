@@ -10,7 +10,8 @@ from frameworks.cases import CASES, SMOOTH, TANGENT, X
 from oracles.grids import assert_same, every_value, random_codes
 
 import lastbit as lb
-from lastbit._frameworks import ENTRIES, framework_of, to_numpy
+from lastbit._frameworks import framework_of, to_numpy
+from lastbit._frameworks.tracing import ENTRIES
 
 every_case = pytest.mark.parametrize("name", CASES)
 every_smooth_case = pytest.mark.parametrize("name", SMOOTH)

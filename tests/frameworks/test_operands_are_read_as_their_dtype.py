@@ -9,7 +9,7 @@ import tensorflow as tf
 from frameworks.cases import CASES, SMOOTH, X
 
 import lastbit as lb
-from lastbit._operations.rounding import Round
+from lastbit._operations.rounding import Cast
 
 OF_A_NUMBER = {
     "quantize": (lambda s: lb.quantize(s, "bfloat16") ** 2, 2.25, 3),
@@ -66,5 +66,5 @@ def test_noise_does_not_wrap_on_its_way_into_jax():
 
 def test_host_code_refuses_another_dtype_but_takes_either_byte_order():
     with pytest.raises(TypeError, match="claimed to be float32 holds float64"):
-        Round("float16", "float32")(np.ones(2))
-    assert Round("float16", "float32")(np.ones(2, ">f4")).tolist() == [1, 1]
+        Cast("float16", "float32")(np.ones(2))
+    assert Cast("float16", "float32")(np.ones(2, ">f4")).tolist() == [1, 1]

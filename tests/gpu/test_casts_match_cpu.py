@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import lastbit as lb
-from lastbit._operations.rounding import Round
+from lastbit._operations.rounding import Cast
 
 
 def patterns(dtype, size, seed=0):
@@ -96,7 +96,7 @@ def test_quantize(gpu):
 def test_a_batch_of_keys_takes_one_launch(gpu):
     from lastbit._frameworks.torch import operations
 
-    operation = Round("bfloat16", "float32", "stochastic", alg="philox")
+    operation = Cast("bfloat16", "float32", "stochastic", alg="philox")
     x = patterns("float32", 210).view(6, 35)
     keys = torch.tensor([[seed, 9, 2**32 - 20 + seed, seed] for seed in range(6)])
     gpu.agrees(lambda x: operations.run(operation, [x, keys]), x)

@@ -11,7 +11,9 @@ from lastbit._operations import pieces
 @pytest.fixture
 def sharded(gpu, monkeypatch):
     """One rank of two, whose partner adds nothing to any sum."""
-    monkeypatch.setattr("lastbit._frameworks.torch.sharded._pooled", lambda partial, mesh, dimensions: partial)
+    monkeypatch.setattr(
+        "lastbit._frameworks.torch.dtensor_operations._pooled", lambda partial, mesh, dimensions: partial
+    )
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     mesh = init_device_mesh(gpu.device, (2,))
     yield lambda x: DTensor.from_local(gpu.move(x), mesh, [Shard(0)])

@@ -1,5 +1,5 @@
-from lastbit._audit import run_section
-from lastbit._audit.section import Audit
+from lastbit._tools.audit import run_section
+from lastbit._tools.audit.section import Audit
 
 
 def test_saturated_tanh_is_imprecise_and_nothing_fails():

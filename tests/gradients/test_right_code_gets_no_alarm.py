@@ -8,7 +8,7 @@ from gradients.corpus import custom, locked
 from torch.utils.checkpoint import checkpoint
 
 import lastbit as lb
-from lastbit._gradients import progress
+from lastbit._tools.gradients import progress
 
 X = torch.randn(24, generator=torch.Generator().manual_seed(0))
 

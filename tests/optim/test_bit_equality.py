@@ -9,7 +9,7 @@ import pytest
 from oracles.live_optimizers import CLASSES, PAIRS, bits, first_miss, live, problem, run_live, settings
 
 from lastbit import optim
-from lastbit._arithmetic.dialects import DIALECTS
+from lastbit._arithmetic.optimizers.dialects import DIALECTS
 
 SWIFT = json.loads(Path(__file__).with_name("swift_case.json").read_bytes())
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from oracles.live_optimizers import CLASSES, PAIRS, live, problem, settings
 
-from lastbit._audit import Audit, run_section
+from lastbit._tools.audit import Audit, run_section
+from lastbit._tools.explain.formulas import misfits
+from lastbit._tools.explain.replay import candidates
 from lastbit.optim import SGD, Adam, Trace, explain, record
-from lastbit.optim._formulas import misfits
-from lastbit.optim._replay import candidates
 from lastbit.testing import assert_same_optimizer
 
 START, GRADIENTS = problem(40, 25)

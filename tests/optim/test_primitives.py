@@ -9,8 +9,8 @@ from gfloat.formats import format_info_binary32
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lastbit._arithmetic.dialects.powers import pow_single
-from lastbit._engines.floats import fma
+from lastbit._arithmetic.optimizers.powers import pow_single
+from lastbit._engines.array.float_ops import fma
 
 
 def nearest(exact, width):

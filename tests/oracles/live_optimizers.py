@@ -9,7 +9,7 @@ from collections import defaultdict
 import numpy as np
 
 from lastbit import optim
-from lastbit._arithmetic.dialects import DIALECTS
+from lastbit._arithmetic.optimizers.dialects import DIALECTS
 from lastbit._frameworks.recording import driver_of
 
 CLASSES = {name.lower(): getattr(optim, name) for name in optim.__all__}

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from oracles.grids import values
 from oracles.reductions import exact
 
-from lastbit._arithmetic import balls
-from lastbit._arithmetic.balls import Ball
+from lastbit._arithmetic.summation import error_bounds
+from lastbit._arithmetic.summation.error_bounds import Ball
 from lastbit._engines.cpu.fast_pass import Workspace
 from lastbit._engines.cpu.rows import Rows
 
@@ -25,7 +25,7 @@ OPS = SimpleNamespace(
 
 
 def contains(ball, number):
-    high, below, above, finite = balls.ends(OPS, ball)
+    high, below, above, finite = error_bounds.ends(OPS, ball)
     return finite and Fraction(high) + Fraction(below) <= number <= Fraction(high) + Fraction(above)
 
 
@@ -42,11 +42,11 @@ def edges(draw):
 @given(edges(), edges(), st.integers(1, 2**40))
 def test_ball_arithmetic_encloses_the_truth(first, second, count):
     (a, x), (b, y) = first, second
-    assert contains(balls.merge(OPS, a, balls.negative(b)), x - y)
-    assert contains(balls.multiply(OPS, a, b), x * y)
-    assert contains(balls.divide(OPS, a, float(count)), x / count)
+    assert contains(error_bounds.merge(OPS, a, error_bounds.negative(b)), x - y)
+    assert contains(error_bounds.multiply(OPS, a, b), x * y)
+    assert contains(error_bounds.divide(OPS, a, float(count)), x / count)
     if a.high > 2.0**-400:
-        high, below, above, _ = balls.ends(OPS, balls.root(OPS, a))
+        high, below, above, _ = error_bounds.ends(OPS, error_bounds.root(OPS, a))
         assert (Fraction(high) + Fraction(below)) ** 2 <= x <= (Fraction(high) + Fraction(above)) ** 2
 
 

@@ -5,8 +5,8 @@ import pytest
 from scale.samples import awkward, rational, same_bits
 
 import lastbit as lb
-from lastbit._engines.cpu.stack import reduce_stack
-from lastbit._engines.cpu.stretches import LANES, LONGEST, stretch_sums
+from lastbit._engines.cpu.column_sum import reduce_stack
+from lastbit._engines.cpu.float32_block_sum import LANES, LONGEST, stretch_sums
 
 
 @pytest.mark.parametrize("name", ["sum", "mean"])

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import lastbit as lb
 import lastbit.keras as lk
-from lastbit._arithmetic.fused import noise_key
+from lastbit._arithmetic.optimizers.optimizer_step import noise_key
 
 
 def values(variable):

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import lastbit as lb
-from lastbit._arithmetic.fused import noise_key
+from lastbit._arithmetic.optimizers.optimizer_step import noise_key
 from lastbit.jax import apply_updates, low_precision
 
 BF16 = jnp.bfloat16

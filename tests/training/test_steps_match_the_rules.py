@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import lastbit as lb
 import lastbit.optim
 import lastbit.torch as lt
-from lastbit._arithmetic.fused import placement
+from lastbit._arithmetic.optimizers.optimizer_step import placement
 
 BF16 = torch.bfloat16
 

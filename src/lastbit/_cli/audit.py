@@ -11,10 +11,10 @@ import numpy as np
 import lastbit as lb
 
 from .._arithmetic.formats import FLOATS
-from .._audit import SECTIONS, run_section
-from .._audit.contenders import DTYPES
-from .._audit.section import Audit, Finding, Section
 from .._frameworks import NAMES, installed, part
+from .._tools.audit import SECTIONS, run_section
+from .._tools.audit.implementations import DTYPES
+from .._tools.audit.section import Audit, Finding, Section
 from .._tools.checkpoints.cast import target_named
 from .._tools.checkpoints.errors import UserError, brief
 from .._tools.checkpoints.folders import HIDDEN, NO_TENSORS, open_model
@@ -53,7 +53,7 @@ def run(
             if name in (frameworks or NAMES):
                 meter.name(f"importing {name}")
                 try:
-                    versions[name] = str(part(name, "native").VERSION)
+                    versions[name] = str(part(name, "audit_ops").VERSION)
                 except Exception as error:
                     problems.append(f"{name} is installed but failed to import, so it is left out: {brief(error)}")
     if not versions:

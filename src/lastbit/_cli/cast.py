@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from .._audit.section import Cell, Finding, Section
+from .._tools.audit.section import Cell, Finding, Section
 from .._tools.checkpoints.cast import Losses, Rounding, cast, target_named
 from .._tools.checkpoints.selection import Filter
 from .terminal import print_json, progress, show

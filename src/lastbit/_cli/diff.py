@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .._audit.section import Cell, Finding, Plot, Section
+from .._tools.audit.section import Cell, Finding, Plot, Section
 from .._tools.checkpoints.diff import Entry, Report, diff, fails
 from .._tools.checkpoints.errors import some
 from .._tools.checkpoints.selection import Filter, Skipped

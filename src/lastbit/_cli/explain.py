@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._audit.section import Cell, Finding, Plot, Section
+from .._tools.audit.section import Cell, Finding, Plot, Section
 from .._tools.checkpoints.errors import UserError
 from ..optim import Explanation, Trace, explain
 from . import page

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .. import __version__
-from .._audit.section import Cell, Plot, Section
+from .._tools.audit.section import Cell, Plot, Section
 from .._tools.checkpoints.atomic import atomically, check_destination
 from .._tools.checkpoints.errors import UserError
 from .terminal import is_figure, printable

@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from .._audit.section import Cell, Section
+from .._tools.audit.section import Cell, Section
 from .._tools.checkpoints.progress import Meter
 
 _STYLES = {True: "green", False: "bold red", None: ""}

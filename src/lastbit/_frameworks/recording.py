@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arithmetic.dialects import OPTIMIZERS
+from .._arithmetic.optimizers.dialects import OPTIMIZERS
 from . import part
 
 # Each module has `describe(optimizer) -> (name, hyperparameters)`, in lastbit's names and without the learning rate,

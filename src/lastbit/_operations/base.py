@@ -100,7 +100,7 @@ class Operation(ABC):
 @lru_cache(maxsize=1024)
 def from_text(text: str) -> Operation:
     name, *fields = literal_eval(text)
-    return Operation.TABLE[name](*fields)
+    return Operation.TABLE[name.replace("Round", "Cast")](*fields)
 
 
 def is_inexact(dtype: np.dtype) -> bool:

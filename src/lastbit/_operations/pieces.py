@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._arithmetic.formats import INTEGERS
-from .._arithmetic.statistics import STATISTICS, UNIT
+from .._arithmetic.summation.statistics import STATISTICS, UNIT
 from .._engines.cpu.float_mode import ieee_mode
 from .reductions import MaskedReduce, Reduce, fitted
 from .rounding import check_indices
 
 if TYPE_CHECKING:
-    from .._engines.cpu.partial import Sums
+    from .._engines.cpu.partial_sums import Sums
 
 # Where a piece lies along one axis of the whole: consecutive indices, or any others.
 Span = range | np.ndarray
@@ -61,7 +61,7 @@ class Partial:
 
 def partial_of(operation: Reduce, *pieces: np.ndarray, rough: bool = False) -> Partial:
     """Reduce one piece of each input. A `rough` result is quicker, but `finished` may find it too coarse."""
-    from .._engines.cpu.partial import partial_sums
+    from .._engines.cpu.partial_sums import partial_sums
 
     x, axes, dtype = pieces[0], operation.axes, np.dtype(operation.dtype)
     shape = tuple(n for axis, n in enumerate(x.shape, -x.ndim) if axis not in axes)
@@ -82,7 +82,7 @@ def partial_of_norm(norm: float, length: int) -> Partial:
 
     The root errs by a factor of up to 2**-53, so its rounded square by three times that, unless it underflows.
     """
-    from .._engines.cpu.partial import Sums
+    from .._engines.cpu.partial_sums import Sums
 
     square = norm * norm
     radius = square * 2.0**-51 + 2.0**-1000 if norm else 0.0
@@ -99,7 +99,7 @@ def merged(partials: Iterable[Partial]) -> Partial:
 
 def finished(operation: Reduce, partial: Partial) -> Any:
     """The result, from the merger of all the pieces; or None if that is rough, and leaves a doubt."""
-    from .._engines.cpu.partial import round_sums
+    from .._engines.cpu.partial_sums import round_sums
 
     dtype = np.dtype(operation.dtype)
     with ieee_mode():

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._arithmetic.formats import FLOATS, INTEGERS
-from .._arithmetic.statistics import STATISTICS, UNIT
+from .._arithmetic.summation.statistics import STATISTICS, UNIT
 from .._engines.cpu.memory import words
 from .base import Math, Operation, Shape, is_inexact
 
@@ -133,7 +133,7 @@ class Reduce(Reduction):
         x = arrays[0]
         if self.name == "sum" and cannot_overflow(x, math.prod(x.shape[axis] for axis in self.axes)):
             return fitted(np.asarray(x.sum(self.axes, np.int64)), self.dtype)
-        from .._engines.cpu.partial import total_rows
+        from .._engines.cpu.partial_sums import total_rows
 
         totals = [total.units >> UNIT for total in total_rows(STATISTICS[self.name].term, arrays, self.axes)]
         return fitted(np.array(totals, object).reshape(replace(self, keepdims=False).shape(x.shape)), self.dtype)
@@ -257,7 +257,7 @@ class PrefixSums(Operation):
             return fitted(
                 np.cumsum(x if safe else x.astype(object), self.axis, np.int64 if safe else object), self.dtype
             )
-        from .._engines.cpu.scan import prefix_sums
+        from .._engines.cpu.prefix_sums import prefix_sums
 
         return prefix_sums(x, self.axis, np.dtype(self.dtype))
 

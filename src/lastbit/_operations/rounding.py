@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from .._arithmetic import conversion
-from .._arithmetic.conversion import Conversion
+from .._arithmetic.casts import conversion
+from .._arithmetic.casts.conversion import CastSpec
+from .._arithmetic.casts.random import INDEX_LIMIT, Stream
 from .._arithmetic.formats import BLOCKS, FLOATS, FORMATS, GRIDS, Block, Format, Integer, storage_bits
-from .._arithmetic.random import INDEX_LIMIT, Stream
-from .._engines.arrays import ArrayOps
+from .._arithmetic.symbolic import Value
+from .._engines.array.word_ops import ArrayOps
 from .._engines.cpu.memory import new_array, words
-from .._engines.symbolic import Value
 from .base import Math, Operation, Shape
 
 
 @dataclass(frozen=True)
-class Round(Operation):
+class Cast(Operation):
     """Round each element to `dtype`, or onto `grid` while keeping the dtype.
 
     The second input, if any, is the caller's noise, or a key: the seed's two words, then the offset's.
@@ -32,10 +32,10 @@ class Round(Operation):
     grid: str | tuple[Any, ...] | None = None  # a name, or a Format's fields
 
     @property
-    def job(self) -> Conversion:
+    def spec(self) -> CastSpec:
         target = FORMATS[self.dtype] if self.grid is None else grid_of(self.grid)
         options = self.mode, self.saturate, self.alg, self.random_bits
-        return Conversion(FORMATS[self.source], target, *options, back=self.grid is not None)
+        return CastSpec(FORMATS[self.source], target, *options, back=self.grid is not None)
 
     def __call__(self, *arrays: np.ndarray) -> np.ndarray:
         # Kernels would read any bytes as the source's. A dtype's name leaves out the byte order, but is slow to get.
@@ -44,26 +44,26 @@ class Round(Operation):
         return super().__call__(*arrays)
 
     def run(self, *arrays: np.ndarray) -> np.ndarray:
-        return self._convert(self.job, self.dtype, *arrays)
+        return self._convert(self.spec, self.dtype, *arrays)
 
     def _convert(
-        self, job: Conversion, dtype: str, x: np.ndarray, random: Any = None, scale: np.ndarray | None = None
+        self, spec: CastSpec, dtype: str, x: np.ndarray, random: Any = None, scale: np.ndarray | None = None
     ) -> np.ndarray:
         from .._engines.cpu.convert import convert_array, convert_runs
 
         out = new_array(x.shape, np.dtype(dtype))
-        if job.alg is None:
-            noise = None if random is None else checked_noise(random, job.random_bits or 0)
-            convert_array(job, x, out, scale=scale, noise=noise)
+        if spec.alg is None:
+            noise = None if random is None else checked_noise(random, spec.random_bits or 0)
+            convert_array(spec, x, out, scale=scale, noise=noise)
             return out
         if random.ndim == 1:
             key0, key1, low, high = random.tolist()
             check_indices(low + (high << 32), x.size)
-            convert_array(job, x, out, (key0, key1), low + (high << 32), scale)
+            convert_array(spec, x, out, (key0, key1), low + (high << 32), scale)
         elif x.size:
             last = random[..., 2].astype(np.uint64) + (random[..., 3].astype(np.uint64) << 32)
             check_indices(int(last.max()), x.size // last.size)
-            convert_runs(job, x, out, random, scale)
+            convert_runs(spec, x, out, random, scale)
         return out
 
     @property
@@ -73,8 +73,8 @@ class Round(Operation):
     def lower(self, ops: ArrayOps, *arrays: Any) -> Any:
         x, *random = arrays
         source = ops.carrier(self.source)
-        job = self.job._replace(source=FORMATS[source])
-        return stored(ops, converted(ops, job, codes_of(ops, x, source), *random), self.dtype)
+        spec = self.spec._replace(source=FORMATS[source])
+        return stored(ops, converted(ops, spec, codes_of(ops, x, source), *random), self.dtype)
 
     @property
     def reads_inputs(self) -> bool:
@@ -91,7 +91,7 @@ class Round(Operation):
 
 
 @dataclass(frozen=True)
-class RoundBlocks(Round):
+class CastBlocks(Cast):
     """Round onto an MX format, whose scales are powers of two. `part` is "values", "scales" or "elements"."""
 
     axis: int = -1
@@ -102,9 +102,9 @@ class RoundBlocks(Round):
         return BLOCKS[str(self.grid)]
 
     @property
-    def job(self) -> Conversion:
+    def spec(self) -> CastSpec:
         options = self.mode, True, self.alg, self.random_bits, self.part == "values", self.block.element_shift
-        return Conversion(FORMATS[self.source], FORMATS[self.block.element], *options)
+        return CastSpec(FORMATS[self.source], FORMATS[self.block.element], *options)
 
     @property
     def differentiable(self) -> bool:
@@ -131,11 +131,11 @@ class RoundBlocks(Round):
         codes = Value(ops, words(x))
         scales = self._scales(ops, codes)
         if self.part == "scales":
-            return Round(self.dtype, block.scale).run(scales.raw.view(block.scale))
+            return Cast(self.dtype, block.scale).run(scales.raw.view(block.scale))
         spread = ops.spread(scales, self.axis, block.size, codes).raw
         if self.part == "values":
-            return self._convert(self.job, self.dtype, x, random, spread)
-        elements = Round(self.dtype, block.element).run(self._convert(self.job, block.element, x, random, spread))
+            return self._convert(self.spec, self.dtype, x, random, spread)
+        elements = Cast(self.dtype, block.element).run(self._convert(self.spec, block.element, x, random, spread))
         return elements * np.float32(2.0**block.element_shift)
 
     def lower(self, ops: ArrayOps, *arrays: Any) -> Any:
@@ -143,16 +143,16 @@ class RoundBlocks(Round):
         block, codes = self.block, codes_of(ops, x, self.source)
         scales = self._scales(ops, codes)
         if self.part == "scales":
-            return stored(ops, converted(ops, Round(self.dtype, block.scale).job, scales), self.dtype)
-        result = converted(ops, self.job, codes, random, ops.spread(scales, self.axis, block.size, codes))
+            return stored(ops, converted(ops, Cast(self.dtype, block.scale).spec, scales), self.dtype)
+        result = converted(ops, self.spec, codes, random, ops.spread(scales, self.axis, block.size, codes))
         if self.part == "values":
             return stored(ops, result, self.dtype)
-        result = converted(ops, Round(self.dtype, block.element).job, result)
+        result = converted(ops, Cast(self.dtype, block.element).spec, result)
         return stored(ops, result, self.dtype) * 2.0**block.element_shift
 
 
 @dataclass(frozen=True)
-class RoundScaledBlocks(RoundBlocks):
+class CastScaledBlocks(CastBlocks):
     """Round onto NVFP4, whose scales are floats. The last input is the float32 scale of the whole tensor.
 
     Quotients are formed in float64. That never moves one onto a rounding boundary, because a boundary times the
@@ -171,7 +171,7 @@ class RoundScaledBlocks(RoundBlocks):
             return np.empty(self.shape(x.shape), self.dtype)
         ops, block, wide = ArrayOps(), self.block, x.astype(np.float64)
         outer = outer.astype(np.float64).reshape(outer.shape + (1,) * (x.ndim - outer.ndim))
-        to_grid = Round("float64", "float64", saturate=True, grid=block.scale)
+        to_grid = Cast("float64", "float64", saturate=True, grid=block.scale)
         with np.errstate(all="ignore"):
             largest = ops.block_maximum(Value(ops, np.abs(wide)), self.axis, block.size).raw
             wanted = largest / (FLOATS[block.element].max * outer)
@@ -187,7 +187,7 @@ class RoundScaledBlocks(RoundBlocks):
             elements = to_grid.run(quotients, *random)
             if self.part == "elements":
                 return elements.astype(self.dtype)
-            return Round(self.dtype, "float64", saturate=True).run(elements * divisors)
+            return Cast(self.dtype, "float64", saturate=True).run(elements * divisors)
 
 
 @cache
@@ -221,25 +221,25 @@ def codes_of(ops: ArrayOps, x: Any, dtype: str) -> Value:
     return Value(ops, ops.bitcast(ops.astype(x, dtype), f"uint{storage_bits(FORMATS[dtype])}"))
 
 
-def converted(ops: ArrayOps, job: Conversion, codes: Value, random: Any = None, scale: Value | None = None) -> Value:
+def converted(ops: ArrayOps, spec: CastSpec, codes: Value, random: Any = None, scale: Value | None = None) -> Value:
     """The conversion rule as array operations."""
-    recipe, target = conversion.prepare(job)
+    variant, target = conversion.prepare(spec)
     stream = noise = None
-    if job.alg is not None:
+    if spec.alg is not None:
         batch = len(random.shape) - 1
         spread = (None,) * (len(codes.raw.shape) - batch)
         key0, key1, start, carried = (Value(ops, random[(..., i, *spread)]) for i in range(4))
         low, high = ops.positions(codes, batch)
         low = low + start
-        stream = Stream(job.alg, (key0, key1), low, high + carried + ops.resize(low < start, 32))
-    elif job.random_bits is not None:
-        noise = Value(ops, ops.astype(random, "uint32")) & ((1 << job.random_bits) - 1)
-    return conversion.convert(ops, recipe, target, ops.resize(codes, recipe.width), stream, noise, scale)
+        stream = Stream(spec.alg, (key0, key1), low, high + carried + ops.resize(low < start, 32))
+    elif spec.random_bits is not None:
+        noise = Value(ops, ops.astype(random, "uint32")) & ((1 << spec.random_bits) - 1)
+    return conversion.convert(ops, variant, target, ops.resize(codes, variant.width), stream, noise, scale)
 
 
 def stored(ops: ArrayOps, codes: Value, dtype: str) -> Any:
     """Codes as an array of their dtype."""
     carrier = ops.carrier(dtype)
     if carrier != dtype:
-        codes = converted(ops, Round(carrier, dtype).job, codes)
+        codes = converted(ops, Cast(carrier, dtype).spec, codes)
     return ops.astype(ops.bitcast(ops.resize(codes, storage_bits(FORMATS[carrier])).raw, carrier), dtype)

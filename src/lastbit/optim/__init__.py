@@ -1,10 +1,10 @@
 """Optimizers that match other libraries bit for bit, and tools that tell two runs apart."""
 
+from .._tools.explain.record import record
+from .._tools.explain.report import Explanation
+from .._tools.explain.trace import Trace
+from .._tools.explain.verdict import explain
 from ._classes import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, GradientDescentOptimizer, Nadam, RMSprop
-from ._explain import explain
-from ._explanation import Explanation
-from ._record import record
-from ._trace import Trace
 
 __all__ = [
     "SGD",

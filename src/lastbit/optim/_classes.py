@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ._optimizer import Optimizer
+from .._optimizers.host_optimizer import Optimizer
 
 
 class SGD(Optimizer):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._arithmetic.fused import Job, Placement, Plan, placement
+from .._arithmetic.optimizers.optimizer_step import Job, Placement, Plan, placement
 from .._frameworks.strides import overlapping
 from .._frameworks.torch import access
 from .._frameworks.torch.access import span
@@ -24,7 +24,7 @@ _NOWHERE = Placement(0, ((1, 1),), 0)
 
 
 def _on_cpu(plan: Plan, jobs: Sequence[Job]) -> None:
-    from .._engines.cpu.update import update
+    from .._engines.cpu.optimizer_step import update
 
     update(plan, jobs, torch.Tensor.data_ptr)
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._arguments import choice
+from .._api.arguments import choice
+from .._api.reductions import result_dtype
 from .._frameworks import framework_named
 from .._frameworks.torch import access, memory, operations
 from .._operations.reductions import Reduce
-from .._reduce import result_dtype
 
 # Elements that a rank sums at a time. This bounds the buffers, and lets one slice travel while another is summed.
 _SLICE = 1 << 19
@@ -119,7 +119,7 @@ def _wait(messages: list[Any]) -> None:
 
 def _reduced(operation: Reduce, stack: Any) -> Any:
     if stack.is_cpu and stack.is_floating_point() and stack.itemsize <= 4:
-        from .._engines.cpu.stack import reduce_stack
+        from .._engines.cpu.column_sum import reduce_stack
 
         return memory.from_numpy(reduce_stack(operation.name, memory.to_numpy(stack)))
     return operations.run(operation, [stack])

@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 
-from .._arguments import seed_words
-from .._arithmetic.dialects import Settings, rule_for
+from .._api.arguments import seed_words
+from .._api.casts import stochastic_cast
+from .._api.reductions import global_norm
 from .._arithmetic.formats import FLOATS
-from .._arithmetic.fused import Plan, Slot
-from .._cast import stochastic_cast
+from .._arithmetic.optimizers.dialects import Settings, rule_for
+from .._arithmetic.optimizers.optimizer_step import Plan, Slot
 from .._engines.cpu.float_mode import ieee_mode
 from .._frameworks.torch import access
 from .._frameworks.torch.operations import compiling
-from .._reduce import global_norm
 from ._batch import FLOAT_NAMES, Batch
 from ._shards import own_part
 

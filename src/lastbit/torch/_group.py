@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._arguments import choice, name_of, seed_words
-from .._arithmetic.dialects import Settings, rule_for
+from .._api.arguments import choice, name_of, seed_words
 from .._arithmetic.formats import FLOATS
-from .._arithmetic.fused import LOSS_SCALE, NARROW, Plan, Slot
+from .._arithmetic.optimizers.dialects import Settings, rule_for
+from .._arithmetic.optimizers.optimizer_step import LOSS_SCALE, NARROW, Plan, Slot
 from ._batch import FLOAT_NAMES
 
 # torch's arguments that are settings of a rule, and those whose names differ there.

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from .._arithmetic.fused import noise_key
+from .._arithmetic.optimizers.optimizer_step import noise_key
 from .._engines.cpu.float_mode import ieee_mode
 from .._frameworks.torch.access import check_storage
 from ._batch import Batch

@@ -19,7 +19,7 @@ def locate(x: Any, like: Any) -> tuple[Any, int, tuple[int, ...] | None]:
 
 
 def _locate_shard(x: Any, like: Any) -> tuple[Any, int, tuple[int, ...]]:
-    from .._frameworks.torch.shards import local_part, spans_of
+    from .._frameworks.torch.dtensor_layout import local_part, spans_of
 
     if not (is_dtensor(x) and is_dtensor(like)):
         raise TypeError("got both a DTensor and a plain tensor; shard the model before creating its optimizer")

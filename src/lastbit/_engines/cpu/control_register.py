@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from ..symbolic import Value
+from ..._arithmetic.symbolic import Value
 from .compiler import kernel
-from .vectors import U8, U32, U64, Vectors, traced
+from .llvm_ops import U8, U32, U64, LlvmOps, traced
 
 
 @kernel
 def exchange(x86: bool) -> Callable[[int], int]:
     """Set the register, to IEEE's defaults if given -1, and return what it held."""
 
-    def on_x86(ops: Vectors, wanted: Value) -> Value:
+    def on_x86(ops: LlvmOps, wanted: Value) -> Value:
         slot = ops.scratch(4)
         pointer = ops.builder.inttoptr(slot.raw, U8.as_pointer())
         ops.call("llvm.x86.sse.stmxcsr", ir.VoidType(), pointer)
@@ -22,7 +22,7 @@ def exchange(x86: bool) -> Callable[[int], int]:
         ops.call("llvm.x86.sse.ldmxcsr", ir.VoidType(), pointer)
         return before
 
-    def on_arm(ops: Vectors, wanted: Value) -> Value:
+    def on_arm(ops: LlvmOps, wanted: Value) -> Value:
         before = Value(ops, ops.call("llvm.aarch64.get.fpcr", U64))
         ops.call("llvm.aarch64.set.fpcr", ir.VoidType(), ops.select(wanted == -1, 0, wanted).raw)
         return before

@@ -6,52 +6,54 @@ from typing import Any
 
 import numpy as np
 
-from ..._arithmetic.conversion import Conversion, Recipe, convert, prepare
+from ..._arithmetic.casts.conversion import CastSpec, KernelVariant, convert, prepare
+from ..._arithmetic.casts.random import Stream
+from ..._arithmetic.casts.rounding import FormatConstants
 from ..._arithmetic.formats import storage_bits
-from ..._arithmetic.random import Stream
-from ..._arithmetic.rounding import Target
-from ..symbolic import Value
+from ..._arithmetic.symbolic import Value
 from . import noise as bulk
 from .compiler import kernel
 from .geometry import integers_at
+from .llvm_ops import U8, U16, U32, U64, LlvmOps, traced, word_type
 from .memory import address, words
 from .threads import split, thread_count
-from .vectors import U8, U16, U32, U64, Vectors, traced, word_type
 
 _BLOCK = 512
 _BUFFER = 1 << 16
 
 
-def _block_converter(recipe: Recipe) -> Any:
-    lanes = 16 if recipe.carry else 8
-    source_bits = storage_bits(recipe.source)
+def _block_converter(variant: KernelVariant) -> Any:
+    lanes = 16 if variant.carry else 8
+    source_bits = storage_bits(variant.source)
 
     @traced
-    def block(ops: Vectors, *arguments: Value) -> None:
-        x, out, scales, noises, start, stop, row, key0, key1, offset = arguments
-        fields = (ops.resize(ops.load(row + 8 * i, U64), recipe.width) for i in range(len(Target._fields)))
-        target = Target._make(ops.splat(field, lanes) for field in fields)
-        if recipe.alg:
+    def block(ops: LlvmOps, *arguments: Value) -> None:
+        x, out, scales, noises, start, stop, constants, key0, key1, offset = arguments
+        fields = (
+            ops.resize(ops.load(constants + 8 * i, U64), variant.width) for i in range(len(FormatConstants._fields))
+        )
+        target = FormatConstants._make(ops.splat(field, lanes) for field in fields)
+        if variant.alg:
             buffer = ops.scratch(2 * _BLOCK + bulk.SLACK)
-            digits = bulk.draw_digits(ops, recipe.alg, (key0, key1), offset + start, stop - start, buffer)
+            digits = bulk.draw_digits(ops, variant.alg, (key0, key1), offset + start, stop - start, buffer)
 
         def step(i: Value) -> None:
             count = stop - i
             stream = noise = scale = None
-            if recipe.alg:
+            if variant.alg:
                 index = offset + i + ops.iota(U64, lanes)
                 key = ops.resize(key0, 32), ops.resize(key1, 32)
-                stream = Stream(recipe.alg, key, ops.resize(index, 32), ops.resize(index >> 32, 32))
+                stream = Stream(variant.alg, key, ops.resize(index, 32), ops.resize(index >> 32, 32))
                 noise = ops.resize(ops.load(digits + (i - start) * 2, U16, lanes), 32)
-            elif recipe.random_bits:
+            elif variant.random_bits:
                 noise = ops.load(noises + i * 4, U32, lanes, count=count)
-            if recipe.scale_shift is not None:
+            if variant.scale_shift is not None:
                 scale = ops.load(scales + i, U8, lanes, count=count)
             here = x + i * (source_bits // 8)
             ops.prefetch(here + _BLOCK * (source_bits // 8))
-            code = ops.resize(ops.load(here, word_type(source_bits), lanes, count=count), recipe.width)
-            result = convert(ops, recipe, target, code, stream, noise, scale)
-            ops.store(out + i * (recipe.stored_bits // 8), ops.resize(result, recipe.stored_bits), count=count)
+            code = ops.resize(ops.load(here, word_type(source_bits), lanes, count=count), variant.width)
+            result = convert(ops, variant, target, code, stream, noise, scale)
+            ops.store(out + i * (variant.stored_bits // 8), ops.resize(result, variant.stored_bits), count=count)
 
         ops.loop(start, stop, lanes, step)
 
@@ -59,53 +61,55 @@ def _block_converter(recipe: Recipe) -> Any:
 
 
 @kernel
-def _converter(recipe: Recipe) -> Callable[..., None]:
-    block = _block_converter(recipe)
+def _converter(variant: KernelVariant) -> Callable[..., None]:
+    block = _block_converter(variant)
 
-    def run(x: int, out: int, scales: int, noises: int, size: int, row: int, key0: int, key1: int, offset: int) -> None:
+    def run(
+        x: int, out: int, scales: int, noises: int, size: int, constants: int, key0: int, key1: int, offset: int
+    ) -> None:
         for start in range(0, size, _BLOCK):
-            block(x, out, scales, noises, start, min(size, start + _BLOCK), row, key0, key1, offset)
+            block(x, out, scales, noises, start, min(size, start + _BLOCK), constants, key0, key1, offset)
 
     return run
 
 
 @kernel
-def _run_converter(recipe: Recipe) -> Callable[..., None]:
-    block = _block_converter(recipe)
+def _run_converter(variant: KernelVariant) -> Callable[..., None]:
+    block = _block_converter(variant)
 
-    def run(x: int, out: int, scales: int, keys: int, length: int, row: int, start: int, stop: int) -> None:
+    def run(x: int, out: int, scales: int, keys: int, length: int, constants: int, start: int, stop: int) -> None:
         while start < stop:
             which = start // length
             key = integers_at(keys + 32 * which, 4)
             end = min(stop, start + _BLOCK, (which + 1) * length)
-            block(x, out, scales, 0, start, end, row, key[0], key[1], key[2] + (key[3] << 32) - which * length)
+            block(x, out, scales, 0, start, end, constants, key[0], key[1], key[2] + (key[3] << 32) - which * length)
             start = end
 
     return run
 
 
-def convert_runs(job: Conversion, x: np.ndarray, out: np.ndarray, keys: np.ndarray, scale: np.ndarray | None) -> None:
+def convert_runs(spec: CastSpec, x: np.ndarray, out: np.ndarray, keys: np.ndarray, scale: np.ndarray | None) -> None:
     """As `convert_array`, for equal runs in C order that each have a key: the seed's two words, then the offset's."""
-    recipe, target = prepare(job)
-    run, row = _run_converter(recipe), np.array(target, np.uint64)
+    variant, target = prepare(spec)
+    run, constants = _run_converter(variant), np.array(target, np.uint64)
     operands = (
         np.ascontiguousarray(x, x.dtype.newbyteorder("=")),
         out,
         out if scale is None else np.ascontiguousarray(scale),
         np.ascontiguousarray(keys, np.int64),
     )
-    fixed = *map(address, operands), x.size // (keys.size // 4), address(row)
+    fixed = *map(address, operands), x.size // (keys.size // 4), address(constants)
     split(lambda start, stop: run(*fixed, start, stop), x.size, thread_count(x.size))
 
 
 @cache
-def _compiled(job: Conversion) -> tuple[Callable[..., int], np.ndarray]:
-    recipe, target = prepare(job)
-    return _converter(recipe), np.array(target, np.uint64)
+def _compiled(spec: CastSpec) -> tuple[Callable[..., int], np.ndarray]:
+    variant, target = prepare(spec)
+    return _converter(variant), np.array(target, np.uint64)
 
 
 def convert_array(
-    job: Conversion,
+    spec: CastSpec,
     x: np.ndarray,
     out: np.ndarray,
     key: tuple[int, int] = (0, 0),
@@ -116,14 +120,20 @@ def convert_array(
     """Convert `x` into the contiguous `out`. `scale` (uint8) and `noise` (uint32) have the shape of `x`."""
     if not x.size:
         return
-    run, row = _compiled(job)
-    # An operand that the job does not read still needs an address.
+    run, constants = _compiled(spec)
+    # An operand that the spec does not read still needs an address.
     operands = [x, out, out if scale is None else scale, out if noise is None else noise]
     direct = all(a.flags.c_contiguous and a.dtype.isnative for a in operands)
 
     def piece(start: int, stop: int) -> None:
         if direct:
-            run(*(address(a) + start * a.itemsize for a in operands), stop - start, address(row), *key, offset + start)
+            run(
+                *(address(a) + start * a.itemsize for a in operands),
+                stop - start,
+                address(constants),
+                *key,
+                offset + start,
+            )
             return
         access: Any = [["readonly", "nbo", "contig"]] * len(operands)
         chunks: Any = np.nditer(
@@ -142,7 +152,7 @@ def convert_array(
                 address(scales),
                 address(noises),
                 source.size,
-                address(row),
+                address(constants),
                 *key,
                 offset + start,
             )

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._arithmetic import rounding
+from ..._arithmetic.casts import rounding
 from ..._arithmetic.formats import BFLOAT16, FLOAT32, FLOAT64, FORMATS, Format, Integer, storage_bits
-from ..symbolic import Value
-from .vectors import F64, Vectors, word_type
+from ..._arithmetic.symbolic import Value
+from .llvm_ops import F64, LlvmOps, word_type
 
 NAN = float("nan")
 
@@ -32,16 +32,16 @@ class Source(NamedTuple):
         return self.format == FLOAT64 or (isinstance(self.format, Integer) and self.format.bits > 16)
 
 
-def load_codes(ops: Vectors, source: Source, address: Value, lanes: int = 0, **where: Any) -> Value:
+def load_codes(ops: LlvmOps, source: Source, address: Value, lanes: int = 0, **where: Any) -> Value:
     codes = ops.load(address, word_type(8 * source.size), lanes, **where)
     return ops.swap_bytes(codes) if source.swapped else codes
 
 
-def load_reals(ops: Vectors, source: Source, address: Value, lanes: int = 0, **where: Any) -> Value:
+def load_reals(ops: LlvmOps, source: Source, address: Value, lanes: int = 0, **where: Any) -> Value:
     return reals_of(ops, source.format, load_codes(ops, source, address, lanes, **where))
 
 
-def reals_of(ops: Vectors, format: Format | Integer, codes: Value) -> Value:
+def reals_of(ops: LlvmOps, format: Format | Integer, codes: Value) -> Value:
     """Exact values. An integer that float64 may not hold comes as NaN, which certifies nothing."""
     if format == FLOAT64:
         return ops.from_bits(codes)

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._arithmetic import balls, cascade, scaling
-from ..._arithmetic.balls import Ball
-from ..._arithmetic.cascade import Cascade
-from ..._arithmetic.certificate import certify, with_special_values
 from ..._arithmetic.formats import Format, storage_bits
-from ..._arithmetic.statistics import Statistic, enclose
-from ..symbolic import Value
+from ..._arithmetic.summation import compensated_sum, error_bounds, scaling
+from ..._arithmetic.summation.certificate import certify, with_special_values
+from ..._arithmetic.summation.compensated_sum import Cascade
+from ..._arithmetic.summation.error_bounds import Ball
+from ..._arithmetic.summation.statistics import Statistic, enclose
+from ..._arithmetic.symbolic import Value
 from .compiler import kernel
 from .elements import Source, load_reals
 from .geometry import locate
+from .llvm_ops import F64, U8, U64, LlvmOps, lanes_of, traced
 from .memory import address
-from .vectors import F64, U8, U64, Vectors, lanes_of, traced
 
 TILE = 8192
 PLANE = TILE + 24  # the padding keeps planes in different cache sets, and lets whole vectors run past the last row
@@ -53,16 +53,16 @@ class Workspace:
         self._free.append(self)
 
 
-def load_ball(ops: Vectors, work: Value, row: Value, lanes: int, which: int = 0) -> Ball:
+def load_ball(ops: LlvmOps, work: Value, row: Value, lanes: int, which: int = 0) -> Ball:
     return Ball(*(ops.load(work + (row + (3 * which + part) * PLANE) * 8, F64, lanes) for part in range(3)))
 
 
-def store_ball(ops: Vectors, work: Value, row: Value, ball: Ball, which: int = 0, count: Value | None = None) -> None:
+def store_ball(ops: LlvmOps, work: Value, row: Value, ball: Ball, which: int = 0, count: Value | None = None) -> None:
     for part, x in enumerate(ball):
         ops.store(work + (row + (3 * which + part) * PLANE) * 8, x, count=count)
 
 
-def clear_balls(ops: Vectors, work: Value, rows: Value, sums: int) -> None:
+def clear_balls(ops: LlvmOps, work: Value, rows: Value, sums: int) -> None:
     empty = Ball(*(ops.constant(part, F64, 4) for part in (-0.0, 0, 0)))
     for which in range(sums):
         ops.loop(0, rows, 4, lambda row, which=which: store_ball(ops, work, row, empty, which))
@@ -71,7 +71,7 @@ def clear_balls(ops: Vectors, work: Value, rows: Value, sums: int) -> None:
 class Pass(NamedTuple):
     """What shapes a summing kernel."""
 
-    term: str  # a key of cascade.SUMS, or "extremes" for the largest and smallest sizes in each row
+    term: str  # a key of compensated_sum.SUMS, or "extremes" for the largest and smallest sizes in each row
     sources: tuple[Source, ...]
     depth: int
     along: bool  # whether a vector's lanes lie along one row, or across several
@@ -83,19 +83,19 @@ class Pass(NamedTuple):
         """As many as keep the sums in sixteen 256-bit registers."""
         if self.term == "extremes":
             return 8
-        return {2: 16, 3: 8, 4: 8}.get((self.depth + 2) * cascade.SUMS[self.term], 4)
+        return {2: 16, 3: 8, 4: 8}.get((self.depth + 2) * compensated_sum.SUMS[self.term], 4)
 
 
 class _Block:
     """The cascades of one block, as the flat list of values that a loop carries."""
 
-    def __init__(self, ops: Vectors, spec: Pass) -> None:
+    def __init__(self, ops: LlvmOps, spec: Pass) -> None:
         self.ops, self.spec, self.entries = ops, spec, 1
         one = [ops.constant(-0.0, F64, spec.lanes)] * (spec.depth + 1) + [ops.constant(0, F64, spec.lanes)]
-        self.empty = one * cascade.SUMS[spec.term]
+        self.empty = one * compensated_sum.SUMS[spec.term]
 
     def clear(self, work: Value, rows: Value) -> None:
-        clear_balls(self.ops, work, rows, cascade.SUMS[self.spec.term])
+        clear_balls(self.ops, work, rows, compensated_sum.SUMS[self.spec.term])
 
     def cascades(self, state: Sequence[Value]) -> list[Cascade]:
         size = self.spec.depth + 2
@@ -103,7 +103,7 @@ class _Block:
 
     def add(self, state: Sequence[Value], x: Value, y: Value | None) -> list[Value]:
         ops, spec = self.ops, self.spec
-        terms = cascade.terms(
+        terms = compensated_sum.terms(
             ops, spec.term, x, y, spec.depth, any(source.wide for source in spec.sources), spec.scaled
         )
         self.entries = max(term.entries for term in terms)
@@ -128,7 +128,7 @@ class _Block:
 class _Extremes:
     """As `_Block`, for each source's largest finite size and its smallest that is not zero, in a plane each."""
 
-    def __init__(self, ops: Vectors, spec: Pass) -> None:
+    def __init__(self, ops: LlvmOps, spec: Pass) -> None:
         self.ops = ops
         self.empty = [ops.constant(size, F64, spec.lanes) for size in (0, float("inf"))] * len(spec.sources)
 
@@ -156,11 +156,11 @@ class _Extremes:
         self._store([self._outer(i, *pair) for i, pair in enumerate(zip(state, old, strict=True))], work, row, count)
 
 
-def _block(ops: Vectors, spec: Pass) -> _Block | _Extremes:
+def _block(ops: LlvmOps, spec: Pass) -> _Block | _Extremes:
     return _Extremes(ops, spec) if spec.term == "extremes" else _Block(ops, spec)
 
 
-def _scaler(ops: Vectors, spec: Pass, shifts: Value, row: Value, lanes: int) -> Callable[[int, Value], Value]:
+def _scaler(ops: LlvmOps, spec: Pass, shifts: Value, row: Value, lanes: int) -> Callable[[int, Value], Value]:
     """A function that scales one source's elements, for one row or for the rows of some lanes."""
     if not spec.scaled:
         return lambda which, x: x
@@ -168,7 +168,7 @@ def _scaler(ops: Vectors, spec: Pass, shifts: Value, row: Value, lanes: int) -> 
     return lambda which, x: scaling.scale(ops, x, loaded[which], scaling.window(spec.term).floor)
 
 
-def _along(ops: Vectors, spec: Pass, arguments: Sequence[Value]) -> None:
+def _along(ops: LlvmOps, spec: Pass, arguments: Sequence[Value]) -> None:
     x, y, firsts, work, shifts, rows, x_row, y_row, length, x_step, y_step = arguments
     block, lanes = _block(ops, spec), spec.lanes
     steps = [source.size for source in spec.sources] if spec.adjacent else [x_step, y_step]
@@ -208,7 +208,7 @@ def _along(ops: Vectors, spec: Pass, arguments: Sequence[Value]) -> None:
     ops.loop(0, rows, 1, one_row)
 
 
-def _across(ops: Vectors, spec: Pass, arguments: Sequence[Value]) -> None:
+def _across(ops: LlvmOps, spec: Pass, arguments: Sequence[Value]) -> None:
     x, y, firsts, work, shifts, rows, x_row, y_row, length, x_step, y_step = arguments
     block, lanes = _block(ops, spec), spec.lanes
 
@@ -271,11 +271,11 @@ def merger(sums: int) -> Callable[..., int]:
     """Add one workspace's balls to another's."""
 
     @traced
-    def add(ops: Vectors, work: Value, other: Value, rows: Value) -> None:
+    def add(ops: LlvmOps, work: Value, other: Value, rows: Value) -> None:
         def step(row: Value) -> None:
             for which in range(sums):
                 pair = (load_ball(ops, side, row, 4, which) for side in (work, other))
-                store_ball(ops, work, row, balls.merge(ops, *pair), which)
+                store_ball(ops, work, row, error_bounds.merge(ops, *pair), which)
 
         ops.loop(0, rows, 4, step)
 
@@ -294,12 +294,12 @@ def certifier(statistic: Statistic, target: Format, scaled: bool, ragged: bool) 
     lanes = 4
 
     @traced
-    def write(ops: Vectors, work: Value, rows: Value, out: Value, *arguments: Value) -> Value:
+    def write(ops: LlvmOps, work: Value, rows: Value, out: Value, *arguments: Value) -> Value:
         *sizes, exponents, reliable = arguments
         zero = ops.constant(0, F64)
 
         def step(row: Value, doubt: Value) -> list[Value]:
-            sums = [load_ball(ops, work, row, lanes, which) for which in range(cascade.SUMS[statistic.term])]
+            sums = [load_ball(ops, work, row, lanes, which) for which in range(compensated_sum.SUMS[statistic.term])]
             count, freedom = (ops.load(x + row * 8, F64, lanes) if ragged else ops.from_bits(x) for x in sizes)
             result = enclose(ops, statistic, sums, Ball(count, zero, zero), freedom)
             code, certain = certify(ops, result, target, ops.load(exponents + row * 8, U64, lanes) if scaled else None)

@@ -7,10 +7,10 @@ from functools import reduce
 import numpy as np
 
 from ..._arithmetic.formats import FLOATS, Format
-from ..._arithmetic.statistics import STATISTICS, Total, finish, to_units
-from . import exact_pass
+from ..._arithmetic.summation.statistics import STATISTICS, Total, finish, to_units
+from . import long_accumulator
 from .fast_pass import Workspace
-from .partial import centre, total_rows
+from .partial_sums import centre, total_rows
 from .reduce import first_depth
 from .rows import Rows
 from .threads import thread_count
@@ -44,7 +44,7 @@ def joint_norm(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
     def roots(totals: Sequence[Total], errors: Sequence[int]) -> np.ndarray:
         units, flags = reduce(Total.merge, totals, Total())
         exact = [finish(STATISTICS["norm"], [Total(max(units + error, 0), flags)], count) for error in errors]
-        return exact_pass.rounded(exact, dtype)
+        return long_accumulator.rounded(exact, dtype)
 
     radius = sum(error for _, error in estimates)
     ends = roots([total for total, _ in estimates], [-radius, radius])

@@ -1,15 +1,15 @@
 """Draws the first digits of many consecutive elements at once, into a buffer that stays in the cache."""
 
-from ..._arithmetic import random
-from ..symbolic import Value
-from .vectors import U32, U64, Vectors
+from ..._arithmetic.casts import random
+from ..._arithmetic.symbolic import Value
+from .llvm_ops import U32, U64, LlvmOps
 
 _LANES = 8
 # Bytes that a buffer needs beyond two for each element: blocks are drawn whole, a vector of them at a time.
 SLACK = 16 * (_LANES + 1) + 64
 
 
-def draw_digits(ops: Vectors, alg: str, key: tuple[Value, Value], index: Value, count: Value, buffer: Value) -> Value:
+def draw_digits(ops: LlvmOps, alg: str, key: tuple[Value, Value], index: Value, count: Value, buffer: Value) -> Value:
     """Write the first digits of `count` elements from `index` on, and return the address of the first of them."""
     shift = random.BLOCK_SHIFT[alg]
     first, skipped = index >> shift, index & ((1 << shift) - 1)

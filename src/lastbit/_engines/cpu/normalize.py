@@ -13,23 +13,24 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from ..._arithmetic import balls, rounding, scaling
-from ..._arithmetic.certificate import scaled_parts
+from ..._arithmetic.casts import rounding
 from ..._arithmetic.formats import FLOATS, Format, storage_bits
-from ..._arithmetic.statistics import UNIT, ratio, to_units
-from ..symbolic import Value
+from ..._arithmetic.summation import error_bounds, scaling
+from ..._arithmetic.summation.certificate import scaled_parts
+from ..._arithmetic.summation.statistics import UNIT, ratio, to_units
+from ..._arithmetic.symbolic import Value
 from .compiler import kernel
 from .elements import Source, load_reals
-from .exact_pass import rounded
 from .fast_pass import TILE, Workspace, load_ball
 from .geometry import integers_at
+from .llvm_ops import U8, U64, LlvmOps, traced, word_type
+from .long_accumulator import rounded
 from .memory import address, new_array, words
-from .partial import total_rows
+from .partial_sums import total_rows
 from .rows import Rows
 from .threads import split, thread_count
 from .tile import Tile
 from .transpose import transposed_copy
-from .vectors import U8, U64, Vectors, traced, word_type
 
 _LANES = 8
 # What is known of an element: that its true quotient is its float, or above, or below; or neither; or that its row
@@ -47,15 +48,15 @@ def _divider(source: Source, target: Format) -> Callable[..., int]:
     for any g. If g is m / high rounded, m - g * high is exact. Five roundings and neglected terms then each change
     the correction by at most 2**-53 of its size, and the sum's own error changes it by at most four radii.
     """
-    out_size, nearest = storage_bits(target) // 8, rounding.target_row(target, "nearest_even", False, 64)
+    out_size, nearest = storage_bits(target) // 8, rounding.format_constants(target, "nearest_even", False, 64)
     dropped, smallest = 52 - target.mantissa_bits, 1023 + target._min_exponent
 
     @traced
-    def divide(ops: Vectors, *arguments: Value) -> None:
+    def divide(ops: LlvmOps, *arguments: Value) -> None:
         x, out, sides, work, exponents, rows, length, start, stop = arguments
 
         def one_row(row: Value) -> None:
-            total = balls.tidy(ops, load_ball(ops, work, row, 0))
+            total = error_bounds.tidy(ops, load_ball(ops, work, row, 0))
             shift = 1023 - (ops.bits_of(total.high) >> 52)
             # Only the sign of a `low` that is raised can matter, so a radius that leaves it certain stays smaller.
             high, low = (scaling.scale(ops, part, shift, -500) for part in total[:2])
@@ -144,7 +145,7 @@ def _adjuster(source: Source, target: Format) -> Callable[..., int]:
     key_at = traced(lambda ops, at: ops.bits_of(load_reals(ops, source, at)))
 
     @traced
-    def add_up(ops: Vectors, out: Value, sides: Value, length: Value, results: Value) -> None:
+    def add_up(ops: LlvmOps, out: Value, sides: Value, length: Value, results: Value) -> None:
         def step(i: Value, total: Value, lost: Value, seen: Value) -> list[Value]:
             code = ops.resize(ops.load(out + i * out_size, word, _LANES, count=length - i), 64)
             code = ops.select(ops.iota(U64, _LANES) < length - i, code & ((1 << (target.bits - 1)) - 1), 0)
@@ -162,7 +163,7 @@ def _adjuster(source: Source, target: Format) -> Callable[..., int]:
         ops.store(results + 16, ops.resize(ops.fold(seen, operator.or_), 64))
 
     @traced
-    def move_at(ops: Vectors, at: Value, side: Value) -> Value:
+    def move_at(ops: LlvmOps, at: Value, side: Value) -> Value:
         """How many units the other neighbour is away."""
         place = ops.maximum((ops.resize(ops.load(at, word), 64) - (side >> 1)) >> mantissa, 1) + lift
         return ops.select(place < 64, ((place & 0) + 1) << place, 0)

@@ -8,8 +8,8 @@ from functools import lru_cache
 import numpy as np
 
 from ..._arithmetic.formats import FLOAT64, FLOATS, Format
-from ..._arithmetic.statistics import STATISTICS, UNIT, Statistic, Total, finish
-from . import exact_pass, fast_pass
+from ..._arithmetic.summation.statistics import STATISTICS, UNIT, Statistic, Total, finish
+from . import fast_pass, long_accumulator
 from .elements import Source
 from .fast_pass import PLANE, TILE, Workspace
 from .memory import address, new_array
@@ -81,7 +81,7 @@ class Counts:
 
     def finish_empty(self, statistic: Statistic, out: np.ndarray) -> None:
         if np.any(empty := self._counts < self._least):
-            out[empty] = exact_pass.rounded([finish(statistic, [Total()] * 2, 0)], out.dtype)[0]
+            out[empty] = long_accumulator.rounded([finish(statistic, [Total()] * 2, 0)], out.dtype)[0]
 
 
 @lru_cache(maxsize=512)
@@ -185,4 +185,4 @@ def _exact_spreads(
         total = total._replace(units=total.units - excess)
         square = square._replace(units=square.units - (excess * padding.units >> UNIT))
         results.append(finish(statistic, [total, square], count, correction))
-    return exact_pass.rounded(results, dtype)
+    return long_accumulator.rounded(results, dtype)

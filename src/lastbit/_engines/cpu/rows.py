@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._arithmetic.cascade import SUMS
 from ..._arithmetic.formats import FLOAT64, FLOATS, Integer
-from ..._arithmetic.statistics import Statistic, Total
-from . import exact_pass, fast_pass, geometry
+from ..._arithmetic.summation.compensated_sum import SUMS
+from ..._arithmetic.summation.statistics import Statistic, Total
+from . import fast_pass, geometry, long_accumulator
 from .elements import Source
 from .fast_pass import Pass, Workspace
 from .geometry import LONG, Axis
@@ -117,17 +117,17 @@ class Rows:
         return reduce(np.maximum, (x[::2] for x in found)), reduce(np.minimum, (x[1::2] for x in found))
 
     def _accumulate(self, term: str, rows: np.ndarray, cells: np.ndarray, start: int, stop: int, carried: bool) -> None:
-        rows, bins = np.ascontiguousarray(rows, np.int64), np.zeros(min(stop - start, exact_pass.BINS), np.int64)
-        run = exact_pass.summer(term, self.plan.sources)
+        rows, bins = np.ascontiguousarray(rows, np.int64), np.zeros(min(stop - start, long_accumulator.BINS), np.int64)
+        run = long_accumulator.summer(term, self.plan.sources)
         run(*self.where, address(rows), len(rows), start, stop, address(cells), address(bins), carried)
 
     def exact(self, term: str, rows: np.ndarray, threads: int = 1, length: int | None = None) -> list[Total]:
         """The exact sum of each listed row, or of its first `length` elements. At most BATCH are listed."""
 
         def piece(start: int, stop: int) -> list[Total]:
-            cells = exact_pass.new_cells(len(rows))
+            cells = long_accumulator.new_cells(len(rows))
             self._accumulate(term, rows, cells, start, stop, True)
-            return exact_pass.to_totals(cells, len(rows))
+            return long_accumulator.to_totals(cells, len(rows))
 
         first, *others = split(piece, length or self.plan.length, threads)
         return [reduce(Total.merge, parts) for parts in zip(first, *others, strict=True)] if others else first
@@ -136,17 +136,17 @@ class Rows:
         self, statistic: Statistic, rows: np.ndarray, counts: np.ndarray, dtype: np.dtype, threads: int = 1
     ) -> np.ndarray:
         """The statistic, which is of one sum, of each listed row. `counts` are what a mean divides by."""
-        finish = exact_pass.finisher(statistic, FLOATS[dtype.name])
+        finish = long_accumulator.finisher(statistic, FLOATS[dtype.name])
         out, counts = np.empty(len(rows), dtype), np.ascontiguousarray(counts, np.int64)
-        cells = exact_pass.new_cells(min(len(rows), BATCH))
+        cells = long_accumulator.new_cells(min(len(rows), BATCH))
 
         def piece(batch: np.ndarray, start: int, stop: int) -> np.ndarray:
-            own = exact_pass.new_cells(min(len(rows), BATCH)) if start else cells
+            own = long_accumulator.new_cells(min(len(rows), BATCH)) if start else cells
             self._accumulate(statistic.term, batch, own, start, stop, False)
             return own
 
         for first in range(0, len(rows), BATCH):
             batch = rows[first : first + BATCH]
-            reduce(exact_pass.merge_cells, split(partial(piece, batch), self.plan.length, threads))
+            reduce(long_accumulator.merge_cells, split(partial(piece, batch), self.plan.length, threads))
             finish(address(cells), len(batch), address(counts) + 8 * first, address(out) + first * out.itemsize)
         return out

@@ -38,23 +38,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def _submit(job: Callable[[int, int], T], start: int, stop: int) -> "Future[T]":
+def _submit(task: Callable[[int, int], T], start: int, stop: int) -> "Future[T]":
     try:
-        return _pool().submit(in_ieee_mode, job, start, stop)
+        return _pool().submit(in_ieee_mode, task, start, stop)
     except RuntimeError:  # the interpreter is exiting, and starts no more threads
         done: Future[T] = Future()
-        done.set_result(job(start, stop))
+        done.set_result(task(start, stop))
         return done
 
 
-def split(job: Callable[[int, int], T], size: int, parts: int) -> list[T]:
-    """The results of `job(start, stop)` on up to `parts` ranges that cover `range(size)`, run at once."""
+def split(task: Callable[[int, int], T], size: int, parts: int) -> list[T]:
+    """The results of `task(start, stop)` on up to `parts` ranges that cover `range(size)`, run at once."""
     parts = min(parts, size)
     if parts <= 1:
-        return [job(0, size)]
+        return [task(0, size)]
     first, *others = pairwise(size * part // parts for part in range(parts + 1))
-    futures = [_submit(job, *bounds) for bounds in others]
+    futures = [_submit(task, *bounds) for bounds in others]
     try:
-        return [job(*first), *(future.result() for future in futures)]
+        return [task(*first), *(future.result() for future in futures)]
     finally:
         wait(futures)  # kernels hold bare addresses, so none may outlive the caller's arrays

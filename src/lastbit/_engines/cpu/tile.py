@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._arithmetic import scaling
-from ..._arithmetic.cascade import SUMS
-from ..symbolic import Value
+from ..._arithmetic.summation import scaling
+from ..._arithmetic.summation.compensated_sum import SUMS
+from ..._arithmetic.symbolic import Value
 from .compiler import kernel
 from .elements import Source, load_reals
 from .fast_pass import PLANE, Workspace
 from .geometry import locate
+from .llvm_ops import LlvmOps, traced
 from .memory import address
 from .rows import Rows
-from .vectors import Vectors, traced
 
 _SAMPLES = 8
 _WORTH_SAMPLING = 2048
@@ -29,7 +29,7 @@ def _sampler(sources: tuple[Source, ...], linear: bool) -> Callable[..., int]:
     small, tiny, huge, weight = (2.0**-380, 2.0**-900, 2.0**1000, 2) if linear else (2.0**-150, 2.0**-440, 2.0**500, 8)
 
     def scorer(source: Source) -> Callable[[int], int]:
-        def score(ops: Vectors, at: Value) -> Value:
+        def score(ops: LlvmOps, at: Value) -> Value:
             size = ops.abs(load_reals(ops, source, at))
             extreme = (size < tiny) | ((size > huge) & (size < float("inf")))
             return ops.select(size == 0, 0, ops.select(extreme, weight, ops.resize(size < small, 64)))

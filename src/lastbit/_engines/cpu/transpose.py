@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..symbolic import Value
+from ..._arithmetic.symbolic import Value
 from .compiler import kernel
+from .llvm_ops import LlvmOps, traced, word_type
 from .memory import address, new_array
 from .threads import split, thread_count
-from .vectors import Vectors, traced, word_type
 
 _SIDE, _STRIP = 8, 64
 
@@ -18,7 +18,7 @@ def _transposer(size: int) -> Callable[..., int]:
     """Transpose the matrices `start` to `stop`, in squares. Those at the far edges overlap the ones before them."""
 
     @traced
-    def copy(ops: Vectors, x: Value, out: Value, height: Value, width: Value, start: Value, stop: Value) -> None:
+    def copy(ops: LlvmOps, x: Value, out: Value, height: Value, width: Value, start: Value, stop: Value) -> None:
         def matrix(number: Value) -> None:
             offset = number * height * width * size
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from .tiles import U64, Tiles
+from .triton_ops import U64, TritonOps
 
 WARPS = 4
 # Triton's defaults would fuse products into sums, and flush subnormals in division and roots.
@@ -22,7 +22,7 @@ class Kernel:
     """A function of 64-bit words, addresses included, so that one compilation serves every size."""
 
     def __init__(self, name: str, body: Callable[..., None]) -> None:
-        ops = Tiles()
+        ops = TritonOps()
         self.parameters = [f"a{index}" for index in range(body.__code__.co_argcount - 1)]
         body(ops, *(ops.assign(f"{parameter}.to(tl.uint64)", U64) for parameter in self.parameters))
         source = ops.source(name, self.parameters)

@@ -8,18 +8,19 @@ rows is in doubt, so the host never has to ask.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..._arithmetic import cascade, rounding
-from ..._arithmetic.balls import Ball
-from ..._arithmetic.cascade import Cascade, Term
-from ..._arithmetic.certificate import certify
+from ..._arithmetic.casts import rounding
 from ..._arithmetic.formats import BFLOAT16, FLOAT64, Format
-from ..._arithmetic.statistics import Statistic, enclose
-from ..symbolic import Value
-from . import limbs
+from ..._arithmetic.summation import compensated_sum
+from ..._arithmetic.summation.certificate import certify
+from ..._arithmetic.summation.compensated_sum import Cascade, Term
+from ..._arithmetic.summation.error_bounds import Ball
+from ..._arithmetic.summation.statistics import Statistic, enclose
+from ..._arithmetic.symbolic import Value
+from . import long_accumulator
 from .compiler import kernel
-from .limbs import Addend
+from .long_accumulator import Addend
 from .tables import look_up
-from .tiles import F64, U32, U64, Tiles
+from .triton_ops import F64, U32, U64, TritonOps
 
 # With aligned rows, a thread loads this many adjacent elements at once.
 GROUP = 8
@@ -53,7 +54,7 @@ class _Segments:
     """The elements of one program. The input has shape (outer, height, length), or (outer, length, height) if read
     across, and a segment is `turns` turns of the loop. With a table, `x` and `height` are its address and length."""
 
-    def __init__(self, ops: Tiles, walk: Walk, x: Value, height: Value, length: Value, turns: Value) -> None:
+    def __init__(self, ops: TritonOps, walk: Walk, x: Value, height: Value, length: Value, turns: Value) -> None:
         self.ops, self.walk = ops, walk
         rows, self._lanes = ops.iota(walk.rows, walk.lanes)
         outer, self.number = ops.constant(0, U64), ops.program()
@@ -99,12 +100,12 @@ class _Segments:
         return ops.loop(0, turns, turn, *state)
 
 
-def _empty(ops: Tiles, depth: int, shape: tuple[int, int]) -> list[Value]:
+def _empty(ops: TritonOps, depth: int, shape: tuple[int, int]) -> list[Value]:
     """A cascade's sums, its magnitude, and a witness."""
     return [ops.constant(-0.0, F64, shape)] * (depth + 1) + [ops.constant(0, F64, shape)] * 2
 
 
-def _folded(ops: Tiles, lanes: Cascade, steps: Value) -> Ball:
+def _folded(ops: TritonOps, lanes: Cascade, steps: Value) -> Ball:
     """Add up the lanes of each row, after up to `steps` numbers have entered the last sum of each.
 
     The order of `row_sums` is unknown. So each sum but the last is first split at a power of two, over twice the
@@ -133,7 +134,7 @@ def _write_results(
     zero = ops.constant(0, F64)
     exact_count = Ball(ops.to_float(count, F64), zero, zero)
     code, certain = certify(ops, enclose(ops, statistic, [ball], exact_count, None), target)
-    row = rounding.target_row(target, "nearest_even", False, 64)
+    row = rounding.format_constants(target, "nearest_even", False, 64)
     infinity = ops.select(witness < 0, row.negative_infinity, ops.constant(row.infinity, U64))
     finite = ops.abs(witness) < float("inf")
     code = ops.select(finite, ops.resize(code, 64), ops.select(witness != witness, row.nan, infinity))
@@ -143,7 +144,7 @@ def _write_results(
     return doubtful
 
 
-def _in_doubt(ops: Tiles, doubts: Value, rows: Value, inside: Value) -> Value:
+def _in_doubt(ops: TritonOps, doubts: Value, rows: Value, inside: Value) -> Value:
     return ops.load(ops.array(doubts, "uint8"), rows, inside) != 0
 
 
@@ -153,13 +154,13 @@ def fast(walk: Walk, depth: int, result: Result | None) -> Callable[..., None]:
     wide = walk.source == FLOAT64
 
     def body(
-        ops: Tiles, x: Value, height: Value, length: Value, turns: Value, out: Value, doubts: Value, all_rows: Value
+        ops: TritonOps, x: Value, height: Value, length: Value, turns: Value, out: Value, doubts: Value, all_rows: Value
     ) -> None:
         segments = _Segments(ops, walk, x, height, length, turns)
 
         def step(x: Value, *state: Value) -> list[Value]:
             *sums, magnitude, witness = state
-            [term] = cascade.terms(ops, "square" if walk.squared else "sum", x, None, depth, wide)
+            [term] = compensated_sum.terms(ops, "square" if walk.squared else "sum", x, None, depth, wide)
             added = Cascade(tuple(sums), magnitude).add(ops, term)
             if wide:  # narrower elements cannot overflow the first sum, which is then a witness as it is
                 witness = ops.fma(ops.abs(x) if walk.squared else x, 2.0**-100, witness)
@@ -184,7 +185,7 @@ def merge(result: Result, tile: tuple[int, int], span: range) -> Callable[..., N
     """Merge partial sums into results, and clear the limbs of the rows in doubt."""
 
     def body(
-        ops: Tiles,
+        ops: TritonOps,
         partials: Value,
         segments: Value,
         all_rows: Value,
@@ -225,7 +226,7 @@ def exact(walk: Walk, span: range, result: Result | None) -> Callable[..., None]
     """Read the elements once for each limb that they touch. With no `result`, add to the limbs at `out`."""
     shape = walk.rows, walk.lanes
 
-    def body(ops: Tiles, x: Value, height: Value, length: Value, turns: Value, out: Value, doubts: Value) -> None:
+    def body(ops: TritonOps, x: Value, height: Value, length: Value, turns: Value, out: Value, doubts: Value) -> None:
         segments = _Segments(ops, walk, x, height, length, turns)
         doubtful = _in_doubt(ops, doubts, segments.rows, segments.inside)
 
@@ -251,13 +252,13 @@ def exact(walk: Walk, span: range, result: Result | None) -> Callable[..., None]
 
             def publish(number: Value) -> None:
                 total, cell = limb(number), segments.rows * len(span) + (number - span.start)
-                ops.add_atomically(ops.array(out, U64), cell, total & limbs.LOW_HALF, doubtful)
-                ops.add_atomically(ops.array(out, U64), cell + 1, limbs.carry_of(total), doubtful)
+                ops.add_atomically(ops.array(out, U64), cell, total & long_accumulator.LOW_HALF, doubtful)
+                ops.add_atomically(ops.array(out, U64), cell + 1, long_accumulator.carry_of(total), doubtful)
 
             if result is None:
                 ops.loop(first, stop, publish)
             else:
-                code = limbs.rounded(ops, *result, length, walk.rows, (first, stop + 2), limb)
+                code = long_accumulator.rounded(ops, *result, length, walk.rows, (first, stop + 2), limb)
                 ops.store(ops.array(out, f"uint{result.target.bits}"), segments.rows, code, doubtful)
 
         ops.branch(ops.any(doubtful), settle)
@@ -269,7 +270,7 @@ def exact(walk: Walk, span: range, result: Result | None) -> Callable[..., None]
 def finish(result: Result, height: int, span: range) -> Callable[..., None]:
     """Turn the limbs of the rows in doubt into results."""
 
-    def body(ops: Tiles, cells: Value, all_rows: Value, count: Value, out: Value, doubts: Value) -> None:
+    def body(ops: TritonOps, cells: Value, all_rows: Value, count: Value, out: Value, doubts: Value) -> None:
         rows = ops.program() * height + ops.iota(height, 1)[0]
         doubtful = _in_doubt(ops, doubts, rows, rows < all_rows)
 
@@ -277,7 +278,7 @@ def finish(result: Result, height: int, span: range) -> Callable[..., None]:
             return ops.load(ops.array(cells, U64), rows * len(span) + (number - span.start), doubtful)
 
         def settle() -> None:
-            code = limbs.rounded(ops, *result, count, height, (span.start, span.stop), limb)
+            code = long_accumulator.rounded(ops, *result, count, height, (span.start, span.stop), limb)
             ops.store(ops.array(out, f"uint{result.target.bits}"), rows, code, doubtful)
 
         ops.branch(ops.any(doubtful), settle)

@@ -6,13 +6,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ..._arithmetic.formats import FLOAT32, FLOAT64, Format
-from ..._arithmetic.statistics import STATISTICS
+from ..._arithmetic.summation.statistics import STATISTICS
 from . import passes
 from .compiler import Device, ceiling
-from .limbs import limb_range
+from .long_accumulator import limb_range
 from .passes import GROUP, PARTIAL_FIELDS, Result, Walk
 from .tables import Table
-from .tiles import ALIGNMENT
+from .triton_ops import ALIGNMENT
 
 NAMES = ("sum", "mean", "norm")
 

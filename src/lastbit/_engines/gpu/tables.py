@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from ..symbolic import Value
+from ..._arithmetic.symbolic import Value
 from .compiler import Device
-from .tiles import U64, Tiles
+from .triton_ops import U64, TritonOps
 
 
 class Table:
@@ -24,7 +24,7 @@ class Table:
         return device.upload(self._words), self._count
 
 
-def look_up(ops: Tiles, table: Value, count: Value, length: int) -> tuple[Value, Callable[[int], Value]]:
+def look_up(ops: TritonOps, table: Value, count: Value, length: int) -> tuple[Value, Callable[[int], Value]]:
     """This program's number among those of its record, and a function that reads the record's fields."""
     words, program = ops.array(table, U64), ops.program()
 

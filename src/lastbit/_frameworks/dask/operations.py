@@ -16,7 +16,7 @@ from ..._operations.base import Operation
 from ..._operations.normalize import Normalize
 from ..._operations.pieces import Partial
 from ..._operations.reductions import JointNorm, PrefixSums, Reduce
-from ..._operations.rounding import Round, RoundBlocks
+from ..._operations.rounding import Cast, CastBlocks
 
 
 def checked_chunk(chunk: Any, dtype: np.dtype) -> np.ndarray:
@@ -36,7 +36,7 @@ def apply(operation: Operation, *arrays: Any) -> Any:
         return _reduce(operation, arrays)
     if isinstance(operation, JointNorm):
         return _joint_norm(operation, arrays)
-    if isinstance(operation, Round):
+    if isinstance(operation, Cast):
         return _round(operation, *arrays)
     (x,) = arrays
     assert isinstance(operation, PrefixSums | Normalize)
@@ -121,14 +121,14 @@ def _finish_all(operation: Reduce, *parts: Partial) -> Any:
     return _finish(operation, list(parts))
 
 
-def _round(operation: Round, x: Any, *others: Any) -> Any:
+def _round(operation: Cast, x: Any, *others: Any) -> Any:
     """The other inputs are a key or the caller's noise, and then any scale of the whole tensor."""
-    if operation.alg is None and not others and not isinstance(operation, RoundBlocks):
+    if operation.alg is None and not others and not isinstance(operation, CastBlocks):
         return _each_chunk(operation, operation, [x])
     if math.isnan(x.size):
         raise ValueError("this rounding depends on each element's position; pass x.compute_chunk_sizes()")
     chunks = list(x.chunks)
-    if isinstance(operation, RoundBlocks):
+    if isinstance(operation, CastBlocks):
         size, axis = operation.block.size, operation.axis
         cuts = {0, x.shape[axis], *(cut // size * size for cut in accumulate(chunks[axis]))}
         chunks[axis] = tuple(b - a for a, b in pairwise(sorted(cuts))) or (0,)
@@ -143,7 +143,7 @@ def _round(operation: Round, x: Any, *others: Any) -> Any:
 
 
 def _round_chunk(
-    operation: Round, key: Any, edges: Sequence[Sequence[int]], dtypes: Any, *chunks: Any, block_id: Any = None
+    operation: Cast, key: Any, edges: Sequence[Sequence[int]], dtypes: Any, *chunks: Any, block_id: Any = None
 ) -> np.ndarray:
     x, *others = map(checked_chunk, chunks, dtypes)
     spans = [range(cuts[i], cuts[i + 1]) for cuts, i in zip(edges, block_id, strict=True)]

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from ..._arithmetic.formats import FORMATS, Integer
-from ..._engines.arrays import ArrayOps
-from ..._engines.symbolic import Value
+from ..._arithmetic.symbolic import Value
+from ..._engines.array.word_ops import ArrayOps
 
 
 class JaxOps(ArrayOps):

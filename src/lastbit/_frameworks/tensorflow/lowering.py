@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..._engines.arrays import ArrayOps
-from ..._engines.symbolic import Value
+from ..._arithmetic.symbolic import Value
+from ..._engines.array.word_ops import ArrayOps
 
 _OPERATORS = {
     "+": tf.add,

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from ..._arithmetic.fused import Placement, placement
+from ..._arithmetic.optimizers.optimizer_step import Placement, placement
 from ..strides import overlaps_itself
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from ..._arithmetic.formats import FLOATS
-from ..._arithmetic.fused import Job, Plan
-from ..._engines.gpu import elementwise, reduce
+from ..._arithmetic.optimizers.optimizer_step import Job, Plan
+from ..._engines.gpu import elementwise, optimizer_step, reduce
 from ..._engines.gpu.compiler import Kernel
 from ..._operations.base import Operation
 from ..._operations.reductions import JointNorm, Reduce
-from ..._operations.rounding import Round, check_indices
+from ..._operations.rounding import Cast, check_indices
 from .access import readable
 from .operations import warn_of_triton
 
@@ -86,15 +86,15 @@ def _contiguous(x: Any) -> Any:
     return x if x.is_contiguous() else x.detach().contiguous()
 
 
-def _round(queue: Queue, operation: Round, x: Any, key: Any = None) -> Any:
+def _round(queue: Queue, operation: Cast, x: Any, key: Any = None) -> Any:
     if key is not None and operation.alg is None:  # the caller's noise is checked on the host
         return None
     out = _empty(operation, x.shape, x.device)
     if not x.numel():
         return out
-    job, source, target = operation.job, queue.hold(_contiguous(x)), out.data_ptr()
+    spec, source, target = operation.spec, queue.hold(_contiguous(x)), out.data_ptr()
     if key is None:
-        elementwise.convert_array(queue, job, source, target, x.numel())
+        elementwise.convert_array(queue, spec, source, target, x.numel())
         return out
     keys = key.reshape(-1, 4)
     length = x.numel() // len(keys)
@@ -103,12 +103,12 @@ def _round(queue: Queue, operation: Round, x: Any, key: Any = None) -> Any:
         offset = max(low + (high << 32) for _, _, low, high in words)
         check_indices(offset, length)
         if len(keys) == 1:
-            elementwise.convert_array(queue, job, source, target, length, words[0][:2], offset)
+            elementwise.convert_array(queue, spec, source, target, length, words[0][:2], offset)
             return out
         stored = queue.upload([word for four in words for word in four])
     else:
         stored = queue.hold(keys.to(x.device, torch.int64).contiguous())
-    elementwise.convert_runs(queue, job, source, target, x.numel(), stored, length)
+    elementwise.convert_runs(queue, spec, source, target, x.numel(), stored, length)
     return out
 
 
@@ -118,7 +118,7 @@ def _empty(operation: Operation, shape: Sequence[int], device: Any) -> Any:
 
 def _summable(queue: Queue, x: Any) -> Any:
     """bfloat16 holds every value of every 8-bit float."""
-    return x if x.itemsize > 1 else _round(queue, Round("bfloat16", _FORMATS[x.dtype].name), x)
+    return x if x.itemsize > 1 else _round(queue, Cast("bfloat16", _FORMATS[x.dtype].name), x)
 
 
 def _memory_order(x: Any, axes: Sequence[int]) -> list[int]:
@@ -153,7 +153,7 @@ def _reduce(queue: Queue, operation: Reduce, x: Any, *others: Any) -> Any:
 
 
 def _filled(out: Any, value: float) -> Any:
-    operation = Round(_FORMATS[out.dtype].name, "float32")
+    operation = Cast(_FORMATS[out.dtype].name, "float32")
     return _round(Queue(out.device), operation, torch.full(out.shape, value, dtype=torch.float32, device=out.device))
 
 
@@ -175,7 +175,7 @@ def _joint_norm(queue: Queue, operation: JointNorm, *tensors: Any) -> Any:
     return out
 
 
-_KERNELS: dict[type[Operation], Callable[..., Any]] = {Round: _round, Reduce: _reduce, JointNorm: _joint_norm}
+_KERNELS: dict[type[Operation], Callable[..., Any]] = {Cast: _round, Reduce: _reduce, JointNorm: _joint_norm}
 
 
 def run(operation: Operation, tensors: Sequence[Any]) -> Any:
@@ -191,7 +191,7 @@ def update(plan: Plan, jobs: Sequence[Job]) -> bool:
     """Run an optimizer's jobs in place, on their one GPU. If that cannot be done, write nothing and return False."""
     queue = Queue(jobs[0].tensors[0].device, deferred=True)
     try:
-        elementwise.update(queue, plan, jobs, torch.Tensor.data_ptr)
+        optimizer_step.update(queue, plan, jobs, torch.Tensor.data_ptr)
     except _CompileError:
         return False
     queue.flush()

@@ -9,7 +9,7 @@ import torch
 from ..._arithmetic.formats import Format
 from ..._operations.rounding import grid_of
 from ..._tree import leaves
-from .. import ENTRIES
+from ..tracing import ENTRIES
 from .memory import is_dtensor
 
 _FORMAT = "lastbit.Format"

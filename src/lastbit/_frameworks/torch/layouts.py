@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from ..._operations.base import Operation
-from ..._operations.rounding import Round
+from ..._operations.rounding import Cast
 from . import access
 
 
 def is_cast(operation: Operation) -> bool:
-    return isinstance(operation, Round) and getattr(operation, "part", None) != "scales"
+    return isinstance(operation, Cast) and getattr(operation, "part", None) != "scales"
 
 
 def is_permuted(x: Any) -> bool:
@@ -41,7 +41,7 @@ def run_in_layout(run: Callable[[Operation, Sequence[Any]], Any], operation: Ope
     x = tensors[0]
     if x.is_contiguous() or not (is_cast(operation) and is_permuted(x)):
         return run(operation, tensors)
-    if type(operation) is Round and len(tensors) == 1:  # no element's result depends on its position
+    if type(operation) is Cast and len(tensors) == 1:  # no element's result depends on its position
         access.check_storage(x, "a tensor")
         result = run(operation, [x.detach().permute(sorted(range(x.ndim), key=x.stride, reverse=True))])
         return result.as_strided(x.shape, x.stride()).detach()  # autograd must not take it for a view

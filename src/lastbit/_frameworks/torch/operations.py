@@ -136,9 +136,9 @@ def _differentiating(tensors: Sequence[Any]) -> bool:
 
 def apply(operation: Operation, *tensors: Any) -> Any:
     if any(map(memory.is_dtensor, tensors)):
-        from . import sharded
+        from . import dtensor_operations
 
-        return sharded.apply(operation, *tensors)
+        return dtensor_operations.apply(operation, *tensors)
     recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if recorded or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return _Function.apply(operation, *tensors)

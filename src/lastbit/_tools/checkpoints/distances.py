@@ -10,7 +10,7 @@ import numpy as np
 import lastbit as lb
 
 from ..._arithmetic.formats import FLOATS, FORMATS, Format
-from ..._compare.ulps import narrower
+from ..compare.ulps import narrower
 from .tensor import Tensor
 
 # Distances are tallied by their leading 8 bits: exactly up to 256, and to within 1% beyond.

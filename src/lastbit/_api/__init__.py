@@ -1,0 +1,1 @@
+"""The arguments, axes and results of each public function of arrays."""

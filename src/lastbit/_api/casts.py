@@ -1,0 +1,74 @@
+"""Casts: one rounding, from any dtype to any other."""
+
+from typing import Any
+
+import numpy as np
+
+from .._arithmetic.casts.rounding import MODES
+from .._frameworks import Framework, framework_of
+from .._frameworks.tracing import entry
+from .._operations.rounding import Cast
+from .arguments import algorithm, choice, dtype_name, packed_key, source_name
+
+
+def _prepared(x: Any, dtype: Any, function: str) -> tuple[Framework, Any, str, str]:
+    framework = framework_of(x)
+    x, target = framework.accept(x), dtype_name(dtype)
+    framework.require_dtype(np.dtype(target))
+    return framework, x, target, source_name(framework.dtype(x), function)
+
+
+@entry
+def cast(x: Any, dtype: Any, *, rounding: str = "nearest_even", saturate: bool = False) -> Any:
+    """Convert `x` to `dtype` with a single rounding.
+
+    Subnormals, signed zeros and NaN survive where the target has them. Overflow follows IEEE 754 for the mode; where
+    that gives infinity and the target has none, the result is NaN. Integers, and floats with neither infinity nor
+    NaN, always saturate and take NaN to zero. The gradient is the identity.
+
+    Args:
+        x: An array of floats or integers.
+        dtype: A name, or any framework's dtype.
+        rounding: "nearest_even", "nearest_away", "toward_zero", "up", "down" or "to_odd".
+        saturate: Give the largest finite value for overflow and infinities.
+
+    >>> float(cast(1 + 2**-8 + 2**-40, "bfloat16"))
+    1.0078125
+    >>> float(cast(465.0, "float8_e4m3fn")), float(cast(465.0, "float8_e4m3fn", saturate=True))
+    (nan, 448.0)
+    """
+    if rounding == "stochastic":
+        raise ValueError("stochastic rounding needs a seed; call lastbit.stochastic_cast(x, dtype, seed)")
+    framework, x, target, source = _prepared(x, dtype, "cast")
+    return framework.apply(Cast(target, source, choice("rounding", rounding, MODES), bool(saturate)), x)
+
+
+@entry
+def stochastic_cast(
+    x: Any, dtype: Any, seed: Any, *, alg: str = "auto_select", offset: Any = 0, saturate: bool = False
+) -> Any:
+    """Convert `x` to `dtype`, rounding each element up or down at random so that its expected value is exactly `x`.
+
+    The result depends only on the values, the seed and each element's index, never on the framework, device, layout
+    or thread count. Special values and overflow are as for `cast` to nearest. The gradient is the identity.
+
+    Warning:
+        A seed that is used again gives each position the same noise again, which biases that position: a small
+        update that is lost once is lost every time. Pass a new seed for each call, or use `Generator`.
+
+    Args:
+        x: An array of floats or integers.
+        dtype: A name, or any framework's dtype.
+        seed: An integer from 0 to 2**64 - 1, a pair of integers, or a JAX key. It may be traced.
+        alg: "philox", "threefry", or "auto_select", which is Philox.
+        offset: The index of the first element, so that a slice rounds as it would in the whole. Indices stay
+            below 2**56.
+        saturate: Give the largest finite value for overflow and infinities.
+
+    >>> x = np.full(100_000, 100.25, np.float32)
+    >>> round(float(stochastic_cast(x, "int32", seed=0).mean()), 2)
+    100.25
+    """
+    framework, x, target, source = _prepared(x, dtype, "stochastic_cast")
+    operation = Cast(target, source, "stochastic", bool(saturate), algorithm(alg))
+    return framework.apply(operation, x, packed_key(framework, x, seed, offset))

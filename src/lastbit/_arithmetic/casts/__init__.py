@@ -1,0 +1,1 @@
+"""Rounding from one format to another, and the random bits for it."""

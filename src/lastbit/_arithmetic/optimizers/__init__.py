@@ -1,0 +1,1 @@
+"""Each library's update rules, and one element's whole step."""

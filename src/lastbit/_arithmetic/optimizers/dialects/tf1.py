@@ -1,0 +1,98 @@
+"""tf.compat.v1.train. Hyper-parameters are float32 tensors, cast to the variable's dtype."""
+
+# ruff: noqa: RUF012
+
+from typing import ClassVar
+
+from ...formats import FLOAT32
+from .. import shared_forms
+from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Value
+from ..scalars import Scalar
+
+
+class _TF1(Rule):
+    dialect, framework = "tf1", "tensorflow"
+
+
+class SGD(_TF1):
+    optimizer, learning_rate = "sgd", None
+
+    def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
+        return {"lr": T.single(lr), "momentum": T.single(h.momentum)}
+
+    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+        if not o.momentum:
+            return p - g * c.lr
+        buffer = s.momentum_buffer = s.momentum_buffer * c.momentum + g
+        return p - (g * c.lr + buffer * c.momentum * c.lr if o.nesterov else buffer * c.lr)
+
+
+class Adagrad(_TF1):
+    optimizer, learning_rate, estimates_root = "adagrad", None, True
+
+    def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
+        return {"lr": T.single(lr)}
+
+    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+        s.sum = s.sum + g * g
+        return p - g * c.lr * ops.rsqrt(s.sum)
+
+
+class RMSprop(_TF1):
+    optimizer = "rmsprop"
+    learning_rate: ClassVar[float | None] = None
+    _defaults = {"epsilon": 1e-10, "initial_accumulator": 1.0}
+    formula = {"epsilon_place": "inside", "buffer": "steps"}
+
+    def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
+        rate = {"lr": T.single(lr), "momentum": T.single(h.momentum)}
+        return {**rate, **shared_forms.weights(T.single(h.rho)), "epsilon": T.single(h.epsilon)}
+
+    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+        variance = s.square_avg = shared_forms.approach(s.square_avg, g * g, c.fresh)
+        if o.centered:
+            s.grad_avg = shared_forms.approach(s.grad_avg, g, c.fresh)
+            variance = variance - s.grad_avg * s.grad_avg
+        step = g * c.lr / ops.sqrt(variance + c.epsilon)
+        if o.momentum:
+            step = s.momentum_buffer = s.momentum_buffer * c.momentum + step
+        return p - step
+
+
+class Adadelta(_TF1):
+    optimizer, estimates_root = "adadelta", True
+    _defaults = {"rho": 0.95, "epsilon": 1e-8}
+
+    def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
+        return {"lr": T.single(lr), **shared_forms.weights(T.single(h.rho)), "epsilon": T.single(h.epsilon)}
+
+    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+        s.square_avg = shared_forms.blend(s.square_avg, g * g, c.keep, c.fresh)
+        delta = ops.sqrt(s.acc_delta + c.epsilon) * ops.rsqrt(s.square_avg + c.epsilon) * g
+        s.acc_delta = shared_forms.blend(s.acc_delta, delta * delta, c.keep, c.fresh)
+        return p - delta * c.lr
+
+
+class Adam(_TF1):
+    optimizer = "adam"
+    _defaults = {"epsilon": 1e-8, "amsgrad": None}
+    formula = {"epsilon_place": "uncorrected"}
+
+    def initial_carried(self, settings: Settings) -> Numbers:
+        return {"beta1_power": 1.0, "beta2_power": 1.0}
+
+    def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
+        power1 = carried["beta1_power"] = T.of(FLOAT32)(carried["beta1_power"]) * h.beta1
+        power2 = carried["beta2_power"] = T.of(FLOAT32)(carried["beta2_power"]) * h.beta2
+        return {
+            "fresh1": 1 - T.single(h.beta1),
+            "fresh2": 1 - T.single(h.beta2),
+            "rate": shared_forms.adam_rate(T.single(lr), T(power1), T(power2)),
+            "epsilon": T.single(h.epsilon),
+        }
+
+    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+        return shared_forms.kernel_adam(ops, o, p, g, s, c)
+
+
+RULES = (SGD(), Adagrad(), RMSprop(), Adadelta(), Adam())

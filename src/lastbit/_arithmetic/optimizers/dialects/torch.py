@@ -1,0 +1,194 @@
+"""torch.optim with `foreach=False`, on a CPU with fused multiply-add. Scalars are computed in float64."""
+
+# ruff: noqa: RUF012
+
+from ...formats import FLOAT32, FLOAT64, Format
+from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Value
+from ..scalars import Scalar
+
+# Each of these is one torch kernel, whose result is stored in the tensor's dtype.
+
+
+def _add(ops: Ops, x: Value, y: Value, alpha: Value) -> Value:
+    return ops.narrow(ops.fma(y, alpha, x))
+
+
+def _addcdiv(ops: Ops, x: Value, numerator: Value, denominator: Value, value: Value) -> Value:
+    return ops.narrow(x + value * numerator / denominator)
+
+
+def _lerp(ops: Ops, o: Options, start: Value, end: Value, c: Named) -> Value:
+    return ops.narrow(ops.fma(c.lerp, end - start, end if o.lerp_from_end else start))
+
+
+def _sqrt(ops: Ops, x: Value) -> Value:
+    return ops.narrow(ops.sqrt(x))
+
+
+def _mean_square(ops: Ops, mean: Value, x: Value, c: Named) -> Value:
+    return ops.narrow(ops.fma(c.fresh * x, x, ops.narrow(mean * c.keep)))
+
+
+def _from_end(beta: float) -> bool:
+    """Whether `lerp` works back from its end, as it does when its weight, in float32, is a half or more."""
+    return 1 - beta >= 0.5 - 2.0**-26
+
+
+def _averages(T: type[Scalar], first: float, second: float, epsilon: float) -> Numbers:
+    weight = T.of(FLOAT64 if T.format == FLOAT64 else FLOAT32)(1 - first)
+    lerp = weight - 1 if _from_end(first) else weight
+    return {"lerp": lerp, "keep": second, "fresh": 1 - second, "epsilon": T(epsilon)}
+
+
+def _pow(T: type[Scalar], x: float, y: float) -> float:
+    return float(T.of(FLOAT64)(x).pow(y))
+
+
+class _Torch(Rule):
+    dialect, framework = "torch", "torch"
+    flushes, widens, counts_each_variable, estimates_root = False, True, True, True
+    _extra = {"weight_decay": 0.0}
+    _private = ("maximize", "decoupled_weight_decay", "dampening", "lr_decay", "momentum_decay")
+
+    def options(self, settings: Settings, size: int | None = None, format: Format = FLOAT32) -> Options:
+        averaged = "beta1" in self.defaults or settings.centered
+        from_end = averaged and _from_end(settings.rho if settings.centered else settings.beta1)
+        return super().options(settings)._replace(lerp_from_end=from_end)
+
+    def _decay_coefficient(self, T: type[Scalar], h: Settings, lr: float) -> float:
+        return 1 - lr * h.weight_decay if h.decoupled_weight_decay else T(h.weight_decay)
+
+    def _decay(self, ops: Ops, o: Options, p: Value, g: Value, c: Named) -> tuple[Value, Value]:
+        return (ops.narrow(p * c.decay), g) if o.decoupled else (p, _add(ops, g, p, c.decay))
+
+
+class SGD(_Torch):
+    optimizer, estimates_root = "sgd", False
+
+    def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
+        # The first step copies the gradient. Adding it to 0·(−0) does that, down to the sign of a zero.
+        keep, fresh = (-0.0, 1.0) if t == 1 else (h.momentum, 1 - h.dampening)
+        moving = {"keep": keep, "fresh": T(fresh), "momentum": T(h.momentum)} if h.momentum else {}
+        return {"step": T(-lr), **moving}
+
+    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+        if o.momentum:
+            s.momentum_buffer = _add(ops, ops.narrow(s.momentum_buffer * c.keep), g, c.fresh)
+            g = _add(ops, g, s.momentum_buffer, c.momentum) if o.nesterov else s.momentum_buffer
+        return _add(ops, p, g, c.step)
+
+
+class Adagrad(_Torch):
+    optimizer, learning_rate = "adagrad", 0.01
+    _defaults = {"initial_accumulator": 0.0, "epsilon": 1e-10}
+
+    def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
+        return {"step": -lr / (1 + (t - 1) * h.lr_decay), "epsilon": T(h.epsilon)}
+
+    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+        s.sum = ops.narrow(ops.fma(g, g, s.sum))
+        return _addcdiv(ops, p, g, ops.narrow(_sqrt(ops, s.sum) + c.epsilon), c.step)
+
+
+class RMSprop(_Torch):
+    optimizer, learning_rate = "rmsprop", 0.01
+    _defaults = {"rho": 0.99, "epsilon": 1e-8}
+
+    def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
+        return {**_averages(T, h.rho, h.rho, h.epsilon), "momentum": h.momentum, "step": T(-lr) if h.momentum else -lr}
+
+    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+        variance = s.square_avg = _mean_square(ops, s.square_avg, g, c)
+        if o.centered:
+            s.grad_avg = _lerp(ops, o, s.grad_avg, g, c)
+            variance = ops.narrow(ops.fma(-s.grad_avg, s.grad_avg, variance))
+        divisor = ops.narrow(_sqrt(ops, variance) + c.epsilon)
+        if not o.momentum:
+            return _addcdiv(ops, p, g, divisor, c.step)
+        s.momentum_buffer = ops.narrow(ops.narrow(s.momentum_buffer * c.momentum) + g / divisor)
+        return _add(ops, p, s.momentum_buffer, c.step)
+
+
+class Adadelta(_Torch):
+    optimizer, learning_rate = "adadelta", 1.0
+    _defaults = {"rho": 0.9, "epsilon": 1e-6}
+
+    def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
+        return {"keep": h.rho, "fresh": 1 - h.rho, "epsilon": T(h.epsilon), "step": T(-lr)}
+
+    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+        s.square_avg = _mean_square(ops, s.square_avg, g, c)
+        above, below = (_sqrt(ops, ops.narrow(mean + c.epsilon)) for mean in (s.acc_delta, s.square_avg))
+        delta = ops.narrow(ops.narrow(above / below) * g)
+        s.acc_delta = _mean_square(ops, s.acc_delta, delta, c)
+        return _add(ops, p, delta, c.step)
+
+
+class Adam(_Torch):
+    optimizer = "adam"
+    _defaults = {"epsilon": 1e-8}
+
+    def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
+        return {
+            **_averages(T, h.beta1, h.beta2, h.epsilon),
+            "step": -lr / (1 - _pow(T, h.beta1, t)),
+            "root_correction": _pow(T, 1 - _pow(T, h.beta2, t), 0.5),
+        }
+
+    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+        s.exp_avg = _lerp(ops, o, s.exp_avg, g, c)
+        square = s.exp_avg_sq = _mean_square(ops, s.exp_avg_sq, g, c)
+        if o.amsgrad:
+            square = s.max_exp_avg_sq = ops.maximum(s.max_exp_avg_sq, square)
+        divisor = ops.narrow(ops.narrow(_sqrt(ops, square) / c.root_correction) + c.epsilon)
+        return _addcdiv(ops, p, s.exp_avg, divisor, c.step)
+
+
+class AdamW(Adam):
+    optimizer = "adamw"
+    _defaults = {"epsilon": 1e-8, "weight_decay": 0.01}
+    formula = {"decay": "before"}
+
+    def settings(self, **given: object) -> Settings:
+        return super().settings(**{**given, "decoupled_weight_decay": True})
+
+
+class Adamax(_Torch):
+    optimizer, learning_rate, estimates_root = "adamax", 0.002, False
+    _defaults = {"epsilon": 1e-8}
+    formula = {"epsilon_place": "in_maximum"}
+
+    def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
+        return {**_averages(T, h.beta1, h.beta2, h.epsilon), "step": -lr / (1 - _pow(T, h.beta1, t))}
+
+    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+        s.exp_avg = _lerp(ops, o, s.exp_avg, g, c)
+        s.exp_inf = ops.narrow(ops.maximum(s.exp_inf * c.keep, ops.abs(g) + c.epsilon))
+        return _addcdiv(ops, p, s.exp_avg, s.exp_inf, c.step)
+
+
+class Nadam(_Torch):
+    optimizer, learning_rate = "nadam", 0.002
+    _defaults = {"epsilon": 1e-8}
+
+    def initial_carried(self, settings: Settings) -> Numbers:
+        return {"mu_product": 1.0}
+
+    def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
+        mu, following = (h.beta1 * (1 - 0.5 * _pow(T, 0.96, step * h.momentum_decay)) for step in (t, t + 1))
+        product = carried["mu_product"] = float(T.of(FLOAT32)(carried["mu_product"]) * mu)
+        return {
+            **_averages(T, h.beta1, h.beta2, h.epsilon),
+            "correction": 1 - _pow(T, h.beta2, t),
+            "gradient_step": -lr * (1 - mu) / (1 - product),
+            "step": -lr * following / (1 - product * following),
+        }
+
+    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+        s.exp_avg = _lerp(ops, o, s.exp_avg, g, c)
+        s.exp_avg_sq = _mean_square(ops, s.exp_avg_sq, g, c)
+        divisor = ops.narrow(_sqrt(ops, ops.narrow(s.exp_avg_sq / c.correction)) + c.epsilon)
+        return _addcdiv(ops, _addcdiv(ops, p, g, divisor, c.gradient_step), s.exp_avg, divisor, c.step)
+
+
+RULES = (SGD(), Adagrad(), RMSprop(), Adadelta(), Adam(), AdamW(), Adamax(), Nadam())

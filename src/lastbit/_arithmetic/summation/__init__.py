@@ -1,0 +1,1 @@
+"""Sums with error bounds, exact sums, and the statistics that come from them."""

@@ -1,0 +1,117 @@
+"""Rounds an exact fixed-point sum, in word operations.
+
+A sum counts in units of 2**-UNIT, in limbs of 32 bits. Each limb has a two's-complement 64-bit word to itself, so
+carries can wait. Limbs come one at a time, lowest first, and only the leading 128 bits of the sum are kept.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..casts import rounding
+from ..casts.rounding import EXPONENT_OFFSET, Parts
+from ..formats import Format
+from ..ops import Word
+from .statistics import INFINITY, NEGATIVE_INFINITY, NOT_FINITE, NOT_NEGATIVE_ZERO, UNIT, Statistic
+
+LOW_HALF = 0xFFFFFFFF
+
+
+def carry_of(limb: Word) -> Word:
+    """The upper half, with its sign."""
+    return ((limb ^ (1 << 63)) >> 32) - (1 << 31)
+
+
+class _Digits(NamedTuple):
+    """A number's five digits from that of limb `top` down, and whether any under those is not zero."""
+
+    high: Word
+    low: Word
+    fifth: Word
+    rest: Word
+    top: Word
+
+
+def round_limbs(
+    ops: Any,
+    statistic: Statistic,
+    target: Format,
+    count: Word,
+    flags: Word,
+    limbs: tuple[Any, Any],
+    limb: Callable[[Word], Word],
+) -> Word:
+    """The code of each row's sum, mean or norm, as `statistics.finish` would give it for a count of at least one.
+
+    `limb(k)` gives a limb of each row's sum, for `k` in `range(*limbs)`, and `flags` are those of a `Total`.
+    """
+
+    def advance(number: Word, value: Word, carry: Word, *fields: Word) -> list[Word]:
+        recent, leading = _Digits(*fields[:5]), fields[5:]
+        total = value + carry
+        high, low = (total << 32) | (recent.high >> 32), (recent.high << 32) | (recent.low >> 32)
+        recent = _Digits(high, low, recent.low & LOW_HALF, recent.rest | recent.fifth, (total & 0) + number)
+        found = total & LOW_HALF != 0
+        return [carry_of(total), *recent, *(ops.select(found, *pair) for pair in zip(recent, leading, strict=True))]
+
+    def step(number: Word, *state: Word) -> list[Word]:
+        # The sign is known only at the end, so follow both the sum and its negative.
+        value = limb(number)
+        return advance(number, value, *state[:11]) + advance(number, 0 - value, *state[11:])
+
+    state = ops.loop(*limbs, 1, step, *[flags & 0] * 22)
+    negative = state[0] != 0
+    digits = _Digits(*(ops.select(negative, *pair) for pair in zip(state[17:], state[6:11], strict=True)))
+
+    zeros = ops.leading_zeros(digits.high) & 31
+    fifth = digits.fifth << zeros
+    high = (digits.high << zeros) | (digits.low >> 1 >> (63 - zeros))
+    low = (digits.low << zeros) | (fifth >> 32) | _sticky(ops, digits.rest | (fifth & LOW_HALF))
+    exponent = digits.top * 32 - zeros + (31 - UNIT + EXPONENT_OFFSET)
+    if statistic.averaged:
+        significand, exponent = _quotient(ops, high, low, exponent, count)
+    elif statistic.rooted:
+        significand, exponent = _root(ops, high, low, exponent)
+    else:
+        significand = high | _sticky(ops, low)
+    special = flags & NOT_FINITE
+    infinite = (special == INFINITY) | (special == NEGATIVE_INFINITY)
+    negative = ops.select(special == 0, negative | (flags & NOT_NEGATIVE_ZERO == 0), special == NEGATIVE_INFINITY)
+    parts = rounding.normalized(ops, Parts(negative, significand, exponent, infinite, (special != 0) & ~infinite, 64))
+    return rounding.round_parts(ops, parts, rounding.format_constants(target, "nearest_even", False, 64))
+
+
+def _sticky(ops: Any, x: Word) -> Word:
+    return ops.resize(x != 0, 64)
+
+
+def _quotient(ops: Any, high: Word, low: Word, exponent: Word, count: Word) -> tuple[Word, Word]:
+    """Long division of a 128-bit significand, to 61 or 62 bits rounded to odd."""
+    lift = ops.leading_zeros(count) - 1
+    divisor = count << lift
+
+    def step(_: Word, quotient: Word, rest: Word, waiting: Word) -> list[Word]:
+        rest = (rest << 1) | (waiting >> 63)
+        fits = rest >= divisor
+        return [(quotient << 1) | ops.resize(fits, 64), ops.select(fits, rest - divisor, rest), waiting << 1]
+
+    quotient, rest, waiting = ops.loop(0, 62, 1, step, high & 0, high >> 2, (high << 62) | (low >> 2))
+    return quotient | _sticky(ops, rest | waiting | (low & 3)), exponent + lift - 60
+
+
+def _root(ops: Any, high: Word, low: Word, exponent: Word) -> tuple[Word, Word]:
+    """The square root of a 128-bit significand, a bit at a time, to 58 bits rounded to odd."""
+    odd = exponent & 1 != 0
+    high, low = ops.select(odd, high, high >> 1), ops.select(odd, low, (high << 63) | (low >> 1) | (low & 1))
+
+    def step(_: Word, root: Word, rest: Word, high: Word, low: Word) -> list[Word]:
+        rest, trial = (rest << 2) | (high >> 62), (root << 2) | 1
+        fits = rest >= trial
+        return [
+            (root << 1) | ops.resize(fits, 64),
+            ops.select(fits, rest - trial, rest),
+            high << 2 | low >> 62,
+            low << 2,
+        ]
+
+    root, rest, high, low = ops.loop(0, 58, 1, step, high & 0, high & 0, high, low)
+    return (root << 6) | _sticky(ops, rest | high | low), (exponent >> 1) + EXPONENT_OFFSET // 2

@@ -1,0 +1,1 @@
+"""Runs rules as whole-array operations."""

@@ -1,0 +1,1 @@
+"""Takes an optimizer's step: checks its tensors, and hands them to the engine for their device."""

@@ -1,0 +1,1 @@
+"""Recording optimizers, and telling why two runs differ."""

@@ -1,0 +1,48 @@
+"""Makes a trace by running an optimizer."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from ..._frameworks.recording import Step, Steps, driver_of
+from ..._optimizers.host_optimizer import Optimizer
+from .trace import Trace, dtype_for, numbers, step_count
+
+
+def record(optimizer: Any, start: Any, gradients: Any, steps: int | None = None, *, compile: bool = False) -> Trace:
+    """Run a fresh copy of an optimizer from `start`. The optimizer, its state and its variables are left untouched.
+
+    Args:
+        optimizer: One of ours, or one from torch, Keras, tf_keras, tf.compat.v1 or optax.
+        start: The first values. Their dtype is the run's; a list counts as float32.
+        gradients: A row for each step, or one constant gradient.
+        steps: The number of steps, for a constant gradient.
+        compile: Run another library's step under its compiler: `jax.jit`, XLA or `torch.compile`.
+
+    >>> from lastbit.optim import SGD
+    >>> record(SGD(0.5), [0], [[1], [2]]).values.tolist()
+    [[-0.5], [-1.5]]
+    """
+    dtype = dtype_for(None, start, gradients)
+    start, gradients = numbers("start", start, dtype), numbers("gradients", gradients, dtype)
+    count = step_count(start, steps, gradients=gradients)
+    rows = map(np.asarray, np.broadcast_to(gradients, (count, *start.shape)))
+    if isinstance(optimizer, Optimizer):
+        if compile:
+            raise ValueError("lastbit's optimizers have no compiled mode; leave compile=False")
+        name, hyperparameters, run = optimizer._name, optimizer.hyperparameters, _run(optimizer, start, rows)
+    else:
+        driver = driver_of(optimizer)
+        (name, hyperparameters), run = driver.describe(optimizer), driver.run(optimizer, start, rows, compile)
+    values, rates = zip(*((step.values, step.learning_rate) for step in run), strict=True)
+    return Trace(name, {"learning_rate": rates, **hyperparameters}, start, gradients, np.stack(values))
+
+
+def _run(optimizer: Optimizer, start: np.ndarray, gradients: Any) -> Steps:
+    fresh, values = copy.copy(optimizer), start.copy()
+    fresh._reset()
+    for count, gradient in enumerate(gradients):
+        rate = fresh.learning_rate = optimizer._rate(count)
+        fresh.apply_gradients([(gradient, values)])
+        yield Step(values.copy(), rate, [])

@@ -1,0 +1,327 @@
+"""Puts what is known of one or two traces into a verdict and words."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from ..._arithmetic.optimizers.dialects import DIALECTS
+from ..._optimizers.host_step import ieee
+from ..compare import ulp_distance
+from .diagnosis import Diagnosis, alike, diagnose, differences
+from .formulas import SWITCHES, Formula, predictions
+from .replay import VARIANTS, Candidate, unequal
+from .report import Divergence, Explanation, Verdict
+from .rule_text import expressions
+from .trace import Trace
+
+TraceOrPath = Trace | str | os.PathLike[str]
+
+# A dialect that misses fewer values than this may be the true one, and another's match luck.
+_DECISIVE = 5
+_TOPICS = {
+    "epsilon_place": "where epsilon sits",
+    "bias": "bias correction",
+    "peak": "AMSGrad's maximum",
+    "decay": "kind of decay",
+    "buffer": "momentum",
+    "schedule": "momentum schedule",
+    "initial_accumulator": "initial accumulator",
+    "weight_decay": "weight decay",
+    "rate_factor": "learning rate",
+}
+
+
+def explain(a: TraceOrPath, b: TraceOrPath | None = None) -> Explanation:
+    """Say why two runs differ, or which dialects reproduce one. A path is loaded with `Trace.load`.
+
+    It replays each dialect's rule, and then single changes to them, on each trace's own gradients. Nothing depends on
+    where a trace came from. If no rule fits, the causes say so.
+
+    >>> from lastbit.optim import Adam, record
+    >>> runs = [record(Adam(1e-3, dialect=d, epsilon=1e-5), [0], [[1e-5]]) for d in ("torch", "keras3")]
+    >>> explain(*runs).verdict
+    'formula'
+    """
+    with ieee():
+        return _alone(_trace(a)) if b is None else _pair(_trace(a), _trace(b))
+
+
+def assert_same_optimizer(a: TraceOrPath, b: TraceOrPath, *, exact: bool = False) -> None:
+    """Raise `AssertionError`, with the explanation, unless two traces differ in rounding at most.
+
+    With `exact`, they must be identical. `lastbit.optim.record` makes traces.
+    """
+    __tracebackhide__ = True
+    explanation = explain(_trace(a), _trace(b))
+    if explanation.verdict not in (("identical",) if exact else ("identical", "rounding")):
+        raise AssertionError(str(explanation))
+
+
+def _trace(given: Any) -> Trace:
+    if not isinstance(given, Trace | str | os.PathLike):
+        raise TypeError(f"expected a Trace or the path of one, not a {type(given).__name__}; `record` makes a Trace")
+    return given if isinstance(given, Trace) else Trace.load(given)
+
+
+def _alone(trace: Trace) -> Explanation:
+    found = diagnose(trace)
+    nearest = found.nearest
+    name, causes = nearest.rule.dialect, _about_trace("the run", trace, found)
+    verdict: Verdict = "identical"
+    if not found.fitting:
+        verdict = "formula"
+    elif changed := differences(found, found.fitting[0], nearest.formula):
+        verdict = "formula"
+        causes += [_difference(part, found.fitting[0], nearest.formula, "the run", name) for part in changed]
+    elif not nearest.complete:
+        verdict = "formula"
+        causes.append(f"hyper-parameters: the run is {name}'s algorithm with a hyper-parameter that {name} lacks")
+    elif not found.exact:
+        verdict = "rounding"
+        causes.append(f"order of operations: {_arithmetic('the run', found)}")
+    if found.trace is not trace:
+        verdict = "inputs"
+    replayed = trace._value_rows
+    if verdict != "identical":
+        stated = Candidate(nearest.rule, nearest.settings, [*nearest.rates, *[nearest.rates[-1]] * trace.steps], True)
+        replayed = np.array(list(stated.run(trace)))[-len(replayed) :]
+    matches = _dialects(found) if verdict == "identical" else []
+    return Explanation(
+        verdict, causes, matches=matches, nearest=name, **_compared(trace._value_rows, replayed, trace.steps)
+    )
+
+
+def _pair(a: Trace, b: Trace) -> Explanation:
+    gap, causes = _compared(*_common_rows(a, b)), _input_differences(a, b)
+    first = diagnose(a)
+    same = not causes and gap["step"] is None
+    second = first if same and (a.optimizer, a.hyperparameters) == (b.optimizer, b.hyperparameters) else diagnose(b)
+    matches = [name for name in _dialects(first) if name in _dialects(second)]
+    if same:
+        return Explanation("identical", [], matches=matches, nearest=None, **gap)
+    inputs = bool(causes) or first.trace.steps != second.trace.steps
+    causes += _about_trace("A", a, first) + _about_trace("B", b, second)
+    stated = _stated_differences(first, second)
+    causes += stated.values()
+    formula = _formula_differences(first, second, set(stated))
+    verdict: Verdict = "inputs" if inputs or stated else "formula" if formula else "rounding"
+    if not (first.fitting and second.fitting) and verdict != "inputs" and not _step_alike(first, second):
+        verdict = "formula"
+    elif not formula and (verdict == "rounding" or (first.fitting and second.fitting)):
+        formula = _rounding(first, second, hypothetical=verdict == "inputs")
+    return Explanation(verdict, causes + formula, matches=matches, nearest=None, **gap)
+
+
+def _dialects(found: Diagnosis) -> list[str]:
+    return [name for name in DIALECTS if any(candidate.rule.dialect == name for candidate in found.exact)]
+
+
+def _shown(x: Any) -> float:
+    """The shortest decimal that is this value in its dtype."""
+    return float(str(x) if x.dtype.name != "bfloat16" else x)
+
+
+def _common_rows(a: Trace, b: Trace) -> tuple[np.ndarray, np.ndarray, int]:
+    """The values of the steps that both traces have, and the number of the last of those."""
+    last = min(a.steps, b.steps)
+    if a.start.size != b.start.size or any(not t._stepwise and t.steps != last for t in (a, b)):
+        return a._value_rows[:0], a._value_rows[:0], 0
+    count = last if a._stepwise and b._stepwise else 1
+    return a._value_rows[:last][-count:], b._value_rows[:last][-count:], last
+
+
+def _compared(a: np.ndarray, b: np.ndarray, last: int) -> dict[str, Any]:
+    ulps, first = ulp_distance(a, b), last - len(a) + 1
+    divergence = [Divergence(first + t, float(row.max()), int(np.count_nonzero(row))) for t, row in enumerate(ulps)]
+    if not ulps.any():
+        return {"step": None, "element": None, "values": None, "divergence": divergence}
+    t, element = divmod(int(np.argmax(ulps > 0)), a.shape[1])
+    values = _shown(a[t, element]), _shown(b[t, element])
+    return {"step": first + t, "element": element, "values": values, "divergence": divergence}
+
+
+def _input_differences(a: Trace, b: Trace) -> list[str]:
+    causes = []
+    if a.dtype != b.dtype:
+        causes.append(f"dtype: A ran in {a.dtype}, B in {b.dtype}")
+    if a.steps != b.steps:
+        causes.append(f"steps: A took {a.steps} steps, B {b.steps}")
+    if a.start.size != b.start.size:
+        return [*causes, f"start: A has {a.start.size} elements, B {b.start.size}"]
+    count = min(a.steps, b.steps)
+    for topic, words, x, y in (
+        ("start", "different values at the start", a.start.reshape(1, -1), b.start.reshape(1, -1)),
+        ("gradients", "different gradients", a._gradient_rows[:count], b._gradient_rows[:count]),
+    ):
+        if (gap := _compared(x, y, len(x)))["step"]:
+            place = f"step {gap['step']}, " * (topic == "gradients") + f"element {gap['element']}"
+            causes.append(
+                f"{topic}: A and B had {words}, first at {place}: {gap['values'][0]} against {gap['values'][1]}"
+            )
+    return causes
+
+
+def _about_trace(who: str, stated: Trace, found: Diagnosis) -> list[str]:
+    """Findings that concern one trace, whatever it is compared with."""
+    causes = []
+    if found.trace.steps != stated.steps:
+        causes.append(f"steps: the values of {who} are the state after {found.trace.steps} steps, not {stated.steps}")
+    if not found.fitting:
+        causes.append(
+            f"no rule fits {who}: no dialect's {stated.optimizer} explains it, nor do the changes that were tried; "
+            "check its gradients and hyper-parameters, and look for clipping or a schedule"
+        )
+    elif printed := found.fitting[0]["printed"]:
+        kept = f"{printed} decimals" if printed > 0 else f"{-printed} significant digits"
+        causes.append(
+            f"printing: the values of {who} have only {kept}, which hides small differences; write them in full"
+        )
+    return causes
+
+
+def _stated_differences(first: Diagnosis, second: Diagnosis) -> dict[str, str]:
+    """Hyper-parameters that someone set differently, as opposed to two libraries' defaults."""
+    causes = {}
+    count = min(first.trace.steps, second.trace.steps)
+    rates = [np.array(found.nearest.rates[:count]) for found in (first, second)]
+    for name in {"learning_rate": None, **first.trace.hyperparameters}:
+        if name == "learning_rate":
+            t = int(np.argmax(np.float32(rates[0]) != np.float32(rates[1])))
+            x, y, when = float(rates[0][t]), float(rates[1][t]), f" at step {t + 1}" * (t > 0)
+        else:
+            x, when = first.trace.hyperparameters[name], ""
+            y = second.trace.hyperparameters.get(name, x)
+        if not alike(x, y) and (when or not _are_defaults(name, (first, x), (second, y))):
+            causes[name] = f"hyper-parameters: {name} is {x} in A, but {y} in B{when}"
+    return causes
+
+
+def _are_defaults(name: str, *sides: tuple[Diagnosis, Any]) -> bool:
+    """Whether each side's value is the default of a dialect that fits it, and no one dialect reproduces both."""
+
+    def default(candidate: Candidate) -> Any:
+        return candidate.rule.learning_rate if name == "learning_rate" else candidate.rule.defaults.get(name)
+
+    def likely(found: Diagnosis) -> list[Candidate]:
+        return [c for c in found.misses if c in found.exact or c.formula in found.fitting or c is found.nearest]
+
+    (first, _), (second, _) = sides
+    if name == "learning_rate" and set(_dialects(first)) & set(_dialects(second)):
+        return False
+    defaults = [
+        {c.rule.dialect for c in likely(found) if default(c) is not None and alike(default(c), value)}
+        for found, value in sides
+    ]
+    return all(defaults) and not (_dialects(first) == _dialects(second) and len(_dialects(first)) == 1)
+
+
+def _formula_differences(first: Diagnosis, second: Diagnosis, stated: set[str]) -> list[str]:
+    names = [found.trace.optimizer for found in (first, second)]
+    if names[0] != names[1] and set(names) != {"adam", "adamw"}:
+        return [f"optimizer: A is {names[0]}, B is {names[1]}"]
+    causes = []
+    rates = first.nearest.rates[0], second.nearest.rates[0]
+    if "learning_rate" not in stated and not alike(*rates):
+        causes.append(f"defaults: the default learning rate is {rates[0]} in A, but {rates[1]} in B")
+    if not (first.fitting and second.fitting):
+        return causes
+    x, y = _closest_formulas(first, second)
+    for part in differences(first, x, y):
+        if part not in stated:
+            default = part not in SWITCHES and _are_defaults(part, (first, x[part]), (second, y[part]))
+            causes.append("defaults, " * default + _difference(part, x, y, "A", "B"))
+    return causes
+
+
+def _closest_formulas(first: Diagnosis, second: Diagnosis) -> tuple[Formula, Formula]:
+    """A formula for each side, differing only where the traces show that they must."""
+    pairs = [(x, y) for x in first.fitting for y in second.fitting]
+    x, y = min(pairs, key=lambda pair: len(differences(first, pair[0], pair[1], sift=False)))
+    if _ruled_out(first, second) and _ruled_out(second, first):
+        return x, y
+    x, y = x, _drawn_toward(second, y, x)
+    return _drawn_toward(first, x, y), y
+
+
+def _ruled_out(found: Diagnosis, other: Diagnosis) -> bool:
+    """Whether a dialect gives this trace's bits, and those that give the other trace's plainly do not."""
+    theirs = [count for candidate, count in found.misses.items() if candidate.rule.dialect in _dialects(other)]
+    return bool(found.exact and other.exact) and min(theirs, default=_DECISIVE) >= _DECISIVE
+
+
+def _drawn_toward(found: Diagnosis, formula: Formula, target: Formula) -> Formula:
+    """`formula` with as many of `target`'s parts as the trace allows. What a trace states and obeys stays."""
+    stated = found.trace.hyperparameters
+    parts = [part for part in differences(found, formula, target, sift=False) if formula[part] != stated.get(part)]
+    if not parts:
+        return formula
+    trials: list[Formula] = [
+        {**formula, **{part: target[part] for part in parts}},
+        *({**formula, part: target[part]} for part in parts),
+    ]
+    whole, *single = found.fits(trials)
+    return (
+        trials[0]
+        if whole
+        else {**formula, **{part: target[part] for part, ok in zip(parts, single, strict=True) if ok}}
+    )
+
+
+def _difference(part: str, x: Formula, y: Formula, first: str, second: str) -> str:
+    topic = _TOPICS.get(part, part)
+    if part in SWITCHES:
+        return f"{topic}: in {first}, {SWITCHES[part][x[part]]}; in {second}, {SWITCHES[part][y[part]]}"
+    if part == "rate_factor":
+        return (
+            f"{topic}: {first} steps at {x[part]:g} times the rate that the trace states, {second} at {y[part]:g} times"
+        )
+    words = f"{topic}: {first} uses {part} = {x[part]}, {second} uses {y[part]}"
+    if part == "weight_decay" and not (x[part] and y[part]):
+        who, formula = (first, x) if x[part] else (second, y)
+        words += f"; in {who}, {SWITCHES['decay'][formula['decay']]}"
+    return words
+
+
+def _step_alike(first: Diagnosis, second: Diagnosis) -> bool:
+    """With no rule to go by: whether the two traces' steps agree within the nearest formula's rounding."""
+    if first.trace._stepwise != second.trace._stepwise:
+        return False
+    formulas, rates = [first.nearest.formula], first.nearest.rates
+    if first.trace.optimizer != second.trace.optimizer:
+        return False
+    runs = (predictions(found.trace, formulas, rates) for found in (first, second))
+    return all(
+        np.all((abs((a - a_value) - (b - b_value)) <= a_slack + b_slack) | ~unequal(a, b))
+        for (a, a_value, a_slack), (b, b_value, b_slack) in zip(*runs, strict=True)
+    )
+
+
+def _arithmetic(who: str, found: Diagnosis) -> str:
+    nearest = found.nearest
+    name = nearest.rule.dialect
+    if found.exact:
+        return f"{who} has the bits of {', '.join(_dialects(found))}" + ", with this CPU's square root" * nearest.native
+    if found.variant is not None:
+        return f"{who} has the bits of {name}, except that {VARIANTS[found.variant.engine]}"
+    if found.as_printed:
+        return f"{who} has the values of {', '.join(c.rule.dialect for c in found.as_printed)}, printed to 8 decimals"
+    size = found.trace.values.size
+    if not found.fitting or found.misses[nearest] > size:
+        return f"{who} has the bits of no dialect"
+    return f"{who} is nearest to {name}, which gives all but {found.misses[nearest]} of its {size} values"
+
+
+def _rounding(first: Diagnosis, second: Diagnosis, hypothetical: bool) -> list[str]:
+    shared = [name for name in _dialects(first) if name in _dialects(second)]
+    lead = "on equal inputs only rounding is left, from the " * hypothetical + "order of operations"
+    if shared and hypothetical:
+        return [f"on equal inputs only rounding is left, if that: both have the bits of {', '.join(shared)}"]
+    causes = [f"{lead}: {_arithmetic('A', first)}; {_arithmetic('B', second)}"]
+    if first.exact and second.exact and not shared:
+        x, y = expressions(first.nearest), expressions(second.nearest)
+        differing = [name for name in x if name in y and x[name] != y[name]]
+        causes += [f"order of operations: {name} = {x[name]} in A, but {y[name]} in B" for name in differing]
+        if not differing:
+            causes.append("order of operations: A and B round their constants, such as 1 − β and βᵗ, differently")
+    return causes

@@ -1,0 +1,315 @@
+"""`check_gradients`: runs the searches at the precisions that the function accepts, and gives the verdict."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..._frameworks import framework_of
+from ..._frameworks.autodiff import NoSecondOrder
+from ..._tree import map_leaves
+from .flat_function import Slot, Subject, norm, typical
+from .linearity import Departure, forward_nonlinearities, nonlinearities
+from .report import SEVERITY, Failure, GradientReport, InputReport, Mode, Verdict
+from .search import Finding, Search
+from .shared_gradients import Survey, random_weights
+from .side_effects import layout_failure, overwritten, settled
+from .unchecked import is_differentiable, listing
+from .user_function import Backward, MalformedGradient, Program
+
+_MISSHAPEN = re.compile("invalid gradient at index|bwd rule.*shape|could not be broadcast|non-broadcastable output")
+"""How torch, JAX and autograd refuse a gradient of the wrong shape."""
+
+NO_EFFECT = "No input has any effect here. Does fn use its arguments, and not arrays it closes over?"
+
+
+def check_gradients(
+    fn: Callable[..., Any],
+    inputs: Any,
+    *,
+    grad: Callable[..., Any] | None = None,
+    compile: bool = False,
+    seed: int = 0,
+    forward: bool = False,
+    order: int = 1,
+) -> GradientReport:
+    """Compare the derivatives of `fn(*inputs)` with numerical ones. There are no tolerances to choose.
+
+    Args:
+        fn: A function of torch, JAX, TensorFlow or NumPy (by `autograd.numpy`) arrays, or a torch module, whose
+            parameters are then checked too. It returns an array, or a nested collection of them.
+        inputs: A tuple of arguments, or one array. They may be nested in mappings, sequences, dataclasses and the
+            frameworks' registered trees, which keep their types. All but floating-point arrays pass through.
+            If only some torch tensors require a gradient, the others are held constant.
+        grad: A hand-written `grad(cotangent, *inputs)` to check in place of the framework's. The cotangent is
+            arranged as the output is. It returns the gradient, or a tuple with a gradient or None for each input.
+        compile: Check under `torch.compile`, `jax.jit` or `tf.function`.
+        seed: Chooses the directions that are probed.
+        forward: Check forward mode too.
+        order: With 2, check the derivatives of the gradient too.
+
+    Returns:
+        A report whose `verdict` is "pass", "fail", "imprecise" or "inconclusive". Print it for the details, and for
+        what was left unchecked. The inputs, their `.grad` and the global random generators are left as they were.
+
+    >>> import numpy as np
+    >>> x = np.linspace(-2, 2, 9, dtype=np.float32)
+    >>> check_gradients(np.sin, (x,), grad=lambda u, x: u * np.cos(x)).verdict
+    'pass'
+    >>> check_gradients(np.sin, (x,), grad=lambda u, x: -u * np.cos(x)).failures[0].pattern
+    'sign'
+    """
+    return run_check(fn, inputs, grad=grad, compile=compile, seed=seed, forward=forward, order=order)[0]
+
+
+def run_check(
+    fn: Callable[..., Any],
+    inputs: Any,
+    *,
+    exhaustive: bool = False,
+    quiet: bool = False,
+    grad: Callable[..., Any] | None = None,
+    compile: bool = False,
+    seed: int = 0,
+    forward: bool = False,
+    order: int = 1,
+) -> tuple[GradientReport, Program]:
+    """`check_gradients`, and the program that it checked.
+
+    `exhaustive` goes on to the other checks after reverse mode's values have failed. `quiet` shows no progress.
+    """
+    if order not in (1, 2):
+        raise ValueError(f"order must be 1 or 2, not {order!r}")
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"seed must be a non-negative integer, not {seed!r}")
+    if forward and grad is not None:
+        raise ValueError("grad= supplies reverse mode only; leave out forward=True, or leave out grad=")
+    program = Program(fn, inputs, grad, compile)
+    program.progress.enabled &= not quiet
+    with program.replaying(int(seed)):
+        subject = Subject(program)
+        home = framework_of(subject.results[0])
+        if program.framework.name != "numpy" or home.name == "numpy" or grad is not None:
+            return _Check(subject, np.random.default_rng(seed)).run(forward, order, exhaustive), program
+    # JAX and TensorFlow functions take NumPy arrays, but it is their own that they can differentiate.
+    converted = map_leaves(lambda x: home.from_numpy(np.asarray(x)) if is_differentiable(x) else x, program.inputs)
+    return run_check(
+        fn, converted, exhaustive=exhaustive, quiet=quiet, compile=compile, seed=seed, forward=forward, order=order
+    )
+
+
+class _Check:
+    def __init__(self, subject: Subject, rng: np.random.Generator) -> None:
+        self._subject, self._rng = subject, rng
+        self._subjects = [subject]
+        self._rows: list[InputReport] = []
+        self._notes = list(subject.program.notes)
+        self._at_least: Verdict = "pass"
+
+    def run(self, forward: bool, order: int, exhaustive: bool) -> GradientReport:
+        try:
+            survey = self._conduct()
+        except MalformedGradient as error:
+            self._fail(Failure(error.name, "shape", f"{error}. A sum over a broadcast axis may be missing"))
+        else:
+            if survey:
+                self._compare(self._subject, survey, "reverse")
+                self._further(survey, forward, order, exhaustive)
+        subject = self._subject
+        verdict = max([self._at_least, *(row.verdict for row in self._rows)], key=SEVERITY.index)
+        if verdict == "pass" and all(row.resolution == np.inf for row in self._rows):
+            self._notes.append(NO_EFFECT)
+            if subject.program.closes_over_input:
+                verdict = "inconclusive"
+        if detached := [f.output for row in self._rows if (f := row.failure) and f.output in subject.program.off_tape]:
+            self._notes.append(
+                f"{detached[0]} is off the tape. If it isn't meant to have a gradient, leave it out of what fn returns."
+            )
+        dtypes = ", ".join(dict.fromkeys(slot.dtype.name for slot in subject.inputs))
+        calls = 1 + sum(s.calls for s in self._subjects)
+        return GradientReport(
+            verdict, tuple(self._rows), tuple(self._notes), subject.program.framework.name, dtypes, calls
+        )
+
+    def _fail(self, failure: Failure) -> None:
+        self._rows = [row for row in self._rows if row.name != failure.input]
+        self._rows.append(InputReport(failure.input, "reverse", "fail", np.inf, np.inf, failure, ()))
+
+    def _doubt(self, note: str) -> None:
+        self._at_least = "inconclusive"
+        self._notes.append(note)
+
+    def _failed(self) -> bool:
+        return any(row.failure for row in self._rows)
+
+    def _conduct(self) -> Survey | None:
+        """The first gradients, or None if the function behaves so that differences would mean nothing."""
+        subject, program = self._subject, self._subject.program
+        written = dict(overwritten(program))
+        subject, variation = settled(subject)
+        self._subject = self._subjects[0] = subject
+        if variation > 8 * subject.eps:
+            self._doubt(
+                f"The function is non-deterministic: its outputs vary by {variation:.1g} of their size, with the "
+                "global random state replayed. Seed any generator of its own inside it."
+            )
+            return None
+        if variation:
+            self._notes.append("The function is non-deterministic in its last bits.")
+        if not np.isfinite(subject.y).any():
+            problem = "No output is finite" if subject.y.size else "The output is empty"
+            self._doubt(f"{problem} at these inputs, so there is nothing to check; choose others.")
+            return None
+        lost = [(out, ~np.isfinite(out.array(subject.y[out.span]))) for out in subject.outputs]
+        if counts := [f"{mask.sum()} of {mask.size} in {out.name}" for out, mask in lost if mask.any()]:
+            self._notes.append(f"Output elements that are NaN or infinite are left out: {listing(counts)}.")
+        survey = self._survey(subject)
+        for name, recorded in (dict(overwritten(program)) | written).items():
+            if recorded:
+                self._doubt(f"The function overwrites its input {name}, with the tape's knowledge. Pass it a clone.")
+            else:
+                culprit = "function" if name in written else "backward pass"
+                self._fail(Failure(name, "overwrites", f"The {culprit} overwrites its input {name}"))
+        return None if self._failed() else survey
+
+    def _survey(self, subject: Subject) -> Survey:
+        try:
+            return Survey(subject, random_weights(self._rng, subject.y.size), self._rng)
+        except MalformedGradient:
+            raise
+        except Exception as error:
+            if not subject.program.by_hand and _MISSHAPEN.search(str(error)):
+                raise MalformedGradient(
+                    subject.inputs[0].name if len(subject.inputs) == 1 else "inputs", str(error)
+                ) from error
+            if subject.program.framework.name == "numpy" and not subject.program.by_hand:
+                error.add_note("lastbit differentiates NumPy code with autograd: use `autograd.numpy`, or pass grad=.")
+            raise
+
+    def _further(self, survey: Survey, forward: bool, order: int, exhaustive: bool) -> None:
+        subject = self._subject
+        excused = list(self._rows) if exhaustive else []
+
+        def sound() -> bool:
+            return all(row in excused for row in self._rows if row.failure)
+
+        # These draw from a generator of their own, so that each search's draws depend on the searches alone.
+        rng = self._rng.spawn(1)[0]
+        subject.program.progress.stage("other cotangents", len(subject.inputs), len(subject.inputs) + 1)
+        if sound():
+            self._record(nonlinearities(subject, survey, rng), "reverse")
+        if sound() and (failure := layout_failure(subject, survey, self._rng)):
+            self._fail(failure)
+        if forward and sound():
+            self._compare(subject, survey, "forward")
+        if forward and sound():
+            self._record(forward_nonlinearities(subject, survey, rng), "forward")
+        if order == 2 and sound():
+            cotangents = [slot.array(survey.u[slot.span]) for slot in subject.outputs]
+            try:
+                second = Subject(Backward(subject.program, cotangents, subject.cotangents(survey.u)))
+            except NoSecondOrder as error:
+                self._doubt(f"The second order was not checked: {error}.")
+            else:
+                self._subjects.append(second)
+                self._compare(second, self._survey(second), "second order")
+
+    def _record(self, departures: Iterator[Departure], mode: Mode) -> None:
+        """Each input's row takes its first departure from linearity, if that is worse than what it holds."""
+        for departure in departures:
+            failure = departure.failure
+            for i, row in enumerate(self._rows):
+                if (row.name, row.mode) != (failure.input, mode):
+                    continue
+                if not departure.rounding and not (row.failure and row.failure.pattern == "nonlinear"):
+                    self._rows[i] = InputReport(row.name, mode, "fail", np.inf, np.inf, failure, ())
+                elif row.verdict in ("pass", "inconclusive"):
+                    note = failure.detail[0].lower() + failure.detail[1:]
+                    self._rows[i] = InputReport(row.name, mode, "imprecise", np.inf, np.inf, None, (note,))
+
+    def _compare(self, own: Subject, survey: Survey, mode: Mode) -> None:
+        own.forward = mode == "forward"
+        slots = [i for i, slot in enumerate(own.inputs) if slot.size]
+        formal: dict[int, Finding] = {}
+        stage = own.program.progress.stage
+        if own.eps > np.finfo(np.float64).eps:
+            with own.program.autodiff.allow_float64():
+                wide, wide_survey = self._widen(own, survey)
+                if wide and wide_survey:
+                    for i in slots:
+                        stage(f"{own.inputs[i].name} in {wide.inputs[i].dtype.name} ({mode})", i, len(own.inputs) + 1)
+                        formal[i] = Search(wide, wide_survey, wide.inputs[i], self._rng).run()
+        for i in slots:
+            slot = own.inputs[i]
+            stage(f"{slot.name} ({mode})", i, len(own.inputs) + 1)
+            if formal and wide and wide_survey:
+                finding = self._reconcile(own, survey, wide, wide_survey, slot, formal[i])
+            else:
+                finding = Search(own, survey, slot, self._rng).run()
+            if finding.unused and finding.verdict == "pass":
+                finding = replace(finding, resolution=np.inf, element_resolution=np.inf)
+                finding.notes.append("the gradient is zero, and no slope shows above the outputs' rounding")
+            fields = finding.verdict, finding.resolution, finding.element_resolution, finding.failure
+            self._rows.append(InputReport(slot.name, mode, *fields, tuple(finding.notes)))
+
+    def _widen(self, own: Subject, survey: Survey) -> tuple[Subject | None, Survey | None]:
+        """The same function in the widest dtype that it accepts and returns, where differences see far more."""
+        for wide in own.widened():
+            self._subjects.append(wide)
+            with suppress(Exception):
+                return wide, Survey(wide, survey.u, self._rng)
+        return None, None
+
+    def _reconcile(
+        self, own: Subject, survey: Survey, wide: Subject, wide_survey: Survey, slot: Slot, formal: Finding
+    ) -> Finding:
+        """Given the verdict on the formula in a wide dtype, judge the gradient that the user's dtype gives."""
+        dtype, wider = slot.dtype.name, wide.outputs[0].dtype.name
+        actual, exact = survey.g[slot.span], wide_survey.g[slot.span]
+        known = np.isfinite(exact) & np.isfinite(own.x[slot.span])
+        deviations = np.where(known, np.nan_to_num(np.abs(actual - exact), nan=np.inf, posinf=np.inf), 0.0)
+        worst, size = int(deviations.argmax()), norm(exact[known])
+        loss = norm(deviations) / size if size else np.inf if deviations.any() else 0.0
+        alike = loss <= 6 * own.eps and deviations[worst] <= 12 * own.eps * np.abs(exact[known]).max(initial=0.0)
+        alike &= np.array_equal(np.isfinite(actual), np.isfinite(exact)) and not own.forward
+        # A pass rests on comparing the two gradients too, and that is only as fine as they are close.
+        element = max(formal.element_resolution, deviations[worst] / typical(exact))
+        carried = replace(formal, resolution=max(formal.resolution, loss), element_resolution=element)
+        if alike and formal.verdict in ("pass", "fail"):
+            return carried
+        direct = Search(own, survey, slot, self._rng).run(worst)
+        finite = np.isfinite(own.y - wide.y)
+        drift = norm((own.y - wide.y)[finite]) / (norm(wide.y[finite]) or 1.0)
+        if formal.verdict == "fail":
+            # The wide dtype may take a path of its own, or be read as garbage. Then its error isn't the user's.
+            vindicated = direct.verdict == "pass" and (direct.resolution < loss or not known.all())
+            return formal if drift <= 0.5 and not vindicated and not direct.failure else direct
+        if direct.failure:
+            # Only a gradient that departs from the wide one, while the outputs don't, points to code of its own.
+            offset = int(np.ravel_multi_index(direct.failure.index or (), slot.shape)) if slot.shape else 0
+            departs = own.forward or slot.dtype.kind == "c" or deviations[offset] > 6 * own.eps * abs(exact[offset])
+            extreme = any(map(own.is_extreme, [*own.scales.values(), typical(own.y), typical(exact)]))
+            if departs and drift < max(loss / 8, 2 * own.eps) and direct.failure.pattern != "nan" and not extreme:
+                direct.notes += [f"it is right in {wider}, so look at the code for {dtype}"] * (
+                    formal.verdict == "pass"
+                )
+                return direct
+        if formal.verdict != "pass":
+            return direct if direct.verdict == "pass" else formal
+        if np.isfinite(deviations[worst]):
+            # Half the digits may go, of those that the outputs themselves have, as under autocast.
+            if formal.unused or loss <= 1.5 * np.sqrt(max(own.eps, min(drift, 2**-7))):
+                return carried
+            if direct.verdict == "pass" and direct.resolution < loss / 2:
+                return direct  # the function itself depends on the dtype
+        place = ", ".join(map(str, slot.index(slot.span.start + worst)))
+        part = slot.part(slot.span.start + worst)
+        note = (
+            f"right in {wider}, but " + (f"off by {loss:.2g} of its norm" if loss < 10 else "lost") + f" in {dtype}; "
+            f"for a random cotangent, at {slot.name}[{place}] = {slot.element(own.x, slot.span.start + worst):.6g} "
+            f"{f'its {part[1:]} part' if part else 'it'} is {actual[worst]:.4g}, not {exact[worst]:.4g}"
+        )
+        return Finding("imprecise", notes=[note])

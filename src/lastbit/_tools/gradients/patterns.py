@@ -1,0 +1,97 @@
+"""Turns a proven error into a failure that names its place, and its pattern if it has one."""
+
+import numpy as np
+
+from .disagreement import Claim, Outcome, Trial
+from .finite_differences import Ladder, Slopes
+from .flat_function import Direction, Slot, Subject, entry, norm, slot_at
+from .report import Failure
+
+
+def describe(subject: Subject, u: np.ndarray, proof: Trial, witness: Trial, rng: np.random.Generator) -> Failure:
+    """`proof` showed the error, and `witness` measured the one element that is worst. `u` is any random cotangent."""
+    direction = witness.claim.direction
+    output, offset = int(np.flatnonzero(witness.claim.u)[0]), int(np.flatnonzero(direction.v)[0])
+    place, unit = direction.span.start + offset, witness.claim.u[output] * direction.v[offset]
+    slot = slot_at(subject.inputs, place)
+    pattern, detail = _pattern(subject, slot, place, u, proof, rng)
+    if proof is not witness and witness.outcome is not Outcome.WRONG:
+        detail = (
+            f"{detail}{'. ' * bool(detail)}One element alone is too noisy to prove an error. When several move "
+            f"together, the gradient gives a slope of {proof.analytic:.4g}, and the differences "
+            f"{proof.numerical:.4g} ± {proof.error:.1g}"
+        )
+    if proof.isolated and proof.claim.direction.keeps_ties:
+        pattern, detail = "tie", "The shares that tied elements get don't add up to the slope of moving them all"
+    if proof is witness and witness.sides:
+        low, high = sorted(side / unit + 0.0 for side in witness.sides)
+        pattern, detail = "kink", f"This is a kink, where a subgradient lies between {low:.6g} and {high:.6g}"
+    return Failure(
+        slot.name,
+        pattern,
+        detail,
+        **entry(subject, place, output),
+        analytic=float(witness.analytic / unit) + 0.0,
+        numerical=float(witness.numerical / unit) + 0.0,
+        error=float(witness.error / abs(unit)),
+    )
+
+
+def _pattern(
+    subject: Subject, slot: Slot, place: int, u: np.ndarray, proof: Trial, rng: np.random.Generator
+) -> tuple[str | None, str]:
+    if not subject.forward:
+        g = subject.gradient(u)[slot.span]
+        if not g.any():
+            if slot.name in subject.missing:
+                return "missing", "There is no gradient for this input, but the output depends on it"
+            return "zero", "The whole gradient is zero"
+        if np.array_equal(g, subject.gradient(-0.5 * u)[slot.span]):
+            return "ignores_cotangent", "The gradient is the same whatever the incoming gradient"
+        tail = slot.size - 1 - int(np.flatnonzero(g)[-1])
+        if tail and place >= slot.span.stop - tail and np.count_nonzero(g) > 0.9 * (slot.size - tail):
+            return "zero_tail", f"The gradient is zero in the last {tail} of {slot.size} elements"
+    if proof.isolated:
+        return "isolated", "The gradient is right at nearby points, and wrong at exactly this one"
+    factor = _factor(subject, slot, proof, rng)
+    if factor is None:
+        return None, ""
+    if factor == "-1":
+        return "sign", "The sign is wrong"
+    return "factor", f"The gradient is {factor} times what it should be"
+
+
+def _factor(subject: Subject, slot: Slot, proof: Trial, rng: np.random.Generator) -> str | None:
+    """The ratio of the two derivatives, to the digits that are known, if it holds in other directions too."""
+    if not abs(proof.numerical) > 4 * proof.error or not proof.analytic:
+        return None
+    ratio, slack = proof.analytic / proof.numerical, proof.claim.slack
+    blur = abs(ratio) * (proof.error / abs(proof.numerical) + slack)
+    direction = Direction(slot.span, rng.uniform(-1, 1, slot.size) * subject.sizes()[slot.span])
+    slopes, telling = Ladder(subject, direction).central(), False
+    weights = rng.uniform(0.5, 1, subject.y.size) * np.isfinite(slopes.error)
+    for signs, aligned in ((np.sign(slopes.value), True), (rng.choice([-1, 1], weights.size), False)):
+        claim = Claim(subject.rounded(weights * signs), direction, slack, aligned)
+        numerical, error = claim.measure(slopes)
+        terms = subject.terms(claim.u, direction)
+        bound = 3 * (abs(ratio) * error + blur * abs(numerical)) + slack * norm(terms)
+        if not abs(terms.sum() - ratio * numerical) <= bound:
+            return None
+        telling |= abs((ratio - 1) * numerical) > bound / 2
+    shortest = next(f"{ratio:.{n}g}" for n in range(1, 18) if abs(float(f"{ratio:.{n}g}") - ratio) <= blur)
+    return f"{float(shortest):.12g}" if telling else None
+
+
+def not_finite(subject: Subject, slot: Slot, g: np.ndarray, offset: int, slopes: Slopes, unit: float) -> Failure:
+    """The failure of a gradient that is NaN or infinite where the function's slopes are finite."""
+    place, output = slot.span.start + int(offset), int(np.abs(slopes.value).argmax())
+    return Failure(
+        slot.name,
+        "nan",
+        f"The gradient is NaN or infinite in {np.count_nonzero(~np.isfinite(g))} of {g.size} elements, though the "
+        "slope is finite. The usual cause is 0 × inf, as in the untaken branch of a `where`",
+        **entry(subject, place, output),
+        analytic=float(g[offset]),
+        numerical=float(slopes.value[output] / unit),
+        error=float(slopes.error[output] / unit),
+    )

@@ -1,0 +1,337 @@
+"""The user's function, as a function of a flat list of floating-point arrays."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..._frameworks import framework_named, framework_of, part, to_numpy
+from ..._frameworks.base import Framework
+from ..._tree import Field, Path, children, format_path, leaves, node_of, refill
+from .progress import Progress
+from .report import UNCHECKED
+from .unchecked import arrays_within, dtype_of, is_array, is_differentiable, is_floating, listing
+
+_OPAQUE = "out of reach. Hold arrays in the fields of a dataclass, in a dict, or in a registered tree."
+
+
+class MalformedGradient(ValueError):
+    """A gradient that doesn't have its input's shape."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A floating-point input: the user's array, a private copy of its values, and whether it is differentiated."""
+
+    name: str
+    original: Any
+    values: np.ndarray
+    checked: bool
+
+
+def as_arguments(inputs: Any) -> tuple[Any, ...]:
+    """The arguments of a call. With no array among them, Python's floats and lists of floats count as NumPy's."""
+    arguments = tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)
+    if any(is_differentiable(leaf) for _, leaf in leaves(arguments)):
+        return arguments
+    return tuple(map(_numbers_as_arrays, arguments))
+
+
+def _numbers_as_arrays(x: Any) -> Any:
+    def plain(item: Any) -> bool:
+        return all(map(plain, item)) if type(item) in (list, tuple) else type(item) in (float, int)
+
+    if not any(type(leaf) is float for _, leaf in leaves(x)):
+        return x
+    node = None if plain(x) else node_of(x)
+    return np.array(x) if node is None else node.rebuild([_numbers_as_arrays(child) for _, child in node.items])
+
+
+def framework_among(values: Sequence[Any]) -> Framework:
+    names = sorted({framework_of(x).name for x in values} - {"numpy"})
+    if len(names) > 1:
+        raise TypeError(f"the inputs mix arrays of {' and '.join(names)}; convert them to one framework")
+    return framework_named(names[0] if names else "numpy")
+
+
+def _argument_names(fn: Any, count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(getattr(fn, "forward", fn)).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [names[i] if i < len(names) else f"inputs[{i}]" for i in range(count)]
+
+
+class Program:
+    """Calls `fn` on copies of the inputs, with the random state replayed, and reaches its derivatives.
+
+    `call`, `pull` and `push` take an array for each of `arguments`. Derivatives are for the checked ones only.
+
+    Attributes:
+        notes: What is held constant or cannot be reached. The outputs add theirs at the first call.
+        off_tape: The outputs that are checked, though the tape did not record them.
+        closes_over_input: Whether `fn` holds one of the checked arrays itself, as well as being passed it.
+    """
+
+    def __init__(self, fn: Any, inputs: Any, grad: Any = None, compile: bool = False, *, autodiff: bool = True) -> None:
+        """Without `autodiff`, only differences will be taken, and only of the arrays among `inputs`."""
+        for name, value in (("fn", fn), ("grad", fn if grad is None else grad)):
+            if not callable(value):
+                raise TypeError(f"{name} must be a function, not {type(value).__name__}")
+        self.inputs = as_arguments(inputs)
+        self._paths, given = _unzip(leaves(self.inputs))
+        self._nested = self._paths != [(i,) for i in range(len(self.inputs))]
+        self.framework = framework_among(given)
+        self.autodiff = part(self.framework.name, "autodiff")
+        self.storage = storage = self.autodiff.STORAGE
+        roots = _argument_names(fn, len(self.inputs))
+        self._roots = roots
+        names = [roots[path[0]] + format_path(path[1:]) for path in self._paths]
+        state, self._with_state = storage.modules(
+            {"fn": getattr(fn, "__self__", fn), **dict(zip(names, given, strict=True))}
+        )
+        self._state_names = list(state)
+        self._leaves = [*given, *state.values()]
+        self._own = [is_array(x) and framework_of(x) is self.framework for x in self._leaves]
+        self._positions = [i for i, x in enumerate(self._leaves) if self._own[i] and is_differentiable(x)]
+        selective = any(storage.marked(self._leaves[i]) for i in self._positions if i < len(given))
+        self._taped = autodiff and grad is None
+        self.arguments: list[Argument] = []
+        self.notes: list[str] = []
+        reasons: dict[str, list[str]] = {}
+        for i, (name, x) in enumerate(zip([*names, *state], self._leaves, strict=True)):
+            inner, why = i >= len(given), None
+            if i in self._positions:
+                held = ((inner or selective) and storage.frozen(x)) or (inner and not self._taped)
+                self.arguments.append(Argument(name, x, np.array(to_numpy(x)), not held))
+                if held and not inner:
+                    why = "{} held constant: other inputs require a gradient."
+                elif held and storage.trainable(x):
+                    why = "{} held constant: grad= gives the gradients of the inputs only."
+                elif held:
+                    why = "{} held constant: buffers and frozen parameters have no gradient."
+            elif is_differentiable(x):
+                why = f"{{}} held constant: NumPy arrays have no gradient in {self.framework.name}."
+            elif is_floating(x):
+                why = UNCHECKED + f"{{}} sparse, or too narrow for differences ({dtype_of(x)})."
+            elif isinstance(x, float):
+                why = "{} held constant: pass Python's floats as arrays to have them checked."
+            if why:
+                reasons.setdefault(why, []).append(name)
+        for why, group in reasons.items():
+            self._note(why, group)
+        self._note_closure(fn)
+        if not any(a.checked and a.values.size for a in self.arguments):
+            raise ValueError(
+                "there is nothing to differentiate: inputs must hold a floating-point array of 16 bits or more "
+                "that isn't empty, as in (x,) or (x, {'weight': w})"
+                + self._advice(listing(self._hidden(self.inputs, self._leaves)))
+            )
+        self._plain = fn
+        self._fn = self.autodiff.compiled(fn) if compile else fn
+        self._grad = self.autodiff.compiled(grad) if compile and grad is not None else grad
+        self.by_hand = grad is not None
+        self.thorough = False
+        self.output_names: list[str] = []
+        self.handed: list[tuple[Any, Any]] = []
+        self._generators: list[Any] = []
+        self._picked: list[int] = []
+        self.off_tape: list[str] = []
+        self.progress = Progress()
+
+    def _note(self, words: str, names: Sequence[str]) -> None:
+        """`words` has a place for the names and their verb."""
+        if names:
+            self.notes.append(words.format(listing(names) + (" are" if names[1:] else " is")))
+
+    @staticmethod
+    def _advice(hidden: str) -> str:
+        return hidden and f". It cannot reach {hidden}; hold arrays in a dataclass, a dict or a registered tree"
+
+    def _note_closure(self, fn: Any) -> None:
+        """Name the weights that `fn` brings along. Other arrays count only if they are attributes of `fn` itself."""
+        storage, state = self.storage, self._leaves[len(self._paths) :]
+        found = arrays_within([("fn", fn)], state)
+        passed = {id(a.original) for a in self.arguments if a.checked}
+        self.closes_over_input = any(id(x) in passed for x in found.values())
+        own = not storage.is_module(getattr(fn, "__self__", fn))
+        names = [
+            name
+            for name, x in found.items()
+            if id(x) not in passed and (storage.trainable(x) or (own and name.startswith(("fn.", "fn["))))
+        ]
+        self._note("{} held constant: only the arguments of fn are checked, and not what it holds.", names)
+
+    def _hidden(self, arguments: Sequence[Any], known: Sequence[Any]) -> list[str]:
+        """The arrays in the arguments that aren't leaves. A module's count only if they are trainable."""
+        roots, arrays = list(zip(self._roots, arguments, strict=True)), [x for x in known if is_floating(x)]
+        outside = arrays_within(roots, arrays, lambda x: self.storage.is_module(x) or inspect.isfunction(x))
+        anywhere = arrays_within(roots, arrays)
+        return [name for name, x in anywhere.items() if name in outside or self.storage.trainable(x)]
+
+    @contextmanager
+    def replaying(self, seed: int) -> Iterator[None]:
+        """Within this, each call draws the same random numbers. After it, none have been drawn."""
+        self._generators = [part(name, "autodiff").RandomState(seed) for name in {"numpy", self.framework.name}]
+        try:
+            with np.errstate(all="ignore"), self.storage.recording() if self._taped else nullcontext():
+                yield
+        finally:
+            self.progress.close()
+            for generator in self._generators:
+                generator.restore()
+
+    def _invoke(self, fn: Callable[..., Any], arrays: Sequence[Any], *first: Any) -> Any:
+        values = list(self._leaves)
+        for position, array in zip(self._positions, arrays, strict=True):
+            values[position] = array
+        values = [
+            self.storage.copy(x, like) if own else x
+            for x, like, own in zip(values, self._leaves, self._own, strict=True)
+        ]
+        self.handed = [(values[i], self.storage.history(values[i])) for i in self._positions]
+        count = len(self._paths)
+        arguments = refill(self.inputs, values[:count]) if self._nested else values[:count]
+        if not self._picked:
+            self._note(UNCHECKED + f"{{}} {_OPAQUE}", self._hidden(arguments, [*values, *self._leaves[count:]]))
+        self.progress.count_call()
+        for generator in self._generators:
+            generator.replay(self.thorough)
+        self._state = dict(zip(self._state_names, values[count:], strict=True))
+        return self._with_state(self._state, lambda: fn(*first, *arguments))
+
+    def _pick_outputs(self, result: Any, arrays: Sequence[Any]) -> None:
+        """Choose, at the first call, which outputs are checked."""
+        paths, found = _unzip(leaves(result))
+        names = ["output" + format_path(path) for path in paths]
+        self._picked = [i for i, y in enumerate(found) if isinstance(y, float) or is_differentiable(y)]
+        unreached = arrays_within([("output", result)], [found[i] for i in self._picked], self.storage.is_module)
+        if not self._picked:
+            raise ValueError(
+                f"fn returned {type(result).__name__} with no floating-point array in it; "
+                "return an array of 16 bits or more, or a tuple, dict or dataclass of them"
+                + self._advice(listing(name for name in unreached if name not in names))
+            )
+        self._note(UNCHECKED + "{} sparse, or too narrow for differences.", [n for n in unreached if n in names])
+        self._note(UNCHECKED + f"{{}} {_OPAQUE}", [name for name in unreached if name not in names])
+        off = [self._picked[i] for i in self.storage.off_tape([found[i] for i in self._picked])] if self._taped else []
+        if 0 < len(off) < len(self._picked):
+            if self.storage.declares_constants(lambda: self._invoke(self._plain, arrays)):
+                self._picked = [i for i in self._picked if i not in off]
+                self._note("{} left out, as marked non-differentiable.", [names[i] for i in off])
+            else:
+                self.off_tape = [names[i] for i in off]
+        self.output_names = [names[i] for i in self._picked]
+
+    def call(self, arrays: Sequence[Any]) -> list[Any]:
+        """The floating-point outputs."""
+        result = self._invoke(self._fn, arrays)
+        if not self._picked:
+            self._pick_outputs(result, arrays)
+        found = [y for _, y in leaves(result)]
+        return [found[i] for i in self._picked]
+
+    def _of_checked(self, arrays: Sequence[Any]) -> tuple[Callable[[list[Any]], list[Any]], list[Any]]:
+        def fn(checked: list[Any]) -> list[Any]:
+            remaining = iter(checked)
+            outputs = self.call(
+                [next(remaining) if a.checked else x for a, x in zip(self.arguments, arrays, strict=True)]
+            )
+            # What has left the framework has left its tape, and so is a constant.
+            plain = np.ndarray | np.generic | float
+            return [self.framework.from_numpy(np.asarray(y)) if isinstance(y, plain) else y for y in outputs]
+
+        return fn, [x for a, x in zip(self.arguments, arrays, strict=True) if a.checked]
+
+    def pull(self, arrays: Sequence[Any], cotangents: Sequence[Any], differentiable: bool = False) -> list[Any]:
+        """Reverse mode. Each use runs the forward pass afresh, since a backward pass may spoil what that saved."""
+        if self._grad is None:
+            pullback = self.autodiff.vjp(*self._of_checked(arrays), differentiable=differentiable)[1]
+            return self._under_state(lambda: pullback(cotangents))
+        result = self._invoke(self._fn, arrays)
+        given = dict(zip(self._picked, cotangents, strict=True))
+        cotangent = refill(result, [given.get(i) for i, _ in enumerate(leaves(result))])
+        return self._sort_out(self._invoke(self._grad, arrays, cotangent))
+
+    def _under_state(self, call: Callable[[], list[Any]]) -> list[Any]:
+        """A checkpoint runs its module again in the backward pass, and must find the same parameters there."""
+        return self._with_state(self._state, call)
+
+    def push(self, arrays: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        """Forward mode."""
+        return self.autodiff.jvp(*self._of_checked(arrays), tangents)
+
+    def _sort_out(self, result: Any) -> list[Any]:
+        """Match what `grad` returned, for all arguments or only those with gradients, to the checked arrays."""
+        paths = [self._paths[i] for i, a in zip(self._positions, self.arguments, strict=True) if a.checked]
+        roots = sorted({self._paths[i][0] for i in self._positions if i < len(self._paths)})
+        several = type(result) in (tuple, list)
+        if len(roots) == 1 and (not several or _depth(result) == _depth(self.inputs[roots[0]])):
+            by_root = {roots[0]: result}
+        elif several and len(result) in (len(self.inputs), len(roots)):
+            by_root = dict(enumerate(result) if len(result) == len(self.inputs) else zip(roots, result, strict=True))
+        else:
+            raise ValueError(
+                f"grad must return a tuple with a gradient or None for each of the {len(self.inputs)} inputs, "
+                f"but it returned {len(result) if several else 'one value'}"
+            )
+        return [_follow(by_root, path) for path in paths]
+
+    def as_inputs(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """A value for each checked array, arranged as the inputs are, with None for all else."""
+        positions = [i for i, a in zip(self._positions, self.arguments, strict=True) if a.checked]
+        placed = dict(zip(positions, values, strict=True))
+        return refill(self.inputs, [placed.get(i) for i in range(len(self._paths))])
+
+
+class Backward(Program):
+    """A program's reverse pass as a function of its inputs and cotangents, whose gradient is the second order."""
+
+    def __init__(self, first: Program, cotangents: Sequence[np.ndarray], likes: Sequence[Any]) -> None:
+        self.framework, self.autodiff, self.storage = first.framework, first.autodiff, first.storage
+        extra = zip(first.output_names, likes, cotangents, strict=True)
+        self.arguments = [*first.arguments, *(Argument(f"cotangent of {n}", y, u, True) for n, y, u in extra)]
+        self.output_names = [f"gradient of {a.name}" for a in first.arguments if a.checked]
+        self._first, self._grad, self.by_hand, self.progress = first, None, False, first.progress
+
+    def _under_state(self, call: Callable[[], list[Any]]) -> list[Any]:
+        return self._first._under_state(call)
+
+    def call(self, arrays: Sequence[Any]) -> list[Any]:
+        first, count = self._first, len(self._first.arguments)
+        cotangents = [self.storage.copy(u, self.storage.contents(u)) for u in arrays[count:]]
+        gradients = first.pull(arrays[:count], cotangents, differentiable=True)
+        checked = [a for a in first.arguments if a.checked]
+        return [
+            np.zeros(a.values.shape, a.values.dtype) if g is None else g
+            for a, g in zip(checked, gradients, strict=True)
+        ]
+
+
+def _unzip(pairs: Iterator[tuple[Path, Any]]) -> tuple[list[Path], list[Any]]:
+    listed = list(pairs)
+    return [path for path, _ in listed], [leaf for _, leaf in listed]
+
+
+def _depth(tree: Any) -> int:
+    return max((len(path) for path, _ in leaves(tree)), default=0)
+
+
+def _follow(tree: Any, path: Path) -> Any:
+    """The leaf at a path, or None if it is absent. A dict's entry may stand for a field of that name."""
+    for key in path:
+        items = children(tree)
+        if items is not None:
+            entries = dict(items)
+            tree = entries.get(key, entries.get(key.name) if isinstance(key, Field) else None)
+        elif tree is not None:
+            tree = tree[key]
+    return tree
