@@ -30,18 +30,18 @@ class Gpu:
     @contextmanager
     def engine(self, warns="error"):
         """Send this device's tensors to the GPU engine, note its launches, and refuse to go by way of the host."""
-        from lastbit._frameworks.torch import cuda, operations
+        from lastbit._frameworks.torch import gpu_queue
 
-        launch = cuda.Queue.launch
+        launch = gpu_queue.Queue.launch
 
         def noted(queue, kernel, programs, *words):
             self.launches.append(kernel)
             (launch if self.real else _interpret)(queue, kernel, programs, *words)
 
-        operations._warn_of_host.cache_clear()
+        gpu_queue.warn_of_host.cache_clear()
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
             warnings.filterwarnings(warns, "lastbit has no")
-            patch.setattr(cuda.Queue, "launch", noted)
+            patch.setattr(gpu_queue.Queue, "launch", noted)
             with nullcontext() if self.real else _cpu_as_gpu(patch):
                 yield
 
@@ -73,15 +73,14 @@ class Gpu:
 
 @contextmanager
 def _cpu_as_gpu(patch):
-    from lastbit._frameworks.torch import cuda, operations
+    from lastbit._frameworks.torch import gpu_queue
     from lastbit.torch import _batch
 
     def upload(queue, words):
         return queue.hold(torch.from_numpy(np.array(words, np.uint64)))
 
-    patch.setattr(cuda.Queue, "upload", upload)
-    patch.setattr(operations, "gpu_engine", lambda device_type: cuda)
-    patch.setattr(_batch, "gpu_engine", lambda device_type: cuda)
+    patch.setattr(gpu_queue.Queue, "upload", upload)
+    patch.setattr(gpu_queue, "available", lambda device_type: True)
     _batch.engine_for.cache_clear()
     try:
         yield

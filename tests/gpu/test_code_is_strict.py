@@ -30,11 +30,11 @@ def step(kind, dtype, **options):
 @pytest.fixture
 def kernels_of(gpu, monkeypatch):
     def kernels(function, size):
-        from lastbit._frameworks.torch import cuda
+        from lastbit._frameworks.torch import gpu_queue
 
         found = []
         with gpu.engine(), monkeypatch.context() as patch:
-            patch.setattr(cuda.Queue, "launch", lambda queue, kernel, *words: found.append(kernel))
+            patch.setattr(gpu_queue.Queue, "launch", lambda queue, kernel, *words: found.append(kernel))
             function(torch.ones(size, device=gpu.device))
         assert found
         return found

@@ -10,8 +10,7 @@ import torch
 import lastbit as lb
 import lastbit.torch as lt
 from lastbit._engines.gpu.compiler import Kernel
-from lastbit._frameworks import torch as package
-from lastbit._frameworks.torch import cuda, operations
+from lastbit._frameworks.torch import gpu_queue
 from lastbit.torch import _batch
 
 
@@ -26,7 +25,7 @@ def current(monkeypatch):
         yield
         stack.pop()
 
-    caches = _batch.engine_for, cuda._compiled, operations.warn_of_triton, operations.gpu_engine
+    caches = _batch.engine_for, gpu_queue._compiled, gpu_queue._warn_of_triton, gpu_queue.available
     monkeypatch.setattr(torch.cuda, "device", device)
     for cache in caches:
         cache.cache_clear()
@@ -53,9 +52,8 @@ def test_a_kernel_that_does_not_compile_leaves_the_work_to_the_host(current, mon
         return defaultdict(lambda: lambda *words: launches.append(words))
 
     monkeypatch.setattr(Kernel, "compile", compile_one)
-    monkeypatch.setattr(cuda.Queue, "upload", lambda queue, words: 0)
-    for module in (operations, _batch):
-        monkeypatch.setattr(module, "gpu_engine", lambda device_type: cuda)
+    monkeypatch.setattr(gpu_queue.Queue, "upload", lambda queue, words: 0)
+    monkeypatch.setattr(gpu_queue, "available", lambda device_type: True)
     _batch.engine_for.cache_clear()
     with pytest.warns(UserWarning, match="Triton cannot build.*Failed to find C compiler") as caught:
         for _ in range(2):
@@ -66,13 +64,12 @@ def test_a_kernel_that_does_not_compile_leaves_the_work_to_the_host(current, mon
 
 
 def test_a_triton_that_does_not_import_is_passed_over(current, monkeypatch):
-    monkeypatch.delattr(package, "cuda")
-    monkeypatch.setitem(sys.modules, cuda.__name__, None)
+    monkeypatch.setitem(sys.modules, Kernel.__module__, None)
     with pytest.warns(UserWarning, match="Triton cannot build"):
-        assert operations.gpu_engine("cuda") is None
+        assert not gpu_queue.available("cuda")
 
 
 def test_capture_is_asked_of_the_tensors_device(current, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current[-1] == 1)
     with pytest.raises(RuntimeError, match="call it outside the graph"):
-        cuda.Queue(torch.device("cuda", 1)).upload([1])
+        gpu_queue.Queue(torch.device("cuda", 1)).upload([1])

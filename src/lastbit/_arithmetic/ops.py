@@ -19,7 +19,8 @@ class WordOps(Protocol):
     def select(self, condition: Mask, if_true: Any, if_false: Any) -> Any:
         """Choose for each element. At least one choice is a value rather than a constant."""
 
-    def maximum(self, a: Any, b: Any) -> Any: ...
+    def maximum(self, a: Word, b: Word) -> Word:
+        """The larger of two unsigned words. Rules choose between floats with `select`, and so say what NaN does."""
 
     def resize(self, x: Word | Mask, bits: int) -> Word:
         """Truncate or zero-extend; a mask gives 0 or 1."""
@@ -44,3 +45,29 @@ class RealOps(Protocol):
     def sqrt(self, x: Real) -> Real: ...
 
     def fma(self, a: Real, b: Real, c: Real) -> Real: ...
+
+
+class CodeOps(Protocol):
+    """Floats as their codes, which are words of the same width."""
+
+    def select(self, condition: Mask, if_true: Any, if_false: Any) -> Any: ...
+
+    def bits_of(self, x: Real) -> Word: ...
+
+    def from_bits(self, x: Word) -> Real: ...
+
+
+class KernelOps(WordOps, RealOps, CodeOps, Protocol):
+    """All that the compiled engines supply. A body takes and returns the values that it carries."""
+
+    def to_float32(self, x: Real) -> Real:
+        """The nearest float32."""
+
+    def any(self, mask: Mask) -> Mask:
+        """Whether it holds for any of the elements that run together."""
+
+    def branch(self, condition: Mask, rare: Callable[[], Any], usual: Callable[[], Any]) -> list[Any]:
+        """The results of `rare()` if a result of `any` holds, else those of `usual()`."""
+
+    def loop(self, start: Word, stop: Word, step: int, body: Callable[..., Any], *state: Any) -> list[Any]:
+        """Do `state = body(i, *state)` for each `i` in `range(start, stop, step)`."""

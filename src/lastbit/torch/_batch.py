@@ -12,9 +12,9 @@ import torch
 
 from .._arithmetic.optimizers.optimizer_step import Job, Placement, Plan, placement
 from .._frameworks.strides import overlapping
-from .._frameworks.torch import access
+from .._frameworks.torch import access, gpu_queue
 from .._frameworks.torch.access import span
-from .._frameworks.torch.operations import gpu_engine, recording
+from .._frameworks.torch.compat import recording
 from ._shards import locate
 
 Engine = Callable[[Plan, Sequence[Job]], None]
@@ -40,7 +40,9 @@ def _by_way_of_host(plan: Plan, jobs: Sequence[Job]) -> None:
 @cache
 def engine_for(device_type: str) -> Engine:
     """The function that runs a plan's jobs in place. All the tensors of one call are on one device."""
-    if engine := gpu_engine(device_type):
+    if gpu_queue.available(device_type):
+        from .._frameworks.torch import gpu_update as engine
+
         return lambda plan, jobs: None if engine.update(plan, jobs) else _by_way_of_host(plan, jobs)
     if device_type == "cpu":
         return _on_cpu

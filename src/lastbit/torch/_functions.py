@@ -12,7 +12,7 @@ from .._arithmetic.optimizers.dialects import Settings, rule_for
 from .._arithmetic.optimizers.optimizer_step import Plan, Slot
 from .._engines.cpu.float_mode import ieee_mode
 from .._frameworks.torch import access
-from .._frameworks.torch.operations import compiling
+from .._frameworks.torch.compat import compiling
 from ._batch import FLOAT_NAMES, Batch
 from ._shards import own_part
 

@@ -7,7 +7,7 @@ from ..casts.rounding import Parts
 from ..formats import FLOAT32, FLOAT64, Format, storage_bits
 from ..ops import Mask, Real, Word
 from . import error_bounds
-from .error_bounds import Ball, U
+from .error_bounds import Ball, U, round_to_odd
 
 
 def certify(ops: Any, ball: Ball, target: Format, exponent: Word = None) -> tuple[Word, Mask]:
@@ -29,8 +29,7 @@ def certify_on_one_side(ops: Any, ball: Ball, lost: Real, target: Format, expone
     """
     high, below, above, finite = error_bounds.ends(ops, ball)
     low, far = error_bounds.tidy(ops, ball).low, ops.select(lost > 0, above, below)
-    inward = (ops.bits_of(low) ^ ops.bits_of(lost)) >> 63
-    near = ops.select(low == 0, lost * 0.25, ops.from_bits((ops.bits_of(low) - inward) | 1))
+    near = ops.select(low == 0, lost * 0.25, round_to_odd(ops, low, lost))
     code = nearest_code(ops, high, far, target, exponent)
     one_sided = (ops.abs(lost) > (ball.radius - ops.abs(lost)) * 4) & ((low == 0) | (ops.abs(low) > 2.0**-1000))
     return code, finite & one_sided & (code == nearest_code(ops, high, near, target, exponent))
@@ -77,10 +76,7 @@ def nearest_code(ops: Any, high: Real, low: Real, target: Format, exponent: Word
     if exponent is None and target == FLOAT64:
         return ops.bits_of(total)
     if exponent is None and target == FLOAT32:
-        # Round to odd, after which a second rounding to a narrower format is harmless.
-        bits = ops.bits_of(total)
-        inward = (bits ^ ops.bits_of(error)) >> 63
-        return ops.bits_of(ops.to_float32(ops.from_bits(ops.select(error != 0, (bits - inward) | 1, bits))))
+        return ops.bits_of(ops.to_float32(round_to_odd(ops, total, error)))
     parts = scaled_parts(ops, total, error, ops.bits_of(total) & 0 if exponent is None else exponent)
     code = rounding.round_parts(ops, parts, rounding.format_constants(target, "nearest_even", False, 64))
     return ops.resize(code, storage_bits(target))

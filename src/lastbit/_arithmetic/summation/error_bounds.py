@@ -12,7 +12,7 @@ A ball stands for a real number within `radius` of `high + low`. Write u = 2**-5
 
 from typing import NamedTuple
 
-from ..ops import Mask, Real, RealOps
+from ..ops import CodeOps, Mask, Real, RealOps
 
 U = 2.0**-53
 _TINY = 2.0**-400
@@ -23,6 +23,14 @@ def two_sum(a: Real, b: Real) -> tuple[Real, Real]:
     total = a + b
     b_part = total - a
     return total, (a - (total - b_part)) + (b - b_part)
+
+
+def round_to_odd(ops: CodeOps, total: Real, error: Real) -> Real:
+    """The float64 `total`, moved to an odd neighbour of total + error unless that is exact. After this, rounding to
+    a narrower format gives what rounding the exact sum would."""
+    bits = ops.bits_of(total)
+    inward = (bits ^ ops.bits_of(error)) >> 63
+    return ops.from_bits(ops.select((error > 0) | (error < 0), (bits - inward) | 1, bits))
 
 
 def two_product(ops: RealOps, a: Real, b: Real) -> tuple[Real, Real]:

@@ -1,7 +1,7 @@
 """The loop around the conversion rule, and the tiles that every element-wise loop uses.
 
-Each loop has two kernels. In the grouped one a thread takes eight adjacent elements, with wide loads and one block of the
-generator. The other takes any elements at all: the last few of an array, and arrays whose groups are out of line.
+Each loop has two kernels. In the grouped one a thread takes eight adjacent elements, with wide loads and one block
+of the generator. The other takes any elements: the last few of an array, and arrays whose groups are out of line.
 """
 
 import math

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
 from ..._arithmetic.optimizers.optimizer_step import Placement, placement
 from ..strides import overlaps_itself
+from . import compat
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 # The wrapper subclasses that have given back what was copied into them.
@@ -79,13 +79,13 @@ def is_wrapper(x: Any) -> bool:
 
 def is_transformed(x: Any) -> bool:
     """Whether `x` stands for another tensor, inside `torch.func` or functionalization."""
-    return torch._C._functorch.is_functorch_wrapped_tensor(x) or (
-        torch._is_functional_tensor(x) and (x.is_cpu or x.is_cuda)  # XLA's ordinary tensors are functional
+    return compat.is_functorch_wrapper(x) or (
+        compat.is_functional(x) and (x.is_cpu or x.is_cuda)  # XLA's ordinary tensors are functional
     )
 
 
 def has_values(x: Any) -> bool:
-    return not (x.is_meta or (is_wrapper(x) and is_fake(x)))
+    return not (x.is_meta or (is_wrapper(x) and compat.is_fake(x)))
 
 
 def _inner_tensors(x: Any) -> list[Any]:
@@ -97,7 +97,7 @@ def without_subclass(x: Any, name: str) -> Any:
     """A plain tensor on the same memory, if `x` is of a subclass that only adds to it. Otherwise `x`."""
     if type(x) in PLAIN or is_wrapper(x):
         return x
-    with torch._C.DisableTorchFunctionSubclass():
+    with compat.without_torch_function():
         plain = torch.Tensor.detach(x)
     if (plain.shape, plain.dtype) != (x.shape, x.dtype):
         raise TypeError(f"{name} is a {type(x).__name__} that is stored in another shape or dtype; unpack it first")
@@ -113,7 +113,7 @@ def check_storage(x: Any, name: str) -> None:
             check_storage(inner, name)
         return
     x = without_subclass(x, name)
-    if not x.numel() or x.is_meta or x._is_zerotensor() or is_transformed(x) or torch._is_functional_tensor(x):
+    if not x.numel() or x.is_meta or compat.is_zero_tensor(x) or is_transformed(x) or compat.is_functional(x):
         return
     needed, held = x.storage_offset() * x.itemsize + _extent(x), x.untyped_storage().nbytes()
     if held < needed:
@@ -155,7 +155,7 @@ def plain_copy(x: Any, strides: tuple[int, ...]) -> Any:
 def check_writable(x: Any, name: str) -> None:
     """Raise unless torch's in-place operations can give each element of `x` its own value."""
     check_storage(x, name)
-    if x._is_zerotensor():
+    if compat.is_zero_tensor(x):
         raise ValueError(f"{name} is one of autograd's zero tensors, which have no memory; pass its .clone()")
     if not x.is_contiguous() and overlaps_itself(x.shape, x.stride(), 1):
         raise ValueError(f"{name} is expanded or overlaps itself, so its elements share memory; pass its .clone()")

@@ -8,7 +8,7 @@ import torch
 
 from ..._operations.base import Operation
 from ..base import Framework
-from . import access, memory, operations
+from . import access, compat, memory, operations
 
 
 class Torch(Framework):
@@ -39,7 +39,7 @@ class Torch(Framework):
         return operations.apply(operation, *arrays)
 
     def constant(self, array: np.ndarray, like: Any) -> Any:
-        if operations.compiling():
+        if compat.compiling():
             return torch.tensor(array.tolist(), dtype=getattr(torch, array.dtype.name), device=like.device)
         return self.from_numpy(array, like)
 
@@ -47,7 +47,7 @@ class Torch(Framework):
         return () if isinstance(x, torch.SymInt) else tuple(x.shape)
 
     def flatten(self, x: Any) -> Any:
-        if not operations.compiling():
+        if not compat.compiling():
             access.check_storage(x, "a tensor")
         return x.reshape(-1)
 
@@ -55,10 +55,10 @@ class Torch(Framework):
         return torch.broadcast_tensors(x, y)
 
     def compiling(self) -> bool:
-        return operations.compiling()
+        return compat.compiling()
 
     def is_symbolic(self, x: Any) -> bool:
-        return operations.compiling() or not operations.is_plain(x)
+        return compat.compiling() or not operations.is_plain(x)
 
     def split_words(self, x: Any) -> tuple[Any, Any]:
         x = torch.scalar_tensor(x, dtype=torch.int64) if isinstance(x, torch.SymInt) else x.long()

@@ -1,85 +1,22 @@
 """CUDA tensors, by way of the GPU engine. Work goes on the current stream, and the host never waits for it."""
 
 import math
-from array import array
 from collections.abc import Callable, Sequence
-from functools import cache, partial
 from typing import Any
 
 import torch
 
 from ..._arithmetic.formats import FLOATS
-from ..._arithmetic.optimizers.optimizer_step import Job, Plan
-from ..._engines.gpu import elementwise, optimizer_step, reduce
-from ..._engines.gpu.compiler import Kernel
+from ..._engines.gpu import elementwise, reduce
 from ..._operations.base import Operation
 from ..._operations.reductions import JointNorm, Reduce
 from ..._operations.rounding import Cast, check_indices
 from .access import readable
-from .operations import warn_of_triton
+from .gpu_queue import CompileError, Queue
 
 _FORMATS = {getattr(torch, name): format for name, format in FLOATS.items() if hasattr(torch, name)}
 # Reading across rows pays once a slice holds this many elements; smaller ones are transposed first.
 _SLICE = 512
-
-
-class _CompileError(Exception):
-    """Triton could not build a kernel. The user has been warned."""
-
-
-@cache
-def _compiled(kernel: Kernel, index: int) -> Any:
-    """The kernel loaded on one GPU, or None."""
-    try:
-        compiled = kernel.compile()
-        compiled[1, 1, 1]  # builds its launcher, with the C compiler, and loads it
-    except Exception as error:  # Triton passes on whatever its tools raise
-        warn_of_triton(repr(error))
-        return None
-    return compiled
-
-
-class Queue:
-    """The engine's `Device`. torch reuses freed memory in the stream's order, so it need last only until launch."""
-
-    def __init__(self, device: Any, deferred: bool = False) -> None:
-        """If `deferred`, launches wait for `flush`, so that none has written if another fails to compile."""
-        self.device, self._deferred = device, deferred
-        self._held: list[Any] = []
-        self._waiting: list[Callable[[], None]] = []
-
-    def launch(self, kernel: Kernel, programs: int, *words: int) -> None:
-        with torch.cuda.device(self.device.index):
-            compiled = _compiled(kernel, self.device.index)
-            if compiled is None:
-                raise _CompileError
-            if self._deferred:
-                self._waiting.append(partial(compiled[programs, 1, 1], *words))
-            else:
-                compiled[programs, 1, 1](*words)
-
-    def flush(self) -> None:
-        while self._waiting:
-            with torch.cuda.device(self.device.index):
-                self._waiting.pop(0)()
-
-    def hold(self, x: Any) -> int:
-        self._held.append(x)
-        return x.data_ptr()
-
-    def scratch(self, size: int) -> int:
-        return self.hold(torch.empty(size, dtype=torch.uint8, device=self.device))
-
-    def upload(self, words: Sequence[int]) -> int:
-        with torch.cuda.device(self.device.index):
-            capturing = torch.cuda.is_current_stream_capturing()
-        if capturing:
-            raise RuntimeError(
-                "this lastbit call sends the GPU a new table each time, as its optimizers and global_norm do, so a "
-                "CUDA graph cannot capture it; call it outside the graph"
-            )
-        table = torch.frombuffer(array("Q", words), dtype=torch.uint8)
-        return self.hold(table.pin_memory().to(self.device, non_blocking=True))
 
 
 def _contiguous(x: Any) -> Any:
@@ -183,16 +120,5 @@ def run(operation: Operation, tensors: Sequence[Any]) -> Any:
     function = _KERNELS.get(type(operation))
     try:
         return None if function is None else function(Queue(tensors[0].device), operation, *map(readable, tensors))
-    except _CompileError:
+    except CompileError:
         return None
-
-
-def update(plan: Plan, jobs: Sequence[Job]) -> bool:
-    """Run an optimizer's jobs in place, on their one GPU. If that cannot be done, write nothing and return False."""
-    queue = Queue(jobs[0].tensors[0].device, deferred=True)
-    try:
-        optimizer_step.update(queue, plan, jobs, torch.Tensor.data_ptr)
-    except _CompileError:
-        return False
-    queue.flush()
-    return True

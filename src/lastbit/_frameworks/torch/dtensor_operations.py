@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.autograd import forward_ad
 from torch.distributed.tensor import DTensor, Replicate
 
 from ..._operations import pieces
@@ -17,7 +16,7 @@ from ..._operations.normalize import Normalize
 from ..._operations.pieces import Partial
 from ..._operations.reductions import JointNorm, PrefixSums, Reduce
 from ..._operations.rounding import Cast, CastBlocks
-from . import memory, operations
+from . import compat, gpu_queue, memory, operations
 from .dtensor_layout import local_part, moved, spans_of, split_axes
 
 # With more results than this, rough sums would often leave one of them in doubt, and be wasted.
@@ -25,7 +24,7 @@ _FEW = 64
 
 
 def apply(operation: Operation, *tensors: Any) -> Any:
-    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+    if torch.compiler.is_compiling() or compat.in_forward_mode():
         raise TypeError("lastbit cannot export DTensors, or take them in forward mode; pass x.full_tensor()")
     if isinstance(operation, JointNorm):  # a plain tensor counts as replicated
         mesh = next(x.device_mesh for x in tensors if isinstance(x, DTensor))
@@ -70,7 +69,7 @@ def _local(x: Any) -> Any:
 
 def _on_host(part: Any) -> np.ndarray:
     if not part.is_cpu:
-        operations._warn_of_host("reduction across ranks", part.dtype, part.device.type)
+        gpu_queue.warn_of_host("reduction across ranks", part.dtype, part.device.type)
     return memory.to_numpy(part)
 
 
@@ -131,9 +130,10 @@ def _reduce(operation: Reduce, tensors: Sequence[Any]) -> Any:
 def _squares(members: Sequence[tuple[Reduce, Any]], rough: bool) -> Partial:
     """The sum of this rank's squares. A GPU finds a rough one itself, so that its tensors stay where they are."""
     parts = [part for _, part in members]
-    engine = operations.gpu_engine(parts[0].device.type)
-    if engine and rough and members[0][0].dtype != "float64":
-        root = engine.run(JointNorm("float64", tuple(part.ndim for part in parts)), parts)
+    if gpu_queue.available(parts[0].device.type) and rough and members[0][0].dtype != "float64":
+        from . import cuda
+
+        root = cuda.run(JointNorm("float64", tuple(part.ndim for part in parts)), parts)
         if root is not None:
             return pieces.partial_of_norm(root.item(), sum(part.numel() for part in parts))
     return pieces.merged(pieces.partial_of(norm, _on_host(part), rough=rough) for norm, part in members)

@@ -1,9 +1,6 @@
 """Operations under autograd, torch.func and the compiler: one custom op, inside one autograd.Function."""
 
-import warnings
 from collections.abc import Sequence
-from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -11,52 +8,23 @@ import torch
 from torch.autograd import forward_ad
 
 from ..._operations.base import Operation, from_text
-from . import access, memory
+from . import access, compat, gpu_queue, memory
 from .layouts import is_cast, is_permuted, run_in_layout
-
-_MODES = torch._C._TorchDispatchModeKey
-
-
-@cache
-def gpu_engine(device_type: str) -> Any:
-    """The module that has kernels for this type of device, or None. torch calls AMD's GPUs "cuda" too."""
-    if device_type != "cuda" or torch.version.hip or find_spec("triton") is None:
-        return None
-    try:
-        from . import cuda
-    except Exception as error:  # a Triton that does not fit this torch or machine can fail in any way
-        warn_of_triton(repr(error))
-        return None
-    return cuda
-
-
-@cache
-def warn_of_triton(cause: str) -> None:
-    warnings.warn(
-        f"Triton cannot build lastbit's GPU kernels here, so tensors are copied to the host and back, which is slower "
-        f"but gives the same bits; it needs a C compiler, and the version that torch asks for. It said: {cause}",
-        stacklevel=2,
-    )
-
-
-@cache
-def _warn_of_host(name: str, dtype: Any, device_type: str) -> None:
-    advice = "; the kernels for NVIDIA GPUs need `pip install triton`" * (find_spec("triton") is None)
-    warnings.warn(
-        f"lastbit has no {device_type} kernel for this {name} of {dtype}, so each call copies its tensors to the host "
-        f"and back, which is slower but gives the same bits{advice}",
-        stacklevel=2,
-    )
 
 
 def run(operation: Operation, tensors: Sequence[Any]) -> Any:
     """Compute on real tensors, recording nothing."""
     device = tensors[0].device
     kind = device.type
-    if (engine := gpu_engine(kind)) and (result := engine.run(operation, tensors)) is not None:
-        return result
+    if engine := gpu_queue.available(kind):
+        from . import cuda
+
+        if (result := cuda.run(operation, tensors)) is not None:
+            return result
     if engine or kind != "cpu":
-        _warn_of_host(getattr(operation, "name", f"{type(operation).__name__} operation"), tensors[0].dtype, kind)
+        gpu_queue.warn_of_host(
+            getattr(operation, "name", f"{type(operation).__name__} operation"), tensors[0].dtype, kind
+        )
     return memory.from_numpy(operation(*map(memory.to_numpy, tensors)), device)
 
 
@@ -76,14 +44,14 @@ def _empty_result(text: str, tensors: Sequence[Any], keep_layout: bool = False) 
 def _differentiable_result(text: str, tensors: Sequence[Any], keep_layout: bool = False) -> Any:
     """An exported graph holds the op alone, without the Function around it."""
     if _differentiating(tensors):
-        if torch._C._are_functorch_transforms_active():
+        if compat.in_functorch():
             raise RuntimeError(
                 "torch.func cannot differentiate lastbit's calls in an exported graph; "
                 "use torch.autograd.grad, or the module that was exported"
             )
         result = _Function.apply(from_text(text), *tensors)
         return result if keep_layout else result.contiguous()
-    with torch._C._AutoDispatchBelowAutograd():
+    with compat.below_autograd():
         return torch.ops.lastbit.run(text, tensors, keep_layout)
 
 
@@ -105,19 +73,6 @@ torch.library.register_fake("lastbit::run", _empty_result, lib=_LIBRARY)
 torch.library.register_vmap("lastbit::run", _batched_result, lib=_LIBRARY)
 
 
-def recording() -> bool:
-    """Whether torch is writing the operations that run into a graph, which would miss a kernel's work."""
-    proxy = torch._C._get_dispatch_mode(_MODES.PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(_MODES.PROXY)
-    return proxy is not None or torch.jit.is_tracing()
-
-
-def compiling() -> bool:
-    """Whether torch is recording the operations that run, or running them on stand-ins. Other modes only watch."""
-    if torch.compiler.is_compiling() or recording():
-        return True
-    return any(torch._C._get_dispatch_mode(key) is not None for key in (_MODES.FAKE, _MODES.FUNCTIONAL))
-
-
 def is_plain(x: Any) -> bool:
     """Whether `x` is an ordinary tensor, and no subclass or stand-in that must see each operation on it."""
     return type(x) in access.PLAIN and not (x.is_meta or access.is_transformed(x))
@@ -125,13 +80,13 @@ def is_plain(x: Any) -> bool:
 
 def _watched() -> bool:
     """Whether a compiler or a dispatch mode must see each operation."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or compat.dispatch_mode_count() > 0 or torch.jit.is_tracing()
 
 
 def _differentiating(tensors: Sequence[Any]) -> bool:
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         return True
-    return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    return compat.in_forward_mode() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 def apply(operation: Operation, *tensors: Any) -> Any:
@@ -140,7 +95,7 @@ def apply(operation: Operation, *tensors: Any) -> Any:
 
         return dtensor_operations.apply(operation, *tensors)
     recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if recorded or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if recorded or compat.in_forward_mode() or compat.in_functorch():
         return _Function.apply(operation, *tensors)
     return _Function.forward(operation, *tensors)
 
@@ -196,7 +151,7 @@ class _Function(torch.autograd.Function):
         if not ctx.operation.differentiable:
             return None
         # torch switches forward mode off in here, which would make an enclosing jvp see zeros.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with compat.set_forward_mode(True):
             inputs = [forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
             # The tangent must not be a view of another, unless the result is a view too.
             return ctx.operation.jvp(_Math(), inputs, tangents).clone()

@@ -1,0 +1,113 @@
+"""Launches the GPU engine's kernels. Work goes on the current stream, and the host never waits for it."""
+
+import warnings
+from array import array
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import memory
+
+if TYPE_CHECKING:
+    from ..._engines.gpu.compiler import Kernel
+
+
+@cache
+def available(device_type: str) -> bool:
+    """Whether the GPU engine can serve this type of device. torch calls AMD's GPUs "cuda" too."""
+    if device_type != "cuda" or torch.version.hip or find_spec("triton") is None:
+        return False
+    try:
+        import_module("lastbit._engines.gpu.compiler")
+    except Exception as error:  # a Triton that does not fit this torch or machine can fail in any way
+        _warn_of_triton(repr(error))
+        return False
+    return True
+
+
+@cache
+def _warn_of_triton(cause: str) -> None:
+    warnings.warn(
+        f"Triton cannot build lastbit's GPU kernels here, so tensors are copied to the host and back, which is slower "
+        f"but gives the same bits; it needs a C compiler, and the version that torch asks for. It said: {cause}",
+        stacklevel=2,
+    )
+
+
+@cache
+def warn_of_host(name: str, dtype: Any, device_type: str) -> None:
+    advice = "; the kernels for NVIDIA GPUs need `pip install triton`" * (find_spec("triton") is None)
+    warnings.warn(
+        f"lastbit has no {device_type} kernel for this {name} of {dtype}, so each call copies its tensors to the host "
+        f"and back, which is slower but gives the same bits{advice}",
+        stacklevel=2,
+    )
+
+
+class CompileError(Exception):
+    """Triton could not build a kernel. The user has been warned."""
+
+
+@cache
+def _compiled(kernel: "Kernel", index: int) -> Any:
+    """The kernel loaded on one GPU, or None."""
+    try:
+        compiled = kernel.compile()
+        compiled[1, 1, 1]  # builds its launcher, with the C compiler, and loads it
+    except Exception as error:  # Triton passes on whatever its tools raise
+        _warn_of_triton(repr(error))
+        return None
+    return compiled
+
+
+class Queue:
+    """The engine's `Device`. torch reuses freed memory in the stream's order, so it need last only until launch."""
+
+    def __init__(self, device: Any, deferred: bool = False) -> None:
+        """If `deferred`, launches wait for `flush`, so that none has written if another fails to compile."""
+        self.device, self._deferred = device, deferred
+        self._held: list[Any] = []
+        self._waiting: list[Callable[[], None]] = []
+
+    def launch(self, kernel: "Kernel", programs: int, *words: int) -> None:
+        with torch.cuda.device(self.device.index):
+            compiled = _compiled(kernel, self.device.index)
+            if compiled is None:
+                raise CompileError
+            if self._deferred:
+                self._waiting.append(partial(compiled[programs, 1, 1], *words))
+            else:
+                compiled[programs, 1, 1](*words)
+
+    def flush(self) -> None:
+        while self._waiting:
+            with torch.cuda.device(self.device.index):
+                self._waiting.pop(0)()
+
+    def hold(self, x: Any) -> int:
+        self._held.append(x)
+        return x.data_ptr()
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+
+    def dtype(self, x: Any) -> str:
+        return memory.numpy_dtype(x.dtype).name
+
+    def scratch(self, size: int) -> int:
+        return self.hold(torch.empty(size, dtype=torch.uint8, device=self.device))
+
+    def upload(self, words: Sequence[int]) -> int:
+        with torch.cuda.device(self.device.index):
+            capturing = torch.cuda.is_current_stream_capturing()
+        if capturing:
+            raise RuntimeError(
+                "this lastbit call sends the GPU a new table each time, as its optimizers and global_norm do, so a "
+                "CUDA graph cannot capture it; call it outside the graph"
+            )
+        table = torch.frombuffer(array("Q", words), dtype=torch.uint8)
+        return self.hold(table.pin_memory().to(self.device, non_blocking=True))
