@@ -3,6 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
+from . import _moved  # noqa: F401
+
 __version__ = "0.1.0"
 
 if _typing.TYPE_CHECKING:

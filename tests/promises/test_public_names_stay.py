@@ -1,35 +1,121 @@
-"""The public surface. Add to public_names.json on purpose, and never take anything out."""
+"""The public surface may grow, and may never lose or change anything.
 
+v1/public_names.json is what this file printed, run as a script with the source of commit 6e233e1 on the path.
+"""
+
+import dataclasses
 import importlib
 import inspect
 import json
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
-PINNED = json.loads(Path(__file__).with_name("public_names.json").read_bytes())
+import lastbit as lb
+from lastbit._cli import app
+
+MODULES = ("lastbit", "lastbit.testing", "lastbit.optim", "lastbit.torch", "lastbit.jax", "lastbit.keras")
+PINNED = Path(__file__).with_name("v1") / "public_names.json"
 
 
 def arguments(thing):
-    """A callable's signature, without its annotations."""
+    """A callable's arguments as written, without annotations: `*` stands before those that need their names."""
     if not callable(thing):
         return None
-    signature = inspect.signature(thing)
-    bare = [argument.replace(annotation=argument.empty) for argument in signature.parameters.values()]
-    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+    bare = [argument.replace(annotation=argument.empty) for argument in inspect.signature(thing).parameters.values()]
+    words = [str(argument) for argument in bare]
+    kinds = [argument.kind.name for argument in bare]
+    if "KEYWORD_ONLY" in kinds and "VAR_POSITIONAL" not in kinds:
+        words.insert(kinds.index("KEYWORD_ONLY"), "*")
+    if "POSITIONAL_ONLY" in kinds:
+        words.insert(kinds.count("POSITIONAL_ONLY"), "/")
+    return words
 
 
-def surface(name):
-    module = importlib.import_module(name)
-    return {public: arguments(getattr(module, public)) for public in module.__all__}
+def members(label, kind):
+    """The methods, properties and fields that lastbit gives a class."""
+    names = {name for base in kind.__mro__ if base.__module__.startswith("lastbit") for name in vars(base)}
+    names |= {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+    return {f"{label}.{name}": arguments(getattr(kind, name, None)) for name in sorted(names) if name[0] != "_"}
 
 
-@pytest.mark.parametrize("name", PINNED)
-def test_names_and_arguments(name):
-    assert surface(name) == PINNED[name]
+def module_surface(name):
+    module, found = importlib.import_module(name), {}
+    for public in module.__all__:
+        thing = getattr(module, public)
+        found[public] = arguments(thing)
+        found |= members(public, thing) if isinstance(thing, type) else {}
+    return found
+
+
+def results_surface():
+    """The classes that users reach only through results."""
+    comparison = lb.compare([1.0], [2.0])
+    (row,) = lb.check_gradients(lambda x: 2 * x, [1.0], grad=lambda cotangent, x: cotangent).inputs
+    traces = (lb.optim.Trace("sgd", {"learning_rate": 1}, [0], [1], [value], steps=1) for value in (-1, -2))
+    results = comparison, comparison.worst, row, row.failure, lb.optim.explain(*traces).divergence[0]
+    return {name: x for result in results for name, x in members(type(result).__name__, type(result)).items()}
+
+
+def commands_surface():
+    root, found = get_command(app), {}
+    for name, command in {"lastbit": root, **root.commands}.items():
+        positions = [x for x in command.params if x.param_type_name == "argument"]
+        for x in command.params:
+            facts = f"default {x.default!r}" + ", required" * x.required + ", repeatable" * x.multiple
+            found |= {f"{name} {flag}": facts for flag in ([positions.index(x)] if x in positions else x.opts)}
+    return found
+
+
+def surface(part):
+    return {"results": results_surface, "commands": commands_surface}.get(part, lambda: module_surface(part))()
+
+
+def without_additions(today, pinned):
+    """Leave out new optional arguments that no old call can reach: those by name only, or after all old positions."""
+    if not isinstance(today, list) or not isinstance(pinned, list):
+        return today
+    star = next((i for i, word in enumerate(today) if word[0] == "*"), len(today))
+    by_position, by_name = today[:star], [word for word in today[star:] if word in pinned or "=" not in word]
+    while by_position and by_position[-1] not in pinned and "=" in by_position[-1]:
+        by_position.pop()
+    return by_position + ([] if by_name == ["*"] else by_name)
+
+
+@pytest.mark.parametrize("part", [*MODULES, "results", "commands"])
+def test_names_arguments_and_flags(part):
+    today, pinned = surface(part), json.loads(PINNED.read_bytes())[part]
+    assert pinned
+    assert {name: without_additions(today[name], pinned[name]) for name in pinned if name in today} == pinned
+
+
+@pytest.mark.parametrize(
+    ("today", "kept"),
+    [
+        (lambda x, axis=0, more=1, *, other=2: 0, True),
+        (lambda x, more=1, axis=0: 0, False),
+        (lambda x, axis=0, *, needed: 0, False),
+        (lambda x, *, axis=0: 0, False),
+        (lambda x, /, axis=0: 0, False),
+        (lambda x, axis=1: 0, False),
+        (lambda x: 0, False),
+    ],
+)
+def test_only_harmless_additions_pass(today, kept):
+    assert (without_additions(arguments(today), ["x", "axis=0"]) == ["x", "axis=0"]) == kept
 
 
 def test_every_other_module_is_private():
-    package = Path(importlib.import_module("lastbit").__file__).parent
+    package = Path(lb.__file__).parent
     public = {f"lastbit.{path.stem}" for path in package.iterdir() if path.name[0] != "_" and path.name != "py.typed"}
-    assert public == set(PINNED) - {"lastbit"}
+    assert public == set(MODULES) - {"lastbit"}
+
+
+if __name__ == "__main__":
+    parts = {part: surface(part) for part in [*MODULES, "results", "commands"]}
+    rows = {
+        part: ",\n".join(f"  {json.dumps(name)}: {json.dumps(x)}" for name, x in names.items())
+        for part, names in parts.items()
+    }
+    print("{\n" + ",\n".join(f' "{part}": {{\n{text}\n }}' for part, text in rows.items()) + "\n}")

@@ -120,6 +120,10 @@ def _check_range(name: str, value: Any, low: int, high: int) -> None:
         raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
 
 
+# Pickles name the public path, so that they outlive any move of this module.
+Format.__module__ = "lastbit"
+
+
 @dataclass(frozen=True)
 class Integer:
     """A two's-complement or unsigned integer format."""

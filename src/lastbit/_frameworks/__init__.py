@@ -1,17 +1,17 @@
 """The only place that tells frameworks apart. Each has a folder, whose modules load on demand."""
 
 import sys
-from collections.abc import Callable, Iterable
-from functools import cache, wraps
+from collections.abc import Iterable
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
 from .base import Framework
-from .versions import require, too_old
+from .versions import require
 
 # Each framework's array classes, which are looked up only once the user has imported it.
 _ARRAY_CLASSES = {

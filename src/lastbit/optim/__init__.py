@@ -21,3 +21,8 @@ __all__ = [
     "explain",
     "record",
 ]
+
+# Pickles name the public path, so that they outlive any move of the private modules.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

@@ -43,6 +43,10 @@ class Comparison:
     _doubts: list[str] = field(default_factory=list, repr=False)
     """The notes that `assert_close` warns of."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle may be older than some of the fields."""
+        vars(self).update(vars(Comparison()), **state)
+
     @property
     def ok(self) -> bool:
         return not (self.count or self.mismatches)

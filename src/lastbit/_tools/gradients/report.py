@@ -128,5 +128,9 @@ def _coverage(row: InputReport) -> str:
     return f"{seen}, or one element off by {_amount(row.element_resolution)} of the largest element"
 
 
+# Pickles name the public path, so that they outlive any move of this module.
+GradientReport.__module__ = "lastbit"
+
+
 def _amount(fraction: float) -> str:
     return f"{fraction:.0e}" if fraction < 0.001 else f"{fraction:.1%}" if fraction < 0.1 else f"{fraction:.0%}"
