@@ -4,7 +4,7 @@ LOWEST := .venv-lowest
 ARM := .venv-arm
 REQUIREMENTS = $(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')"
 
-.PHONY: test-gpu bench-gpu audit test test-lowest test-arm lint bench
+.PHONY: test-gpu bench-gpu audit test test-lowest test-arm lint docs bench
 
 audit: .venv/.base
 	$(BIN)/lastbit audit
@@ -30,6 +30,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/.dev
 	set -e; for script in benchmarks/bench_*.py; do $(BIN)/python $$script; done
