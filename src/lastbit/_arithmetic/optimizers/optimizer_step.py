@@ -1,30 +1,34 @@
 """One element's whole optimizer step: load its codes, run a dialect's rule, and round the results back into codes.
 
-An engine runs a `Plan` on a batch of `Job`s, by tracing `step` inside its own loop. Beyond `WordOps` and `RealOps`,
-its `ops` need `from_bits` and `bits_of`, which reinterpret words of 32 or 64 bits as floats and back.
+An engine runs a `Plan` on a batch of `TensorUpdate`s, by tracing `step` inside its own loop.
 
 The noise is that of `stochastic_cast`, with the key from `noise_key`, at the element's position in C order in the
 whole parameter. A weight and its state share one uniform number. Each is still rounded without bias, and no result of
 a step depends on another's rounding, so sharing changes only the covariance of their errors.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..casts import random
 from ..casts.conversion import CastSpec, convert, prepare
 from ..casts.random import Stream
 from ..formats import FLOATS
-from ..ops import Real, Word
-from .dialects import Ops, Options, Rule
+from ..ops import Real, Word, WordOps
+from ..symbolic import Value
+from .float_arithmetic import FloatArithmetic, FloatCodes
+from .rule import Options, Rule
 
 NARROW = ("bfloat16", "float16")
 # What a weight's rounding left over is kept exactly: for bfloat16, as a distance between float32 codes.
 _COMPENSATIONS = {"bfloat16": "int16", "float16": "float32"}
 # A plan that has a coefficient of this name divides the gradient by it first.
 LOSS_SCALE = "loss_scale"
+
+
+class StepOps(WordOps, FloatCodes, Protocol):
+    """What `step` needs of an engine."""
 
 
 class Slot(NamedTuple):
@@ -79,7 +83,7 @@ class Placement(NamedTuple):
     size: int
 
 
-class Job(NamedTuple):
+class TensorUpdate(NamedTuple):
     """One parameter's step. The tensors are dense, not empty, and laid out alike, in the order of `Plan.operands`."""
 
     tensors: Sequence[Any]
@@ -138,7 +142,7 @@ def noise_key(seed: tuple[int, ...], step: int, parameter: int) -> tuple[int, in
 
 
 def step(
-    ops: Any,
+    ops: StepOps,
     plan: Plan,
     codes: Sequence[Word],
     coefficients: Sequence[Real],
@@ -150,36 +154,38 @@ def step(
     Codes are zero-extended to the working width, and bits above a result's own width are unspecified. `stream` is
     needed if the plan draws, with `noise`, its first digits, which an engine draws in bulk.
     """
-    loaded = dict(zip(plan.operands, codes, strict=True))
-    reals = _Reals(ops, plan)
+    codes_of = dict(zip(plan.operands, codes, strict=True))
+    arithmetic = FloatArithmetic(ops, FLOATS[plan.working], plan.rule.flushes)
 
-    def load(slot: Slot, compensated: bool) -> _Number:
+    def load(slot: Slot, compensated: bool) -> Value:
         if compensated and slot.dtype in NARROW:
-            return reals.flushed(_joined(ops, slot.dtype, loaded[slot], loaded[slot.compensation]))
-        return reals.flushed(ops.from_bits(_widened(ops, slot.dtype, loaded[slot])))
+            x = _add_compensation(ops, slot.dtype, codes_of[slot], codes_of[slot.compensation])
+        else:
+            x = ops.from_bits(_widen_code(ops, slot.dtype, codes_of[slot]))
+        return Value(arithmetic, arithmetic.flush(x))
 
     state = {slot.name: load(slot, plan.kahan) for slot in plan.stored}
-    named = {name: _Number(reals, x) for name, x in zip(plan.coefficients, coefficients, strict=True)}
+    named = {name: Value(arithmetic, x) for name, x in zip(plan.coefficients, coefficients, strict=True)}
     parameter, gradient = state.pop("parameter"), load(plan.operands[0], False)
     if LOSS_SCALE in named:
         gradient = gradient / named[LOSS_SCALE]
-    parameter, state = plan.rule.update(reals, plan.options, parameter, gradient, state, named)
+    parameter, state = plan.rule.update(arithmetic, plan.options, parameter, gradient, state, named)
     state["parameter"] = parameter
 
     results = {}
     for slot in plan.stored:
-        x = state[slot.name].value
+        x = state[slot.name].raw
         if slot.dtype not in NARROW:
             results[slot] = ops.bits_of(x)
         elif plan.kahan:
-            results[slot], results[slot.compensation] = _parted(ops, slot.dtype, x)
+            results[slot], results[slot.compensation] = _split_compensation(ops, slot.dtype, x)
         else:
-            job = CastSpec(FLOATS["float32"], FLOATS[slot.dtype], "stochastic", alg="philox")
-            results[slot] = convert(ops, *prepare(job), ops.bits_of(x), stream, noise)
+            cast = CastSpec(FLOATS["float32"], FLOATS[slot.dtype], "stochastic", alg="philox")
+            results[slot] = convert(ops, *prepare(cast), ops.bits_of(x), stream, noise)
     return [results[slot] for slot in plan.operands[1:]]
 
 
-def _widened(ops: Any, dtype: str, code: Word) -> Word:
+def _widen_code(ops: StepOps, dtype: str, code: Word) -> Word:
     """The code in the working dtype. For float16, this is several times as fast as `convert`."""
     if dtype != "float16":
         return code << 16 if dtype == "bfloat16" else code
@@ -189,101 +195,22 @@ def _widened(ops: Any, dtype: str, code: Word) -> Word:
     return ops.select(magnitude < 1 << 23, subnormal, normal) | (code >> 15 << 31)
 
 
-def _parted(ops: Any, dtype: str, x: Real) -> tuple[Word, Word]:
-    """The code of the nearest value, and a compensation from which `_joined` recovers `x`."""
+def _split_compensation(ops: StepOps, dtype: str, x: Real) -> tuple[Word, Word]:
+    """The code of the nearest value, and a compensation from which `_add_compensation` recovers `x`."""
     code = ops.bits_of(x)
     if dtype == "bfloat16":
         code = ops.select(x != x, 0x7FC00000, code)
         return (code + 0x8000) >> 16, code
     nearest = convert(ops, *prepare(CastSpec(FLOATS["float32"], FLOATS[dtype])), code)
-    rest = x - ops.from_bits(_widened(ops, dtype, nearest))
+    rest = x - ops.from_bits(_widen_code(ops, dtype, nearest))
     return nearest, ops.select((nearest & 0x7FFF) < 0x7C00, ops.bits_of(rest), 0)
 
 
-def _joined(ops: Any, dtype: str, code: Word, compensation: Word) -> Real:
-    wide = _widened(ops, dtype, code)
+def _add_compensation(ops: StepOps, dtype: str, code: Word, compensation: Word) -> Real:
+    wide = _widen_code(ops, dtype, code)
     if dtype == "float16":
         x = ops.from_bits(wide)
         return ops.select(compensation == 0, x, x + ops.from_bits(compensation))
     moved = wide + ((compensation ^ 0x8000) - 0x8000)
     # A weight that was set to zero since the last step must not borrow from its sign.
     return ops.from_bits(ops.select((moved ^ wide) >> 31 == 0, moved, wide))
-
-
-class _Number:
-    """An engine's float, with a dialect's operators."""
-
-    __slots__ = ("reals", "value")
-
-    def __init__(self, reals: "_Reals", value: Real) -> None:
-        self.reals, self.value = reals, value
-
-    def __add__(self, other: "_Number") -> "_Number":
-        return self.reals.flushed(self.value + other.value)
-
-    def __sub__(self, other: "_Number") -> "_Number":
-        return self.reals.flushed(self.value - other.value)
-
-    def __mul__(self, other: "_Number") -> "_Number":
-        return self.reals.scaled(operator.mul, self.value, other.value)
-
-    def __truediv__(self, other: "_Number") -> "_Number":
-        return self.reals.scaled(operator.truediv, self.value, other.value)
-
-    def __neg__(self) -> "_Number":
-        return _Number(self.reals, -self.value)
-
-
-@cache
-def _codes(dtype: str) -> tuple[int, int]:
-    """The codes of the smallest normal value, and of 1."""
-    format = FLOATS[dtype]
-    return 1 << format.mantissa_bits, format.bias << format.mantissa_bits
-
-
-class _Reals(Ops):
-    """A dialect's operations in terms of an engine's. Dialects that flush subnormals do so as x86 does."""
-
-    def __init__(self, ops: Any, plan: Plan) -> None:
-        self.ops, self.flushes = ops, plan.rule.flushes
-        self.tiny, self.one = _codes(plan.working)
-
-    def _magnitude(self, x: Real) -> Word:
-        return self.ops.bits_of(self.ops.abs(x))
-
-    def _zeroed(self, condition: Any, x: Real) -> _Number:
-        code = self.ops.bits_of(x)
-        return _Number(self, self.ops.from_bits(self.ops.select(condition, code ^ self._magnitude(x), code)))
-
-    def _constant(self, code: int, like: Real) -> Real:
-        return self.ops.from_bits((self.ops.bits_of(like) & 0) + code)
-
-    def flushed(self, x: Real) -> _Number:
-        return self._zeroed(self._magnitude(x) < self.tiny, x) if self.flushes else _Number(self, x)
-
-    def scaled(self, operation: Callable[[Real, Real], Real], a: Real, b: Real) -> _Number:
-        """A product or quotient. It is flushed if it would be subnormal when rounded to full precision."""
-        x = operation(a, b)
-        if not self.flushes:
-            return _Number(self, x)
-        return self._zeroed(
-            (self._magnitude(x) < self.tiny) | (self._magnitude(operation(a + a, b)) < 2 * self.tiny), x
-        )
-
-    def sqrt(self, x: _Number) -> _Number:
-        return _Number(self, self.ops.sqrt(x.value))
-
-    def rsqrt(self, x: _Number) -> _Number:
-        return _Number(self, self._constant(self.one, x.value) / self.ops.sqrt(x.value))
-
-    def fma(self, a: _Number, b: _Number, c: _Number) -> _Number:
-        return self.flushed(self.ops.fma(a.value, b.value, c.value))
-
-    def maximum(self, a: _Number, b: _Number) -> _Number:
-        return _Number(self, self.ops.select((a.value > b.value) | (a.value != a.value), a.value, b.value))
-
-    def abs(self, x: _Number) -> _Number:
-        return _Number(self, self.ops.abs(x.value))
-
-    def select_positive(self, test: _Number, a: _Number, b: _Number) -> _Number:
-        return _Number(self, self.ops.select(test.value > self._constant(0, test.value), a.value, b.value))

@@ -1,116 +1,92 @@
-"""What the dialects share: settings, the operations that an engine supplies, and the shape of a rule."""
+"""The shape of an update rule, and the operations that an engine supplies to it."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import cached_property
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 from ..formats import FLOAT32, FLOAT64, Format
 from .scalars import Power, Scalar, scalar_type
 
-Value = Any
-"""An engine's elements. They overload + - * / and unary -, each with one rounding, and never meet a Python number."""
 Named = SimpleNamespace
 Numbers = dict[str, float]
+X = TypeVar("X")
 
 
-class Ops(ABC):
+class Operand(Protocol):
+    """An engine's elements. Each operator rounds once, and none takes a Python number."""
+
+    def __add__(self, other: Self, /) -> Self: ...
+    def __sub__(self, other: Self, /) -> Self: ...
+    def __mul__(self, other: Self, /) -> Self: ...
+    def __truediv__(self, other: Self, /) -> Self: ...
+    def __neg__(self) -> Self: ...
+
+
+class Ops(Protocol[X]):
     """The operations that rules need besides the operators."""
 
-    @abstractmethod
-    def sqrt(self, x: Value) -> Value:
-        """The square root."""
+    def abs(self, x: X, /) -> X: ...
+    def sqrt(self, x: X, /) -> X: ...
 
-    @abstractmethod
-    def rsqrt(self, x: Value) -> Value:
+    def rsqrt(self, x: X, /) -> X:
         """1 / sqrt(x), with two roundings."""
 
-    @abstractmethod
-    def fma(self, a: Value, b: Value, c: Value) -> Value:
+    def fma(self, a: X, b: X, c: X, /) -> X:
         """a·b + c, with one rounding."""
 
-    @abstractmethod
-    def maximum(self, a: Value, b: Value) -> Value:
+    def maximum(self, a: X, b: X, /) -> X:
         """The larger value, or NaN if either is NaN."""
 
-    @abstractmethod
-    def abs(self, x: Value) -> Value:
-        """The magnitude."""
-
-    @abstractmethod
-    def select_positive(self, test: Value, a: Value, b: Value) -> Value:
+    def select_positive(self, test: X, a: X, b: X, /) -> X:
         """`a` where `test` > 0, else `b`."""
 
-    def narrow(self, x: Value) -> Value:
+    def narrow(self, x: X, /) -> X:
         """Marks where a library that computes in float32 stores a 16-bit tensor. Fused engines leave it alone."""
         return x
 
 
-@dataclass(frozen=True)
 class Settings:
-    """Hyper-parameters, as `Rule.settings` completes them. The last five are torch's alone."""
+    """A rule's hyper-parameters, as attributes. One that its dialect lacks reads as 0, which is off."""
 
-    momentum: float = 0.0
-    nesterov: bool = False
-    rho: float = 0.0
-    centered: bool = False
-    beta1: float = 0.0
-    beta2: float = 0.0
-    epsilon: float = 0.0
-    amsgrad: bool = False
-    weight_decay: float = 0.0
-    initial_accumulator: float = 0.0
-    decoupled_weight_decay: bool = False
-    dampening: float = 0.0
-    maximize: bool = False
-    lr_decay: float = 0.0
-    momentum_decay: float = 0.004
+    def __init__(self, **values: float) -> None:
+        vars(self).update(values)
+
+    def __getattr__(self, name: str) -> float:
+        if name.startswith("_"):  # `copy` and `pickle` look for their hooks
+            raise AttributeError(name)
+        return 0.0
 
 
-class Options(NamedTuple):
-    """All that a rule's Python branches depend on. With the rule, this is the key of a compiled kernel."""
+class Options(tuple[str, ...]):
+    """The names of the switches that are on, which read as attributes. With the rule, this is a kernel's key."""
 
-    momentum: bool
-    nesterov: bool
-    centered: bool
-    amsgrad: bool
-    decay: bool
-    decoupled: bool
-    maximize: bool
-    lerp_from_end: bool = False
-    divides: bool = False
+    @classmethod
+    def of(cls, **switches: object) -> "Options":
+        return cls(sorted(name for name, on in switches.items() if on))
+
+    def __getattr__(self, name: str) -> bool:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return name in self
 
 
-_BETAS = {"beta1": 0.9, "beta2": 0.999}
-_COMMON_DEFAULTS: dict[str, dict[str, Any]] = {
-    "sgd": {"momentum": 0.0, "nesterov": False},
-    "adagrad": {"initial_accumulator": 0.1},
-    "rmsprop": {"rho": 0.9, "momentum": 0.0, "centered": False, "initial_accumulator": 0.0},
-    "adadelta": {},
-    "adam": {**_BETAS, "amsgrad": False},
-    "adamw": {**_BETAS, "amsgrad": False},
-    "adamax": _BETAS,
-    "nadam": _BETAS,
-}
-# State tensors have torch's names in every dialect. Each is kept always, or when the option beside it is on.
-_ADAM_SLOTS = {"exp_avg": "", "exp_avg_sq": "", "max_exp_avg_sq": "amsgrad"}
-_SLOTS = {
-    "sgd": {"momentum_buffer": "momentum"},
-    "adagrad": {"sum": ""},
-    "rmsprop": {"square_avg": "", "momentum_buffer": "momentum", "grad_avg": "centered"},
-    "adadelta": {"square_avg": "", "acc_delta": ""},
-    "adam": _ADAM_SLOTS,
-    "adamw": _ADAM_SLOTS,
-    "adamax": {"exp_avg": "", "exp_inf": ""},
-    "nadam": {"exp_avg": "", "exp_avg_sq": ""},
-}
-_BELOW_ONE = ("beta1", "beta2")
+class Range(NamedTuple):
+    """The numbers from 0 to `highest`, and how an error describes them."""
+
+    highest: float
+    words: str
+
+
+FINITE = Range(math.nextafter(math.inf, 0), "a finite number, 0 or more")
+BELOW_ONE = Range(math.nextafter(1, 0), "at least 0 and below 1")
+UP_TO_ONE = Range(1, "from 0 to 1")
 
 
 class Rule(ABC):
-    """One optimizer in one dialect. An engine runs it like this:
+    """One optimizer in one dialect, with its own settings and state. An engine runs it like this:
 
         settings = rule.settings(beta1=0.8)
         options = rule.options(settings)
@@ -138,56 +114,68 @@ class Rule(ABC):
     """Whether a variable's step count stands still while it has no gradient."""
     estimates_root: ClassVar[bool] = False
     """Whether the library's float32 root depends on the CPU."""
-
-    _extra: ClassVar[Mapping[str, Any]] = {}
-    """Settings that every optimizer of the dialect takes, with their defaults."""
-    _private: ClassVar[tuple[str, ...]] = ()
-    """Settings that the rule takes, but `lastbit.optim` doesn't offer."""
-    _defaults: ClassVar[Mapping[str, Any]] = {}
-    """Defaults beyond the common ones. None withdraws a setting."""
     learning_rate: ClassVar[float | None] = 0.001
     formula: ClassVar[Mapping[str, str]] = {}
     """Where the rule's mathematics departs from torch's, in the terms of `lastbit._tools.explain.formulas`."""
 
-    @property
-    def defaults(self) -> dict[str, Any]:
-        """The public settings that this rule takes, with their defaults."""
-        merged = {**_COMMON_DEFAULTS[self.optimizer], **self._extra, **self._defaults}
-        return {name: value for name, value in merged.items() if value is not None}
+    # Each class adds its entries in these three to those of its bases.
+    _defaults: ClassVar[Mapping[str, float | None]] = {}
+    """The settings, with their defaults. A bool makes a switch, and None withdraws a setting."""
+    _private: ClassVar[Mapping[str, float]] = {}
+    """The same for settings that the rule takes, but `lastbit.optim` doesn't offer."""
+    _ranges: ClassVar[Mapping[str, Range]] = {}
+    """The range of each setting that is not `FINITE`."""
 
-    def settings(self, **given: Any) -> Settings:
+    def _declarations(self, table: str) -> dict[str, Any]:
+        merged = {name: x for kind in reversed(type(self).__mro__) for name, x in vars(kind).get(table, {}).items()}
+        return {name: x for name, x in merged.items() if x is not None}
+
+    @cached_property
+    def defaults(self) -> Mapping[str, float]:
+        """The public settings, with their defaults."""
+        return self._declarations("_defaults")
+
+    @cached_property
+    def all_defaults(self) -> Mapping[str, float]:
+        return {**self.defaults, **self._declarations("_private")}
+
+    @cached_property
+    def ranges(self) -> Mapping[str, Range]:
+        return self._declarations("_ranges")
+
+    def check_setting(self, name: str, value: object) -> float:
+        """One of this rule's hyper-parameters as a Python bool or float, if it is in range."""
+        if isinstance(self.all_defaults[name], bool):
+            if value not in (True, False):
+                raise ValueError(f"{name} must be true or false, not {value!r}")
+            return bool(value)
+        number = float(value) if hasattr(value, "__float__") and not isinstance(value, bool) else math.nan
+        highest, words = self.ranges.get(name, FINITE)
+        if not 0 <= number <= highest:
+            raise ValueError(f"{name} must be {words}, not {value!r}")
+        return number
+
+    def settings(self, **given: object) -> Settings:
         """Check hyper-parameters, and give those left out, or None, the dialect's defaults."""
-        values = self.defaults
+        values = dict(self.all_defaults)
         for name, value in given.items():
-            if value is None:
-                continue
-            value = checked_setting(name, value)
-            if name in values or name in self._private:
-                values[name] = value
-            elif value:
+            if value is not None and name in values:
+                values[name] = self.check_setting(name, value)
+            elif value not in (None, 0):
                 raise ValueError(
                     f"{self.dialect}'s {self.optimizer} has no {name}; leave it out, or use another dialect"
                 )
         return Settings(**values)
 
     def options(self, settings: Settings, size: int | None = None, format: Format = FLOAT32) -> Options:
-        """The static options. Only optax's arithmetic depends on the variable's size and format."""
-        h = settings
-        moving, decay = h.momentum != 0, h.weight_decay != 0
-        return Options(
-            moving, moving and h.nesterov, h.centered, h.amsgrad, decay, h.decoupled_weight_decay, h.maximize
-        )
+        """All that `update` may branch on: whether each setting is other than 0, and the rule's own switches."""
+        return Options.of(**vars(settings), **self._switches(settings, size, format))
 
-    def initial_state(self, settings: Settings) -> Numbers:
+    def initial_state(self, h: Settings) -> Numbers:
         """The name of each state tensor, with the value that fills it at first."""
-        slots = _SLOTS[self.optimizer]
-        return {
-            name: settings.initial_accumulator if name in ("sum", "square_avg") else 0.0
-            for name, option in slots.items()
-            if not option or getattr(settings, option)
-        }
+        return {}
 
-    def initial_carried(self, settings: Settings) -> Numbers:
+    def initial_carried(self, h: Settings) -> Numbers:
         """The scalar state before the first step."""
         return {}
 
@@ -213,51 +201,35 @@ class Rule(ABC):
         return {k: float(store(v)) for k, v in named.items()}, {k: float(v) for k, v in carried.items()}
 
     def update(
-        self,
-        ops: Ops,
-        options: Options,
-        parameter: Value,
-        gradient: Value,
-        state: Mapping[str, Value],
-        coefficients: Mapping[str, Value],
-    ) -> tuple[Value, dict[str, Value]]:
+        self, ops: Ops[X], o: Options, p: Any, g: Any, state: Mapping[str, X], coefficients: Mapping[str, X]
+    ) -> tuple[X, dict[str, X]]:
         """The new parameter and state."""
         s, c = Named(**state), Named(**coefficients)
-        p, g = parameter, -gradient if options.maximize else gradient
-        if options.decay:
-            p, g = self._decay(ops, options, p, g, c)
-        return self._update(ops, options, p, g, s, c), vars(s)
+        g = -g if o.maximize else g
+        if o.weight_decay:
+            p, g = self._decay(ops, o, p, g, c)
+        p = self._update(ops, o, p, g, s, c)
+        return p, vars(s)
 
     @abstractmethod
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         """Name the step's coefficients, and advance `carried` in place."""
 
     @abstractmethod
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         """Assign the new state to `s`, and return the new parameter."""
+
+    def _switches(self, h: Settings, size: int | None, format: Format) -> dict[str, bool]:
+        """Options that no one setting decides. `size` and `format` are the variable's."""
+        return {}
 
     def _decay_coefficient(self, T: type[Scalar], h: Settings, lr: float) -> float:
         return h.weight_decay
 
-    def _decay(self, ops: Ops, o: Options, p: Value, g: Value, c: Named) -> tuple[Value, Value]:
+    def _decay(self, ops: Ops, o: Options, p: Operand, g: Operand, c: Named) -> tuple[Operand, Operand]:
         """The parameter and gradient after any weight decay that comes before the update."""
         return p, g
 
     def __repr__(self) -> str:
-        return f"<{self.dialect} {self.optimizer}>"
-
-
-def checked_setting(name: str, value: Any) -> Any:
-    """A hyper-parameter as a Python bool or float, if it is in range."""
-    if isinstance(getattr(Settings, name), bool):
-        if value not in (True, False):
-            raise ValueError(f"{name} must be true or false, not {value!r}")
-        return bool(value)
-    number = float(value) if hasattr(value, "__float__") and not isinstance(value, bool) else math.nan
-    if name in _BELOW_ONE and not 0 <= number < 1:
-        raise ValueError(f"{name} must be at least 0 and below 1, not {value!r}")
-    if name == "rho" and not 0 <= number <= 1:
-        raise ValueError(f"rho must be from 0 to 1, not {value!r}")
-    if not 0 <= number < math.inf:
-        raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}")
-    return number
+        """Compiled kernels are stored under this. Their key covers the source only of rules in this package."""
+        return f"<{type(self).__module__}.{type(self).__qualname__}>"

@@ -1,6 +1,11 @@
 """Expressions that several dialects evaluate in the same order, and the coefficients that they read."""
 
-from .rule import Named, Numbers, Ops, Options, Value
+# ruff: noqa: RUF012
+
+from collections.abc import Callable
+
+from . import algorithms
+from .rule import Named, Numbers, Ops, Options, Operand
 from .scalars import Scalar
 
 
@@ -9,27 +14,27 @@ def weights(beta: float, suffix: str = "") -> Numbers:
     return {f"keep{suffix}": beta, f"fresh{suffix}": 1 - beta}
 
 
-def blend(mean: Value, x: Value, keep: Value, fresh: Value) -> Value:
+def blend(mean: Operand, x: Operand, keep: Operand, fresh: Operand) -> Operand:
     """A running average as a weighted sum."""
     return keep * mean + fresh * x
 
 
-def approach(mean: Value, x: Value, fresh: Value) -> Value:
+def approach(mean: Operand, x: Operand, fresh: Operand) -> Operand:
     """A running average as a step toward the new value."""
     return mean + (x - mean) * fresh
 
 
-def blend_moments(s: Named, g: Value, c: Named) -> None:
+def blend_moments(s: Named, g: Operand, c: Named) -> None:
     s.exp_avg = blend(s.exp_avg, g, c.keep1, c.fresh1)
     s.exp_avg_sq = blend(s.exp_avg_sq, g * g, c.keep2, c.fresh2)
 
 
-def approach_moments(s: Named, g: Value, c: Named) -> None:
+def approach_moments(s: Named, g: Operand, c: Named) -> None:
     s.exp_avg = approach(s.exp_avg, g, c.fresh1)
     s.exp_avg_sq = approach(s.exp_avg_sq, g * g, c.fresh2)
 
 
-def blended_variance(o: Options, s: Named, g: Value, c: Named) -> Value:
+def advance_variance(o: Options, s: Named, g: Operand, c: Named) -> Operand:
     """Advance RMSprop's averages, and return what goes under its root."""
     s.square_avg = blend(s.square_avg, g * g, c.keep, c.fresh)
     if not o.centered:
@@ -38,7 +43,7 @@ def blended_variance(o: Options, s: Named, g: Value, c: Named) -> Value:
     return s.square_avg - s.grad_avg * s.grad_avg
 
 
-def peak(ops: Ops, o: Options, s: Named, square: Value) -> Value:
+def peak(ops: Ops, o: Options, s: Named, square: Operand) -> Operand:
     """The second moment that Adam divides by: under AMSGrad, the largest so far."""
     if not o.amsgrad:
         return square
@@ -46,24 +51,9 @@ def peak(ops: Ops, o: Options, s: Named, square: Value) -> Value:
     return s.max_exp_avg_sq
 
 
-def adam_rate(lr: Scalar, power1: Scalar, power2: Scalar) -> Scalar:
+def adam_rate(lr: Scalar, power1: Scalar, power2: Scalar, sqrt: Callable[[Scalar], Scalar] = Scalar.sqrt) -> Scalar:
     """The learning rate with both bias corrections folded in."""
-    return lr * (1 - power2).sqrt() / (1 - power1)
-
-
-def kernel_adam(ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
-    """Adam as TensorFlow's kernel has it."""
-    approach_moments(s, g, c)
-    return p - s.exp_avg * c.rate / (ops.sqrt(peak(ops, o, s, s.exp_avg_sq)) + c.epsilon)
-
-
-def velocity_sgd(o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
-    """SGD whose buffer sums the steps, not the gradients."""
-    step = g * c.lr
-    if not o.momentum:
-        return p - step
-    s.momentum_buffer = s.momentum_buffer * c.momentum - step
-    return p + (s.momentum_buffer * c.momentum - step if o.nesterov else s.momentum_buffer)
+    return lr * sqrt(1 - power2) / (1 - power1)
 
 
 def nadam_schedule(beta1: Scalar, exponent: float) -> Scalar:
@@ -80,3 +70,38 @@ def nadam_terms(mu: Scalar, following: Scalar, product: Scalar, power2: Scalar) 
         "moment_correction": 1 - product * following,
         "correction": 1 - power2,
     }
+
+
+class KernelAdam(algorithms.Adam):
+    """Adam as TensorFlow's kernel has it."""
+
+    formula = {"epsilon_place": "uncorrected"}
+
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
+        approach_moments(s, g, c)
+        return p - s.exp_avg * c.rate / (ops.sqrt(peak(ops, o, s, s.exp_avg_sq)) + c.epsilon)
+
+
+class KernelAdadelta(algorithms.Adadelta):
+    """Adadelta as TensorFlow's kernel has it."""
+
+    estimates_root = True
+
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
+        s.square_avg = blend(s.square_avg, g * g, c.keep, c.fresh)
+        delta = ops.sqrt(s.acc_delta + c.epsilon) * ops.rsqrt(s.square_avg + c.epsilon) * g
+        s.acc_delta = blend(s.acc_delta, delta * delta, c.keep, c.fresh)
+        return p - delta * c.lr
+
+
+class VelocitySGD(algorithms.SGD):
+    """SGD whose buffer sums the steps, not the gradients."""
+
+    formula = {"buffer": "steps"}
+
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
+        step = g * c.lr
+        if not o.momentum:
+            return p - step
+        s.momentum_buffer = s.momentum_buffer * c.momentum - step
+        return p + (s.momentum_buffer * c.momentum - step if o.nesterov else s.momentum_buffer)

@@ -10,7 +10,7 @@ from numba.core import cgutils
 from ..._arithmetic.casts.random import Stream
 from ..._arithmetic.formats import FORMATS
 from ..._arithmetic.optimizers import optimizer_step
-from ..._arithmetic.optimizers.optimizer_step import Job, Plan
+from ..._arithmetic.optimizers.optimizer_step import Plan, TensorUpdate
 from ..._arithmetic.symbolic import Value
 from . import noise as bulk
 from .compiler import kernel
@@ -26,7 +26,7 @@ _AHEAD = 512
 # The most digits that are drawn at once for several runs, as for one filter of a channels-last convolution.
 _WINDOW = 1 << 15
 
-# A job's record: these fields, then its tensors' addresses, then its axes, innermost first, as lengths and strides.
+# An update's record: these fields, then its tensors' addresses, then its axes, innermost first, as lengths and strides.
 _SIZE, _RANK, _BASE, _KEY0, _KEY1, _COEFFICIENTS, _TENSORS = range(7)
 
 
@@ -56,7 +56,7 @@ def _draw(ops: LlvmOps, record: Value, index: Value, count: Value, buffer: Value
 
 
 @traced
-def _draw_apart(ops: LlvmOps, record: Value, index: Value, stride: Value, count: Value, buffer: Value) -> None:
+def _draw_strided(ops: LlvmOps, record: Value, index: Value, stride: Value, count: Value, buffer: Value) -> None:
     """The slow way, with a Philox block for each element."""
 
     def draw(i: Value) -> None:
@@ -115,18 +115,18 @@ def _updater(plan: Plan) -> Callable[..., None]:
             ops.splat(ops.load(numbers + i * width // 8, F64 if width == 64 else F32), _LANES)
             for i in range(len(plan.coefficients))
         ]
-        homes, key = [tensor + start * size for tensor, size in zip(tensors, sizes, strict=True)], _key(ops, record)
+        addresses, key = [tensor + start * size for tensor, size in zip(tensors, sizes, strict=True)], _key(ops, record)
 
         def copy_in() -> list[Value]:
-            spares = [ops.scratch(_LANES * size) for size in sizes]
-            for spare, home, size in zip(spares, homes, sizes, strict=True):
-                ops.store(spare, ops.constant(0, U8, _LANES * size))
-                _copy(ops, spare, home, count * size)
-            return spares
+            buffers = [ops.scratch(_LANES * size) for size in sizes]
+            for buffer, original, size in zip(buffers, addresses, sizes, strict=True):
+                ops.store(buffer, ops.constant(0, U8, _LANES * size))
+                _copy(ops, buffer, original, count * size)
+            return buffers
 
         def copy_out() -> None:
-            for spare, home, size in list(zip(places, homes, sizes, strict=True))[1:]:
-                _copy(ops, home, spare, count * size)
+            for buffer, original, size in list(zip(places, addresses, sizes, strict=True))[1:]:
+                _copy(ops, original, buffer, count * size)
 
         def step(i: Value) -> None:
             here = [(place + i * size, size) for place, size in zip(places, sizes, strict=True)]
@@ -141,12 +141,12 @@ def _updater(plan: Plan) -> Callable[..., None]:
             ):
                 lanes.store(ops, *each, result)
 
-        places = ops.branch(count < _LANES, copy_in, lambda: homes)
+        places = ops.branch(count < _LANES, copy_in, lambda: addresses)
         ops.loop(0, count, _LANES, step)
         ops.branch(count < _LANES, copy_out, lambda: None)
 
     def run(record: int, start: int, stop: int) -> None:
-        """Step a range of the elements of all the jobs, laid end to end."""
+        """Step a range of the elements of all the updates, laid end to end."""
         buffer = _digit_buffers()
         while stop > 0:
             size, rank = _field(record, _SIZE), _field(record, _RANK)
@@ -171,7 +171,7 @@ def _updater(plan: Plan) -> Callable[..., None]:
                     elif draws and stride == 1:
                         digits = _draw(record, index, count, buffer)
                     elif draws:
-                        _draw_apart(record, index, stride, count, buffer)
+                        _draw_strided(record, index, stride, count, buffer)
                     piece(record, at, count, index, stride, digits)
                     at, index = at + count, index + count * stride
             record, start, stop = record + 8 * (first_axis + 2 * rank), start - size, stop - size
@@ -179,14 +179,14 @@ def _updater(plan: Plan) -> Callable[..., None]:
     return run
 
 
-def update(plan: Plan, jobs: Sequence[Job], address_of: Callable[[Any], int] = address) -> None:
-    """Run the jobs in place. Their tensors are in the host's memory, at `address_of(tensor)`."""
+def update(plan: Plan, updates: Sequence[TensorUpdate], address_of: Callable[[Any], int]) -> None:
+    """Run the updates in place. Their tensors are in the host's memory, at `address_of(tensor)`."""
     run = _updater(plan)
     words: list[int] = []
     packed: dict[int, tuple[int, np.ndarray]] = {}
     total = 0
     with ieee_mode():
-        for tensors, coefficients, key, (base, axes, size) in jobs:
+        for tensors, coefficients, key, (base, axes, size) in updates:
             if id(coefficients) not in packed:
                 array = np.array(coefficients, plan.working)
                 packed[id(coefficients)] = address(array), array

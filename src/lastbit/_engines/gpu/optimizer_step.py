@@ -52,7 +52,7 @@ def _update(plan: optimizer_step.Plan, grouped: bool, rank: int) -> Callable[...
     return body
 
 
-def _in_line(base: int, axes: Sequence[tuple[int, int]]) -> bool:
+def _matches_generator_blocks(base: int, axes: Sequence[tuple[int, int]]) -> bool:
     """Whether each group in memory has the indices of one block of the generator."""
     *outer, (length, stride) = axes
     if stride != 1 or base % GROUP:
@@ -61,19 +61,19 @@ def _in_line(base: int, axes: Sequence[tuple[int, int]]) -> bool:
 
 
 def update(
-    device: Device, plan: optimizer_step.Plan, jobs: Sequence[optimizer_step.Job], address_of: Callable[[Any], int]
+    device: Device, plan: optimizer_step.Plan, updates: Sequence[optimizer_step.TensorUpdate], address_of: Callable[[Any], int]
 ) -> None:
-    """Run the jobs in place. The number of launches depends on the kinds of layout, and not on the number of jobs."""
+    """Run the updates in place. The number of launches depends on the kinds of layout, not on how many there are."""
     tables: dict[tuple[bool, int], Table] = defaultdict(Table)
     codes: dict[int, list[int]] = {}
     sizes, draws = [FORMATS[slot.dtype].bits // 8 for slot in plan.operands], plan.draws
-    for tensors, coefficients, key, (base, axes, size) in jobs:
+    for tensors, coefficients, key, (base, axes, size) in updates:
         if id(coefficients) not in codes:
             array = np.array(coefficients, plan.working)
             codes[id(coefficients)] = array.view(f"u{array.itemsize}").tolist()
         addresses = list(map(address_of, tensors))
         layout = [word for axis in axes for word in axis] if draws else []
-        part = grouped_part(size, addresses, not draws or _in_line(base, axes))
+        part = grouped_part(size, addresses, not draws or _matches_generator_blocks(base, axes))
         for grouped, start, count in ((True, 0, part), (False, part, size - part)):
             if count:
                 places = [a + start * n for a, n in zip(addresses, sizes, strict=True)] if start else addresses

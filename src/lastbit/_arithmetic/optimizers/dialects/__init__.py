@@ -1,15 +1,24 @@
-"""Each library's update rules, operation by operation. `base.Rule` says how an engine runs one."""
+"""Each library's update rules, operation by operation. `rule.Rule` says how an engine runs one."""
 
-from ..rule import Ops, Options, Rule, Settings
+from typing import Literal
+
+from ..rule import Rule
 from . import keras2, keras3, optax, swift, tf1, torch
 
-__all__ = ["DIALECTS", "OPTIMIZERS", "Ops", "Options", "Rule", "Settings", "rule_for"]
+Dialect = Literal["torch", "tf1", "keras2", "keras3", "optax", "swift"]
 
 DIALECTS: dict[str, dict[str, Rule]] = {
     module.RULES[0].dialect: {rule.optimizer: rule for rule in module.RULES}
     for module in (torch, tf1, keras2, keras3, optax, swift)
 }
-OPTIMIZERS = tuple(DIALECTS["torch"])
+
+
+def all_rules() -> list[Rule]:
+    return [rule for rules in DIALECTS.values() for rule in rules.values()]
+
+
+def optimizer_names() -> list[str]:
+    return list(dict.fromkeys(rule.optimizer for rule in all_rules()))
 
 
 def rule_for(dialect: str, optimizer: str) -> Rule:

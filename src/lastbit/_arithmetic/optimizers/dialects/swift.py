@@ -4,17 +4,18 @@
 
 from ...formats import FLOAT32
 from .. import shared_forms
-from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Value
+from .. import algorithms
+from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Operand
 from ..scalars import Scalar
 
 
-def _move(p: Value, numerator: Value, divisor: Value, c: Named) -> Value:
+def _move(p: Operand, numerator: Operand, divisor: Operand, c: Named) -> Operand:
     return p - numerator * (c.one / (divisor + c.epsilon)) * c.lr
 
 
 class _Swift(Rule):
     dialect, framework = "swift", None
-    _extra = {"epsilon": 1e-8}
+    _defaults = {"epsilon": 1e-8}
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         Float = T.of(FLOAT32)
@@ -26,43 +27,37 @@ class _Swift(Rule):
         return lr
 
 
-class SGD(_Swift):
-    optimizer, learning_rate = "sgd", 0.01
+class SGD(_Swift, shared_forms.VelocitySGD):
+    learning_rate = 0.01
     _defaults = {"epsilon": None}
-    formula = {"buffer": "steps"}
-
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
-        return shared_forms.velocity_sgd(o, p, g, s, c)
 
 
-class Adagrad(_Swift):
-    optimizer = "adagrad"
+class Adagrad(_Swift, algorithms.Adagrad):
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         s.sum = s.sum + g * g
         return _move(p, g, ops.sqrt(s.sum), c)
 
 
-class Adam(_Swift):
-    optimizer = "adam"
+class Adam(_Swift, algorithms.Adam):
     _defaults = {"amsgrad": None}
     formula = {"epsilon_place": "uncorrected"}
 
     def _rate(self, lr: Scalar, beta1: Scalar, beta2: Scalar, t: int) -> Scalar:
         return shared_forms.adam_rate(lr, beta1.pow(t), beta2.pow(t))
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         shared_forms.blend_moments(s, g, c)
         return _move(p, s.exp_avg, ops.sqrt(s.exp_avg_sq), c)
 
 
-class Adamax(_Swift):
-    optimizer, learning_rate = "adamax", 0.002
+class Adamax(_Swift, algorithms.Adamax):
+    learning_rate = 0.002
 
     def _rate(self, lr: Scalar, beta1: Scalar, beta2: Scalar, t: int) -> Scalar:
         return lr / (1 - beta1.pow(t))
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         s.exp_avg = shared_forms.blend(s.exp_avg, g, c.keep1, c.fresh1)
         s.exp_inf = ops.maximum(c.keep2 * s.exp_inf, ops.abs(g))
         return _move(p, s.exp_avg, s.exp_inf, c)

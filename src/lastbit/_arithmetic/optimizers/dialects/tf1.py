@@ -6,7 +6,8 @@ from typing import ClassVar
 
 from ...formats import FLOAT32
 from .. import shared_forms
-from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Value
+from .. import algorithms
+from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Operand
 from ..scalars import Scalar
 
 
@@ -14,32 +15,31 @@ class _TF1(Rule):
     dialect, framework = "tf1", "tensorflow"
 
 
-class SGD(_TF1):
-    optimizer, learning_rate = "sgd", None
+class SGD(_TF1, algorithms.SGD):
+    learning_rate = None
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         return {"lr": T.single(lr), "momentum": T.single(h.momentum)}
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         if not o.momentum:
             return p - g * c.lr
         buffer = s.momentum_buffer = s.momentum_buffer * c.momentum + g
         return p - (g * c.lr + buffer * c.momentum * c.lr if o.nesterov else buffer * c.lr)
 
 
-class Adagrad(_TF1):
-    optimizer, learning_rate, estimates_root = "adagrad", None, True
+class Adagrad(_TF1, algorithms.Adagrad):
+    learning_rate, estimates_root = None, True
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         return {"lr": T.single(lr)}
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         s.sum = s.sum + g * g
         return p - g * c.lr * ops.rsqrt(s.sum)
 
 
-class RMSprop(_TF1):
-    optimizer = "rmsprop"
+class RMSprop(_TF1, algorithms.RMSprop):
     learning_rate: ClassVar[float | None] = None
     _defaults = {"epsilon": 1e-10, "initial_accumulator": 1.0}
     formula = {"epsilon_place": "inside", "buffer": "steps"}
@@ -48,7 +48,7 @@ class RMSprop(_TF1):
         rate = {"lr": T.single(lr), "momentum": T.single(h.momentum)}
         return {**rate, **shared_forms.weights(T.single(h.rho)), "epsilon": T.single(h.epsilon)}
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         variance = s.square_avg = shared_forms.approach(s.square_avg, g * g, c.fresh)
         if o.centered:
             s.grad_avg = shared_forms.approach(s.grad_avg, g, c.fresh)
@@ -59,26 +59,17 @@ class RMSprop(_TF1):
         return p - step
 
 
-class Adadelta(_TF1):
-    optimizer, estimates_root = "adadelta", True
+class Adadelta(_TF1, shared_forms.KernelAdadelta):
     _defaults = {"rho": 0.95, "epsilon": 1e-8}
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         return {"lr": T.single(lr), **shared_forms.weights(T.single(h.rho)), "epsilon": T.single(h.epsilon)}
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
-        s.square_avg = shared_forms.blend(s.square_avg, g * g, c.keep, c.fresh)
-        delta = ops.sqrt(s.acc_delta + c.epsilon) * ops.rsqrt(s.square_avg + c.epsilon) * g
-        s.acc_delta = shared_forms.blend(s.acc_delta, delta * delta, c.keep, c.fresh)
-        return p - delta * c.lr
 
-
-class Adam(_TF1):
-    optimizer = "adam"
+class Adam(_TF1, shared_forms.KernelAdam):
     _defaults = {"epsilon": 1e-8, "amsgrad": None}
-    formula = {"epsilon_place": "uncorrected"}
 
-    def initial_carried(self, settings: Settings) -> Numbers:
+    def initial_carried(self, h: Settings) -> Numbers:
         return {"beta1_power": 1.0, "beta2_power": 1.0}
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
@@ -90,9 +81,6 @@ class Adam(_TF1):
             "rate": shared_forms.adam_rate(T.single(lr), T(power1), T(power2)),
             "epsilon": T.single(h.epsilon),
         }
-
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
-        return shared_forms.kernel_adam(ops, o, p, g, s, c)
 
 
 RULES = (SGD(), Adagrad(), RMSprop(), Adadelta(), Adam())

@@ -3,29 +3,30 @@
 # ruff: noqa: RUF012
 
 from ...formats import FLOAT32, FLOAT64, Format
-from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Value
+from .. import algorithms
+from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Operand
 from ..scalars import Scalar
 
 # Each of these is one torch kernel, whose result is stored in the tensor's dtype.
 
 
-def _add(ops: Ops, x: Value, y: Value, alpha: Value) -> Value:
+def _add(ops: Ops, x: Operand, y: Operand, alpha: Operand) -> Operand:
     return ops.narrow(ops.fma(y, alpha, x))
 
 
-def _addcdiv(ops: Ops, x: Value, numerator: Value, denominator: Value, value: Value) -> Value:
+def _addcdiv(ops: Ops, x: Operand, numerator: Operand, denominator: Operand, value: Operand) -> Operand:
     return ops.narrow(x + value * numerator / denominator)
 
 
-def _lerp(ops: Ops, o: Options, start: Value, end: Value, c: Named) -> Value:
+def _lerp(ops: Ops, o: Options, start: Operand, end: Operand, c: Named) -> Operand:
     return ops.narrow(ops.fma(c.lerp, end - start, end if o.lerp_from_end else start))
 
 
-def _sqrt(ops: Ops, x: Value) -> Value:
+def _sqrt(ops: Ops, x: Operand) -> Operand:
     return ops.narrow(ops.sqrt(x))
 
 
-def _mean_square(ops: Ops, mean: Value, x: Value, c: Named) -> Value:
+def _mean_square(ops: Ops, mean: Operand, x: Operand, c: Named) -> Operand:
     return ops.narrow(ops.fma(c.fresh * x, x, ops.narrow(mean * c.keep)))
 
 
@@ -44,26 +45,26 @@ def _pow(T: type[Scalar], x: float, y: float) -> float:
     return float(T.of(FLOAT64)(x).pow(y))
 
 
-class _Torch(Rule):
+class TorchRule(Rule):
     dialect, framework = "torch", "torch"
     flushes, widens, counts_each_variable, estimates_root = False, True, True, True
-    _extra = {"weight_decay": 0.0}
-    _private = ("maximize", "decoupled_weight_decay", "dampening", "lr_decay", "momentum_decay")
+    _defaults = {"weight_decay": 0.0}
+    _private = {"maximize": False, "decoupled_weight_decay": False}
 
-    def options(self, settings: Settings, size: int | None = None, format: Format = FLOAT32) -> Options:
-        averaged = "beta1" in self.defaults or settings.centered
-        from_end = averaged and _from_end(settings.rho if settings.centered else settings.beta1)
-        return super().options(settings)._replace(lerp_from_end=from_end)
+    def _switches(self, h: Settings, size: int | None, format: Format) -> dict[str, bool]:
+        averaged = "beta1" in self.defaults or bool(h.centered)
+        return {"lerp_from_end": averaged and _from_end(h.rho if h.centered else h.beta1)}
 
     def _decay_coefficient(self, T: type[Scalar], h: Settings, lr: float) -> float:
         return 1 - lr * h.weight_decay if h.decoupled_weight_decay else T(h.weight_decay)
 
-    def _decay(self, ops: Ops, o: Options, p: Value, g: Value, c: Named) -> tuple[Value, Value]:
-        return (ops.narrow(p * c.decay), g) if o.decoupled else (p, _add(ops, g, p, c.decay))
+    def _decay(self, ops: Ops, o: Options, p: Operand, g: Operand, c: Named) -> tuple[Operand, Operand]:
+        return (ops.narrow(p * c.decay), g) if o.decoupled_weight_decay else (p, _add(ops, g, p, c.decay))
 
 
-class SGD(_Torch):
-    optimizer, estimates_root = "sgd", False
+class SGD(TorchRule, algorithms.SGD):
+    estimates_root = False
+    _private = {"dampening": 0.0}
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         # The first step copies the gradient. Adding it to 0·(−0) does that, down to the sign of a zero.
@@ -71,33 +72,34 @@ class SGD(_Torch):
         moving = {"keep": keep, "fresh": T(fresh), "momentum": T(h.momentum)} if h.momentum else {}
         return {"step": T(-lr), **moving}
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         if o.momentum:
             s.momentum_buffer = _add(ops, ops.narrow(s.momentum_buffer * c.keep), g, c.fresh)
             g = _add(ops, g, s.momentum_buffer, c.momentum) if o.nesterov else s.momentum_buffer
         return _add(ops, p, g, c.step)
 
 
-class Adagrad(_Torch):
-    optimizer, learning_rate = "adagrad", 0.01
+class Adagrad(TorchRule, algorithms.Adagrad):
+    learning_rate = 0.01
     _defaults = {"initial_accumulator": 0.0, "epsilon": 1e-10}
+    _private = {"lr_decay": 0.0}
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         return {"step": -lr / (1 + (t - 1) * h.lr_decay), "epsilon": T(h.epsilon)}
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         s.sum = ops.narrow(ops.fma(g, g, s.sum))
         return _addcdiv(ops, p, g, ops.narrow(_sqrt(ops, s.sum) + c.epsilon), c.step)
 
 
-class RMSprop(_Torch):
-    optimizer, learning_rate = "rmsprop", 0.01
+class RMSprop(TorchRule, algorithms.RMSprop):
+    learning_rate = 0.01
     _defaults = {"rho": 0.99, "epsilon": 1e-8}
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         return {**_averages(T, h.rho, h.rho, h.epsilon), "momentum": h.momentum, "step": T(-lr) if h.momentum else -lr}
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         variance = s.square_avg = _mean_square(ops, s.square_avg, g, c)
         if o.centered:
             s.grad_avg = _lerp(ops, o, s.grad_avg, g, c)
@@ -109,14 +111,14 @@ class RMSprop(_Torch):
         return _add(ops, p, s.momentum_buffer, c.step)
 
 
-class Adadelta(_Torch):
-    optimizer, learning_rate = "adadelta", 1.0
+class Adadelta(TorchRule, algorithms.Adadelta):
+    learning_rate = 1.0
     _defaults = {"rho": 0.9, "epsilon": 1e-6}
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         return {"keep": h.rho, "fresh": 1 - h.rho, "epsilon": T(h.epsilon), "step": T(-lr)}
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         s.square_avg = _mean_square(ops, s.square_avg, g, c)
         above, below = (_sqrt(ops, ops.narrow(mean + c.epsilon)) for mean in (s.acc_delta, s.square_avg))
         delta = ops.narrow(ops.narrow(above / below) * g)
@@ -124,8 +126,7 @@ class Adadelta(_Torch):
         return _add(ops, p, delta, c.step)
 
 
-class Adam(_Torch):
-    optimizer = "adam"
+class Adam(TorchRule, algorithms.Adam):
     _defaults = {"epsilon": 1e-8}
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
@@ -135,7 +136,7 @@ class Adam(_Torch):
             "root_correction": _pow(T, 1 - _pow(T, h.beta2, t), 0.5),
         }
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         s.exp_avg = _lerp(ops, o, s.exp_avg, g, c)
         square = s.exp_avg_sq = _mean_square(ops, s.exp_avg_sq, g, c)
         if o.amsgrad:
@@ -146,33 +147,31 @@ class Adam(_Torch):
 
 class AdamW(Adam):
     optimizer = "adamw"
-    _defaults = {"epsilon": 1e-8, "weight_decay": 0.01}
+    _defaults = {"weight_decay": 0.01}
     formula = {"decay": "before"}
 
     def settings(self, **given: object) -> Settings:
         return super().settings(**{**given, "decoupled_weight_decay": True})
 
 
-class Adamax(_Torch):
-    optimizer, learning_rate, estimates_root = "adamax", 0.002, False
+class Adamax(TorchRule, algorithms.Adamax):
+    learning_rate, estimates_root = 0.002, False
     _defaults = {"epsilon": 1e-8}
     formula = {"epsilon_place": "in_maximum"}
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         return {**_averages(T, h.beta1, h.beta2, h.epsilon), "step": -lr / (1 - _pow(T, h.beta1, t))}
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         s.exp_avg = _lerp(ops, o, s.exp_avg, g, c)
         s.exp_inf = ops.narrow(ops.maximum(s.exp_inf * c.keep, ops.abs(g) + c.epsilon))
         return _addcdiv(ops, p, s.exp_avg, s.exp_inf, c.step)
 
 
-class Nadam(_Torch):
-    optimizer, learning_rate = "nadam", 0.002
+class Nadam(TorchRule, algorithms.Nadam):
+    learning_rate = 0.002
     _defaults = {"epsilon": 1e-8}
-
-    def initial_carried(self, settings: Settings) -> Numbers:
-        return {"mu_product": 1.0}
+    _private = {"momentum_decay": 0.004}
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         mu, following = (h.beta1 * (1 - 0.5 * _pow(T, 0.96, step * h.momentum_decay)) for step in (t, t + 1))
@@ -184,7 +183,7 @@ class Nadam(_Torch):
             "step": -lr * following / (1 - product * following),
         }
 
-    def _update(self, ops: Ops, o: Options, p: Value, g: Value, s: Named, c: Named) -> Value:
+    def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         s.exp_avg = _lerp(ops, o, s.exp_avg, g, c)
         s.exp_avg_sq = _mean_square(ops, s.exp_avg_sq, g, c)
         divisor = ops.narrow(_sqrt(ops, ops.narrow(s.exp_avg_sq / c.correction)) + c.epsilon)
