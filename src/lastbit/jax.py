@@ -9,6 +9,7 @@ import optax
 from ._api.arguments import name_of, seed_words
 from ._api.casts import cast, stochastic_cast
 from ._arithmetic.optimizers.optimizer_step import first_key, noise_key
+from ._arithmetic.optimizers.planner import StateDtype, check_state_dtype
 from ._arithmetic.symbolic import Value
 from ._frameworks.jax.lowering import JaxOps
 from ._frameworks.versions import require
@@ -24,17 +25,17 @@ _VERSION = 1
 class LowPrecisionState(NamedTuple):
     """The state of `low_precision`. `count`, the number of updates so far, makes a good seed for `apply_updates`."""
 
-    version: Any
-    count: Any
-    key: Any
-    inner_state: Any
+    version: jax.Array
+    count: jax.Array
+    key: jax.Array
+    inner_state: optax.OptState
 
 
 def _is_narrow(x: Any) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
 
 
-def _widened(tree: Any) -> Any:
+def _widen(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.astype(jnp.float32) if _is_narrow(x) else x, tree)
 
 
@@ -47,7 +48,7 @@ def _first_key(seed: Any) -> Any:
     return jnp.stack([word.raw for word in first_key(ops, (low, high), zero)])
 
 
-def _stored(tree: Any, like: Any, key: Any, step: Any) -> Any:
+def _round_like(tree: Any, like: Any, key: Any, step: Any) -> Any:
     """Each leaf rounded to the dtype of its counterpart, if that is narrow, with noise of its own."""
     olds, structure = jax.tree.flatten(like)
     return structure.unflatten(
@@ -56,7 +57,7 @@ def _stored(tree: Any, like: Any, key: Any, step: Any) -> Any:
     )
 
 
-def apply_updates(params: Any, updates: Any, seed: Any) -> Any:
+def apply_updates(params: optax.Params, updates: optax.Updates, seed: Any) -> optax.Params:
     """`optax.apply_updates`, with parameters narrower than float32 summed in float32 and rounded stochastically.
 
     Args:
@@ -77,12 +78,14 @@ def apply_updates(params: Any, updates: Any, seed: Any) -> Any:
         if jnp.broadcast_shapes(jnp.shape(x), jnp.shape(update)) != jnp.shape(x):
             raise ValueError(f"an update has shape {jnp.shape(update)}, but its parameter {jnp.shape(x)}; reshape it")
         x = jnp.asarray(x)
-        return _widened(x) + _widened(update) if _is_narrow(x) else (x + update).astype(x.dtype)
+        return _widen(x) + _widen(update) if _is_narrow(x) else (x + update).astype(x.dtype)
 
-    return _stored(jax.tree.map(add, params, updates, is_leaf=lambda x: x is None), params, _first_key(seed), 0)
+    return _round_like(jax.tree.map(add, params, updates, is_leaf=lambda x: x is None), params, _first_key(seed), 0)
 
 
-def low_precision(inner: Any, seed: Any = 0, *, state_dtype: Any = "bfloat16") -> Any:
+def low_precision(
+    inner: optax.GradientTransformation, seed: Any = 0, *, state_dtype: StateDtype | type | jnp.dtype = "bfloat16"
+) -> optax.GradientTransformationExtraArgs:
     """Run an optax transformation in float32, and keep its state in low precision by stochastic rounding.
 
     Its updates are float32: give them to `lastbit.jax.apply_updates`, since optax's would round small ones away.
@@ -95,15 +98,13 @@ def low_precision(inner: Any, seed: Any = 0, *, state_dtype: Any = "bfloat16") -
         seed: An integer, a pair of integers or a JAX key. It is kept in the state.
         state_dtype: bfloat16, or float32 to round no state.
     """
-    inner, dtype = optax.with_extra_args_support(inner), name_of(state_dtype)
-    if dtype not in ("bfloat16", "float32"):
-        raise ValueError(f"state_dtype must be bfloat16 or float32, whose range state needs; got {dtype}")
+    inner, dtype = optax.with_extra_args_support(inner), check_state_dtype(name_of(state_dtype))
 
-    def narrowed(x: Any) -> Any:
+    def narrow_state(x: Any) -> Any:
         return cast(x, dtype) if isinstance(x, jax.Array) and x.dtype == jnp.float32 and x.size > 1 else x
 
     def init(params: Any) -> LowPrecisionState:
-        state = jax.tree.map(narrowed, inner.init(_widened(params)))
+        state = jax.tree.map(narrow_state, inner.init(_widen(params)))
         return LowPrecisionState(jnp.uint32(_VERSION), jnp.uint32(0), _first_key(seed), state)
 
     def update(updates: Any, state: LowPrecisionState, params: Any = None, **extra: Any) -> tuple[Any, Any]:
@@ -112,9 +113,9 @@ def low_precision(inner: Any, seed: Any = 0, *, state_dtype: Any = "bfloat16") -
                 f"this state has version {state.version}, not {_VERSION}; upgrade lastbit to go on from it"
             )
         # A line search takes the loss and its gradient by name. Any other argument is the caller's own.
-        extra |= {name: _widened(extra[name]) for name in ("value", "grad") if name in extra and "value_fn" in extra}
-        updates, new = inner.update(*_widened((updates, state.inner_state, params)), **extra)
+        extra |= {name: _widen(extra[name]) for name in ("value", "grad") if name in extra and "value_fn" in extra}
+        updates, new = inner.update(*_widen((updates, state.inner_state, params)), **extra)
         count = state.count + 1
-        return updates, state._replace(count=count, inner_state=_stored(new, state.inner_state, state.key, count))
+        return updates, state._replace(count=count, inner_state=_round_like(new, state.inner_state, state.key, count))
 
     return optax.GradientTransformationExtraArgs(init, update)

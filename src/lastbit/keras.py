@@ -8,8 +8,11 @@ from keras import ops
 
 from ._api.arguments import seed_words
 from ._api.casts import stochastic_cast
-from ._arithmetic.optimizers.dialects import Ops, Settings, rule_for
+from ._arithmetic.optimizers.dialects import rule_for
+from ._arithmetic.optimizers.dialects.keras3 import adam_coefficients
 from ._arithmetic.optimizers.optimizer_step import NARROW, noise_key
+from ._arithmetic.optimizers.rule import Ops, Options, Settings
+from ._frameworks.tensorflow import keras_compat
 from ._frameworks.versions import require
 
 require("keras")
@@ -18,25 +21,16 @@ __all__ = ["SGD", "AdamW"]
 
 # Covers the layout of the state and the mapping from seeds to noise.
 _VERSION = 1
+_Named = dict[str, Any]
 
 
 class _BackendOps(Ops):
     """The rules' operations on the backend's tensors, which its compiler may fuse."""
 
-    def sqrt(self, x: Any) -> Any:
-        return ops.sqrt(x)
-
-    def rsqrt(self, x: Any) -> Any:
-        return ops.rsqrt(x)
+    abs, sqrt, rsqrt, maximum = map(staticmethod, (ops.abs, ops.sqrt, ops.rsqrt, ops.maximum))
 
     def fma(self, a: Any, b: Any, c: Any) -> Any:
         return a * b + c
-
-    def maximum(self, a: Any, b: Any) -> Any:
-        return ops.maximum(a, b)
-
-    def abs(self, x: Any) -> Any:
-        return ops.abs(x)
 
     def select_positive(self, test: Any, a: Any, b: Any) -> Any:
         return ops.where(test > 0, a, b)
@@ -56,10 +50,12 @@ def _dense(x: Any) -> Any:
     return ops.convert_to_tensor(x, sparse=False)
 
 
-class _Stochastic(keras.optimizers.Optimizer):
+class _Stochastic(keras_compat.DecaysInItsStep, keras.optimizers.Optimizer):
     """Replaces the step of the Keras optimizer that follows it among a class's bases."""
 
-    def __init__(self, *args: Any, seed: Any = 0, lastbit_version: int = _VERSION, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, seed: int | tuple[int, int] = 0, lastbit_version: int = _VERSION, **kwargs: Any
+    ) -> None:
         if lastbit_version != _VERSION:
             raise ValueError(f"this optimizer has version {lastbit_version!r}, not {_VERSION}; upgrade lastbit")
         super().__init__(*args, **kwargs)
@@ -83,26 +79,22 @@ class _Stochastic(keras.optimizers.Optimizer):
             dtype = "bfloat16"
         return super().add_variable(shape, initializer, dtype, **kwargs)
 
-    def _apply_weight_decay(self, variables: Any) -> None:
-        """Keras would round the decayed weights to nearest, which undoes the decay. `update_step` does it."""
-
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        number = self._get_variable_index(variable)
+        number = keras_compat.variable_index(self, variable)
         working = "float64" if _dtype(variable) == "float64" else "float32"
 
         def load(x: Any) -> Any:
             return ops.stop_gradient(ops.cast(_dense(x), working))
 
         step, lr = ops.cast(self.iterations + 1, "int32"), load(learning_rate)
-        name, settings, slots, coefficients = self._terms(number, lr, ops.cast(step, working))
-        rule = rule_for("keras3", name)
+        name, switches, slots, coefficients = self._terms(number, lr, ops.cast(step, working))
         # A variable may change after this step has been traced, and may have another dtype.
         constant = isinstance(self.weight_decay, int | float | None)
         decay = self.weight_decay if constant else load(self.weight_decay)
-        decays = (not constant or bool(decay)) and self._use_weight_decay(variable)
-        weights, state = rule.update(
+        decays = (not constant or bool(decay)) and keras_compat.decays(self, variable)
+        weights, state = rule_for("keras3", name).update(
             _BackendOps(),
-            rule.options(settings)._replace(decay=decays),
+            Options.of(**switches, weight_decay=decays),
             load(variable),
             load(gradient),
             {slot: load(x) for slot, x in slots.items()},
@@ -113,8 +105,8 @@ class _Stochastic(keras.optimizers.Optimizer):
         for target, x in [(variable, weights), *((slots[slot], state[slot]) for slot in slots)]:
             self.assign(target, stochastic_cast(x, _dtype(target), key) if _dtype(target) in NARROW else x)
 
-    def _terms(self, number: int, lr: Any, step: Any) -> tuple[str, Settings, dict[str, Any], dict[str, Any]]:
-        """The rule's name and settings, a variable's state, and the coefficients, which may be traced."""
+    def _terms(self, number: int, lr: Any, step: Any) -> tuple[str, _Named, _Named, _Named]:
+        """The rule's name and switches, a variable's state, and the coefficients, which may be traced."""
         raise NotImplementedError
 
 
@@ -125,14 +117,11 @@ class AdamW(_Stochastic, keras.optimizers.AdamW):
     It takes Keras's arguments, and `seed=0`, which decides the rounding noise and is saved with the model.
     """
 
-    def _terms(self, number: int, lr: Any, step: Any) -> tuple[str, Settings, dict[str, Any], dict[str, Any]]:
-        slots = {"exp_avg": self._momentums[number], "exp_avg_sq": self._velocities[number]}
-        if self.amsgrad:
-            slots["max_exp_avg_sq"] = self._velocity_hats[number]
-        first, second = (1 - ops.power(ops.cast(beta, _dtype(lr)), step) for beta in (self.beta_1, self.beta_2))
-        rate = lr * ops.sqrt(second) / first
-        coefficients = {"rate": rate, "fresh1": 1 - self.beta_1, "fresh2": 1 - self.beta_2, "epsilon": self.epsilon}
-        return "adamw", Settings(amsgrad=self.amsgrad), slots, coefficients
+    def _terms(self, number: int, lr: Any, step: Any) -> tuple[str, _Named, _Named, _Named]:
+        first, second = (ops.power(ops.cast(beta, _dtype(lr)), step) for beta in (self.beta_1, self.beta_2))
+        settings = Settings(beta1=self.beta_1, beta2=self.beta_2, epsilon=self.epsilon)
+        coefficients = adam_coefficients(settings, lr, first, second, ops.sqrt)
+        return "adamw", {"amsgrad": self.amsgrad}, keras_compat.adam_state(self, number), coefficients
 
 
 @keras.saving.register_keras_serializable("lastbit")
@@ -142,6 +131,6 @@ class SGD(_Stochastic, keras.optimizers.SGD):
     It takes Keras's arguments, and `seed=0`, which decides the rounding noise and is saved with the model.
     """
 
-    def _terms(self, number: int, lr: Any, step: Any) -> tuple[str, Settings, dict[str, Any], dict[str, Any]]:
+    def _terms(self, number: int, lr: Any, step: Any) -> tuple[str, _Named, _Named, _Named]:
         slots = {"momentum_buffer": self.momentums[number]} if self.momentum else {}
-        return "sgd", Settings(momentum=self.momentum, nesterov=self.nesterov), slots, {"momentum": self.momentum}
+        return "sgd", {"momentum": self.momentum, "nesterov": self.nesterov}, slots, {"momentum": self.momentum}

@@ -74,18 +74,18 @@ class Gpu:
 @contextmanager
 def _cpu_as_gpu(patch):
     from lastbit._frameworks.torch import gpu_queue
-    from lastbit.torch import _batch
+    from lastbit._frameworks.torch.training import engines
 
     def upload(queue, words):
         return queue.hold(torch.from_numpy(np.array(words, np.uint64)))
 
     patch.setattr(gpu_queue.Queue, "upload", upload)
     patch.setattr(gpu_queue, "available", lambda device_type: True)
-    _batch.engine_for.cache_clear()
+    engines.engine_for.cache_clear()
     try:
         yield
     finally:
-        _batch.engine_for.cache_clear()
+        engines.engine_for.cache_clear()
 
 
 def _interpret(queue, kernel, programs, *words):

@@ -11,7 +11,7 @@ import lastbit as lb
 import lastbit.torch as lt
 from lastbit._engines.gpu.compiler import Kernel
 from lastbit._frameworks.torch import gpu_queue
-from lastbit.torch import _batch
+from lastbit._frameworks.torch.training import engines
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def current(monkeypatch):
         yield
         stack.pop()
 
-    caches = _batch.engine_for, gpu_queue._compiled, gpu_queue._warn_of_triton, gpu_queue.available
+    caches = engines.engine_for, gpu_queue._compiled, gpu_queue._warn_of_triton, gpu_queue.available
     monkeypatch.setattr(torch.cuda, "device", device)
     for cache in caches:
         cache.cache_clear()
@@ -54,7 +54,7 @@ def test_a_kernel_that_does_not_compile_leaves_the_work_to_the_host(current, mon
     monkeypatch.setattr(Kernel, "compile", compile_one)
     monkeypatch.setattr(gpu_queue.Queue, "upload", lambda queue, words: 0)
     monkeypatch.setattr(gpu_queue, "available", lambda device_type: True)
-    _batch.engine_for.cache_clear()
+    engines.engine_for.cache_clear()
     with pytest.warns(UserWarning, match="Triton cannot build.*Failed to find C compiler") as caught:
         for _ in range(2):
             assert torch.equal(stepped(), expected)

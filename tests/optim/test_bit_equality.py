@@ -1,21 +1,26 @@
-"""The dialects against the live libraries, and against published vectors."""
+"""The dialects against the live libraries, and against published vectors.
+
+Run this file, with tests/ on PYTHONPATH, to print the table of dtypes in docs/optimizers.md.
+"""
 
 import json
+from collections import defaultdict
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
-from oracles.live_optimizers import CLASSES, PAIRS, bits, first_miss, live, problem, run_live, settings
+from oracles.live_optimizers import FORMS, PAIRS, arguments, bits, first_miss, problem, run_live, settings
 
 from lastbit import optim
 from lastbit._arithmetic.optimizers.dialects import DIALECTS
 
+CLASSES = {name.lower(): getattr(optim, name) for name in optim.__all__}
 SWIFT = json.loads(Path(__file__).with_name("swift_case.json").read_bytes())
 
 
 def check(dialect, name, given, start, gradients):
-    theirs = run_live(live(dialect, name, **given), start, gradients)
+    theirs = run_live(dialect, name, given, start, gradients)
     for native in [True] if DIALECTS[dialect][name].estimates_root else [False, True]:
         ours = CLASSES[name](dialect=dialect, native=native, **given)
         assert first_miss(ours, theirs, start, gradients) is None
@@ -30,6 +35,14 @@ def test_values_and_state_have_the_librarys_bits(dialect, form):
 def test_the_pairs_are_all_there():
     portable = [pair for pair in PAIRS if not DIALECTS[pair[0]][settings(*pair)[0]].estimates_root]
     assert (len(PAIRS), len(portable)) == (65, 47)
+    for dialect in DIALECTS.keys() - {"swift"}:
+        offered = {
+            form
+            for form, (name, options) in FORMS.items()
+            if name in DIALECTS[dialect] and set(options) <= set(DIALECTS[dialect][name].defaults)
+        }
+        assert offered == {form for other, form in PAIRS if other == dialect}
+        assert {FORMS[form][0] for form in offered} == set(DIALECTS[dialect])
 
 
 @pytest.mark.parametrize("dialect", ["tf1", "keras3", "torch", "optax"])
@@ -71,3 +84,34 @@ def test_the_swift_case(name, side, dialect):
     assert [hex(word) for word in bits(final)] == vector["bits"]
     if side == "python":
         assert np.array2string(final).strip("[]").split() == vector["published"]
+
+
+def _print_table(dtypes=("float16", "bfloat16", "float64"), steps=20, length=1003):
+    import jax
+
+    for dtype in dtypes:
+        misses = defaultdict(list)
+        for (dialect, form), other in product(PAIRS, (False, True)):
+            name, given = settings(dialect, form, other)
+            if dtype == "float16" and "epsilon" in arguments(dialect, name):
+                given = {"epsilon": 1e-4, **given}
+            start, gradients = problem(length, steps, dtype)
+            with jax.enable_x64(dtype == "float64"):
+                try:
+                    theirs = run_live(dialect, name, given, start, gradients)
+                except Exception as error:
+                    misses[dialect, form].append(f"the library raises {type(error).__name__}")
+                    continue
+            for native in (False, True) if dtype == "float64" else (False,):
+                miss = first_miss(CLASSES[name](dialect=dialect, native=native, **given), theirs, start, gradients)
+                if miss is None:
+                    break
+                misses[dialect, form].append(f"{'other' if other else 'default'}{' native' * native}: {miss}")
+        print(f"{dtype}, length {length}: {len(PAIRS) - len(misses)} of {len(PAIRS)} pairs are equal", flush=True)
+        for pair, found in misses.items():
+            print("   ", *pair, "; ".join(found), flush=True)
+
+
+if __name__ == "__main__":
+    _print_table()
+    _print_table(("float16", "bfloat16"), length=1024)

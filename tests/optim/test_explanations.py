@@ -6,14 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from oracles.live_optimizers import CLASSES, PAIRS, live, problem, settings
+from oracles.live_optimizers import PAIRS, live, problem, settings
 
+from lastbit import optim
 from lastbit._tools.audit import Audit, run_section
 from lastbit._tools.explain.formulas import misfits
 from lastbit._tools.explain.replay import candidates
 from lastbit.optim import SGD, Adam, Trace, explain, record
 from lastbit.testing import assert_same_optimizer
 
+CLASSES = {name.lower(): getattr(optim, name) for name in optim.__all__}
 START, GRADIENTS = problem(40, 25)
 VERSION_1 = {"version": 1, "optimizer": "sgd", "dtype": "float32", "hyperparameters": {"learning_rate": 0.5}}
 VERSION_1 |= {"start": [0, 1], "gradients": [[1, 2], [3, 4]], "values": [[-0.5, 0], [-2, -2]]}

@@ -2,10 +2,12 @@ import pickle
 
 import numpy as np
 import pytest
-from oracles.live_optimizers import CLASSES, PAIRS, problem, settings
+from oracles.live_optimizers import PAIRS, problem, settings
 
 from lastbit import optim
 from lastbit._frameworks import framework_named, to_numpy
+
+CLASSES = {name.lower(): getattr(optim, name) for name in optim.__all__}
 
 TOLERANCE = {"float16": 1e-3, "bfloat16": 1e-2, "float32": 1e-6, "float64": 1e-6}
 

@@ -1,18 +1,10 @@
-"""The real libraries' optimizers, built from lastbit's names, and a comparison with lastbit's at every step.
+"""The real libraries' optimizers, built from lastbit's names, and each stepped as its own manual says.
 
-Run this file to print the table of dtypes in docs/optimizers.md.
+Nothing here comes from lastbit.
 """
-
-import itertools
-from collections import defaultdict
 
 import numpy as np
 
-from lastbit import optim
-from lastbit._arithmetic.optimizers.dialects import DIALECTS
-from lastbit._frameworks.recording import driver_of
-
-CLASSES = {name.lower(): getattr(optim, name) for name in optim.__all__}
 FORMS = {
     "sgd": ("sgd", {}),
     "momentum": ("sgd", {"momentum": 0.9}),
@@ -29,24 +21,38 @@ FORMS = {
     "adamax": ("adamax", {}),
     "nadam": ("nadam", {}),
 }
+_MISSING = {"tf1": ("amsgrad", "adamw", "adamax", "nadam"), "keras2": ("adamw",)}
 PAIRS = [
     (dialect, form)
     for dialect in ("tf1", "keras2", "keras3", "torch", "optax")
-    for form, (name, options) in FORMS.items()
-    if name in DIALECTS[dialect] and set(options) <= set(DIALECTS[dialect][name].defaults)
+    for form in FORMS
+    if form not in _MISSING.get(dialect, ())
 ]
 _OTHER = {"rho": 0.83, "beta1": 0.45, "beta2": 0.987, "epsilon": 3e-4, "weight_decay": 0.07, "initial_accumulator": 0.3}
+
+
+def arguments(dialect, name):
+    """Which of `_OTHER` the library's optimizer takes."""
+    adam = name in ("adam", "adamw", "adamax", "nadam")
+    takes = {
+        "rho": name in ("rmsprop", "adadelta"),
+        "beta1": adam,
+        "beta2": adam,
+        "epsilon": name != "sgd" and (dialect, name) != ("tf1", "adagrad"),
+        "weight_decay": dialect in ("torch", "keras3")
+        or (dialect == "optax" and name in ("adadelta", "adamw", "nadam")),
+        "initial_accumulator": name == "adagrad" or (dialect, name) == ("optax", "rmsprop"),
+    }
+    return [key for key, taken in takes.items() if taken]
 
 
 def settings(dialect, form, other=False):
     """An optimizer's name and arguments: as few as the library needs, or else all of them away from the defaults."""
     name, given = FORMS[form]
-    rule = DIALECTS[dialect][name]
     if not other:
-        return name, given if rule.learning_rate else {**given, "learning_rate": 0.01}
-    given = {**given, **{key: value for key, value in _OTHER.items() if key in rule.defaults}, "learning_rate": 0.0137}
-    if name == "rmsprop" and dialect != "optax":
-        del given["initial_accumulator"]
+        needs_rate = dialect == "optax" or (dialect == "tf1" and name in ("sgd", "adagrad", "rmsprop"))
+        return name, {**given, "learning_rate": 0.01} if needs_rate else dict(given)
+    given = {**given, **{key: _OTHER[key] for key in arguments(dialect, name)}, "learning_rate": 0.0137}
     return name, {**given, "momentum": 0.71} if "momentum" in given else given
 
 
@@ -59,15 +65,15 @@ def _member(module, name):
     return next(getattr(module, key) for key in dir(module) if key.lower() == name and key[0].isupper())
 
 
-def live(dialect, name, **given):
-    """The library's own optimizer."""
+def live(dialect, name, parameter=None, **given):
+    """The library's own optimizer. torch's needs its parameter at once."""
     if dialect == "torch":
         import torch
 
         if "beta1" in given:
             given["betas"] = (given.pop("beta1"), given.pop("beta2"))
         given = _renamed(given, learning_rate="lr", epsilon="eps", rho="alpha" if name == "rmsprop" else "rho")
-        return _member(torch.optim, name)([torch.zeros(1, requires_grad=True)], **given)
+        return _member(torch.optim, name)([torch.zeros(1) if parameter is None else parameter], **given)
     if dialect == "optax":
         import optax
 
@@ -101,50 +107,61 @@ def bits(array):
     return np.where(array != array, 1, array.view(f"u{array.itemsize}"))
 
 
-def run_live(optimizer, start, gradients):
-    return list(driver_of(optimizer).run(optimizer, start, gradients, False))
+def run_live(dialect, name, given, start, gradients):
+    """After each step, the values and the library's state tensors."""
+    run = {"torch": _run_torch, "optax": _run_optax}.get(dialect, _run_tensorflow)
+    return [(np.array(x), [np.array(y) for y in state]) for x, state in run(dialect, name, given, start, gradients)]
+
+
+def _run_torch(dialect, name, given, start, gradients):
+    import torch
+
+    words, dtype = f"i{start.itemsize}", getattr(torch, start.dtype.name)
+
+    def array(x):
+        return x.view(getattr(torch, np.dtype(words).name)).numpy().view(start.dtype)
+
+    parameter = torch.tensor(start.view(words)).view(dtype)
+    optimizer = live(dialect, name, parameter, **given)
+    for gradient in gradients:
+        parameter.grad = torch.tensor(gradient.view(words)).view(dtype)
+        optimizer.step()
+        yield array(parameter), [array(x) for x in optimizer.state[parameter].values() if x is not None and x.ndim]
+
+
+def _run_optax(dialect, name, given, start, gradients):
+    import jax
+    import optax
+
+    optimizer, values = live(dialect, name, **given), jax.numpy.array(start)
+    state = optimizer.init(values)
+    for gradient in gradients:
+        updates, state = optimizer.update(jax.numpy.array(gradient), state, values)
+        values = optax.apply_updates(values, updates)
+        yield values, jax.tree.leaves(state)
+
+
+def _run_tensorflow(dialect, name, given, start, gradients):
+    import keras
+    import tensorflow as tf
+
+    optimizer = live(dialect, name, **given)
+    variable = keras.Variable(tf.constant(start), dtype=start.dtype.name) if dialect == "keras3" else tf.Variable(start)
+    for gradient in gradients:
+        optimizer.apply_gradients([(tf.constant(gradient), variable)])
+        state = optimizer.variables if dialect == "keras3" else optimizer.variables()
+        yield variable.numpy(), [x.numpy() for x in state]
 
 
 def first_miss(ours, theirs, start, gradients):
     """Where a run of `ours` leaves the library's steps `theirs`, in values or state, or None if it never does."""
     values = start.copy()
-    for number, (gradient, step) in enumerate(zip(gradients, theirs, strict=True), 1):
+    for number, (gradient, (expected, state)) in enumerate(zip(gradients, theirs, strict=True), 1):
         ours.apply_gradients([(gradient, values)])
-        slots = [bits(slot).tobytes() for slot in step.state if slot.shape == start.shape]
+        slots = [bits(slot).tobytes() for slot in state if slot.shape == start.shape]
         for name, slot in ours.state_dict()["variables"][0]["state"].items():
             if bits(slot).tobytes() not in slots:
                 return f"{name} at step {number}"
-        if wrong := np.flatnonzero(bits(values) != bits(step.values)).tolist():
+        if wrong := np.flatnonzero(bits(values) != bits(expected)).tolist():
             return f"{len(wrong)} values from element {wrong[0]} at step {number}"
     return None
-
-
-def _print_table(dtypes=("float16", "bfloat16", "float64"), steps=20, length=1003):
-    import jax
-
-    for dtype in dtypes:
-        misses = defaultdict(list)
-        for (dialect, form), other in itertools.product(PAIRS, (False, True)):
-            name, given = settings(dialect, form, other)
-            if dtype == "float16" and "epsilon" in DIALECTS[dialect][name].defaults:
-                given = {"epsilon": 1e-4, **given}
-            start, gradients = problem(length, steps, dtype)
-            with jax.enable_x64(dtype == "float64"):
-                try:
-                    theirs = run_live(live(dialect, name, **given), start, gradients)
-                except Exception as error:
-                    misses[dialect, form].append(f"the library raises {type(error).__name__}")
-                    continue
-            for native in (False, True) if dtype == "float64" else (False,):
-                miss = first_miss(CLASSES[name](dialect=dialect, native=native, **given), theirs, start, gradients)
-                if miss is None:
-                    break
-                misses[dialect, form].append(f"{'other' if other else 'default'}{' native' * native}: {miss}")
-        print(f"{dtype}, length {length}: {len(PAIRS) - len(misses)} of {len(PAIRS)} pairs are equal", flush=True)
-        for pair, found in misses.items():
-            print("   ", *pair, "; ".join(found), flush=True)
-
-
-if __name__ == "__main__":
-    _print_table()
-    _print_table(("float16", "bfloat16"), length=1024)

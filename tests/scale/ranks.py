@@ -68,7 +68,7 @@ def all_reduce_is_correctly_rounded(world):
 
 @check
 def all_reduce_takes_any_shape_and_dtype(world):
-    with mock.patch("lastbit.torch._distributed._SLICE", 16):
+    with mock.patch("lastbit._frameworks.torch.training.all_reduce._SLICE", 16):
         for dtype in (torch.float32, torch.bfloat16):
             for shape in ((), (0,), (2,), (6,), (17, 19)):
                 for op in ("sum", "mean"):

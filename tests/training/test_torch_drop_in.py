@@ -10,7 +10,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import lastbit.torch as lt
-from lastbit.torch import _batch
+from lastbit._frameworks.torch.training import batch, engines
 
 BF16 = torch.bfloat16
 NAMES = ["AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam"]
@@ -241,9 +241,9 @@ def test_a_step_allocates_nothing_of_the_parameters_size():
 def test_a_device_without_a_kernel_goes_by_way_of_the_host(monkeypatch):
     expected = run(lt.AdamW([normal(0).t()]), range(3))
     with pytest.warns(UserWarning, match="no optimizer kernel for mps") as caught:
-        engine, _ = _batch.engine_for("mps"), _batch.engine_for("mps")
+        engine, _ = engines.engine_for("mps"), engines.engine_for("mps")
     assert len(caught) == 1
-    monkeypatch.setattr(_batch, "engine_for", lambda device: engine)
+    monkeypatch.setattr(batch, "engine_for", lambda device: engine)
     assert torch.equal(run(lt.AdamW([normal(0).t()]), range(3)), expected)
 
 

@@ -15,7 +15,7 @@ import lastbit as lb
 import lastbit.optim
 import lastbit.torch as lt
 from lastbit._frameworks.strides import overlapping, overlaps_itself
-from lastbit.torch import _batch
+from lastbit._frameworks.torch.training import batch, engines
 
 BF16 = torch.bfloat16
 
@@ -347,7 +347,7 @@ def test_an_interrupted_step_leaves_weights_state_and_counts_agreeing(monkeypatc
     def engine(plan, jobs):
         if interrupt == "error" and plan.gradient == "float32":
             raise KeyboardInterrupt
-        _batch._on_cpu(plan, jobs)
+        engines.update_on_cpu(plan, jobs)
         if interrupt == "signal":
             signal.raise_signal(signal.SIGINT)
 
@@ -356,7 +356,7 @@ def test_an_interrupted_step_leaves_weights_state_and_counts_agreeing(monkeypatc
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(_batch, "engine_for", lambda device: engine)
+            patch.setattr(batch, "engine_for", lambda device: engine)
             optimizer.step()
     finally:
         assert signal.signal(signal.SIGINT, before) is signal.default_int_handler

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arithmetic.optimizers.dialects import OPTIMIZERS
+from .._arithmetic.optimizers.dialects import optimizer_names
 from . import part
 
 # Each module has `describe(optimizer) -> (name, hyperparameters)`, in lastbit's names and without the learning rate,
@@ -48,11 +48,11 @@ def name_of(optimizer: Any) -> str:
     for kind in type(optimizer).__mro__:
         name = kind.__name__.lower().removesuffix("optimizer")
         name = "sgd" if name in ("gradientdescent", "momentum") else name
-        if name in OPTIMIZERS:
+        if name in optimizer_names():
             return name
-    raise ValueError(f"lastbit has no rules for {type(optimizer).__name__}; it knows {', '.join(OPTIMIZERS)}")
+    raise ValueError(f"lastbit has no rules for {type(optimizer).__name__}; it knows {', '.join(optimizer_names())}")
 
 
-def as_typed(value: Any) -> float:
+def shortest_decimal(value: Any) -> float:
     """A hyper-parameter that a library keeps in float32, as the short decimal that it was most likely given as."""
     return float(str(np.float32(value)))

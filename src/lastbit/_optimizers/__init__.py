@@ -1,1 +1,1 @@
-"""Takes an optimizer's step: checks its tensors, and hands them to the engine for their device."""
+"""What optimizers do alike in every framework: the host optimizer, and keeping a step whole."""

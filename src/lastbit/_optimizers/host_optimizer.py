@@ -6,14 +6,17 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self, SupportsFloat
 
 import numpy as np
 
 from .._arithmetic.optimizers.dialects import rule_for
-from .._engines.array.float_ops import rounded
+from .._arithmetic.optimizers.rule import Numbers
+from .._engines.array.float_ops import round_to_dtype
 from .._frameworks import framework_of, installed, part, to_numpy
-from .host_step import DTYPES, Numbers, State, Stepper, ieee, is_real
+from .host_step import DTYPES, State, Stepper, ieee, is_real
+
+LearningRate = SupportsFloat | Callable[..., SupportsFloat]
 
 _STATE_VERSION = 1
 
@@ -44,7 +47,10 @@ class Optimizer:
 
     _name: ClassVar[str]
 
-    def __init__(self, learning_rate: Any, dialect: str, native: bool, **hyperparameters: Any) -> None:
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """`arguments` are the `locals()` of a subclass's constructor."""
+        hyperparameters = {name: x for name, x in arguments.items() if name not in ("self", "__class__")}
+        learning_rate, dialect, native = map(hyperparameters.pop, ("learning_rate", "dialect", "native"))
         self._rule = rule_for(dialect, self._name)
         self._settings = self._rule.settings(**hyperparameters)
         self._native = native
@@ -61,6 +67,12 @@ class Optimizer:
         if not callable(self.learning_rate):
             self._rate(0)
         self._reset()
+
+    def _fresh_copy(self) -> Self:
+        fresh = object.__new__(type(self))
+        vars(fresh).update(vars(self))
+        fresh._reset()
+        return fresh
 
     def _reset(self) -> None:
         self._step = 0
@@ -113,18 +125,18 @@ class Optimizer:
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise TypeError("grads_and_vars must hold pairs; write [(gradient, variable), ...]")
         entries, indices = self._entries_for([variable for _, variable in pairs])
-        count = None if global_step is None else _incremented(global_step)
+        count = None if global_step is None else _next_count(global_step)
         rate, carried = self._rate(self._step), None
-        with ieee(), _undone_on_error() as assign:
+        with ieee(), _undo_on_error() as assign:
             # A gradient may be a view of a variable, so each is copied before the first write.
             work = [
-                (_checked_gradient(gradient, _values(variable), f"gradient {number}").copy(), variable, index)
+                (_gradient_values(gradient, _values(variable), f"gradient {number}").copy(), variable, index)
                 for number, ((gradient, variable), index) in enumerate(zip(pairs, indices, strict=True))
                 if gradient is not None
             ]
             for gradient, variable, index in work:
                 old = _values(variable).copy()
-                new, entries[index] = self._stepped(entries[index], old, gradient, rate)
+                new, entries[index] = self._step_variable(entries[index], old, gradient, rate)
                 carried = entries[index].carried if carried is None else carried
                 assign(variable, old, new)
             if count is not None:
@@ -134,7 +146,7 @@ class Optimizer:
             self._step += 1
             self._carried = self._carried if self._rule.counts_each_variable else carried
 
-    def _stepped(self, entry: _Entry, values: Any, gradient: Any, rate: float) -> tuple[np.ndarray, _Entry]:
+    def _step_variable(self, entry: _Entry, values: Any, gradient: Any, rate: float) -> tuple[np.ndarray, _Entry]:
         stepper = Stepper(self._rule, self._settings, values.dtype, self._native)
         own = self._rule.counts_each_variable
         step, carried = (entry.step, entry.carried) if own else (self._step, self._carried)
@@ -221,6 +233,21 @@ class Optimizer:
             raise ValueError(f"this is not from an optimizer's state_dict(): {error!r}") from None
         self._step, self._carried, self._entries = step, carried, entries
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds no private class, and its state has a version."""
+        rest = {name: x for name, x in vars(self).items() if name not in ("_rule", "_step", "_carried", "_entries")}
+        variables = [entry.variable for entry in self._entries]
+        return {**rest, "_settings": self.hyperparameters, "_state": self.state_dict(), "_variables": variables}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_state" in state:  # older pickles hold the attributes themselves
+            saved, variables = vars(self).pop("_state"), vars(self).pop("_variables")
+            self._rule = rule_for(saved["dialect"], self._name)
+            self._settings = self._rule.settings(**state["_settings"])
+            self._entries = [_Entry(variable, 0, {}, {}) for variable in variables]
+            self.load_state_dict(saved)
+
     def __repr__(self) -> str:
         settings = "".join(f", {name}={value!r}" for name, value in self.hyperparameters.items())
         native = ", native=True" if self._native else ""
@@ -228,7 +255,7 @@ class Optimizer:
 
 
 @contextmanager
-def _undone_on_error() -> Iterator[Callable[[Any, np.ndarray, np.ndarray], None]]:
+def _undo_on_error() -> Iterator[Callable[[Any, np.ndarray, np.ndarray], None]]:
     """Gives `assign(variable, old, new)`. If the block raises, as on Ctrl-C, each variable gets its old values back."""
     written: list[tuple[Any, np.ndarray]] = []
 
@@ -288,16 +315,16 @@ def _gradients(loss: Callable[..., Any], variables: list[Any]) -> list[Any]:
     ones = framework.from_numpy(np.ones(tuple(result.shape), framework.dtype(result)), like=result)
     # autograd widens a gradient when a constant in the loss is wider than the variable.
     return [
-        rounded(np.asarray(g), x.dtype) if isinstance(x, np.ndarray) and g is not None else g
+        round_to_dtype(np.asarray(g), x.dtype) if isinstance(x, np.ndarray) and g is not None else g
         for g, x in zip(pullback([ones]), variables, strict=True)
     ]
 
 
-def _checked_gradient(gradient: Any, values: np.ndarray, name: str) -> np.ndarray:
+def _gradient_values(gradient: Any, values: np.ndarray, name: str) -> np.ndarray:
     _module(gradient).check_dense(gradient, name)
     array = _values(gradient)
     if not hasattr(gradient, "dtype") and is_real(array.dtype):
-        array = rounded(array, values.dtype)
+        array = round_to_dtype(array, values.dtype)
     if array.dtype != values.dtype:
         raise TypeError(f"{name} has dtype {array.dtype}, but its variable has {values.dtype}; cast the gradient")
     if array.shape != values.shape:
@@ -305,7 +332,7 @@ def _checked_gradient(gradient: Any, values: np.ndarray, name: str) -> np.ndarra
     return array
 
 
-def _incremented(global_step: Any) -> np.ndarray:
+def _next_count(global_step: Any) -> np.ndarray:
     _module(global_step).check_variable(global_step, "global_step")
     count = _values(global_step)
     if count.size != 1 or not is_real(count.dtype):

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
 from .._arithmetic.formats import FLOATS
-from .._arithmetic.optimizers.dialects import Rule, Settings
-from .._engines.array.float_ops import Floats, rounded
+from .._arithmetic.optimizers.rule import Numbers, Rule, Settings
+from .._engines.array.float_ops import ArrayArithmetic, round_to_dtype
 from .._engines.cpu.float_mode import ieee_mode
 from .._frameworks import part
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 State = dict[str, np.ndarray]
-Numbers = dict[str, float]
 
 
 def is_real(dtype: np.dtype) -> bool:
@@ -32,11 +30,16 @@ class Stepper:
     """Use it inside `ieee()`. Arrays have one axis."""
 
     def __init__(
-        self, rule: Rule, settings: Settings, dtype: np.dtype, native: bool = False, engine: type[Floats] = Floats
+        self,
+        rule: Rule,
+        settings: Settings,
+        dtype: np.dtype,
+        native: bool = False,
+        engine: type[ArrayArithmetic] = ArrayArithmetic,
     ) -> None:
         self.rule, self.settings, self.dtype = rule, settings, dtype
         self._format = FLOATS[dtype.name]
-        library: Any = part(rule.framework, "optimizers") if native and rule.framework else None
+        library = part(rule.framework, "optimizers") if native and rule.framework else None
         self._power = getattr(library, "power", None)
         # No library estimates roots in 16 bits.
         self.ops = engine(
@@ -44,8 +47,8 @@ class Stepper:
         )
 
     def initial_state(self, size: int) -> State:
-        filling = self.rule.initial_state(self.settings)
-        return {name: np.repeat(rounded(np.array([value]), self.dtype), size) for name, value in filling.items()}
+        starts = self.rule.initial_state(self.settings)
+        return {name: np.repeat(round_to_dtype(np.array([value]), self.dtype), size) for name, value in starts.items()}
 
     def coefficients(self, learning_rate: float, step: int, carried: Numbers) -> tuple[Numbers, Numbers]:
         return self.rule.coefficients(self.settings, learning_rate, step, carried, self._format, self._power)

@@ -1,8 +1,7 @@
 """The public optimizers. `Optimizer` has their methods and common arguments, and the dialects their arithmetic."""
 
-from typing import Any
-
-from .._optimizers.host_optimizer import Optimizer
+from .._arithmetic.optimizers.dialects import Dialect
+from .._optimizers.host_optimizer import LearningRate, Optimizer
 
 
 class SGD(Optimizer):
@@ -19,17 +18,15 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        learning_rate: Any = None,
+        learning_rate: LearningRate | None = None,
         *,
-        dialect: str = "torch",
+        dialect: Dialect = "torch",
         momentum: float | None = None,
         nesterov: bool = False,
         weight_decay: float | None = None,
         native: bool = False,
     ) -> None:
-        super().__init__(
-            learning_rate, dialect, native, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay
-        )
+        super().__init__(locals())
 
 
 class Adagrad(Optimizer):
@@ -39,22 +36,15 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        learning_rate: Any = None,
+        learning_rate: LearningRate | None = None,
         *,
-        dialect: str = "torch",
+        dialect: Dialect = "torch",
         epsilon: float | None = None,
         initial_accumulator: float | None = None,
         weight_decay: float | None = None,
         native: bool = False,
     ) -> None:
-        super().__init__(
-            learning_rate,
-            dialect,
-            native,
-            epsilon=epsilon,
-            initial_accumulator=initial_accumulator,
-            weight_decay=weight_decay,
-        )
+        super().__init__(locals())
 
 
 class RMSprop(Optimizer):
@@ -64,9 +54,9 @@ class RMSprop(Optimizer):
 
     def __init__(
         self,
-        learning_rate: Any = None,
+        learning_rate: LearningRate | None = None,
         *,
-        dialect: str = "torch",
+        dialect: Dialect = "torch",
         rho: float | None = None,
         momentum: float | None = None,
         centered: bool = False,
@@ -75,17 +65,7 @@ class RMSprop(Optimizer):
         weight_decay: float | None = None,
         native: bool = False,
     ) -> None:
-        super().__init__(
-            learning_rate,
-            dialect,
-            native,
-            rho=rho,
-            momentum=momentum,
-            centered=centered,
-            epsilon=epsilon,
-            initial_accumulator=initial_accumulator,
-            weight_decay=weight_decay,
-        )
+        super().__init__(locals())
 
 
 class Adadelta(Optimizer):
@@ -95,121 +75,76 @@ class Adadelta(Optimizer):
 
     def __init__(
         self,
-        learning_rate: Any = None,
+        learning_rate: LearningRate | None = None,
         *,
-        dialect: str = "torch",
+        dialect: Dialect = "torch",
         rho: float | None = None,
         epsilon: float | None = None,
         weight_decay: float | None = None,
         native: bool = False,
     ) -> None:
-        super().__init__(learning_rate, dialect, native, rho=rho, epsilon=epsilon, weight_decay=weight_decay)
+        super().__init__(locals())
 
 
-class Adam(Optimizer):
+class _TakesAmsgrad(Optimizer):
+    def __init__(
+        self,
+        learning_rate: LearningRate | None = None,
+        *,
+        dialect: Dialect = "torch",
+        beta1: float | None = None,
+        beta2: float | None = None,
+        epsilon: float | None = None,
+        amsgrad: bool = False,
+        weight_decay: float | None = None,
+        native: bool = False,
+    ) -> None:
+        super().__init__(locals())
+
+
+class Adam(_TakesAmsgrad):
     """p −= lr·m / (√v + ε), for bias-corrected averages m of g and v of g² (Kingma and Ba, 2015)."""
 
     _name = "adam"
 
-    def __init__(
-        self,
-        learning_rate: Any = None,
-        *,
-        dialect: str = "torch",
-        beta1: float | None = None,
-        beta2: float | None = None,
-        epsilon: float | None = None,
-        amsgrad: bool = False,
-        weight_decay: float | None = None,
-        native: bool = False,
-    ) -> None:
-        super().__init__(
-            learning_rate,
-            dialect,
-            native,
-            beta1=beta1,
-            beta2=beta2,
-            epsilon=epsilon,
-            amsgrad=amsgrad,
-            weight_decay=weight_decay,
-        )
 
-
-class AdamW(Optimizer):
+class AdamW(_TakesAmsgrad):
     """Adam with weight decay that bypasses the averages (Loshchilov and Hutter, 2019)."""
 
     _name = "adamw"
 
+
+class _TakesBetas(Optimizer):
     def __init__(
         self,
-        learning_rate: Any = None,
+        learning_rate: LearningRate | None = None,
         *,
-        dialect: str = "torch",
+        dialect: Dialect = "torch",
         beta1: float | None = None,
         beta2: float | None = None,
         epsilon: float | None = None,
-        amsgrad: bool = False,
         weight_decay: float | None = None,
         native: bool = False,
     ) -> None:
-        super().__init__(
-            learning_rate,
-            dialect,
-            native,
-            beta1=beta1,
-            beta2=beta2,
-            epsilon=epsilon,
-            amsgrad=amsgrad,
-            weight_decay=weight_decay,
-        )
+        super().__init__(locals())
 
 
-class Adamax(Optimizer):
+class Adamax(_TakesBetas):
     """Adam with a decaying maximum of |g| in place of √v (Kingma and Ba, 2015)."""
 
     _name = "adamax"
 
-    def __init__(
-        self,
-        learning_rate: Any = None,
-        *,
-        dialect: str = "torch",
-        beta1: float | None = None,
-        beta2: float | None = None,
-        epsilon: float | None = None,
-        weight_decay: float | None = None,
-        native: bool = False,
-    ) -> None:
-        super().__init__(
-            learning_rate, dialect, native, beta1=beta1, beta2=beta2, epsilon=epsilon, weight_decay=weight_decay
-        )
 
-
-class Nadam(Optimizer):
+class Nadam(_TakesBetas):
     """Adam with Nesterov momentum (Dozat, 2016). The dialects differ in how the momentum warms up."""
 
     _name = "nadam"
-
-    def __init__(
-        self,
-        learning_rate: Any = None,
-        *,
-        dialect: str = "torch",
-        beta1: float | None = None,
-        beta2: float | None = None,
-        epsilon: float | None = None,
-        weight_decay: float | None = None,
-        native: bool = False,
-    ) -> None:
-        super().__init__(
-            learning_rate, dialect, native, beta1=beta1, beta2=beta2, epsilon=epsilon, weight_decay=weight_decay
-        )
 
 
 class GradientDescentOptimizer(SGD):
     """TensorFlow 1's plain gradient descent: `SGD(learning_rate, dialect="tf1")`."""
 
-    def __init__(self, learning_rate: Any) -> None:
+    def __init__(self, learning_rate: LearningRate) -> None:
         super().__init__(learning_rate, dialect="tf1")
 
     def __repr__(self) -> str:

@@ -1,8 +1,11 @@
 """The optimizers, with the signatures of their namesakes in torch.optim."""
 
-from typing import Any
+import torch
+from torch.optim.optimizer import ParamsT
 
-from ._optimizer import Optimizer
+from .._arithmetic.optimizers.dialects import Dialect
+from .._arithmetic.optimizers.planner import StateDtype
+from ._optimizer import Optimizer, Rounding
 
 
 class AdamW(Optimizer):
@@ -32,9 +35,9 @@ class AdamW(Optimizer):
 
     def __init__(
         self,
-        params: Any,
-        lr: Any = 1e-3,
-        betas: tuple[Any, Any] = (0.9, 0.999),
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
@@ -44,10 +47,10 @@ class AdamW(Optimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        seed: Any = 0,
-        dialect: str = "torch",
-        rounding: str = "stochastic",
-        state_dtype: Any = None,
+        seed: int | tuple[int, int] = 0,
+        dialect: Dialect = "torch",
+        rounding: Rounding = "stochastic",
+        state_dtype: torch.dtype | StateDtype | None = None,
     ) -> None:
         super().__init__(locals(), decoupled_weight_decay=True)
 
@@ -59,9 +62,9 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        params: Any,
-        lr: Any = 1e-3,
-        betas: tuple[Any, Any] = (0.9, 0.999),
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
         amsgrad: bool = False,
@@ -72,10 +75,10 @@ class Adam(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        seed: Any = 0,
-        dialect: str = "torch",
-        rounding: str = "stochastic",
-        state_dtype: Any = None,
+        seed: int | tuple[int, int] = 0,
+        dialect: Dialect = "torch",
+        rounding: Rounding = "stochastic",
+        state_dtype: torch.dtype | StateDtype | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -87,8 +90,8 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: Any,
-        lr: Any = 1e-3,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -98,10 +101,10 @@ class SGD(Optimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        seed: Any = 0,
-        dialect: str = "torch",
-        rounding: str = "stochastic",
-        state_dtype: Any = None,
+        seed: int | tuple[int, int] = 0,
+        dialect: Dialect = "torch",
+        rounding: Rounding = "stochastic",
+        state_dtype: torch.dtype | StateDtype | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -113,8 +116,8 @@ class RMSprop(Optimizer):
 
     def __init__(
         self,
-        params: Any,
-        lr: Any = 1e-2,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
         weight_decay: float = 0,
@@ -125,10 +128,10 @@ class RMSprop(Optimizer):
         maximize: bool = False,
         differentiable: bool = False,
         *,
-        seed: Any = 0,
-        dialect: str = "torch",
-        rounding: str = "stochastic",
-        state_dtype: Any = None,
+        seed: int | tuple[int, int] = 0,
+        dialect: Dialect = "torch",
+        rounding: Rounding = "stochastic",
+        state_dtype: torch.dtype | StateDtype | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -140,8 +143,8 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        params: Any,
-        lr: Any = 1e-2,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-2,
         lr_decay: float = 0,
         weight_decay: float = 0,
         initial_accumulator_value: float = 0,
@@ -151,10 +154,10 @@ class Adagrad(Optimizer):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        seed: Any = 0,
-        dialect: str = "torch",
-        rounding: str = "stochastic",
-        state_dtype: Any = None,
+        seed: int | tuple[int, int] = 0,
+        dialect: Dialect = "torch",
+        rounding: Rounding = "stochastic",
+        state_dtype: torch.dtype | StateDtype | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -174,8 +177,8 @@ class Adadelta(Optimizer):
 
     def __init__(
         self,
-        params: Any,
-        lr: Any = 1.0,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1.0,
         rho: float = 0.9,
         eps: float = 1e-6,
         weight_decay: float = 0,
@@ -184,10 +187,10 @@ class Adadelta(Optimizer):
         capturable: bool = False,
         maximize: bool = False,
         differentiable: bool = False,
-        seed: Any = 0,
-        dialect: str = "torch",
-        rounding: str = "stochastic",
-        state_dtype: Any = None,
+        seed: int | tuple[int, int] = 0,
+        dialect: Dialect = "torch",
+        rounding: Rounding = "stochastic",
+        state_dtype: torch.dtype | StateDtype | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -199,9 +202,9 @@ class Adamax(Optimizer):
 
     def __init__(
         self,
-        params: Any,
-        lr: Any = 2e-3,
-        betas: tuple[Any, Any] = (0.9, 0.999),
+        params: ParamsT,
+        lr: float | torch.Tensor = 2e-3,
+        betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
         foreach: bool | None = None,
@@ -209,10 +212,10 @@ class Adamax(Optimizer):
         maximize: bool = False,
         differentiable: bool = False,
         capturable: bool = False,
-        seed: Any = 0,
-        dialect: str = "torch",
-        rounding: str = "stochastic",
-        state_dtype: Any = None,
+        seed: int | tuple[int, int] = 0,
+        dialect: Dialect = "torch",
+        rounding: Rounding = "stochastic",
+        state_dtype: torch.dtype | StateDtype | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -224,9 +227,9 @@ class NAdam(Optimizer):
 
     def __init__(
         self,
-        params: Any,
-        lr: Any = 2e-3,
-        betas: tuple[Any, Any] = (0.9, 0.999),
+        params: ParamsT,
+        lr: float | torch.Tensor = 2e-3,
+        betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
         momentum_decay: float = 4e-3,
@@ -236,10 +239,10 @@ class NAdam(Optimizer):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        seed: Any = 0,
-        dialect: str = "torch",
-        rounding: str = "stochastic",
-        state_dtype: Any = None,
+        seed: int | tuple[int, int] = 0,
+        dialect: Dialect = "torch",
+        rounding: Rounding = "stochastic",
+        state_dtype: torch.dtype | StateDtype | None = None,
     ) -> None:
         super().__init__(locals())
 

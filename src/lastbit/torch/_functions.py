@@ -1,5 +1,6 @@
 """In-place helpers for training loops."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,24 +8,23 @@ import torch
 from .._api.arguments import seed_words
 from .._api.casts import stochastic_cast
 from .._api.reductions import global_norm
-from .._arithmetic.formats import FLOATS
-from .._arithmetic.optimizers.dialects import Settings, rule_for
-from .._arithmetic.optimizers.optimizer_step import Plan, Slot
+from .._arithmetic.optimizers.dialects import rule_for
+from .._arithmetic.optimizers.planner import Planner
 from .._engines.cpu.float_mode import ieee_mode
 from .._frameworks.torch import access
-from .._frameworks.torch.compat import compiling
-from ._batch import FLOAT_NAMES, Batch
-from ._shards import own_part
+from .._frameworks.torch.compat import compiling, is_zero_tensor
+from .._frameworks.torch.training.batch import FLOAT_NAMES, Batch
+from .._frameworks.torch.training.local_parts import own_part
 
 
-def _check_target(target: Any, function: str) -> None:
+def _check_target(target: object, function: str) -> None:
     if not isinstance(target, torch.Tensor):
         raise TypeError(f"{function} writes into a torch tensor, not a {type(target).__name__}")
     if target.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(f"{function} cannot be differentiated; call it under torch.no_grad()")
 
 
-def stochastic_copy_(target: Any, source: Any, seed: Any) -> Any:
+def stochastic_copy_(target: torch.Tensor, source: torch.Tensor, seed: Any) -> torch.Tensor:
     """Write `source`, broadcast to the shape of `target`, into it, rounded as by `lastbit.stochastic_cast`.
 
     Pass a new seed for each call, such as the pair `(step, tensor_number)`. Returns `target`.
@@ -32,7 +32,7 @@ def stochastic_copy_(target: Any, source: Any, seed: Any) -> Any:
     _check_target(target, "stochastic_copy_")
     if not isinstance(source, torch.Tensor):
         raise TypeError(f"stochastic_copy_ reads a torch tensor, not a {type(source).__name__}; use torch.as_tensor")
-    if not torch.compiler.is_compiling() and not compiling():
+    if not compiling():
         access.check_writable(target, "the target")
         access.check_storage(source, "the source")
     source = source.detach().to(target.device).expand(target.shape)
@@ -41,7 +41,9 @@ def stochastic_copy_(target: Any, source: Any, seed: Any) -> Any:
 
 
 @torch.compiler.disable
-def stochastic_add_(target: Any, other: Any, seed: Any, *, alpha: float = 1.0) -> Any:
+def stochastic_add_(
+    target: torch.Tensor, other: torch.Tensor | float, seed: Any, *, alpha: float = 1.0
+) -> torch.Tensor:
     """`target += alpha * other`, computed in float32 with one rounding, and stored as by `lastbit.stochastic_cast`.
 
     `other` is a number, or a tensor that broadcasts to `target`. Pass a new seed for each call, such as the pair
@@ -68,21 +70,24 @@ def stochastic_add_(target: Any, other: Any, seed: Any, *, alpha: float = 1.0) -
         if wide or other.dtype == torch.float64 or other.dtype not in FLOAT_NAMES:
             other = other.to(working)
         # A step of plain SGD is this very sum.
-        rule, settings = rule_for("torch", "sgd"), Settings()
-        named, _ = rule.coefficients(settings, -float(alpha), 1, {}, FLOATS[FLOAT_NAMES[working]])
-        stored = (Slot("parameter", FLOAT_NAMES[target.dtype]),)
-        plan = Plan(rule, rule.options(settings), tuple(named), FLOAT_NAMES[other.dtype], stored, False)
+        rule = rule_for("torch", "sgd")
+        planner = Planner(rule, rule.settings(), -float(alpha))
+        plan, coefficients, _ = planner.plan(FLOAT_NAMES[target.dtype], FLOAT_NAMES[other.dtype], None, 1, {})
         batch, key = Batch(), seed_words(seed)
         tensors = [other.to(target.device).expand(target.shape), target]
-        batch.add(plan, tensors, tuple(named.values()), (key[0], key[1]), "the target")
+        batch.add(plan, tensors, coefficients, (key[0], key[1]), "the target")
         batch.run()
     return target
 
 
 @torch.no_grad()
 def clip_grad_norm_(
-    parameters: Any, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: Any = None
-) -> Any:
+    parameters: torch.Tensor | Iterable[torch.Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
     """`torch.nn.utils.clip_grad_norm_` on the exact global norm, which no order, layout or thread count changes.
 
     If the norm is above `max_norm`, each gradient is multiplied by `max_norm / (norm + 1e-6)` in float32, and rounded
@@ -101,10 +106,10 @@ def clip_grad_norm_(
         raise RuntimeError(f"the gradients' norm is {norm.item()}; skip this step, or set error_if_nonfinite=False")
     own = own_part(norm)
     factor = (torch.full_like(own, float(max_norm)) / (own + 1e-6)).clamp(max=1.0)
-    eager = not torch.compiler.is_compiling() and not compiling()
+    eager = not compiling()
     if eager and factor.device.type == "cpu" and factor == 1:
         return norm
-    parts = [x for x in map(own_part, gradients) if not (eager and x._is_zerotensor())]
+    parts = [x for x in map(own_part, gradients) if not (eager and is_zero_tensor(x))]
     for x in parts if eager else ():
         if not x.is_contiguous():  # the norm has checked its storage
             access.check_writable(x, "a gradient")

@@ -1,20 +1,23 @@
-"""What the optimizers share: the step, and loading state."""
+"""What the optimizers share: reading their arguments, and torch's interface for steps and state."""
 
 import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 
-from .._arithmetic.optimizers.optimizer_step import noise_key
+from .._api.arguments import choice, name_of, seed_words
+from .._arithmetic.optimizers.dialects import rule_for
+from .._arithmetic.optimizers.planner import Planner, check_state_dtype
 from .._engines.cpu.float_mode import ieee_mode
-from .._frameworks.torch.access import check_storage
-from ._batch import Batch
-from ._group import Group
-from ._signals import signals_deferred
-from ._state import check_complete, initial_scalars, restored_state, scalar, state_tensor
+from .._frameworks.torch.optimizers import settings_of
+from .._frameworks.torch.training.state import check_complete, restore_state
+from .._frameworks.torch.training.step import Step
+from .._optimizers.signals import defer_signals
+
+Rounding = Literal["stochastic", "kahan"]
 
 # Covers the layout of the state and the mapping from seeds to noise.
 _VERSION = 1
@@ -24,20 +27,36 @@ class Optimizer(torch.optim.Optimizer):
     """Everything that a step depends on lives in `param_groups` and `state`, so `state_dict()` holds it all."""
 
     _name: ClassVar[str]
-    _arguments: ClassVar[tuple[str, ...]]
+    _arguments: ClassVar[frozenset[str]]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "_name" in vars(cls):  # wrappers add keys of their own to `defaults` and to the groups
-            cls._arguments = tuple(inspect.signature(cls.__init__).parameters)
+            cls._arguments = frozenset(inspect.signature(cls.__init__).parameters)
 
     def __init__(self, arguments: dict[str, Any], **fixed: Any) -> None:
         """`arguments` are the `locals()` of a subclass's constructor."""
         defaults = {name: x for name, x in arguments.items() if name not in ("self", "params", "__class__")}
         super().__init__(arguments["params"], {**defaults, **fixed, "lastbit_version": _VERSION})
 
-    def _read(self, group: dict[str, Any], loss_scale: float | None = None) -> Group:
-        return Group(self._name, self._arguments, {**self.defaults, **group}, loss_scale)
+    def _planner(self, group: dict[str, Any], loss_scale: float | None = None) -> Planner:
+        """Schedulers may change a group at any time, so it is read afresh at each step."""
+        given = {name: x for name, x in {**self.defaults, **group}.items() if name in self._arguments}
+        rule, lr = rule_for(given["dialect"], self._name), given["lr"]
+        if isinstance(lr, torch.Tensor) and lr.numel() != 1:
+            raise ValueError(f"lr must be one number, not a tensor of shape {tuple(lr.shape)}")
+        for name in ("capturable", "differentiable"):
+            if given.get(name):
+                raise ValueError(f"{name}=True is not supported; leave it out, or use torch's own optimizer")
+        return Planner(
+            rule,
+            rule.settings(**settings_of(self._name, given)),
+            float(lr.detach() if isinstance(lr, torch.Tensor) else lr),
+            tuple(seed_words(given["seed"])),
+            choice("rounding", given["rounding"], get_args(Rounding)) == "kahan",
+            None if given["state_dtype"] is None else check_state_dtype(name_of(given["state_dtype"])),
+            loss_scale,
+        )
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -48,12 +67,13 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         group = self.param_groups.pop()
-        read = self._read(group)
-        if not 0 <= read.lr < math.inf:
+        planner = self._planner(group)
+        # Schedulers may overshoot zero by a rounding error, so the sign is checked only here.
+        if not 0 <= planner.lr < math.inf:
             raise ValueError(f"lr must be a finite number, 0 or more, not {group['lr']!r}")
-        if read.settings.nesterov and (read.settings.momentum == 0 or read.settings.dampening != 0):
+        if planner.settings.nesterov and (planner.settings.momentum == 0 or planner.settings.dampening != 0):
             raise ValueError("nesterov=True needs a momentum above 0 and no dampening")
-        group.update(read.plain_values)
+        group.update(_plain_values(planner))
         self.param_groups.append(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -71,11 +91,11 @@ class Optimizer(torch.optim.Optimizer):
         if getattr(self, "found_inf", None):
             return
         scale = getattr(self, "grad_scale", None)
-        with _updating():
-            step = _Step(self.state)
+        with _update_mode():
+            step = Step(self.state)
             for group in self.param_groups:
-                step.add(self._read(group, None if scale is None else float(scale)), group["params"])
-            with signals_deferred():
+                step.add(self._planner(group, None if scale is None else float(scale)), group["params"])
+            with defer_signals():
                 step.run()
                 if scale is not None:
                     for gradient in step.gradients:
@@ -83,17 +103,17 @@ class Optimizer(torch.optim.Optimizer):
 
     def _create_state(self) -> None:
         """Give each parameter the state that its first step would start from."""
-        with _updating():
+        with _update_mode():
             for group in self.param_groups:
-                read = self._read(group)
+                planner = self._planner(group)
                 for parameter in group["params"]:
                     if not self.state[parameter]:
-                        self.state[parameter].update(restored_state(read, parameter, None))
+                        self.state[parameter].update(restore_state(planner, parameter, None))
 
     def state_dict(self) -> dict[str, Any]:
         for group in self.param_groups:  # they may have been replaced by another optimizer's
             if "lastbit_version" not in group:
-                group.update({**self.defaults, **group, **self._read(group).plain_values})
+                group.update({**self.defaults, **group, **_plain_values(self._planner(group))})
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -111,22 +131,22 @@ class Optimizer(torch.optim.Optimizer):
                 return saved  # for torch to refuse
             groups = []
             for own, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
-                groups.append(group := self._restored_group(own, theirs))
-                read, current = self._read(group), self._read(own)
+                groups.append(group := self._merge_group(own, theirs))
+                planner, current = self._planner(group), self._planner(own)
                 for parameter, key in zip(own["params"], group["params"], strict=True):
                     if saved["state"].get(key):
-                        check_complete(read, current, parameter, saved["state"][key], key)
-                        restored[parameter] = restored_state(read, parameter, saved["state"][key])
+                        check_complete(planner, current, parameter, saved["state"][key], key)
+                        restored[parameter] = restore_state(planner, parameter, saved["state"][key])
             return {**saved, "param_groups": groups, "state": {}}
 
         with (
-            _updating(),
+            _update_mode(),
             self.register_load_state_dict_pre_hook(take),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(restored), prepend=True),
         ):
             super().load_state_dict(state_dict)
 
-    def _restored_group(self, own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    def _merge_group(self, own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
         if saved.get("lastbit_version", _VERSION) != _VERSION:
             raise ValueError(
                 f"this state has version {saved['lastbit_version']!r}, not {_VERSION}; upgrade lastbit to load it"
@@ -135,78 +155,13 @@ class Optimizer(torch.optim.Optimizer):
         return {**kept, **saved, **{name: False for name in ("capturable", "differentiable") if name in saved}}
 
 
+def _plain_values(planner: Planner) -> dict[str, Any]:
+    """The arguments that take several forms, in one that any checkpoint format can hold."""
+    return {"seed": planner.seed[0] | planner.seed[1] << 32, "state_dtype": planner.state_dtype}
+
+
 @contextmanager
-def _updating() -> Iterator[None]:
+def _update_mode() -> Iterator[None]:
     """State that was made in inference mode could not be written outside it."""
     with torch.inference_mode(False), torch.no_grad(), ieee_mode():
         yield
-
-
-class _Step:
-    """One step of all the groups. A parameter's state and count change when its weights do, and not before."""
-
-    def __init__(self, states: dict[Any, dict[str, Any]]) -> None:
-        self._states, self._batch, self._number = states, Batch(), -1
-        self.gradients: list[Any] = []
-        # For each job: the count to advance, and for some, a state and what to put in it.
-        self._counts: list[Any] = []
-        self._changes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
-        # A parameter that is listed twice steps twice. This holds its last job and step, by its state's id.
-        self._earlier: dict[int, tuple[int, int]] = {}
-
-    def add(self, read: Group, parameters: list[Any]) -> None:
-        for parameter in parameters:
-            number = self._number = self._number + 1
-            gradient = parameter.grad
-            if gradient is None:
-                continue
-            if gradient.layout != torch.strided:
-                if gradient.is_nested or gradient.is_mkldnn:
-                    check_storage(gradient, f"the gradient of parameter {number}")
-                raise TypeError(
-                    f"parameter {number} has a sparse gradient; create its layer with sparse=False, "
-                    "or give it to torch.optim.SparseAdam"
-                )
-            state = stored = self._states[parameter]
-            count = state.get("step")
-            if not isinstance(count, torch.Tensor):
-                state.update(initial_scalars(read, state))
-                count = state["step"]
-            job = len(self._counts)
-            changes: dict[str, Any] = {}
-            if id(stored) in self._earlier:
-                earlier, step = self._earlier[id(stored)]
-                changes = dict(self._changes.get(earlier, (stored, changes))[1])
-                state, step = {**stored, **changes}, step + 1
-            else:
-                step = int(count.item()) + 1
-            self._earlier[id(stored)] = job, step
-
-            carried = [float(state[name]) for name in read.scalars] if read.scalars else ()
-            first = read.copies_first and state.get("momentum_buffer") is None
-            stage = read.stage(parameter.dtype, gradient.dtype, parameter.numel() == 1, 1 if first else step, *carried)
-            tensors = [gradient, parameter]
-            for name, dtype in stage.state:
-                x = state.get(name)
-                if x is None or x.dtype != dtype:
-                    x = changes[name] = state_tensor(read, name, dtype, parameter, x)
-                tensors.append(x)
-            if step == 1 and not first:  # a count of 0 with no tensors would not load
-                stored.update(changes)
-            self._batch.add(stage.plan, tensors, stage.coefficients, noise_key(read.seed, step, number), number)
-            if carried:
-                changes.update({name: scalar(x) for name, x in stage.carried.items()})
-            if changes:
-                self._changes[job] = stored, changes
-            self._counts.append(count)
-            self.gradients.append(gradient)
-
-    def run(self) -> None:
-        self._batch.run(self._finish)
-
-    def _finish(self, jobs: list[int]) -> None:
-        for job in self._changes.keys() & jobs:
-            state, changes = self._changes[job]
-            state.update(changes)
-        with torch.inference_mode():  # in which any count may be written
-            torch._foreach_add_([self._counts[job] for job in jobs], scalar(1), alpha=1)

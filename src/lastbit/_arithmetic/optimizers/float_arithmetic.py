@@ -4,24 +4,21 @@ import operator
 from typing import Protocol
 
 from ..formats import Format
-from ..ops import Mask, Real, RealOps, Word
+from ..ops import CodeOps, Mask, Real, RealOps, Word
 from ..symbolic import Value
 from .rule import Ops
 
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
-class FloatCodes(RealOps, Protocol):
-    """Also reinterprets words of 32 or 64 bits as floats, and back."""
-
-    def from_bits(self, code: Word, /) -> Real: ...
-    def bits_of(self, x: Real, /) -> Word: ...
+class FloatOps(RealOps, CodeOps, Protocol):
+    """What an engine supplies."""
 
 
 class FloatArithmetic(Ops[Value]):
     """Each `Value` holds one of the engine's floats, in the format `working`."""
 
-    def __init__(self, ops: FloatCodes, working: Format, flushes: bool) -> None:
+    def __init__(self, ops: FloatOps, working: Format, flushes: bool) -> None:
         self.ops, self.flushes = ops, flushes
         # The codes of the smallest normal value, and of 1.
         self._tiny, self._one = 1 << working.mantissa_bits, working.bias << working.mantissa_bits

@@ -7,8 +7,8 @@ whole parameter. A weight and its state share one uniform number. Each is still 
 a step depends on another's rounding, so sharing changes only the covariance of their errors.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 from ..casts import random
@@ -17,7 +17,7 @@ from ..casts.random import Stream
 from ..formats import FLOATS
 from ..ops import Real, Word, WordOps
 from ..symbolic import Value
-from .float_arithmetic import FloatArithmetic, FloatCodes
+from .float_arithmetic import FloatArithmetic, FloatOps
 from .rule import Options, Rule
 
 NARROW = ("bfloat16", "float16")
@@ -27,7 +27,7 @@ _COMPENSATIONS = {"bfloat16": "int16", "float16": "float32"}
 LOSS_SCALE = "loss_scale"
 
 
-class StepOps(WordOps, FloatCodes, Protocol):
+class StepOps(WordOps, FloatOps, Protocol):
     """What `step` needs of an engine."""
 
 

@@ -119,9 +119,9 @@ class Rule(ABC):
     """Where the rule's mathematics departs from torch's, in the terms of `lastbit._tools.explain.formulas`."""
 
     # Each class adds its entries in these three to those of its bases.
-    _defaults: ClassVar[Mapping[str, float | None]] = {}
+    _defaults: ClassVar[dict[str, float | None]] = {}
     """The settings, with their defaults. A bool makes a switch, and None withdraws a setting."""
-    _private: ClassVar[Mapping[str, float]] = {}
+    _private: ClassVar[dict[str, float]] = {}
     """The same for settings that the rule takes, but `lastbit.optim` doesn't offer."""
     _ranges: ClassVar[Mapping[str, Range]] = {}
     """The range of each setting that is not `FINITE`."""

@@ -5,7 +5,7 @@
 from collections.abc import Callable
 
 from . import algorithms
-from .rule import Named, Numbers, Ops, Options, Operand
+from .rule import Named, Numbers, Operand, Ops, Options
 from .scalars import Scalar
 
 

@@ -5,8 +5,7 @@ Callers keep the host in its default floating-point mode, and silence NumPy's wa
 
 import math
 from fractions import Fraction
-from types import ModuleType, SimpleNamespace
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 

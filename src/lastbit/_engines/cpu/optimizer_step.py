@@ -179,7 +179,7 @@ def _updater(plan: Plan) -> Callable[..., None]:
     return run
 
 
-def update(plan: Plan, updates: Sequence[TensorUpdate], address_of: Callable[[Any], int]) -> None:
+def update(plan: Plan, updates: Sequence[TensorUpdate], address_of: Callable[[Any], int] = address) -> None:
     """Run the updates in place. Their tensors are in the host's memory, at `address_of(tensor)`."""
     run = _updater(plan)
     words: list[int] = []

@@ -61,7 +61,10 @@ def _matches_generator_blocks(base: int, axes: Sequence[tuple[int, int]]) -> boo
 
 
 def update(
-    device: Device, plan: optimizer_step.Plan, updates: Sequence[optimizer_step.TensorUpdate], address_of: Callable[[Any], int]
+    device: Device,
+    plan: optimizer_step.Plan,
+    updates: Sequence[optimizer_step.TensorUpdate],
+    address_of: Callable[[Any], int],
 ) -> None:
     """Run the updates in place. The number of launches depends on the kinds of layout, not on how many there are."""
     tables: dict[tuple[bool, int], Table] = defaultdict(Table)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import to_numpy
-from ..recording import Step, Steps, as_typed, name_of
+from ..recording import Step, Steps, name_of, shortest_decimal
+from . import keras_compat, legacy_compat
 
 _RENAMED = {"beta_1": "beta1", "beta_2": "beta2", "initial_accumulator_value": "initial_accumulator"}
 _SAME = ("momentum", "nesterov", "rho", "centered", "epsilon", "amsgrad", "weight_decay")
@@ -18,7 +19,7 @@ _SCHEDULE_DECAY = 0.004
 def describe(optimizer: Any) -> tuple[str, dict[str, Any]]:
     name, config = name_of(optimizer), optimizer.get_config()
     found = {
-        _RENAMED.get(key, key): as_typed(value) if isinstance(value, np.float32) else value
+        _RENAMED.get(key, key): shortest_decimal(value) if isinstance(value, np.float32) else value
         for key, value in config.items()
         if key in _RENAMED or key in _SAME
     }
@@ -31,7 +32,7 @@ def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], comp
     keras = sys.modules.get("keras")
     if keras is not None and isinstance(optimizer, keras.optimizers.Optimizer):
         # A schedule is passed as it is: one of the user's own may not survive serialization.
-        rate = optimizer._learning_rate
+        rate = keras_compat.rate_or_schedule(optimizer)
         config = {**optimizer.get_config(), **({"learning_rate": rate} if callable(rate) else {})}
         fresh = type(optimizer).from_config(config)
         tensor = keras.ops.convert_to_tensor
@@ -49,11 +50,10 @@ def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], comp
     def apply(gradient: Any) -> None:
         fresh.apply_gradients([(gradient, variable)])
 
-    step = _compiled(apply, variable) if compile else apply
-    decays = hasattr(fresh, "_decayed_lr") and name_of(fresh) != "nadam"
+    step = _compile(apply, variable) if compile else apply
     for gradient in gradients:
-        rate = fresh._decayed_lr("float32") if decays else fresh.learning_rate
-        rate = as_typed(_copy(rate))
+        rate = legacy_compat.rate_after_decay(fresh) if "decay" in config else fresh.learning_rate
+        rate = shortest_decimal(_copy(rate))
         step(tensor(gradient.copy()))
         state = fresh.variables if isinstance(fresh.variables, list) else fresh.variables()
         yield Step(_copy(variable), rate, [_copy(x) for x in state])
@@ -63,7 +63,7 @@ def _copy(x: Any) -> np.ndarray:
     return np.array(to_numpy(x.value if hasattr(x, "path") else x))
 
 
-def _compiled(function: Any, variable: Any) -> Any:
+def _compile(function: Any, variable: Any) -> Any:
     if hasattr(variable, "path") and sys.modules["keras"].backend.backend() != "tensorflow":
         raise ValueError("compile=True needs Keras on its TensorFlow backend; leave it out")
     import tensorflow as tf

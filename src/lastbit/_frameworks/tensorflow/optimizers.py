@@ -1,6 +1,5 @@
 """Runs tf.compat.v1's optimizers, and lends TensorFlow's primitives. See ../recording.py."""
 
-import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,18 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..recording import Step, Steps, name_of
-
-_ATTRIBUTES = {
-    "_momentum": "momentum",
-    "_use_nesterov": "nesterov",
-    "_decay": "rho",
-    "_rho": "rho",
-    "_centered": "centered",
-    "_beta1": "beta1",
-    "_beta2": "beta2",
-    "_epsilon": "epsilon",
-    "_initial_accumulator_value": "initial_accumulator",
-}
+from . import legacy_compat
 
 
 def rsqrt(x: np.ndarray) -> np.ndarray:
@@ -39,19 +27,13 @@ def _value(setting: Any) -> Any:
 
 
 def describe(optimizer: Any) -> tuple[str, dict[str, Any]]:
-    found = {name: _value(getattr(optimizer, key)) for key, name in _ATTRIBUTES.items() if hasattr(optimizer, key)}
+    found = {name: _value(x) for name, x in legacy_compat.settings(optimizer).items()}
     name = name_of(optimizer)
     return name, {**found, "initial_accumulator": 1.0} if name == "rmsprop" else found
 
 
 def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], compile: bool) -> Steps:
-    # These optimizers have no config to rebuild them from, so copy one and give it empty state.
-    fresh = copy.copy(optimizer)
-    vars(fresh).update(
-        {key: type(value)() for key, value in vars(fresh).items() if isinstance(value, dict | set | list)}
-    )
-    variable = tf.Variable(start)
-    rate = fresh._lr if hasattr(fresh, "_lr") else fresh._learning_rate
+    fresh, variable = legacy_compat.fresh_copy(optimizer), tf.Variable(start)
 
     def apply(gradient: Any) -> None:
         fresh.apply_gradients([(gradient, variable)])
@@ -60,4 +42,4 @@ def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], comp
     for gradient in gradients:
         step(tf.constant(gradient))
         state = [fresh.get_slot(variable, name).numpy() for name in fresh.get_slot_names()]
-        yield Step(variable.numpy(), float(_value(rate)), state)
+        yield Step(variable.numpy(), float(_value(legacy_compat.learning_rate(fresh))), state)

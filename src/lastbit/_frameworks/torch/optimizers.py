@@ -2,25 +2,17 @@
 
 import copy
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..._arithmetic.optimizers.dialects import rule_for
 from ..recording import Step, Steps, name_of
 from .arrays import FRAMEWORK
 
 _RENAMED = {"alpha": "rho", "eps": "epsilon", "initial_accumulator_value": "initial_accumulator"}
-_SAME = ("momentum", "nesterov", "rho", "centered", "amsgrad", "weight_decay")
-# These are stated only when they are in use, since no other library has them.
-_TORCH_ONLY = {
-    "dampening": 0,
-    "maximize": False,
-    "lr_decay": 0,
-    "momentum_decay": 0.004,
-    "decoupled_weight_decay": False,
-}
 
 
 def sqrt(x: np.ndarray) -> np.ndarray:
@@ -46,12 +38,20 @@ def _group(optimizer: Any) -> dict[str, Any]:
     return first
 
 
-def describe(optimizer: Any) -> tuple[str, dict[str, Any]]:
-    name, group = name_of(optimizer), _group(optimizer)
-    found = {_RENAMED.get(key, key): value for key, value in group.items() if key in _RENAMED or key in _SAME}
-    found.update({key: group[key] for key, unused in _TORCH_ONLY.items() if group.get(key, unused) != unused})
+def settings_of(optimizer: str, group: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's hyper-parameters in lastbit's names. Those that no other library has are stated only if in use."""
+    rule, found = rule_for("torch", optimizer), {_RENAMED.get(key, key): x for key, x in group.items()}
     if "betas" in group:
+        if len(group["betas"]) != 2:
+            raise ValueError(f"betas must be two numbers, not {group['betas']!r}")
         found["beta1"], found["beta2"] = group["betas"]
+    taken = rule.all_defaults
+    return {name: x for name, x in found.items() if name in rule.defaults or (name in taken and x != taken[name])}
+
+
+def describe(optimizer: Any) -> tuple[str, dict[str, Any]]:
+    name = name_of(optimizer)
+    found = settings_of(name, _group(optimizer))
     if name in ("adam", "adamw") and found.pop("decoupled_weight_decay", False):
         name = "adamw"
     return name, found

@@ -6,7 +6,9 @@ from itertools import combinations
 import numpy as np
 
 from ..._frameworks import part
-from ...optim import Trace, explain, record
+from ..explain.record import record
+from ..explain.trace import Trace
+from ..explain.verdict import explain
 from .section import Audit, Cell, Finding, Section
 
 # Each library's framework, the package that it needs, and the module that drives it.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..compare import ulp_distance
-from .fitting import fitted, leads
+from .fitting import fit_values, starting_points
 from .formulas import SWITCHES, Formula, misfits, predictions, printing_error
 from .replay import VARIANTS, Candidate, candidates, unequal
 from .trace import Trace
@@ -78,7 +78,7 @@ def diagnose(trace: Trace) -> Diagnosis:
     if found.exact:
         found.fitting = [candidate.formula for candidate in found.exact]
         return found
-    if not trace._stepwise and (stopped := _stopped_elsewhere(found)) is not None:
+    if not trace._stepwise and (stopped := _with_other_step_count(found)) is not None:
         return diagnose(stopped)
     scores = _scores(trace, list(found.misses))
     near = [candidate for candidate in found.misses if not scores[candidate].any()]
@@ -102,9 +102,9 @@ def _scores(trace: Trace, among: list[Candidate]) -> dict[Candidate, np.ndarray]
 def _find_arithmetic(found: Diagnosis, near: list[Candidate]) -> None:
     """The formula is a dialect's. See whether its library's own root, or one change of arithmetic, gives the bits."""
     trace = found.trace
-    if not trace._stepwise and not unequal(_as_printed(trace.values), trace.values).any():
+    if not trace._stepwise and not unequal(_round_as_printed(trace.values), trace.values).any():
         found.as_printed = [
-            c for c in near if not unequal(_as_printed([*c.run(trace)][-1]), trace.values.ravel()).any()
+            c for c in near if not unequal(_round_as_printed([*c.run(trace)][-1]), trace.values.ravel()).any()
         ]
         if found.as_printed:
             found.promote(found.as_printed[0])
@@ -128,11 +128,11 @@ def _find_arithmetic(found: Diagnosis, near: list[Candidate]) -> None:
         found.fitting = [native.formula for native in natives.values()]
 
 
-def _as_printed(values: np.ndarray) -> np.ndarray:
+def _round_as_printed(values: np.ndarray) -> np.ndarray:
     return np.round(values.astype(np.float64), 8).astype(values.dtype)
 
 
-def _stopped_elsewhere(found: Diagnosis) -> Trace | None:
+def _with_other_step_count(found: Diagnosis) -> Trace | None:
     """The trace with another step count, if its final values are plainly those of another step."""
     trace = found.trace
     if trace.gradients.ndim > trace.start.ndim or isinstance(trace.hyperparameters.get("learning_rate"), list):
@@ -164,14 +164,14 @@ def _find_changes(found: Diagnosis, scores: dict[Candidate, np.ndarray]) -> None
     found.promote(best)
     seeds = [best, *(c for c in scores if c is not best and c.rates == best.rates)]
     bases, score = _distinct([candidate.formula for candidate in seeds]), scores[best]
-    tried, hints, spread = list(bases), [], _sample(score)
+    tried, starts, spread = list(bases), [], _sample(score)
 
-    def settle(trials: list[Formula], totals: np.ndarray) -> tuple[Formula, np.ndarray]:
+    def pick_best(trials: list[Formula], totals: np.ndarray) -> tuple[Formula, np.ndarray]:
         """The best trial and its scores over the whole trace. Those that fit it are noted."""
         order = np.lexsort((np.array([_contradictions(trace, trial) for trial in trials]), totals))
         finalists = [trials[i] for i in order[: np.clip(np.sum(totals == 0), 1, 6)]]
         full = misfits(trace, finalists, best.rates)
-        found.fitting = [formula for formula, row in zip(finalists, full, strict=True) if not row.any()]
+        found.fitting = [formula for formula, misses in zip(finalists, full, strict=True) if not misses.any()]
         if found.fitting:
             found.promote(min(seeds, key=lambda c: len(differences(found, c.formula, found.fitting[0], sift=False))))
         winner = int(full.sum(axis=1).argmin())
@@ -181,16 +181,18 @@ def _find_changes(found: Diagnosis, scores: dict[Candidate, np.ndarray]) -> None
         trials = _distinct([trial for base in bases for trial in _single_changes(trace, base, best.rates)])
         trials = [*({**base, "printed": printed} for base in bases for printed in _printed_forms(trace)), *trials]
         totals = misfits(trace, trials, best.rates, _sample(score)).sum(axis=1)
-        winner, left = settle(trials, totals)
+        winner, left = pick_best(trials, totals)
         if found.fitting:
             return
-        hints += leads(bases, trials, totals)
+        starts += starting_points(bases, trials, totals)
         if not left.sum() < 0.98 * score.sum():
             break
         bases, score = [winner], left
         tried.append(winner)
-    if trials := _distinct(fitted(hints, tried, lambda batch: misfits(trace, batch, best.rates, spread).sum(axis=1))):
-        settle(trials, misfits(trace, trials, best.rates, spread).sum(axis=1))
+    if trials := _distinct(
+        fit_values(starts, tried, lambda batch: misfits(trace, batch, best.rates, spread).sum(axis=1))
+    ):
+        pick_best(trials, misfits(trace, trials, best.rates, spread).sum(axis=1))
 
 
 def _contradictions(trace: Trace, formula: Formula) -> int:

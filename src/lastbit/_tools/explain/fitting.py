@@ -7,7 +7,7 @@ import numpy as np
 
 from .formulas import Formula
 
-Lead = tuple[str, Formula]
+StartingPoint = tuple[str, Formula]
 """A hyper-parameter, and a formula in which it may be nearly right."""
 
 _FRACTIONS = ("momentum", "rho", "beta1", "beta2")
@@ -18,9 +18,9 @@ _DIGITS = 3
 _KEPT = 3
 
 
-def leads(bases: list[Formula], trials: list[Formula], totals: np.ndarray) -> list[Lead]:
+def starting_points(bases: list[Formula], trials: list[Formula], totals: np.ndarray) -> list[StartingPoint]:
     """For each hyper-parameter, the best of the trials that changed it to a value other than zero, one of each kind."""
-    found: dict[tuple[str, str | None], Lead] = {}
+    found: dict[tuple[str, str | None], StartingPoint] = {}
     for name in _FITTED:
         known = {0, *(base[name] for base in bases)}
         for trial in (trials[i] for i in np.argsort(totals, kind="stable") if trials[i][name] not in known):
@@ -28,19 +28,21 @@ def leads(bases: list[Formula], trials: list[Formula], totals: np.ndarray) -> li
     return list(found.values())
 
 
-def fitted(hints: list[Lead], bases: list[Formula], score: Callable[[list[Formula]], np.ndarray]) -> list[Formula]:
-    """The best values near the hints, each set in every base and in its own formula. A score of 0 is a fit."""
+def fit_values(
+    starts: list[StartingPoint], bases: list[Formula], score: Callable[[list[Formula]], np.ndarray]
+) -> list[Formula]:
+    """The best values near the starts, each set in every base and in its own formula. A score of 0 is a fit."""
     for digits in range(1, _DIGITS + 1):
-        groups = [[(name, {**hint, name: x}) for x in _near(name, hint[name], digits)] for name, hint in hints]
+        groups = [[(name, {**start, name: x}) for x in _near(name, start[name], digits)] for name, start in starts]
         if not groups:
             return []
         totals = score([formula for group in groups for _, formula in group])
-        rows = np.split(totals, np.cumsum([len(group) for group in groups])[:-1])
-        ranked = sorted(zip(rows, groups, strict=True), key=lambda pair: pair[0].min())
-        hints = [group[row.argmin()] for row, group in ranked[:_KEPT]]
+        scores = np.split(totals, np.cumsum([len(group) for group in groups])[:-1])
+        ranked = sorted(zip(scores, groups, strict=True), key=lambda pair: pair[0].min())
+        starts = [group[group_scores.argmin()] for group_scores, group in ranked[:_KEPT]]
         if not totals.min():
             break
-    return [{**base, name: hint[name]} for name, hint in hints for base in bases] + [hint for _, hint in hints]
+    return [{**base, name: start[name]} for name, start in starts for base in bases] + [start for _, start in starts]
 
 
 def _near(name: str, value: float, digits: int) -> list[float]:

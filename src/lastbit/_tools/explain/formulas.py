@@ -13,8 +13,14 @@ import numpy as np
 from .trace import Trace
 
 Formula = Mapping[str, Any]
-"""A value for each switch, each field of `Settings`, `rate_factor` and `printed`."""
+"""A value for each switch, each of `SETTINGS`, `rate_factor` and `printed`."""
 
+# The settings that the formulas read, with their values for a rule that lacks them.
+SETTINGS: dict[str, float] = {
+    "momentum": 0.0, "nesterov": False, "rho": 0.0, "centered": False, "beta1": 0.0, "beta2": 0.0, "epsilon": 0.0,
+    "amsgrad": False, "weight_decay": 0.0, "initial_accumulator": 0.0, "decoupled_weight_decay": False,
+    "dampening": 0.0, "maximize": False, "lr_decay": 0.0, "momentum_decay": 0.004,
+}  # fmt: skip
 # Each switch, with its values in words. The first value is torch's.
 SWITCHES: dict[str, dict[str, str]] = {
     "epsilon_place": {
@@ -65,27 +71,29 @@ class _Ball:
     def __init__(self, value: Any, error: Any, grid: tuple[float, float]) -> None:
         self.value, self.error, self.grid = value, error, grid
 
-    def rounded(self, value: Any, error: Any, roundings: int = 1) -> "_Ball":
+    def with_rounding(self, value: Any, error: Any, roundings: int = 1) -> "_Ball":
         unit, tiny = self.grid
         return _Ball(value, error + (abs(value) * (unit * roundings) + tiny), self.grid)
 
     def __add__(self, other: "_Ball") -> "_Ball":
-        return self.rounded(self.value + other.value, self.error + other.error)
+        return self.with_rounding(self.value + other.value, self.error + other.error)
 
     def __sub__(self, other: "_Ball") -> "_Ball":
-        return self.rounded(self.value - other.value, self.error + other.error)
+        return self.with_rounding(self.value - other.value, self.error + other.error)
 
     def __mul__(self, other: "_Ball") -> "_Ball":
-        return self.rounded(self.value * other.value, abs(self.value) * other.error + abs(other.value) * self.error)
+        return self.with_rounding(
+            self.value * other.value, abs(self.value) * other.error + abs(other.value) * self.error
+        )
 
     def __truediv__(self, other: "_Ball") -> "_Ball":
         value = self.value / other.value
-        return self.rounded(value, (self.error + abs(value) * other.error) / abs(other.value), 2)
+        return self.with_rounding(value, (self.error + abs(value) * other.error) / abs(other.value), 2)
 
     def sqrt(self) -> "_Ball":
         """With room for a root that starts from the CPU's estimate."""
         root = np.sqrt(np.maximum(self.value, 0))
-        return self.rounded(root, self.error / np.maximum(root + root, np.sqrt(self.error) + 1e-300), 4)
+        return self.with_rounding(root, self.error / np.maximum(root + root, np.sqrt(self.error) + 1e-300), 4)
 
     def maximum(self, other: "_Ball") -> "_Ball":
         return _Ball(np.maximum(self.value, other.value), np.maximum(self.error, other.error), self.grid)
@@ -97,7 +105,11 @@ class _Run:
     def __init__(self, optimizer: str, formulas: Sequence[Formula], dtype: np.dtype) -> None:
         info = ml_dtypes.finfo(dtype)
         self.grid = float(info.eps) / 2, float(info.smallest_subnormal if dtype == np.float16 else info.tiny)
-        self.direction = getattr(self, "_adam" if optimizer in ("adamw", "adamax", "nadam") else f"_{optimizer}")
+        self.direction: Any = getattr(
+            self, "_adam" if optimizer in ("adamw", "adamax", "nadam") else f"_{optimizer}", None
+        )
+        if self.direction is None:
+            raise ValueError(f"no rule gives this run's bits, and explain has no formula for {optimizer} to say why")
         self.optimizer = optimizer
         columns = {key: [formula[key] for formula in formulas] for key in formulas[0]}
         self.choices = {key: list(dict.fromkeys(column)) for key, column in columns.items()}
@@ -117,9 +129,9 @@ class _Run:
         return _Ball(value, 0.0, self.grid)
 
     def setting(self, name: str) -> _Ball:
-        return self.given(self.columns[name])
+        return self.hyperparameter(self.columns[name])
 
-    def given(self, value: Any) -> _Ball:
+    def hyperparameter(self, value: Any) -> _Ball:
         return _Ball(value, abs(value) * _HYPERPARAMETER_ERROR, self.grid)
 
     def pick(self, key: str, otherwise: Callable[[], _Ball], cases: Mapping[Any, Callable[[], _Ball]]) -> _Ball:
@@ -142,12 +154,12 @@ class _Run:
         keep = self.columns[name]
         fresh, old, new = 1 - keep, abs(mean.value), abs(x.value)
         weights = (2 * self.grid[0] * fresh + _HYPERPARAMETER_ERROR) * (old + new) + self.grid[0] * old
-        return mean.rounded(keep * mean.value + fresh * x.value, keep * mean.error + fresh * x.error + weights)
+        return mean.with_rounding(keep * mean.value + fresh * x.value, keep * mean.error + fresh * x.error + weights)
 
     def correction(self, name: str, moment: str) -> _Ball:
         def at(t: int) -> _Ball:
             power = self.columns[name] ** t
-            return self.one.rounded(1 - power, power * (2 * t + 1) * _HYPERPARAMETER_ERROR)
+            return self.one.with_rounding(1 - power, power * (2 * t + 1) * _HYPERPARAMETER_ERROR)
 
         other = "second" if moment == "first" else "first"
         cases = {
@@ -174,20 +186,22 @@ class _Run:
     def step(self, p: _Ball, gradient: np.ndarray, rate: float) -> _Ball:
         self.t += 1
         sign = 1 - 2.0 * self.columns["maximize"]
-        lr = self.given(rate * self.columns["rate_factor"] / (1 + (self.t - 1) * self.columns["lr_decay"]))
+        lr = self.hyperparameter(rate * self.columns["rate_factor"] / (1 + (self.t - 1) * self.columns["lr_decay"]))
         plain = self.exact(gradient * sign)
         if self.choices["weight_decay"] == [0]:
-            return self.moved(p, self.direction(plain), lr)
+            return self.descend(p, self.direction(plain), lr)
         decay, shrink = self.weight_decay, lr * self.weight_decay
         g = self.pick("decay", lambda: plain, {"coupled": lambda: plain + decay * p})
         cases = {"before": lambda: p * (self.one - shrink), "unscaled": lambda: p * (self.one - decay)}
-        new = self.moved(self.pick("decay", lambda: p, cases), self.direction(g), lr)
+        new = self.descend(self.pick("decay", lambda: p, cases), self.direction(g), lr)
         return self.pick("decay", lambda: new, {"after": lambda: new * (self.one - shrink)})
 
-    def moved(self, p: _Ball, direction: _Ball, lr: _Ball) -> _Ball:
+    def descend(self, p: _Ball, direction: _Ball, lr: _Ball) -> _Ball:
         if self.choices["momentum"] == [0]:
             new = p - lr * direction
-            return new.rounded(new.value, new.error) if self.optimizer == "nadam" else new  # It may add two terms.
+            return (
+                new.with_rounding(new.value, new.error) if self.optimizer == "nadam" else new
+            )  # It may add two terms.
         momentum, one = self.setting("momentum"), self.one
         weight = self.pick("buffer", lambda: one, {"steps": lambda: lr, "average": lambda: one - momentum})
         term = weight * direction
@@ -196,7 +210,7 @@ class _Run:
         ahead = self.pick("nesterov", lambda: buffer, {True: lambda: term + momentum * buffer})
         new = p - self.pick("buffer", lambda: lr, {"steps": lambda: one}) * ahead
         # XLA adds Nesterov's two terms to the parameter one at a time.
-        return self.pick("nesterov", lambda: new, {True: lambda: new.rounded(new.value, new.error)})
+        return self.pick("nesterov", lambda: new, {True: lambda: new.with_rounding(new.value, new.error)})
 
     def _sgd(self, g: _Ball) -> _Ball:
         return g
@@ -219,7 +233,9 @@ class _Run:
 
     def _adam(self, g: _Ball) -> _Ball:
         self.first = self.average(self.first, g, "beta1")
-        numerator = self._ahead(g) if self.optimizer == "nadam" else self.first / self.correction("beta1", "first")
+        numerator = (
+            self._nadam_numerator(g) if self.optimizer == "nadam" else self.first / self.correction("beta1", "first")
+        )
         if self.optimizer == "adamax":
             size = _Ball(abs(g.value), g.error, self.grid)
             floor = self.pick("epsilon_place", lambda: size, {"in_maximum": lambda: size + self.epsilon})
@@ -235,12 +251,12 @@ class _Run:
             square = self.pick("amsgrad", lambda: self.second, {True: lambda: raw})
         return numerator / self.root(square, correction)
 
-    def _ahead(self, g: _Ball) -> _Ball:
+    def _nadam_numerator(self, g: _Ball) -> _Ball:
         def momentum(t: int) -> _Ball:
             schedule, beta1 = self.columns["schedule"], self.columns["beta1"]
             rising = beta1 * (1 - 0.5 * 0.96 ** (t * np.where(schedule == "fast", 1, self.columns["momentum_decay"])))
-            mu = self.given(np.where(schedule == "constant", beta1, rising))
-            return mu.rounded(mu.value, mu.error, 4)
+            mu = self.hyperparameter(np.where(schedule == "constant", beta1, rising))
+            return mu.with_rounding(mu.value, mu.error, 4)
 
         mu, following, one = momentum(self.t), momentum(self.t + 1), self.one
         self.product = self.product * mu

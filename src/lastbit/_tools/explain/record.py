@@ -1,6 +1,6 @@
 """Makes a trace by running an optimizer."""
 
-import copy
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -39,9 +39,8 @@ def record(optimizer: Any, start: Any, gradients: Any, steps: int | None = None,
     return Trace(name, {"learning_rate": rates, **hyperparameters}, start, gradients, np.stack(values))
 
 
-def _run(optimizer: Optimizer, start: np.ndarray, gradients: Any) -> Steps:
-    fresh, values = copy.copy(optimizer), start.copy()
-    fresh._reset()
+def _run(optimizer: Optimizer, start: np.ndarray, gradients: Iterable[np.ndarray]) -> Steps:
+    fresh, values = optimizer._fresh_copy(), start.copy()
     for count, gradient in enumerate(gradients):
         rate = fresh.learning_rate = optimizer._rate(count)
         fresh.apply_gradients([(gradient, values)])

@@ -1,45 +1,47 @@
 """Runs the dialects' rules on a trace's inputs, to see which gives its bits."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import cycle, product
 from typing import Any
 
 import numpy as np
 
-from ..._arithmetic.optimizers.dialects import DIALECTS, Rule, Settings
-from ..._engines.array.float_ops import Elements, Floats
+from ..._arithmetic.optimizers.dialects import all_rules
+from ..._arithmetic.optimizers.rule import Rule, Settings
+from ..._arithmetic.symbolic import Value
+from ..._engines.array.float_ops import ArrayArithmetic
 from ..._frameworks import installed, part
 from ..._optimizers.host_step import Stepper
-from .formulas import SWITCHES, Formula
+from .formulas import SETTINGS, SWITCHES, Formula
 from .trace import Trace
 
 
-class _Unfused(Floats):
-    def fma(self, a: Elements, b: Elements, c: Elements) -> Elements:
+class _Unfused(ArrayArithmetic):
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
         return a * b + c
 
 
-class _Reciprocal(Floats):
-    def divide(self, a: Elements, b: Elements) -> Elements:
-        return a * super().divide(self.constant(1), b)
+class _Reciprocal(ArrayArithmetic):
+    def binary(self, symbol: str, a: Value, b: Value) -> Value:
+        return a * super().binary("/", self.constant(1), b) if symbol == "/" else super().binary(symbol, a, b)
 
 
-class _Subnormal(Floats):
-    def __init__(self, dtype: np.dtype, *, flushes: bool, widens: bool, native: Any = None) -> None:
-        super().__init__(dtype, flushes=not flushes, widens=widens, native=native)
+class _Subnormal(ArrayArithmetic):
+    def __init__(self, dtype: np.dtype, *, flushes: bool, **others: Any) -> None:
+        super().__init__(dtype, flushes=not flushes, **others)
 
 
-class _Wide(Floats):
-    def __init__(self, dtype: np.dtype, *, flushes: bool, widens: bool, native: Any = None) -> None:
-        super().__init__(dtype, flushes=flushes, widens=True, native=native)
+class _Wide(ArrayArithmetic):
+    def _result(self, x: np.ndarray) -> Value:
+        return Value(self, x)
 
-    def narrow(self, x: Elements) -> Elements:
+    def narrow(self, x: Value) -> Value:
         return x
 
 
 # Single changes to a rule's arithmetic.
-VARIANTS: dict[type[Floats], str] = {
+VARIANTS: dict[type[ArrayArithmetic], str] = {
     _Unfused: "multiplies and adds are not fused",
     _Reciprocal: "each division multiplies by a reciprocal",
     _Subnormal: "it treats subnormals the other way (kept or flushed to zero)",
@@ -57,7 +59,7 @@ class Candidate:
     complete: bool
     """Whether the dialect has every hyper-parameter that the trace states."""
     native: bool = False
-    engine: type[Floats] = Floats
+    engine: type[ArrayArithmetic] = ArrayArithmetic
 
     @property
     def formula(self) -> Formula:
@@ -68,7 +70,7 @@ class Candidate:
         switches.update(self.rule.formula)
         if switches["epsilon_place"] == "inside_with_momentum":
             switches["epsilon_place"] = "inside" if h.momentum else "outside"
-        settings = asdict(h)
+        settings = {**SETTINGS, **vars(h)}
         if settings.pop("decoupled_weight_decay"):
             switches["decay"] = "before"
         return {**settings, **switches, "rate_factor": 1.0, "printed": 0}
@@ -102,7 +104,7 @@ class Candidate:
         # Importing a library takes seconds, so first see whether some nearby root gives each value of the first step.
         if trace._stepwise:
             shifts = product(range(-3, 4), repeat=2 if self.rule.optimizer == "adadelta" else 1)
-            firsts = (next(replace(self, engine=_shifted(ulps)).run(trace)) for ulps in shifts)
+            firsts = (next(replace(self, engine=_with_root_errors(ulps)).run(trace)) for ulps in shifts)
             if np.all([unequal(values, trace._value_rows[0]) for values in firsts], axis=0).mean() > 0.02:
                 return None
         try:
@@ -112,18 +114,18 @@ class Candidate:
         return replace(self, native=True)
 
 
-def _shifted(ulps: Sequence[int]) -> type[Floats]:
+def _with_root_errors(ulps: Sequence[int]) -> type[ArrayArithmetic]:
     """An engine whose roots are off by each of `ulps` in turn."""
     errors = cycle(ulps)
 
-    def shift(x: Elements) -> Elements:
-        return Elements(x.ops, (x.array.view(f"i{x.array.itemsize}") + next(errors)).view(x.array.dtype))
+    def shift(x: Value) -> Value:
+        return Value(x.ops, (x.raw.view(f"i{x.raw.itemsize}") + next(errors)).view(x.raw.dtype))
 
-    class Shifted(Floats):
-        def sqrt(self, x: Elements) -> Elements:
+    class Shifted(ArrayArithmetic):
+        def sqrt(self, x: Value) -> Value:
             return shift(super().sqrt(x))
 
-        def rsqrt(self, x: Elements) -> Elements:
+        def rsqrt(self, x: Value) -> Value:
             return shift(super().rsqrt(x))
 
     return Shifted
@@ -138,26 +140,14 @@ def candidates(trace: Trace) -> list[Candidate]:
     """A candidate for each dialect that has the trace's optimizer."""
     stated = dict(trace.hyperparameters)
     rate = stated.pop("learning_rate", None)
-    found = []
-    for rules in DIALECTS.values():
-        rule = rules.get(trace.optimizer)
-        if rule is None or (rate is None and rule.learning_rate is None):
+    rules, found = [rule for rule in all_rules() if rule.optimizer == trace.optimizer], []
+    # A name that this optimizer has in no dialect, such as Adam's `rho`, comes from a port's shared settings.
+    stated = {name: x for name, x in stated.items() if any(name in rule.all_defaults for rule in rules)}
+    for rule in rules:
+        if rate is None and rule.learning_rate is None:
             continue
-        taken = {name: value for name, value in stated.items() if name in rule.defaults or name in rule._private}
-        # A name that this optimizer has in no dialect, such as Adam's `rho`, comes from a port's shared settings.
-        shared = {
-            name
-            for others in DIALECTS.values()
-            if trace.optimizer in others
-            for name in others[trace.optimizer].defaults
-        }
-        rest = {
-            name: value
-            for name, value in stated.items()
-            if name not in taken
-            and value != getattr(Settings, name)
-            and (name in shared or name in DIALECTS["torch"][trace.optimizer]._private)
-        }
+        taken = {name: x for name, x in stated.items() if name in rule.all_defaults}
+        rest = {name: x for name, x in stated.items() if name not in taken and x != SETTINGS.get(name, 0)}
         rates = np.full(trace.steps, rule.learning_rate if rate is None else rate).tolist()
-        found.append(Candidate(rule, replace(rule.settings(**taken), **rest), rates, complete=not rest))
+        found.append(Candidate(rule, Settings(**vars(rule.settings(**taken)), **rest), rates, complete=not rest))
     return found

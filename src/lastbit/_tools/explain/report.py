@@ -58,7 +58,7 @@ class Explanation:
             "version": 1,
             **vars(self),
             "values": self.values and [_plain(x) for x in self.values],
-            "divergence": [{**row._asdict(), "max_ulps": _plain(row.max_ulps)} for row in self.divergence],
+            "divergence": [{**step._asdict(), "max_ulps": _plain(step.max_ulps)} for step in self.divergence],
         }
 
     def __str__(self) -> str:

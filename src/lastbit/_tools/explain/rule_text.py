@@ -1,6 +1,9 @@
 """Writes out a rule's order of operations, by running it on text."""
 
-from ..._arithmetic.optimizers.dialects import Ops
+from functools import partialmethod
+
+from ..._arithmetic.optimizers.rule import Ops
+from ..._arithmetic.symbolic import Value
 from .replay import Candidate
 
 _NAMES = {
@@ -27,67 +30,49 @@ _NAMES = {
     "lr": "rate",
     "momentum": "μ",
 }
+# How each operator is written, and its rank. An operand of a lower rank needs brackets.
+_SIGNS = {"+": (" + ", 0), "-": (" − ", 0), "*": ("·", 1), "/": ("/", 1)}
 
 
-class _Text:
-    """An expression. `rank` is 0 for a sum, 1 for a product and 2 for what needs no brackets."""
+class _Writer(Ops[Value]):
+    """Each `Value` holds an expression's text and rank."""
 
-    def __init__(self, text: str, rank: int = 2) -> None:
-        self.text, self.rank = text, rank
+    def atom(self, text: str) -> Value:
+        return Value(self, (text, 2))
 
-    def _joined(self, sign: str, rank: int, other: "_Text") -> "_Text":
-        left = self.text if self.rank >= rank else f"({self.text})"
-        return _Text(left + sign + (other.text if other.rank > rank else f"({other.text})"), rank)
+    def _join(self, sign: str, rank: int, a: Value, b: Value) -> Value:
+        (left, left_rank), (right, right_rank) = a.raw, b.raw
+        left, right = left if left_rank >= rank else f"({left})", right if right_rank > rank else f"({right})"
+        return Value(self, (left + sign + right, rank))
 
-    def __add__(self, other: "_Text") -> "_Text":
-        return self._joined(" + ", 0, other)
+    def _call(self, name: str, *arguments: Value) -> Value:
+        return self.atom(f"{name}({', '.join(x.raw[0] for x in arguments)})")
 
-    def __sub__(self, other: "_Text") -> "_Text":
-        return self._joined(" − ", 0, other)
+    def binary(self, symbol: str, a: Value, b: Value) -> Value:
+        return self._join(*_SIGNS[symbol], a, b)
 
-    def __mul__(self, other: "_Text") -> "_Text":
-        return self._joined("·", 1, other)
+    def unary(self, symbol: str, x: Value) -> Value:
+        return self._join("−", 1, self.atom(""), x)
 
-    def __truediv__(self, other: "_Text") -> "_Text":
-        return self._joined("/", 1, other)
+    sqrt, rsqrt = partialmethod(_call, "sqrt"), partialmethod(_call, "rsqrt")
+    fma, maximum = partialmethod(_call, "fma"), partialmethod(_call, "max")
 
-    def __neg__(self) -> "_Text":
-        return _Text("")._joined("−", 1, self)
+    def abs(self, x: Value) -> Value:
+        return self.atom(f"|{x.raw[0]}|")
 
-
-def _call(name: str, *arguments: _Text) -> _Text:
-    return _Text(f"{name}({', '.join(x.text for x in arguments)})")
-
-
-class _Writer(Ops):
-    def sqrt(self, x: _Text) -> _Text:
-        return _call("sqrt", x)
-
-    def rsqrt(self, x: _Text) -> _Text:
-        return _call("rsqrt", x)
-
-    def fma(self, a: _Text, b: _Text, c: _Text) -> _Text:
-        return _call("fma", a, b, c)
-
-    def maximum(self, a: _Text, b: _Text) -> _Text:
-        return _call("max", a, b)
-
-    def abs(self, x: _Text) -> _Text:
-        return _Text(f"|{x.text}|")
-
-    def select_positive(self, test: _Text, a: _Text, b: _Text) -> _Text:
+    def select_positive(self, test: Value, a: Value, b: Value) -> Value:
         return a
 
 
 def expressions(candidate: Candidate) -> dict[str, str]:
     """How each state tensor, and then the parameter p, is computed."""
-    rule, h = candidate.rule, candidate.settings
+    rule, h, ops = candidate.rule, candidate.settings, _Writer()
     coefficients, _ = rule.coefficients(h, 1.0, 1, rule.initial_carried(h))
     state, named = (
-        {key: _Text(_NAMES.get(key, key)) for key in keys} for keys in (rule.initial_state(h), coefficients)
+        {key: ops.atom(_NAMES.get(key, key)) for key in keys} for keys in (rule.initial_state(h), coefficients)
     )
-    p, new = rule.update(_Writer(), rule.options(h), _Text("p"), _Text("g"), state, named)
-    lines = {**{_NAMES[key]: x.text for key, x in new.items()}, "p": p.text}
+    p, new = rule.update(ops, rule.options(h), ops.atom("p"), ops.atom("g"), state, named)
+    lines = {**{_NAMES.get(key, key): x.raw[0] for key, x in new.items()}, "p": p.raw[0]}
     for name in sorted(lines, key=lambda name: -len(lines[name])):
         for other in lines.keys() - {name}:
             lines[other] = (

@@ -4,23 +4,20 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import fields
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..._arithmetic.optimizers.dialects import OPTIMIZERS, Settings
-from ..._arithmetic.optimizers.rule import checked_setting
-from ..._engines.array.float_ops import rounded
+from ..._arithmetic.optimizers.dialects import all_rules, optimizer_names
+from ..._engines.array.float_ops import round_to_dtype
 from ..._frameworks import to_numpy
 from ..._optimizers.host_step import DTYPES, ieee, is_real
 
 _VERSION = 1
 _MOST_STEPS = 100_000
 _FIELDS = ("version", "optimizer", "dtype", "hyperparameters", "start", "gradients", "values", "steps")
-_HYPERPARAMETERS = ("learning_rate", *(field.name for field in fields(Settings)))
 _ALIASES = {"lr": "learning_rate", "eps": "epsilon", "initialaccumulatorvalue": "initial_accumulator"}
 
 
@@ -53,8 +50,8 @@ class Trace:
         *,
         dtype: Any = None,
     ) -> None:
-        if not isinstance(optimizer, str) or optimizer.strip().lower() not in OPTIMIZERS:
-            raise ValueError(f"optimizer must be one of {', '.join(OPTIMIZERS)}, not {optimizer!r:.60}")
+        if not isinstance(optimizer, str) or optimizer.strip().lower() not in optimizer_names():
+            raise ValueError(f"optimizer must be one of {', '.join(optimizer_names())}, not {optimizer!r:.60}")
         self.optimizer = optimizer.strip().lower()
         self.dtype = dtype_for(dtype, start, values, gradients)
         self.start = numbers("start", start, self.dtype)
@@ -63,7 +60,7 @@ class Trace:
         self.gradients = numbers("gradients", gradients, self.dtype)
         self.values = numbers("values", values, self.dtype)
         self.steps = step_count(self.start, steps, gradients=self.gradients, values=self.values)
-        self.hyperparameters = _hyperparameters(hyperparameters, self.steps)
+        self.hyperparameters = _hyperparameters(self.optimizer, hyperparameters, self.steps)
 
     @property
     def _stepwise(self) -> bool:
@@ -87,7 +84,7 @@ class Trace:
             "dtype": self.dtype.name,
             "hyperparameters": self.hyperparameters,
             "steps": self.steps,
-            **{name: _listed(getattr(self, name)) for name in ("start", "gradients", "values")},
+            **{name: _to_lists(getattr(self, name)) for name in ("start", "gradients", "values")},
         }
         lines = [f"{json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in document.items()]
         Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
@@ -101,7 +98,7 @@ class Trace:
             if not isinstance(document, dict):
                 raise ValueError(f"a trace is a JSON object with the fields {', '.join(_FIELDS)}")
             found = {key.lower(): value for key, value in document.items() if value is not None}
-            version = _unquoted("version", found.get("version", _VERSION))
+            version = _refuse_text("version", found.get("version", _VERSION))
             if version != _VERSION:
                 shown = f"{version!r:.20}".removesuffix(".0")
                 raise ValueError(f"version must be {_VERSION}, not {shown}; later ones need a newer lastbit")
@@ -134,27 +131,27 @@ def numbers(field: str, given: Any, dtype: np.dtype) -> np.ndarray:
     if isinstance(given, np.ma.MaskedArray):
         raise ValueError(f"{field} is a masked array; pass its .filled(0)")
     with ieee():
-        array = to_numpy(given) if hasattr(given, "dtype") else _parsed(field, given, dtype)
+        array = to_numpy(given) if hasattr(given, "dtype") else _parse(field, given, dtype)
         if not is_real(array.dtype):
             raise ValueError(f"{field} must hold real numbers, not {array.dtype}")
-        return rounded(array, dtype)
+        return round_to_dtype(array, dtype)
 
 
-def _parsed(field: str, item: Any, dtype: np.dtype) -> np.ndarray:
+def _parse(field: str, item: Any, dtype: np.dtype) -> np.ndarray:
     if hasattr(item, "dtype"):
         return numbers(field, item, dtype).astype(np.float64)
     if not isinstance(item, list | tuple):
-        return _parsed_floats([_number(field, item, dtype)], dtype).reshape(())
+        return _parse_floats([_number(field, item, dtype)], dtype).reshape(())
     if all(type(x) is float for x in item):
-        return _parsed_floats(item, dtype)
-    rows = [_parsed(f"{field}[{index}]", x, dtype) for index, x in enumerate(item)]
+        return _parse_floats(item, dtype)
+    rows = [_parse(f"{field}[{index}]", x, dtype) for index, x in enumerate(item)]
     for index, row in enumerate(rows):
         if row.shape != rows[0].shape:
             raise ValueError(f"{field}[{index}] has shape {row.shape}, but {field}[0] has {rows[0].shape}")
     return np.stack(rows)
 
 
-def _parsed_floats(item: Any, dtype: np.dtype) -> np.ndarray:
+def _parse_floats(item: Any, dtype: np.dtype) -> np.ndarray:
     array = np.array(item, np.float64)
     if dtype == np.float32:
         # A float32's shortest decimal, such as 7.038531e-26, can parse to the double halfway to its neighbour.
@@ -179,7 +176,7 @@ def _number(field: str, item: Any, dtype: np.dtype) -> float:
     )
 
 
-def _unquoted(field: str, value: Any) -> Any:
+def _refuse_text(field: str, value: Any) -> Any:
     if isinstance(value, str):
         raise ValueError(f"{field} is the text {value!r:.60}; write its value without quotes")
     return value
@@ -188,7 +185,7 @@ def _unquoted(field: str, value: Any) -> Any:
 def step_count(start: np.ndarray, steps: Any, **arrays: np.ndarray) -> int:
     """The number of steps, on which `steps` and every array that has rows must agree."""
     counts = {}
-    if _unquoted("steps", steps) is not None:
+    if _refuse_text("steps", steps) is not None:
         if isinstance(steps, bool) or not isinstance(steps, int | float | np.integer) or not steps >= 1 or steps % 1:
             raise ValueError(f"steps must be a whole number, 1 or more, not {steps!r:.60}")
         counts["steps"] = int(steps)
@@ -212,23 +209,27 @@ def step_count(start: np.ndarray, steps: Any, **arrays: np.ndarray) -> int:
     return next(iter(counts.values()))
 
 
-def _hyperparameters(given: Any, steps: int) -> dict[str, Any]:
+def _hyperparameters(optimizer: str, given: object, steps: int) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise ValueError(f"hyperparameters must map names to values, not be a {type(given).__name__}")
-    known = {**{name.replace("_", ""): name for name in _HYPERPARAMETERS}, **_ALIASES}
+    # A port may state its other optimizers' settings too, which their rules check. Its own rules come last, and win.
+    rules = sorted(all_rules(), key=lambda rule: rule.optimizer == optimizer)
+    owners = {name: rule for rule in rules for name in rule.all_defaults}
+    names = "learning_rate", *owners
+    known = {**{name.replace("_", ""): name for name in names}, **_ALIASES}
     found: dict[str, Any] = {}
     for key, value in given.items():
         name = known.get(str(key).replace("_", "").lower())
         if value is None:
             continue
         if name is None:
-            raise ValueError(f"hyperparameters has the unknown name {key!r:.60}; use {', '.join(_HYPERPARAMETERS)}")
+            raise ValueError(f"hyperparameters has the unknown name {key!r:.60}; use {', '.join(names)}")
         if name in found:
             raise ValueError(f"hyperparameters gives {name} twice")
         if name != "learning_rate":
-            _unquoted(f"hyperparameters.{name}", value)
+            _refuse_text(f"hyperparameters.{name}", value)
         try:
-            found[name] = _rates(value, steps) if name == "learning_rate" else checked_setting(name, value)
+            found[name] = owners[name].check_setting(name, value) if name in owners else _rates(value, steps)
         except (ValueError, TypeError) as error:
             raise ValueError(f"hyperparameters.{name}: {str(error).removeprefix(name + ' '):.200}") from None
     return found
@@ -250,7 +251,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _listed(array: np.ndarray) -> Any:
+def _to_lists(array: np.ndarray) -> Any:
     """Nested lists of short decimals that read back exactly, with strings for what JSON has no number for."""
     with ieee():
         wide = (array.astype(str) if array.dtype == np.float32 else array).astype(np.float64)

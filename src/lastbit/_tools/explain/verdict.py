@@ -44,7 +44,7 @@ def explain(a: TraceOrPath, b: TraceOrPath | None = None) -> Explanation:
     'formula'
     """
     with ieee():
-        return _alone(_trace(a)) if b is None else _pair(_trace(a), _trace(b))
+        return _explain_one(_trace(a)) if b is None else _explain_pair(_trace(a), _trace(b))
 
 
 def assert_same_optimizer(a: TraceOrPath, b: TraceOrPath, *, exact: bool = False) -> None:
@@ -64,7 +64,7 @@ def _trace(given: Any) -> Trace:
     return given if isinstance(given, Trace) else Trace.load(given)
 
 
-def _alone(trace: Trace) -> Explanation:
+def _explain_one(trace: Trace) -> Explanation:
     found = diagnose(trace)
     nearest = found.nearest
     name, causes = nearest.rule.dialect, _about_trace("the run", trace, found)
@@ -88,12 +88,12 @@ def _alone(trace: Trace) -> Explanation:
         replayed = np.array(list(stated.run(trace)))[-len(replayed) :]
     matches = _dialects(found) if verdict == "identical" else []
     return Explanation(
-        verdict, causes, matches=matches, nearest=name, **_compared(trace._value_rows, replayed, trace.steps)
+        verdict, causes, matches=matches, nearest=name, **_compare_values(trace._value_rows, replayed, trace.steps)
     )
 
 
-def _pair(a: Trace, b: Trace) -> Explanation:
-    gap, causes = _compared(*_common_rows(a, b)), _input_differences(a, b)
+def _explain_pair(a: Trace, b: Trace) -> Explanation:
+    gap, causes = _compare_values(*_common_rows(a, b)), _input_differences(a, b)
     first = diagnose(a)
     same = not causes and gap["step"] is None
     second = first if same and (a.optimizer, a.hyperparameters) == (b.optimizer, b.hyperparameters) else diagnose(b)
@@ -117,7 +117,7 @@ def _dialects(found: Diagnosis) -> list[str]:
     return [name for name in DIALECTS if any(candidate.rule.dialect == name for candidate in found.exact)]
 
 
-def _shown(x: Any) -> float:
+def _shortest_decimal(x: Any) -> float:
     """The shortest decimal that is this value in its dtype."""
     return float(str(x) if x.dtype.name != "bfloat16" else x)
 
@@ -131,13 +131,13 @@ def _common_rows(a: Trace, b: Trace) -> tuple[np.ndarray, np.ndarray, int]:
     return a._value_rows[:last][-count:], b._value_rows[:last][-count:], last
 
 
-def _compared(a: np.ndarray, b: np.ndarray, last: int) -> dict[str, Any]:
+def _compare_values(a: np.ndarray, b: np.ndarray, last: int) -> dict[str, Any]:
     ulps, first = ulp_distance(a, b), last - len(a) + 1
     divergence = [Divergence(first + t, float(row.max()), int(np.count_nonzero(row))) for t, row in enumerate(ulps)]
     if not ulps.any():
         return {"step": None, "element": None, "values": None, "divergence": divergence}
     t, element = divmod(int(np.argmax(ulps > 0)), a.shape[1])
-    values = _shown(a[t, element]), _shown(b[t, element])
+    values = _shortest_decimal(a[t, element]), _shortest_decimal(b[t, element])
     return {"step": first + t, "element": element, "values": values, "divergence": divergence}
 
 
@@ -154,7 +154,7 @@ def _input_differences(a: Trace, b: Trace) -> list[str]:
         ("start", "different values at the start", a.start.reshape(1, -1), b.start.reshape(1, -1)),
         ("gradients", "different gradients", a._gradient_rows[:count], b._gradient_rows[:count]),
     ):
-        if (gap := _compared(x, y, len(x)))["step"]:
+        if (gap := _compare_values(x, y, len(x)))["step"]:
             place = f"step {gap['step']}, " * (topic == "gradients") + f"element {gap['element']}"
             causes.append(
                 f"{topic}: A and B had {words}, first at {place}: {gap['values'][0]} against {gap['values'][1]}"
@@ -238,19 +238,19 @@ def _closest_formulas(first: Diagnosis, second: Diagnosis) -> tuple[Formula, For
     """A formula for each side, differing only where the traces show that they must."""
     pairs = [(x, y) for x in first.fitting for y in second.fitting]
     x, y = min(pairs, key=lambda pair: len(differences(first, pair[0], pair[1], sift=False)))
-    if _ruled_out(first, second) and _ruled_out(second, first):
+    if _excludes_dialects_of(first, second) and _excludes_dialects_of(second, first):
         return x, y
-    x, y = x, _drawn_toward(second, y, x)
-    return _drawn_toward(first, x, y), y
+    x, y = x, _borrow_parts(second, y, x)
+    return _borrow_parts(first, x, y), y
 
 
-def _ruled_out(found: Diagnosis, other: Diagnosis) -> bool:
+def _excludes_dialects_of(found: Diagnosis, other: Diagnosis) -> bool:
     """Whether a dialect gives this trace's bits, and those that give the other trace's plainly do not."""
     theirs = [count for candidate, count in found.misses.items() if candidate.rule.dialect in _dialects(other)]
     return bool(found.exact and other.exact) and min(theirs, default=_DECISIVE) >= _DECISIVE
 
 
-def _drawn_toward(found: Diagnosis, formula: Formula, target: Formula) -> Formula:
+def _borrow_parts(found: Diagnosis, formula: Formula, target: Formula) -> Formula:
     """`formula` with as many of `target`'s parts as the trace allows. What a trace states and obeys stays."""
     stated = found.trace.hyperparameters
     parts = [part for part in differences(found, formula, target, sift=False) if formula[part] != stated.get(part)]

@@ -2,9 +2,8 @@
 
 # ruff: noqa: RUF012
 
-from .. import shared_forms
-from .. import algorithms
-from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Operand
+from .. import algorithms, shared_forms
+from ..rule import Named, Numbers, Operand, Ops, Options, Rule, Settings
 from ..scalars import Scalar
 from . import tf1
 
@@ -31,7 +30,6 @@ class SGD(_Keras2, shared_forms.VelocitySGD):
 
 
 class Adagrad(_Keras2, algorithms.Adagrad):
-
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         return {"lr": T.single(lr), "epsilon": h.epsilon}
 
@@ -62,14 +60,12 @@ class Adadelta(_Keras2, shared_forms.KernelAdadelta):
 
 
 class Adam(_Keras2, shared_forms.KernelAdam):
-
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         rate = shared_forms.adam_rate(T.single(lr), T.single(h.beta1).pow(t), T.single(h.beta2).pow(t))
         return {**_moments(T, h), "rate": rate}
 
 
 class Adamax(_Keras2, algorithms.Adamax):
-
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         return {**_moments(T, h), "rate": T.single(lr) / (1 - T.single(h.beta1).pow(t))}
 
@@ -80,11 +76,8 @@ class Adamax(_Keras2, algorithms.Adamax):
 
 
 class Nadam(_Keras2, algorithms.Nadam):
-
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
-        mu, following = (
-            shared_forms.nadam_schedule(T.single(h.beta1), T(step) * 0.004) for step in (t, t + 1)
-        )
+        mu, following = (shared_forms.nadam_schedule(T.single(h.beta1), T(step) * 0.004) for step in (t, t + 1))
         product = carried["mu_product"] = T(carried["mu_product"]) * mu
         terms = shared_forms.nadam_terms(mu, following, product, T.single(h.beta2).pow(t))
         return {**_moments(T, h), **terms, "lr": T.single(lr)}

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...formats import FLOAT32
-from .. import shared_forms
-from .. import algorithms
-from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Operand
+from .. import algorithms, shared_forms
+from ..rule import Named, Numbers, Operand, Ops, Options, Rule, Settings
 from ..scalars import Scalar, scalar_type
 
 
@@ -88,7 +87,6 @@ class AdamW(Adam):
 
 
 class Adamax(_Keras3, algorithms.Adamax):
-
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         correction = 1 - T.single(h.beta1).pow(t)
         return {

@@ -3,9 +3,8 @@
 # ruff: noqa: RUF012
 
 from ...formats import BFLOAT16, FLOAT32, FLOAT64, Format
-from .. import shared_forms
-from .. import algorithms
-from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Operand
+from .. import algorithms, shared_forms
+from ..rule import Named, Numbers, Operand, Ops, Options, Rule, Settings
 from ..scalars import Scalar
 
 
@@ -27,7 +26,6 @@ class _Optax(Rule):
 
 
 class SGD(_Optax, algorithms.SGD):
-
     def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         if o.momentum:
             s.momentum_buffer = g + c.momentum * s.momentum_buffer

@@ -3,9 +3,8 @@
 # ruff: noqa: RUF012
 
 from ...formats import FLOAT32
-from .. import shared_forms
-from .. import algorithms
-from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Operand
+from .. import algorithms, shared_forms
+from ..rule import Named, Numbers, Operand, Ops, Options, Rule, Settings
 from ..scalars import Scalar
 
 
@@ -33,7 +32,6 @@ class SGD(_Swift, shared_forms.VelocitySGD):
 
 
 class Adagrad(_Swift, algorithms.Adagrad):
-
     def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         s.sum = s.sum + g * g
         return _move(p, g, ops.sqrt(s.sum), c)

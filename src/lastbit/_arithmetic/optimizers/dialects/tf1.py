@@ -5,9 +5,8 @@
 from typing import ClassVar
 
 from ...formats import FLOAT32
-from .. import shared_forms
-from .. import algorithms
-from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Operand
+from .. import algorithms, shared_forms
+from ..rule import Named, Numbers, Operand, Ops, Options, Rule, Settings
 from ..scalars import Scalar
 
 

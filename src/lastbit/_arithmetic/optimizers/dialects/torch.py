@@ -4,7 +4,7 @@
 
 from ...formats import FLOAT32, FLOAT64, Format
 from .. import algorithms
-from ..rule import Named, Numbers, Ops, Options, Rule, Settings, Operand
+from ..rule import Named, Numbers, Operand, Ops, Options, Rule, Settings
 from ..scalars import Scalar
 
 # Each of these is one torch kernel, whose result is stored in the tensor's dtype.

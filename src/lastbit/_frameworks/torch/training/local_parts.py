@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from .._frameworks.torch.memory import is_dtensor
+from ..memory import is_dtensor
 
 
 def locate(x: Any, like: Any) -> tuple[Any, int, tuple[int, ...] | None]:
@@ -13,13 +13,9 @@ def locate(x: Any, like: Any) -> tuple[Any, int, tuple[int, ...] | None]:
         A tensor that shares the part's memory; the index of its first element, in the C order of the whole; and
         how far the index moves along each of its dimensions, or None if the part is the whole.
     """
-    if is_dtensor(x) or is_dtensor(like):
-        return _locate_shard(x, like)
-    return x, 0, None
-
-
-def _locate_shard(x: Any, like: Any) -> tuple[Any, int, tuple[int, ...]]:
-    from .._frameworks.torch.dtensor_layout import local_part, spans_of
+    if not (is_dtensor(x) or is_dtensor(like)):
+        return x, 0, None
+    from ..dtensor_layout import local_part, spans_of
 
     if not (is_dtensor(x) and is_dtensor(like)):
         raise TypeError("got both a DTensor and a plain tensor; shard the model before creating its optimizer")

@@ -1,6 +1,5 @@
-"""Collects the jobs of a step, and hands them to each device's engine."""
+"""Collects the updates of a step, and hands them to each device's engine."""
 
-import warnings
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -10,47 +9,15 @@ from typing import Any
 
 import torch
 
-from .._arithmetic.optimizers.optimizer_step import Job, Placement, Plan, placement
-from .._frameworks.strides import overlapping
-from .._frameworks.torch import access, gpu_queue
-from .._frameworks.torch.access import span
-from .._frameworks.torch.compat import recording
-from ._shards import locate
-
-Engine = Callable[[Plan, Sequence[Job]], None]
+from ...._arithmetic.optimizers.optimizer_step import Placement, Plan, TensorUpdate, placement
+from ...strides import overlapping
+from .. import access, compat
+from ..access import span
+from .engines import engine_for
+from .local_parts import locate
 
 FLOAT_NAMES = {getattr(torch, name): name for name in ("bfloat16", "float16", "float32", "float64")}
-_NOWHERE = Placement(0, ((1, 1),), 0)
-
-
-def _on_cpu(plan: Plan, jobs: Sequence[Job]) -> None:
-    from .._engines.cpu.optimizer_step import update
-
-    update(plan, jobs, torch.Tensor.data_ptr)
-
-
-def _by_way_of_host(plan: Plan, jobs: Sequence[Job]) -> None:
-    for job in jobs:
-        copies = [x.to("cpu", copy=True) for x in job.tensors]  # a dense tensor keeps its strides
-        _on_cpu(plan, [job._replace(tensors=copies)])
-        for x, copy in zip(job.tensors[1:], copies[1:], strict=True):
-            access.write(x, copy)
-
-
-@cache
-def engine_for(device_type: str) -> Engine:
-    """The function that runs a plan's jobs in place. All the tensors of one call are on one device."""
-    if gpu_queue.available(device_type):
-        from .._frameworks.torch import gpu_update as engine
-
-        return lambda plan, jobs: None if engine.update(plan, jobs) else _by_way_of_host(plan, jobs)
-    if device_type == "cpu":
-        return _on_cpu
-    warnings.warn(
-        f"lastbit has no optimizer kernel for {device_type} tensors, so each step copies them to the host and back",
-        stacklevel=2,
-    )
-    return _by_way_of_host
+_NO_ELEMENTS = Placement(0, ((1, 1),), 0)
 
 
 @cache
@@ -61,27 +28,27 @@ def _itemsizes(plan: Plan) -> list[int]:
 class Batch:
     """In-place updates, with the result of running them in order. Every refusal comes before the first write.
 
-    Jobs are numbered from 0 as they are added.
+    Updates are numbered from 0 as they are added.
     """
 
     def __init__(self) -> None:
-        if recording():
+        if compat.recording():
             raise RuntimeError("a trace cannot record lastbit's in-place updates; make this call outside the trace")
-        self._jobs: list[Job] = []
+        self._updates: list[TensorUpdate] = []
         self._kinds: list[tuple[Plan, torch.device]] = []
         self._parameters: list[Any] = []
         self._ends: list[int] = []  # of every tensor's span
         self._first_ends: list[int] = []
         self._plan: Plan | None = None
         self._itemsizes: list[int] = []
-        # For some jobs, the strides that the kernel needs, and the operands that it must get as copies.
+        # For some updates, the strides that the kernel needs, and the operands that it must get as copies.
         self._copied: dict[int, tuple[tuple[int, ...], set[int]]] = {}
         self._alone: set[int] = set()
 
     def add(
         self, plan: Plan, tensors: Sequence[Any], coefficients: tuple[float, ...], key: tuple[int, int], name: object
     ) -> None:
-        """Add a job. The tensors have the dtypes of `plan.operands`, and any layout. `name` is for errors."""
+        """The tensors have the dtypes of `plan.operands`, and any layout. `name` is for errors."""
         if plan is not self._plan:
             self._plan, self._itemsizes = plan, _itemsizes(plan)
         parameter, usual = tensors[1], access.spans_alike(tensors, self._itemsizes)
@@ -91,12 +58,12 @@ class Batch:
             tensors, ends, where = self._prepare(plan, tensors, name)
         self._first_ends.append(len(self._ends))
         self._ends += ends
-        self._jobs.append(Job(tensors, coefficients, key, where))
+        self._updates.append(TensorUpdate(tensors, coefficients, key, where))
         self._kinds.append((plan, tensors[1].device))
         self._parameters.append(parameter)
 
     def _prepare(self, plan: Plan, tensors: Sequence[Any], name: object) -> tuple[list[Any], list[int], Placement]:
-        """The local parts, spans and placement of a job whose tensors are not all plain, dense and laid out alike."""
+        """The local parts, spans and placement of tensors that are not all plain, dense and laid out alike."""
         own = f"parameter {name}" if isinstance(name, int) else str(name)
         names = [own if slot.name == "parameter" else f"the {slot.name} of {own}" for slot in plan.operands]
         located = [locate(x, tensors[1]) for x in tensors]
@@ -107,7 +74,7 @@ class Batch:
                 access.check_storage(part, each)
         shape, device = parameter.shape, parameter.device
         if 0 in shape:
-            return parts, [], _NOWHERE
+            return parts, [], _NO_ELEMENTS
         for part, each in zip(parts, names, strict=True):
             if part.shape != shape or part.device != device:
                 raise ValueError(
@@ -115,7 +82,7 @@ class Batch:
                     f"{device}; create the optimizer after the model is in place"
                 )
         if not spans[1] and not access.has_values(parameter):
-            return parts, [], _NOWHERE
+            return parts, [], _NO_ELEMENTS
 
         layout = parameter.stride()
         where = placement(shape, layout, base, strides)
@@ -128,18 +95,18 @@ class Batch:
             if not found or placement(shape, part.stride(), base, strides) != where:
                 (access.check_replaceable if index else access.check_readable)(part, names[index])
                 copied.add(index)
-            if not found and not part._is_zerotensor():  # its memory could be anyone's
-                self._alone.add(len(self._jobs))
+            if not found and not compat.is_zero_tensor(part):  # its memory could be anyone's
+                self._alone.add(len(self._updates))
                 copied.add(0)
         if copied:
-            self._copied[len(self._jobs)] = layout, copied
+            self._copied[len(self._updates)] = layout, copied
         return parts, [end for found in spans if found for end in found], where
 
     def _separate_overlaps(self) -> None:
-        """Make jobs that share memory run alone, and give a job a copy of a gradient that it would overwrite."""
+        """Make updates that share memory run alone, and copy any gradient that its own update would overwrite."""
         for number in {bisect_right(self._first_ends, 2 * index) - 1 for index in overlapping(self._ends)}:
             self._alone.add(number)
-            tensors, operands = self._jobs[number].tensors, self._kinds[number][0].operands
+            tensors, operands = self._updates[number].tensors, self._kinds[number][0].operands
             for i, j in combinations([i for i, x in enumerate(tensors) if span(x)], 2):
                 if not access.share_memory(tensors[i], tensors[j]):
                     continue
@@ -151,7 +118,7 @@ class Batch:
                 self._copied.setdefault(number, (tensors[1].stride(), set()))[1].add(0)
 
     def _launches(self) -> Iterator[list[int]]:
-        """The numbers of the jobs that run at once, in turn."""
+        """The numbers of the updates that run at once, in turn."""
         together: dict[tuple[Plan, torch.device], list[int]] = defaultdict(list)
         last, numbers = None, []
         for number, kind in enumerate(self._kinds):
@@ -167,21 +134,21 @@ class Batch:
         yield from together.values()
 
     def run(self, finished: Callable[[list[int]], None] = lambda numbers: None) -> None:
-        """Run the jobs, and tell `finished` of each set of them as soon as it is written."""
+        """Run the updates, and tell `finished` of each set of them as soon as it is written."""
         self._separate_overlaps()
         for numbers in self._launches():
-            (plan, device), jobs, copies = self._kinds[numbers[0]], [], []
+            (plan, device), updates, copies = self._kinds[numbers[0]], [], []
             for number in numbers:
-                job = self._jobs[number]
+                update = self._updates[number]
                 if number in self._copied:
                     layout, copied = self._copied[number]
-                    tensors = [access.plain_copy(x, layout) if i in copied else x for i, x in enumerate(job.tensors)]
-                    copies += [(job.tensors[i], tensors[i]) for i in sorted(copied) if i]
-                    job = job._replace(tensors=tensors)
-                if job.placement is not _NOWHERE:
-                    jobs.append(job)
-            if jobs:
-                engine_for(device.type)(plan, jobs)
+                    tensors = [access.plain_copy(x, layout) if i in copied else x for i, x in enumerate(update.tensors)]
+                    copies += [(update.tensors[i], tensors[i]) for i in sorted(copied) if i]
+                    update = update._replace(tensors=tensors)
+                if update.placement is not _NO_ELEMENTS:
+                    updates.append(update)
+            if updates:
+                engine_for(device.type)(plan, updates)
             for original, copy in copies:
                 access.write(original, copy)
             # So that autograd refuses a graph that saved the old weights.

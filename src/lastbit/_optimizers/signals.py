@@ -12,7 +12,7 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 @contextmanager
-def signals_deferred() -> Iterator[None]:
+def defer_signals() -> Iterator[None]:
     """Run Python's handlers for these signals only after the block. A mask would not do, as it covers one thread."""
     on_main = threading.current_thread() is threading.main_thread()  # no other thread runs handlers
     handlers = {number: handler for number in _SIGNALS if on_main and callable(handler := signal.getsignal(number))}

@@ -1,0 +1,54 @@
+"""From the settings of a group of parameters to each one's plan and coefficients."""
+
+from typing import Literal, NamedTuple
+
+from ..formats import FLOATS
+from .optimizer_step import LOSS_SCALE, NARROW, Plan, Slot
+from .rule import Numbers, Rule, Settings
+
+StateDtype = Literal["bfloat16", "float32"]
+
+
+def check_state_dtype(name: str) -> str:
+    if name not in ("bfloat16", "float32"):
+        raise ValueError(f"state_dtype must be bfloat16 or float32, whose range state needs; got {name}")
+    return name
+
+
+class Planner(NamedTuple):
+    """A parameter group's arguments, checked."""
+
+    rule: Rule
+    settings: Settings
+    lr: float
+    seed: tuple[int, ...] = (0, 0)
+    kahan: bool = False
+    state_dtype: str | None = None
+    loss_scale: float | None = None  # how many times too large the gradients are
+
+    @property
+    def initial_state(self) -> Numbers:
+        return self.rule.initial_state(self.settings)
+
+    @property
+    def initial_carried(self) -> Numbers:
+        return self.rule.initial_carried(self.settings)
+
+    def plan(
+        self, dtype: str, gradient: str, size: int | None, step: int, carried: Numbers
+    ) -> tuple[Plan, tuple[float, ...], Numbers]:
+        """For the step numbered `step` of a parameter of `dtype`: the plan, its coefficients, and the new scalars."""
+        working = FLOATS["float64" if dtype == "float64" else "float32"]
+        named, carried = self.rule.coefficients(self.settings, self.lr, step, carried, working)
+        if self.loss_scale is not None:
+            named[LOSS_SCALE] = self.loss_scale
+        stored = Slot("parameter", dtype), *(Slot(name, self._state_dtype(dtype)) for name in self.initial_state)
+        options = self.rule.options(self.settings, size, working)
+        return Plan(self.rule, options, tuple(named), gradient, stored, self.kahan), tuple(named.values()), carried
+
+    def _state_dtype(self, parameter: str) -> str:
+        if parameter == "float64":
+            return parameter
+        # Centered RMSprop subtracts two close averages, and 8 bits of each could leave a negative variance.
+        narrow = parameter in NARROW and not self.kahan and not self.settings.centered
+        return self.state_dtype or ("bfloat16" if narrow else "float32")
