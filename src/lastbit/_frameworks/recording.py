@@ -1,8 +1,8 @@
-"""Other libraries' optimizers: what a run of one gives, and which module can drive it."""
+"""Other libraries' optimizers: which module can drive one, and what it gives."""
 
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,17 +18,8 @@ _DRIVERS = {
     "tf_keras": ("tensorflow", "keras_optimizers"),
     "tensorflow": ("tensorflow", "optimizers"),
 }
-
-
-class Step(NamedTuple):
-    """The values after a step, its learning rate, and the library's own state tensors, all as copies."""
-
-    values: np.ndarray
-    learning_rate: float
-    state: list[np.ndarray]
-
-
-Steps = Iterator[Step]
+Steps = Iterator[tuple[np.ndarray, float]]
+"""For each step, a copy of the values after it, and its learning rate."""
 
 
 def driver_of(optimizer: Any) -> ModuleType:

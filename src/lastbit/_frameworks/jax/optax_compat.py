@@ -56,7 +56,7 @@ def _closures(function: Any, seen: set[int]) -> Iterator[_Closure]:
             variables = {"chain": variables["inner_factory"](**injected).update}
         yield _Closure(function.__qualname__.partition(".")[0], function, variables)
         for key, value in variables.items():
-            if key != "step_size_fn":
+            if key not in ("step_size_fn", "inner_factory"):
                 yield from _closures(value, seen)
 
 

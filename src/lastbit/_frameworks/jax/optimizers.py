@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..recording import Step, Steps
+from ..recording import Steps
 from .optax_compat import RENAMED, describe, rate_schedule
 
 __all__ = ["build", "describe", "power", "rsqrt", "run"]
@@ -40,7 +40,7 @@ def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], comp
     state = optimizer.init(values)
     for count, gradient in enumerate(gradients):
         values, state = step(values, state, jax.numpy.array(gradient))
-        yield Step(np.array(values), rate_at(jax.numpy.int32(count)), [np.array(x) for x in jax.tree.leaves(state)])
+        yield np.array(values), rate_at(jax.numpy.int32(count))
 
 
 def build(name: str, **settings: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import to_numpy
-from ..recording import Step, Steps, name_of, shortest_decimal
+from ..recording import Steps, name_of, shortest_decimal
 from . import keras_compat, legacy_compat
 
 _RENAMED = {"beta_1": "beta1", "beta_2": "beta2", "initial_accumulator_value": "initial_accumulator"}
@@ -55,8 +55,7 @@ def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], comp
         rate = legacy_compat.rate_after_decay(fresh) if "decay" in config else fresh.learning_rate
         rate = shortest_decimal(_copy(rate))
         step(tensor(gradient.copy()))
-        state = fresh.variables if isinstance(fresh.variables, list) else fresh.variables()
-        yield Step(_copy(variable), rate, [_copy(x) for x in state])
+        yield _copy(variable), rate
 
 
 def _copy(x: Any) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..recording import Step, Steps, name_of
+from ..recording import Steps, name_of
 from . import legacy_compat
 
 
@@ -41,5 +41,4 @@ def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], comp
     step = tf.function(apply, jit_compile=True, autograph=False) if compile else apply
     for gradient in gradients:
         step(tf.constant(gradient))
-        state = [fresh.get_slot(variable, name).numpy() for name in fresh.get_slot_names()]
-        yield Step(variable.numpy(), float(_value(legacy_compat.learning_rate(fresh))), state)
+        yield variable.numpy(), float(_value(legacy_compat.learning_rate(fresh)))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..._arithmetic.optimizers.dialects import rule_for
-from ..recording import Step, Steps, name_of
+from ..recording import Steps, name_of
 from .arrays import FRAMEWORK
 
 _RENAMED = {"alpha": "rho", "eps": "epsilon", "initial_accumulator_value": "initial_accumulator"}
@@ -67,8 +67,7 @@ def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], comp
     for gradient in gradients:
         parameter.grad = FRAMEWORK.from_numpy(gradient.copy(), like=parameter)
         step()
-        state = [FRAMEWORK.to_numpy(x).copy() for x in fresh.state[parameter].values() if torch.is_tensor(x)]
-        yield Step(FRAMEWORK.to_numpy(parameter).copy(), float(group["lr"]), state)
+        yield FRAMEWORK.to_numpy(parameter).copy(), float(group["lr"])
 
 
 def build(name: str, learning_rate: float, **settings: Any) -> Any:

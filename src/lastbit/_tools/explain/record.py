@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._frameworks.recording import Step, Steps, driver_of
+from ..._frameworks.recording import Steps, driver_of
 from ..._optimizers.host_optimizer import Optimizer
 from .trace import Trace, dtype_for, numbers, step_count
 
@@ -35,7 +35,7 @@ def record(optimizer: Any, start: Any, gradients: Any, steps: int | None = None,
     else:
         driver = driver_of(optimizer)
         (name, hyperparameters), run = driver.describe(optimizer), driver.run(optimizer, start, rows, compile)
-    values, rates = zip(*((step.values, step.learning_rate) for step in run), strict=True)
+    values, rates = zip(*run, strict=True)
     return Trace(name, {"learning_rate": rates, **hyperparameters}, start, gradients, np.stack(values))
 
 
@@ -44,4 +44,4 @@ def _run(optimizer: Optimizer, start: np.ndarray, gradients: Iterable[np.ndarray
     for count, gradient in enumerate(gradients):
         rate = fresh.learning_rate = optimizer._rate(count)
         fresh.apply_gradients([(gradient, values)])
-        yield Step(values.copy(), rate, [])
+        yield values.copy(), rate
