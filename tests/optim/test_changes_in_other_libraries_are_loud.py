@@ -54,7 +54,7 @@ UNKNOWN = {
     "stateless": optax.chain(optax.stateless(lambda g, p: g / abs(g)), optax.scale(-0.1)),
     "normalized": optax.chain(optax.normalize_by_update_norm(), optax.scale(-0.1)),
     "prodigy": optax.contrib.prodigy(),
-    "accumulated": optax.MultiSteps(optax.adam(0.1), 2).gradient_transformation(),
+    "accumulated": optax.chain(optax.MultiSteps(optax.scale_by_adam(), 2), optax.scale(-0.1)),
     "partitioned": optax.chain(optax.partition({0: optax.scale_by_adam()}, 0), optax.scale(-0.1)),
 }
 
@@ -76,3 +76,9 @@ def test_an_unknown_optax_chain_is_not_called_sgd(name):
 def test_gradient_descent_may_be_clipped_and_wrapped(chain):
     trace = record(chain, *RUN)
     assert (trace.optimizer, trace.hyperparameters["learning_rate"]) == ("sgd", 0.5)
+
+
+@pytest.mark.parametrize("factory", [optax.adagrad, optax.rmsprop, optax.adamw])
+def test_injected_settings_are_all_found(factory):
+    plain, injected = (record(make(0.5), *RUN) for make in (factory, optax.inject_hyperparams(factory)))
+    assert (injected.optimizer, injected.hyperparameters) == (plain.optimizer, plain.hyperparameters)

@@ -26,8 +26,9 @@ RENAMED = {
     "initial_accumulator_value": "initial_accumulator",
 }
 _RATES = ("scale", "scale_by_schedule")
-# Besides a rate and `identity`, gradient descent may hold only what these define: momentum, decay, clipping, wrappers.
+# Besides its rate, gradient descent may hold only what these modules define: momentum, decay, clipping and wrappers.
 _MODIFIERS = ("optax.transforms.", "optax.schedules.", "optax._src.base")
+_HIDE_THEIR_STAGES = ("partition", "MultiSteps")
 
 
 class _Closure(NamedTuple):
@@ -53,7 +54,7 @@ def _closures(function: Any, seen: set[int]) -> Iterator[_Closure]:
         variables = dict(inspect.getclosurevars(function).nonlocals)
         if "numeric_hps" in variables:  # inject_hyperparams builds the chain anew at each step
             injected = {**variables["other_hps"], **variables["numeric_hps"], **variables["sched_hps"]}
-            variables = {"chain": variables["inner_factory"](**injected).update}
+            variables = {"chain": variables["inner_factory"](**injected)}
         yield _Closure(function.__qualname__.partition(".")[0], function, variables)
         for key, value in variables.items():
             if key not in ("step_size_fn", "inner_factory"):
@@ -72,7 +73,7 @@ def describe(optimizer: Any) -> tuple[str, dict[str, Any]]:
                 found["epsilon"] = variables["eps_root"]
     stages = [closure for closure in closures if closure.updates]
     for factory, function, variables in stages:
-        plain = function.__module__.startswith(_MODIFIERS) and factory != "partition"  # whose stages are in a dict
+        plain = function.__module__.startswith(_MODIFIERS) and factory not in _HIDE_THEIR_STAGES
         if factory == "trace":
             found.update(momentum=variables["decay"], nesterov=variables["nesterov"])
         elif factory == "add_decayed_weights" and not callable(variables["weight_decay"]):
