@@ -189,3 +189,12 @@ def test_other_passes_are_silent():
         assert_close(np.empty(0), np.empty(0))
         assert_close({"a": 1.0, "b": None}, {"a": 1.0, "b": None})
     assert lb.compare({"a": 1.0, "b": None}, {"a": 1.0, "b": None}).notes == ["both sides are None at ['b']"]
+
+
+def test_each_distance_falls_in_its_bin():
+    steps = [0, 0, *(2**k + offset for k in range(1, 62) for offset in (-1, 0, 1))]
+    report = lb.compare(np.zeros(len(steps), np.int64), np.int64(steps))
+    spans = {"0": (0, 0), "1": (1, 1), "2": (2, 2), "3-4": (3, 4), "5-16": (5, 16), "17-256": (17, 256)}
+    spans |= {"257-65536": (257, 65536), "65537+": (65537, 2**63), "inf": (1, 0)}
+    assert report.histogram == {name: sum(low <= n <= high for n in steps) for name, (low, high) in spans.items()}
+    assert (report.size, report.max_ulps) == (len(steps), 2**61 + 1)

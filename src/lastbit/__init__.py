@@ -17,8 +17,9 @@ if _typing.TYPE_CHECKING:
     from ._arithmetic.formats import Format
     from ._tools.compare import compare, ulp_distance, ulp_error
     from ._tools.gradients.check import check_gradients
+    from ._tools.gradients.gradient_of import gradient_of
+    from ._tools.gradients.numerical import numerical_gradient
     from ._tools.gradients.report import GradientReport
-    from ._tools.gradients.utilities import gradient_of, numerical_gradient
 
 __all__ = [
     "Accumulator",
@@ -57,7 +58,8 @@ _HOMES = {
     "._api.generator": ("Generator",),
     "._tools.gradients.check": ("check_gradients",),
     "._tools.gradients.report": ("GradientReport",),
-    "._tools.gradients.utilities": ("gradient_of", "numerical_gradient"),
+    "._tools.gradients.gradient_of": ("gradient_of",),
+    "._tools.gradients.numerical": ("numerical_gradient",),
     "._api.quantize": ("quantize",),
     "._api.reductions": ("cumsum", "dot", "global_norm", "mean", "norm", "normalize", "std", "sum", "var", "vecdot"),
 }

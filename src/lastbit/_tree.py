@@ -8,7 +8,7 @@ import dataclasses
 import sys
 from array import array
 from collections import UserString
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -70,12 +70,6 @@ def node_of(x: Any) -> Node | None:
     return Node(list(enumerate(x)), partial(_rebuild_sequence, x)) if isinstance(x, Sequence) else None
 
 
-def children(node: Any) -> Iterator[tuple[Any, Any]] | None:
-    """The keys and values of a container, or None for a leaf."""
-    found = node_of(node)
-    return None if found is None else iter(found.items)
-
-
 def descend(x: Any, parents: tuple[Any, ...]) -> tuple[Node | None, tuple[Any, ...]]:
     """`node_of(x)`, and the parents of its children. An object that is its own ancestor is a leaf there."""
     node = node_of(x)
@@ -114,10 +108,15 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return map_with_paths(lambda _, leaf: function(leaf), tree)
 
 
-def refill(tree: Any, values: Sequence[Any]) -> Any:
-    """A tree of the same types with these leaves."""
+def replace_leaves(tree: Any, chosen: Callable[[Any], bool], values: Iterable[Any]) -> Any:
+    """A tree of the same types, with these values in place of the chosen leaves."""
     remaining = iter(values)
-    return map_with_paths(lambda path, leaf: next(remaining), tree)
+    return map_with_paths(lambda _, leaf: next(remaining) if chosen(leaf) else leaf, tree)
+
+
+def refill(tree: Any, values: Iterable[Any]) -> Any:
+    """A tree of the same types with these leaves."""
+    return replace_leaves(tree, lambda _: True, values)
 
 
 def format_path(path: Path) -> str:

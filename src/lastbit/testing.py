@@ -5,7 +5,7 @@ from typing import Any
 
 from ._tools.compare import compare
 from ._tools.explain.verdict import assert_same_optimizer
-from ._tools.gradients.utilities import assert_gradients
+from ._tools.gradients.assertion import assert_gradients
 
 __all__ = [
     "assert_close",

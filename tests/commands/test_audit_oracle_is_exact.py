@@ -54,7 +54,7 @@ def check(found, truths, power=1):
 @given(matrices())
 def test_moments(x):
     found = exact.Moments.of(x)
-    for moments, rows in ((found, [fractions(row) for row in x]), (found.merged(), [fractions(x.ravel())])):
+    for moments, rows in ((found, [fractions(row) for row in x]), (found.of_all_rows(), [fractions(x.ravel())])):
         check(moments.exact("sum"), [sum(row) for row in rows])
         check(moments.exact("mean"), [sum(row) / len(row) for row in rows])
         check(moments.exact("var"), [sum((v - sum(row) / len(row)) ** 2 for v in row) / len(row) for row in rows])
@@ -72,7 +72,7 @@ def test_dot_and_prefixes(x, stride):
 def test_full_mantissas_across_blocks(shape):
     x = np.full(shape, 2.0**53 - 1)
     x[0, 0] = 2.0**37  # Sets the other terms at their largest shift.
-    moments = exact.Moments.of(x).merged()
+    moments = exact.Moments.of(x).of_all_rows()
     values = [int(value) for value in x.ravel().tolist()]
     check(moments.exact("sum"), [Fraction(sum(values))])
     check(moments.exact("norm"), [Fraction(sum(v * v for v in values))], power=2)

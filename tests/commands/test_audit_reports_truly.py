@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lastbit as lb
-from lastbit._cli.audit import _labelled
+from lastbit._cli.audit import _show_labels
 from lastbit._tools.audit import Audit, implementations
 from lastbit._tools.audit.implementations import compute
 
@@ -121,7 +121,7 @@ def test_progress_says_when_it_compiles():
     import numba
 
     shown = []
-    with _labelled(SimpleNamespace(name=shown.append), "edges") as label:
+    with _show_labels(SimpleNamespace(name=shown.append), "edges") as label:
         label("sum")
         numba.njit(lambda: 1)()
     assert shown == ["edges", "edges: sum", "edges: compiling (first run only)", "edges: sum"]

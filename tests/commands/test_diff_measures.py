@@ -50,7 +50,7 @@ def test_figures_match_the_steps_taken(dtype, steps, unchanged):
     assert (found.max_ulps, found.median_ulps) == (max(moved, default=0), statistics.median_low(moved or [0]))
     assert found.bias_ulps == sum(steps) / len(steps)
     assert found.max_abs == np.abs(b.astype(float) - 3).max()
-    assert sum(found.histogram().values()) == len(steps)
+    assert sum(found.by_doublings().values()) == len(steps)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"])

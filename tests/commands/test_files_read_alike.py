@@ -20,7 +20,7 @@ import torch
 from lastbit._tools.checkpoints import layout
 from lastbit._tools.checkpoints.errors import UserError
 from lastbit._tools.checkpoints.folders import open_model
-from lastbit._tools.checkpoints.formats import open_checkpoint
+from lastbit._tools.checkpoints.formats.opening import open_checkpoint
 from lastbit._tools.checkpoints.selection import Filter
 from lastbit._tools.checkpoints.tensor import PIECE
 

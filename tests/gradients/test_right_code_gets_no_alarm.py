@@ -8,7 +8,7 @@ from gradients.corpus import custom, locked
 from torch.utils.checkpoint import checkpoint
 
 import lastbit as lb
-from lastbit._tools.gradients import progress
+from lastbit._tools.gradients import user_function
 
 X = torch.randn(24, generator=torch.Generator().manual_seed(0))
 
@@ -117,7 +117,7 @@ class Terminal(io.StringIO):
 )
 def test_only_a_long_check_on_a_terminal_shows_progress(monkeypatch, stream, delay, shown):
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "_DELAY", delay)
+    monkeypatch.setattr(user_function, "_DELAY", delay)
     monkeypatch.setattr(sys, "stderr", stream())
     assert lb.check_gradients(torch.sin, X)
     written = sys.stderr.getvalue()

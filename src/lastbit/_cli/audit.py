@@ -6,25 +6,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import lastbit as lb
 
-from .._arithmetic.formats import FLOATS
 from .._frameworks import NAMES, installed, part
-from .._tools.audit import SECTIONS, run_section
-from .._tools.audit.implementations import DTYPES
+from .._tools.audit.run import SECTIONS, run_section, tensor_reader
 from .._tools.audit.section import Audit, Finding, Section
-from .._tools.checkpoints.cast import target_named
 from .._tools.checkpoints.errors import UserError, brief
-from .._tools.checkpoints.folders import HIDDEN, NO_TENSORS, open_model
-from .._tools.checkpoints.progress import Meter
-from .._tools.checkpoints.selection import FILTERED, Filter
-from .._tools.checkpoints.tensor import Tensor
+from .._tools.checkpoints.selection import Filter
+from .._tools.progress import Progress
 from . import page
-from .terminal import print_json, progress, say, show
-
-_Tensors = Callable[[], Iterator[tuple[str, np.ndarray]]]
+from .terminal import print_json, say, show
 
 
 def run(
@@ -32,8 +23,7 @@ def run(
     frameworks: Sequence[str],
     sections: Sequence[str],
     dtype: str | None,
-    include: Sequence[str],
-    exclude: Sequence[str],
+    wanted: Filter,
     as_json: bool,
     html: Path | None,
 ) -> int:
@@ -42,16 +32,16 @@ def run(
     _check_choices("--framework", frameworks, NAMES)
     if absent := set(frameworks) - set(installed()):
         raise UserError(f"{min(absent)} is not installed; run `pip install {min(absent)}`")
-    if file is None and (dtype or include or exclude):
+    if file is None and (dtype or wanted):
         raise UserError("--dtype, --include and --exclude apply to a file's tensors; name a FILE too")
     skipped: dict[str, str] = {}
-    tensors = None if file is None else _reader(file, dtype, include, exclude, skipped)
+    tensors = None if file is None else tensor_reader(file, dtype, wanted, skipped)
 
     versions, problems = {}, []
-    with progress(None) as meter:
+    with Progress() as progress:
         for name in installed():
             if name in (frameworks or NAMES):
-                meter.name(f"importing {name}")
+                progress.name(f"importing {name}")
                 try:
                     versions[name] = str(part(name, "audit_ops").VERSION)
                 except Exception as error:
@@ -70,7 +60,7 @@ def run(
         if name not in (sections or SECTIONS):
             continue
         try:
-            with progress(None) as meter, _labelled(meter, name) as label:
+            with Progress() as progress, _show_labels(progress, name) as label:
                 section = run_section(name, Audit(list(versions), tensors, label))
         except (UserError, MemoryError):
             raise
@@ -87,7 +77,7 @@ def run(
             problems.append(f"The {name} table has nothing to measure with these frameworks and tensors.")
 
     problems += [f"{name} {reason}, so it is left out." for name, reason in skipped.items()]
-    notes = [Section("Not measured", "", [], [], [Finding(text, "") for text in problems])] if problems else []
+    notes = [Section("Not measured", "", [], [], [Finding(text) for text in problems])] if problems else []
     if as_json:
         tables = {name: _as_json(section) for name, section in results.items()}
         source = None if file is None else str(file)
@@ -106,7 +96,7 @@ def _check_choices(option: str, given: Sequence[str], allowed: Sequence[str]) ->
 
 
 @contextmanager
-def _labelled(meter: Meter, section: str) -> Iterator[Callable[[str], None]]:
+def _show_labels(progress: Progress, section: str) -> Iterator[Callable[[str], None]]:
     """Shows what a section says it is doing, or that it waits for a kernel."""
     from numba.core.event import Listener, install_listener
 
@@ -115,59 +105,20 @@ def _labelled(meter: Meter, section: str) -> Iterator[Callable[[str], None]]:
 
         def set(self, text: str) -> None:
             self.text = f"{section}: {text}"
-            meter.name(self.text)
+            progress.name(self.text)
 
-        def on_start(self, event: Any) -> None:
+        def on_start(self, event: object) -> None:
             self.depth += 1
-            meter.name(f"{section}: compiling (first run only)")
+            progress.name(f"{section}: compiling (first run only)")
 
-        def on_end(self, event: Any) -> None:
+        def on_end(self, event: object) -> None:
             self.depth -= 1
             if not self.depth:
-                meter.name(self.text)
+                progress.name(self.text)
 
-    meter.name(section)
+    progress.name(section)
     with install_listener("numba:compile", labels := Labels()):
         yield labels.set
-
-
-def _reader(
-    file: Path, dtype: str | None, include: Sequence[str], exclude: Sequence[str], skipped: dict[str, str]
-) -> _Tensors:
-    """Reads the float tensors that have exact sums, and notes the other floats and unread files in `skipped`."""
-    target = None if dtype is None else target_named(dtype, "--dtype", DTYPES)
-    wanted = Filter(include, exclude)
-    model = open_model(file, wanted)
-    skipped |= {
-        str(name): f"is not read ({why})" for name, why in model.unread.items() if why not in (HIDDEN, NO_TENSORS)
-    }
-    floats: dict[str, Tensor] = {}
-    for group in model.sets:
-        if group.rival and group.is_copy():
-            skipped[str(group.file)] = f"is a copy of {group.rival.file}"
-            continue
-        selected, rest = model.select(group, wanted)
-        floats |= {model.name(group, key): t for key, t in selected.items() if t.dtype.name in FLOATS and t.size}
-        skipped |= {item.name: f"is not read ({item.reason})" for item in rest if item.reason != FILTERED}
-
-    def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for name, tensor in floats.items():
-            array = tensor.read()
-            if target is not None or array.dtype.name not in DTYPES:
-                array = lb.cast(array, target or np.float32)
-            with np.errstate(invalid="ignore"):
-                finite = np.isfinite(array).all()
-            if finite:
-                yield name, array
-            else:
-                skipped[name] = f"holds NaN or infinity as {array.dtype.name}"
-
-    if next(tensors(), None) is None:
-        filtered = " that pass --include and --exclude" if include or exclude else ""
-        raise UserError(
-            f"{file}: has no finite floating-point tensors{filtered}; without FILE, the audit makes its own"
-        )
-    return tensors
 
 
 def _as_json(section: Section) -> dict[str, Any]:

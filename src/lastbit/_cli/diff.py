@@ -3,17 +3,16 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from .._tools.audit.section import Cell, Finding, Plot, Section
 from .._tools.checkpoints.diff import Entry, Report, diff, fails
-from .._tools.checkpoints.errors import some
 from .._tools.checkpoints.selection import Filter, Skipped
+from .._tools.wording import first_few
 from . import page
-from .terminal import print_json, progress, show
+from .terminal import print_json, show
 
 _WORDS = {
     "different": "different",
@@ -30,16 +29,10 @@ _NAMED = {"file": 30, "tensor": 6, "value": 6}
 
 
 def run(
-    path_a: Path,
-    path_b: Path,
-    tolerance: dict[str, Any],
-    include: Sequence[str],
-    exclude: Sequence[str],
-    as_json: bool,
-    html: Path | None,
+    path_a: Path, path_b: Path, tolerance: dict[str, float], wanted: Filter, as_json: bool, html: Path | None
 ) -> int:
     page.check(html)
-    report = diff(path_a, path_b, tolerance, Filter(include, exclude), progress)
+    report = diff(path_a, path_b, tolerance, wanted)
     section = _section(report, bool(tolerance))
     page.write(html, "lastbit diff", f"A is {path_a}, and B is {path_b}.", [section])
     if as_json:
@@ -77,13 +70,13 @@ def _section(report: Report, tolerant: bool) -> Section:
         del columns["dtype"]
 
     findings = _file_findings([entry for entry in entries if fails(entry, tolerant)])
-    findings += [Finding(_mismatch(e), "") for e in entries if "size" not in e and None not in e.get("files", ())]
+    findings += [Finding(_mismatch(e)) for e in entries if "size" not in e and None not in e.get("files", ())]
     if equal := [entry for entry in entries if entry["status"] == "equal"]:
         if retyped := [entry for entry in equal if len(set(entry["dtypes"])) > 1]:
             pairs = ", ".join(sorted({" to ".join(entry["dtypes"]) for entry in retyped}))
-            findings.append(Finding(f"Equal once rounded to the narrower dtype ({pairs}): {_names(retyped)}.", ""))
+            findings.append(Finding(f"Equal once rounded to the narrower dtype ({pairs}): {_names(retyped)}."))
         if rest := [entry for entry in equal if len(set(entry["dtypes"])) == 1]:
-            findings.append(Finding(f"Equal but for the sign of a zero or the bits of a NaN: {_names(rest)}.", ""))
+            findings.append(Finding(f"Equal but for the sign of a zero or the bits of a NaN: {_names(rest)}."))
         if not match and counts.keys() <= {"equal", "identical"}:
             findings[-1] = Finding(findings[-1].problem, "Pass --max-ulps 0 to accept equal values.")
     findings += _skipped_findings(report.skipped)
@@ -99,7 +92,7 @@ def _unit(entry: Entry) -> str:
 
 
 def _names(entries: list[Entry]) -> str:
-    return some(entry["name"] for entry in entries)
+    return first_few(entry["name"] for entry in entries)
 
 
 def _file_findings(failing: list[Entry]) -> list[Finding]:
@@ -114,8 +107,8 @@ def _file_findings(failing: list[Entry]) -> list[Finding]:
         if not (a and b)
     ]
     if paired := [a if a == b else f"{a} against {b}" for a, b in by_files if a and b]:
-        lines.insert(0, f"Files whose tensors do not match: {some(paired, _NAMED['file'])}.")
-    return [Finding(line, "") for line in lines]
+        lines.insert(0, f"Files whose tensors do not match: {first_few(paired, _NAMED['file'])}.")
+    return [Finding(line) for line in lines]
 
 
 def _skipped_tally(skipped: Iterable[Skipped]) -> str:
@@ -133,9 +126,9 @@ def _skipped_findings(skipped: dict[Skipped, bool | None]) -> Iterator[Finding]:
         unequal = groups.setdefault((item.kind, item.reason), {})
         unequal[name] = unequal.get(name, False) or same is False
     for (kind, reason), unequal in groups.items():
-        differing = some((name for name in unequal if unequal[name]), _NAMED[kind])
+        differing = first_few((name for name in unequal if unequal[name]), _NAMED[kind])
         advice = f"Of these, not the same in A and B: {differing}." if differing else ""
-        yield Finding(f"Not compared: {some(unequal, _NAMED[kind])} ({reason}).", advice)
+        yield Finding(f"Not compared: {first_few(unequal, _NAMED[kind])} ({reason}).", advice)
 
 
 def _mismatch(entry: Entry) -> str:

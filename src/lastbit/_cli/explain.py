@@ -5,22 +5,23 @@ from pathlib import Path
 
 from .._tools.audit.section import Cell, Finding, Plot, Section
 from .._tools.checkpoints.errors import UserError
+from .._tools.progress import Progress
 from ..optim import Explanation, Trace, explain
 from . import page
-from .terminal import print_json, progress, say
+from .terminal import print_json, say
 
 _ROWS = 12
 
 
 def run(paths: list[Path], as_json: bool, html: Path | None) -> int:
     page.check(html)
-    with progress(None) as meter:
+    with Progress() as progress:
         try:
-            meter.name("reading")
+            progress.name("reading")
             traces = [Trace.load(path) for path in paths]
         except ValueError as error:
             raise UserError(str(error)) from error
-        meter.name("replaying candidate rules")
+        progress.name("replaying candidate rules")
         found = explain(*traces)
     if html is not None:
         names = f"A is {paths[0]}, and B is {paths[1]}." if paths[1:] else f"{paths[0]} against the known dialects."
@@ -48,5 +49,5 @@ def _section(found: Explanation) -> Section:
         if index % stride == 0 or row.step in (found.step, steps[-1])
     ]
     details = ". ".join(line[0].upper() + line[1:] for line in lines if not line.startswith("- "))
-    causes = [Finding(cause, "") for cause in found.causes]
+    causes = [Finding(cause) for cause in found.causes]
     return Section(verdict, details and f"{details}.", ["step", *series], rows, causes, plots)

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from .. import __version__
 from .._tools.audit.section import Cell, Plot, Section
-from .._tools.checkpoints.atomic import atomically, check_destination
+from .._tools.checkpoints.atomic import check_destination, write_atomically
 from .._tools.checkpoints.errors import UserError
-from .terminal import is_figure, printable
+from .._tools.wording import printable
+from .terminal import is_figure
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 64rem; margin: 2rem auto;
@@ -63,7 +64,7 @@ def write(path: Path | None, title: str, subtitle: str, sections: Sequence[Secti
 <footer>lastbit {__version__}</footer>
 </html>
 """
-    with atomically(path, force=True) as draft:
+    with write_atomically(path, force=True) as draft:
         draft.write_text(page, encoding="utf-8")
 
 

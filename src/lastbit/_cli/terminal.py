@@ -1,25 +1,20 @@
-"""Tables, progress and JSON. Names from users' files are shown as text: never as markup or control codes."""
+"""Tables and JSON. Names from users' files are shown as text: never as markup or control codes."""
 
 import json
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from .._tools.audit.section import Cell, Section
-from .._tools.checkpoints.progress import Meter
+from .._tools.wording import printable
+from .._tree import map_leaves
 
 _STYLES = {True: "green", False: "bold red", None: ""}
 JSON_VERSION = 1
-
-
-def printable(text: str) -> str:
-    """`text` with control characters, and others that can't be seen, spelled out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _print(text: Text) -> None:
@@ -74,39 +69,12 @@ def _text(entry: str | Cell) -> Text:
 
 
 def print_json(report: dict[str, Any]) -> None:
-    print(json.dumps(_strict({"version": JSON_VERSION, **report}), indent=2))
+    print(json.dumps(map_leaves(_strict, {"version": JSON_VERSION, **report}), indent=2))
 
 
-def _strict(value: Any) -> Any:
+def _strict(value: object) -> object:
     """JSON has no infinity or NaN, so they become the strings "Infinity", "-Infinity" and "NaN"."""
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
     if hasattr(value, "tolist"):
         value = value.tolist()
-        return _strict(value) if isinstance(value, list | float) else value
+        return map_leaves(_strict, value) if isinstance(value, list | float) else value
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-@contextmanager
-def progress(total: int | None) -> Iterator[Meter]:
-    """A bar on standard error, if that is a terminal. It leaves no trace."""
-    if not sys.stderr.isatty():
-        yield Meter()
-        return
-    from rich import progress as p
-
-    label = p.TextColumn("{task.description}", markup=False)
-    columns = p.SpinnerColumn(), p.BarColumn(20), p.TaskProgressColumn(), p.TimeElapsedColumn(), label
-    with p.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=total)
-
-        class Shown(Meter):
-            def name(self, text: str) -> None:
-                bar.update(task, description=printable(text)[-max(bar.console.width - 38, 10) :])
-
-            def advance(self, amount: int) -> None:
-                bar.advance(task, amount)
-
-        yield Shown()

@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
 from .base import Framework
 from .versions import require
+
+if TYPE_CHECKING:
+    from .protocols import AuditOps, Autodiff, Optimizers, Variables
 
 # Each framework's array classes, which are looked up only once the user has imported it.
 _ARRAY_CLASSES = {
@@ -27,7 +29,17 @@ def installed() -> list[str]:
     return [name for name in NAMES if (spec := find_spec(name)) and spec.origin]
 
 
-def part(framework: str, module: str) -> ModuleType:
+@overload
+def part(framework: str, module: Literal["autodiff"]) -> "Autodiff": ...
+@overload
+def part(framework: str, module: Literal["audit_ops"]) -> "AuditOps": ...
+@overload
+def part(framework: str, module: Literal["variables"]) -> "Variables": ...
+@overload
+def part(framework: str, module: Literal["optimizers", "keras_optimizers"]) -> "Optimizers": ...
+@overload
+def part(framework: str, module: str) -> Any: ...
+def part(framework: str, module: str) -> object:
     """One module of a framework's folder."""
     if framework == "dask" and module != "arrays":
         raise TypeError("Dask arrays have no gradients, and cannot be updated in place; pass x.compute()")

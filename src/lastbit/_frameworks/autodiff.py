@@ -1,22 +1,23 @@
-"""What the frameworks' `autodiff` modules share. NumPy's documents their functions."""
+"""What the frameworks' `autodiff` modules share. `protocols.Autodiff` lists their functions."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from .._tree import leaves, refill
+from .._tree import leaves, replace_leaves
 
 Flat = Callable[[list[Any]], Sequence[Any]]
 """A function from a list of floating-point arrays to a list of them."""
 
 Pullback = Callable[[Sequence[Any]], list[Any]]
+"""Takes a cotangent for each output to a gradient for each input. It may be called once."""
 
 
 class NoSecondOrder(RuntimeError):
     """The function's gradient can be had, but not on the tape."""
 
 
-def compiled_on_arrays(
+def compile_on_arrays(
     fn: Callable[..., Any], compiler: Callable[..., Any], is_array: Callable[[Any], bool]
 ) -> Callable[..., Any]:
     """`fn` under a compiler that sees only flat lists of arrays, so that it takes no collection for a constant.
@@ -28,21 +29,31 @@ def compiled_on_arrays(
     def arrays_of(tree: Any) -> list[Any]:
         return [x for _, x in leaves(tree) if is_array(x)]
 
-    def holding(tree: Any, arrays: Sequence[Any]) -> Any:
-        remaining = iter(arrays)
-        return refill(tree, [next(remaining) if is_array(x) else x for _, x in leaves(tree)])
-
     @compiler
     def flat(arrays: list[Any]) -> list[Any]:
-        latest["result"] = fn(*holding(latest["arguments"], arrays))
+        latest["result"] = fn(*replace_leaves(latest["arguments"], is_array, arrays))
         return arrays_of(latest["result"])
 
     def call(*arguments: Any) -> Any:
         latest["arguments"] = arguments
         arrays = flat(arrays_of(arguments))
-        return holding(latest["result"], arrays)
+        return replace_leaves(latest["result"], is_array, arrays)
 
     return call
+
+
+class Generators:
+    """A framework's global random generators, as they are now. These defaults suit one that has none."""
+
+    def __init__(self, seed: int) -> None:
+        """`seed` is for generators whose state cannot be read."""
+
+    def replay(self, thorough: bool) -> None:
+        """Make the next call draw what the last one did. `thorough` asks for steps that are too slow to take always."""
+        self.restore()
+
+    def restore(self) -> None:
+        """Put the generators back."""
 
 
 class Storage:
@@ -50,19 +61,15 @@ class Storage:
 
     mutable = False
 
-    def tracked(self, x: Any) -> Any:
+    def track(self, x: Any) -> Any:
         """`x` as a training step would pass it."""
         return x
 
-    def marked(self, x: Any) -> bool:
+    def is_marked(self, x: Any) -> bool:
         """Whether the user has singled out `x` for a gradient."""
         return False
 
-    def frozen(self, x: Any) -> bool:
-        """Whether `x` is left out of training, if it belongs to a module or stands beside a marked array."""
-        return False
-
-    def trainable(self, x: Any) -> bool:
+    def is_trainable(self, x: Any) -> bool:
         """Whether `x` is a weight that training would update, as far as the array itself says."""
         return False
 
@@ -70,7 +77,7 @@ class Storage:
         """Whether `modules` can reach the arrays inside `x`."""
         return False
 
-    def recording(self) -> AbstractContextManager[Any]:
+    def enable_tape(self) -> AbstractContextManager[Any]:
         """A context in which the tape records, whatever the caller has switched off."""
         return nullcontext()
 
@@ -98,7 +105,7 @@ class Storage:
         """An object that is replaced when the tape records a write to `x`."""
         return None
 
-    def strided(self, buffer: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    def strided_view(self, buffer: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
         """A view of a vector, with strides in elements. Only mutable arrays have them."""
         raise NotImplementedError
 

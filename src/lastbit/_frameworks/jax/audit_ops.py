@@ -1,13 +1,10 @@
 """JAX's own operations, called as its users would, for the audit."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 
 VERSION = jax.__version__
 REFUSALS = (jax.errors.JaxRuntimeError, NotImplementedError, TypeError)
-with_float64 = partial(jax.enable_x64, True)
 OPERATIONS = {
     "sum": jnp.sum,
     "mean": jnp.mean,

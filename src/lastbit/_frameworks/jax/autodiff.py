@@ -1,16 +1,18 @@
 """Derivatives of JAX functions."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import jax
 
-from ..autodiff import Flat, Pullback, Storage, compiled_on_arrays
+from ..autodiff import Flat, Generators, Pullback, Storage, compile_on_arrays
 
 MATH = jax.numpy
 CONJUGATES = True
+allow_float64 = partial(jax.enable_x64, True)
 STORAGE = Storage()
+RandomState = Generators  # JAX has no global generator
 
 
 def vjp(fn: Flat, primals: Sequence[Any], *, differentiable: bool = False) -> tuple[list[Any], Pullback]:
@@ -22,22 +24,5 @@ def jvp(fn: Flat, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
     return jax.jvp(lambda xs: list(fn(xs)), [list(primals)], [list(tangents)])[1]
 
 
-def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return compiled_on_arrays(fn, jax.jit, lambda x: isinstance(x, jax.Array))
-
-
-def allow_float64() -> AbstractContextManager[Any]:
-    return jax.enable_x64(True)
-
-
-class RandomState:
-    """JAX has no global generator."""
-
-    def __init__(self, seed: int) -> None:
-        pass
-
-    def replay(self, thorough: bool) -> None:
-        pass
-
-    def restore(self) -> None:
-        pass
+def compile_function(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return compile_on_arrays(fn, jax.jit, lambda x: isinstance(x, jax.Array))

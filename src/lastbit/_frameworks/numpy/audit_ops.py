@@ -1,13 +1,13 @@
 """NumPy's own operations, called as its users would, for the audit."""
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 VERSION = np.__version__
 REFUSALS = (TypeError,)
-with_float64 = nullcontext
-OPERATIONS = {
+OPERATIONS: dict[str, Callable[..., Any]] = {
     "sum": np.sum,
     "mean": np.mean,
     "var": np.var,

@@ -1,12 +1,9 @@
 """TensorFlow's own operations, called as its users would, for the audit."""
 
-from contextlib import nullcontext
-
 import tensorflow as tf
 
 VERSION = tf.__version__
 REFUSALS = (tf.errors.OpError, TypeError)
-with_float64 = nullcontext
 OPERATIONS = {
     "sum": tf.reduce_sum,
     "mean": tf.reduce_mean,

@@ -1,12 +1,9 @@
 """PyTorch's own operations, called as its users would, for the audit."""
 
-from contextlib import nullcontext
-
 import torch
 
 VERSION = torch.__version__
 REFUSALS = (RuntimeError, TypeError)
-with_float64 = nullcontext
 OPERATIONS = {
     "sum": lambda x, axis=None: torch.sum(x, dim=axis),
     "mean": lambda x, axis=None: torch.mean(x, dim=axis),

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
@@ -12,10 +12,13 @@ from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
 from ..._tree import leaves
-from ..autodiff import Flat, NoSecondOrder, Pullback, Storage
+from ..autodiff import Flat, Generators, NoSecondOrder, Pullback, Storage
+from ..strides import overlaps_itself
+from .compat import AccumulateGrad, is_view
 
 MATH = torch
 CONJUGATES = False
+allow_float64 = nullcontext
 
 _REENTRANT = re.compile(r"compatible\s+with \.grad\(\)")
 """How a reentrant checkpoint refuses `torch.autograd.grad`."""
@@ -88,7 +91,7 @@ def _leaves_under(tensors: list[Any]) -> list[Any]:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            if isinstance(node, torch._C._functions.AccumulateGrad):
+            if isinstance(node, AccumulateGrad):
                 found[id(node.variable)] = node.variable
             pending += [earlier for earlier, _ in node.next_functions]
     return list(found.values())
@@ -100,16 +103,12 @@ def jvp(fn: Flat, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         return [forward_ad.unpack_dual(y).tangent for y in fn(duals)]
 
 
-def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+def compile_function(fn: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         return fn(*args)
 
     # Dynamo counts compilations for each code object, and past a limit it runs eagerly. So each gets its own.
     return torch.compile(FunctionType(call.__code__.replace(), globals(), closure=call.__closure__), dynamic=False)
-
-
-def allow_float64() -> AbstractContextManager[Any]:
-    return nullcontext()
 
 
 class _Holder(torch.nn.Module):
@@ -122,40 +121,40 @@ class _Holder(torch.nn.Module):
 class _Tensors(Storage):
     mutable = True
 
-    def tracked(self, x: Any) -> Any:
+    def track(self, x: Any) -> Any:
         return x.requires_grad_()
 
-    def marked(self, x: Any) -> bool:
+    def is_marked(self, x: Any) -> bool:
         return x.requires_grad and not isinstance(x, torch.nn.Parameter)
 
-    def trainable(self, x: Any) -> bool:
+    def is_trainable(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor) and x.requires_grad
 
     def is_module(self, x: Any) -> bool:
         return isinstance(x, torch.nn.Module)
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def enable_tape(self) -> Iterator[None]:
         with torch.inference_mode(False), torch.enable_grad():
             yield
 
     def off_tape(self, outputs: Sequence[Any]) -> list[int]:
-        return [i for i, y in enumerate(outputs) if not self.trainable(y)]
+        return [i for i, y in enumerate(outputs) if not self.is_trainable(y)]
 
     def declares_constants(self, call: Callable[[], Any]) -> bool:
         """A marked tensor looks like a detached one afterwards, so the marking itself is watched."""
         declared: list[Any] = []
         mark = FunctionCtx.mark_non_differentiable
 
-        def watched(ctx: Any, *tensors: Any) -> None:
+        def note_marks(ctx: Any, *tensors: Any) -> None:
             declared.extend(tensors)
             mark(ctx, *tensors)
 
         def see(inputs: list[Any], outputs: list[Any]) -> None:
             if any(y.requires_grad for y in outputs):  # a built-in operation, such as native_layer_norm
-                declared.extend(y for y in outputs if not (y.requires_grad or y._is_view() or id(y) in map(id, inputs)))
+                declared.extend(y for y in outputs if not (y.requires_grad or is_view(y) or id(y) in map(id, inputs)))
 
-        FunctionCtx.mark_non_differentiable = watched
+        FunctionCtx.mark_non_differentiable = note_marks
         try:
             with _Observer(see):
                 call()
@@ -164,7 +163,7 @@ class _Tensors(Storage):
         return any(y.is_floating_point() or y.is_complex() for y in declared)
 
     def copy(self, x: Any, like: Any) -> Any:
-        if x.layout != torch.strided or like.is_contiguous() or _overlaps(like):
+        if x.layout != torch.strided or like.is_contiguous() or overlaps_itself(like.shape, like.stride(), 1):
             return x.clone()
         return x.new_empty_strided(like.shape, like.stride()).copy_(x)
 
@@ -174,7 +173,7 @@ class _Tensors(Storage):
     def history(self, x: Any) -> Any:
         return x.grad_fn
 
-    def strided(self, buffer: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    def strided_view(self, buffer: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
         return buffer.as_strided(tuple(shape), tuple(strides))
 
     def modules(self, candidates: dict[str, Any]) -> tuple[dict[str, Any], Callable[..., Any]]:
@@ -195,29 +194,14 @@ class _Tensors(Storage):
 
         return named, run
 
-    def frozen(self, x: Any) -> bool:
-        return not x.requires_grad
+
+STORAGE: Storage = _Tensors()
 
 
-def _overlaps(x: Any) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False
-
-
-STORAGE = _Tensors()
-
-
-class RandomState:
+class RandomState(Generators):
     def __init__(self, seed: int) -> None:
         self._cpu = torch.get_rng_state()
         self._gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-
-    def replay(self, thorough: bool) -> None:
-        self.restore()
 
     def restore(self) -> None:
         torch.set_rng_state(self._cpu)

@@ -80,7 +80,7 @@ class TorchFile:
             elif dtype not in np.sctypeDict or not FRAMEWORK.has_dtype(np.dtype(dtype)):
                 self.unreadable[name] = f"a {leaf.dtype} tensor"
             else:
-                fortran = not leaf.is_contiguous() and _reversed(leaf).is_contiguous()
+                fortran = not leaf.is_contiguous() and _reverse_axes(leaf).is_contiguous()
                 self.layouts[name] = Layout(np.dtype(dtype), tuple(leaf.shape), fortran)
 
     def _contents(self) -> tuple[Any, dict[str, Any]]:
@@ -107,7 +107,7 @@ class TorchFile:
         leaf, dtype = self._contents()[1][name], self.layouts[name].dtype
         if isinstance(leaf, np.ndarray):
             return np.asarray(leaf[index], dtype)
-        part = (_reversed(leaf) if transposed else leaf).detach()[index].resolve_conj().resolve_neg()
+        part = (_reverse_axes(leaf) if transposed else leaf).detach()[index].resolve_conj().resolve_neg()
         self._touched += part.nbytes
         return (part if dtype.itemsize > 8 else part.view(_INTEGERS[dtype.itemsize])).numpy().view(dtype)
 
@@ -161,24 +161,19 @@ def _name(keys: Keys) -> str:
     return ".".join(map(str, keys)) if keys else "arr_0"
 
 
-def _reversed(x: Any) -> Any:
+def _reverse_axes(x: Any) -> Any:
     return x.permute(tuple(reversed(range(x.ndim))))
 
 
 def _tensor(array: Any) -> Any:
-    if isinstance(array, torch.Tensor):
-        return array
-    if array.dtype.isbuiltin == 2:  # A dtype of ml_dtypes, which torch takes only as bits.
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
-    return FRAMEWORK.from_numpy(array)
+    return array if isinstance(array, torch.Tensor) else FRAMEWORK.from_numpy(array)
 
 
-def packed_float4(packed: np.ndarray) -> Any:
+def float4_tensor(packed: np.ndarray) -> Any:
     return torch.from_numpy(packed).view(getattr(torch, _FLOAT4))
 
 
-def flat(arrays: Mapping[str, Any]) -> Any:
-    """A state dict of these arrays."""
+def state_dict(arrays: Mapping[str, Any]) -> Any:
     return {name: _tensor(array) for name, array in arrays.items()}
 
 

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
+from ..wording import join_with_and
 from .exact import Grid
-from .implementations import OURS, UNSUPPORTED, compute, contenders, listed, our_fault, widened
-from .section import Audit, Cell, Finding, Section
+from .implementations import UNSUPPORTED, as_float64, compute, our_fault
+from .section import OURS, Audit, Cell, Finding, Section
 
 _PAIRS = [
     ("float64", "float32"),
@@ -44,13 +45,13 @@ def _rounding(name: str, x: np.ndarray, target: str) -> Cell:
     result = compute(name, "cast", [x], dtype=target)
     if result is None:
         return UNSUPPORTED
-    grid, values = Grid.of(np.dtype(target)), widened(result)
-    wrong = values != grid.nearest(widened(x))
+    grid, values = Grid.of(np.dtype(target)), as_float64(result)
+    wrong = values != grid.nearest(as_float64(x))
     if not wrong.any():
         return Cell("right", 0, True)
     if not values.any():
         text = "flushes"
-    elif any(np.array_equal(values, grid.nearest(Grid.of(np.dtype(by)).nearest(widened(x)))) for by in ("f4", "f2")):
+    elif any(np.array_equal(values, grid.nearest(Grid.of(np.dtype(by)).nearest(as_float64(x)))) for by in ("f4", "f2")):
         text = "twice"
     else:
         text = "wrong"
@@ -61,13 +62,13 @@ def _overflow(name: str, value: float, target: str, documented: float) -> Cell:
     result = compute(name, "cast", [np.array([value], np.float32)], dtype=target)
     if result is None:
         return UNSUPPORTED
-    got = float(widened(result)[0])
+    got = float(as_float64(result)[0])
     same = got == documented or (math.isnan(got) and math.isnan(documented))
     return Cell(f"{got:.10g}", got, same or (False if name == OURS else None))
 
 
 def run(audit: Audit) -> Section:
-    names = contenders(audit)
+    names = audit.implementations
     rounding: dict[tuple[str, str], dict[str, Cell]] = {}
     for source, target in _PAIRS:
         audit.progress(label := f"{source} to {target}")
@@ -88,7 +89,7 @@ def run(audit: Audit) -> Section:
         places = []
         for name in audit.frameworks:
             if casts := list(dict.fromkeys(cast for (cast, _), row in rounding.items() if row[name].text == text)):
-                places.append(f"{name} in {listed(casts)}")
+                places.append(f"{name} in {join_with_and(casts)}")
         if places:
             findings.append(Finding(f"{verb}: {'; '.join(places)}.", "Call lastbit.cast instead."))
     if split := [
@@ -97,7 +98,7 @@ def run(audit: Audit) -> Section:
         if len({cell.text for cell in row.values() if cell is not UNSUPPORTED}) > 1
     ]:
         advice = "Call lastbit.cast, with saturate=True to clamp: it gives one answer in every framework."
-        findings.append(Finding(f"Out of range, the libraries disagree on {listed(split)}.", advice))
+        findings.append(Finding(f"Out of range, the libraries disagree on {join_with_and(split)}.", advice))
     note = (
         "Casts of values on and beside the midpoints between neighbours, where rounding twice shows, "
         "and then the result for one value that is out of range."

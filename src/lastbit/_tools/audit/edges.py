@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from ..wording import join_with_and
 from .exact import Moments
-from .implementations import OURS, UNSUPPORTED, compute, contenders, listed, our_fault, widened
-from .section import Audit, Cell, Finding, Section
+from .implementations import UNSUPPORTED, as_float64, compute, our_fault
+from .section import OURS, Audit, Cell, Finding, Section
 
 # An operation, a dtype, the input in words, and its values.
 _CASES = [
@@ -21,7 +22,7 @@ _CASES = [
 
 
 def run(audit: Audit) -> Section:
-    names = contenders(audit)
+    names = audit.implementations
     rows: list[list[str | Cell]] = []
     faults = []
     missed: dict[str, dict[str, None]] = {}
@@ -34,7 +35,7 @@ def run(audit: Audit) -> Section:
             if result is None:
                 row.append(UNSUPPORTED)
                 continue
-            got = widened(result)
+            got = as_float64(result)
             right = bool(got[0] == truth.rounded[0] or (name != OURS and truth.errors(got)[0] < 2))
             row.append(Cell(f"{got[0]:.5g}", float(got[0]), right))
             if not right and name == OURS:
@@ -43,7 +44,7 @@ def run(audit: Audit) -> Section:
                 missed.setdefault(operation, {})[name] = None
         rows.append(row)
     findings = [
-        Finding(f"{op} loses a result that fits, in {listed(list(who))}.", f"Call lastbit.{op} instead.")
+        Finding(f"{op} loses a result that fits, in {join_with_and(list(who))}.", f"Call lastbit.{op} instead.")
         for op, who in missed.items()
     ]
     note = "Results that fit the dtype, though a step on the way may cancel, overflow or underflow."

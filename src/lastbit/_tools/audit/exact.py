@@ -137,7 +137,7 @@ class Moments:
             squares[rows] += _row_totals(_products(terms, terms, grid), 2 * _least(grid))
         return cls(sums.tolist(), squares.tolist(), matrix.shape[1], grid)
 
-    def merged(self) -> "Moments":
+    def of_all_rows(self) -> "Moments":
         """The moments of the whole matrix."""
         return Moments([sum(self.sums)], [sum(self.squares)], self.count * len(self.sums), self.grid)
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from .exact import Moments
-from .implementations import DTYPES, OURS, compute, contenders, matrices, our_fault, ulps
+from .implementations import DTYPES, compute, matrices, our_fault, ulps
 from .reductions import Worst
-from .section import Audit, Cell, Finding, Plot, Section
+from .section import OURS, Audit, Cell, Finding, Plot, Section
 
 _LENGTHS = (16, 128, 1024, 8192, 65536)
 _COLUMNS = 8
@@ -27,7 +27,7 @@ def _pools(audit: Audit) -> dict[str, np.ndarray]:
 
 
 def run(audit: Audit) -> Section | None:
-    names = contenders(audit)
+    names = audit.implementations
     rows: list[list[str | Cell]] = []
     plots, findings, faults = [], [], []
     for dtype, pool in _pools(audit).items():

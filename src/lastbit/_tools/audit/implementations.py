@@ -2,40 +2,34 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 import lastbit as lb
 
 from ..._frameworks import framework_named, part, to_numpy
-from .section import Audit, Cell, Finding
+from .section import OURS, Audit, Cell, Finding
 
 DTYPES = ("float64", "float32", "float16", "bfloat16")
-OURS = "lastbit"
 UNSUPPORTED = Cell("n/a")
 # The most elements that a framework is handed. Its temporaries can be two float64 copies of a 16-bit tensor.
 BLOCK = 1 << 22
 
 
-def contenders(audit: Audit) -> list[str]:
-    return [*audit.frameworks, OURS]
-
-
-def compute(name: str, operation: str, arrays: Sequence[np.ndarray], **options: Any) -> np.ndarray | None:
-    """A contender's result, or None where a framework has no such operation for the dtype."""
+def compute(name: str, operation: str, arrays: Sequence[np.ndarray], **options: int | str) -> np.ndarray | None:
+    """An implementation's result, or None where a framework has no such operation for the dtype."""
     if name == OURS:
         return np.asarray(getattr(lb, operation)(*arrays, **options))
-    native = part(name, "audit_ops")
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), native.with_float64():
+    ops, allow_float64 = part(name, "audit_ops"), part(name, "autodiff").allow_float64
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), allow_float64():
         operands = [framework_named(name).from_numpy(array) for array in arrays]
         try:
-            return np.asarray(to_numpy(native.OPERATIONS[operation](*operands, **options)))
-        except native.REFUSALS:
+            return np.asarray(to_numpy(ops.OPERATIONS[operation](*operands, **options)))
+        except ops.REFUSALS:
             return None
 
 
-def widened(result: np.ndarray) -> np.ndarray:
+def as_float64(result: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         return result.astype(np.float64).reshape(-1)
 
@@ -73,10 +67,6 @@ def source(audit: Audit) -> str:
 
 def our_fault(what: str) -> Finding:
     return Finding(f"lastbit itself is wrong here: {what}.", "Please report this, with the output of --json.")
-
-
-def listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def ulps(error: float) -> str:

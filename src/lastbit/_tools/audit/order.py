@@ -5,24 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .implementations import (
-    DTYPES,
-    OURS,
-    UNSUPPORTED,
-    compute,
-    contenders,
-    listed,
-    matrices,
-    our_fault,
-    source,
-    widened,
-)
-from .section import Audit, Cell, Finding, Section
+from ..wording import join_with_and
+from .implementations import DTYPES, UNSUPPORTED, as_float64, compute, matrices, our_fault, source
+from .section import OURS, Audit, Cell, Finding, Section
 
 _CHANGES = ("rows shuffled", "stored transposed")
 
 
-def _rearranged(x: np.ndarray) -> Iterator[tuple[str, np.ndarray, int]]:
+def _rearrangements(x: np.ndarray) -> Iterator[tuple[str, np.ndarray, int]]:
     """Arrays whose sums, over the given axis, have the terms of `x`'s over axis 0."""
     yield _CHANGES[0], x[np.random.default_rng(2).permutation(len(x))], 0
     if x.ndim == 2:
@@ -30,16 +20,16 @@ def _rearranged(x: np.ndarray) -> Iterator[tuple[str, np.ndarray, int]]:
 
 
 def run(audit: Audit) -> Section:
-    names = contenders(audit)
+    names = audit.implementations
     changed: Counter[tuple[str, str, str]] = Counter()
     counted: Counter[tuple[str, str, str]] = Counter()
     for _, x in matrices(audit):
         plain = {name: compute(name, "sum", [x], axis=0) for name in names}
-        for change, other, axis in _rearranged(x):
+        for change, other, axis in _rearrangements(x):
             for name in names:
                 before, after = plain[name], compute(name, "sum", [other], axis=axis)
                 if before is not None and after is not None:
-                    a, b = widened(before), widened(after)
+                    a, b = as_float64(before), as_float64(after)
                     changed[x.dtype.name, change, name] += int(np.count_nonzero((a != b) & ((a == a) | (b == b))))
                     counted[x.dtype.name, change, name] += a.size
             del other
@@ -59,7 +49,7 @@ def run(audit: Audit) -> Section:
     unstable = {name for (_, _, name), count in changed.items() if count}
     findings = [our_fault("its sums change with order or layout")] if OURS in unstable else []
     if others := [name for name in audit.frameworks if name in unstable]:
-        problem = f"In {listed(others)}, the same numbers give another sum when they are arranged differently."
+        problem = f"In {join_with_and(others)}, the same numbers give another sum when they are arranged differently."
         findings.append(Finding(problem, "Call lastbit.sum instead: order and layout can't change an exact result."))
     note = f"The share of column sums that change, on {source(audit)}."
     return Section("Order and layout", note, ["dtype", "change", *names], rows, findings, failed=OURS in unstable)

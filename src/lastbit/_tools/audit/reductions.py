@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from . import exact
-from .implementations import DTYPES, OURS, UNSUPPORTED, compute, contenders, matrices, our_fault, source, ulps, widened
-from .section import Audit, Cell, Finding, Section
+from .implementations import DTYPES, UNSUPPORTED, as_float64, compute, matrices, our_fault, source, ulps
+from .section import OURS, Audit, Cell, Finding, Section
 
 _ALONG_AXES = ("sum", "mean", "var", "norm")
 _OPERATIONS = (*_ALONG_AXES, "dot", "cumsum")
@@ -18,7 +18,7 @@ _PREFIXES = 1024
 
 @dataclass
 class Worst:
-    """A contender's worst error so far, the tensor that gave it, and whether every result was correctly rounded."""
+    """The worst error so far, the tensor that gave it, and whether every result was correctly rounded."""
 
     error: float = -1.0
     tensor: str = ""
@@ -28,7 +28,7 @@ class Worst:
     def add(self, result: np.ndarray | None, truth: exact.Exact, tensor: str = "") -> None:
         if result is None:
             return
-        values = widened(result)
+        values = as_float64(result)
         self.wider |= exact.Grid.of(result.dtype) != truth.grid
         self.right &= bool(np.array_equal(values, truth.rounded)) and not self.wider
         error = float(truth.errors(values).max())
@@ -46,7 +46,7 @@ class Worst:
 def _cases(x: np.ndarray) -> Iterator[tuple[str, int | None, list[np.ndarray], exact.Exact, slice]]:
     """Each operation and axis, with its operands, its true results, and which results those are."""
     rows = exact.Moments.of(x.reshape(-1, x.shape[-1]))
-    moments = {None: rows.merged()} | ({0: exact.Moments.of(x.T), 1: rows} if x.ndim == 2 else {})
+    moments = {None: rows.of_all_rows()} | ({0: exact.Moments.of(x.T), 1: rows} if x.ndim == 2 else {})
     for axis, along in moments.items():
         for operation in _ALONG_AXES:
             yield operation, axis, [x], along.exact(operation), slice(None)
@@ -59,7 +59,7 @@ def _cases(x: np.ndarray) -> Iterator[tuple[str, int | None, list[np.ndarray], e
 
 
 def run(audit: Audit) -> Section:
-    names = contenders(audit)
+    names = audit.implementations
     table: dict[tuple[str, str, int | None], dict[str, Worst]] = {}
     for tensor, x in matrices(audit):
         for operation, axis, operands, truth, checked in _cases(x):

@@ -6,6 +6,9 @@ from typing import Literal
 
 import numpy as np
 
+OURS = "lastbit"
+Tensors = Callable[[], Iterable[tuple[str, np.ndarray]]]
+
 
 @dataclass(frozen=True)
 class Audit:
@@ -18,8 +21,12 @@ class Audit:
     """
 
     frameworks: Sequence[str]
-    tensors: Callable[[], Iterable[tuple[str, np.ndarray]]] | None = None
+    tensors: Tensors | None = None
     progress: Callable[[str], None] = lambda _: None
+
+    @property
+    def implementations(self) -> list[str]:
+        return [*self.frameworks, OURS]
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Finding:
     """One sentence on what is wrong, and one on what to call instead."""
 
     problem: str
-    instead: str
+    instead: str = ""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def check_destination(path: Path, *, force: bool, folder: bool = False) -> None:
 
 
 @contextmanager
-def atomically(path: Path, *, force: bool, folder: bool = False) -> Iterator[Path]:
+def write_atomically(path: Path, *, force: bool, folder: bool = False) -> Iterator[Path]:
     """Gives a place to write, which takes the name `path` once the block has succeeded.
 
     Whatever is replaced passes its permissions on.

@@ -12,9 +12,10 @@ import numpy as np
 import lastbit as lb
 
 from ..._arithmetic.formats import ALIASES, FLOATS
-from .errors import UserError, some
-from .folders import HIDDEN, NO_TENSORS, Model, TensorSet, open_folder, open_model
-from .progress import Meter, Progress
+from ..progress import Progress
+from ..wording import first_few
+from .errors import UserError
+from .folders import Model, TensorSet, open_folder, open_model
 from .saving import holds, names_a_file, save_file
 from .saving_folders import FolderPlan
 from .selection import FILTERED, Filter, Skipped
@@ -84,8 +85,8 @@ class Rounding:
     seed: int | None
     saturate: bool
 
-    def pieces(self, key: str, tensor: Tensor, losses: Losses, meter: Meter) -> Iterator[np.ndarray]:
-        meter.name(losses.name)
+    def pieces(self, key: str, tensor: Tensor, losses: Losses, progress: Progress) -> Iterator[np.ndarray]:
+        progress.name(losses.name)
         seed = None if self.seed is None else tensor_seed(self.seed, key)
         for index, piece in enumerate(tensor.pieces()):
             if seed is None:
@@ -95,7 +96,7 @@ class Rounding:
                     piece, self.dtype, seed, alg="philox", offset=index * PIECE, saturate=self.saturate
                 )
             losses.add(piece, result)
-            meter.advance(piece.size)
+            progress.advance(piece.size)
             yield result
 
 
@@ -119,7 +120,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
 
 
-def cast(source: Path, target: Path, rounding: Rounding, wanted: Filter, force: bool, progress: Progress) -> Report:
+def cast(source: Path, target: Path, rounding: Rounding, wanted: Filter, force: bool) -> Report:
     model, report = _open(source, target, wanted), Report()
     plan = None if names_a_file(target) or model.folders is None else FolderPlan(model)
     if plan:
@@ -133,13 +134,13 @@ def cast(source: Path, target: Path, rounding: Rounding, wanted: Filter, force: 
         unconverted = "".join(f"; {item.name}: {item.reason}" for item in report.unconverted[:1])
         raise UserError(f"{source}: no floating-point tensors{filtered}{unconverted}")
 
-    with progress(sum(tensor.size for tensors in chosen.values() for tensor in tensors.values())) as meter:
+    with Progress(sum(tensor.size for tensors in chosen.values() for tensor in tensors.values())) as progress:
         results = {}
         for group, tensors in chosen.items():
             results[group] = replace(group.checkpoint, tensors=dict(group.checkpoint.tensors))
             for key, tensor in tensors.items():
                 report.converted.append(losses := Losses(model.name(group, key), tensor.dtype.name, tensor.size))
-                pieces = partial(rounding.pieces, key, tensor, losses, meter)
+                pieces = partial(rounding.pieces, key, tensor, losses, progress)
                 results[group].tensors[key] = Tensor(rounding.dtype, tensor.shape, pieces)
         if plan:
             uniform = {group for group, result in results.items() if _is_uniform(group, result, rounding.dtype)}
@@ -166,9 +167,8 @@ def _beyond_one_file(model: Model, kept: list[TensorSet]) -> Iterator[Skipped]:
     for group in model.sets:
         if group not in kept:
             yield Skipped("file", str(group.file), "one file takes the main weights alone; write a folder to keep all")
-    for file, reason in model.unread.items():
-        if reason not in (HIDDEN, NO_TENSORS):
-            yield Skipped("file", str(file), reason)
+    for file, reason in model.unread_tensor_files.items():
+        yield Skipped("file", str(file), reason)
 
 
 def _choose(
@@ -214,11 +214,11 @@ def _is_uniform(group: TensorSet, result: Checkpoint, dtype: np.dtype) -> bool:
 def _notes(report: Report) -> Iterator[str]:
     if report.scales:
         yield (
-            f"Warning: float8 or float4 tensors were converted without their scales: {some(report.scales, 6)}."
+            f"Warning: float8 or float4 tensors were converted without their scales: {first_few(report.scales, 6)}."
             " A loader that does not apply those gets wrong weights. Dequantize with the library that wrote them."
         )
     if report.counters:
-        yield f"Copied unchanged, as counters that rounding would stall: {some(report.counters)}."
+        yield f"Copied unchanged, as counters that rounding would stall: {first_few(report.counters)}."
     for action, items in (("Copied unconverted", report.unconverted), ("Left out", report.left_out)):
         for reason in dict.fromkeys(item.reason for item in items):
-            yield f"{action}: {some((item.name for item in items if item.reason == reason), 20)} ({reason})."
+            yield f"{action}: {first_few((item.name for item in items if item.reason == reason), 20)} ({reason})."

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..progress import Progress
 from .distances import comparable, measure
 from .errors import UserError
 from .folders import HIDDEN, Model, TensorSet, open_model
-from .progress import Meter, Progress
 from .selection import Filter, Skipped
 from .tensor import Tensor
 
@@ -41,7 +41,7 @@ class _Pair(NamedTuple):
     files: list[str | None]
 
 
-def diff(path_a: Path, path_b: Path, tolerance: dict[str, Any], wanted: Filter, progress: Progress) -> Report:
+def diff(path_a: Path, path_b: Path, tolerance: dict[str, float], wanted: Filter) -> Report:
     for name, value in tolerance.items():
         if math.isnan(value):
             raise UserError(f"--{name} must be a number, not {value}")
@@ -56,9 +56,9 @@ def diff(path_a: Path, path_b: Path, tolerance: dict[str, Any], wanted: Filter, 
         raise UserError(f"{path_a} and {path_b} hold no tensors{filtered if wanted else ''}")
 
     entries = []
-    with progress(sum(p.a.size for p in pairs if p.a and p.b and p.a.shape == p.b.shape)) as meter:
+    with Progress(sum(p.a.size for p in pairs if p.a and p.b and p.a.shape == p.b.shape)) as progress:
         for pair in pairs:
-            entries.append(_compare(pair.name, pair.a, pair.b, tolerance, meter))
+            entries.append(_compare(pair.name, pair.a, pair.b, tolerance, progress))
             if a.folders is not None or b.folders is not None:
                 entries[-1]["files"] = pair.files
     entries.sort(key=lambda e: (STATUSES.index(e["status"]), -e.get("max_ulps", 0), -e.get("differing", 0), e["name"]))
@@ -78,8 +78,8 @@ def _agree_on_main(a: Model, b: Model) -> None:
     for one, other in ((a, b), (b, a)):
         # Against a single file, a folder's own main weights stand.
         settled = other.main and None in (a.folders, b.folders)
-        if one.main and not settled and (namesakes := [s for s in other.sets if s.label == one.main.label]):
-            other.main = namesakes[0]
+        if one.main and not settled and (same_label := [s for s in other.sets if s.label == one.main.label]):
+            other.main = same_label[0]
             return
     for one, other in ((a, b), (b, a)):
         if other.main is None and one.folders is None:
@@ -117,8 +117,8 @@ def _pair_sets(
                 reason = f"only the folder's main weights, {model.main.file}, are set against a single file"
                 skipped[Skipped("file", str(lone.file), reason)] = None
                 continue
-            if lone.rival and lone.is_copy():
-                skipped[Skipped("file", str(lone.file), f"a copy of {lone.rival.file}")] = None
+            if lone.preferred and lone.is_copy():
+                skipped[Skipped("file", str(lone.file), f"a copy of {lone.preferred.file}")] = None
                 continue
         yield pair
 
@@ -141,21 +141,20 @@ def _pair_tensors(
             if not (group.checkpoint.tensors or group.checkpoint.unreadable or values[side]):
                 skipped[Skipped("file", str(group.file), "empty of tensors")] = None
     for name in values[0] | values[1]:
-        skipped[Skipped("value", name, f"no tensor, in {files[name not in values[0]]}")] = values[0].get(
-            name
-        ) == values[1].get(name)
+        reason = f"no tensor, in {files[name not in values[0]]}"
+        skipped[Skipped("value", name, reason)] = values[0].get(name) == values[1].get(name)
     for name in tensors[0] | tensors[1]:
         yield _Pair(name, tensors[0].get(name), tensors[1].get(name), files)
 
 
-def _compare(name: str, a: Tensor | None, b: Tensor | None, tolerance: dict[str, Any], meter: Meter) -> Entry:
+def _compare(name: str, a: Tensor | None, b: Tensor | None, tolerance: dict[str, float], progress: Progress) -> Entry:
     sides = {"dtypes": [t and t.dtype.name for t in (a, b)], "shapes": [t and t.shape for t in (a, b)]}
     if a is None or b is None:
         return {"name": name, "status": "only_in_a" if b is None else "only_in_b", **sides}
     if a.shape != b.shape or not comparable(a.dtype, b.dtype):
         return {"name": name, "status": "other_shape" if a.shape != b.shape else "other_type", **sides}
-    meter.name(name)
-    found = measure(a, b, tolerance, meter.advance)
+    progress.name(name)
+    found = measure(a, b, tolerance, progress.advance)
     if found.identical:
         status = "identical"
     elif found.beyond or (found.differing and not tolerance):
@@ -181,5 +180,5 @@ def _compare(name: str, a: Tensor | None, b: Tensor | None, tolerance: dict[str,
         "nans": found.nans,
         "infinities": found.infinities,
         "worst": worst,
-        "histogram": list(found.histogram().items()),
+        "histogram": list(found.by_doublings().items()),
     }

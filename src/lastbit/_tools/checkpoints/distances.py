@@ -2,66 +2,44 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 import lastbit as lb
 
 from ..._arithmetic.formats import FLOATS, FORMATS, Format
+from ..._engines.cpu.memory import words
+from ..compare.statistics import UlpStatistics
 from ..compare.ulps import narrower
 from .tensor import Tensor
 
-# Distances are tallied by their leading 8 bits: exactly up to 256, and to within 1% beyond.
-_SHIFT, _ONE, _PER_DOUBLING = 45, 1023 << 7, 128
-_BINS = 65 * _PER_DOUBLING
 
-
-@dataclass
-class Distances:
+class Distances(UlpStatistics):
     """B against A. A complex number counts as its two parts, and lists hold A's figure and then B's.
 
     Attributes:
         identical: The dtypes and all the bits are the same.
-        differing: Elements at a distance above zero.
         beyond: Elements outside the tolerance.
-        unmeasured: Differing elements with no finite distance, as a number has none from NaN.
         worst: The position in C order of the farthest element, and its two values.
         signed: The sum of the finite distances, counted as negative where B is below A.
     """
 
-    size: int = 0
-    identical: bool = True
-    differing: int = 0
-    beyond: int = 0
-    unmeasured: int = 0
-    max_ulps: float = 0.0
-    max_abs: float = 0.0
-    worst: tuple[int, Any, Any] | None = None
-    signed: float = 0.0
-    nans: list[int] = field(default_factory=lambda: [0, 0])
-    infinities: list[int] = field(default_factory=lambda: [0, 0])
-    tally: np.ndarray | None = None
-
-    @property
-    def median_ulps(self) -> float:
-        """The lower median, among the elements that differ."""
-        if self.tally is None:
-            return math.inf if self.differing else 0.0
-        index = int(np.searchsorted(np.cumsum(self.tally), (self.differing + 1) // 2))
-        return float(np.int64((index + _ONE) << _SHIFT).view(np.float64)) if index < _BINS else math.inf
+    def __init__(self, identical: bool) -> None:
+        super().__init__()
+        self.identical, self.beyond = identical, 0
+        self.max_ulps = self.max_abs = self.signed = 0.0
+        self.worst: tuple[int, float, float] | None = None
+        self.nans, self.infinities = [0, 0], [0, 0]
 
     @property
     def bias_ulps(self) -> float:
         """The mean signed distance, among the elements that have one."""
         return self.signed / max(self.size - self.unmeasured, 1)
 
-    def histogram(self) -> dict[float, int]:
+    def by_doublings(self) -> dict[float, int]:
         """Counts by each bin's least distance: 0, 1, 2, 4, 8 and so on, and infinity."""
-        doublings = [] if self.tally is None else self.tally.reshape(-1, _PER_DOUBLING).sum(axis=1).tolist()
-        bins = {0: self.size - self.differing, **{2**k: n for k, n in enumerate(doublings)}, math.inf: self.unmeasured}
-        return {least: count for least, count in bins.items() if count}
+        edges = [0, *(2**k for k in range(65)), math.inf]
+        return {least: count for least, count in zip(edges, self.histogram(edges), strict=True) if count}
 
 
 def comparable(a: np.dtype, b: np.dtype) -> bool:
@@ -74,13 +52,13 @@ def _part(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.name.startswith("complex") else dtype
 
 
-def identical(a: Tensor, b: Tensor) -> bool:
+def same_bits(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors have one dtype, one shape and the same bits."""
     alike = (a.dtype, a.shape) == (b.dtype, b.shape)
     return alike and all(x.tobytes() == y.tobytes() for x, y in zip(a.pieces(), b.pieces(), strict=True))
 
 
-def measure(a: Tensor, b: Tensor, tolerance: dict[str, Any], advance: Callable[[int], None]) -> Distances:
+def measure(a: Tensor, b: Tensor, tolerance: dict[str, float], advance: Callable[[int], None]) -> Distances:
     """The distances between two tensors of one shape and comparable dtypes."""
     found = Distances(identical=a.dtype == b.dtype)
     parts = _part(a.dtype), _part(b.dtype)
@@ -91,28 +69,24 @@ def measure(a: Tensor, b: Tensor, tolerance: dict[str, Any], advance: Callable[[
         x, y = np.ascontiguousarray(x).view(parts[0]), np.ascontiguousarray(y).view(parts[1])
         if not numeric:
             unequal = int(np.count_nonzero((x != y) & ((x == x) | (y == y))))
+            found.add(x.size, np.full(unequal, math.inf))
             if unequal:
-                found.identical, found.max_ulps = False, math.inf
-                found.differing = found.unmeasured = found.beyond = found.beyond + unequal
-            found.size += x.size
+                found.identical, found.max_ulps, found.beyond = False, math.inf, found.differing
             continue
-        changed = _codes(x) != _codes(y) if a.dtype == b.dtype else None
+        changed = words(x) != words(y) if a.dtype == b.dtype else None
         same = changed is not None and not changed.any()
         specials = _specials(x, formats[0])
         for side, (nans, infinities) in enumerate((specials, specials if same else _specials(y, formats[1]))):
             found.nans[side] += nans
             found.infinities[side] += infinities
-        if not same:
-            found.identical = False
-            if changed is None and formats[0] and not any(found.nans + found.infinities):
-                changed = _changed_when_narrowed(x, y)
-            _add(found, x, y, changed, tolerance)
-        found.size += x.size
+        if same:
+            found.add(x.size)
+            continue
+        found.identical = False
+        if changed is None and formats[0] and not any(found.nans + found.infinities):
+            changed = _changed_when_narrowed(x, y)
+        _add(found, x, y, changed, tolerance)
     return found
-
-
-def _codes(x: np.ndarray) -> np.ndarray:
-    return x.view(f"u{x.itemsize}")
 
 
 def _changed_when_narrowed(x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
@@ -121,7 +95,7 @@ def _changed_when_narrowed(x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
     if FLOATS[name].specials == "none":
         return None
     x, y = (side if side.dtype.name == name else lb.cast(side, name) for side in (x, y))
-    return _codes(x) != _codes(y)
+    return words(x) != words(y)
 
 
 def _specials(x: np.ndarray, format: Format | None) -> tuple[int, int]:
@@ -129,52 +103,38 @@ def _specials(x: np.ndarray, format: Format | None) -> tuple[int, int]:
     if format is None or format.specials == "none":
         return 0, 0
     if format.signed and format.specials != "fnuz":
-        positive, negative = int(x.view(f"i{x.itemsize}").max()), int(_codes(x).max()) - (1 << format.bits - 1)
+        positive, negative = int(x.view(f"i{x.itemsize}").max()), int(words(x).max()) - (1 << format.bits - 1)
         if max(positive, negative) <= format._max_code:
             return 0, 0
     with np.errstate(invalid="ignore"):
         return int(np.count_nonzero(np.isnan(x))), int(np.count_nonzero(np.isinf(x)))
 
 
-def _overflowed(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Where one side alone is infinite. Rounding the other to the narrower dtype could make it infinite too."""
-    with np.errstate(invalid="ignore"):
-        return np.isinf(x) != np.isinf(y)
-
-
-def _add(found: Distances, x: np.ndarray, y: np.ndarray, changed: np.ndarray | None, tolerance: dict[str, Any]) -> None:
-    by_value = bool(tolerance.keys() - {"max_ulps"})
-    overflowed = _overflowed(x, y) if x.dtype != y.dtype and any(found.infinities) else None
+def _add(
+    found: Distances, x: np.ndarray, y: np.ndarray, changed: np.ndarray | None, tolerance: dict[str, float]
+) -> None:
+    by_value, start, size = bool(tolerance.keys() - {"max_ulps"}), found.size, x.size
     if by_value:
-        rest = slice(None) if overflowed is None else ~overflowed
-        found.beyond += lb.compare(y[rest], x[rest], **tolerance).count + x.size - x[rest].size
+        found.beyond += lb.compare(y, x, **tolerance).count
     places = None
     if changed is not None and np.count_nonzero(changed) <= x.size * 3 // 4:
         places = np.flatnonzero(changed)
         x, y = x[places], y[places]
-    ulps = lb.ulp_distance(x, y)
-    if overflowed is not None:
-        ulps[overflowed] = math.inf
+    ulps, before = lb.ulp_distance(x, y), found.differing
+    found.add(size, ulps)
     if tolerance and not by_value:
         found.beyond += int(np.count_nonzero(ulps > tolerance["max_ulps"]))
-    count = int(np.count_nonzero(ulps != 0))
-    if not count:
+    if found.differing == before:
         return
-    found.differing += count
-    at = int(ulps.argmax())
-    farthest = float(ulps[at])
+    farthest = float(ulps[at := int(ulps.argmax())])
     if farthest > found.max_ulps:
         found.max_ulps = farthest
-        found.worst = found.size + (at if places is None else int(places[at])), x[at].item(), y[at].item()
-    if count < x.size // 4 or farthest == math.inf:
+        found.worst = start + (at if places is None else int(places[at])), x[at].item(), y[at].item()
+    if found.differing - before < x.size // 4 or farthest == math.inf:
         kept = np.flatnonzero((ulps != 0) & (ulps != math.inf))
-        found.unmeasured += count - kept.size
         x, y, ulps = x[kept], y[kept], ulps[kept]
         if not kept.size:
             return
-    if found.tally is None:
-        found.tally = np.zeros(_BINS, np.int64)
-    found.tally += np.bincount(ulps.view(np.int64) >> _SHIFT, minlength=_ONE + _BINS)[_ONE:]
     if x.dtype.name in FLOATS:
         with np.errstate(all="ignore"):
             change = y.astype(np.float64) - x.astype(np.float64)

@@ -1,6 +1,6 @@
 """The errors that a command reports in one line."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,7 +14,7 @@ class UnknownFormatError(UserError):
 
 
 @contextmanager
-def reading(path: Path, kind: str) -> Iterator[None]:
+def parse_errors(path: Path, kind: str) -> Iterator[None]:
     """Blames the file for whatever its parser raises."""
     try:
         yield
@@ -29,9 +29,3 @@ def reading(path: Path, kind: str) -> Iterator[None]:
 def brief(error: BaseException) -> str:
     """The start of another library's message."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
-
-
-def some(names: Iterable[str], limit: int = 3) -> str:
-    """The first few names, and how many more there are."""
-    names = list(names)
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from .distances import identical
+from .distances import same_bits
 from .errors import UnknownFormatError, UserError, brief
-from .formats import open_checkpoint, open_file, open_index
+from .formats.opening import open_checkpoint, open_file, open_index
 from .selection import FILTERED, Filter, Skipped
 from .tensor import Checkpoint, Tensor
 
@@ -47,31 +47,31 @@ class TensorSet:
     Attributes:
         file: Its path within the model's folder.
         label: That path without what tells format and sharding, such as `2_Dense/model`.
-        leads: It is what a loader takes from its own folder.
-        rival: The set that loaders prefer to this one, if both have one name but for the format.
+        primary: It is what a loader takes from its own folder.
+        preferred: The set that loaders prefer to this one, if both have one name but for the format.
     """
 
     file: PurePosixPath
     label: str
     checkpoint: Checkpoint
-    leads: bool = False
-    rival: "TensorSet | None" = None
+    primary: bool = False
+    preferred: "TensorSet | None" = None
 
     @property
     def files(self) -> list[PurePosixPath]:
         return [self.file, *(self.file.with_name(shard.path.name) for shard in self.checkpoint.shards)]
 
     def is_copy(self) -> bool:
-        """Whether it holds its rival's bits and nothing else. It may repeat tied weights, which safetensors omits."""
-        if self.rival is None or self.checkpoint.unreadable:
+        """Whether it holds the preferred set's bits and nothing else. It may repeat tied weights, as .bin files do."""
+        if self.preferred is None or self.checkpoint.unreadable:
             return False
-        mine, theirs = self.checkpoint, self.rival.checkpoint
+        mine, theirs = self.checkpoint, self.preferred.checkpoint
         if not (theirs.tensors.keys() <= mine.tensors.keys() and mine.values.items() <= theirs.values.items()):
             return False
         return all(
-            identical(tensor, theirs.tensors[name])
+            same_bits(tensor, theirs.tensors[name])
             if name in theirs.tensors
-            else any(identical(tensor, other) for other in theirs.tensors.values())
+            else any(same_bits(tensor, other) for other in theirs.tensors.values())
             for name, tensor in mine.tensors.items()
         )
 
@@ -91,6 +91,11 @@ class Model:
     main: TensorSet | None = None
     unread: dict[PurePosixPath, str] = field(default_factory=dict)
     folders: list[PurePosixPath] | None = None
+
+    @property
+    def unread_tensor_files(self) -> dict[PurePosixPath, str]:
+        """Those of the unread files that may hold tensors."""
+        return {file: reason for file, reason in self.unread.items() if reason not in (HIDDEN, NO_TENSORS)}
 
     def name(self, group: TensorSet, key: str) -> str:
         return key if group is self.main else f"{group.label}:{key}"
@@ -134,7 +139,7 @@ def open_model(path: Path, wanted: Filter) -> Model:
     """A folder, a tensor file, or an index of shards."""
     if path.is_dir():
         return open_folder(path, wanted)
-    only = TensorSet(PurePosixPath(path.name), _label(PurePosixPath(path.name)), open_checkpoint(path), leads=True)
+    only = TensorSet(PurePosixPath(path.name), _label(PurePosixPath(path.name)), open_checkpoint(path), primary=True)
     return Model(path, [only], only)
 
 
@@ -144,7 +149,7 @@ def open_folder(path: Path, wanted: Filter, *, index: str | None = None, without
     for folder, names in _walk(model, PurePosixPath(), {path.resolve()}, without and without.resolve()):
         _add_files(model, folder, names, wanted, None if folder.parts else index)
     if not model.sets:
-        found = [(file, reason) for file, reason in model.unread.items() if reason not in (HIDDEN, NO_TENSORS)]
+        found = list(model.unread_tensor_files.items())
         cause = "; {}: {}".format(*found[0]) if found else ", such as .safetensors, .bin or .npz; check the path"
         raise UserError(f"{path}: holds no tensor file that can be read{cause}")
     return model
@@ -191,25 +196,25 @@ def _add_files(model: Model, folder: PurePosixPath, names: list[str], wanted: Fi
             failed[name] = error
             model.unread[folder / name] = _reason(path, error)
 
-    leader = index or _leader([*opened, *failed], opened)
-    if leader in failed and (not folder.parts or wanted.passes(str(folder / leader), f"{_label(folder / leader)}:")):
-        raise failed[leader]
-    if not leader and not folder.parts and len(loose := [name for name in opened if _SHARD.search(name)]) > 1:
+    primary = index or _primary_file([*opened, *failed], opened)
+    if primary in failed and (not folder.parts or wanted.passes(str(folder / primary), f"{_label(folder / primary)}:")):
+        raise failed[primary]
+    if not primary and not folder.parts and len(loose := [name for name in opened if _SHARD.search(name)]) > 1:
         raise UserError(f"{model.path}: holds {loose[0]} and {loose[1]}, but no index of them; name one file")
 
     by_label: defaultdict[str, list[str]] = defaultdict(list)
-    for name in sorted(opened, key=lambda name: (name != leader, opened[name].format != "safetensors", name)):
+    for name in sorted(opened, key=lambda name: (name != primary, opened[name].format != "safetensors", name)):
         by_label[_label(folder / name)].append(name)
     for label, (first, *others) in by_label.items():
-        preferred = TensorSet(folder / first, label, opened[first], leads=first == leader)
+        preferred = TensorSet(folder / first, label, opened[first], primary=first == primary)
         model.sets.append(preferred)
-        if preferred.leads and not folder.parts:
+        if preferred.primary and not folder.parts:
             model.main = preferred
         for name in others:
-            # Such a set keeps its suffix, which tells it from its rival.
+            # Such a set keeps its suffix, which tells it from the preferred one.
             unsharded = name.removesuffix(".index.json")
             own = folder / (name if unsharded in opened else unsharded)
-            model.sets.append(TensorSet(folder / name, str(own), opened[name], rival=preferred))
+            model.sets.append(TensorSet(folder / name, str(own), opened[name], preferred=preferred))
 
 
 def _is_index(name: str) -> bool:
@@ -225,7 +230,7 @@ def _label(file: PurePosixPath) -> str:
     return str(file.parent / ".".join([stem, *kept]))
 
 
-def _leader(names: list[str], opened: dict[str, Checkpoint]) -> str | None:
+def _primary_file(names: list[str], opened: dict[str, Checkpoint]) -> str | None:
     for pattern in _MAIN_PATTERNS:
         if len(found := [name for name in names if fnmatchcase(name.lower(), pattern)]) == 1:
             return found[0]

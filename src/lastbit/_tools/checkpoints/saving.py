@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .atomic import atomically
-from .errors import UserError, some
+from ..wording import first_few
+from .atomic import write_atomically
+from .errors import UserError
 from .formats import npy, safetensors, torch
 from .tensor import Checkpoint, FileFormat
 
@@ -45,11 +46,11 @@ def save_file(checkpoint: Checkpoint, path: Path, force: bool) -> list[str]:
         raise UserError(f"{path}: can't tell which format to write; end the name with one of {', '.join(_FORMATS)}")
     format = _FORMATS[path.suffix.lower()]
     write = writer_for(checkpoint, format, path)
-    with atomically(path, force=force) as draft:
+    with write_atomically(path, force=force) as draft:
         write(draft, checkpoint)
     kept = format == "safetensors" or (format == "torch" and checkpoint.nest)
     lost = [] if kept else sorted(checkpoint.values)
-    return [f"A {path.suffix} file has no place for this metadata: {some(lost, 20)}."] if lost else []
+    return [f"A {path.suffix} file has no place for this metadata: {first_few(lost, 20)}."] if lost else []
 
 
 def writer_for(checkpoint: Checkpoint, format: FileFormat, path: Path) -> Callable[[Path, Checkpoint], None]:

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from ..._arithmetic.formats import ALIASES, FLOATS
-from .atomic import atomically, check_destination
-from .errors import UserError, some
+from ..wording import first_few
+from .atomic import check_destination, write_atomically
+from .errors import UserError
 from .folders import HIDDEN, NO_TENSORS, Model, TensorSet
-from .formats import read_json
+from .formats.opening import read_json
 from .saving import writer_for
 from .selection import Skipped
 from .tensor import Checkpoint
@@ -44,8 +45,8 @@ class FolderPlan:
         self.unconverted: list[Skipped] = []
         self.left_out: list[Skipped] = []
         for group in model.sets:
-            if group.rival and group.is_copy():
-                self.left_out.append(Skipped("file", str(group.file), f"a copy of {group.rival.file}"))
+            if group.preferred and group.is_copy():
+                self.left_out.append(Skipped("file", str(group.file), f"a copy of {group.preferred.file}"))
             else:
                 self.sets.append(group)
         labels = {group.label for group in model.sets}
@@ -79,7 +80,7 @@ class FolderPlan:
                 raise UserError(
                     f"{path}: replacing this folder would lose {inner}; move that, or choose another folder"
                 )
-        with atomically(path, force=force, folder=True) as draft:
+        with write_atomically(path, force=force, folder=True) as draft:
             for folder in [PurePosixPath(), *folders]:
                 (draft / folder).mkdir()
             for file in sorted(files):
@@ -90,7 +91,7 @@ class FolderPlan:
                 else:
                     shutil.copyfile(source / file, draft / file)
         if misnamed := [str(group.file) for group in changed if _variant(group.file) not in (None, dtype.name)]:
-            notes.append(f"Named for another dtype, but converted to {dtype.name} too: {some(misnamed, 20)}.")
+            notes.append(f"Named for another dtype, but converted to {dtype.name} too: {first_few(misnamed, 20)}.")
         return notes
 
     def _update_configs(
@@ -111,12 +112,12 @@ class FolderPlan:
             else:
                 kept.append(str(file))
         why = f"some floats are not {dtype.name}" if dtype.itemsize > 1 else f"loaders take no {dtype.name} there"
-        return [f"The dtype is unchanged in {some(kept, 20)}, since {why}."] if kept else []
+        return [f"The dtype is unchanged in {first_few(kept, 20)}, since {why}."] if kept else []
 
     def _described_by(self, config: PurePosixPath) -> list[TensorSet]:
         below = [group for group in self.sets if group.file.is_relative_to(config.parent)]
         beside = [group for group in below if group.file.parent == config.parent]
-        return [group for group in beside if group.leads] or beside or below
+        return [group for group in beside if group.primary] or beside or below
 
 
 def _shards(group: TensorSet, result: Checkpoint) -> Iterator[tuple[PurePosixPath, Checkpoint]]:

@@ -8,6 +8,8 @@ from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
+from .errors import parse_errors
+
 PIECE = 1 << 18
 """Elements read at a time: few enough to stay in the processor's cache."""
 
@@ -73,13 +75,26 @@ class Checkpoint:
         return {key: value for key, value in self.metadata.items() if key != "format"}
 
 
-def read_pieces(stream: IO[bytes], dtype: np.dtype, size: int, step: int = PIECE) -> Iterator[np.ndarray]:
-    """The next `size` elements of a stream."""
-    for start in range(0, size, step):
-        piece = np.empty(min(step, size - start), dtype)
-        if stream.readinto(piece.view(np.uint8)) != piece.nbytes:  # type: ignore[attr-defined]
-            raise EOFError("it ends inside a tensor")
-        yield piece if dtype.isnative else piece.astype(dtype.newbyteorder("="))
+class Source(NamedTuple):
+    """A file or a member of an archive, with the words that name it in errors."""
+
+    path: Path
+    kind: str
+    open: Callable[[], IO[bytes]]
+
+    def tensor(self, offset: int, dtype: np.dtype, shape: tuple[int, ...], step: int = PIECE) -> Tensor:
+        """The elements that start at this offset."""
+
+        def pieces() -> Iterator[np.ndarray]:
+            with parse_errors(self.path, self.kind), self.open() as stream:
+                stream.seek(offset)
+                for start in range(0, prod(shape), step):
+                    piece = np.empty(min(step, prod(shape) - start), dtype)
+                    if stream.readinto(piece.view(np.uint8)) != piece.nbytes:  # type: ignore[attr-defined]
+                        raise EOFError("it ends inside a tensor")
+                    yield piece if dtype.isnative else piece.astype(dtype.newbyteorder("="))
+
+        return Tensor(dtype if dtype.isnative else dtype.newbyteorder("="), shape, pieces)
 
 
 def unpack_float4(packed: np.ndarray) -> np.ndarray:

@@ -1,12 +1,14 @@
 """What a comparison found."""
 
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 from ..._tree import Path, format_path
+from ..wording import first_few
 
 # The lower edge of each bin of distances, and its name.
-BINS = {0: "0", 1: "1", 2: "2", 3: "3-4", 5: "5-16", 17: "17-256", 257: "257-65536", 65537: "65537+", 2**64 - 1: "inf"}
+BINS = {0: "0", 1: "1", 2: "2", 3: "3-4", 5: "5-16", 17: "17-256", 257: "257-65536", 65537: "65537+", inf: "inf"}
 
 
 @dataclass(frozen=True)
@@ -72,5 +74,4 @@ class Comparison:
 
 def places(paths: list[Path]) -> str:
     """Words for the first few of some paths, such as ` at ['a'], ['b']`. The root needs none."""
-    more = f" and {len(paths) - 3} more" if paths[3:] else ""
-    return f" at {', '.join(map(format_path, paths[:3]))}{more}" if any(paths) else ""
+    return f" at {first_few(map(format_path, paths))}" if any(paths) else ""

@@ -40,7 +40,7 @@ def narrower(a: np.dtype, b: np.dtype) -> str:
     return min(sorted((real_name(a), real_name(b))), key=fineness)
 
 
-def widened(x: np.ndarray) -> np.ndarray:
+def to_double(x: np.ndarray) -> np.ndarray:
     return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
 
 
@@ -54,12 +54,15 @@ def steps_between(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         opposed = a_size + b_size
         opposed[opposed < a_size] = FAR
         return np.where(a_negative == b_negative, np.maximum(a_size, b_size) - np.minimum(a_size, b_size), opposed)
-    (a_place, a_odd), (b_place, b_odd) = _place(a, name), _place(b, name)
+    (a_place, a_special), (b_place, b_special) = _place(a, name), _place(b, name)
     steps = np.maximum(a_place, b_place) - np.minimum(a_place, b_place)
     steps = words(steps).astype(np.uint64, copy=False)
-    if (odd := a_odd | b_odd).any():
-        x, y = widened(a[odd]), widened(b[odd])  # as given, so that a finite value doesn't equal its overflow
-        steps[odd] = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, FAR)
+    if (special := a_special | b_special).any():
+        x, y = (
+            to_double(a[special]),
+            to_double(b[special]),
+        )  # as given, so that a finite value doesn't equal its overflow
+        steps[special] = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, FAR)
     return steps
 
 
@@ -76,12 +79,12 @@ def _place(x: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
     rounded = x if x.dtype.name == name else Cast(name, x.dtype.name).run(x)
     codes = words(rounded).astype(f"i{max(2, rounded.itemsize)}", copy=False)
     size = codes & ((1 << (format.bits - format.signed)) - 1)
-    odd = codes == format._nan_code if format.specials == "fnuz" else size > format._max_code
+    special = codes == format._nan_code if format.specials == "fnuz" else size > format._max_code
     if rounded is not x and format.specials == "none":
         # Such a format turns NaN and overflow into ordinary values, which must not pass for the real thing.
-        odd = ~(np.abs(widened(x)) <= format.max + 2.0 ** (format._max_exponent - format.mantissa_bits - 1))
+        special = ~(np.abs(to_double(x)) <= format.max + 2.0 ** (format._max_exponent - format.mantissa_bits - 1))
     sign = -((codes >> (format.bits - 1)) & int(format.signed))
-    return (size ^ sign) - sign, odd
+    return (size ^ sign) - sign, special
 
 
 def as_floats(steps: np.ndarray, dtype: str = "float64") -> np.ndarray:
@@ -102,7 +105,7 @@ def fractional_error(actual: np.ndarray, exact: np.ndarray) -> np.ndarray:
     if not (is_float and isinstance(format, Format)):
         return np.array([_one_error(a, e, format) for a, e in zip(actual.tolist(), exact.tolist(), strict=True)], float)
     wide = np.longdouble if exact.dtype == np.longdouble else np.float64
-    value, exact = widened(actual).astype(wide), exact.astype(wide)
+    value, exact = to_double(actual).astype(wide), exact.astype(wide)
     binade = np.where(exact == 0, format._min_exponent, np.frexp(exact)[1] - 1)
     scale = format.mantissa_bits - np.clip(
         binade, format._min_exponent, max(format._min_exponent, format._max_exponent)

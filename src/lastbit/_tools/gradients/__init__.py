@@ -1,5 +1,5 @@
 """The gradient checker: one algorithm on float64 vectors, whatever the framework and dtype.
 
-`program` wraps the user's function, and `subject` turns it into a map between vectors at one precision. `ladder` takes
-differences. `search` looks for disagreements and `trial` decides whether one is real. `check` gives the verdict.
+`user_function` calls the user's code, and `flat_function` makes it a map between vectors at one precision. `search`
+looks for disagreements with `finite_differences`, `disagreement` decides if one is real, and `check` gives the verdict.
 """

@@ -11,14 +11,15 @@ import numpy as np
 from ..._frameworks import framework_of
 from ..._frameworks.autodiff import NoSecondOrder
 from ..._tree import map_leaves
-from .flat_function import Slot, Subject, norm, typical
+from ..wording import first_few
+from .flat_function import FlatFunction, Slot, norm, typical
 from .linearity import Departure, forward_nonlinearities, nonlinearities
 from .report import SEVERITY, Failure, GradientReport, InputReport, Mode, Verdict
-from .search import Finding, Search
-from .shared_gradients import Survey, random_weights
-from .side_effects import layout_failure, overwritten, settled
-from .unchecked import is_differentiable, listing
-from .user_function import Backward, MalformedGradient, Program
+from .search import Search, SearchResult
+from .shared_gradients import SharedGradients, random_weights
+from .side_effects import layout_failure, make_repeatable, overwritten_inputs
+from .unchecked import is_differentiable
+from .user_function import Backward, MalformedGradient, UserFunction
 
 _MISSHAPEN = re.compile("invalid gradient at index|bwd rule.*shape|could not be broadcast|non-broadcastable output")
 """How torch, JAX and autograd refuse a gradient of the wrong shape."""
@@ -76,8 +77,8 @@ def run_check(
     seed: int = 0,
     forward: bool = False,
     order: int = 1,
-) -> tuple[GradientReport, Program]:
-    """`check_gradients`, and the program that it checked.
+) -> tuple[GradientReport, UserFunction]:
+    """`check_gradients`, and the function as it was called.
 
     `exhaustive` goes on to the other checks after reverse mode's values have failed. `quiet` shows no progress.
     """
@@ -87,51 +88,51 @@ def run_check(
         raise ValueError(f"seed must be a non-negative integer, not {seed!r}")
     if forward and grad is not None:
         raise ValueError("grad= supplies reverse mode only; leave out forward=True, or leave out grad=")
-    program = Program(fn, inputs, grad, compile)
-    program.progress.enabled &= not quiet
-    with program.replaying(int(seed)):
-        subject = Subject(program)
-        home = framework_of(subject.results[0])
-        if program.framework.name != "numpy" or home.name == "numpy" or grad is not None:
-            return _Check(subject, np.random.default_rng(seed)).run(forward, order, exhaustive), program
+    user_fn = UserFunction(fn, inputs, grad, compile)
+    user_fn.progress.enabled &= not quiet
+    with user_fn.replay_randomness(int(seed)):
+        function = FlatFunction(user_fn)
+        home = framework_of(function.results[0])
+        if user_fn.framework.name != "numpy" or home.name == "numpy" or grad is not None:
+            return _Check(function, np.random.default_rng(seed)).run(forward, order, exhaustive), user_fn
     # JAX and TensorFlow functions take NumPy arrays, but it is their own that they can differentiate.
-    converted = map_leaves(lambda x: home.from_numpy(np.asarray(x)) if is_differentiable(x) else x, program.inputs)
+    converted = map_leaves(lambda x: home.from_numpy(np.asarray(x)) if is_differentiable(x) else x, user_fn.inputs)
     return run_check(
         fn, converted, exhaustive=exhaustive, quiet=quiet, compile=compile, seed=seed, forward=forward, order=order
     )
 
 
 class _Check:
-    def __init__(self, subject: Subject, rng: np.random.Generator) -> None:
-        self._subject, self._rng = subject, rng
-        self._subjects = [subject]
+    def __init__(self, function: FlatFunction, rng: np.random.Generator) -> None:
+        self._function, self._rng = function, rng
+        self._functions = [function]
         self._rows: list[InputReport] = []
-        self._notes = list(subject.program.notes)
+        self._notes = list(function.user_fn.notes)
         self._at_least: Verdict = "pass"
 
     def run(self, forward: bool, order: int, exhaustive: bool) -> GradientReport:
         try:
-            survey = self._conduct()
+            shared = self._check_side_effects()
         except MalformedGradient as error:
             self._fail(Failure(error.name, "shape", f"{error}. A sum over a broadcast axis may be missing"))
         else:
-            if survey:
-                self._compare(self._subject, survey, "reverse")
-                self._further(survey, forward, order, exhaustive)
-        subject = self._subject
+            if shared:
+                self._compare(shared, "reverse")
+                self._run_further_checks(shared, forward, order, exhaustive)
+        function = self._function
         verdict = max([self._at_least, *(row.verdict for row in self._rows)], key=SEVERITY.index)
         if verdict == "pass" and all(row.resolution == np.inf for row in self._rows):
             self._notes.append(NO_EFFECT)
-            if subject.program.closes_over_input:
+            if function.user_fn.closes_over_input:
                 verdict = "inconclusive"
-        if detached := [f.output for row in self._rows if (f := row.failure) and f.output in subject.program.off_tape]:
+        if detached := [f.output for row in self._rows if (f := row.failure) and f.output in function.user_fn.off_tape]:
             self._notes.append(
                 f"{detached[0]} is off the tape. If it isn't meant to have a gradient, leave it out of what fn returns."
             )
-        dtypes = ", ".join(dict.fromkeys(slot.dtype.name for slot in subject.inputs))
-        calls = 1 + sum(s.calls for s in self._subjects)
+        dtypes = ", ".join(dict.fromkeys(slot.dtype.name for slot in function.inputs))
+        calls = 1 + sum(s.calls for s in self._functions)
         return GradientReport(
-            verdict, tuple(self._rows), tuple(self._notes), subject.program.framework.name, dtypes, calls
+            verdict, tuple(self._rows), tuple(self._notes), function.user_fn.framework.name, dtypes, calls
         )
 
     def _fail(self, failure: Failure) -> None:
@@ -145,13 +146,13 @@ class _Check:
     def _failed(self) -> bool:
         return any(row.failure for row in self._rows)
 
-    def _conduct(self) -> Survey | None:
+    def _check_side_effects(self) -> SharedGradients | None:
         """The first gradients, or None if the function behaves so that differences would mean nothing."""
-        subject, program = self._subject, self._subject.program
-        written = dict(overwritten(program))
-        subject, variation = settled(subject)
-        self._subject = self._subjects[0] = subject
-        if variation > 8 * subject.eps:
+        function, user_fn = self._function, self._function.user_fn
+        written = dict(overwritten_inputs(user_fn))
+        function, variation = make_repeatable(function)
+        self._function = self._functions[0] = function
+        if variation > 8 * function.eps:
             self._doubt(
                 f"The function is non-deterministic: its outputs vary by {variation:.1g} of their size, with the "
                 "global random state replayed. Seed any generator of its own inside it."
@@ -159,63 +160,63 @@ class _Check:
             return None
         if variation:
             self._notes.append("The function is non-deterministic in its last bits.")
-        if not np.isfinite(subject.y).any():
-            problem = "No output is finite" if subject.y.size else "The output is empty"
+        if not np.isfinite(function.y).any():
+            problem = "No output is finite" if function.y.size else "The output is empty"
             self._doubt(f"{problem} at these inputs, so there is nothing to check; choose others.")
             return None
-        lost = [(out, ~np.isfinite(out.array(subject.y[out.span]))) for out in subject.outputs]
+        lost = [(out, ~np.isfinite(out.array(function.y[out.span]))) for out in function.outputs]
         if counts := [f"{mask.sum()} of {mask.size} in {out.name}" for out, mask in lost if mask.any()]:
-            self._notes.append(f"Output elements that are NaN or infinite are left out: {listing(counts)}.")
-        survey = self._survey(subject)
-        for name, recorded in (dict(overwritten(program)) | written).items():
+            self._notes.append(f"Output elements that are NaN or infinite are left out: {first_few(counts, 4)}.")
+        shared = self._shared_gradients(function)
+        for name, recorded in (dict(overwritten_inputs(user_fn)) | written).items():
             if recorded:
                 self._doubt(f"The function overwrites its input {name}, with the tape's knowledge. Pass it a clone.")
             else:
-                culprit = "function" if name in written else "backward pass"
-                self._fail(Failure(name, "overwrites", f"The {culprit} overwrites its input {name}"))
-        return None if self._failed() else survey
+                writer = "function" if name in written else "backward pass"
+                self._fail(Failure(name, "overwrites", f"The {writer} overwrites its input {name}"))
+        return None if self._failed() else shared
 
-    def _survey(self, subject: Subject) -> Survey:
+    def _shared_gradients(self, function: FlatFunction) -> SharedGradients:
         try:
-            return Survey(subject, random_weights(self._rng, subject.y.size), self._rng)
+            return SharedGradients(function, random_weights(self._rng, function.y.size), self._rng)
         except MalformedGradient:
             raise
         except Exception as error:
-            if not subject.program.by_hand and _MISSHAPEN.search(str(error)):
+            if not function.user_fn.by_hand and _MISSHAPEN.search(str(error)):
                 raise MalformedGradient(
-                    subject.inputs[0].name if len(subject.inputs) == 1 else "inputs", str(error)
+                    function.inputs[0].name if len(function.inputs) == 1 else "inputs", str(error)
                 ) from error
-            if subject.program.framework.name == "numpy" and not subject.program.by_hand:
+            if function.user_fn.framework.name == "numpy" and not function.user_fn.by_hand:
                 error.add_note("lastbit differentiates NumPy code with autograd: use `autograd.numpy`, or pass grad=.")
             raise
 
-    def _further(self, survey: Survey, forward: bool, order: int, exhaustive: bool) -> None:
-        subject = self._subject
-        excused = list(self._rows) if exhaustive else []
+    def _run_further_checks(self, shared: SharedGradients, forward: bool, order: int, exhaustive: bool) -> None:
+        function = self._function
+        known_failures = list(self._rows) if exhaustive else []
 
         def sound() -> bool:
-            return all(row in excused for row in self._rows if row.failure)
+            return all(row in known_failures for row in self._rows if row.failure)
 
         # These draw from a generator of their own, so that each search's draws depend on the searches alone.
         rng = self._rng.spawn(1)[0]
-        subject.program.progress.stage("other cotangents", len(subject.inputs), len(subject.inputs) + 1)
+        function.user_fn.begin_stage("other cotangents", len(function.inputs), len(function.inputs) + 1)
         if sound():
-            self._record(nonlinearities(subject, survey, rng), "reverse")
-        if sound() and (failure := layout_failure(subject, survey, self._rng)):
+            self._record(nonlinearities(function, shared, rng), "reverse")
+        if sound() and (failure := layout_failure(function, shared, self._rng)):
             self._fail(failure)
         if forward and sound():
-            self._compare(subject, survey, "forward")
+            self._compare(shared, "forward")
         if forward and sound():
-            self._record(forward_nonlinearities(subject, survey, rng), "forward")
+            self._record(forward_nonlinearities(shared, rng), "forward")
         if order == 2 and sound():
-            cotangents = [slot.array(survey.u[slot.span]) for slot in subject.outputs]
+            cotangents = [slot.array(shared.u[slot.span]) for slot in function.outputs]
             try:
-                second = Subject(Backward(subject.program, cotangents, subject.cotangents(survey.u)))
+                second = FlatFunction(Backward(function.user_fn, cotangents, function.cotangents(shared.u)))
             except NoSecondOrder as error:
                 self._doubt(f"The second order was not checked: {error}.")
             else:
-                self._subjects.append(second)
-                self._compare(second, self._survey(second), "second order")
+                self._functions.append(second)
+                self._compare(self._shared_gradients(second), "second order")
 
     def _record(self, departures: Iterator[Departure], mode: Mode) -> None:
         """Each input's row takes its first departure from linearity, if that is worse than what it holds."""
@@ -230,45 +231,47 @@ class _Check:
                     note = failure.detail[0].lower() + failure.detail[1:]
                     self._rows[i] = InputReport(row.name, mode, "imprecise", np.inf, np.inf, None, (note,))
 
-    def _compare(self, own: Subject, survey: Survey, mode: Mode) -> None:
+    def _compare(self, shared: SharedGradients, mode: Mode) -> None:
+        own = shared.function
         own.forward = mode == "forward"
         slots = [i for i, slot in enumerate(own.inputs) if slot.size]
-        formal: dict[int, Finding] = {}
-        stage = own.program.progress.stage
+        formal: dict[int, SearchResult] = {}
+        stage = self._function.user_fn.begin_stage
         if own.eps > np.finfo(np.float64).eps:
-            with own.program.autodiff.allow_float64():
-                wide, wide_survey = self._widen(own, survey)
-                if wide and wide_survey:
+            with own.user_fn.autodiff.allow_float64():
+                if wide := self._widen(shared):
                     for i in slots:
-                        stage(f"{own.inputs[i].name} in {wide.inputs[i].dtype.name} ({mode})", i, len(own.inputs) + 1)
-                        formal[i] = Search(wide, wide_survey, wide.inputs[i], self._rng).run()
+                        slot = wide.function.inputs[i]
+                        stage(f"{slot.name} in {slot.dtype.name} ({mode})", i, len(own.inputs) + 1)
+                        formal[i] = Search(wide, slot, self._rng).run()
         for i in slots:
             slot = own.inputs[i]
             stage(f"{slot.name} ({mode})", i, len(own.inputs) + 1)
-            if formal and wide and wide_survey:
-                finding = self._reconcile(own, survey, wide, wide_survey, slot, formal[i])
+            if formal and wide:
+                result = self._reconcile(shared, wide, slot, formal[i])
             else:
-                finding = Search(own, survey, slot, self._rng).run()
-            if finding.unused and finding.verdict == "pass":
-                finding = replace(finding, resolution=np.inf, element_resolution=np.inf)
-                finding.notes.append("the gradient is zero, and no slope shows above the outputs' rounding")
-            fields = finding.verdict, finding.resolution, finding.element_resolution, finding.failure
-            self._rows.append(InputReport(slot.name, mode, *fields, tuple(finding.notes)))
+                result = Search(shared, slot, self._rng).run()
+            if result.unused and result.verdict == "pass":
+                result = replace(result, resolution=np.inf, element_resolution=np.inf)
+                result.notes.append("the gradient is zero, and no slope shows above the outputs' rounding")
+            fields = result.verdict, result.resolution, result.element_resolution, result.failure
+            self._rows.append(InputReport(slot.name, mode, *fields, tuple(result.notes)))
 
-    def _widen(self, own: Subject, survey: Survey) -> tuple[Subject | None, Survey | None]:
+    def _widen(self, shared: SharedGradients) -> SharedGradients | None:
         """The same function in the widest dtype that it accepts and returns, where differences see far more."""
-        for wide in own.widened():
-            self._subjects.append(wide)
+        for wide in shared.function.in_wider_dtypes():
+            self._functions.append(wide)
             with suppress(Exception):
-                return wide, Survey(wide, survey.u, self._rng)
-        return None, None
+                return SharedGradients(wide, shared.u, self._rng)
+        return None
 
     def _reconcile(
-        self, own: Subject, survey: Survey, wide: Subject, wide_survey: Survey, slot: Slot, formal: Finding
-    ) -> Finding:
+        self, shared: SharedGradients, wide_shared: SharedGradients, slot: Slot, formal: SearchResult
+    ) -> SearchResult:
         """Given the verdict on the formula in a wide dtype, judge the gradient that the user's dtype gives."""
+        own, wide = shared.function, wide_shared.function
         dtype, wider = slot.dtype.name, wide.outputs[0].dtype.name
-        actual, exact = survey.g[slot.span], wide_survey.g[slot.span]
+        actual, exact = shared.g[slot.span], wide_shared.g[slot.span]
         known = np.isfinite(exact) & np.isfinite(own.x[slot.span])
         deviations = np.where(known, np.nan_to_num(np.abs(actual - exact), nan=np.inf, posinf=np.inf), 0.0)
         worst, size = int(deviations.argmax()), norm(exact[known])
@@ -280,13 +283,13 @@ class _Check:
         carried = replace(formal, resolution=max(formal.resolution, loss), element_resolution=element)
         if alike and formal.verdict in ("pass", "fail"):
             return carried
-        direct = Search(own, survey, slot, self._rng).run(worst)
+        direct = Search(shared, slot, self._rng).run(worst)
         finite = np.isfinite(own.y - wide.y)
         drift = norm((own.y - wide.y)[finite]) / (norm(wide.y[finite]) or 1.0)
         if formal.verdict == "fail":
             # The wide dtype may take a path of its own, or be read as garbage. Then its error isn't the user's.
-            vindicated = direct.verdict == "pass" and (direct.resolution < loss or not known.all())
-            return formal if drift <= 0.5 and not vindicated and not direct.failure else direct
+            passes_as_given = direct.verdict == "pass" and (direct.resolution < loss or not known.all())
+            return formal if drift <= 0.5 and not passes_as_given and not direct.failure else direct
         if direct.failure:
             # Only a gradient that departs from the wide one, while the outputs don't, points to code of its own.
             offset = int(np.ravel_multi_index(direct.failure.index or (), slot.shape)) if slot.shape else 0
@@ -305,11 +308,11 @@ class _Check:
                 return carried
             if direct.verdict == "pass" and direct.resolution < loss / 2:
                 return direct  # the function itself depends on the dtype
-        place = ", ".join(map(str, slot.index(slot.span.start + worst)))
-        part = slot.part(slot.span.start + worst)
+        worst_place = slot.span.start + worst
+        place, part = ", ".join(map(str, slot.index(worst_place))), slot.part(worst_place)
         note = (
             f"right in {wider}, but " + (f"off by {loss:.2g} of its norm" if loss < 10 else "lost") + f" in {dtype}; "
-            f"for a random cotangent, at {slot.name}[{place}] = {slot.element(own.x, slot.span.start + worst):.6g} "
+            f"for a random cotangent, at {slot.name}[{place}] = {slot.element(own.x, worst_place):.6g} "
             f"{f'its {part[1:]} part' if part else 'it'} is {actual[worst]:.4g}, not {exact[worst]:.4g}"
         )
-        return Finding("imprecise", notes=[note])
+        return SearchResult("imprecise", notes=[note])

@@ -1,12 +1,12 @@
-"""Decides whether a disagreement proves the gradient wrong, by trying each innocent explanation in turn."""
+"""Decides whether a disagreement proves the gradient wrong, by ruling out each other cause in turn."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
 
-from .finite_differences import Ladder, Slopes, five_point
-from .flat_function import Direction, Subject, norm, product, slot_at, typical
+from .finite_differences import FiniteDifferences, Slopes, five_point
+from .flat_function import Direction, FlatFunction, norm, product, slot_at, typical
 
 _SIGMAS = 4
 """How many error estimates a disagreement must exceed. The estimates are themselves on the high side."""
@@ -23,8 +23,8 @@ class Outcome(Enum):
 
 
 @dataclass(frozen=True)
-class Claim:
-    """The framework's `uᵀJv`, which is to be tested.
+class Probe:
+    """A cotangent `u` and a direction `v`, for which the framework's `uᵀJv` is set against the numerical one.
 
     `aligned` says that the signs of `u` follow the numerical derivatives, so that their errors can't be counted on
     to cancel. `slack` is the relative error that the framework's arithmetic is allowed.
@@ -43,46 +43,46 @@ class Claim:
         """The numerical `uᵀJv` and its error."""
         return float(product(self.u, slopes.value).sum()), self.total(product(self.u, slopes.error))
 
-    def allowance(self, subject: Subject, terms: np.ndarray) -> float:
+    def allowance(self, function: FlatFunction, terms: np.ndarray) -> float:
         """What rounding and underflow may add to the sum of the framework's terms."""
-        underflow = subject.smallest * float(np.abs(self.direction.v).sum())
+        underflow = function.smallest * float(np.abs(self.direction.v).sum())
         return self.slack * max(norm(terms), abs(float(terms.sum()))) + underflow
 
 
-class Trial:
-    """One claim, measured afresh.
+class Measurement:
+    """One probe, measured afresh.
 
     Attributes:
         analytic, numerical, error: The two values, and the latter's error estimate.
-        sides: The slopes from the left and the right, if the claim is of one element at a kink.
+        sides: The slopes from the left and the right, if the probe is of one element at a kink.
         isolated: Whether the gradient is right at nearby points.
     """
 
-    def __init__(self, subject: Subject, claim: Claim, rng: np.random.Generator) -> None:
-        self.subject, self.claim, self._rng = subject, claim, rng
-        u, direction = claim.u, claim.direction
-        ladder = Ladder(subject, direction, deep=True)
-        slopes = ladder.central()
-        self.numerical, self.error = claim.measure(slopes)
+    def __init__(self, function: FlatFunction, probe: Probe, rng: np.random.Generator) -> None:
+        self.function, self.probe, self._rng = function, probe, rng
+        u, direction = probe.u, probe.direction
+        differences = FiniteDifferences(function, direction, deep=True)
+        slopes = differences.central()
+        self.numerical, self.error = probe.measure(slopes)
         self._step = float(np.median(slopes.step[u != 0]))
         self._low, self._high = self.numerical - _SIGMAS * self.error, self.numerical + _SIGMAS * self.error
         self.sides: tuple[float, float] | None = None
         self.isolated = False
         if np.count_nonzero(u) == np.count_nonzero(direction.v) == 1:
-            self._narrow_to_sides(ladder, int(np.flatnonzero(u)[0]))
-        self._terms = subject.terms(u, direction)
+            self._narrow_to_sides(differences, int(np.flatnonzero(u)[0]))
+        self._terms = function.terms(u, direction)
         self.analytic = float(self._terms.sum())
-        self._levels, self._secants = ladder.levels(u), [ladder.secants(u, side) for side in (-1, 1)]
-        self._reach, self._swing = ladder.reach, ladder.swing(u)
-        self._finer = self.numerical * ladder.finer_ratio(u, slopes)
-        del ladder
-        self.outcome = self._judge()
+        self._levels, self._secants = differences.levels(u), [differences.secants(u, side) for side in (-1, 1)]
+        self._reach, self._swing = differences.reach, differences.swing(u)
+        self._finer = self.numerical * differences.finer_ratio(u, slopes)
+        del differences
+        self.outcome = self._classify()
 
-    def _narrow_to_sides(self, ladder: Ladder, output: int) -> None:
+    def _narrow_to_sides(self, differences: FiniteDifferences, output: int) -> None:
         """At a kink, any value between the one-sided slopes is valid, and they are known better than the centre."""
         (left, left_error), (right, right_error) = (
-            (float(s.value[0] * self.claim.u[output]), float(s.error[0] * abs(self.claim.u[output])))
-            for s in (ladder.one_sided(-1, output), ladder.one_sided(1, output))
+            (float(s.value[0] * self.probe.u[output]), float(s.error[0] * abs(self.probe.u[output])))
+            for s in (differences.one_sided(-1, output), differences.one_sided(1, output))
         )
         margin = _SIGMAS * max(left_error, right_error)
         if abs(right - left) > 2 * margin:
@@ -92,21 +92,21 @@ class Trial:
     def relative(self, amount: float) -> float:
         return amount / (float(np.ptp([self.analytic, self.numerical, 0.0])) or np.nan)
 
-    def refutes(self, wider: "Trial") -> bool:
-        """Whether this, the worst element of a wider claim, is too nearly right for that to be as wrong as it seems."""
+    def refutes(self, wider: "Measurement") -> bool:
+        """Whether this, the worst element of a wider probe, is too nearly right for that to be as wrong as it seems."""
         mine = self.relative(abs(self.analytic - self.numerical) + 2 * self.error)
         return mine < wider.relative(abs(wider.analytic - wider.numerical)) / 2
 
     def _outside(self, value: float) -> float:
         return max(self._low - value, value - self._high, 0.0)
 
-    def _judge(self) -> Outcome:
-        subject = self.subject
+    def _classify(self) -> Outcome:
+        function = self.function
         if not np.isfinite(self.error):
             return Outcome.KINK
         if not np.isfinite(self.analytic):
             return Outcome.UNCLEAR
-        gap = self._outside(self.analytic) - self.claim.allowance(subject, self._terms)
+        gap = self._outside(self.analytic) - self.probe.allowance(function, self._terms)
         if gap <= 0:
             return Outcome.AGREES
         if self._finer_steps_agree() or self._finer_than_the_dtype():
@@ -123,7 +123,7 @@ class Trial:
         kink = abs(self.sides[1] - self.sides[0]) if self.sides else 0.0
         # Among three or more tied values, the middle one has no slope along any axis but has a subgradient of 1.
         # That shows as a jump in the gradient of the other elements.
-        jump *= self.isolated or np.count_nonzero(self.claim.direction.v) > 1
+        jump *= self.isolated or np.count_nonzero(self.probe.direction.v) > 1
         gap -= 2 * max(0.0, max(spread, jump) - kink)
         if gap <= 0:
             steady = not self.isolated and jump <= spread and min(map(self._outside, nearby)) > 0
@@ -133,9 +133,9 @@ class Trial:
             return Outcome.KINK
         if self.isolated:
             return Outcome.WRONG
-        slope = abs(self.numerical) / (norm(self.claim.u) * norm(self.claim.direction.v))
-        extreme = subject.is_extreme(slope) and any(map(subject.is_extreme, subject.scales.values()))
-        if self.analytic == 0 and extreme and not subject.missing:
+        slope = abs(self.numerical) / (norm(self.probe.u) * norm(self.probe.direction.v))
+        extreme = function.is_extreme(slope) and any(map(function.is_extreme, function.scales.values()))
+        if self.analytic == 0 and extreme and not function.missing:
             return Outcome.ROUNDING  # something on the way to it underflowed
         return self._look_further(gap)
 
@@ -155,47 +155,47 @@ class Trial:
 
     def _on_a_stair(self) -> bool:
         """Whether a gradient of zero is that of a flat stretch, wider than float32's rounding of inputs or outputs."""
-        subject, direction = self.subject, self.claim.direction
-        name = slot_at(subject.inputs, direction.span.start).name
-        if self._terms.any() or name in subject.missing:
+        function, direction = self.function, self.probe.direction
+        name = slot_at(function.inputs, direction.span.start).name
+        if self._terms.any() or name in function.missing:
             return False
         flat = max(s.step[np.cumsum(s.value != 0) == 0].max(initial=0.0) for s in self._secants)
-        rounding = 4 * max(subject.eps, 2.0**-23)
-        output = np.abs(product(self.claim.u, subject.y)).sum()
-        size = max(self._reach, subject.scales[name] / typical(direction.v))
+        rounding = 4 * max(function.eps, 2.0**-23)
+        output = np.abs(product(self.probe.u, function.y)).sum()
+        size = max(self._reach, function.scales[name] / typical(direction.v))
         return bool(flat > rounding * size and flat * abs(self.numerical) > rounding * output)
 
     def crossings(self) -> np.ndarray:
         """Which elements of the gradient jump within the steps that the differences took."""
-        subject, direction = self.subject, self.claim.direction
+        function, direction = self.function, self.probe.direction
         points = (Direction(direction.span, t * direction.v) for t in self._step * np.linspace(-2, 2, 9))
-        g = np.array([subject.gradient(self.claim.u, point)[direction.span] for point in points])
+        g = np.array([function.gradient(self.probe.u, point)[direction.span] for point in points])
         changes = np.abs(np.diff(g, axis=0))
         return changes.max(axis=0) > np.maximum(4 * np.median(changes, axis=0), typical(g[4], np.inf) / 2)
 
     def _finer_than_the_dtype(self) -> bool:
         """Whether the function is bounded, and by the framework's account runs through its range within one ULP."""
-        eps = self.subject.eps
-        moves = self._swing > 8 * eps * norm(product(self.claim.u, self.subject.y))
+        eps = self.function.eps
+        moves = self._swing > 8 * eps * norm(product(self.probe.u, self.function.y))
         climbs = abs(self.numerical) > _SIGMAS * self.error and self._swing > abs(self.numerical) * 0.3
         return eps > 2**-40 and moves and not climbs and norm(self._terms) * eps * self._reach > self._swing / 4
 
     def _jitter(self, size: float) -> Direction:
-        count = self.subject.x.size
+        count = self.function.x.size
         amounts = self._rng.uniform(0.5, 1.5, count) * self._rng.choice([-size, size], count)
-        return Direction(self.subject.whole, amounts * self.subject.sizes())
+        return Direction(self.function.whole, amounts * self.function.sizes())
 
     def _nearby(self, count: int) -> tuple[np.ndarray, float]:
         """The framework's value at points an ULP or so away, and how much jumps in the gradient could change it."""
-        subject, u, direction = self.subject, self.claim.u, self.claim.direction
-        size = max(subject.eps, 2.0**-44)
+        function, u, direction = self.function, self.probe.u, self.probe.direction
+        size = max(function.eps, 2.0**-44)
         if direction.keeps_ties and self.isolated:
             size = min(1024 * size, 2**-4)  # far enough that ties are seldom made anew
         values, low, high = [], np.inf, -np.inf
         for _ in range(count):
             move = self._jitter(size)
-            g = subject.gradient(u, move)
-            terms = subject.terms(u, direction, move) if subject.forward else product(direction.v, g[direction.span])
+            g = function.gradient(u, move)
+            terms = function.terms(u, direction, move) if function.forward else product(direction.v, g[direction.span])
             values.append(terms.sum())
             low, high = np.fmin(low, g), np.fmax(high, g)
         ranges = np.nan_to_num(high - low, nan=0.0, posinf=0.0, neginf=0.0)
@@ -208,10 +208,10 @@ class Trial:
 
     def _bend(self, nearby: np.ndarray) -> float:
         """How far the framework's derivative strays from a straight line within the step, which differences average."""
-        subject, u, direction = self.subject, self.claim.u, self.claim.direction
+        function, u, direction = self.function, self.probe.u, self.probe.direction
         means = []
         for t in self._step * np.array([0.29, 0.61, 0.97]):
-            ends = [subject.terms(u, direction, Direction(direction.span, s * direction.v)).sum() for s in (t, -t)]
+            ends = [function.terms(u, direction, Direction(direction.span, s * direction.v)).sum() for s in (t, -t)]
             means.append(sum(ends) / 2)
         mean = np.array(means)
         strays = np.maximum(nearby.min() - mean, mean - nearby.max())
@@ -220,17 +220,17 @@ class Trial:
 
     def _departure(self, t: float) -> float:
         """How far `u·f` at `t` is from the line that the differences found."""
-        subject = self.subject
-        change = product(self.claim.u, subject.value(self.claim.direction, t) - subject.y).sum()
+        function = self.function
+        change = product(self.probe.u, function.value(self.probe.direction, t) - function.y).sum()
         return float(change - self.numerical * t)
 
     def _look_further(self, gap: float) -> Outcome:
         """Walk away from the point, for signs that the function or its gradient is rounded inside."""
-        subject, direction = self.subject, self.claim.direction
+        function, direction = self.function, self.probe.direction
         place = int(np.abs(direction.v).argmax())
         unit = abs(float(direction.v[place]))
         place += direction.span.start
-        home = 4 * max(subject.scales[slot_at(subject.inputs, place).name], abs(subject.x[place]), unit) / unit
+        home = 4 * max(function.scales[slot_at(function.inputs, place).name], abs(function.x[place]), unit) / unit
         end = 256 * max(home, 1 / unit)
         steps = np.geomspace(self._step, end, int(np.clip(np.log2(end / self._step) / 1.5, 4, 24)))
         jumps, steepest = [], max(abs(self.analytic), abs(self.numerical))
@@ -244,15 +244,15 @@ class Trial:
             if jump:
                 near = steps <= max(2 * home, 2 / unit, 16 * distance)
                 jumps.append(jump / max(jump, np.abs(departures[near]).max(initial=0.0)))
-        if jumps and min(jumps) <= 2 * subject.eps and len(jumps) == 1:
+        if jumps and min(jumps) <= 2 * function.eps and len(jumps) == 1:
             return Outcome.ROUNDING
         # Stairs as large as the inputs are rounding only if the dtype is narrow. In float64 they are meant.
-        if jumps and (min(jumps) <= 2**-6 or (len(jumps) == 2 and subject.eps > 2**-40)):
+        if jumps and (min(jumps) <= 2**-6 or (len(jumps) == 2 and function.eps > 2**-40)):
             return Outcome.STAIRCASE
         # A formula such as `1 - y` is good to an ULP of 1, however small its result.
-        if gap <= 2 * subject.eps * min(steepest, norm(self.claim.u) * unit):
+        if gap <= 2 * function.eps * min(steepest, norm(self.probe.u) * unit):
             return Outcome.ROUNDING
-        if subject.eps < 2**-16 and gap <= 2**-6 * steepest and not self._persists():
+        if function.eps < 2**-16 and gap <= 2**-6 * steepest and not self._persists():
             return Outcome.ROUNDING
         return Outcome.WRONG
 
@@ -272,63 +272,63 @@ class Trial:
             else:
                 inner, before = middle, departure
         jump = abs(after - before)
-        ulp = max(abs(outer - inner), self.subject.eps * (self._reach + abs(outer)))
+        ulp = max(abs(outer - inner), self.function.eps * (self._reach + abs(outer)))
         smooth = _SIGMAS * self.error * self._step + 2 * max(abs(self.analytic), abs(self.numerical)) * ulp
         if not jump > max(smooth, abs(excess * outer) / 50):
             return 0.0, 0.0
         # Past a stair the function is level again. Past a threshold it goes on with the framework's slope.
-        more = outer / (64 if self.subject.eps < 2**-16 else 2)
+        more = outer / (64 if self.function.eps < 2**-16 else 2)
         onward = (self._departure(outer + more) - after) / (excess * more)
         return (0.0, 0.0) if 0.75 < onward < 1.25 else (jump, abs(outer))
 
     def _persists(self) -> bool:
         """Whether a small error is much the same at other points, as a wrong formula's is and rounding's isn't."""
-        subject, u, direction = self.subject, self.claim.u, self.claim.direction
+        function, u, direction = self.function, self.probe.u, self.probe.direction
         excess, rows = self.analytic - self.numerical, []
         for _ in range(8):
             move = self._jitter(2**-5)
             if abs(excess) <= 2**-6 * abs(self.numerical):
                 # Far enough to round differently in 16 bits, but not across zero.
-                broad = subject.sizes() + np.concatenate(
-                    [np.full(s.size, subject.scales[s.name]) for s in subject.inputs]
+                broad = function.sizes() + np.concatenate(
+                    [np.full(s.size, function.scales[s.name]) for s in function.inputs]
                 )
-                move = Direction(subject.whole, self._rng.uniform(0, 2**-4, broad.size) * np.sign(subject.x) * broad)
-            numerical = five_point(subject, u, direction, self._step, move)
-            difference = subject.terms(u, direction, move).sum() - numerical
+                move = Direction(function.whole, self._rng.uniform(0, 2**-4, broad.size) * np.sign(function.x) * broad)
+            numerical = five_point(function, u, direction, self._step, move)
+            difference = function.terms(u, direction, move).sum() - numerical
             if np.isfinite(difference):
                 rows.append((difference / excess, difference / excess * self.numerical / np.float64(numerical)))
         return not rows or bool((np.array(rows) > 1 / 4).all(axis=0).any())
 
 
-def narrow_down(subject: Subject, claim: Claim, slopes: Slopes) -> tuple[Claim, Claim]:
-    """By halving, the part of a claim that disagrees most: for one output, and then for one input too."""
-    places = np.flatnonzero(claim.u)
+def narrow_down(function: FlatFunction, probe: Probe, slopes: Slopes) -> tuple[Probe, Probe]:
+    """By halving, the part of a probe that disagrees most: for one output, and then for one input too."""
+    places = np.flatnonzero(probe.u)
 
-    def restricted(kept: np.ndarray) -> Claim:
-        u = np.zeros_like(claim.u)
-        u[kept] = claim.u[kept]
-        return Claim(u, claim.direction, claim.slack, claim.aligned)
+    def restrict(kept: np.ndarray) -> Probe:
+        u = np.zeros_like(probe.u)
+        u[kept] = probe.u[kept]
+        return Probe(u, probe.direction, probe.slack, probe.aligned)
 
     def excess(kept: np.ndarray) -> float:
-        part = restricted(kept)
+        part = restrict(kept)
         numerical, error = part.measure(slopes)
         return float(
-            np.nan_to_num(abs(subject.terms(part.u, part.direction).sum() - numerical) - 2 * error, nan=np.inf)
+            np.nan_to_num(abs(function.terms(part.u, part.direction).sum() - numerical) - 2 * error, nan=np.inf)
         )
 
     while places.size > 1:
         places = max(np.array_split(places, 2), key=excess)
-    u, step = np.sign(restricted(places).u), float(slopes.step[places[0]])
-    g = None if subject.forward else subject.gradient(u)[claim.direction.span]
+    u, step = np.sign(restrict(places).u), float(slopes.step[places[0]])
+    g = None if function.forward else function.gradient(u)[probe.direction.span]
 
     def disagreement(kept: np.ndarray) -> float:
-        direction = claim.direction.only(kept)
-        terms = subject.terms(u, direction) if g is None else product(direction.v, g)
-        return float(np.nan_to_num(abs(terms.sum() - five_point(subject, u, direction, step))))
+        direction = probe.direction.only(kept)
+        terms = function.terms(u, direction) if g is None else product(direction.v, g)
+        return float(np.nan_to_num(abs(terms.sum() - five_point(function, u, direction, step))))
 
-    places = np.flatnonzero(claim.direction.v)
+    places = np.flatnonzero(probe.direction.v)
     if g is not None and 0 < np.count_nonzero(g[places]) < places.size:
         places = max(places[g[places] != 0], places[g[places] == 0], key=disagreement)
     while places.size > 1:
         places = max(np.array_split(places, 2), key=disagreement)
-    return Claim(u, claim.direction, claim.slack), Claim(u, claim.direction.only(places), claim.slack)
+    return Probe(u, probe.direction, probe.slack), Probe(u, probe.direction.only(places), probe.slack)

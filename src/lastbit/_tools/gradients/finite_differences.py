@@ -1,11 +1,11 @@
 """Directional derivatives of every output, each from the step size that suits it, with error estimates."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
-from .flat_function import Direction, Subject, norm, typical
+from .flat_function import Direction, FlatFunction, norm, typical
 
 _COLUMNS = 2048
 """Outputs analysed at once, so that the work stays in cache."""
@@ -20,30 +20,30 @@ class Slopes:
     step: np.ndarray
 
 
-class Ladder:
+class FiniteDifferences:
     """The outputs' changes at `x ± h·v`, for steps `h` in geometric progression from about one ULP up to a half.
 
-    A `deep` ladder has other steps, which go down to an ULP of the smallest input and not of a typical one.
+    With `deep` the steps are others, which go down to an ULP of the smallest input and not of a typical one.
 
     Attributes:
         reach: The step that moves a typical input by its own size.
         moved: Which outputs changed at any step.
     """
 
-    def __init__(self, subject: Subject, direction: Direction, deep: bool = False) -> None:
-        self._subject = subject
+    def __init__(self, function: FlatFunction, direction: Direction, deep: bool = False) -> None:
+        self._function = function
         moving = direction.v != 0
-        reaches = np.abs(subject.x[direction.span][moving] / direction.v[moving])
+        reaches = np.abs(function.x[direction.span][moving] / direction.v[moving])
         self.reach = typical(reaches, 0.0)
-        bits, top = -np.log2(subject.eps), 0.4375 if deep else 0.5
+        bits, top = -np.log2(function.eps), 0.4375 if deep else 0.5
         self._ratio = ratio = 2 if bits < 16 else 4 if bits < 32 else 8
         bits += np.floor(-np.log2(np.clip(reaches.min() if deep else 2 * self.reach or 1, 2.0**-16, 1)))
         count = int((bits - 1) // np.log2(ratio)) + 1
         self._steps = top / float(ratio) ** np.arange(count - 1, -1, -1)
-        self._ahead, self._behind = np.empty((2, count, subject.y.size))
+        self._ahead, self._behind = np.empty((2, count, function.y.size))
         for level, h in enumerate(self._steps):
-            np.subtract(subject.value(direction, h), subject.y, out=self._ahead[level])
-            np.subtract(subject.value(direction, -h), subject.y, out=self._behind[level])
+            np.subtract(function.value(direction, h), function.y, out=self._ahead[level])
+            np.subtract(function.value(direction, -h), function.y, out=self._behind[level])
         self.moved = np.logical_or(self._ahead.any(axis=0), self._behind.any(axis=0))
 
     def central(self, widest: float = np.inf) -> Slopes:
@@ -52,7 +52,7 @@ class Ladder:
         Stairs up to `widest`, as a part of the inputs' size, are taken for rounding and averaged over.
         """
         step, found = self._steps[-2], np.zeros((3, self.moved.size))
-        found[1], found[2] = self._floor(np.abs(self._subject.y)) / step, step
+        found[1], found[2] = self._floor(np.abs(self._function.y)) / step, step
         moved = np.flatnonzero(self.moved)
         for start in range(0, moved.size, _COLUMNS):
             part = slice(start, start + _COLUMNS)
@@ -60,7 +60,7 @@ class Ladder:
             found[:, columns] = self._select(*self._rate(0, columns, widest))
         return Slopes(*found)
 
-    def one_sided(self, side: int, output: int) -> Slopes:
+    def one_sided(self, side: Literal[-1, 1], output: int) -> Slopes:
         """One output's derivative from the right (1) or from the left (−1)."""
         return Slopes(*self._select(*self._rate(side, [output], np.inf)))
 
@@ -74,7 +74,7 @@ class Ladder:
         """For each step, the plain slope of `u·f` to one side, and what the outputs' rounding alone adds to it."""
         used = np.flatnonzero(u)
         changes = (self._ahead[:, used] if side > 0 else -self._behind[:, used]) * u[used]
-        floor = self._floor(np.abs(self._subject.y[used] * u[used]).sum())
+        floor = self._floor(np.abs(self._function.y[used] * u[used]).sum())
         return Slopes(changes.sum(axis=1) / self._steps, floor / self._steps, self._steps)
 
     def finer_ratio(self, u: np.ndarray, slopes: Slopes) -> float:
@@ -92,7 +92,7 @@ class Ladder:
 
     def has_finite_slopes(self) -> bool:
         """Whether every output is defined on both sides, with slopes that don't grow as the step shrinks."""
-        floor = 64 * self._subject.eps * norm(self._subject.y[self.moved])
+        floor = 64 * self._function.eps * norm(self._function.y[self.moved])
         apart = round(4 / np.log2(self._ratio) + 0.4)
         for changes in (self._ahead, self._behind):
             sizes = np.array([norm(row) for row in changes])
@@ -104,9 +104,11 @@ class Ladder:
         return True
 
     def _floor(self, size: np.ndarray) -> np.ndarray:
-        return size * (self._subject.eps / 3) + self._subject.smallest
+        return size * (self._function.eps / 3) + self._function.smallest
 
-    def _rate(self, side: int, columns: Any, widest: float) -> tuple[np.ndarray, np.ndarray]:
+    def _rate(
+        self, side: Literal[-1, 0, 1], columns: slice | np.ndarray | list[int], widest: float
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Each level's slope and error, from its own step and the next, on one side or on both (0)."""
         ahead, behind = self._ahead[:, columns], self._behind[:, columns]
         r, h = self._ratio, self._steps[:-1, None]
@@ -124,10 +126,10 @@ class Ladder:
             extent, roughness = np.abs(change) + 2 * np.abs(even[:-1]), np.maximum(third, fourth)
             truncation = np.maximum(third / (r - 1), fourth)
         # Whatever roughness a finer step shows is there at the coarser ones too, even if they miss it by chance.
-        noise = _running(np.maximum, roughness)
+        noise = _accumulate(np.maximum, roughness)
         noise = np.maximum(truncation, np.concatenate([noise[1:2], noise[:-1]]))
         # Besides, outputs are rounded, and so is about any first operation on the inputs.
-        floor = self._floor(np.abs(self._subject.y[columns]) + extent * (1 + self.reach / h))
+        floor = self._floor(np.abs(self._function.y[columns]) + extent * (1 + self.reach / h))
         narrow = max(2, int(np.count_nonzero(self._steps <= widest * (self.reach or 1.0))))
         return change / h, np.maximum(noise, floor + _grain(ahead[:narrow], behind[:narrow])) / h
 
@@ -139,10 +141,10 @@ class Ladder:
         best = error[: max(1, np.count_nonzero(self._steps[:-1] <= self.reach / 64))].argmin(axis=0)
         least = error[best, column]
         # Otherwise a step is too coarse once it contradicts a finer one, however smooth it looks.
-        valid = _running(np.maximum, slope - 3 * error) <= _running(np.minimum, slope + 3 * error)
+        valid = _accumulate(np.maximum, slope - 3 * error) <= _accumulate(np.minimum, slope + 3 * error)
         # Rounding noise doesn't grow with the step. Once roughness has, what lies beyond is shape and not noise.
         grows = error[1:] > 0.8 * error[:-1]
-        valid[3:] &= ~_running(np.logical_or, grows[:-2] & grows[1:-1])
+        valid[3:] &= ~_accumulate(np.logical_or, grows[:-2] & grows[1:-1])
         error[~valid] = np.inf
         level = error.argmin(axis=0)
         error = error[level, column]
@@ -151,7 +153,7 @@ class Ladder:
         return np.stack([np.where(np.isfinite(error), slope[level, column], 0.0), error, self._steps[level]])
 
 
-def _running(operation: np.ufunc, rows: np.ndarray) -> np.ndarray:
+def _accumulate(operation: np.ufunc, rows: np.ndarray) -> np.ndarray:
     """`operation.accumulate(rows)`, in place. NumPy's own goes a column at a time, which is several times slower."""
     for k in range(1, len(rows)):
         operation(rows[k - 1], rows[k], out=rows[k])
@@ -172,16 +174,16 @@ def _grain(ahead: np.ndarray, behind: np.ndarray) -> np.ndarray:
 
 
 def five_point(
-    subject: Subject, u: np.ndarray, direction: Direction, h: float, start: Direction | None = None
+    function: FlatFunction, u: np.ndarray, direction: Direction, h: float, start: Direction | None = None
 ) -> float:
     """The derivative of `u·f` at a step that is known to suit. `start` moves the centre, and spans all inputs."""
 
     def at(t: float) -> np.ndarray:
         if start is None:
-            return subject.value(direction, t)
+            return function.value(direction, t)
         v = start.v.copy()
         v[direction.span] += t * direction.v
-        return subject.value(Direction(start.span, v))
+        return function.value(Direction(start.span, v))
 
     used = u != 0
     near, far = (at(h) - at(-h))[used], (at(2 * h) - at(-2 * h))[used]

@@ -1,4 +1,4 @@
-"""A program at one precision, as a map between float64 vectors."""
+"""The user's function at one precision, as a map between float64 vectors."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from ..._frameworks import to_numpy
-from .user_function import MalformedGradient, Program
+from .user_function import MalformedGradient, UserFunction
 
 
 @dataclass(frozen=True)
@@ -64,16 +64,15 @@ class Direction:
     v: np.ndarray
     keeps_ties: bool = False
 
-    def only(self, places: Any) -> "Direction":
+    def only(self, places: np.ndarray | list[int]) -> "Direction":
         """The same displacement at some places of the span, and none elsewhere."""
         v = np.zeros_like(self.v)
         v[places] = self.v[places]
         return Direction(self.span, v)
 
 
-def as_vector(array: Any) -> np.ndarray:
-    array = np.asarray(array)
-    return np.asarray(array, np.complex128 if array.dtype.kind == "c" else np.float64).ravel().view(np.float64)
+def as_vector(array: np.ndarray) -> np.ndarray:
+    return np.asarray(array, np.complex128 if np.iscomplexobj(array) else np.float64).ravel().view(np.float64)
 
 
 def _slots(names: Sequence[str], arrays: Sequence[np.ndarray]) -> list[Slot]:
@@ -89,13 +88,18 @@ def slot_at(slots: Sequence[Slot], place: int) -> Slot:
     return next(slot for slot in slots if place < slot.span.stop)
 
 
-def entry(subject: "Subject", place: int, output: int | None = None) -> dict[str, Any]:
+def output_groups(outputs: Sequence[Slot]) -> list[list[Slot]]:
+    """At most four runs of outputs, to be probed apart so that large ones don't hide small ones."""
+    return [[outputs[i] for i in run] for run in np.array_split(range(len(outputs)), min(len(outputs), 4))]
+
+
+def entry(function: "FlatFunction", place: int, output: int | None = None) -> dict[str, Any]:
     """The fields of a `Failure` that say which entry of the Jacobian it is."""
-    slot = slot_at(subject.inputs, place)
-    fields = {"index": slot.index(place), "at": slot.element(subject.x, place), "part": slot.part(place)}
+    slot = slot_at(function.inputs, place)
+    fields = {"index": slot.index(place), "at": slot.element(function.x, place), "part": slot.part(place)}
     if output is None:
         return fields
-    out = slot_at(subject.outputs, output)
+    out = slot_at(function.outputs, output)
     return fields | {"output": out.name, "output_index": out.index(output), "output_part": out.part(output)}
 
 
@@ -111,7 +115,7 @@ def typical(values: np.ndarray, default: float = 1.0) -> float:
     return float(np.partition(sizes, sizes.size // 2)[sizes.size // 2]) if sizes.size else default
 
 
-class Subject:
+class FlatFunction:
     """The function under test, with its floating-point inputs widened to `wider` if that is given.
 
     Attributes:
@@ -121,32 +125,32 @@ class Subject:
         missing: The inputs for which reverse mode gave no gradient at all.
     """
 
-    def __init__(self, program: Program, wider: np.dtype | None = None) -> None:
-        self.program, self.calls, self.forward = program, 0, False
+    def __init__(self, user_fn: UserFunction, wider: np.dtype | None = None) -> None:
+        self.user_fn, self.calls, self.forward = user_fn, 0, False
         self.missing: set[str] = set()
         arrays = [
             a.values if wider is None else a.values.astype(np.promote_types(wider, a.values.dtype))
-            for a in program.arguments
+            for a in user_fn.arguments
         ]
-        self._checked = [i for i, a in enumerate(program.arguments) if a.checked]
+        self._checked = [i for i, a in enumerate(user_fn.arguments) if a.checked]
         self._base = [self._wrap(i, array.copy()) for i, array in enumerate(arrays)]
-        self.inputs = _slots([program.arguments[i].name for i in self._checked], [arrays[i] for i in self._checked])
+        self.inputs = _slots([user_fn.arguments[i].name for i in self._checked], [arrays[i] for i in self._checked])
         self.x = np.concatenate([as_vector(arrays[i]) for i in self._checked])
-        self.results = program.call(self._base)
+        self.results = user_fn.call(self._base)
         outputs = [to_numpy(y) for y in self.results]
-        self.outputs = _slots(program.output_names, outputs)
+        self.outputs = _slots(user_fn.output_names, outputs)
         self.y = np.concatenate([as_vector(y) for y in outputs])
         self.eps = max(float(slot.limits.eps) for slot in (*self.inputs, *self.outputs))
         self.smallest = max(slot.smallest for slot in (*self.inputs, *self.outputs))
         self.whole = slice(0, self.x.size)
         self.scales = {slot.name: 1.5 * typical(self.x[slot.span], 1 / 1.5) for slot in self.inputs}
 
-    def widened(self) -> Iterator["Subject"]:
+    def in_wider_dtypes(self) -> Iterator["FlatFunction"]:
         """The same function in each wider dtype that it accepts and returns. Call it where float64 is allowed."""
         for dtype in (np.dtype(np.float64), np.dtype(np.float32)):
             if np.finfo(dtype).eps < self.eps:
                 try:
-                    wide = Subject(self.program, dtype)
+                    wide = FlatFunction(self.user_fn, dtype)
                 except Exception:
                     continue
                 if wide.eps < self.eps and [s.span for s in wide.outputs] == [s.span for s in self.outputs]:
@@ -154,9 +158,9 @@ class Subject:
                     yield wide
 
     def _wrap(self, argument: int, array: np.ndarray) -> Any:
-        program = self.program
-        x = program.framework.from_numpy(array, program.arguments[argument].original)
-        return program.storage.tracked(x) if program.arguments[argument].checked and not program.by_hand else x
+        user_fn = self.user_fn
+        x = user_fn.framework.from_numpy(array, user_fn.arguments[argument].original)
+        return user_fn.storage.track(x) if user_fn.arguments[argument].checked and not user_fn.by_hand else x
 
     def _arrays(self, move: Direction | None, t: float) -> list[Any]:
         self.calls += 1
@@ -171,24 +175,24 @@ class Subject:
     def value(self, move: Direction | None = None, t: float = 1.0) -> np.ndarray:
         """The outputs at `x + t·v`. They are NaN if the function refuses that point, or changes shape there."""
         try:
-            parts = [as_vector(to_numpy(y)) for y in self.program.call(self._arrays(move, t))]
+            parts = [as_vector(to_numpy(y)) for y in self.user_fn.call(self._arrays(move, t))]
         except Exception:
             parts = []
         y = np.concatenate(parts) if parts else np.empty(0)
         return y if y.size == self.y.size else np.full(self.y.size, np.nan)
 
-    def rounded(self, u: np.ndarray) -> np.ndarray:
+    def round_cotangent(self, u: np.ndarray) -> np.ndarray:
         """A cotangent as the outputs' dtypes hold it."""
         return np.concatenate([as_vector(slot.array(u[slot.span])) for slot in self.outputs])
 
-    def _conjugated(self, array: np.ndarray) -> np.ndarray:
-        conjugates = self.program.autodiff.CONJUGATES and not self.program.by_hand
+    def _conjugate(self, array: np.ndarray) -> np.ndarray:
+        conjugates = self.user_fn.autodiff.CONJUGATES and not self.user_fn.by_hand
         return np.asarray(array.conj()) if array.dtype.kind == "c" and conjugates else array
 
     def cotangent(self, output: int, array: np.ndarray) -> Any:
         """An array as the framework's cotangent for an output."""
         like = self.results[output]
-        return self.program.framework.from_numpy(self._conjugated(array), like if hasattr(like, "device") else None)
+        return self.user_fn.framework.from_numpy(self._conjugate(array), like if hasattr(like, "device") else None)
 
     def cotangents(self, u: np.ndarray) -> list[Any]:
         return [self.cotangent(i, slot.array(u[slot.span])) for i, slot in enumerate(self.outputs)]
@@ -196,11 +200,11 @@ class Subject:
     def pull(self, cotangents: Sequence[Any], move: Direction | None = None) -> np.ndarray:
         """The gradient for cotangents that are already the framework's."""
         g = np.zeros(self.x.size)
-        for slot, gradient in zip(self.inputs, self.program.pull(self._arrays(move, 1.0), cotangents), strict=True):
+        for slot, gradient in zip(self.inputs, self.user_fn.pull(self._arrays(move, 1.0), cotangents), strict=True):
             if gradient is None:
                 self.missing.add(slot.name)
                 continue
-            array = self._conjugated(to_numpy(gradient))
+            array = self._conjugate(to_numpy(gradient))
             if array.shape != slot.shape:
                 raise MalformedGradient(slot.name, f"The gradient has shape {array.shape}, not {slot.shape}")
             g[slot.span] = as_vector(array.astype(complex) if slot.dtype.kind == "c" else array.real)
@@ -219,14 +223,14 @@ class Subject:
         """Numbers that add up to the framework's `uᵀJv` at `x + move`."""
         if not self.forward:
             return product(direction.v, self.gradient(u, move)[direction.span])
-        v, program = np.zeros(self.x.size), self.program
+        v, user_fn = np.zeros(self.x.size), self.user_fn
         v[direction.span] = direction.v
-        likes = [program.arguments[i].original for i in self._checked]
+        likes = [user_fn.arguments[i].original for i in self._checked]
         tangents = [
-            program.framework.from_numpy(s.array(v[s.span]), x) for s, x in zip(self.inputs, likes, strict=True)
+            user_fn.framework.from_numpy(s.array(v[s.span]), x) for s, x in zip(self.inputs, likes, strict=True)
         ]
         try:
-            pushed = zip(self.outputs, program.push(self._arrays(move, 1.0), tangents), strict=True)
+            pushed = zip(self.outputs, user_fn.push(self._arrays(move, 1.0), tangents), strict=True)
             return product(
                 u, np.concatenate([np.zeros(s.size) if t is None else as_vector(to_numpy(t)) for s, t in pushed])
             )

@@ -2,58 +2,60 @@
 
 import numpy as np
 
-from .disagreement import Claim, Outcome, Trial
-from .finite_differences import Ladder, Slopes
-from .flat_function import Direction, Slot, Subject, entry, norm, slot_at
+from .disagreement import Measurement, Outcome, Probe
+from .finite_differences import FiniteDifferences, Slopes
+from .flat_function import Direction, FlatFunction, Slot, entry, norm, slot_at
 from .report import Failure
 
 
-def describe(subject: Subject, u: np.ndarray, proof: Trial, witness: Trial, rng: np.random.Generator) -> Failure:
-    """`proof` showed the error, and `witness` measured the one element that is worst. `u` is any random cotangent."""
-    direction = witness.claim.direction
-    output, offset = int(np.flatnonzero(witness.claim.u)[0]), int(np.flatnonzero(direction.v)[0])
-    place, unit = direction.span.start + offset, witness.claim.u[output] * direction.v[offset]
-    slot = slot_at(subject.inputs, place)
-    pattern, detail = _pattern(subject, slot, place, u, proof, rng)
-    if proof is not witness and witness.outcome is not Outcome.WRONG:
+def describe(
+    function: FlatFunction, u: np.ndarray, evidence: Measurement, worst: Measurement, rng: np.random.Generator
+) -> Failure:
+    """`evidence` showed the error, and `worst` measured its worst element alone. `u` is any random cotangent."""
+    direction = worst.probe.direction
+    output, offset = int(np.flatnonzero(worst.probe.u)[0]), int(np.flatnonzero(direction.v)[0])
+    place, unit = direction.span.start + offset, worst.probe.u[output] * direction.v[offset]
+    slot = slot_at(function.inputs, place)
+    pattern, detail = _pattern(function, slot, place, u, evidence, rng)
+    if evidence is not worst and worst.outcome is not Outcome.WRONG:
         detail = (
             f"{detail}{'. ' * bool(detail)}One element alone is too noisy to prove an error. When several move "
-            f"together, the gradient gives a slope of {proof.analytic:.4g}, and the differences "
-            f"{proof.numerical:.4g} ± {proof.error:.1g}"
+            f"together, the gradient gives a slope of {evidence.analytic:.4g}, and the differences "
+            f"{evidence.numerical:.4g} ± {evidence.error:.1g}"
         )
-    if proof.isolated and proof.claim.direction.keeps_ties:
+    if evidence.isolated and evidence.probe.direction.keeps_ties:
         pattern, detail = "tie", "The shares that tied elements get don't add up to the slope of moving them all"
-    if proof is witness and witness.sides:
-        low, high = sorted(side / unit + 0.0 for side in witness.sides)
+    if evidence is worst and worst.sides:
+        low, high = sorted(side / unit + 0.0 for side in worst.sides)
         pattern, detail = "kink", f"This is a kink, where a subgradient lies between {low:.6g} and {high:.6g}"
     return Failure(
         slot.name,
         pattern,
         detail,
-        **entry(subject, place, output),
-        analytic=float(witness.analytic / unit) + 0.0,
-        numerical=float(witness.numerical / unit) + 0.0,
-        error=float(witness.error / abs(unit)),
+        **entry(function, place, output),
+        analytic=float(worst.analytic / unit) + 0.0,
+        numerical=float(worst.numerical / unit) + 0.0,
+        error=float(worst.error / abs(unit)),
     )
 
 
 def _pattern(
-    subject: Subject, slot: Slot, place: int, u: np.ndarray, proof: Trial, rng: np.random.Generator
+    function: FlatFunction, slot: Slot, place: int, u: np.ndarray, evidence: Measurement, rng: np.random.Generator
 ) -> tuple[str | None, str]:
-    if not subject.forward:
-        g = subject.gradient(u)[slot.span]
+    if not function.forward:
+        g = function.gradient(u)[slot.span]
         if not g.any():
-            if slot.name in subject.missing:
+            if slot.name in function.missing:
                 return "missing", "There is no gradient for this input, but the output depends on it"
             return "zero", "The whole gradient is zero"
-        if np.array_equal(g, subject.gradient(-0.5 * u)[slot.span]):
+        if np.array_equal(g, function.gradient(-0.5 * u)[slot.span]):
             return "ignores_cotangent", "The gradient is the same whatever the incoming gradient"
         tail = slot.size - 1 - int(np.flatnonzero(g)[-1])
         if tail and place >= slot.span.stop - tail and np.count_nonzero(g) > 0.9 * (slot.size - tail):
             return "zero_tail", f"The gradient is zero in the last {tail} of {slot.size} elements"
-    if proof.isolated:
+    if evidence.isolated:
         return "isolated", "The gradient is right at nearby points, and wrong at exactly this one"
-    factor = _factor(subject, slot, proof, rng)
+    factor = _factor(function, slot, evidence, rng)
     if factor is None:
         return None, ""
     if factor == "-1":
@@ -61,19 +63,19 @@ def _pattern(
     return "factor", f"The gradient is {factor} times what it should be"
 
 
-def _factor(subject: Subject, slot: Slot, proof: Trial, rng: np.random.Generator) -> str | None:
+def _factor(function: FlatFunction, slot: Slot, evidence: Measurement, rng: np.random.Generator) -> str | None:
     """The ratio of the two derivatives, to the digits that are known, if it holds in other directions too."""
-    if not abs(proof.numerical) > 4 * proof.error or not proof.analytic:
+    if not abs(evidence.numerical) > 4 * evidence.error or not evidence.analytic:
         return None
-    ratio, slack = proof.analytic / proof.numerical, proof.claim.slack
-    blur = abs(ratio) * (proof.error / abs(proof.numerical) + slack)
-    direction = Direction(slot.span, rng.uniform(-1, 1, slot.size) * subject.sizes()[slot.span])
-    slopes, telling = Ladder(subject, direction).central(), False
-    weights = rng.uniform(0.5, 1, subject.y.size) * np.isfinite(slopes.error)
+    ratio, slack = evidence.analytic / evidence.numerical, evidence.probe.slack
+    blur = abs(ratio) * (evidence.error / abs(evidence.numerical) + slack)
+    direction = Direction(slot.span, rng.uniform(-1, 1, slot.size) * function.sizes()[slot.span])
+    slopes, telling = FiniteDifferences(function, direction).central(), False
+    weights = rng.uniform(0.5, 1, function.y.size) * np.isfinite(slopes.error)
     for signs, aligned in ((np.sign(slopes.value), True), (rng.choice([-1, 1], weights.size), False)):
-        claim = Claim(subject.rounded(weights * signs), direction, slack, aligned)
-        numerical, error = claim.measure(slopes)
-        terms = subject.terms(claim.u, direction)
+        probe = Probe(function.round_cotangent(weights * signs), direction, slack, aligned)
+        numerical, error = probe.measure(slopes)
+        terms = function.terms(probe.u, direction)
         bound = 3 * (abs(ratio) * error + blur * abs(numerical)) + slack * norm(terms)
         if not abs(terms.sum() - ratio * numerical) <= bound:
             return None
@@ -82,7 +84,7 @@ def _factor(subject: Subject, slot: Slot, proof: Trial, rng: np.random.Generator
     return f"{float(shortest):.12g}" if telling else None
 
 
-def not_finite(subject: Subject, slot: Slot, g: np.ndarray, offset: int, slopes: Slopes, unit: float) -> Failure:
+def not_finite(function: FlatFunction, slot: Slot, g: np.ndarray, offset: int, slopes: Slopes, unit: float) -> Failure:
     """The failure of a gradient that is NaN or infinite where the function's slopes are finite."""
     place, output = slot.span.start + int(offset), int(np.abs(slopes.value).argmax())
     return Failure(
@@ -90,7 +92,7 @@ def not_finite(subject: Subject, slot: Slot, g: np.ndarray, offset: int, slopes:
         "nan",
         f"The gradient is NaN or infinite in {np.count_nonzero(~np.isfinite(g))} of {g.size} elements, though the "
         "slope is finite. The usual cause is 0 × inf, as in the untaken branch of a `where`",
-        **entry(subject, place, output),
+        **entry(function, place, output),
         analytic=float(g[offset]),
         numerical=float(slopes.value[output] / unit),
         error=float(slopes.error[output] / unit),

@@ -1,10 +1,10 @@
-"""A few gradients of a subject that serve the searches of all its inputs."""
+"""A few gradients of a function that serve the searches of all its inputs."""
 
 from functools import cached_property
 
 import numpy as np
 
-from .flat_function import Direction, Slot, Subject, norm
+from .flat_function import Direction, FlatFunction, Slot, norm
 
 
 def random_weights(rng: np.random.Generator, count: int) -> np.ndarray:
@@ -13,24 +13,24 @@ def random_weights(rng: np.random.Generator, count: int) -> np.ndarray:
     return weights + np.copysign(0.5, weights)
 
 
-class Survey:
+class SharedGradients:
     """A random cotangent `u`, its gradient `g`, and how that responds to the slightest changes."""
 
-    def __init__(self, subject: Subject, u: np.ndarray, rng: np.random.Generator) -> None:
-        self._subject, self._rng = subject, rng
-        self.u = subject.rounded(np.where(np.isfinite(subject.y), u, 0.0))
-        self.g = subject.gradient(self.u)
+    def __init__(self, function: FlatFunction, u: np.ndarray, rng: np.random.Generator) -> None:
+        self.function, self._rng = function, rng
+        self.u = function.round_cotangent(np.where(np.isfinite(function.y), u, 0.0))
+        self.g = function.gradient(self.u)
 
     @cached_property
     def _rescaled(self) -> np.ndarray:
-        return self._subject.gradient(self.u * 0.7) / 0.7
+        return self.function.gradient(self.u * 0.7) / 0.7
 
     @cached_property
     def _beside(self) -> tuple[np.ndarray, np.ndarray]:
         """The lesser and the greater of the gradients just to either side of the point."""
-        subject = self._subject
-        nudge = random_weights(self._rng, subject.x.size) * subject.sizes() * max(2 * subject.eps, 2.0**-44)
-        a, b = (subject.gradient(self.u, Direction(subject.whole, v)) for v in (nudge, -nudge))
+        function = self.function
+        nudge = random_weights(self._rng, function.x.size) * function.sizes() * max(2 * function.eps, 2.0**-44)
+        a, b = (function.gradient(self.u, Direction(function.whole, v)) for v in (nudge, -nudge))
         return np.minimum(a, b), np.maximum(a, b)
 
     def strays(self, slot: Slot) -> np.ndarray:

@@ -1,41 +1,40 @@
 """Checks that need no differences: is the function repeatable, does it keep its inputs, and does it heed strides?"""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from ..._frameworks import to_numpy
-from .flat_function import Subject, entry, norm, slot_at
+from .flat_function import FlatFunction, entry, norm, slot_at
 from .report import Failure
-from .shared_gradients import Survey
-from .user_function import Program
+from .shared_gradients import SharedGradients
+from .user_function import UserFunction
 
 
-def settled(subject: Subject) -> tuple[Subject, float]:
-    """The subject with its randomness replayed, and how much its outputs still vary, as a part of their size."""
-    if not _variation(subject):
-        return subject, 0.0
-    subject.program.thorough = True
-    subject = Subject(subject.program)
-    return subject, _variation(subject)
+def make_repeatable(function: FlatFunction) -> tuple[FlatFunction, float]:
+    """The function with its randomness replayed, and how much its outputs still vary, as a part of their size."""
+    if not _variation(function):
+        return function, 0.0
+    function.user_fn.thorough = True
+    function = FlatFunction(function.user_fn)
+    return function, _variation(function)
 
 
-def _variation(subject: Subject) -> float:
+def _variation(function: FlatFunction) -> float:
     worst = 0.0
     for _ in range(4):
-        y = subject.value()
-        differs = (y != subject.y) & ~(np.isnan(y) & np.isnan(subject.y))
+        y = function.value()
+        differs = (y != function.y) & ~(np.isnan(y) & np.isnan(function.y))
         if differs.any():
-            change = norm((y - subject.y)[differs]) / (norm(subject.y[np.isfinite(subject.y)]) or 1.0)
+            change = norm((y - function.y)[differs]) / (norm(function.y[np.isfinite(function.y)]) or 1.0)
             worst = max(worst, change if np.isfinite(change) else np.inf)
     return worst
 
 
-def overwritten(program: Program) -> Iterator[tuple[str, bool]]:
+def overwritten_inputs(user_fn: UserFunction) -> Iterator[tuple[str, bool]]:
     """Each checked input that the latest call changed, and whether the tape knows of the write."""
-    storage = program.storage
-    for argument, (handed, history) in zip(program.arguments, program.handed, strict=True):
+    storage = user_fn.storage
+    for argument, (handed, history) in zip(user_fn.arguments, user_fn.handed, strict=True):
         if storage.mutable and argument.checked:
             values = to_numpy(storage.contents(handed))
             if values.tobytes() != argument.values.tobytes():
@@ -53,12 +52,12 @@ def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[str, list[int]]]:
         yield "broadcast (stride 0) along its last axis", [*(stride // shape[-1] for stride in packed[:-1]), 0]
 
 
-def layout_failure(subject: Subject, survey: Survey, rng: np.random.Generator) -> Failure | None:
+def layout_failure(function: FlatFunction, shared: SharedGradients, rng: np.random.Generator) -> Failure | None:
     """Send the same cotangent packed and in other layouts, and compare the gradients."""
-    storage = subject.program.storage
-    for i, out in enumerate(subject.outputs):
+    storage = function.user_fn.storage
+    for i, out in enumerate(function.outputs):
         count = int(np.prod(out.shape))
-        if count < 2 or not storage.mutable or not np.isfinite(subject.y[out.span]).all():
+        if count < 2 or not storage.mutable or not np.isfinite(function.y[out.span]).all():
             continue
         for name, strides in _layouts(out.shape):
             # The buffer is long enough for a kernel that reads it as packed.
@@ -66,24 +65,24 @@ def layout_failure(subject: Subject, survey: Survey, rng: np.random.Generator) -
             values = np.lib.stride_tricks.as_strided(
                 buffer.view(f"V{buffer.itemsize}"), out.shape, np.multiply(strides, buffer.itemsize)
             )
-            cotangents = subject.cotangents(survey.u)
-            cotangents[i] = subject.cotangent(i, values.copy().view(out.dtype))
-            expected = subject.pull(cotangents)
-            cotangents = subject.cotangents(survey.u)
-            cotangents[i] = storage.strided(subject.cotangent(i, buffer), out.shape, strides)
+            cotangents = function.cotangents(shared.u)
+            cotangents[i] = function.cotangent(i, values.copy().view(out.dtype))
+            expected = function.pull(cotangents)
+            cotangents = function.cotangents(shared.u)
+            cotangents[i] = storage.strided_view(function.cotangent(i, buffer), out.shape, strides)
             try:
-                g = subject.pull(cotangents)
+                g = function.pull(cotangents)
             except Exception as error:
                 detail = f"The backward pass raises when the incoming gradient of {out.name} is {name}: {error}"
-                return Failure(subject.inputs[0].name, "layout", detail.rstrip("."), output=out.name)
-            place = _worst_difference(subject, survey, g, expected)
+                return Failure(function.inputs[0].name, "layout", detail.rstrip("."), output=out.name)
+            place = _worst_difference(function, shared, g, expected)
             if place is not None:
-                slot = slot_at(subject.inputs, place)
+                slot = slot_at(function.inputs, place)
                 return Failure(
                     slot.name,
                     "layout",
                     f"The gradient changes when the incoming gradient is {name}. Make it contiguous first",
-                    **entry(subject, place),
+                    **entry(function, place),
                     output=out.name,
                     analytic=float(g[place]),
                     numerical=float(expected[place]),
@@ -91,16 +90,18 @@ def layout_failure(subject: Subject, survey: Survey, rng: np.random.Generator) -
     return None
 
 
-def _worst_difference(subject: Subject, survey: Survey, g: np.ndarray, expected: np.ndarray) -> Any:
+def _worst_difference(
+    function: FlatFunction, shared: SharedGradients, g: np.ndarray, expected: np.ndarray
+) -> int | None:
     """Where two gradients differ most, if by more than a different order of summation explains."""
-    usable = np.isfinite(expected) & np.isfinite(survey.g)
+    usable = np.isfinite(expected) & np.isfinite(shared.g)
     difference = np.where(usable, np.nan_to_num(np.abs(g - expected), nan=np.inf, posinf=np.inf), 0.0)
-    for slot in subject.inputs:
-        size = max(norm(a[slot.span][usable[slot.span]]) for a in (expected, survey.g))
+    for slot in function.inputs:
+        size = max(norm(a[slot.span][usable[slot.span]]) for a in (expected, shared.g))
         # Equal terms, as a broadcast cotangent gives, round the same way, so a long narrow sum can be far off.
-        tolerance = max(2 * np.sqrt(subject.eps), 1e-3, 16 * survey.noise(slot))
+        tolerance = max(2 * np.sqrt(function.eps), 1e-3, 16 * shared.noise(slot))
         # Another layout may take a scalar loop, whose `1 - y` differs from the vector loop's by an ULP of 1.
-        visible = difference[slot.span].max(initial=0.0) > 64 * min(subject.eps, 2**-23)
+        visible = difference[slot.span].max(initial=0.0) > 64 * min(function.eps, 2**-23)
         if visible and norm(difference[slot.span]) > tolerance * size:
             return slot.span.start + int(difference[slot.span].argmax())
     return None

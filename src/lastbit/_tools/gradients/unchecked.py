@@ -23,7 +23,7 @@ _MOST_ENTRIES = 10_000
 _MOST_DEPTH = 24
 _MODULE_TABLE = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 """Where a torch module keeps what its users reach as attributes."""
-_BARREN = (str, int, float, np.generic, type, ModuleType, Logger, *weakref.ProxyTypes)
+_WITHOUT_ARRAYS = (str, int, float, np.generic, type, ModuleType, Logger, *weakref.ProxyTypes)
 
 
 def is_array(x: Any) -> bool:
@@ -88,7 +88,7 @@ def arrays_within(
     found = {}
     while queue and len(seen) < _MOST_OBJECTS:
         name, x, depth = queue.popleft()
-        if x is None or id(x) in seen or issubclass(type(x), _BARREN):
+        if x is None or id(x) in seen or issubclass(type(x), _WITHOUT_ARRAYS):
             continue
         seen[id(x)] = x
         if is_floating(x):
@@ -96,9 +96,3 @@ def arrays_within(
         elif depth < _MOST_DEPTH and not is_array(x) and not closed(x):
             queue.extend((inner, child, depth + 1) for inner, child in _parts(name, x, depth))
     return found
-
-
-def listing(names: Iterable[str]) -> str:
-    """The first few names, and a count of the rest."""
-    names = list(names)
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from ..._frameworks import framework_named, framework_of, part, to_numpy
+from ..._frameworks.autodiff import Generators
 from ..._frameworks.base import Framework
-from ..._tree import Field, Path, children, format_path, leaves, node_of, refill
-from .progress import Progress
+from ..._tree import Field, Path, format_path, leaves, node_of, refill
+from ..progress import Progress
+from ..wording import first_few
 from .report import UNCHECKED
-from .unchecked import arrays_within, dtype_of, is_array, is_differentiable, is_floating, listing
+from .unchecked import arrays_within, dtype_of, is_array, is_differentiable, is_floating
 
+_DELAY = 2.0  # seconds before any progress is shown
 _OPAQUE = "out of reach. Hold arrays in the fields of a dataclass, in a dict, or in a registered tree."
 
 
@@ -70,7 +73,7 @@ def _argument_names(fn: Any, count: int) -> list[str]:
     return [names[i] if i < len(names) else f"inputs[{i}]" for i in range(count)]
 
 
-class Program:
+class UserFunction:
     """Calls `fn` on copies of the inputs, with the random state replayed, and reaches its derivatives.
 
     `call`, `pull` and `push` take an array for each of `arguments`. Derivatives are for the checked ones only.
@@ -81,7 +84,15 @@ class Program:
         closes_over_input: Whether `fn` holds one of the checked arrays itself, as well as being passed it.
     """
 
-    def __init__(self, fn: Any, inputs: Any, grad: Any = None, compile: bool = False, *, autodiff: bool = True) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        inputs: Any,
+        grad: Callable[..., Any] | None = None,
+        compile: bool = False,
+        *,
+        autodiff: bool = True,
+    ) -> None:
         """Without `autodiff`, only differences will be taken, and only of the arrays among `inputs`."""
         for name, value in (("fn", fn), ("grad", fn if grad is None else grad)):
             if not callable(value):
@@ -92,8 +103,7 @@ class Program:
         self.framework = framework_among(given)
         self.autodiff = part(self.framework.name, "autodiff")
         self.storage = storage = self.autodiff.STORAGE
-        roots = _argument_names(fn, len(self.inputs))
-        self._roots = roots
+        self._roots = roots = _argument_names(fn, len(self.inputs))
         names = [roots[path[0]] + format_path(path[1:]) for path in self._paths]
         state, self._with_state = storage.modules(
             {"fn": getattr(fn, "__self__", fn), **dict(zip(names, given, strict=True))}
@@ -102,7 +112,7 @@ class Program:
         self._leaves = [*given, *state.values()]
         self._own = [is_array(x) and framework_of(x) is self.framework for x in self._leaves]
         self._positions = [i for i, x in enumerate(self._leaves) if self._own[i] and is_differentiable(x)]
-        selective = any(storage.marked(self._leaves[i]) for i in self._positions if i < len(given))
+        selective = any(storage.is_marked(self._leaves[i]) for i in self._positions if i < len(given))
         self._taped = autodiff and grad is None
         self.arguments: list[Argument] = []
         self.notes: list[str] = []
@@ -110,11 +120,11 @@ class Program:
         for i, (name, x) in enumerate(zip([*names, *state], self._leaves, strict=True)):
             inner, why = i >= len(given), None
             if i in self._positions:
-                held = ((inner or selective) and storage.frozen(x)) or (inner and not self._taped)
+                held = ((inner or selective) and not storage.is_trainable(x)) or (inner and not self._taped)
                 self.arguments.append(Argument(name, x, np.array(to_numpy(x)), not held))
                 if held and not inner:
                     why = "{} held constant: other inputs require a gradient."
-                elif held and storage.trainable(x):
+                elif held and storage.is_trainable(x):
                     why = "{} held constant: grad= gives the gradients of the inputs only."
                 elif held:
                     why = "{} held constant: buffers and frozen parameters have no gradient."
@@ -133,28 +143,27 @@ class Program:
             raise ValueError(
                 "there is nothing to differentiate: inputs must hold a floating-point array of 16 bits or more "
                 "that isn't empty, as in (x,) or (x, {'weight': w})"
-                + self._advice(listing(self._hidden(self.inputs, self._leaves)))
+                + _advice(self._hidden_arrays(self.inputs, self._leaves))
             )
         self._plain = fn
-        self._fn = self.autodiff.compiled(fn) if compile else fn
-        self._grad = self.autodiff.compiled(grad) if compile and grad is not None else grad
+        self._fn = self.autodiff.compile_function(fn) if compile else fn
+        self._grad = self.autodiff.compile_function(grad) if compile and grad is not None else grad
         self.by_hand = grad is not None
         self.thorough = False
         self.output_names: list[str] = []
         self.handed: list[tuple[Any, Any]] = []
-        self._generators: list[Any] = []
+        self._generators: list[Generators] = []
         self._picked: list[int] = []
         self.off_tape: list[str] = []
-        self.progress = Progress()
+        self.progress, self._stage, self._calls = Progress(1, delay=_DELAY), "first gradients", 0
+
+    def begin_stage(self, label: str, done: int, total: int) -> None:
+        self._stage, self.progress.done, self.progress.total = label, done, total
 
     def _note(self, words: str, names: Sequence[str]) -> None:
         """`words` has a place for the names and their verb."""
         if names:
-            self.notes.append(words.format(listing(names) + (" are" if names[1:] else " is")))
-
-    @staticmethod
-    def _advice(hidden: str) -> str:
-        return hidden and f". It cannot reach {hidden}; hold arrays in a dataclass, a dict or a registered tree"
+            self.notes.append(words.format(first_few(names, 4) + (" are" if names[1:] else " is")))
 
     def _note_closure(self, fn: Any) -> None:
         """Name the weights that `fn` brings along. Other arrays count only if they are attributes of `fn` itself."""
@@ -166,26 +175,25 @@ class Program:
         names = [
             name
             for name, x in found.items()
-            if id(x) not in passed and (storage.trainable(x) or (own and name.startswith(("fn.", "fn["))))
+            if id(x) not in passed and (storage.is_trainable(x) or (own and name.startswith(("fn.", "fn["))))
         ]
         self._note("{} held constant: only the arguments of fn are checked, and not what it holds.", names)
 
-    def _hidden(self, arguments: Sequence[Any], known: Sequence[Any]) -> list[str]:
+    def _hidden_arrays(self, arguments: Sequence[Any], known: Sequence[Any]) -> list[str]:
         """The arrays in the arguments that aren't leaves. A module's count only if they are trainable."""
         roots, arrays = list(zip(self._roots, arguments, strict=True)), [x for x in known if is_floating(x)]
         outside = arrays_within(roots, arrays, lambda x: self.storage.is_module(x) or inspect.isfunction(x))
         anywhere = arrays_within(roots, arrays)
-        return [name for name, x in anywhere.items() if name in outside or self.storage.trainable(x)]
+        return [name for name, x in anywhere.items() if name in outside or self.storage.is_trainable(x)]
 
     @contextmanager
-    def replaying(self, seed: int) -> Iterator[None]:
+    def replay_randomness(self, seed: int) -> Iterator[None]:
         """Within this, each call draws the same random numbers. After it, none have been drawn."""
         self._generators = [part(name, "autodiff").RandomState(seed) for name in {"numpy", self.framework.name}]
         try:
-            with np.errstate(all="ignore"), self.storage.recording() if self._taped else nullcontext():
+            with self.progress, np.errstate(all="ignore"), self.storage.enable_tape() if self._taped else nullcontext():
                 yield
         finally:
-            self.progress.close()
             for generator in self._generators:
                 generator.restore()
 
@@ -201,8 +209,9 @@ class Program:
         count = len(self._paths)
         arguments = refill(self.inputs, values[:count]) if self._nested else values[:count]
         if not self._picked:
-            self._note(UNCHECKED + f"{{}} {_OPAQUE}", self._hidden(arguments, [*values, *self._leaves[count:]]))
-        self.progress.count_call()
+            self._note(UNCHECKED + f"{{}} {_OPAQUE}", self._hidden_arrays(arguments, [*values, *self._leaves[count:]]))
+        self._calls += 1
+        self.progress.name(f"Checking gradients, {self._calls:,} calls: {self._stage}")
         for generator in self._generators:
             generator.replay(self.thorough)
         self._state = dict(zip(self._state_names, values[count:], strict=True))
@@ -214,14 +223,14 @@ class Program:
         names = ["output" + format_path(path) for path in paths]
         self._picked = [i for i, y in enumerate(found) if isinstance(y, float) or is_differentiable(y)]
         unreached = arrays_within([("output", result)], [found[i] for i in self._picked], self.storage.is_module)
+        opaque = [name for name in unreached if name not in names]
         if not self._picked:
             raise ValueError(
                 f"fn returned {type(result).__name__} with no floating-point array in it; "
-                "return an array of 16 bits or more, or a tuple, dict or dataclass of them"
-                + self._advice(listing(name for name in unreached if name not in names))
+                "return an array of 16 bits or more, or a tuple, dict or dataclass of them" + _advice(opaque)
             )
         self._note(UNCHECKED + "{} sparse, or too narrow for differences.", [n for n in unreached if n in names])
-        self._note(UNCHECKED + f"{{}} {_OPAQUE}", [name for name in unreached if name not in names])
+        self._note(UNCHECKED + f"{{}} {_OPAQUE}", opaque)
         off = [self._picked[i] for i in self.storage.off_tape([found[i] for i in self._picked])] if self._taped else []
         if 0 < len(off) < len(self._picked):
             if self.storage.declares_constants(lambda: self._invoke(self._plain, arrays)):
@@ -259,7 +268,7 @@ class Program:
         result = self._invoke(self._fn, arrays)
         given = dict(zip(self._picked, cotangents, strict=True))
         cotangent = refill(result, [given.get(i) for i, _ in enumerate(leaves(result))])
-        return self._sort_out(self._invoke(self._grad, arrays, cotangent))
+        return self._match_to_inputs(self._invoke(self._grad, arrays, cotangent))
 
     def _under_state(self, call: Callable[[], list[Any]]) -> list[Any]:
         """A checkpoint runs its module again in the backward pass, and must find the same parameters there."""
@@ -269,7 +278,7 @@ class Program:
         """Forward mode."""
         return self.autodiff.jvp(*self._of_checked(arrays), tangents)
 
-    def _sort_out(self, result: Any) -> list[Any]:
+    def _match_to_inputs(self, result: Any) -> list[Any]:
         """Match what `grad` returned, for all arguments or only those with gradients, to the checked arrays."""
         paths = [self._paths[i] for i, a in zip(self._positions, self.arguments, strict=True) if a.checked]
         roots = sorted({self._paths[i][0] for i in self._positions if i < len(self._paths)})
@@ -292,15 +301,15 @@ class Program:
         return refill(self.inputs, [placed.get(i) for i in range(len(self._paths))])
 
 
-class Backward(Program):
-    """A program's reverse pass as a function of its inputs and cotangents, whose gradient is the second order."""
+class Backward(UserFunction):
+    """A reverse pass as a function of the inputs and cotangents, whose gradient is the second order."""
 
-    def __init__(self, first: Program, cotangents: Sequence[np.ndarray], likes: Sequence[Any]) -> None:
+    def __init__(self, first: UserFunction, cotangents: Sequence[np.ndarray], likes: Sequence[Any]) -> None:
         self.framework, self.autodiff, self.storage = first.framework, first.autodiff, first.storage
         extra = zip(first.output_names, likes, cotangents, strict=True)
         self.arguments = [*first.arguments, *(Argument(f"cotangent of {n}", y, u, True) for n, y, u in extra)]
         self.output_names = [f"gradient of {a.name}" for a in first.arguments if a.checked]
-        self._first, self._grad, self.by_hand, self.progress = first, None, False, first.progress
+        self._first, self._grad, self.by_hand = first, None, False
 
     def _under_state(self, call: Callable[[], list[Any]]) -> list[Any]:
         return self._first._under_state(call)
@@ -316,6 +325,11 @@ class Backward(Program):
         ]
 
 
+def _advice(hidden: Sequence[str]) -> str:
+    names = first_few(hidden, 4)
+    return names and f". It cannot reach {names}; hold arrays in a dataclass, a dict or a registered tree"
+
+
 def _unzip(pairs: Iterator[tuple[Path, Any]]) -> tuple[list[Path], list[Any]]:
     listed = list(pairs)
     return [path for path, _ in listed], [leaf for _, leaf in listed]
@@ -328,9 +342,8 @@ def _depth(tree: Any) -> int:
 def _follow(tree: Any, path: Path) -> Any:
     """The leaf at a path, or None if it is absent. A dict's entry may stand for a field of that name."""
     for key in path:
-        items = children(tree)
-        if items is not None:
-            entries = dict(items)
+        if node := node_of(tree):
+            entries = dict(node.items)
             tree = entries.get(key, entries.get(key.name) if isinstance(key, Field) else None)
         elif tree is not None:
             tree = tree[key]

@@ -1,19 +1,17 @@
 """NumPy's .npy and .npz files."""
 
-from collections.abc import Callable, Iterator
 from functools import partial
-from io import BufferedReader, FileIO
 from math import prod
 from pathlib import Path
 from typing import IO
-from zipfile import ZipFile, ZipInfo
+from zipfile import ZipFile
 
 import numpy as np
 from numpy.lib import format as npy
 
-from ..errors import reading
+from ..errors import parse_errors
 from ..layout import transpose
-from ..tensor import Checkpoint, RawEntry, Tensor, read_pieces, write_pieces
+from ..tensor import Checkpoint, RawEntry, Source, Tensor, write_pieces
 
 _KIND = "NumPy file"
 _UNNAMED = "arr_0"  # What numpy.savez calls an array that has no name.
@@ -21,33 +19,28 @@ _UNNAMED = "arr_0"  # What numpy.savez calls an array that has no name.
 
 def read_npy(path: Path) -> Checkpoint:
     checkpoint = Checkpoint(path, "npy")
-    with reading(path, _KIND):
-        _add(checkpoint, _UNNAMED, lambda: BufferedReader(FileIO(path)), path.stat().st_size)
+    with parse_errors(path, _KIND):
+        _add(checkpoint, _UNNAMED, Source(path, _KIND, lambda: path.open("rb")), path.stat().st_size)
     return checkpoint
 
 
 def read_npz(path: Path, archive: ZipFile) -> Checkpoint:
     checkpoint = Checkpoint(path, "npz")
-    with reading(path, _KIND):
+    with parse_errors(path, _KIND):
         for member in archive.infolist():
-            name = member.filename.removesuffix(".npy")
+            name, source = member.filename.removesuffix(".npy"), Source(path, _KIND, partial(archive.open, member))
             if name == member.filename:
                 checkpoint.unreadable[name] = "it is no .npy array; if this is a zipped checkpoint, unzip it"
             else:
-                _add(checkpoint, name, partial(archive.open, member), member.file_size)
+                _add(checkpoint, name, source, member.file_size)
             if name in checkpoint.unreadable:
-                data = Tensor(np.dtype(np.uint8), (member.file_size,), partial(_member_bytes, path, archive, member))
+                data = source.tensor(0, np.dtype(np.uint8), (member.file_size,))
                 checkpoint.raw[name] = RawEntry({"filename": member.filename}, data)
     return checkpoint
 
 
-def _member_bytes(path: Path, archive: ZipFile, member: ZipInfo) -> Iterator[np.ndarray]:
-    with reading(path, _KIND), archive.open(member) as stream:
-        yield from read_pieces(stream, np.dtype(np.uint8), member.file_size)
-
-
-def _add(checkpoint: Checkpoint, name: str, opener: Callable[[], IO[bytes]], length: int) -> None:
-    with opener() as stream:
+def _add(checkpoint: Checkpoint, name: str, source: Source, length: int) -> None:
+    with source.open() as stream:
         read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
         shape, fortran, stored = read_header(stream)
         offset = stream.tell()
@@ -62,16 +55,8 @@ def _add(checkpoint: Checkpoint, name: str, opener: Callable[[], IO[bytes]], len
     claimed = prod(shape) * stored.itemsize
     if min(shape, default=0) < 0 or claimed > length - offset:
         raise ValueError(f"the header claims shape {shape}, or {claimed:,} bytes, and {length - offset:,} follow")
-    dtype = stored.newbyteorder("=")
-
-    def as_stored() -> Iterator[np.ndarray]:
-        with reading(checkpoint.path, _KIND), opener() as stream:
-            stream.seek(offset)
-            yield from read_pieces(stream, stored, prod(shape))
-
-    checkpoint.tensors[name] = Tensor(
-        dtype, shape, partial(transpose, Tensor(dtype, shape[::-1], as_stored)) if fortran else as_stored
-    )
+    tensor = source.tensor(offset, stored, shape[::-1] if fortran else shape)
+    checkpoint.tensors[name] = Tensor(tensor.dtype, shape, partial(transpose, tensor)) if fortran else tensor
 
 
 def holds(dtype: np.dtype) -> bool:

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Iterator
 from functools import partial
-from math import prod
 from pathlib import Path
 
 import numpy as np
 from safetensors import safe_open
 
-from ..errors import reading
-from ..tensor import PIECE, Checkpoint, RawEntry, Tensor, read_pieces, unpack_float4, write_pieces
+from ..errors import parse_errors
+from ..tensor import PIECE, Checkpoint, RawEntry, Source, Tensor, unpack_float4, write_pieces
 
 _KIND = "safetensors file"
 _BYTE = np.dtype(np.uint8)
@@ -32,33 +31,27 @@ _CODES = {name: code for code, name in _DTYPES.items()}
 
 
 def read(path: Path) -> Checkpoint:
-    with reading(path, _KIND), open(path, "rb") as stream, safe_open(path, "numpy"):
+    with parse_errors(path, _KIND), open(path, "rb") as stream, safe_open(path, "numpy"):
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         start = stream.tell()
     checkpoint = Checkpoint(path, "safetensors", metadata=header.pop("__metadata__", None) or {})
+    source = Source(path, _KIND, lambda: path.open("rb"))
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         code, shape, offset = entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0]
         length = entry["data_offsets"][1] - entry["data_offsets"][0]
         if code == "F4":
-            checkpoint.tensors[name] = Tensor(np.dtype(_DTYPES[code]), shape, partial(_float4, path, offset, length))
+            packed = source.tensor(offset, _BYTE, (length,), PIECE // 2)
+            checkpoint.tensors[name] = Tensor(np.dtype(_DTYPES[code]), shape, partial(_float4_pieces, packed))
         elif code in _DTYPES:
-            dtype = np.dtype(_DTYPES[code])
-            checkpoint.tensors[name] = Tensor(dtype, shape, partial(_pieces, path, offset, dtype, prod(shape)))
+            checkpoint.tensors[name] = source.tensor(offset, np.dtype(_DTYPES[code]), shape)
         else:
             checkpoint.unreadable[name] = f"lastbit has no reader for {code} tensors; save it in a wider dtype"
-            data = Tensor(_BYTE, (length,), partial(_pieces, path, offset, _BYTE, length))
-            checkpoint.raw[name] = RawEntry({"dtype": code, "shape": shape}, data)
+            checkpoint.raw[name] = RawEntry({"dtype": code, "shape": shape}, source.tensor(offset, _BYTE, (length,)))
     return checkpoint
 
 
-def _pieces(path: Path, offset: int, dtype: np.dtype, size: int, step: int = PIECE) -> Iterator[np.ndarray]:
-    with reading(path, _KIND), open(path, "rb") as stream:
-        stream.seek(offset)
-        yield from read_pieces(stream, dtype, size, step)
-
-
-def _float4(path: Path, offset: int, length: int) -> Iterator[np.ndarray]:
-    return map(unpack_float4, _pieces(path, offset, _BYTE, length, PIECE // 2))
+def _float4_pieces(packed: Tensor) -> Iterator[np.ndarray]:
+    return map(unpack_float4, packed.pieces())
 
 
 def holds(dtype: np.dtype) -> bool:

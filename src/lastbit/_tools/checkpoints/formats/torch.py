@@ -9,7 +9,7 @@ from types import ModuleType
 import numpy as np
 
 from ...._frameworks import framework_named, part
-from ..errors import UserError, brief, reading
+from ..errors import UserError, brief, parse_errors
 from ..layout import blocks, pieces_of, transpose
 from ..tensor import Checkpoint, Tensor, pack_float4, unpack_float4
 
@@ -26,7 +26,7 @@ def _files() -> ModuleType:
 
 def read(path: Path, zipped: bool) -> Checkpoint:
     files = _files()
-    with reading(path, _KIND):
+    with parse_errors(path, _KIND):
         try:
             file = files.TorchFile(path, mapped=zipped)
         except files.UnreadableError as error:
@@ -34,7 +34,7 @@ def read(path: Path, zipped: bool) -> Checkpoint:
 
     def runs(name: str, shape: tuple[int, ...], transposed: bool) -> Iterator[np.ndarray]:
         dtype = file.layouts[name].dtype
-        with reading(path, _KIND):
+        with parse_errors(path, _KIND):
             for block in blocks(shape, dtype.itemsize):
                 yield file.block(name, block, transposed)
 
@@ -72,5 +72,5 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     for name, tensor in checkpoint.tensors.items():
         if tensor.dtype == _FLOAT4 and tensor.shape[-1] % 2:
             raise UserError(f"{name!r} is float4 with rows of odd length, which torch can't hold; write .safetensors")
-        leaves[name] = files.packed_float4(pack_float4(tensor.read())) if tensor.dtype == _FLOAT4 else tensor.read()
-    files.save((checkpoint.nest or files.flat)(leaves), path)
+        leaves[name] = files.float4_tensor(pack_float4(tensor.read())) if tensor.dtype == _FLOAT4 else tensor.read()
+    files.save((checkpoint.nest or files.state_dict)(leaves), path)

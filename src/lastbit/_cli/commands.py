@@ -1,0 +1,151 @@
+"""Each command's arguments and exit statuses. Its work is imported only when it runs, so that --help is quick."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import numpy as np
+import typer
+from typer import Argument, Option
+
+from .. import __version__
+from .._tools.checkpoints.errors import UserError, brief
+from .._tools.checkpoints.selection import Filter
+from .._tools.wording import printable
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Json = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
+Html = Annotated[Path | None, Option(metavar="OUT", help="Also write a page with plots.")]
+Include = Annotated[
+    list[str] | None, Option(metavar="GLOB", help="Only tensors with such a name, like '*.weight'. Repeatable.")
+]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="No tensors with such a name, or in such a file.")]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"lastbit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    """Check the arithmetic of frameworks, checkpoints and optimizers, to the last bit."""
+
+
+@app.command()
+def audit(
+    file: Annotated[Path | None, Argument(metavar="[FILE]", help="A checkpoint whose tensors to use.")] = None,
+    framework: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Only numpy, torch, jax or tensorflow. Repeatable.")
+    ] = None,
+    section: Annotated[list[str] | None, Option(metavar="NAME", help="Only this table. Repeatable.")] = None,
+    dtype: Annotated[str | None, Option("--dtype", metavar="DTYPE", help="Round FILE's tensors to this first.")] = None,
+    include: Include = None,
+    exclude: Exclude = None,
+    json: Json = False,
+    html: Html = None,
+) -> None:
+    """Measure the installed frameworks against exact results."""
+    from .audit import run
+
+    _exit_after(
+        lambda: run(file, framework or (), section or (), dtype, Filter(include or (), exclude or ()), json, html)
+    )
+
+
+@app.command()
+def diff(
+    a: Annotated[Path, Argument(metavar="A", help="The reference: a tensor file or a model's folder.")],
+    b: Annotated[Path, Argument(metavar="B", help="The checkpoint to compare with it.")],
+    max_ulps: Annotated[int | None, Option(min=0, metavar="N", help="Allow this distance in ULPs.")] = None,
+    rtol: Annotated[float | None, Option(min=0, metavar="X", help="Allow this difference, relative to A.")] = None,
+    atol: Annotated[float | None, Option(min=0, metavar="X", help="Allow this absolute difference.")] = None,
+    include: Include = None,
+    exclude: Exclude = None,
+    json: Json = False,
+    html: Html = None,
+) -> None:
+    """Compare two checkpoints, tensor by tensor. Exits with 0 if they match, 1 if not, and 2 on trouble."""
+    from .diff import run
+
+    given = {"max_ulps": max_ulps, "rtol": rtol, "atol": atol}
+    tolerance: dict[str, float] = {name: value for name, value in given.items() if value is not None}
+    _exit_after(lambda: run(a, b, tolerance, Filter(include or (), exclude or ()), json, html))
+
+
+@app.command()
+def cast(
+    source: Annotated[Path, Argument(metavar="IN", help="A tensor file or a model's folder.")],
+    target: Annotated[Path, Argument(metavar="OUT", help="A .safetensors, .npz, .npy or .pt file, or a folder.")],
+    to: Annotated[str, Option(metavar="DTYPE", help="Such as bfloat16, float16 or float8_e4m3fn.")],
+    seed: Annotated[
+        int | None, Option(min=0, max=2**64 - 1, metavar="N", help="Round stochastically, with this seed.")
+    ] = None,
+    saturate: Annotated[bool, Option("--saturate", help="Clamp what would overflow.")] = False,
+    include: Include = None,
+    exclude: Exclude = None,
+    force: Annotated[bool, Option("--force", help="Replace OUT if it exists.")] = False,
+    json: Json = False,
+) -> None:
+    """Convert a checkpoint's floats, and report what overflowed or went to zero. Other tensors are copied."""
+    from .cast import run
+
+    _exit_after(lambda: run(source, target, to, seed, saturate, Filter(include or (), exclude or ()), force, json))
+
+
+@app.command()
+def explain(
+    a: Annotated[Path, Argument(metavar="A.json", help="A trace of an optimizer's run.")],
+    b: Annotated[
+        Path | None, Argument(metavar="[B.json]", help="Another trace. Without it, A is set against each dialect.")
+    ] = None,
+    json: Json = False,
+    html: Html = None,
+) -> None:
+    """Say why two optimizer runs differ. Exits with 0 if they are identical, 1 if not, and 2 on trouble."""
+    from .explain import run
+
+    _exit_after(lambda: run([a] if b is None else [a, b], json, html))
+
+
+def _exit_after(command: Callable[[], int]) -> NoReturn:
+    """Any failure exits with 2, so that a script never takes a crash for a difference."""
+    try:
+        status = command()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(141) from None
+    except UserError as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else brief(error)
+    except MemoryError:
+        message = "out of memory; leave the largest tensors out with --exclude"
+    except Exception as error:
+        traceback.print_exc()
+        message = f"internal error, please report it: {brief(error)}"
+    else:
+        raise typer.Exit(status)
+    print(f"lastbit: {printable(message)}", file=sys.stderr)
+    raise typer.Exit(2)
+
+
+def main() -> None:
+    # Being told to stop unwinds like Ctrl-C, so that unfinished output is removed.
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) is signal.SIG_DFL:
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # Once it has freed a block this large, glibc keeps each piece's temporaries instead of faulting them in anew.
+    np.empty(1 << 24, np.uint8)
+    app(prog_name="lastbit")

@@ -1,0 +1,62 @@
+"""Runs the audit's sections, on tensors of its own or on a file's.
+
+Each name in `SECTIONS` is a module here with `run(audit: Audit) -> Section | None`, which is imported only when its
+turn comes. It returns None if it has nothing to measure, as when the frameworks that it needs are absent.
+"""
+
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+import lastbit as lb
+
+from ..._arithmetic.formats import FLOATS
+from ..checkpoints.cast import target_named
+from ..checkpoints.errors import UserError
+from ..checkpoints.folders import open_model
+from ..checkpoints.selection import FILTERED, Filter
+from ..checkpoints.tensor import Tensor
+from .implementations import DTYPES
+from .section import Audit, Section, Tensors
+
+SECTIONS = ("reductions", "growth", "order", "edges", "casts", "optimizers", "gradients")  # in the order shown
+
+
+def run_section(name: str, audit: Audit) -> Section | None:
+    return import_module(f"{__package__}.{name}").run(audit)
+
+
+def tensor_reader(file: Path, dtype: str | None, wanted: Filter, skipped: dict[str, str]) -> Tensors:
+    """Reads the float tensors that have exact sums, and notes the other floats and unread files in `skipped`."""
+    target = None if dtype is None else target_named(dtype, "--dtype", DTYPES)
+    model = open_model(file, wanted)
+    skipped |= {str(name): f"is not read ({why})" for name, why in model.unread_tensor_files.items()}
+    floats: dict[str, Tensor] = {}
+    for group in model.sets:
+        if group.preferred and group.is_copy():
+            skipped[str(group.file)] = f"is a copy of {group.preferred.file}"
+            continue
+        selected, rest = model.select(group, wanted)
+        floats |= {model.name(group, key): t for key, t in selected.items() if t.dtype.name in FLOATS and t.size}
+        skipped |= {item.name: f"is not read ({item.reason})" for item in rest if item.reason != FILTERED}
+
+    def tensors() -> Iterator[tuple[str, np.ndarray]]:
+        for name, tensor in floats.items():
+            array = tensor.read()
+            if target is not None or array.dtype.name not in DTYPES:
+                array = lb.cast(array, target or np.float32)
+            with np.errstate(invalid="ignore"):
+                finite = np.isfinite(array).all()
+            if finite:
+                yield name, array
+            else:
+                skipped[name] = f"holds NaN or infinity as {array.dtype.name}"
+
+    if next(tensors(), None) is None:
+        filtered = " that pass --include and --exclude" if wanted else ""
+        raise UserError(
+            f"{file}: has no finite floating-point tensors{filtered}; without FILE, the audit makes its own"
+        )
+    return tensors

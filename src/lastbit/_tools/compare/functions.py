@@ -1,0 +1,188 @@
+"""`compare`, `ulp_distance` and `ulp_error`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from ..._arithmetic.formats import FLOATS
+from ..._engines.cpu.float_mode import ieee_mode
+from ..._frameworks import framework_of
+from ..._frameworks.tracing import eager
+from ..._tree import Path
+from .pairs import PairWalker
+from .report import BINS, Comparison, Element, places
+from .statistics import UlpStatistics
+from .ulps import FAR, as_floats, chunks, fractional_error, narrower, steps_between, to_double
+
+_DEFAULTS = {"float64": 1e-6, "float32": 1e-6, "float16": 1e-3, "bfloat16": 1e-2}
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(f"{message}; both sides must have exactly the same form")
+
+
+def _measure_pairs(a: Any, b: Any, measure: Callable[[np.ndarray, np.ndarray, str], np.ndarray]) -> Any:
+    def visit(path: Path, leaf: Any, x: np.ndarray, y: np.ndarray) -> Any:
+        framework = framework_of(leaf)
+        out = np.empty(x.size, np.float64 if framework.has_dtype(np.dtype(np.float64)) else np.float32)
+        for start, first, second in chunks(x, y):
+            out[start : start + first.size] = measure(first, second, out.dtype.name)
+        result = framework.from_numpy(out.reshape(x.shape), leaf)
+        return result[()] if isinstance(result, np.ndarray) else result
+
+    with ieee_mode(), np.errstate(all="ignore"):
+        return PairWalker(visit, _refuse, collect=True).walk(a, b)
+
+
+@eager
+def ulp_distance(a: Any, b: Any) -> Any:
+    """How many steps of the format's grid lie between each pair of elements.
+
+    +0 and −0 are 0 apart, as are two NaNs. A NaN or an infinity is infinitely far from anything else. Mixed dtypes are
+    measured in the narrower one, to which the other is first rounded. The result is of a's kind and form, in the
+    widest float that it has; a count too large for that float is rounded up.
+
+    >>> ulp_distance(np.float32([1, 0, np.inf]), np.float32([1.0000002, -0.0, 3e38])).tolist()
+    [2.0, 0.0, inf]
+    """
+    return _measure_pairs(a, b, lambda x, y, dtype: as_floats(steps_between(x, y), dtype))
+
+
+@eager
+def ulp_error(actual: Any, exact: Any) -> Any:
+    """The size of each element's error, in units of the spacing of its format at the exact value.
+
+    A correctly rounded result has an error of at most 0.5. `exact` holds wider floats, integers, Fractions or
+    Decimals. A NaN or an infinity has error 0 where it is the right result, and an infinite error elsewhere.
+
+    >>> float(ulp_error(np.float32(1), 1 + 2**-25))
+    0.25
+    """
+    return _measure_pairs(actual, exact, lambda x, y, _: fractional_error(x, y))
+
+
+class _Tolerance(NamedTuple):
+    max_ulps: float | None
+    rtol: float | None
+    atol: float | None
+
+    def for_dtype(self, name: str) -> "_Tolerance":
+        if self != (None, None, None):
+            return self
+        if name in _DEFAULTS:
+            return _Tolerance(None, _DEFAULTS[name], _DEFAULTS[name])
+        return _Tolerance(int(name in FLOATS), None, None)
+
+    def excess(self, actual: np.ndarray, expected: np.ndarray, steps: np.ndarray, ulps: np.ndarray) -> np.ndarray:
+        """Zero for each element that passes, or else how many times too far off it is. `ulps` is `steps` as floats."""
+        excess = np.full(steps.shape, np.inf)
+        if self.max_ulps is not None:
+            allowed = np.uint64(min(self.max_ulps, int(FAR) - 1))
+            excess = np.where(steps <= allowed, 0, ulps / max(self.max_ulps, 1))
+        if self.rtol is not None or self.atol is not None:
+            a, e = to_double(actual), to_double(expected)
+            whole = narrower(actual.dtype, expected.dtype) not in FLOATS
+            error = ulps if whole else np.abs(a - e)
+            bound = (self.atol or 0) + (self.rtol or 0) * np.abs(e)
+            finite = np.isfinite(a) & np.isfinite(e)
+            passes = np.where(finite, error <= bound, (steps == 0) & ~np.isfinite(a) & ~np.isfinite(e))
+            times = np.where(bound > 0, error / bound, np.maximum(ulps, 1))
+            excess = np.minimum(excess, np.where(passes, 0, np.where(finite, np.fmax(times, 1), np.inf)))
+        return excess
+
+    def passes_zeros(self, expected: np.ndarray) -> bool:
+        """Whether zeros would pass for the finite values of `expected`, though these aren't all zero."""
+        if not self.atol:
+            return False
+        nonzero = False
+        for _, values, _ in chunks(expected, expected):
+            sizes = np.abs(to_double(values))
+            largest = sizes.max(initial=0.0, where=np.isfinite(sizes))
+            if largest > self.atol + (self.rtol or 0) * largest:
+                return False
+            nonzero |= bool(largest)
+        return nonzero
+
+    def __str__(self) -> str:
+        limits = [] if self.max_ulps is None else [f"max_ulps={self.max_ulps}"]
+        if self.rtol is not None or self.atol is not None:
+            limits.append(f"rtol={self.rtol or 0:g}, atol={self.atol or 0:g}")
+        return " and ".join(limits)
+
+
+@eager
+def compare(
+    actual: Any, expected: Any, *, max_ulps: float | None = None, rtol: float | None = None, atol: float | None = None
+) -> Comparison:
+    """Compare arrays, or nested collections of them, from any frameworks.
+
+    Shapes must match exactly. NaN equals NaN, and an infinity only itself. An element passes if it is within
+    `max_ulps` (see `ulp_distance`), or if `|actual - expected| <= atol + rtol * |expected|`. Of `rtol` and `atol`, one
+    that is left out is 0. With no tolerance at all, the looser dtype sets `rtol = atol`: 1e-6 for float64 and float32,
+    1e-3 for float16 and 1e-2 for bfloat16; narrower floats get one ULP, and integers must be equal.
+
+    Returns:
+        A report that is true if all passed, with `ok`, `count`, `size`, `max_ulps`, `histogram`, `worst`,
+        `mismatches` and `notes`.
+
+    >>> print(compare({"w": np.float32([1, 2])}, {"w": np.float32([1, 2.5])}))
+    1 of 2 elements differ by more than rtol=1e-06, atol=1e-06
+    worst: ['w'] index (1,): actual 2.0, expected 2.5, 2097152 ULPs of float32
+    spread in ULPs: 1 at 0, 1 at 65537+
+    """
+    given = _Tolerance(max_ulps, rtol, atol)
+    for name, value in given._asdict().items():
+        if value is not None and not value >= 0:
+            raise ValueError(f"{name} must be zero or more, not {value}; leave it out for the default")
+    report, statistics, worst = Comparison(), UlpStatistics(), 0.0
+    visited: list[Path] = []
+    absent: list[Path] = []
+    undefined: list[Path] = []
+    tiny: list[Path] = []
+
+    def visit(path: Path, _: Any, x: np.ndarray, y: np.ndarray) -> None:
+        nonlocal worst
+        dtype = narrower(x.dtype, y.dtype)
+        tolerance = given.for_dtype(dtype)
+        visited.append(path)
+        if x.size > 1 and _all_nan(x) and _all_nan(y):
+            undefined.append(path)
+        if tolerance is not given and tolerance.passes_zeros(y):
+            tiny.append(path)
+        for start, a, e in chunks(x, y):
+            if a.dtype == e.dtype and a.tobytes() == e.tobytes():
+                statistics.add(a.size)
+                continue
+            steps = steps_between(a, e)
+            report.max_ulps = max(report.max_ulps, _count(steps.max()))
+            statistics.add(a.size, ulps := as_floats(steps))
+            excess = tolerance.excess(a, e, steps, ulps)
+            report.count += int(np.count_nonzero(excess))
+            if excess[i := int(excess.argmax())] > worst:
+                worst, index = excess[i], tuple(map(int, np.unravel_index(start + i, x.shape)))
+                report.worst = Element(path, index, a[i].item(), e[i].item(), _count(steps[i]), dtype, str(tolerance))
+
+    with ieee_mode(), np.errstate(all="ignore"):
+        PairWalker(visit, report.mismatches.append, absent.append).walk(actual, expected)
+    report.size = statistics.size
+    report.histogram = dict(zip(BINS.values(), statistics.histogram(list(BINS)), strict=True))
+    if tiny:
+        report._doubts.append(
+            f"the default tolerance would pass zeros{places(tiny)}, as every expected value is that small; "
+            "pass rtol= or max_ulps=, or an atol= that suits these values"
+        )
+    if undefined:
+        report._doubts.append(f"both sides are all NaN{places(undefined)}")
+    if not visited and not report.mismatches:
+        report._doubts.append("neither side holds an array or a number")
+    report.notes += [*report._doubts, *[f"both sides are None{places(absent)}"] * bool(absent)]
+    return report
+
+
+def _all_nan(x: np.ndarray) -> bool:
+    return bool(x.flat[0] != x.flat[0] and np.all(x != x))
+
+
+def _count(steps: np.uint64) -> float:
+    return np.inf if steps == FAR else int(steps)
