@@ -10,6 +10,7 @@ from types import ModuleType
 MOVED = {
     "_compare.report": "_tools.compare.report",
     "_gradients.report": "_tools.gradients.report",
+    "_gradients.tools": "_tools.gradients.numerical",
     "optim._explanation": "_tools.explain.report",
     "optim._trace": "_tools.explain.trace",
     "optim._optimizer": "_optimizers.host_optimizer",

@@ -1,16 +1,14 @@
 """Other libraries' optimizers: which module can drive one, and what it gives."""
 
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from .._arithmetic.optimizers.dialects import optimizer_names
 from . import part
+from .protocols import Optimizers
 
-# Each module has `describe(optimizer) -> (name, hyperparameters)`, in lastbit's names and without the learning rate,
-# and `run(optimizer, start, gradients, compile) -> Steps`, which steps a fresh copy of the optimizer.
 _DRIVERS = {
     "torch": ("torch", "optimizers"),
     "optax": ("jax", "optimizers"),
@@ -22,7 +20,7 @@ Steps = Iterator[tuple[np.ndarray, float]]
 """For each step, a copy of the values after it, and its learning rate."""
 
 
-def driver_of(optimizer: Any) -> ModuleType:
+def driver_of(optimizer: Any) -> Optimizers:
     """The module that can describe and run an optimizer."""
     for kind in type(optimizer).__mro__:
         package = kind.__module__.partition(".")[0]

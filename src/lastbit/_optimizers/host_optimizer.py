@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from types import ModuleType
 from typing import Any, ClassVar, Self, SupportsFloat
 
 import numpy as np
@@ -14,6 +13,7 @@ from .._arithmetic.optimizers.dialects import rule_for
 from .._arithmetic.optimizers.rule import Numbers
 from .._engines.array.float_ops import round_to_dtype
 from .._frameworks import framework_of, installed, part, to_numpy
+from .._frameworks.protocols import Variables
 from .host_step import DTYPES, State, Stepper, ieee, is_real
 
 LearningRate = SupportsFloat | Callable[..., SupportsFloat]
@@ -279,7 +279,7 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function() if closure else function(*arguments)
 
 
-def _module(x: Any) -> ModuleType:
+def _module(x: Any) -> Variables:
     return part(framework_of(x).name, "variables")
 
 

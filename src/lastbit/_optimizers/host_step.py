@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,7 @@ class Stepper:
     ) -> None:
         self.rule, self.settings, self.dtype = rule, settings, dtype
         self._format = FLOATS[dtype.name]
-        library = part(rule.framework, "optimizers") if native and rule.framework else None
+        library: Any = part(rule.framework, "optimizers") if native and rule.framework else None
         self._power = getattr(library, "power", None)
         # No library estimates roots in 16 bits.
         self.ops = engine(

@@ -66,6 +66,7 @@ def make_numpy():
     save("accumulator", (total, total.state_dict()))
     save("comparison", lb.compare({"w": [START + 1], "b": START}, {"w": [START], "b": START[:2]}))
     save("gradient_report", lb.check_gradients(lambda x: x * x, [START[:3]], grad=lambda g, x: 3 * x * g))
+    save("numerical_gradient", lb.numerical_gradient(lambda x: x * x, START[:3]))
     save("trace", trace)
     save("explanation", lb.optim.explain(trace, other))
     runs = {}
@@ -111,6 +112,8 @@ def read_numpy():
     yield "gradient_report", [isinstance(report, lb.GradientReport), bool(report), fields]
     fields = stored_fields(comparison, "notes", "_doubts")
     yield "comparison", [isinstance(comparison, type(lb.compare(1, 1))), bool(comparison), fields]
+    numerical = load("numerical_gradient")
+    yield "numerical_gradient", [type(numerical).__name__, digest(numerical.gradient, numerical.error)]
     yield "printed reports", [len(report.failures), "w" in str(comparison), "fail" in str(report)]
     yield "explanation", [isinstance(explanation, lb.optim.Explanation), explanation.to_dict()]
     for name, run in (("trace", trace), ("trace.json", lb.optim.Trace.load(HERE / "trace.json"))):

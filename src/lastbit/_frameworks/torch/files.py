@@ -166,7 +166,11 @@ def _reverse_axes(x: Any) -> Any:
 
 
 def _tensor(array: Any) -> Any:
-    return array if isinstance(array, torch.Tensor) else FRAMEWORK.from_numpy(array)
+    if isinstance(array, torch.Tensor):
+        return array
+    if array.dtype.isbuiltin == 2:  # A dtype of ml_dtypes, which torch takes only as bits.
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    return FRAMEWORK.from_numpy(array)
 
 
 def float4_tensor(packed: np.ndarray) -> Any:
