@@ -37,6 +37,13 @@ def test_fma_rounds_once(width, data):
             ]
 
 
+@pytest.mark.parametrize(("addend", "half_step"), [(1 + 2**-23, -24), (2**-127 + 2**-149, -150)])
+def test_fma_is_not_misled_by_a_float64_that_is_halfway(addend, half_step):
+    scale = 2.0 ** (half_step // 2)
+    a, b, c = np.float32([[(1 + 2**-23) * scale], [(1 - 2**-23) * scale], [addend]])
+    assert fma(a, b, c).tolist() == [addend] != (a.astype(float) * b + c).astype(np.float32).tolist()
+
+
 def test_the_power_is_that_of_linux():
     powf = ctypes.CDLL(ctypes.util.find_library("m")).powf
     powf.restype, powf.argtypes = ctypes.c_float, [ctypes.c_float] * 2

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._arithmetic.formats import FLOATS
 from .._arithmetic.optimizers.rule import Numbers, Rule, Settings
-from .._engines.array.float_ops import ArrayArithmetic, round_to_dtype
+from .._engines.array.float_ops import ArrayFloats, round_to_dtype
 from .._engines.cpu.float_mode import ieee_mode
 from .._frameworks import part
 
@@ -31,12 +31,7 @@ class Stepper:
     """Use it inside `ieee()`. Arrays have one axis."""
 
     def __init__(
-        self,
-        rule: Rule,
-        settings: Settings,
-        dtype: np.dtype,
-        native: bool = False,
-        engine: type[ArrayArithmetic] = ArrayArithmetic,
+        self, rule: Rule, settings: Settings, dtype: np.dtype, native: bool, engine: type[ArrayFloats] = ArrayFloats
     ) -> None:
         self.rule, self.settings, self.dtype = rule, settings, dtype
         self._format = FLOATS[dtype.name]

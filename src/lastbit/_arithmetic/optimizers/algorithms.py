@@ -1,7 +1,5 @@
 """The settings and state that an optimizer has in every dialect. State tensors have torch's names."""
 
-# ruff: noqa: RUF012
-
 from .rule import BELOW_ONE, UP_TO_ONE, Numbers, Rule, Settings
 
 

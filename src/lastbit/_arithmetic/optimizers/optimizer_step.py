@@ -87,6 +87,7 @@ class TensorUpdate(NamedTuple):
     """One parameter's step. The tensors are dense, not empty, and laid out alike, in the order of `Plan.operands`."""
 
     tensors: Sequence[Any]
+    addresses: Sequence[int]
     coefficients: tuple[float, ...]
     key: tuple[int, int]
     placement: Placement

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from ..formats import FLOATS
+from ..formats import FLOAT32, FLOAT64, FLOATS
 from .optimizer_step import LOSS_SCALE, NARROW, Plan, Slot
 from .rule import Numbers, Rule, Settings
 
@@ -34,17 +34,18 @@ class Planner(NamedTuple):
     def initial_carried(self) -> Numbers:
         return self.rule.initial_carried(self.settings)
 
-    def plan(
-        self, dtype: str, gradient: str, size: int | None, step: int, carried: Numbers
-    ) -> tuple[Plan, tuple[float, ...], Numbers]:
-        """For the step numbered `step` of a parameter of `dtype`: the plan, its coefficients, and the new scalars."""
-        working = FLOATS["float64" if dtype == "float64" else "float32"]
-        named, carried = self.rule.coefficients(self.settings, self.lr, step, carried, working)
+    def layout(self, dtype: str, gradient: str, size: int | None = None) -> Plan:
+        """The plan for a parameter of `dtype`, without its coefficients."""
+        stored = Slot("parameter", dtype), *(Slot(name, self._state_dtype(dtype)) for name in self.initial_state)
+        options = self.rule.options(self.settings, size, FLOAT64 if dtype == "float64" else FLOAT32)
+        return Plan(self.rule, options, (), gradient, stored, self.kahan)
+
+    def plan(self, layout: Plan, step: int, carried: Numbers) -> tuple[Plan, tuple[float, ...], Numbers]:
+        """For the step numbered `step`: the whole plan, its coefficients, and the scalar state after it."""
+        named, carried = self.rule.coefficients(self.settings, self.lr, step, carried, FLOATS[layout.working])
         if self.loss_scale is not None:
             named[LOSS_SCALE] = self.loss_scale
-        stored = Slot("parameter", dtype), *(Slot(name, self._state_dtype(dtype)) for name in self.initial_state)
-        options = self.rule.options(self.settings, size, working)
-        return Plan(self.rule, options, tuple(named), gradient, stored, self.kahan), tuple(named.values()), carried
+        return layout._replace(coefficients=tuple(named)), tuple(named.values()), carried
 
     def _state_dtype(self, parameter: str) -> str:
         if parameter == "float64":

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
@@ -125,23 +124,18 @@ class Rule(ABC):
     """The same for settings that the rule takes, but `lastbit.optim` doesn't offer."""
     _ranges: ClassVar[Mapping[str, Range]] = {}
     """The range of each setting that is not `FINITE`."""
+    # What they add up to:
+    defaults: ClassVar[dict[str, float]]
+    all_defaults: ClassVar[dict[str, float]]
+    ranges: ClassVar[dict[str, Range]]
 
-    def _declarations(self, table: str) -> dict[str, Any]:
-        merged = {name: x for kind in reversed(type(self).__mro__) for name, x in vars(kind).get(table, {}).items()}
-        return {name: x for name, x in merged.items() if x is not None}
+    def __init_subclass__(cls) -> None:
+        def merge(table: str) -> dict[str, Any]:
+            entries = {name: x for kind in reversed(cls.__mro__) for name, x in vars(kind).get(table, {}).items()}
+            return {name: x for name, x in entries.items() if x is not None}
 
-    @cached_property
-    def defaults(self) -> Mapping[str, float]:
-        """The public settings, with their defaults."""
-        return self._declarations("_defaults")
-
-    @cached_property
-    def all_defaults(self) -> Mapping[str, float]:
-        return {**self.defaults, **self._declarations("_private")}
-
-    @cached_property
-    def ranges(self) -> Mapping[str, Range]:
-        return self._declarations("_ranges")
+        cls.defaults, cls.ranges = merge("_defaults"), merge("_ranges")
+        cls.all_defaults = cls.defaults | merge("_private")
 
     def check_setting(self, name: str, value: object) -> float:
         """One of this rule's hyper-parameters as a Python bool or float, if it is in range."""

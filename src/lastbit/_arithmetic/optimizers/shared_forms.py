@@ -1,7 +1,5 @@
 """Expressions that several dialects evaluate in the same order, and the coefficients that they read."""
 
-# ruff: noqa: RUF012
-
 from collections.abc import Callable
 
 from . import algorithms

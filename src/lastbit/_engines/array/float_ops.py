@@ -17,8 +17,13 @@ from ..._arithmetic.symbolic import Value
 Array = np.ndarray
 
 
-class _NumPyFloats:
-    select, abs, sqrt = staticmethod(np.where), np.abs, np.sqrt
+class _NumPyOps:
+    abs, sqrt = np.abs, np.sqrt
+
+    def select(self, condition: Array, if_true: Array, if_false: Array) -> Array:
+        """Without branches, since np.where is slow on a mask that the CPU cannot predict."""
+        code = self.bits_of(if_false)
+        return (code ^ (code ^ self.bits_of(if_true)) * condition).view(if_false.dtype)
 
     def fma(self, a: Array, b: Array, c: Array) -> Array:
         return fma(a, b, c)
@@ -30,7 +35,7 @@ class _NumPyFloats:
         return code.view(f"f{code.itemsize}")
 
 
-class ArrayArithmetic(FloatArithmetic):
+class ArrayFloats(FloatArithmetic):
     """The arithmetic of one dtype. 16-bit values are held in float32.
 
     Args:
@@ -42,7 +47,7 @@ class ArrayArithmetic(FloatArithmetic):
 
     def __init__(self, dtype: np.dtype, *, flushes: bool, widens: bool, native: ModuleType | None = None) -> None:
         self.dtype, self.working = dtype, np.dtype("float64" if dtype.itemsize == 8 else "float32")
-        super().__init__(_NumPyFloats(), FLOATS[self.working.name], flushes)
+        super().__init__(_NumPyOps(), FLOATS[self.working.name], flushes)
         vars(self.ops).update({name: getattr(native, name) for name in ("sqrt", "fma") if hasattr(native, name)})
         self._rsqrt = getattr(native, "rsqrt", lambda x: 1 / np.sqrt(x))
         self._rounds = dtype != self.working and not widens
@@ -77,7 +82,10 @@ class ArrayArithmetic(FloatArithmetic):
 def fma(a: Array, b: Array, c: Array) -> Array:
     """a·b + c with one rounding, in float32 or float64."""
     if c.dtype == np.float32:
-        return _sum_to_odd(np.multiply(a, b, dtype=np.float64), c.astype(np.float64)).astype(np.float32)
+        product, addend = np.multiply(a, b, dtype=np.float64), c.astype(np.float64)
+        total = product + addend
+        # Rounding twice goes wrong only from halfway between two float32s, where the last 28 bits are 0.
+        return (total if (total.view(np.uint64) << 36).all() else _sum_to_odd(product, addend)).astype(np.float32)
     # Boldo and Melquiond, "Emulation of a FMA and correctly round_to_dtype sums", 2008.
     a, b, c = np.broadcast_arrays(a, b, c)
     product = a * b
@@ -110,7 +118,7 @@ def _halves(x: Array) -> tuple[Array, Array]:
 
 
 def _sum_to_odd(a: Array, b: Array) -> Array:
-    return round_to_odd(_NumPyFloats(), *two_sum(a, b))
+    return round_to_odd(_NumPyOps(), *two_sum(a, b))
 
 
 def round_to_dtype(array: Array, dtype: np.dtype) -> Array:

@@ -1,7 +1,7 @@
 """The loop around the fused optimizer step. One call walks a table of many tensors."""
 
+from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -179,20 +179,20 @@ def _updater(plan: Plan) -> Callable[..., None]:
     return run
 
 
-def update(plan: Plan, updates: Sequence[TensorUpdate], address_of: Callable[[Any], int] = address) -> None:
-    """Run the updates in place. Their tensors are in the host's memory, at `address_of(tensor)`."""
+def update(plan: Plan, updates: Sequence[TensorUpdate]) -> None:
+    """Run the updates in place, in the host's memory."""
     run = _updater(plan)
     words: list[int] = []
     packed: dict[int, tuple[int, np.ndarray]] = {}
     total = 0
     with ieee_mode():
-        for tensors, coefficients, key, (base, axes, size) in updates:
+        for _, addresses, coefficients, key, (base, axes, size) in updates:
             if id(coefficients) not in packed:
-                array = np.array(coefficients, plan.working)
-                packed[id(coefficients)] = address(array), array
-            words += size, len(axes), base, *key, packed[id(coefficients)][0], *map(address_of, tensors)
+                numbers = np.array(coefficients, plan.working)
+                packed[id(coefficients)] = address(numbers), numbers
+            words += size, len(axes), base, *key, packed[id(coefficients)][0], *addresses
             for axis in reversed(axes):
                 words += axis
             total += size
-        table = np.array(words, np.uint64)
+        table = np.frombuffer(array("Q", words), np.uint64)  # quicker than np.array
         split(lambda start, stop: run(address(table), start, stop), total, thread_count(total))

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -60,21 +59,15 @@ def _matches_generator_blocks(base: int, axes: Sequence[tuple[int, int]]) -> boo
     return not outer or not (length % GROUP or any(step % GROUP for _, step in outer))
 
 
-def update(
-    device: Device,
-    plan: optimizer_step.Plan,
-    updates: Sequence[optimizer_step.TensorUpdate],
-    address_of: Callable[[Any], int],
-) -> None:
+def update(device: Device, plan: optimizer_step.Plan, updates: Sequence[optimizer_step.TensorUpdate]) -> None:
     """Run the updates in place. The number of launches depends on the kinds of layout, not on how many there are."""
     tables: dict[tuple[bool, int], Table] = defaultdict(Table)
     codes: dict[int, list[int]] = {}
     sizes, draws = [FORMATS[slot.dtype].bits // 8 for slot in plan.operands], plan.draws
-    for tensors, coefficients, key, (base, axes, size) in updates:
+    for _, addresses, coefficients, key, (base, axes, size) in updates:
         if id(coefficients) not in codes:
             array = np.array(coefficients, plan.working)
             codes[id(coefficients)] = array.view(f"u{array.itemsize}").tolist()
-        addresses = list(map(address_of, tensors))
         layout = [word for axis in axes for word in axis] if draws else []
         part = grouped_part(size, addresses, not draws or _matches_generator_blocks(base, axes))
         for grouped, start, count in ((True, 0, part), (False, part, size - part)):

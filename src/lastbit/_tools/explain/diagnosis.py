@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._arithmetic.optimizers.dialects import all_rules
 from ..compare import ulp_distance
 from .fitting import fit_values, starting_points
 from .formulas import SWITCHES, Formula, misfits, predictions, printing_error
@@ -15,16 +16,13 @@ from .trace import Trace
 
 _MOST_CHANGES = 3
 _SAMPLE = 16
-_ADAM = ("beta1", "beta2", "epsilon", "epsilon_place", "bias")
-_RELEVANT = {
-    "sgd": ("momentum", "nesterov", "buffer"),
-    "adagrad": ("epsilon", "epsilon_place", "initial_accumulator"),
-    "rmsprop": ("rho", "epsilon", "epsilon_place", "initial_accumulator", "centered", "momentum", "nesterov", "buffer"),
-    "adadelta": ("rho", "epsilon", "epsilon_place"),
-    "adam": (*_ADAM, "amsgrad", "peak"),
-    "adamw": (*_ADAM, "amsgrad", "peak"),
-    "adamax": _ADAM,
-    "nadam": (*_ADAM, "schedule"),
+# The switches that can matter to an optimizer that has a setting.
+_SWITCHES_OF = {
+    "epsilon": ("epsilon_place",),
+    "momentum": ("nesterov", "buffer"),
+    "beta1": ("bias",),
+    "amsgrad": ("peak",),
+    "momentum_decay": ("schedule",),
 }
 _FRACTIONS = (0.0, 0.1, 0.5, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999, 0.9999)
 # The values to try for each part of a formula. Switches come first, and so win ties.
@@ -207,11 +205,13 @@ def _sample(score: np.ndarray) -> np.ndarray:
 
 
 def _single_changes(trace: Trace, base: Formula, rates: Any) -> Iterator[Formula]:
+    settings = {name for rule in all_rules() if rule.optimizer == trace.optimizer for name in rule.all_defaults}
+    relevant = settings.union(*(_SWITCHES_OF.get(name, ()) for name in settings), ("rate_factor", "decay"))
     for name, values in _TRIED.items():
-        if name in (*_RELEVANT[trace.optimizer], "maximize", "rate_factor", "weight_decay", "decay"):
+        if name in relevant:
             yield from ({**base, name: value} for value in values if value != base[name])
     # These two often go unstated together, and either alone can fit worse than some wrong change does.
-    decay = next((name for name in ("beta2", "rho") if name in _RELEVANT[trace.optimizer]), None)
+    decay = next((name for name in ("beta2", "rho") if name in settings), None)
     if decay and not {decay, "epsilon"} & set(trace.hyperparameters):
         yield from (
             {**base, decay: x, "epsilon": y} for x in (0.9, 0.95, 0.98, 0.99, 0.999) for y in _TRIED["epsilon"][:6]

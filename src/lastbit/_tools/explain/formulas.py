@@ -71,29 +71,28 @@ class _Ball:
     def __init__(self, value: Any, error: Any, grid: tuple[float, float]) -> None:
         self.value, self.error, self.grid = value, error, grid
 
-    def with_rounding(self, value: Any, error: Any, roundings: int = 1) -> "_Ball":
+    def result(self, value: Any, error: Any, roundings: int = 1) -> "_Ball":
+        """A value with the error that it inherits, and that of its own roundings."""
         unit, tiny = self.grid
         return _Ball(value, error + (abs(value) * (unit * roundings) + tiny), self.grid)
 
     def __add__(self, other: "_Ball") -> "_Ball":
-        return self.with_rounding(self.value + other.value, self.error + other.error)
+        return self.result(self.value + other.value, self.error + other.error)
 
     def __sub__(self, other: "_Ball") -> "_Ball":
-        return self.with_rounding(self.value - other.value, self.error + other.error)
+        return self.result(self.value - other.value, self.error + other.error)
 
     def __mul__(self, other: "_Ball") -> "_Ball":
-        return self.with_rounding(
-            self.value * other.value, abs(self.value) * other.error + abs(other.value) * self.error
-        )
+        return self.result(self.value * other.value, abs(self.value) * other.error + abs(other.value) * self.error)
 
     def __truediv__(self, other: "_Ball") -> "_Ball":
         value = self.value / other.value
-        return self.with_rounding(value, (self.error + abs(value) * other.error) / abs(other.value), 2)
+        return self.result(value, (self.error + abs(value) * other.error) / abs(other.value), 2)
 
     def sqrt(self) -> "_Ball":
         """With room for a root that starts from the CPU's estimate."""
         root = np.sqrt(np.maximum(self.value, 0))
-        return self.with_rounding(root, self.error / np.maximum(root + root, np.sqrt(self.error) + 1e-300), 4)
+        return self.result(root, self.error / np.maximum(root + root, np.sqrt(self.error) + 1e-300), 4)
 
     def maximum(self, other: "_Ball") -> "_Ball":
         return _Ball(np.maximum(self.value, other.value), np.maximum(self.error, other.error), self.grid)
@@ -105,12 +104,10 @@ class _Run:
     def __init__(self, optimizer: str, formulas: Sequence[Formula], dtype: np.dtype) -> None:
         info = ml_dtypes.finfo(dtype)
         self.grid = float(info.eps) / 2, float(info.smallest_subnormal if dtype == np.float16 else info.tiny)
-        self.direction: Any = getattr(
-            self, "_adam" if optimizer in ("adamw", "adamax", "nadam") else f"_{optimizer}", None
-        )
-        if self.direction is None:
+        method = "_adam" if optimizer in ("adamw", "adamax", "nadam") else f"_{optimizer}"
+        if not hasattr(self, method):
             raise ValueError(f"no rule gives this run's bits, and explain has no formula for {optimizer} to say why")
-        self.optimizer = optimizer
+        self.optimizer, self.direction = optimizer, getattr(self, method)
         columns = {key: [formula[key] for formula in formulas] for key in formulas[0]}
         self.choices = {key: list(dict.fromkeys(column)) for key, column in columns.items()}
         self.columns: dict[str, Any] = {
@@ -154,12 +151,12 @@ class _Run:
         keep = self.columns[name]
         fresh, old, new = 1 - keep, abs(mean.value), abs(x.value)
         weights = (2 * self.grid[0] * fresh + _HYPERPARAMETER_ERROR) * (old + new) + self.grid[0] * old
-        return mean.with_rounding(keep * mean.value + fresh * x.value, keep * mean.error + fresh * x.error + weights)
+        return mean.result(keep * mean.value + fresh * x.value, keep * mean.error + fresh * x.error + weights)
 
     def correction(self, name: str, moment: str) -> _Ball:
         def at(t: int) -> _Ball:
             power = self.columns[name] ** t
-            return self.one.with_rounding(1 - power, power * (2 * t + 1) * _HYPERPARAMETER_ERROR)
+            return self.one.result(1 - power, power * (2 * t + 1) * _HYPERPARAMETER_ERROR)
 
         other = "second" if moment == "first" else "first"
         cases = {
@@ -199,9 +196,7 @@ class _Run:
     def descend(self, p: _Ball, direction: _Ball, lr: _Ball) -> _Ball:
         if self.choices["momentum"] == [0]:
             new = p - lr * direction
-            return (
-                new.with_rounding(new.value, new.error) if self.optimizer == "nadam" else new
-            )  # It may add two terms.
+            return new.result(new.value, new.error) if self.optimizer == "nadam" else new  # It may add two terms.
         momentum, one = self.setting("momentum"), self.one
         weight = self.pick("buffer", lambda: one, {"steps": lambda: lr, "average": lambda: one - momentum})
         term = weight * direction
@@ -210,7 +205,7 @@ class _Run:
         ahead = self.pick("nesterov", lambda: buffer, {True: lambda: term + momentum * buffer})
         new = p - self.pick("buffer", lambda: lr, {"steps": lambda: one}) * ahead
         # XLA adds Nesterov's two terms to the parameter one at a time.
-        return self.pick("nesterov", lambda: new, {True: lambda: new.with_rounding(new.value, new.error)})
+        return self.pick("nesterov", lambda: new, {True: lambda: new.result(new.value, new.error)})
 
     def _sgd(self, g: _Ball) -> _Ball:
         return g
@@ -233,9 +228,7 @@ class _Run:
 
     def _adam(self, g: _Ball) -> _Ball:
         self.first = self.average(self.first, g, "beta1")
-        numerator = (
-            self._nadam_numerator(g) if self.optimizer == "nadam" else self.first / self.correction("beta1", "first")
-        )
+        numerator = self._look_ahead(g) if self.optimizer == "nadam" else self.first / self.correction("beta1", "first")
         if self.optimizer == "adamax":
             size = _Ball(abs(g.value), g.error, self.grid)
             floor = self.pick("epsilon_place", lambda: size, {"in_maximum": lambda: size + self.epsilon})
@@ -251,12 +244,12 @@ class _Run:
             square = self.pick("amsgrad", lambda: self.second, {True: lambda: raw})
         return numerator / self.root(square, correction)
 
-    def _nadam_numerator(self, g: _Ball) -> _Ball:
+    def _look_ahead(self, g: _Ball) -> _Ball:
         def momentum(t: int) -> _Ball:
             schedule, beta1 = self.columns["schedule"], self.columns["beta1"]
             rising = beta1 * (1 - 0.5 * 0.96 ** (t * np.where(schedule == "fast", 1, self.columns["momentum_decay"])))
             mu = self.hyperparameter(np.where(schedule == "constant", beta1, rising))
-            return mu.with_rounding(mu.value, mu.error, 4)
+            return mu.result(mu.value, mu.error, 4)
 
         mu, following, one = momentum(self.t), momentum(self.t + 1), self.one
         self.product = self.product * mu

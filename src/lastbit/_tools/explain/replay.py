@@ -10,29 +10,29 @@ import numpy as np
 from ..._arithmetic.optimizers.dialects import all_rules
 from ..._arithmetic.optimizers.rule import Rule, Settings
 from ..._arithmetic.symbolic import Value
-from ..._engines.array.float_ops import ArrayArithmetic
+from ..._engines.array.float_ops import ArrayFloats
 from ..._frameworks import installed, part
 from ..._optimizers.host_step import Stepper
 from .formulas import SETTINGS, SWITCHES, Formula
 from .trace import Trace
 
 
-class _Unfused(ArrayArithmetic):
+class _Unfused(ArrayFloats):
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return a * b + c
 
 
-class _Reciprocal(ArrayArithmetic):
+class _Reciprocal(ArrayFloats):
     def binary(self, symbol: str, a: Value, b: Value) -> Value:
         return a * super().binary("/", self.constant(1), b) if symbol == "/" else super().binary(symbol, a, b)
 
 
-class _Subnormal(ArrayArithmetic):
+class _Subnormal(ArrayFloats):
     def __init__(self, dtype: np.dtype, *, flushes: bool, **others: Any) -> None:
         super().__init__(dtype, flushes=not flushes, **others)
 
 
-class _Wide(ArrayArithmetic):
+class _Wide(ArrayFloats):
     def _result(self, x: np.ndarray) -> Value:
         return Value(self, x)
 
@@ -41,7 +41,7 @@ class _Wide(ArrayArithmetic):
 
 
 # Single changes to a rule's arithmetic.
-VARIANTS: dict[type[ArrayArithmetic], str] = {
+VARIANTS: dict[type[ArrayFloats], str] = {
     _Unfused: "multiplies and adds are not fused",
     _Reciprocal: "each division multiplies by a reciprocal",
     _Subnormal: "it treats subnormals the other way (kept or flushed to zero)",
@@ -59,7 +59,7 @@ class Candidate:
     complete: bool
     """Whether the dialect has every hyper-parameter that the trace states."""
     native: bool = False
-    engine: type[ArrayArithmetic] = ArrayArithmetic
+    engine: type[ArrayFloats] = ArrayFloats
 
     @property
     def formula(self) -> Formula:
@@ -114,14 +114,14 @@ class Candidate:
         return replace(self, native=True)
 
 
-def _with_root_errors(ulps: Sequence[int]) -> type[ArrayArithmetic]:
+def _with_root_errors(ulps: Sequence[int]) -> type[ArrayFloats]:
     """An engine whose roots are off by each of `ulps` in turn."""
     errors = cycle(ulps)
 
     def shift(x: Value) -> Value:
         return Value(x.ops, (x.raw.view(f"i{x.raw.itemsize}") + next(errors)).view(x.raw.dtype))
 
-    class Shifted(ArrayArithmetic):
+    class Shifted(ArrayFloats):
         def sqrt(self, x: Value) -> Value:
             return shift(super().sqrt(x))
 

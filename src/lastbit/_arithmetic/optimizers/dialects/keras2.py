@@ -1,7 +1,5 @@
 """tf_keras.optimizers.legacy. Epsilon is a Python float; the other hyper-parameters are float32 variables."""
 
-# ruff: noqa: RUF012
-
 from .. import algorithms, shared_forms
 from ..rule import Named, Numbers, Operand, Ops, Options, Rule, Settings
 from ..scalars import Scalar

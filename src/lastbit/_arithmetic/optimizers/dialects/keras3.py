@@ -1,7 +1,5 @@
 """keras.optimizers, run eagerly on TensorFlow. Hyper-parameters that it casts go by way of float32."""
 
-# ruff: noqa: RUF012
-
 from collections.abc import Callable
 from typing import Any
 

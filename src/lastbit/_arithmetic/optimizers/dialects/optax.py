@@ -1,7 +1,5 @@
 """optax, outside `jax.jit`. Hyper-parameters are Python floats, which take the array's dtype when they meet it."""
 
-# ruff: noqa: RUF012
-
 from ...formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from .. import algorithms, shared_forms
 from ..rule import Named, Numbers, Operand, Ops, Options, Rule, Settings

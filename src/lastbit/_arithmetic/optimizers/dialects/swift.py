@@ -1,7 +1,5 @@
 """Swift for TensorFlow (swift-apis b7a9e56). Scalars are Floats, and dividing multiplies by the reciprocal."""
 
-# ruff: noqa: RUF012
-
 from ...formats import FLOAT32
 from .. import algorithms, shared_forms
 from ..rule import Named, Numbers, Operand, Ops, Options, Rule, Settings

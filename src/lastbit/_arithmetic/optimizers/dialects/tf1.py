@@ -1,7 +1,5 @@
 """tf.compat.v1.train. Hyper-parameters are float32 tensors, cast to the variable's dtype."""
 
-# ruff: noqa: RUF012
-
 from typing import ClassVar
 
 from ...formats import FLOAT32

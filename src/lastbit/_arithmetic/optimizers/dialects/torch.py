@@ -1,7 +1,5 @@
 """torch.optim with `foreach=False`, on a CPU with fused multiply-add. Scalars are computed in float64."""
 
-# ruff: noqa: RUF012
-
 from ...formats import FLOAT32, FLOAT64, Format
 from .. import algorithms
 from ..rule import Named, Numbers, Operand, Ops, Options, Rule, Settings

@@ -58,7 +58,7 @@ class Batch:
             tensors, ends, where = self._prepare(plan, tensors, name)
         self._first_ends.append(len(self._ends))
         self._ends += ends
-        self._updates.append(TensorUpdate(tensors, coefficients, key, where))
+        self._updates.append(TensorUpdate(tensors, ends[::2], coefficients, key, where))
         self._kinds.append((plan, tensors[1].device))
         self._parameters.append(parameter)
 
@@ -98,7 +98,7 @@ class Batch:
             if not found and not compat.is_zero_tensor(part):  # its memory could be anyone's
                 self._alone.add(len(self._updates))
                 copied.add(0)
-        if copied:
+        if copied:  # `run` takes the addresses anew, so it does no harm that a copied tensor may have no span
             self._copied[len(self._updates)] = layout, copied
         return parts, [end for found in spans if found for end in found], where
 
@@ -144,7 +144,7 @@ class Batch:
                     layout, copied = self._copied[number]
                     tensors = [access.plain_copy(x, layout) if i in copied else x for i, x in enumerate(update.tensors)]
                     copies += [(update.tensors[i], tensors[i]) for i in sorted(copied) if i]
-                    update = update._replace(tensors=tensors)
+                    update = update._replace(tensors=tensors, addresses=[x.data_ptr() for x in tensors])
                 if update.placement is not _NO_ELEMENTS:
                     updates.append(update)
             if updates:

@@ -4,8 +4,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 
-import torch
-
 from ...._arithmetic.optimizers.optimizer_step import Plan, TensorUpdate
 from .. import access, gpu_queue
 
@@ -16,7 +14,7 @@ Engine = Callable[[Plan, Sequence[TensorUpdate]], None]
 def update_on_cpu(plan: Plan, updates: Sequence[TensorUpdate]) -> None:
     from ...._engines.cpu.optimizer_step import update
 
-    update(plan, updates, torch.Tensor.data_ptr)
+    update(plan, updates)
 
 
 def update_on_gpu(plan: Plan, updates: Sequence[TensorUpdate]) -> None:
@@ -24,7 +22,7 @@ def update_on_gpu(plan: Plan, updates: Sequence[TensorUpdate]) -> None:
 
     queue = gpu_queue.Queue(updates[0].tensors[0].device, deferred=True)
     try:
-        update(queue, plan, updates, torch.Tensor.data_ptr)
+        update(queue, plan, updates)
     except gpu_queue.CompileError:  # nothing has been written
         return update_by_way_of_host(plan, updates)
     return queue.flush()
@@ -33,7 +31,7 @@ def update_on_gpu(plan: Plan, updates: Sequence[TensorUpdate]) -> None:
 def update_by_way_of_host(plan: Plan, updates: Sequence[TensorUpdate]) -> None:
     for update in updates:
         copies = [x.to("cpu", copy=True) for x in update.tensors]  # a dense tensor keeps its strides
-        update_on_cpu(plan, [update._replace(tensors=copies)])
+        update_on_cpu(plan, [update._replace(tensors=copies, addresses=[x.data_ptr() for x in copies])])
         for x, copy in zip(update.tensors[1:], copies[1:], strict=True):
             access.write(x, copy)
 

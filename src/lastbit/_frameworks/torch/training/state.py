@@ -4,22 +4,24 @@ from typing import Any
 
 import torch
 
+from ...._arithmetic.optimizers.optimizer_step import Plan
 from ...._arithmetic.optimizers.planner import Planner
 from .. import access
 from ..memory import is_dtensor
 from .batch import FLOAT_NAMES
 
 
-def float_name(parameter: Any) -> str:
-    if parameter.dtype not in FLOAT_NAMES:
-        names = ", ".join(FLOAT_NAMES.values())
-        raise TypeError(f"a parameter has dtype {parameter.dtype}; convert it to one of {names}")
-    return FLOAT_NAMES[parameter.dtype]
+def layout_of(planner: Planner, parameter: Any, gradient: torch.dtype) -> Plan:
+    dtype = parameter.dtype
+    if dtype not in FLOAT_NAMES:
+        raise TypeError(f"a parameter has dtype {dtype}; convert it to one of {', '.join(FLOAT_NAMES.values())}")
+    if gradient not in FLOAT_NAMES or (gradient == torch.float64) != (dtype == torch.float64):
+        raise TypeError(f"a {dtype} parameter has a {gradient} gradient; give them one dtype")
+    return planner.layout(FLOAT_NAMES[dtype], FLOAT_NAMES[gradient], parameter.numel())
 
 
-def state_dtypes(planner: Planner, parameter: Any) -> dict[str, Any]:
+def state_dtypes(plan: Plan) -> dict[str, torch.dtype]:
     """The name and dtype of each tensor of a parameter's state."""
-    plan, _, _ = planner.plan(float_name(parameter), float_name(parameter), None, 1, planner.initial_carried)
     return {slot.name: getattr(torch, slot.dtype) for slot in plan.operands[2:]}
 
 
@@ -80,7 +82,7 @@ def check_complete(planner: Planner, current: Planner, parameter: Any, saved: di
     their dtypes.
     """
     saved = {name: x for name, x in saved.items() if x is not None}
-    needed, own = state_dtypes(planner, parameter), state_dtypes(current, parameter)
+    needed, own = (state_dtypes(layout_of(each, parameter, parameter.dtype)) for each in (planner, current))
     held = {name: saved[name].dtype for name in own if name in saved}
     # Momentum may have been switched on since the last step.
     of_rule = *planner.initial_state, *planner.initial_carried
@@ -105,7 +107,7 @@ def restore_state(planner: Planner, parameter: Any, saved: dict[str, Any] | None
     """A copy of a saved state that fits the parameter. With none saved, the state before the first step."""
     state = {name: x for name, x in (saved or {}).items() if x is not None}
     state.update(initial_scalars(planner, state))
-    for name, dtype in state_dtypes(planner, parameter).items():
+    for name, dtype in state_dtypes(layout_of(planner, parameter, parameter.dtype)).items():
         if name in state or not (copies_first_gradient(planner) and name == "momentum_buffer"):
             state[name] = state_tensor(planner, name, dtype, parameter, state.get(name))
     return state

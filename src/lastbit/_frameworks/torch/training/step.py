@@ -7,8 +7,8 @@ import torch
 from ...._arithmetic.optimizers.optimizer_step import noise_key
 from ...._arithmetic.optimizers.planner import Planner
 from ..access import check_storage
-from .batch import FLOAT_NAMES, Batch
-from .state import copies_first_gradient, float_name, initial_scalars, scalar, state_tensor
+from .batch import Batch
+from .state import copies_first_gradient, initial_scalars, layout_of, scalar, state_dtypes, state_tensor
 
 
 class Step:
@@ -56,7 +56,10 @@ class Step:
             carried = tuple(float(state[name]) for name in scalar_names) if scalar_names else ()
             first = copies_first and state.get("momentum_buffer") is None
             kind = parameter.dtype, gradient.dtype, parameter.numel() == 1, 1 if first else step, carried
-            found = plans.get(kind) or plans.setdefault(kind, _plan(planner, parameter, *kind[3:]))
+            if not (found := plans.get(kind)):
+                layout = layout_of(planner, parameter, gradient.dtype)
+                before = dict(zip(scalar_names, carried, strict=True))
+                found = plans[kind] = *planner.plan(layout, kind[3], before), state_dtypes(layout).items()
             plan, coefficients, scalars, slots = found
             tensors = [gradient, parameter]
             for name, dtype in slots:
@@ -83,13 +86,3 @@ class Step:
             state.update(changes)
         with torch.inference_mode():  # in which any count may be written
             torch._foreach_add_([self._counts[update] for update in updates], scalar(1), alpha=1)
-
-
-def _plan(planner: Planner, parameter: Any, step: int, carried: tuple[float, ...]) -> tuple[Any, ...]:
-    """The results of `Planner.plan`, and then the name and dtype of each tensor of the state."""
-    name, gradient = float_name(parameter), FLOAT_NAMES.get(parameter.grad.dtype)
-    if gradient is None or (gradient == "float64") != (name == "float64"):
-        raise TypeError(f"a {parameter.dtype} parameter has a {parameter.grad.dtype} gradient; give them one dtype")
-    scalars = dict(zip(planner.initial_carried, carried, strict=True))
-    plan, *rest = planner.plan(name, gradient, parameter.numel(), step, scalars)
-    return plan, *rest, [(slot.name, getattr(torch, slot.dtype)) for slot in plan.operands[2:]]
