@@ -71,7 +71,7 @@ def describe(optimizer: Any) -> tuple[str, dict[str, Any]]:
             found.update(implied, **{RENAMED[key]: value for key, value in variables.items() if key in RENAMED})
             if variables.get("eps_root") and not variables["eps"]:
                 found["epsilon"] = variables["eps_root"]
-    stages = [closure for closure in closures if closure.updates]
+    stages = [closure for closure in closures if closure.updates or closure.factory in _HIDE_THEIR_STAGES]
     for factory, function, variables in stages:
         plain = function.__module__.startswith(_MODIFIERS) and factory not in _HIDE_THEIR_STAGES
         if factory == "trace":
