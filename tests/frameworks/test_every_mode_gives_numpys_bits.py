@@ -11,7 +11,7 @@ from oracles.grids import assert_same, every_value, random_codes
 
 import lastbit as lb
 from lastbit._frameworks import framework_of, to_numpy
-from lastbit._frameworks.tracing import ENTRIES
+from lastbit._operations.base import OPERATIONS, Operation
 
 every_case = pytest.mark.parametrize("name", CASES)
 every_smooth_case = pytest.mark.parametrize("name", SMOOTH)
@@ -23,11 +23,18 @@ def check(result, expected):
     assert_same(to_numpy(result), expected)
 
 
-def test_the_table_covers_every_operation():
-    assert {name.replace("_joint", "global") for name in ENTRIES} <= set(CASES)
+def test_the_table_covers_every_operation(monkeypatch):
+    used, call = set(), Operation.__call__
+    monkeypatch.setattr(Operation, "__call__", lambda self, *arrays: (used.add(type(self)), call(self, *arrays))[1])
+    for case in CASES.values():
+        case.call(X)
+    assert used == {kind for kind in OPERATIONS.values() if kind.__module__.startswith("lastbit.")}
+    functions = {name for name in lb.__all__ if hasattr(getattr(lb, name), "autograph_info__")}
+    assert {"sum", "cast"} < functions <= set(CASES)
 
 
 @every_case
+@pytest.mark.parametrize("framework", ["torch", "jax", "tensorflow"], indirect=True)
 def test_eager(name, framework):
     result = CASES[name].call(framework.from_numpy(X))
     assert framework_of(result) is framework

@@ -9,6 +9,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import lastbit as lb
+import lastbit.torch
+from lastbit._operations.blocks import CastBlocks
+from lastbit._operations.rounding import Cast
+from lastbit._operations.text import to_text
 
 X = torch.randn(2, 33, 4, 5, generator=torch.Generator().manual_seed(0))
 PERMUTED = [X.to(memory_format=torch.channels_last), X.permute(3, 0, 2, 1), X[:1, :, :1].contiguous().transpose(1, 3)]
@@ -56,11 +60,10 @@ def test_a_cast_keeps_a_dense_layout_and_its_bits(mode):
 
 
 def test_the_compiler_is_told_the_true_strides():
-    text = "('Round', 'bfloat16', 'float32')"
     for x in (*PERMUTED, X[:, ::2].mT, X[0, 0, 0].expand(3, 5)):
-        for keep_layout in (False, True):
-            arguments = text, [x.detach().requires_grad_()], keep_layout
-            torch.library.opcheck(torch.ops.lastbit.run.default, arguments, test_utils="test_faketensor")
+        for operation in (Cast("bfloat16", "float32"), CastBlocks("float32", "float32", grid="mxint8", parts=True)):
+            arguments = to_text(operation), [x.detach().requires_grad_()]
+            torch.library.opcheck(torch.ops.lastbit.apply.default, arguments, test_utils="test_faketensor")
 
 
 def test_a_size_that_depends_on_the_data_exports():
@@ -78,10 +81,17 @@ def test_a_result_in_another_layout_is_no_view():
     assert x.grad.eq(2).all()
 
 
+def test_a_graph_from_a_later_release_asks_for_an_upgrade():
+    for text in ("(3, 'cumsum', {})", "(2, 'unheard_of', {})", "(2, 'cumsum', {'dtype': 'float32', 'new': 1})"):
+        with pytest.raises(ValueError, match="upgrade lastbit"):
+            torch.ops.lastbit.apply(text, [X])
+
+
 def test_a_stored_graph_still_gets_a_contiguous_result():
     text = "('Round', 'bfloat16', 'float32', 'nearest_even', False, None, None, None)"
     for x in (PERMUTED[0], PERMUTED[0].clone().requires_grad_()):
         assert torch.equal(torch.ops.lastbit.run(text, [x]).view(-1), X.bfloat16().view(-1))
+    assert torch.equal(torch.vmap(lambda x: torch.ops.lastbit.run(text, [x]))(X), X.bfloat16())
 
 
 @pytest.mark.parametrize("traced_with_gradient", [False, True])

@@ -5,15 +5,13 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import lastbit as lb
-from lastbit._operations import pieces
+from lastbit._operations.reductions import Reduce
 
 
 @pytest.fixture
 def sharded(gpu, monkeypatch):
     """One rank of two, whose partner adds nothing to any sum."""
-    monkeypatch.setattr(
-        "lastbit._frameworks.torch.dtensor_operations._pooled", lambda partial, mesh, dimensions: partial
-    )
+    monkeypatch.setattr("lastbit._frameworks.torch.dtensor_operations._pool", lambda partial, mesh, dimensions: partial)
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     mesh = init_device_mesh(gpu.device, (2,))
     yield lambda x: DTensor.from_local(gpu.move(x), mesh, [Shard(0)])
@@ -24,7 +22,7 @@ def sharded(gpu, monkeypatch):
 def test_global_norm_copies_no_shard(gpu, sharded, monkeypatch, scale):
     tensors = [torch.linspace(-3, 5, size).bfloat16() * scale for size in (64, 8)]
     expected = lb.global_norm(tensors, dtype="float32")
-    monkeypatch.delattr(pieces, "partial_of")
+    monkeypatch.delattr(Reduce, "partial")
     with gpu.engine():
         gpu.same(lb.global_norm(list(map(sharded, tensors)), dtype="float32").to_local(), expected)
 

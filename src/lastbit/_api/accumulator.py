@@ -1,6 +1,6 @@
 """An exact running sum."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -10,9 +10,10 @@ from .._arithmetic.summation.statistics import STATISTICS, UNIT, Total, finish
 from .._engines.cpu.float_mode import ieee_mode
 from .._frameworks import framework_named, to_numpy
 from .._frameworks.tracing import eager
-from .._operations.reductions import fitted
+from .._operations.reductions import in_integer_dtype
 from .arguments import source_name, stored_fields
 from .reductions import result_dtype
+from .types import ArrayLike, DType
 
 _VERSION = 1
 
@@ -38,7 +39,7 @@ class Accumulator:
         return self._count
 
     @eager
-    def add(self, array: Any) -> Self:
+    def add(self, array: ArrayLike) -> Self:
         """Add all the elements of an array, and return this accumulator."""
         from .._engines.cpu.partial_sums import total_rows
 
@@ -55,7 +56,7 @@ class Accumulator:
             raise TypeError(f"merge takes an Accumulator, not {type(other).__name__}; use add for arrays")
         return self._include(other._total, other._count, other._dtypes)
 
-    def _include(self, total: Total, count: int, dtypes: Any) -> Self:
+    def _include(self, total: Total, count: int, dtypes: Iterable[str]) -> Self:
         self._total, self._count, self._dtypes = (
             self._total.merge(total),
             self._count + count,
@@ -63,11 +64,11 @@ class Accumulator:
         )
         return self
 
-    def result(self, dtype: Any = None) -> Any:
+    def result(self, dtype: DType = None) -> np.number:
         """The sum so far, rounded once. The default dtype is what `lastbit.sum` would give."""
         return self._finish("sum", dtype)
 
-    def mean(self, dtype: Any = None) -> Any:
+    def mean(self, dtype: DType = None) -> np.floating:
         """The mean so far, rounded once."""
         return self._finish("mean", dtype)
 
@@ -78,7 +79,7 @@ class Accumulator:
         sources = tuple(map(np.dtype, sorted(self._dtypes) or ["float64"]))
         dtype = result_dtype(framework_named("numpy"), name, sources, dtype)
         if dtype in INTEGERS:
-            return fitted(np.array(self._total.units >> UNIT, object), dtype)[()]
+            return in_integer_dtype(np.array(self._total.units >> UNIT, object), dtype)[()]
         return rounded([finish(STATISTICS[name], [self._total], self._count)], np.dtype(dtype))[0]
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,19 +3,18 @@
 import operator
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from .._arithmetic.casts.random import BLOCK_SHIFT
+from .._arithmetic.casts.random import BLOCK_SHIFT, check_indices
 from .._arithmetic.formats import ALIASES, FORMATS
 from .._frameworks import Framework, framework_of
-from .._operations.rounding import check_indices
 
 COMPLEX = ("complex64", "complex128")
 
 
-def choice(name: str, value: Any, allowed: Iterable[str]) -> str:
+def choice(name: str, value: object, allowed: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(allowed)}; got {value!r}")
     return value
@@ -76,9 +75,9 @@ def broadcast_to(framework: Framework, other: Any, x: Any, name: str) -> Any:
     return framework.broadcast_arrays(other, x)[0]
 
 
-def algorithm(alg: Any) -> str:
+def algorithm(alg: object) -> Literal["philox", "threefry"]:
     alg = choice("alg", alg.lower() if isinstance(alg, str) else alg, ("auto_select", *BLOCK_SHIFT))
-    return "philox" if alg == "auto_select" else alg
+    return "threefry" if alg == "threefry" else "philox"
 
 
 def _words(value: Any, what: str, pair_allowed: bool) -> list[Any]:

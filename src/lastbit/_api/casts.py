@@ -4,22 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from .._arithmetic.casts.rounding import MODES
+from .._arithmetic.casts.rounding import MODES, Rounding
 from .._frameworks import Framework, framework_of
-from .._frameworks.tracing import entry
 from .._operations.rounding import Cast
 from .arguments import algorithm, choice, dtype_name, packed_key, source_name
+from .types import Algorithm, Array, ArrayLike, DType, Seed, array_function
 
 
-def _prepared(x: Any, dtype: Any, function: str) -> tuple[Framework, Any, str, str]:
+def _accept(x: Any, dtype: Any, function: str) -> tuple[Framework, Any, str, str]:
     framework = framework_of(x)
     x, target = framework.accept(x), dtype_name(dtype)
     framework.require_dtype(np.dtype(target))
     return framework, x, target, source_name(framework.dtype(x), function)
 
 
-@entry
-def cast(x: Any, dtype: Any, *, rounding: str = "nearest_even", saturate: bool = False) -> Any:
+@array_function
+def cast(x: ArrayLike, dtype: DType, *, rounding: Rounding = "nearest_even", saturate: bool = False) -> Array:
     """Convert `x` to `dtype` with a single rounding.
 
     Subnormals, signed zeros and NaN survive where the target has them. Overflow follows IEEE 754 for the mode; where
@@ -39,14 +39,20 @@ def cast(x: Any, dtype: Any, *, rounding: str = "nearest_even", saturate: bool =
     """
     if rounding == "stochastic":
         raise ValueError("stochastic rounding needs a seed; call lastbit.stochastic_cast(x, dtype, seed)")
-    framework, x, target, source = _prepared(x, dtype, "cast")
+    framework, x, target, source = _accept(x, dtype, "cast")
     return framework.apply(Cast(target, source, choice("rounding", rounding, MODES), bool(saturate)), x)
 
 
-@entry
+@array_function
 def stochastic_cast(
-    x: Any, dtype: Any, seed: Any, *, alg: str = "auto_select", offset: Any = 0, saturate: bool = False
-) -> Any:
+    x: ArrayLike,
+    dtype: DType,
+    seed: Seed,
+    *,
+    alg: Algorithm = "auto_select",
+    offset: int | Array = 0,
+    saturate: bool = False,
+) -> Array:
     """Convert `x` to `dtype`, rounding each element up or down at random so that its expected value is exactly `x`.
 
     The result depends only on the values, the seed and each element's index, never on the framework, device, layout
@@ -69,6 +75,6 @@ def stochastic_cast(
     >>> round(float(stochastic_cast(x, "int32", seed=0).mean()), 2)
     100.25
     """
-    framework, x, target, source = _prepared(x, dtype, "stochastic_cast")
+    framework, x, target, source = _accept(x, dtype, "stochastic_cast")
     operation = Cast(target, source, "stochastic", bool(saturate), algorithm(alg))
     return framework.apply(operation, x, packed_key(framework, x, seed, offset))

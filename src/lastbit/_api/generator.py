@@ -3,13 +3,16 @@
 import math
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, overload
 
+from numpy.typing import NDArray
+
+from .._arithmetic.casts.random import check_indices
 from .._frameworks import framework_of
 from .._frameworks.tracing import compiling
-from .._operations.rounding import check_indices
 from .arguments import algorithm, seed_words, stored_fields
 from .casts import stochastic_cast
+from .types import Algorithm, ArrayT, DType, NumPyLike, Seed
 
 _VERSION = 1
 
@@ -30,14 +33,18 @@ class Generator:
     True
     """
 
-    def __init__(self, seed: Any, *, alg: str = "auto_select") -> None:
+    def __init__(self, seed: Seed, *, alg: Algorithm = "auto_select") -> None:
         words = seed_words(seed)
         if not all(isinstance(word, int) for word in words):
             raise TypeError("a Generator cannot hold a traced seed; call lastbit.stochastic_cast(x, dtype, seed)")
         self._key, self._alg, self._offset = tuple(words), algorithm(alg), 0
         self._lock = threading.Lock()
 
-    def stochastic_cast(self, x: Any, dtype: Any, *, saturate: bool = False) -> Any:
+    @overload
+    def stochastic_cast(self, x: NumPyLike, dtype: DType, *, saturate: bool = ...) -> NDArray[Any]: ...
+    @overload
+    def stochastic_cast(self, x: ArrayT, dtype: DType, *, saturate: bool = ...) -> ArrayT: ...
+    def stochastic_cast(self, x: Any, dtype: DType, *, saturate: bool = False) -> Any:
         """As `lastbit.stochastic_cast`. It refuses to be compiled, which would freeze its noise."""
         if compiling():
             raise RuntimeError(

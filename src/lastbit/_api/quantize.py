@@ -2,32 +2,56 @@
 
 import operator
 from dataclasses import astuple, replace
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
 
-from .._arithmetic.casts.rounding import MODES
+from .._arithmetic.casts.rounding import MODES, Rounding
 from .._arithmetic.formats import BLOCKS, FLOATS, GRIDS, Format
 from .._frameworks import Framework, framework_of
 from .._frameworks.tracing import entry
-from .._operations.rounding import Cast, CastBlocks, CastScaledBlocks, checked_noise
+from .._operations.blocks import CastBlocks, CastScaledBlocks
+from .._operations.rounding import Cast, checked_noise
 from .arguments import algorithm, broadcast_to, choice, companion, from_end, name_of, packed_key
+from .types import Algorithm, Array, ArrayLike, ArrayT, DType, NumPyLike, Seed
 
 
+class _Options(TypedDict, total=False):
+    rounding: Rounding | Literal["stochastic"]
+    seed: Seed | None
+    alg: Algorithm
+    offset: int | Array
+    saturate: bool
+    random_bits: int | None
+    noise: ArrayLike | None
+    axis: int
+    tensor_scale: ArrayLike | None
+
+
+@overload
+def quantize(x: NumPyLike, format: DType, *, return_parts: bool = ..., **options: Unpack[_Options]) -> Any: ...
+@overload
+def quantize(
+    x: ArrayT, format: DType, *, return_parts: Literal[False] = ..., **options: Unpack[_Options]
+) -> ArrayT: ...
+@overload
+def quantize(
+    x: ArrayT, format: DType, *, return_parts: Literal[True], **options: Unpack[_Options]
+) -> tuple[ArrayT, ArrayT]: ...
 @entry
 def quantize(
     x: Any,
-    format: Any,
+    format: Format | DType,
     *,
-    rounding: str = "nearest_even",
-    seed: Any = None,
-    alg: str = "auto_select",
-    offset: Any = 0,
+    rounding: Rounding | Literal["stochastic"] = "nearest_even",
+    seed: Seed | None = None,
+    alg: Algorithm = "auto_select",
+    offset: int | Array = 0,
     saturate: bool = False,
     random_bits: int | None = None,
-    noise: Any = None,
+    noise: ArrayLike | None = None,
     axis: int = -1,
-    tensor_scale: Any = None,
+    tensor_scale: ArrayLike | None = None,
     return_parts: bool = False,
 ) -> Any:
     """Round `x` onto a format's grid, and keep its dtype.
@@ -81,10 +105,7 @@ def quantize(
     if scaled:
         inputs.append(_tensor_scale(framework, x, 1.0 if tensor_scale is None else tensor_scale))
     operation = (CastScaledBlocks if scaled else CastBlocks)(*fields, from_end(axis, len(framework.shape(x))))
-    if not return_parts:
-        return framework.apply(operation, *inputs)
-    parts = (replace(operation, dtype="float32", part=part) for part in ("scales", "elements"))
-    return tuple(framework.apply(part, *inputs) for part in parts)
+    return framework.apply(replace(operation, dtype="float32", parts=True) if return_parts else operation, *inputs)
 
 
 def _checked_bits(mode: str, seed: Any, noise: Any, random_bits: int | None) -> int | None:

@@ -11,12 +11,14 @@ import numpy as np
 from .._arithmetic.formats import FLOATS, INTEGERS
 from .._frameworks import Framework, common_framework, framework_of
 from .._frameworks.tracing import entry
+from .._operations.joint_norm import JointNorm
+from .._operations.masked_reductions import MaskedReduce
 from .._operations.normalize import Normalize
-from .._operations.reductions import JointNorm, MaskedReduce, PrefixSums, Reduce
+from .._operations.prefix_sums import PrefixSums
+from .._operations.reductions import Reduce
 from .._tree import leaves
 from .arguments import COMPLEX, broadcast_to, companion, dtype_name, from_end, source_name
-
-Axes = int | tuple[int, ...] | None
+from .types import Array, ArrayLike, Axes, DType, array_function
 
 _WHOLE = ("sum", "cumsum", "vecdot")
 
@@ -58,7 +60,7 @@ def _axes(axis: Axes, rank: int) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=256)
-def _usual(framework: Framework, name: str, source: np.dtype, rank: int, axis: int | None) -> Reduce:
+def _plain_reduction(framework: Framework, name: str, source: np.dtype, rank: int, axis: int | None) -> Reduce:
     return Reduce(result_dtype(framework, name, (source,), None), name, _axes(axis, rank))
 
 
@@ -69,7 +71,7 @@ def _reduce(name: str, x: Any, axis: Axes, dtype: Any, keepdims: bool, where: An
     # The commonest calls skip the checks, which cost more than a small sum. Integers' results depend on settings.
     plain = dtype is None and where is None and not (keepdims or correction)
     if plain and (axis is None or type(axis) is int) and source.kind == "f":
-        return framework.apply(_usual(framework, name, source, rank, axis), x)
+        return framework.apply(_plain_reduction(framework, name, source, rank, axis), x)
     fields = result_dtype(framework, name, (source,), dtype), name, _axes(axis, rank), bool(keepdims), correction
     if where is None or where is True:
         return framework.apply(Reduce(*fields), x)
@@ -88,8 +90,10 @@ def _correction(correction: float, ddof: float | None) -> float:
     return value
 
 
-@entry
-def sum(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = None) -> Any:
+@array_function
+def sum(
+    x: ArrayLike, axis: Axes = None, dtype: DType = None, *, keepdims: bool = False, where: ArrayLike | None = None
+) -> Array:
     """The correctly rounded sum. No order, layout, thread count or framework changes it.
 
     The result has x's dtype, or float32 for floats under 16 bits. Nothing overflows or underflows on the way. NaN, or
@@ -107,8 +111,10 @@ def sum(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False,
     return _reduce("sum", x, axis, dtype, keepdims, where)
 
 
-@entry
-def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = None) -> Any:
+@array_function
+def mean(
+    x: ArrayLike, axis: Axes = None, dtype: DType = None, *, keepdims: bool = False, where: ArrayLike | None = None
+) -> Array:
     """The exact sum over the count, rounded once. The mean of nothing is NaN, and integers give float64.
 
     Arguments are as for `sum`.
@@ -119,17 +125,17 @@ def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False
     return _reduce("mean", x, axis, dtype, keepdims, where)
 
 
-@entry
+@array_function
 def var(
-    x: Any,
+    x: ArrayLike,
     axis: Axes = None,
-    dtype: Any = None,
+    dtype: DType = None,
     *,
     keepdims: bool = False,
     correction: float = 0,
-    ddof: Any = None,
-    where: Any = None,
-) -> Any:
+    ddof: float | None = None,
+    where: ArrayLike | None = None,
+) -> Array:
     """The correctly rounded variance: squared deviations from the exact mean, over the count less `correction`.
 
     `ddof` is another name for `correction`. The result is NaN if the divisor is not positive, or if any element is
@@ -141,17 +147,17 @@ def var(
     return _reduce("var", x, axis, dtype, keepdims, where, _correction(correction, ddof))
 
 
-@entry
+@array_function
 def std(
-    x: Any,
+    x: ArrayLike,
     axis: Axes = None,
-    dtype: Any = None,
+    dtype: DType = None,
     *,
     keepdims: bool = False,
     correction: float = 0,
-    ddof: Any = None,
-    where: Any = None,
-) -> Any:
+    ddof: float | None = None,
+    where: ArrayLike | None = None,
+) -> Array:
     """The square root of the exact variance, rounded once. Arguments and special values are as for `var`.
 
     >>> float(std([1e300, -1e300]))
@@ -160,8 +166,10 @@ def std(
     return _reduce("std", x, axis, dtype, keepdims, where, _correction(correction, ddof))
 
 
-@entry
-def norm(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = None) -> Any:
+@array_function
+def norm(
+    x: ArrayLike, axis: Axes = None, dtype: DType = None, *, keepdims: bool = False, where: ArrayLike | None = None
+) -> Array:
     """The correctly rounded 2-norm, over all elements or over some axes. NaN wins over infinity.
 
     >>> float(norm(np.array([300, 400], np.float16)))
@@ -170,8 +178,8 @@ def norm(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False
     return _reduce("norm", x, axis, dtype, keepdims, where)
 
 
-@entry
-def vecdot(x1: Any, x2: Any, *, axis: int = -1, dtype: Any = None, keepdims: bool = False) -> Any:
+@array_function
+def vecdot(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1, dtype: DType = None, keepdims: bool = False) -> Array:
     """Correctly rounded dot products along an axis, which must have one length in both. The other axes broadcast.
 
     Two float dtypes give one that holds both. Integers are as for `sum`.
@@ -196,8 +204,8 @@ def vecdot(x1: Any, x2: Any, *, axis: int = -1, dtype: Any = None, keepdims: boo
     return framework.apply(Reduce(result, "vecdot", (axis,), bool(keepdims)), x1, x2)
 
 
-@entry
-def dot(x1: Any, x2: Any, *, dtype: Any = None) -> Any:
+@array_function
+def dot(x1: ArrayLike, x2: ArrayLike, *, dtype: DType = None) -> Array:
     """The correctly rounded dot product of two vectors.
 
     >>> float(dot([1e16, 1.0, -1e16], [1.0, 1.0, 1.0]))
@@ -213,8 +221,8 @@ def dot(x1: Any, x2: Any, *, dtype: Any = None) -> Any:
     return vecdot(x1, x2, dtype=dtype)
 
 
-@entry
-def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Any:
+@array_function
+def cumsum(x: ArrayLike, axis: int | None = None, dtype: DType = None) -> Array:
     """Prefix sums, each of them correctly rounded. With no axis, `x` is flattened. Otherwise as for `sum`.
 
     >>> cumsum(np.array([1e8, 1, -1e8], np.float32)).tolist()
@@ -235,8 +243,8 @@ def _along_axis(framework: Framework, kind: type[PrefixSums | Normalize], dtype:
     return framework.apply(kind(dtype, from_end(axis, 1)), framework.flatten(x))[0]
 
 
-@entry
-def normalize(x: Any, axis: int = -1, *, dtype: Any = None) -> Any:
+@array_function
+def normalize(x: ArrayLike, axis: int = -1, *, dtype: DType = None) -> Array:
     """`x` over its sum, rounded so that `lastbit.sum` of the result, in the result's dtype, is exactly 1.
 
     A float32 result need not sum to 1 in float64. For code that checks the sum in float64, as NumPy's `multinomial`
@@ -257,7 +265,7 @@ def normalize(x: Any, axis: int = -1, *, dtype: Any = None) -> Any:
     return _along_axis(framework, Normalize, result, x, axis)
 
 
-def global_norm(tree: Any, *, dtype: Any = None) -> Any:
+def global_norm(tree: object, *, dtype: DType = None) -> Any:
     """The correctly rounded 2-norm of all the arrays in a nested collection, or in an iterator.
 
     Collections are mappings, sequences, dataclasses, and the types that PyTorch, JAX or TensorFlow have registered.

@@ -69,5 +69,5 @@ class KernelOps(WordOps, RealOps, CodeOps, Protocol):
     def branch(self, condition: Mask, rare: Callable[[], Any], usual: Callable[[], Any]) -> list[Any]:
         """The results of `rare()` if a result of `any` holds, else those of `usual()`."""
 
-    def loop(self, start: Word, stop: Word, step: int, body: Callable[..., Any], *state: Any) -> list[Any]:
-        """Do `state = body(i, *state)` for each `i` in `range(start, stop, step)`."""
+    def count(self, start: Word, stop: Word, body: Callable[..., Any], *state: Any) -> list[Any]:
+        """Do `state = body(i, *state)` for each `i` in `range(start, stop)`."""

@@ -1,1 +1,4 @@
-"""The table of operations that every framework can run, batch, compile and differentiate."""
+"""The operations that every framework can run, batch, compile, split and differentiate: a file for each family."""
+
+# Defining an operation registers it, and a stored graph may name any of them.
+from . import blocks, joint_norm, masked_reductions, normalize, prefix_sums, reductions, rounding  # noqa: F401

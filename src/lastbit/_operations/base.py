@@ -1,18 +1,40 @@
 """What an operation tells the frameworks, and what it asks of them."""
 
 from abc import ABC, abstractmethod
-from ast import literal_eval
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
-from functools import lru_cache
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
 import numpy as np
 
 from .._arithmetic.formats import FLOATS
 from .._engines.cpu.float_mode import ieee_mode
+from .splitting import Partial, Span, Split
 
 Shape = tuple[Any, ...]  # a length may be unknown or symbolic
+Device = Literal["cpu", "cuda", "array"]
+F = TypeVar("F", bound=Callable[..., Any])
+
+OPERATIONS: dict[str, type["Operation"]] = {}
+"""Each operation, by the name that stored graphs know it by."""
+
+KERNELS: dict[tuple[type["Operation"], Device], Callable[..., Any]] = {}
+"""How each operation runs on each device. Where it has no kernel, its arrays go to the CPU and back."""
+
+
+def kernel(device: Device) -> Callable[[F], F]:
+    """Put a method of an operation in `KERNELS`. A subclass inherits no kernel.
+
+    * "cpu", which each operation needs, takes NumPy arrays.
+    * "cuda" takes the GPU engine's `Device` and then tensors, and returns None for those that it cannot take.
+    * "array" takes an `ArrayOps` and then arrays, and writes the operation in a framework's own operations.
+    """
+
+    def mark(method: F) -> F:
+        vars(method)["device"] = device
+        return method
+
+    return mark
 
 
 class Math(Protocol):
@@ -41,66 +63,109 @@ class Math(Protocol):
 class Operation(ABC):
     """A function of arrays with its options fixed. Defining one makes it work in every framework and mode.
 
-    Fields are Python literals, and axes count from the end. So an operation can be written as text into a compiled
-    graph, and leading axes that all its inputs share are a batch.
+    Fields are Python literals, so that it can be written into a compiled graph. Axes count from the end, and leading
+    axes that all the inputs share are a batch; an input that is the same for the whole batch comes as a broadcast view.
+    Kernels and `jvp` return one array, or a tuple if there are several `dtypes`.
     """
 
-    dtype: str  # of the result
+    dtype: str
 
-    TABLE: ClassVar[dict[str, type["Operation"]]] = {}
+    stored_name: ClassVar[str]
 
-    def __init_subclass__(cls) -> None:
-        cls.TABLE[cls.__name__] = cls
+    def __init_subclass__(cls, stored_name: str | None = None) -> None:
+        if stored_name is not None:
+            cls.stored_name, OPERATIONS[stored_name] = stored_name, cls
+        KERNELS.update({(cls, method.device): method for method in vars(cls).values() if hasattr(method, "device")})
 
-    @abstractmethod
-    def run(self, *arrays: np.ndarray) -> np.ndarray:
-        """Compute on the host."""
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return self.stored_name
 
-    def __call__(self, *arrays: np.ndarray) -> np.ndarray:
+    def __call__(self, *arrays: np.ndarray) -> Any:
         with ieee_mode():
-            return self.run(*arrays)
+            return KERNELS[type(self), "cpu"](self, *arrays)
 
-    def shape(self, *shapes: Shape) -> Shape:
-        """The result's shape."""
-        return shapes[0]
+    def kernel_for(self, device: Device) -> Callable[..., Any] | None:
+        method = KERNELS.get((type(self), device))
+        return method and method.__get__(self)
+
+    # Results
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return (self.dtype,)
+
+    def shapes(self, *inputs: Shape) -> Sequence[Shape]:
+        return [inputs[0]] * len(self.dtypes)
+
+    @property
+    def layout(self) -> Literal["contiguous", "kept", "pointwise"]:
+        """Whether the result has the first input's layout; and if so, whether no element depends on its position."""
+        return "contiguous"
+
+    # Derivatives
 
     @abstractmethod
     def jvp(self, xp: Math, inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        """The result's tangent. A tangent of None is zero, and at least one is not."""
+        """The results' tangents. A tangent of None is zero, and at least one is not."""
 
     @abstractmethod
-    def vjp(self, xp: Math, inputs: Sequence[Any], cotangent: Any) -> list[Any]:
+    def vjp(self, xp: Math, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
         """Each input's gradient, or None for an input that has none."""
 
     @property
     def differentiable(self) -> bool:
-        return is_inexact(np.dtype(self.dtype))
+        return all(is_inexact(np.dtype(dtype)) for dtype in self.dtypes)
 
     @property
-    def reads_inputs(self) -> bool:
-        """Whether the derivative needs the inputs' values, and not just their shapes and dtypes."""
-        return True
+    def linear(self) -> bool:
+        """Whether the derivatives need only the inputs' shapes and dtypes. `jvp` applies no other kind to a tangent."""
+        return False
 
     def moved_by(self, tangents: Sequence[Any]) -> bool:
         """Whether any of these tangents, None for zero, belongs to an input that has a derivative."""
         return any(tangent is not None for tangent in tangents)
 
-    @property
-    def lowers(self) -> bool:
-        """Whether `lower` can write it in a framework's own integer operations."""
-        return False
+    # Shards and chunks
 
-    def lower(self, ops: Any, *arrays: Any) -> Any:
+    def split(self, *ranks: int) -> Split | None:
+        """How it may be cut into pieces, for inputs of these ranks. With None, shards and chunks are refused."""
+        return None
+
+    def for_piece(self, spans: Sequence[Span], whole: Shape, host_input: np.ndarray) -> np.ndarray:
+        """If the split is `positional`: what its input becomes for the piece of the first input at these spans."""
         raise NotImplementedError
 
-    def to_text(self) -> str:
-        return repr((type(self).__name__, *astuple(self)))
+    def summands(self, *ranks: int) -> Sequence[tuple["Operation", Sequence[int]]]:
+        """If the split has merged axes: operations whose `partial`s merge into this one's, and the inputs of each."""
+        return [(self, range(len(ranks)))]
+
+    def partial(self, *pieces: np.ndarray, rough: bool = False) -> Partial:
+        """What some pieces give before rounding. A `rough` one is quicker, but `finish` may find it too coarse."""
+        raise NotImplementedError
+
+    def partial_on_gpu(self, run: Callable[["Operation"], Any], pieces: Sequence[Any]) -> Partial | None:
+        """The rough partial of some summands' pieces, if `run(operation)`, a kernel on those pieces, can give it."""
+        return None
+
+    def finish(self, partial: Any) -> Any:
+        """The results, from the merger of all the partials; or None if they were rough, and leave a doubt."""
+        raise NotImplementedError
 
 
-@lru_cache(maxsize=1024)
-def from_text(text: str) -> Operation:
-    name, *fields = literal_eval(text)
-    return Operation.TABLE[name.replace("Round", "Cast")](*fields)
+def declared_split(operation: Operation, ranks: Sequence[int], kind: str, advice: str) -> Split:
+    if (split := operation.split(*ranks)) is None:
+        raise TypeError(f"{operation.title} does not take {kind}; pass {advice}")
+    return split
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def from_tuple(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def is_inexact(dtype: np.dtype) -> bool:

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from .base import Math, Operation
+from .base import Math, Operation, kernel
 from .reductions import Reduce, working_dtype
+from .splitting import Split, along_axis
 
 
 @dataclass(frozen=True)
-class Normalize(Operation):
+class Normalize(Operation, stored_name="normalize"):
     """Round each quotient to nearest. If the row then misses 1, take the other neighbour for those that erred the same
     way as the row, largest first, until it no longer does.
 
@@ -21,6 +22,10 @@ class Normalize(Operation):
 
     axis: int
 
+    def split(self, *ranks: int) -> Split:
+        return along_axis(ranks[0], self.axis)
+
+    @kernel("cpu")
     def run(self, *arrays: np.ndarray) -> np.ndarray:
         from .._engines.cpu.normalize import normalize
 
@@ -41,6 +46,6 @@ class Normalize(Operation):
         shares, total, tangent, add_up = self._parts(xp, inputs[0], tangents[0])
         return xp.astype((tangent - shares * xp.apply(add_up, tangent)) / total, self.dtype)
 
-    def vjp(self, xp: Math, inputs: Sequence[Any], cotangent: Any) -> list[Any]:
-        shares, total, cotangent, add_up = self._parts(xp, inputs[0], cotangent)
+    def vjp(self, xp: Math, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        shares, total, cotangent, add_up = self._parts(xp, inputs[0], cotangents[0])
         return [xp.astype((cotangent - xp.apply(add_up, shares * cotangent)) / total, xp.dtype(inputs[0]).name)]

@@ -1,24 +1,29 @@
-"""Casts and quantization."""
+"""Casts, and quantization element by element."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from .._arithmetic.casts import conversion
 from .._arithmetic.casts.conversion import CastSpec
-from .._arithmetic.casts.random import INDEX_LIMIT, Stream
-from .._arithmetic.formats import BLOCKS, FLOATS, FORMATS, GRIDS, Block, Format, Integer, storage_bits
+from .._arithmetic.casts.random import Stream, check_indices
+from .._arithmetic.formats import FORMATS, GRIDS, Format, Integer, storage_bits
 from .._arithmetic.symbolic import Value
 from .._engines.array.word_ops import ArrayOps
-from .._engines.cpu.memory import new_array, words
-from .base import Math, Operation, Shape
+from .._engines.cpu.memory import new_array
+from .base import Math, Operation, Shape, kernel
+from .splitting import Span, Split, run_starts
+
+if TYPE_CHECKING:
+    from .._engines.gpu.compiler import Device, Tensor
 
 
 @dataclass(frozen=True)
-class Cast(Operation):
+class Cast(Operation, stored_name="cast"):
     """Round each element to `dtype`, or onto `grid` while keeping the dtype.
 
     The second input, if any, is the caller's noise, or a key: the seed's two words, then the offset's.
@@ -43,6 +48,15 @@ class Cast(Operation):
             raise TypeError(f"an array that claimed to be {self.source} holds {given}; convert it to one dtype first")
         return super().__call__(*arrays)
 
+    @kernel("cuda")
+    def run_on_gpu(self, device: "Device", x: "Tensor", key: "Tensor | None" = None) -> "Tensor | None":
+        from .._engines.gpu.elementwise import convert_tensor
+
+        if key is not None and self.alg is None:  # the caller's noise is checked on the host
+            return None
+        return convert_tensor(device, self.spec, x, self.dtype, key)
+
+    @kernel("cpu")
     def run(self, *arrays: np.ndarray) -> np.ndarray:
         return self._convert(self.spec, self.dtype, *arrays)
 
@@ -66,19 +80,37 @@ class Cast(Operation):
             convert_runs(spec, x, out, random, scale)
         return out
 
-    @property
-    def lowers(self) -> bool:
-        return True
-
+    @kernel("array")
     def lower(self, ops: ArrayOps, *arrays: Any) -> Any:
         x, *random = arrays
         source = ops.carrier(self.source)
         spec = self.spec._replace(source=FORMATS[source])
-        return stored(ops, converted(ops, spec, codes_of(ops, x, source), *random), self.dtype)
+        return from_codes(ops, convert_codes(ops, spec, codes_of(ops, x, source), *random), self.dtype)
 
     @property
-    def reads_inputs(self) -> bool:
-        return False
+    def layout(self) -> Literal["contiguous", "kept", "pointwise"]:
+        return "kept" if self.mode == "stochastic" else "pointwise"
+
+    def split(self, *ranks: int) -> Split:
+        labels = range(-ranks[0], 0)
+        inputs = [
+            labels if index <= (self.alg is None) and rank == ranks[0] else [None] * rank
+            for index, rank in enumerate(ranks)
+        ]
+        return Split(inputs, [labels] * len(self.dtypes), positional=None if self.alg is None else 1)
+
+    def for_piece(self, spans: Sequence[Span], whole: Shape, host_input: np.ndarray) -> np.ndarray:
+        """A batch of keys that gives a piece the noise which the key gives it in the whole."""
+        key0, key1, low, high = host_input.tolist()
+        check_indices(low + (high << 32), math.prod(whole))
+        offsets = run_starts(spans, whole) + (low + (high << 32))
+        keys = np.empty((*offsets.shape, 4), np.uint32)
+        keys[..., 0], keys[..., 1], keys[..., 2], keys[..., 3] = key0, key1, offsets & 0xFFFFFFFF, offsets >> 32
+        return keys
+
+    @property
+    def linear(self) -> bool:
+        return True
 
     def moved_by(self, tangents: Sequence[Any]) -> bool:
         return tangents[0] is not None
@@ -86,108 +118,8 @@ class Cast(Operation):
     def jvp(self, xp: Math, inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
         return xp.astype(tangents[0], self.dtype)
 
-    def vjp(self, xp: Math, inputs: Sequence[Any], cotangent: Any) -> list[Any]:
-        return [xp.astype(cotangent, self.source)] + [None] * (len(inputs) - 1)
-
-
-@dataclass(frozen=True)
-class CastBlocks(Cast):
-    """Round onto an MX format, whose scales are powers of two. `part` is "values", "scales" or "elements"."""
-
-    axis: int = -1
-    part: str = "values"
-
-    @property
-    def block(self) -> Block:
-        return BLOCKS[str(self.grid)]
-
-    @property
-    def spec(self) -> CastSpec:
-        options = self.mode, True, self.alg, self.random_bits, self.part == "values", self.block.element_shift
-        return CastSpec(FORMATS[self.source], FORMATS[self.block.element], *options)
-
-    @property
-    def differentiable(self) -> bool:
-        return self.part == "values"
-
-    def shape(self, *shapes: Shape) -> Shape:
-        shape = list(shapes[0])
-        if self.part == "scales" and shape[self.axis] is not None:
-            shape[self.axis] = (shape[self.axis] + self.block.size - 1) // self.block.size
-        return tuple(shape)
-
-    def _scales(self, ops: ArrayOps, codes: Value) -> Value:
-        source, element = FLOATS[self.source], FORMATS[self.block.element]
-        top = element._max_exponent if isinstance(element, Format) else element.bits - 2 + self.block.element_shift
-        largest = ops.block_maximum(codes & ((1 << (source.bits - 1)) - 1), self.axis, self.block.size)
-        width = max(32, source.bits)
-        return ops.resize(conversion.block_scale(ops, ops.resize(largest, width), source, width, top), 8)
-
-    def run(self, *arrays: np.ndarray) -> np.ndarray:
-        x, random = arrays[0], arrays[1] if len(arrays) > 1 else None
-        if not x.size:
-            return np.empty(self.shape(x.shape), self.dtype)
-        ops, block = ArrayOps(), self.block
-        codes = Value(ops, words(x))
-        scales = self._scales(ops, codes)
-        if self.part == "scales":
-            return Cast(self.dtype, block.scale).run(scales.raw.view(block.scale))
-        spread = ops.spread(scales, self.axis, block.size, codes).raw
-        if self.part == "values":
-            return self._convert(self.spec, self.dtype, x, random, spread)
-        elements = Cast(self.dtype, block.element).run(self._convert(self.spec, block.element, x, random, spread))
-        return elements * np.float32(2.0**block.element_shift)
-
-    def lower(self, ops: ArrayOps, *arrays: Any) -> Any:
-        x, random = arrays[0], arrays[1] if len(arrays) > 1 else None
-        block, codes = self.block, codes_of(ops, x, self.source)
-        scales = self._scales(ops, codes)
-        if self.part == "scales":
-            return stored(ops, converted(ops, Cast(self.dtype, block.scale).spec, scales), self.dtype)
-        result = converted(ops, self.spec, codes, random, ops.spread(scales, self.axis, block.size, codes))
-        if self.part == "values":
-            return stored(ops, result, self.dtype)
-        result = converted(ops, Cast(self.dtype, block.element).spec, result)
-        return stored(ops, result, self.dtype) * 2.0**block.element_shift
-
-
-@dataclass(frozen=True)
-class CastScaledBlocks(CastBlocks):
-    """Round onto NVFP4, whose scales are floats. The last input is the float32 scale of the whole tensor.
-
-    Quotients are formed in float64. That never moves one onto a rounding boundary, because a boundary times the
-    divisor is itself a float64.
-    """
-
-    @property
-    def lowers(self) -> bool:
-        return False
-
-    def run(self, *arrays: np.ndarray) -> np.ndarray:
-        x, *random, outer = arrays
-        if not (np.isfinite(outer) & (outer > 0)).all():
-            raise ValueError(f"tensor_scale must be positive and finite in float32, not {outer}")
-        if not x.size:
-            return np.empty(self.shape(x.shape), self.dtype)
-        ops, block, wide = ArrayOps(), self.block, x.astype(np.float64)
-        outer = outer.astype(np.float64).reshape(outer.shape + (1,) * (x.ndim - outer.ndim))
-        to_grid = Cast("float64", "float64", saturate=True, grid=block.scale)
-        with np.errstate(all="ignore"):
-            largest = ops.block_maximum(Value(ops, np.abs(wide)), self.axis, block.size).raw
-            wanted = largest / (FLOATS[block.element].max * outer)
-            scales = to_grid.run(np.maximum(wanted, 2.0 ** FLOATS[block.scale]._min_exponent))
-            scales[~np.isfinite(largest)] = np.nan
-            if self.part == "scales":
-                return scales.astype(self.dtype)
-            divisors = ops.spread(Value(ops, scales * outer), self.axis, block.size, Value(ops, x)).raw
-            to_grid = replace(to_grid, mode=self.mode, alg=self.alg, random_bits=self.random_bits, grid=block.element)
-            quotients = wide / divisors
-            # A quotient that underflows must still count as non-zero.
-            quotients = np.where((quotients == 0) & (wide != 0), np.copysign(5e-324, wide), quotients)
-            elements = to_grid.run(quotients, *random)
-            if self.part == "elements":
-                return elements.astype(self.dtype)
-            return Cast(self.dtype, "float64", saturate=True).run(elements * divisors)
+    def vjp(self, xp: Math, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        return [xp.astype(cotangents[0], self.source)] + [None] * (len(inputs) - 1)
 
 
 @cache
@@ -198,14 +130,6 @@ def grid_of(grid: str | tuple[Any, ...]) -> Format | Integer:
     return Format(
         exponent_bits, mantissa_bits, bias=bias, subnormals=subnormals, specials=specials, signed=signed, zero=zero
     )
-
-
-def check_indices(offset: int, size: int) -> None:
-    if not 0 <= offset <= INDEX_LIMIT - size:
-        raise ValueError(
-            f"offset {offset} with {size} elements leaves the stream's indices, 0 to 2**56; "
-            "use a smaller offset, with another seed if need be"
-        )
 
 
 def checked_noise(noise: np.ndarray, bits: int) -> np.ndarray:
@@ -221,7 +145,7 @@ def codes_of(ops: ArrayOps, x: Any, dtype: str) -> Value:
     return Value(ops, ops.bitcast(ops.astype(x, dtype), f"uint{storage_bits(FORMATS[dtype])}"))
 
 
-def converted(ops: ArrayOps, spec: CastSpec, codes: Value, random: Any = None, scale: Value | None = None) -> Value:
+def convert_codes(ops: ArrayOps, spec: CastSpec, codes: Value, random: Any = None, scale: Value | None = None) -> Value:
     """The conversion rule as array operations."""
     variant, target = conversion.prepare(spec)
     stream = noise = None
@@ -237,9 +161,9 @@ def converted(ops: ArrayOps, spec: CastSpec, codes: Value, random: Any = None, s
     return conversion.convert(ops, variant, target, ops.resize(codes, variant.width), stream, noise, scale)
 
 
-def stored(ops: ArrayOps, codes: Value, dtype: str) -> Any:
+def from_codes(ops: ArrayOps, codes: Value, dtype: str) -> Any:
     """Codes as an array of their dtype."""
     carrier = ops.carrier(dtype)
     if carrier != dtype:
-        codes = converted(ops, Cast(carrier, dtype).spec, codes)
+        codes = convert_codes(ops, Cast(carrier, dtype).spec, codes)
     return ops.astype(ops.bitcast(ops.resize(codes, storage_bits(FORMATS[carrier])).raw, carrier), dtype)

@@ -12,6 +12,14 @@ BLOCK_SHIFT = {"philox": 3, "threefry": 2}
 Key = tuple[Word, Word]
 
 
+def check_indices(offset: int, size: int) -> None:
+    if not 0 <= offset <= INDEX_LIMIT - size:
+        raise ValueError(
+            f"offset {offset} with {size} elements leaves the stream's indices, 0 to 2**56; "
+            "use a smaller offset, with another seed if need be"
+        )
+
+
 def philox(ops: WordOps, counter: tuple[Word, Word, Word, Word], key: Key) -> tuple[Word, ...]:
     """Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011)."""
     c0, c1, c2, c3 = counter

@@ -6,7 +6,7 @@ mode are a row of integers, which may be constants or run-time values, so one co
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..formats import Format, Integer
 from ..ops import Mask, Word, WordOps
@@ -14,6 +14,8 @@ from .random import DIGIT_BITS
 
 # Added to every exponent, so that exponents fit in unsigned words.
 EXPONENT_OFFSET = 1 << 13
+
+Rounding = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", "to_odd"]
 
 # The magnitude rounds up when the fraction exceeds a threshold, which depends on the sign and on whether the lower
 # neighbour is even or odd. Each row: positive even, positive odd, negative even, negative odd.

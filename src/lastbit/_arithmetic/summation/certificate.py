@@ -1,16 +1,14 @@
 """Rounds a ball to a float format, and says whether the result is certain."""
 
-from typing import Any
-
 from ..casts import rounding
 from ..casts.rounding import Parts
 from ..formats import FLOAT32, FLOAT64, Format, storage_bits
-from ..ops import Mask, Real, Word
+from ..ops import KernelOps, Mask, Real, Word
 from . import error_bounds
 from .error_bounds import Ball, U, round_to_odd
 
 
-def certify(ops: Any, ball: Ball, target: Format, exponent: Word = None) -> tuple[Word, Mask]:
+def certify(ops: KernelOps, ball: Ball, target: Format, exponent: Word = None) -> tuple[Word, Mask]:
     """The code nearest the ball's number times 2**exponent, and whether both ends of the ball round to it."""
     high, below, above, finite = error_bounds.ends(ops, ball)
     code = nearest_code(ops, high, below, target, exponent)
@@ -21,7 +19,9 @@ def certify(ops: Any, ball: Ball, target: Format, exponent: Word = None) -> tupl
     return code, ops.branch(ops.any(ball.radius != 0), both_ends, lambda: [finite])[0]
 
 
-def certify_on_one_side(ops: Any, ball: Ball, lost: Real, target: Format, exponent: Word = None) -> tuple[Word, Mask]:
+def certify_on_one_side(
+    ops: KernelOps, ball: Ball, lost: Real, target: Format, exponent: Word = None
+) -> tuple[Word, Mask]:
     """As `certify`, given the signed sum of the errors whose sizes went into the radius.
 
     If that is most of the radius, the number lies strictly on its side of the centre. This settles a tie that only a
@@ -35,7 +35,7 @@ def certify_on_one_side(ops: Any, ball: Ball, lost: Real, target: Format, expone
     return code, finite & one_sided & (code == nearest_code(ops, high, near, target, exponent))
 
 
-def certify_float32(ops: Any, ball: Ball) -> tuple[Word, Mask]:
+def certify_float32(ops: KernelOps, ball: Ball) -> tuple[Word, Mask]:
     """As `certify`, in a third of the time, but in doubt within a few float64 steps of a tie.
 
     The radius must be under one such step, so the number is within three of the rounded centre. In float32's normal
@@ -48,7 +48,7 @@ def certify_float32(ops: Any, ball: Ball) -> tuple[Word, Mask]:
     return ops.bits_of(ops.to_float32(centre)), clear | ((ball.low == 0) & (ball.radius == 0))
 
 
-def with_special_values(ops: Any, code: Word, witness: Real, target: Format) -> tuple[Word, Mask]:
+def with_special_values(ops: KernelOps, code: Word, witness: Real, target: Format) -> tuple[Word, Mask]:
     """The code of `witness` where that is an infinity or NaN, and `code` elsewhere; and where it is."""
     row = rounding.format_constants(target, "nearest_even", False, 64)
     zero = code & 0
@@ -57,7 +57,7 @@ def with_special_values(ops: Any, code: Word, witness: Real, target: Format) -> 
     return ops.select(finite, code, ops.select(witness != witness, row.nan, infinity)), ~finite
 
 
-def scaled_parts(ops: Any, total: Real, error: Real, exponent: Word) -> Parts:
+def scaled_parts(ops: KernelOps, total: Real, error: Real, exponent: Word) -> Parts:
     """A stand-in for (total + error) * 2**exponent that rounds to nearest as it does, and errs the same way.
 
     `total` is the float64 nearest that sum, and is no subnormal unless the exponent is zero.
@@ -69,7 +69,7 @@ def scaled_parts(ops: Any, total: Real, error: Real, exponent: Word) -> Parts:
     return parts._replace(significand=significand, exponent=parts.exponent + ops.select(total == 0, 0, exponent))
 
 
-def nearest_code(ops: Any, high: Real, low: Real, target: Format, exponent: Word = None) -> Word:
+def nearest_code(ops: KernelOps, high: Real, low: Real, target: Format, exponent: Word = None) -> Word:
     """The code nearest (high + low) * 2**exponent."""
     total, error = error_bounds.two_sum(high, low)
     total = ops.select(low == 0, high, total)

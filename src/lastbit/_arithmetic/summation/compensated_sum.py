@@ -17,6 +17,7 @@ known exactly, whenever the sums above the last one hold it.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..formats import FLOAT64, Format
 from ..ops import Real, RealOps
 from . import error_bounds
 from .error_bounds import Ball, U, two_product, two_sum
@@ -24,6 +25,18 @@ from .error_bounds import Ball, U, two_product, two_sum
 # How many sums each kind of term feeds: "moments" are the deviations from a row's first element, and their squares.
 SUMS = {"sum": 1, "square": 1, "product": 1, "moments": 2}
 _SAFE_PRODUCT = 2.0**-969
+# Ties are common in rows this short, and the shallowest pass cannot settle them.
+SHORT = 64
+
+
+def first_depth(wide: bool, target: Format) -> int:
+    """The shallowest cascade that usually certifies a result. `wide` is as for `terms`."""
+    return int(wide or target == FLOAT64)
+
+
+def exact_depth(wide: bool, term: str = "sum") -> int:
+    """The shallowest that usually holds the exact sum."""
+    return 1 if term == "sum" and not wide else 2
 
 
 class Term(NamedTuple):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from ..casts import rounding
 from ..casts.rounding import EXPONENT_OFFSET, Parts
 from ..formats import Format
-from ..ops import Word
-from .statistics import INFINITY, NEGATIVE_INFINITY, NOT_FINITE, NOT_NEGATIVE_ZERO, UNIT, Statistic
+from ..ops import KernelOps, Word
+from .statistics import UNIT, Statistic, read_flags
 
 LOW_HALF = 0xFFFFFFFF
 
@@ -32,7 +32,7 @@ class _Digits(NamedTuple):
 
 
 def round_limbs(
-    ops: Any,
+    ops: KernelOps,
     statistic: Statistic,
     target: Format,
     count: Word,
@@ -58,7 +58,7 @@ def round_limbs(
         value = limb(number)
         return advance(number, value, *state[:11]) + advance(number, 0 - value, *state[11:])
 
-    state = ops.loop(*limbs, 1, step, *[flags & 0] * 22)
+    state = ops.count(*limbs, step, *[flags & 0] * 22)
     negative = state[0] != 0
     digits = _Digits(*(ops.select(negative, *pair) for pair in zip(state[17:], state[6:11], strict=True)))
 
@@ -73,18 +73,17 @@ def round_limbs(
         significand, exponent = _root(ops, high, low, exponent)
     else:
         significand = high | _sticky(ops, low)
-    special = flags & NOT_FINITE
-    infinite = (special == INFINITY) | (special == NEGATIVE_INFINITY)
-    negative = ops.select(special == 0, negative | (flags & NOT_NEGATIVE_ZERO == 0), special == NEGATIVE_INFINITY)
-    parts = rounding.normalized(ops, Parts(negative, significand, exponent, infinite, (special != 0) & ~infinite, 64))
+    minus, infinite, nan = read_flags(flags)
+    negative = minus | (negative & ~infinite)
+    parts = rounding.normalized(ops, Parts(negative, significand, exponent, infinite, nan, 64))
     return rounding.round_parts(ops, parts, rounding.format_constants(target, "nearest_even", False, 64))
 
 
-def _sticky(ops: Any, x: Word) -> Word:
+def _sticky(ops: KernelOps, x: Word) -> Word:
     return ops.resize(x != 0, 64)
 
 
-def _quotient(ops: Any, high: Word, low: Word, exponent: Word, count: Word) -> tuple[Word, Word]:
+def _quotient(ops: KernelOps, high: Word, low: Word, exponent: Word, count: Word) -> tuple[Word, Word]:
     """Long division of a 128-bit significand, to 61 or 62 bits rounded to odd."""
     lift = ops.leading_zeros(count) - 1
     divisor = count << lift
@@ -94,11 +93,11 @@ def _quotient(ops: Any, high: Word, low: Word, exponent: Word, count: Word) -> t
         fits = rest >= divisor
         return [(quotient << 1) | ops.resize(fits, 64), ops.select(fits, rest - divisor, rest), waiting << 1]
 
-    quotient, rest, waiting = ops.loop(0, 62, 1, step, high & 0, high >> 2, (high << 62) | (low >> 2))
+    quotient, rest, waiting = ops.count(0, 62, step, high & 0, high >> 2, (high << 62) | (low >> 2))
     return quotient | _sticky(ops, rest | waiting | (low & 3)), exponent + lift - 60
 
 
-def _root(ops: Any, high: Word, low: Word, exponent: Word) -> tuple[Word, Word]:
+def _root(ops: KernelOps, high: Word, low: Word, exponent: Word) -> tuple[Word, Word]:
     """The square root of a 128-bit significand, a bit at a time, to 58 bits rounded to odd."""
     odd = exponent & 1 != 0
     high, low = ops.select(odd, high, high >> 1), ops.select(odd, low, (high << 63) | (low >> 1) | (low & 1))
@@ -113,5 +112,5 @@ def _root(ops: Any, high: Word, low: Word, exponent: Word) -> tuple[Word, Word]:
             low << 2,
         ]
 
-    root, rest, high, low = ops.loop(0, 58, 1, step, high & 0, high & 0, high, low)
+    root, rest, high, low = ops.count(0, 58, step, high & 0, high & 0, high, low)
     return (root << 6) | _sticky(ops, rest | high | low), (exponent >> 1) + EXPONENT_OFFSET // 2

@@ -3,9 +3,9 @@
 It is done on the codes, since many CPUs take a hundred times as long over arithmetic on subnormals.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..ops import Real, Word
+from ..ops import KernelOps, Real, Word
 
 _SIGN, _SMALLEST_NORMAL, _INFINITY = 1 << 63, 1 << 52, 0x7FF << 52
 
@@ -30,14 +30,14 @@ def window(term: str) -> Window:
     return LINEAR if term == "sum" else QUADRATIC
 
 
-def normal_code(ops: Any, x: Real) -> Word:
+def normal_code(ops: KernelOps, x: Real) -> Word:
     """The code of |x| in a format with no subnormals, where the exponent field can be negative."""
     code = ops.bits_of(ops.abs(x))
     whole_number = ops.from_bits(code | (0x433 << 52)) - 2.0**52
     return ops.select(code < _SMALLEST_NORMAL, ops.bits_of(whole_number) - (1074 << 52), code)
 
 
-def scale(ops: Any, x: Real, shift: Word, floor: int) -> Real:
+def scale(ops: KernelOps, x: Real, shift: Word, floor: int) -> Real:
     """x * 2**shift, which must not overflow, but at least 2**floor in size. Zeros, infinities and NaN stay."""
     size = ops.from_bits(normal_code(ops, x) + (shift << 52))
     size = ops.select(size > 2.0**floor, size, 2.0**floor)

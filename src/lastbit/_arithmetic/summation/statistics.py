@@ -6,7 +6,7 @@ from math import isqrt
 from typing import NamedTuple
 
 from ..casts.rounding import EXPONENT_OFFSET
-from ..ops import Real, RealOps
+from ..ops import Mask, Real, RealOps, Word
 from . import error_bounds
 from .error_bounds import Ball
 
@@ -16,6 +16,13 @@ UNIT = 2304
 # What an exact sum has met. The first bit is set by every term but −0.
 NOT_NEGATIVE_ZERO, NAN, INFINITY, NEGATIVE_INFINITY = 1, 2, 4, 8
 NOT_FINITE = NAN | INFINITY | NEGATIVE_INFINITY
+
+
+def read_flags(flags: Word) -> tuple[Mask, Mask, Mask]:
+    """Whether a sum of one term or more is −0 or −∞, whether it is infinite, and whether it is NaN."""
+    special = flags & NOT_FINITE
+    infinite = (special == INFINITY) | (special == NEGATIVE_INFINITY)
+    return (special == NEGATIVE_INFINITY) | (flags == 0), infinite, (special != 0) ^ infinite
 
 
 class Statistic(NamedTuple):
@@ -101,18 +108,16 @@ def finish(statistic: Statistic, totals: Sequence[Total], count: int, correction
     """The statistic of `count` elements, from the totals of its `exact_terms`."""
     numerator, flags = totals[0]
     denominator = 1 << UNIT
-    special = flags & NOT_FINITE
+    minus, infinite, nan = read_flags(flags)
     if statistic.averaged and count == 0:
         return _NAN
     if statistic.term == "moments":
-        if special or count <= correction:
+        if infinite or nan or count <= correction:
             return _NAN
         freedom = count - Fraction(correction)
         numerator = ((totals[1].units * count << UNIT) - numerator * numerator) * freedom.denominator
         denominator = freedom.numerator << 2 * UNIT
-        flags = NOT_NEGATIVE_ZERO
-    if special:
-        return Exact(special == NEGATIVE_INFINITY, infinite=1) if special in (INFINITY, NEGATIVE_INFINITY) else _NAN
-    if numerator == 0:
-        return Exact(count > 0 and not flags & NOT_NEGATIVE_ZERO)
+        minus = False
+    if infinite or nan or numerator == 0:
+        return Exact(minus and count > 0, infinite=infinite, nan=nan)
     return ratio(numerator, denominator * count if statistic.averaged else denominator, statistic.rooted)

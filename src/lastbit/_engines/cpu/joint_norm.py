@@ -7,11 +7,11 @@ from functools import reduce
 import numpy as np
 
 from ..._arithmetic.formats import FLOATS, Format
+from ..._arithmetic.summation.compensated_sum import first_depth
 from ..._arithmetic.summation.statistics import STATISTICS, Total, finish, to_units
 from . import long_accumulator
 from .fast_pass import Workspace
 from .partial_sums import centre, total_rows
-from .reduce import first_depth
 from .rows import Rows
 from .threads import thread_count
 from .tile import Tile
@@ -20,7 +20,7 @@ from .tile import Tile
 def _squares(x: np.ndarray, target: Format) -> tuple[Total, int]:
     """About the sum of the squares, and a bound on its error."""
     rows, threads = Rows([x], tuple(range(-x.ndim, 0))), thread_count(x.size)
-    depth = first_depth(rows.plan.sources, target)
+    depth = first_depth(rows.plan.wide, target)
     with Workspace.take() as work:
         tile = Tile(rows, "square", 0, 1, work, threads)
         tile.add_up_in_range(depth)

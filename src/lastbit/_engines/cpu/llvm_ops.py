@@ -10,10 +10,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..._arithmetic.symbolic import Value
+from .numba_compat import cgutils
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
 U8, U16, U32, U64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -127,11 +127,10 @@ class LlvmOps:
         return Value(self, self.builder.select(condition.raw, *choices))
 
     def maximum(self, a: Any, b: Any) -> Value:
-        """The larger; for floats, NaN if either is."""
-        return self.select((a > b) | (a != a), a, b) if self._is_float(a, b) else self._call("umax", a, b)
+        return self._call("umax", a, b)
 
     def minimum(self, a: Any, b: Any) -> Value:
-        return self.select((a < b) | (a != a), a, b) if self._is_float(a, b) else self._call("umin", a, b)
+        return self._call("umin", a, b)
 
     def abs(self, x: Value) -> Value:
         return self._call("fabs", x)
@@ -316,6 +315,9 @@ class LlvmOps:
             return [index + step, *results]
 
         return self._while(lambda index, *_: index < stop, advance, first, *state, rare=False)[1:]
+
+    def count(self, start: Any, stop: Any, body: Callable[..., Any], *state: Value) -> list[Value]:
+        return self.loop(start, stop, 1, body, *state)
 
     def repeat(self, step: Callable[..., tuple[Any, ...]], first: int, *state: Value) -> tuple[Any, ...]:
         def advance(k: Value, *carried: Value) -> list[Value]:

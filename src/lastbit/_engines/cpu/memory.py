@@ -14,6 +14,11 @@ def address(array: np.ndarray) -> int:
     return _pointer_at(id(array) + object.__basicsize__).value or 0
 
 
+# That is NumPy's one private matter that lastbit relies on, and kernels would write anywhere if it changed.
+if address(_PROBE := np.empty(2)[1:]) != _PROBE.ctypes.data:
+    raise ImportError(f"NumPy {np.__version__} lays out its arrays in a new way; upgrade lastbit, or use NumPy 2.4")
+
+
 def new_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An uninitialized array. A large one is aligned so that JAX and TensorFlow can adopt it without a copy."""
     size = math.prod(shape) * dtype.itemsize

@@ -17,6 +17,7 @@ from ..._arithmetic.casts import rounding
 from ..._arithmetic.formats import FLOATS, Format, storage_bits
 from ..._arithmetic.summation import error_bounds, scaling
 from ..._arithmetic.summation.certificate import scaled_parts
+from ..._arithmetic.summation.compensated_sum import exact_depth
 from ..._arithmetic.summation.statistics import UNIT, ratio, to_units
 from ..._arithmetic.symbolic import Value
 from .compiler import kernel
@@ -241,7 +242,7 @@ def _finish_exactly(x: np.ndarray, out: np.ndarray, sides: np.ndarray) -> None:
 def _kernels(source: np.dtype, target: np.dtype) -> tuple[Callable[..., int], Callable[..., int], int]:
     """The two kernels, and the depth of the pass that sums the rows."""
     formats = Source.of(source), FLOATS[target.name]
-    return _divider(*formats), _adjuster(*formats), 1 + formats[0].wide
+    return _divider(*formats), _adjuster(*formats), exact_depth(formats[0].wide)
 
 
 def normalize(x: np.ndarray, axis: int, dtype: np.dtype) -> np.ndarray:

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._arithmetic.formats import FLOATS
 from ..._arithmetic.summation import error_bounds
+from ..._arithmetic.summation.compensated_sum import exact_depth, first_depth
 from ..._arithmetic.summation.error_bounds import Ball
 from ..._arithmetic.summation.statistics import (
     INFINITY,
     NAN,
     NEGATIVE_INFINITY,
     NOT_NEGATIVE_ZERO,
+    UNIT,
     Statistic,
     Total,
     finish,
@@ -22,8 +25,9 @@ from ..._arithmetic.summation.statistics import (
 from . import fast_pass, long_accumulator
 from .fast_pass import TILE, Workspace
 from .float32_block_sum import LANES, LONGEST, stretch_sums
+from .float_mode import ieee_mode
 from .memory import address, new_array
-from .reduce import Counts, first_depth, worth_going_deeper
+from .reduce import Counts, worth_going_deeper
 from .rows import BATCH, Rows
 from .threads import thread_count
 from .tile import Tile
@@ -50,6 +54,13 @@ class Sums(NamedTuple):
             for row, total in zip(rows.tolist(), map(centre, *self.planes[:2, rows].tolist()), strict=True)
         ]
 
+    def whole_numbers(self) -> np.ndarray:
+        """Each row of exact sums of integers."""
+        parts = self.planes[:2]
+        if not self.spilled and (np.abs(parts) < 2.0**62).all():
+            return np.asarray(parts.astype(np.int64).sum(0))
+        return np.array([total.units >> UNIT for total in self.totals(np.arange(parts.shape[1]))], object)
+
     def merge(self, other: "Sums") -> "Sums":
         with np.errstate(all="ignore"):
             planes = np.stack(error_bounds.merge(_NUMPY, Ball(*self.planes), Ball(*other.planes)))
@@ -65,6 +76,53 @@ class Sums(NamedTuple):
             spilled[row] = a.merge(b)
         planes[:, lost] = _NOTHING
         return Sums(planes, spilled, True)
+
+
+@dataclass(frozen=True)
+class PartialRows:
+    """A reduction of some pieces of each row, not yet rounded."""
+
+    shape: tuple[int, ...]  # of the kept axes
+    lengths: int | np.ndarray  # how many elements each row has had
+    sums: tuple[Sums, ...]  # of the statistic's `exact_terms`
+
+    def __sizeof__(self) -> int:
+        """About right, so that a scheduler can budget memory."""
+        return sum(one.planes.nbytes + 500 * len(one.spilled) for one in self.sums)
+
+    def merge(self, other: "PartialRows") -> "PartialRows":
+        with ieee_mode():
+            sums = tuple(a.merge(b) for a, b in zip(self.sums, other.sums, strict=True))
+        return PartialRows(self.shape, self.lengths + other.lengths, sums)
+
+    def round(self, statistic: Statistic, dtype: np.dtype, correction: float) -> np.ndarray | None:
+        """Each row's statistic; or None if rough sums leave a doubt."""
+        sums, lengths = self.sums, self.lengths
+        size, counts = sums[0].planes.shape[1], Counts(statistic, lengths, correction)
+        out, doubt = new_array((size,), dtype), np.zeros(size, bool)
+        certify = fast_pass.certifier(statistic, FLOATS[dtype.name], False, counts.ragged)
+        with Workspace.take() as work:
+            for first in range(0, 0 if counts.all_empty else size, TILE):
+                count = min(TILE, size - first)
+                for which, one in enumerate(sums):
+                    work.planes[3 * which : 3 * which + 3, :count] = one.planes[:, first : first + count]
+                certify(
+                    work.address, count, address(out) + first * dtype.itemsize, *counts.words(first), 0, sums[0].exact
+                )
+                doubt[first : first + count] = work.uncertain[:count]
+        for one in sums:
+            doubt[list(one.spilled)] = True
+        doubtful = np.flatnonzero(doubt)
+        if doubtful.size and not sums[0].exact:
+            return None
+        for start in range(0, len(doubtful), BATCH):
+            batch = doubtful[start : start + BATCH]
+            rows = zip(counts.of(batch).tolist(), *(one.totals(batch) for one in sums), strict=True)
+            out[batch] = long_accumulator.rounded(
+                [finish(statistic, totals, n, correction) for n, *totals in rows], dtype
+            )
+        counts.finish_empty(statistic, out)
+        return out
 
 
 def centre(high: float, low: float) -> Total:
@@ -85,8 +143,8 @@ def partial_sums(term: str, arrays: Sequence[np.ndarray], axes: tuple[int, ...],
     rows = Rows(arrays, axes)
     plan = rows.plan
     if rough_for is not None:
-        return Sums(_balls(term, rows, first_depth(plan.sources, FLOATS[rough_for])), {}, False)
-    if plan.rows == 1 and plan.length >= 64 * LONGEST and not any(source.wide for source in plan.sources):
+        return Sums(_balls(term, rows, first_depth(plan.wide, FLOATS[rough_for])), {}, False)
+    if plan.rows == 1 and plan.length >= 64 * LONGEST and not plan.wide:
         return _long_row(term, arrays)
     return _exact(term, rows)
 
@@ -108,7 +166,7 @@ def _balls(term: str, rows: Rows, depth: int) -> np.ndarray:
 
 def _exact(term: str, rows: Rows) -> Sums:
     plan = rows.plan
-    for depth in (1, 2) if term == "sum" and not plan.sources[0].wide else (2,):
+    for depth in range(exact_depth(plan.wide, term), 3):
         planes = _balls(term, rows, depth)
         lost = _inexact(planes)
         if not worth_going_deeper(len(lost), plan.rows, plan.length):
@@ -135,7 +193,7 @@ def _long_row(term: str, arrays: Sequence[np.ndarray]) -> Sums:
     stretches = [x[..., :end].reshape(*outer, count, -1) for x in arrays]
     plain = term == "sum" and stretches[0].dtype == np.float32 and stretches[0].strides[-1] == 4
     if not plain or 8 * len(_inexact(planes := stretch_sums(stretches[0]))) > planes.shape[1]:
-        planes = _balls(term, Rows(stretches, (-1,)), 1 if term == "sum" else 2)
+        planes = _balls(term, Rows(stretches, (-1,)), exact_depth(False, term))
     lost = _inexact(planes)
     planes[:, lost] = _NOTHING
     planes[1, planes[1] == 0] = -0.0  # which leaves the sign of a zero alone
@@ -148,30 +206,3 @@ def total_rows(term: str, arrays: Sequence[np.ndarray], axes: tuple[int, ...]) -
     """The exact sum of each row's terms, with the rows in C order."""
     sums = partial_sums(term, arrays, axes)
     return sums.totals(np.arange(sums.planes.shape[1]))
-
-
-def round_sums(
-    statistic: Statistic, sums: Sequence[Sums], lengths: int | np.ndarray, dtype: np.dtype, correction: float = 0
-) -> np.ndarray | None:
-    """The statistic of rows of these lengths, from the sums of its `exact_terms`; None if rough sums leave a doubt."""
-    size, counts = sums[0].planes.shape[1], Counts(statistic, lengths, correction)
-    out, doubt = new_array((size,), dtype), np.zeros(size, bool)
-    certify = fast_pass.certifier(statistic, FLOATS[dtype.name], False, counts.ragged)
-    with Workspace.take() as work:
-        for first in range(0, 0 if counts.all_empty else size, TILE):
-            count = min(TILE, size - first)
-            for which, one in enumerate(sums):
-                work.planes[3 * which : 3 * which + 3, :count] = one.planes[:, first : first + count]
-            certify(work.address, count, address(out) + first * dtype.itemsize, *counts.words(first), 0, sums[0].exact)
-            doubt[first : first + count] = work.uncertain[:count]
-    for one in sums:
-        doubt[list(one.spilled)] = True
-    doubtful = np.flatnonzero(doubt)
-    if doubtful.size and not sums[0].exact:
-        return None
-    for start in range(0, len(doubtful), BATCH):
-        batch = doubtful[start : start + BATCH]
-        rows = zip(counts.of(batch).tolist(), *(one.totals(batch) for one in sums), strict=True)
-        out[batch] = long_accumulator.rounded([finish(statistic, totals, n, correction) for n, *totals in rows], dtype)
-    counts.finish_empty(statistic, out)
-    return out

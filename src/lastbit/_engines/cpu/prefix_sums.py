@@ -11,6 +11,7 @@ import numpy as np
 from ..._arithmetic.formats import FLOAT32, FLOATS, Format, storage_bits
 from ..._arithmetic.summation import error_bounds, scaling
 from ..._arithmetic.summation.certificate import certify, certify_float32, certify_on_one_side, with_special_values
+from ..._arithmetic.summation.compensated_sum import exact_depth
 from ..._arithmetic.summation.error_bounds import Ball
 from ..._arithmetic.summation.statistics import STATISTICS
 from ..._arithmetic.symbolic import Value
@@ -273,7 +274,7 @@ def _scan_long_row(x: np.ndarray, out: np.ndarray) -> None:
     with Workspace.take() as work:
         tile = _Segments(scan.rows, "sum", 0, count, work, threads)
         tile.row = x
-        tile.add_up_in_range(1 + scan.rows.plan.sources[0].wide)
+        tile.add_up_in_range(exact_depth(scan.rows.plan.wide))
         _starter()(work.address, count)
         if tile.scales is not None:
             work.planes[2, : count + 1] += tile.scales.error * x.size

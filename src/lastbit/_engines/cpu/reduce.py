@@ -7,10 +7,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..._arithmetic.formats import FLOAT64, FLOATS, Format
+from ..._arithmetic.formats import FLOATS
+from ..._arithmetic.summation.compensated_sum import SHORT, first_depth
 from ..._arithmetic.summation.statistics import STATISTICS, UNIT, Statistic, Total, finish
 from . import fast_pass, long_accumulator
-from .elements import Source
 from .fast_pass import PLANE, TILE, Workspace
 from .memory import address, new_array
 from .rows import BATCH, Plan, Rows
@@ -20,13 +20,6 @@ from .tile import Tile
 # In the time of one element of a fast pass: the cost of the fallback for each element, and for each row, in compiled
 # code and with Python's integers.
 _EXACT_ELEMENT, _EXACT_ROW, _PYTHON_ROW = 4, 200, 8000
-# Ties are common in rows this short, and the shallowest pass cannot settle them.
-_SHORT = 64
-
-
-def first_depth(sources: Sequence[Source], target: Format) -> int:
-    """The shallowest cascade that usually certifies a result."""
-    return int(target == FLOAT64 or any(source.wide for source in sources))
 
 
 def worth_going_deeper(doubtful: int, rows: int, length: int, compiled: bool = False) -> bool:
@@ -37,7 +30,7 @@ def worth_going_deeper(doubtful: int, rows: int, length: int, compiled: bool = F
 @lru_cache(maxsize=512)
 def _first_steps(name: str, dtype: np.dtype, plan: Plan, ragged: bool) -> tuple:
     statistic, target = STATISTICS[name], FLOATS[dtype.name]
-    return statistic, fast_pass.certifier(statistic, target, False, ragged), first_depth(plan.sources, target)
+    return statistic, fast_pass.certifier(statistic, target, False, ragged), first_depth(plan.wide, target)
 
 
 def _looks_whole(x: np.ndarray) -> bool:
@@ -111,7 +104,7 @@ def reduce_rows(
     statistic, certify, depth = _first_steps(name, dtype, plan, lengths is not None)
     counts = Counts(statistic, length if lengths is None else lengths.transpose(plan.order).ravel(), correction)
     out = new_array((plan.rows,), dtype)
-    ties = length <= _SHORT or (depth == 0 and statistic.term in ("sum", "product") and _looks_whole(arrays[0]))
+    ties = length <= SHORT or (depth == 0 and statistic.term in ("sum", "product") and _looks_whole(arrays[0]))
     depths = (depth + 1,) if ties else (depth, depth + 1)
     start_of_out = address(out)
 

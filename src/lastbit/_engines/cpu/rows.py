@@ -55,6 +55,7 @@ class Plan:
             self.along = inner[1:] == sizes or (outer[1:] != sizes and inner.x < abs(outer.x))
         self.adjacent = (inner if self.along else outer)[1:] == sizes
         self._summers: dict[tuple[str, int, bool], Any] = {}
+        self.wide = any(source.wide for source in self.sources)
         formats = [source.format for source in self.sources]
         loads_exactly = not any(isinstance(format, Integer) and format.bits == 64 for format in formats)
         # Only float64 can leave the range of the fast pass.

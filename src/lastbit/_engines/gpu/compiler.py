@@ -6,16 +6,12 @@ from functools import cache
 from hashlib import sha256
 from typing import Any, Protocol
 
-import triton
 import triton.language as tl
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction
 
+from .triton_compat import compile_function
 from .triton_ops import U64, TritonOps
 
 WARPS = 4
-# Triton's defaults would fuse products into sums, and flush subnormals in division and roots.
-_STRICT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
 class Kernel:
@@ -35,8 +31,7 @@ class Kernel:
 
     def compile(self, target: Any = None) -> Any:
         """For the current GPU, or for another, which need not be present."""
-        source = ASTSource(JITFunction(self.function), dict.fromkeys(self.parameters, "u64"))
-        return triton.compile(source, target, {"num_warps": WARPS, **_STRICT})
+        return compile_function(self.function, self.parameters, target, WARPS)
 
 
 def kernel(build: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:
@@ -44,10 +39,22 @@ def kernel(build: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:
     return cache(lambda *spec: Kernel(f"lastbit_{build.__name__.lstrip('_')}", build(*spec)))
 
 
+Tensor = Any
+"""A framework's array on a GPU, with the methods that torch's have for shapes, strides and addresses."""
+
+
 class Device(Protocol):
     """One GPU's queue of work. Nothing here waits for it, and memory lasts until that work is done."""
 
     def launch(self, kernel: Kernel, programs: int, *words: int) -> None: ...
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Tensor: ...
+
+    def dtype(self, x: Tensor) -> str | None:
+        """The name of a tensor's dtype, if it is on this GPU."""
+
+    def hold(self, x: Tensor) -> int:
+        """The address of a tensor, after any copy that it needs to be contiguous on this GPU."""
 
     def scratch(self, size: int) -> int:
         """The address of `size` bytes, which hold anything."""

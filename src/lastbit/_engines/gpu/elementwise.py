@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from ..._arithmetic.casts.conversion import CastSpec, convert, prepare
-from ..._arithmetic.casts.random import Stream
+from ..._arithmetic.casts.random import Stream, check_indices
 from ..._arithmetic.formats import storage_bits
 from ..._arithmetic.symbolic import Value
-from .compiler import Device, ceiling, kernel
+from .compiler import Device, Tensor, ceiling, kernel
 from .triton_ops import ALIGNMENT, U64, TritonOps
 
 GROUP = 8
@@ -73,18 +73,28 @@ def _convert(spec: CastSpec, grouped: bool, stored_keys: bool) -> Callable[..., 
     return body
 
 
-def convert_array(
-    device: Device, spec: CastSpec, x: int, out: int, size: int, key: Sequence[int] = (0, 0), offset: int = 0
-) -> None:
-    """Convert the contiguous elements at one address into those at another."""
-    part = grouped_part(size, (x, out), offset % GROUP == 0)
+def convert_tensor(device: Device, spec: CastSpec, x: Tensor, dtype: str, keys: Tensor | None = None) -> Tensor:
+    """Each of the `keys` is four words, its seed's and then its offset's, and serves an equal run of the elements."""
+    out, size = device.empty(x.shape, dtype), x.numel()
+    if not size:
+        return out
+    source, target, words = device.hold(x), out.data_ptr(), [0] * 4
+    if keys is not None:
+        length = size // (keys.numel() // 4)
+        if keys.is_cpu:  # reading a key back from the GPU, to check it, would stall the stream
+            words = keys.reshape(-1).tolist()
+            check_indices(max(low + (high << 32) for low, high in zip(words[2::4], words[3::4], strict=True)), length)
+        if length < size or not keys.is_cpu:
+            stored = device.upload(words) if keys.is_cpu else device.hold(keys.long())
+            device.launch(
+                _convert(spec, False, True), ceiling(size, tile_size(False)), source, target, size, stored, length, 0
+            )
+            return out
+    offset = words[2] + (words[3] << 32)
+    part = grouped_part(size, (source, target), offset % GROUP == 0)
     for grouped, start, count in ((True, 0, part), (False, part, size - part)):
         if count:
-            places = x + start * storage_bits(spec.source) // 8, out + start * prepare(spec)[0].stored_bits // 8
+            places = source + start * x.itemsize, target + start * out.itemsize
             programs = ceiling(count, tile_size(grouped))
-            device.launch(_convert(spec, grouped, False), programs, *places, count, *key, offset + start)
-
-
-def convert_runs(device: Device, spec: CastSpec, x: int, out: int, size: int, keys: int, length: int) -> None:
-    """Each run of `length` elements has four 64-bit words at `keys`: its key's two halves, and then its offset's."""
-    device.launch(_convert(spec, False, True), ceiling(size, tile_size(False)), x, out, size, keys, length, 0)
+            device.launch(_convert(spec, grouped, False), programs, *places, count, *words[:2], offset + start)
+    return out

@@ -46,7 +46,7 @@ def _update(plan: optimizer_step.Plan, grouped: bool, rank: int) -> Callable[...
                 tile.store(address, n, result)
 
         tiles = (size + (tile_size(grouped) - 1)) / tile_size(grouped)
-        ops.loop(number * _UPDATE_STEPS, ops.minimum((number + 1) * _UPDATE_STEPS, tiles), step)
+        ops.count(number * _UPDATE_STEPS, ops.minimum((number + 1) * _UPDATE_STEPS, tiles), step)
 
     return body
 

@@ -8,15 +8,14 @@ rows is in doubt, so the host never has to ask.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..._arithmetic.casts import rounding
 from ..._arithmetic.formats import BFLOAT16, FLOAT64, Format
 from ..._arithmetic.summation import compensated_sum
-from ..._arithmetic.summation.certificate import certify
+from ..._arithmetic.summation.certificate import certify, with_special_values
 from ..._arithmetic.summation.compensated_sum import Cascade, Term
 from ..._arithmetic.summation.error_bounds import Ball
-from ..._arithmetic.summation.statistics import Statistic, enclose
+from ..._arithmetic.summation.long_accumulator import LOW_HALF, carry_of, round_limbs
+from ..._arithmetic.summation.statistics import NOT_NEGATIVE_ZERO, Statistic, enclose
 from ..._arithmetic.symbolic import Value
-from . import long_accumulator
 from .compiler import kernel
 from .long_accumulator import Addend
 from .tables import look_up
@@ -97,7 +96,7 @@ class _Segments:
                 carried = tuple(step(ops.to_float(ops.from_bits(codes), F64), *carried))
             return carried
 
-        return ops.loop(0, turns, turn, *state)
+        return ops.count(0, turns, turn, *state)
 
 
 def _empty(ops: TritonOps, depth: int, shape: tuple[int, int]) -> list[Value]:
@@ -134,14 +133,16 @@ def _write_results(
     zero = ops.constant(0, F64)
     exact_count = Ball(ops.to_float(count, F64), zero, zero)
     code, certain = certify(ops, enclose(ops, statistic, [ball], exact_count, None), target)
-    row = rounding.format_constants(target, "nearest_even", False, 64)
-    infinity = ops.select(witness < 0, row.negative_infinity, ops.constant(row.infinity, U64))
-    finite = ops.abs(witness) < float("inf")
-    code = ops.select(finite, ops.resize(code, 64), ops.select(witness != witness, row.nan, infinity))
-    doubtful = inside & finite & ~certain
+    code, special = with_special_values(ops, code, witness, target)
+    doubtful = inside & ~special & ~certain
     ops.store(ops.array(places[0], f"uint{target.bits}"), rows, code, inside)
     ops.store(ops.array(places[1], "uint8"), rows, doubtful, inside)
     return doubtful
+
+
+def _finite(ops: TritonOps, rows: int) -> Value:
+    """The flags of rows in doubt. The fast pass has settled those of special values, and those that are all −0."""
+    return ops.constant(NOT_NEGATIVE_ZERO, U64, (rows, 1))
 
 
 def _in_doubt(ops: TritonOps, doubts: Value, rows: Value, inside: Value) -> Value:
@@ -207,7 +208,7 @@ def merge(result: Result, tile: tuple[int, int], span: range) -> Callable[..., N
             return [*added.sums, added.magnitude, witness + part[3], radius + part[2]]
 
         turns = (segments + (tile[1] - 1)) / tile[1]
-        *sums, magnitude, witness, radius = ops.loop(0, turns, step, *_empty(ops, 2, tile), ops.constant(0, F64, tile))
+        *sums, magnitude, witness, radius = ops.count(0, turns, step, *_empty(ops, 2, tile), ops.constant(0, F64, tile))
         ball = _folded(ops, Cascade(tuple(sums), magnitude), turns * 2)
         ball = ball._replace(radius=ball.radius + ops.row_sums(radius))
         doubtful = _write_results(ops, result, ball, ops.row_sums(witness), count, rows, inside, out, doubts)
@@ -216,7 +217,7 @@ def merge(result: Result, tile: tuple[int, int], span: range) -> Callable[..., N
             limb = turn * tile[1] + lanes
             ops.store(ops.array(cells, U64), rows * len(span) + limb, limb & 0, doubtful & (limb < len(span)))
 
-        ops.loop(0, -(-len(span) // tile[1]), clear)
+        ops.count(0, -(-len(span) // tile[1]), clear)
 
     return body
 
@@ -252,13 +253,13 @@ def exact(walk: Walk, span: range, result: Result | None) -> Callable[..., None]
 
             def publish(number: Value) -> None:
                 total, cell = limb(number), segments.rows * len(span) + (number - span.start)
-                ops.add_atomically(ops.array(out, U64), cell, total & long_accumulator.LOW_HALF, doubtful)
-                ops.add_atomically(ops.array(out, U64), cell + 1, long_accumulator.carry_of(total), doubtful)
+                ops.add_atomically(ops.array(out, U64), cell, total & LOW_HALF, doubtful)
+                ops.add_atomically(ops.array(out, U64), cell + 1, carry_of(total), doubtful)
 
             if result is None:
-                ops.loop(first, stop, publish)
+                ops.count(first, stop, publish)
             else:
-                code = long_accumulator.rounded(ops, *result, length, walk.rows, (first, stop + 2), limb)
+                code = round_limbs(ops, *result, length, _finite(ops, walk.rows), (first, stop + 2), limb)
                 ops.store(ops.array(out, f"uint{result.target.bits}"), segments.rows, code, doubtful)
 
         ops.branch(ops.any(doubtful), settle)
@@ -278,7 +279,7 @@ def finish(result: Result, height: int, span: range) -> Callable[..., None]:
             return ops.load(ops.array(cells, U64), rows * len(span) + (number - span.start), doubtful)
 
         def settle() -> None:
-            code = long_accumulator.rounded(ops, *result, count, height, (span.start, span.stop), limb)
+            code = round_limbs(ops, *result, count, _finite(ops, height), (span.start, span.stop), limb)
             ops.store(ops.array(out, f"uint{result.target.bits}"), rows, code, doubtful)
 
         ops.branch(ops.any(doubtful), settle)

@@ -1,21 +1,26 @@
 """Correctly rounded sums, means and norms: cuts the work into tiles and segments, and queues the passes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..._arithmetic.formats import FLOAT32, FLOAT64, Format
-from ..._arithmetic.summation.statistics import STATISTICS
+from ..._arithmetic.casts.conversion import CastSpec
+from ..._arithmetic.formats import BFLOAT16, FLOAT32, FLOAT64, FLOATS, Format
+from ..._arithmetic.summation.compensated_sum import SHORT, first_depth
+from ..._arithmetic.summation.statistics import STATISTICS, Total, finish
 from . import passes
-from .compiler import Device, ceiling
+from .compiler import Device, Tensor, ceiling
+from .elementwise import convert_tensor
 from .long_accumulator import limb_range
 from .passes import GROUP, PARTIAL_FIELDS, Result, Walk
 from .tables import Table
 from .triton_ops import ALIGNMENT
 
-NAMES = ("sum", "mean", "norm")
-
+_NAMES = ("sum", "mean", "norm")
+# Reading across rows pays once a slice holds this many elements; smaller ones are transposed first.
+_SLICE = 512
 _TILE = 512
 # About this many programs keep a large GPU busy to the end.
 _PROGRAMS = 4096
@@ -34,11 +39,9 @@ class _Part(NamedTuple):
 
 
 def _depth(source: Format, result: Result, length: int) -> int:
-    """The shallowest cascade that nearly always certifies. Ties are common in short sums, and cancellation in long."""
-    wide = FLOAT64 in (source, result.target)
-    if result.statistic.rooted:
-        return wide
-    return wide + (length <= 64 or (length > 4096 and result.target == FLOAT32))
+    """A GPU has no second fast pass, so it goes deeper at once where ties or cancellation are common."""
+    deeper = not result.statistic.rooted and (length <= SHORT or (length > 4096 and result.target == FLOAT32))
+    return first_depth(source == FLOAT64, result.target) + deeper
 
 
 def _power(limit: int, choices: Sequence[int]) -> int:
@@ -65,7 +68,56 @@ def _cut(source: Format, squared: bool, aligned: bool, outer: int, length: int, 
     return walk, tiles, _turns(ceiling(length, walk.stride), _PROGRAMS // tiles if tiles < _PROGRAMS // 4 else 1)
 
 
-def reduce_rows(
+def _summable(device: Device, x: Tensor) -> tuple[Tensor, Format]:
+    """bfloat16 holds every value of every 8-bit float."""
+    source = FLOATS[str(device.dtype(x))]
+    return (
+        (x, source) if x.itemsize > 1 else (convert_tensor(device, CastSpec(source, BFLOAT16), x, "bfloat16"), BFLOAT16)
+    )
+
+
+def _memory_order(x: Tensor, axes: Sequence[int]) -> list[int]:
+    return sorted(axes, key=lambda axis: -x.stride(axis))
+
+
+def _dense_address(device: Device, x: Tensor) -> int:
+    """The address of the same elements, contiguous, in any order."""
+    return device.hold(x if x.is_contiguous() else x.permute(_memory_order(x, range(x.ndim))))
+
+
+def _of_nothing(device: Device, name: str, shape: Sequence[int], dtype: str) -> Tensor:
+    values = device.empty(shape, "float32").fill_(math.nan if finish(STATISTICS[name], [Total()], 0).nan else 0.0)
+    return convert_tensor(device, CastSpec(FLOAT32, FLOATS[dtype]), values, dtype)
+
+
+def reduce_tensor(
+    device: Device, name: str, x: Tensor, axes: Sequence[int], dtype: str, shape: Sequence[int]
+) -> Tensor | None:
+    """A statistic over some axes, as a tensor of this dtype and shape; or None if there is no kernel for it."""
+    if name not in _NAMES or device.dtype(x) not in FLOATS:
+        return None
+    if not x.numel():
+        return _of_nothing(device, name, shape, dtype)
+    out, (x, source) = device.empty(shape, dtype), _summable(device, x)
+    length, inner = x.numel() // out.numel(), 1
+    if out.numel() == 1:
+        address = _dense_address(device, x)
+    else:
+        # Kept axes stay in order, and the others may take any order and any place among them.
+        kept, reduced = [axis for axis in range(-x.ndim, 0) if axis not in axes], _memory_order(x, axes)
+        for cut in reversed(range(len(kept) + 1)):
+            view = x.permute(*kept[:cut], *reduced, *kept[cut:])
+            inner = math.prod(x.shape[axis] for axis in kept[cut:])
+            if view.is_contiguous() and (inner == 1 or inner * length >= _SLICE):
+                break
+        else:
+            view, inner = x.permute(*kept, *reduced), 1
+        address = device.hold(view)
+    _reduce_rows(device, name, source, FLOATS[dtype], address, (out.numel() // inner, length, inner), out.data_ptr())
+    return out
+
+
+def _reduce_rows(
     device: Device, name: str, source: Format, target: Format, x: int, shape: tuple[int, int, int], out: int
 ) -> None:
     """A statistic along the middle axis of a contiguous array that is not empty."""
@@ -82,8 +134,14 @@ def reduce_rows(
     device.launch(passes.exact(walk, range(0), result), tiles, *part.words, out, doubts)
 
 
-def joint_norm(device: Device, arrays: Sequence[tuple[Format, int, int]], target: Format, out: int) -> None:
-    """One norm over dense arrays, each given by its format, address and size. At least one is not empty."""
+def joint_norm(device: Device, tensors: Sequence[Tensor], dtype: str) -> Tensor | None:
+    """One norm over all the tensors; or None unless all are floats on this device."""
+    if any(device.dtype(x) not in FLOATS for x in tensors):
+        return None
+    summable = [_summable(device, x) for x in tensors if x.numel()]
+    if not summable:
+        return _of_nothing(device, "norm", (), dtype)
+    arrays, out = [(source, _dense_address(device, x), x.numel()) for x, source in summable], device.empty((), dtype)
     count = sum(size for *_, size in arrays)
     stride = Walk(FLOAT32, True, "table", True, 1, _TILE).stride
     turns = _turns(ceiling(count, stride), _PROGRAMS)
@@ -97,7 +155,8 @@ def joint_norm(device: Device, arrays: Sequence[tuple[Format, int, int]], target
         _Part(Walk(source, True, "table", aligned, 1, _TILE), t.programs, t.programs, (*t.upload(device), 0, turns))
         for (source, aligned), t in tables.items()
     ]
-    _in_segments(device, Result(STATISTICS["norm"], target), parts, 1, count, out)
+    _in_segments(device, Result(STATISTICS["norm"], FLOATS[dtype]), parts, 1, count, out.data_ptr())
+    return out
 
 
 def _in_segments(device: Device, result: Result, parts: Sequence[_Part], rows: int, count: int, out: int) -> None:
@@ -115,5 +174,6 @@ def _in_segments(device: Device, result: Result, parts: Sequence[_Part], rows: i
     device.launch(merge, ceiling(rows, height), partials, segments, rows, count, out, doubts, cells)
     for walk, programs, _, words in parts:
         device.launch(passes.exact(walk, span, None), programs, *words, cells, doubts)
-    finish = passes.finish(result, _FINISH_ROWS, span)
-    device.launch(finish, ceiling(rows, _FINISH_ROWS), cells, rows, count, out, doubts)
+    device.launch(
+        passes.finish(result, _FINISH_ROWS, span), ceiling(rows, _FINISH_ROWS), cells, rows, count, out, doubts
+    )

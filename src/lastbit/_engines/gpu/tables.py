@@ -32,5 +32,5 @@ def look_up(ops: TritonOps, table: Value, count: Value, length: int) -> tuple[Va
         trial = ops.minimum(found + (1 << (63 - zeros)), count - 1)
         return [ops.select(ops.load(words, trial * (length + 1)) <= program, trial, found)]
 
-    start = ops.loop(ops.leading_zeros(count), 64, halve, count & 0)[0] * (length + 1)
+    start = ops.count(ops.leading_zeros(count), 64, halve, count & 0)[0] * (length + 1)
     return program - ops.load(words, start), lambda field: ops.load(words, start + (field + 1))

@@ -19,7 +19,6 @@ U32, U64, F32, F64, MASK = "uint32", "uint64", "float32", "float64", "int1"
 ALIGNMENT = 16
 
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-_LLVM_NAMES = {"float": F32, "double": F64}
 
 
 class Variable(NamedTuple):
@@ -89,7 +88,6 @@ class TritonOps:
         return self._apply("tl.where({2}, {0}, {1})", if_true, if_false, mask=condition)
 
     def maximum(self, a: Any, b: Any) -> Value:
-        """The larger of two words."""
         return self._apply("tl.maximum({}, {})", a, b)
 
     def minimum(self, a: Any, b: Any) -> Value:
@@ -126,9 +124,9 @@ class TritonOps:
     def resize(self, x: Value, bits: int) -> Value:
         return self._convert(x, f"uint{bits}")
 
-    def to_float(self, x: Value, element: Any) -> Value:
-        """The nearest float to a word or to another float. The type may be named as the CPU engine names it."""
-        return self._convert(x, _LLVM_NAMES.get(str(element), element))
+    def to_float(self, x: Value, dtype: str) -> Value:
+        """The nearest float to a word or to another float."""
+        return self._convert(x, dtype)
 
     def to_float32(self, x: Value) -> Value:
         return self.to_float(x, F32)
@@ -225,7 +223,7 @@ class TritonOps:
             self._overwrite(going, [test(*carried)])
         return carried
 
-    def loop(self, start: Any, stop: Any, body: Callable[..., Any], *state: Value) -> list[Value]:
+    def count(self, start: Any, stop: Any, body: Callable[..., Any], *state: Value) -> list[Value]:
         """Do `state = body(i, *state)` for each `i` in `range(start, stop)`. The state keeps its shapes."""
         first = start if isinstance(start, Value) else self.constant(start, U64)
         return self._while(lambda i, *_: i < stop, lambda i, *rest: [i + 1, *(body(i, *rest) or ())], first, *state)[1:]

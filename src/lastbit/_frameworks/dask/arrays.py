@@ -43,6 +43,10 @@ class Dask(Framework):
         return tuple(None if math.isnan(n) else int(n) for n in x.shape)
 
     def broadcast_arrays(self, x: Any, y: Any) -> Sequence[Any]:
+        if str(x.chunks) == str(y.chunks):  # an unknown size is NaN
+            return x, y
+        if math.isnan(x.size + y.size):
+            raise ValueError("broadcasting Dask arrays needs their sizes; pass x.compute_chunk_sizes()")
         return da.broadcast_arrays(x, y)
 
 

@@ -1,9 +1,8 @@
 """Operations as Dask graphs. Each task is a pure function of its chunks, so a lost one can simply run again."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial, reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,12 +10,11 @@ import dask.array as da
 import numpy as np
 from dask.core import flatten
 
-from ..._operations import pieces
-from ..._operations.base import Operation
-from ..._operations.normalize import Normalize
-from ..._operations.pieces import Partial
-from ..._operations.reductions import JointNorm, PrefixSums, Reduce
-from ..._operations.rounding import Cast, CastBlocks
+from ..._operations.base import Operation, as_tuple, declared_split, from_tuple
+from ..._operations.splitting import Partial, Split
+
+# An array or a constant, and the label of each of its axes.
+Operand = tuple[Any, tuple[Hashable, ...] | None]
 
 
 def checked_chunk(chunk: Any, dtype: np.dtype) -> np.ndarray:
@@ -32,122 +30,115 @@ def checked_chunk(chunk: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def apply(operation: Operation, *arrays: Any) -> Any:
-    if isinstance(operation, Reduce):
-        return _reduce(operation, arrays)
-    if isinstance(operation, JointNorm):
-        return _joint_norm(operation, arrays)
-    if isinstance(operation, Cast):
-        return _round(operation, *arrays)
-    (x,) = arrays
-    assert isinstance(operation, PrefixSums | Normalize)
-    if x.numblocks[operation.axis] > 1:
-        axis = operation.axis % x.ndim
-        raise ValueError(f"cumsum and normalize need their axis in one chunk; pass x.rechunk({{{axis}: -1}})")
-    return _each_chunk(operation, operation, arrays)
+    ranks = [x.ndim for x in arrays]
+    split = declared_split(operation, ranks, "Dask arrays", "x.compute()")
+    operands = [_operand(operation, split, index, x) for index, x in enumerate(arrays)]
+    summands = operation.summands(*ranks)
+    merged = split.merged(range(len(arrays)))
+    cut = {label for x, labels in operands if labels for label, n in zip(labels, x.numblocks, strict=True) if n > 1}
+    if len(summands) > 1 or cut.intersection(merged):
+        partials = [_partials(one, split, inputs, operands) for one, inputs in summands]
+        chunks = _blockwise(partial(_finish, operation), split.kept, [(x, tuple(split.kept)) for x in partials])
+    else:
+        chunks = _each_chunk(operation, split, operands)
+    return from_tuple([_result(operation, split, arrays, chunks, index) for index in range(len(operation.dtypes))])
 
 
-def _meta(rank: int, dtype: str) -> np.ndarray:
-    return np.empty((0,) * rank, dtype)
+def _operand(operation: Operation, split: Split, index: int, x: Any) -> Operand:
+    """An input, cut only where the operation allows."""
+    if not isinstance(x, da.Array):
+        return x, None
+    for axis, step in enumerate(map(split.step, split.inputs[index])):
+        if step == 0 and x.numblocks[axis] > 1:
+            raise ValueError(f"{operation.title} needs axis {axis} in one chunk; pass x.rechunk({{{axis}: -1}})")
+        if step > 1:
+            _require_sizes(operation, x)
+            cuts = {0, x.shape[axis], *(cut // step * step for cut in accumulate(x.chunks[axis]))}
+            x = x.rechunk({axis: tuple(b - a for a, b in pairwise(sorted(cuts))) or (0,)})
+    return x, tuple((index, axis, None) if label is None else label for axis, label in enumerate(split.inputs[index]))
 
 
-def _task(function: Any, dtypes: Sequence[np.dtype], *chunks: Any) -> Any:
-    return function(*map(checked_chunk, chunks, dtypes))
+def _require_sizes(operation: Operation, x: Any) -> None:
+    if math.isnan(x.size):
+        raise ValueError(f"{operation.title} depends on each element's position; pass x.compute_chunk_sizes()")
 
 
-def _each_chunk(function: Any, operation: Operation, arrays: Sequence[Any], reduced: Sequence[int] = ()) -> Any:
-    """Map over arrays of one shape, with their chunks brought into line. Reduced axes shrink to one element a chunk."""
-    rank = arrays[0].ndim
-    axes = tuple(range(rank))
+def _blockwise(
+    task: Callable[..., Any], labels: Sequence[Hashable], operands: Sequence[Operand], **options: Any
+) -> Any:
+    """An array whose chunks are whatever the task returns, unless a `meta` says that they are arrays."""
+    options.setdefault("meta", np.empty((0,) * len(labels), object))
     return da.blockwise(
-        partial(_task, function, [x.dtype for x in arrays]),
-        axes,
-        *(entry for x in arrays for entry in (x, axes)),
-        adjust_chunks={axis % rank: 1 for axis in reduced},
-        meta=_meta(rank, operation.dtype),
-        token="lastbit",
+        task, tuple(labels), *(entry for pair in operands for entry in pair), token="lastbit", **options
     )
 
 
-def _partials(operation: Reduce, arrays: Sequence[Any]) -> Any:
-    """An array whose every chunk is a `Partial`."""
-    return _each_chunk(partial(pieces.partial_of, operation), operation, arrays, operation.axes)
+def _on_chunks(function: Callable[..., Any], dtypes: Sequence[np.dtype], *chunks: Any) -> Any:
+    """A chunk comes inside a list for each of its axes that the result lacks."""
+    return function(*(checked_chunk(next(flatten([x])), dtype) for x, dtype in zip(chunks, dtypes, strict=True)))
 
 
-def _unchanged(part: Partial, **_: Any) -> Partial:
-    return part
+def _each_chunk(operation: Operation, split: Split, operands: Sequence[Operand]) -> Any:
+    task = partial(_on_chunks, operation, [x.dtype for x, _ in operands])
+    if split.positional is None:
+        return _blockwise(task, split.kept, operands)
+    x, labels = operands[0]
+    _require_sizes(operation, x)
+    numbers = [(da.arange(n, chunks=1), (label,)) for n, label in zip(x.numblocks, labels or (), strict=True)]
+    placed = partial(_in_place, operation, split.positional, [(0, *accumulate(sizes)) for sizes in x.chunks], task)
+    return _blockwise(placed, split.kept, [*operands, *numbers], align_arrays=False)
+
+
+def _in_place(operation: Operation, index: int, edges: Sequence[Sequence[int]], task: Any, *arguments: Any) -> Any:
+    """Run a task on chunks, which are followed by the first one's number along each axis."""
+    chunks, numbers = list(arguments[: len(arguments) - len(edges)]), arguments[len(arguments) - len(edges) :]
+    spans = [range(cuts[i], cuts[i + 1]) for cuts, (i,) in zip(edges, numbers, strict=True)]
+    if (shape := np.shape(chunks[0])) != (declared := tuple(map(len, spans))):
+        raise ValueError(f"a chunk declared as {declared} has shape {shape}; pass x.compute_chunk_sizes()")
+    chunks[index] = operation.for_piece(spans, tuple(cuts[-1] for cuts in edges), chunks[index])
+    return task(*chunks)
+
+
+def _partials(summand: Operation, split: Split, inputs: Sequence[int], operands: Sequence[Operand]) -> Any:
+    """An array, over the kept axes, whose every chunk is a `Partial` of all the pieces along the merged ones."""
+    merged, own = split.merged(inputs), [operands[index] for index in inputs]
+    task = partial(_on_chunks, summand.partial, [x.dtype for x, _ in own])
+    parts = _blockwise(task, [*split.kept, *merged], own, adjust_chunks=dict.fromkeys(merged, 1))
+    axes, name = tuple(range(len(split.kept), parts.ndim)), f"lastbit-{summand.title}"
+    if not axes:
+        return parts
+    return da.reduction(parts, _merge, _merge, axes, dtype=object, name=name, concatenate=False, meta=parts._meta)
 
 
 def _merge(parts: Any, **_: Any) -> Partial:
-    return pieces.merged(flatten([parts]))
+    merged: Partial = reduce(lambda a, b: a.merge(b), flatten([parts]))
+    return merged
 
 
-def _finish(operation: Reduce, parts: Any, **_: Any) -> Any:
-    return pieces.finished(operation, _merge(parts))[()]
+def _finish(operation: Operation, *parts: Partial) -> Any:
+    return operation.finish(_merge(list(parts)))
 
 
-def _tree(parts: Any, operation: Reduce, aggregate: Any) -> Any:
-    return da.reduction(
-        parts,
-        _unchanged,
-        aggregate,
-        axis=operation.axes,
-        keepdims=operation.keepdims,
-        dtype=operation.dtype,
-        combine=_merge,
-        name=f"lastbit-{operation.name}",
-        concatenate=False,
-        meta=_meta(parts.ndim, operation.dtype),
+def _pick(index: int, results: Any) -> Any:
+    return as_tuple(results)[index][()]
+
+
+def _result(operation: Operation, split: Split, arrays: Sequence[Any], chunks: Any, index: int) -> Any:
+    """One result, from an array whose chunks hold them all."""
+
+    def length(axis: int, label: Hashable = None, size: int = 0) -> int:
+        """The result's length along an axis, if the inputs had this size along a label."""
+        pairs = (zip(labels, x.shape, strict=True) for labels, x in zip(split.inputs, arrays, strict=True))
+        shapes = [tuple(size if own is not None and own == label else n for own, n in pair) for pair in pairs]
+        return int(operation.shapes(*shapes)[index][axis])
+
+    given = list(enumerate(split.results[index]))
+    labels = [(axis, None) if label is None else label for axis, label in given]
+    return _blockwise(
+        partial(_pick, index),
+        labels,
+        [(chunks, tuple(split.kept))],
+        new_axes={labels[axis]: length(axis) for axis, label in given if label is None},
+        adjust_chunks={label: partial(length, axis, label) for axis, label in given if split.step(label) > 1},
+        meta=np.empty((0,) * len(labels), operation.dtypes[index]),
     )
-
-
-def _reduce(operation: Reduce, arrays: Sequence[Any]) -> Any:
-    if any(x.numblocks[axis] > 1 for x in arrays for axis in operation.axes):
-        return _tree(_partials(operation, arrays), operation, partial(_finish, operation))
-    kept = _each_chunk(replace(operation, keepdims=True), operation, arrays, operation.axes)
-    return kept if operation.keepdims else kept.squeeze(operation.axes)
-
-
-def _joint_norm(operation: JointNorm, arrays: Sequence[Any]) -> Any:
-    leaves = []
-    for index, x in enumerate(arrays):
-        norm = Reduce(operation.dtype, "norm", operation.axes_of(index))
-        parts = _partials(norm, [x])
-        leaves += [_tree(parts, norm, _merge) if x.ndim else parts]
-    finish = partial(_finish_all, Reduce(operation.dtype, "norm", ()))
-    return da.blockwise(finish, (), *(entry for x in leaves for entry in (x, ())), meta=_meta(0, operation.dtype))
-
-
-def _finish_all(operation: Reduce, *parts: Partial) -> Any:
-    return _finish(operation, list(parts))
-
-
-def _round(operation: Cast, x: Any, *others: Any) -> Any:
-    """The other inputs are a key or the caller's noise, and then any scale of the whole tensor."""
-    if operation.alg is None and not others and not isinstance(operation, CastBlocks):
-        return _each_chunk(operation, operation, [x])
-    if math.isnan(x.size):
-        raise ValueError("this rounding depends on each element's position; pass x.compute_chunk_sizes()")
-    chunks = list(x.chunks)
-    if isinstance(operation, CastBlocks):
-        size, axis = operation.block.size, operation.axis
-        cuts = {0, x.shape[axis], *(cut // size * size for cut in accumulate(chunks[axis]))}
-        chunks[axis] = tuple(b - a for a, b in pairwise(sorted(cuts))) or (0,)
-        x = x.rechunk(tuple(chunks))
-        if operation.part == "scales":
-            chunks[axis] = tuple(-(-n // size) for n in chunks[axis])
-    key = None if operation.alg is None else others[0]
-    lazy = [other.rechunk(x.chunks) if other.ndim else other for other in others[key is not None :]]
-    edges = [(0, *accumulate(lengths)) for lengths in x.chunks]
-    task = partial(_round_chunk, operation, key, edges, [a.dtype for a in (x, *lazy)])
-    return da.map_blocks(task, x, *lazy, chunks=tuple(chunks), meta=_meta(x.ndim, operation.dtype), token="lastbit")
-
-
-def _round_chunk(
-    operation: Cast, key: Any, edges: Sequence[Sequence[int]], dtypes: Any, *chunks: Any, block_id: Any = None
-) -> np.ndarray:
-    x, *others = map(checked_chunk, chunks, dtypes)
-    spans = [range(cuts[i], cuts[i + 1]) for cuts, i in zip(edges, block_id, strict=True)]
-    if x.shape != (declared := tuple(map(len, spans))):
-        raise ValueError(f"a chunk declared as {declared} has shape {x.shape}; pass x.compute_chunk_sizes()")
-    keys = [] if key is None else [pieces.piece_keys(key, spans, [cuts[-1] for cuts in edges])]
-    return operation(x, *keys, *others)

@@ -23,7 +23,7 @@ class Jax(Framework):
         return np.asarray(x)
 
     def from_numpy(self, array: np.ndarray, like: Any = None) -> Any:
-        return operations.placed(array, like)
+        return operations.place_like(array, like)
 
     def dtype(self, x: Any) -> np.dtype:
         return x.dtype

@@ -1,5 +1,9 @@
-"""Operations under JAX's transformations: one primitive."""
+"""Operations under JAX's transformations: one primitive.
 
+Its first `batch` axes are those of `vmap`. An operand that is not mapped has length one there, and is not copied.
+"""
+
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,18 +15,23 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ..._operations.base import Operation
+from ..._operations.base import Operation, Shape, as_tuple, from_tuple
 from . import callbacks, shardings
 from .lowering import JaxOps
 
 _PRIMITIVE = Primitive("lastbit")
+_PRIMITIVE.multiple_results = True
+
+
+def _bind(operation: Operation, batch: int, arrays: Sequence[Any]) -> Sequence[Any]:
+    return list(_PRIMITIVE.bind(*shardings.varying_alike(arrays), operation=operation, batch=batch))
 
 
 def apply(operation: Operation, *arrays: Any) -> Any:
-    return _PRIMITIVE.bind(*shardings.varying_alike(arrays), operation=operation)
+    return from_tuple(_bind(operation, 0, arrays))
 
 
-def placed(array: np.ndarray, like: Any) -> Any:
+def place_like(array: np.ndarray, like: Any) -> Any:
     """`array` on the devices of `like`: sharded in the same way if it has the same shape, and else replicated."""
     if like is None or isinstance(like, jax.core.Tracer) or not getattr(like, "committed", False):
         return jax.device_put(array)
@@ -31,52 +40,70 @@ def placed(array: np.ndarray, like: Any) -> Any:
     return jax.device_put(array, like.sharding)
 
 
-def _lowers(operation: Operation, x: Any) -> bool:
-    return operation.lowers and (jax.export.is_symbolic_dim(x.size) or x.size < 1 << 32)
-
-
-def _typed(x: Any) -> Any:
+def _with_jax_dtype(x: Any) -> Any:
     """Transformations pass on Python numbers and 64-bit NumPy arrays as they are, though JAX's type may be narrower."""
     return x if isinstance(x, jax.Array) else np.asarray(x, jax.typeof(x).dtype)
 
 
-def _staged(*arrays: Any, operation: Operation, call_host: Any = callbacks.by_copy) -> Any:
-    result = _abstract(*map(jax.typeof, arrays), operation=operation)
-    return shardings.left_to_compiler(partial(_written_out, operation, call_host), result.sharding, arrays)
+def _batch_shapes(arrays: Sequence[Any], batch: int) -> list[Shape]:
+    """The operands' shapes, with the batch's full lengths."""
+    lead = jnp.broadcast_shapes(*(x.shape[:batch] for x in arrays)) if batch else ()
+    return [(*lead, *x.shape[batch:]) for x in arrays]
 
 
-def _written_out(operation: Operation, call_host: Any, *arrays: Any) -> Any:
-    if _lowers(operation, arrays[0]):
+def _lowers(operation: Operation, arrays: Sequence[Any], batch: int) -> bool:
+    size = math.prod(_batch_shapes(arrays, batch)[0])  # positions are 32-bit words
+    return operation.kernel_for("array") is not None and (jax.export.is_symbolic_dim(size) or size < 1 << 32)
+
+
+def _staged(*arrays: Any, operation: Operation, batch: int, call_host: Any = callbacks.by_copy) -> Sequence[Any]:
+    def written_out(*arrays: Any) -> list[Any]:
+        if not (_lowers(operation, arrays, batch) and (lower := operation.kernel_for("array"))):
+            shapes = operation.shapes(*_batch_shapes(arrays, batch))
+            results = list(map(jax.ShapeDtypeStruct, shapes, map(np.dtype, operation.dtypes)))
+            return list(call_host(partial(_on_host, operation, batch), results, *arrays))
         with jax.numpy_rank_promotion("allow"):
-            return operation.lower(JaxOps(), *arrays)
-    return call_host(operation, *arrays)
+            return list(as_tuple(lower(JaxOps(), *map(jnp.broadcast_to, arrays, _batch_shapes(arrays, batch)))))
+
+    results = _abstract(*map(jax.typeof, arrays), operation=operation, batch=batch)
+    return shardings.left_to_compiler(written_out, [result.sharding for result in results], arrays)
 
 
-_compiled = jax.jit(_staged, static_argnames="operation")
+def _on_host(operation: Operation, batch: int, *arrays: Any) -> tuple[np.ndarray, ...]:
+    views = list(map(np.asarray, arrays))
+    return as_tuple(operation(*(map(np.broadcast_to, views, _batch_shapes(views, batch)) if batch else views)))
+
+
+_compiled = jax.jit(_staged, static_argnames=("operation", "batch"))
 
 
 @_PRIMITIVE.def_impl
-def _eager(*arrays: Any, operation: Operation) -> Any:
-    x = arrays[0]
+def _eager(*operands: Any, operation: Operation, batch: int) -> Sequence[Any]:
+    x = (arrays := list(map(_with_jax_dtype, operands)))[0]
     local = not isinstance(x, jax.Array) or (len(x.devices()) == 1 and next(iter(x.devices())).platform == "cpu")
-    if not local and _lowers(operation, x):
-        return _compiled(*arrays, operation=operation)
-    result = operation(*(np.asarray(_typed(array)) for array in arrays))
+    if not local and _lowers(operation, arrays, batch):
+        return list(_compiled(*arrays, operation=operation, batch=batch))
+    results = _on_host(operation, batch, *arrays)
     if isinstance(getattr(x, "sharding", None), NamedSharding):
-        return jax.device_put(result, shardings.of_result(operation, x))
-    return placed(result, x)
+        return list(map(jax.device_put, results, shardings.of_results(operation, arrays, [y.shape for y in results])))
+    return [place_like(result, x) for result in results]
 
 
 @_PRIMITIVE.def_abstract_eval
-def _abstract(*arrays: Any, operation: Operation) -> Any:
-    x, shape = arrays[0], operation.shape(*(x.shape for x in arrays))
-    sharding = shardings.of_result(operation, x)
-    return x.update(shape=shape, dtype=np.dtype(operation.dtype), weak_type=False, sharding=sharding)
+def _abstract(*arrays: Any, operation: Operation, batch: int) -> list[Any]:
+    shapes = operation.shapes(*_batch_shapes(arrays, batch))
+    fields = zip(shapes, operation.dtypes, shardings.of_results(operation, arrays, shapes), strict=True)
+    return [arrays[0].update(shape=s, dtype=np.dtype(d), weak_type=False, sharding=where) for s, d, where in fields]
 
 
 class _Math:
-    apply = staticmethod(apply)
     where = staticmethod(jnp.where)
+
+    def __init__(self, batch: int) -> None:
+        self.batch = batch
+
+    def apply(self, operation: Operation, *arrays: Any) -> Any:
+        return from_tuple(_bind(operation, self.batch, arrays))
 
     def dtype(self, x: Any) -> np.dtype:
         return x.dtype
@@ -97,33 +124,41 @@ class _Math:
         return x.shape[axis]
 
 
-def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], *, operation: Operation) -> tuple[Any, Any]:
-    inputs = [_typed(x) for x in inputs]
-    result = apply(operation, *inputs)
-    changes = [None if isinstance(tangent, ad.Zero) else _typed(tangent) for tangent in tangents]
+def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], *, operation: Operation, batch: int) -> tuple[Any, Any]:
+    inputs = [_with_jax_dtype(x) for x in inputs]
+    results, xp = _bind(operation, batch, inputs), _Math(batch)
+    changes = [None if isinstance(tangent, ad.Zero) else _with_jax_dtype(tangent) for tangent in tangents]
     if not operation.differentiable or not operation.moved_by(changes):
-        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    return result, operation.jvp(_Math(), inputs, changes)
+        return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    pairs = zip(as_tuple(operation.jvp(xp, inputs, changes)), results, strict=True)
+    return results, [change if change.shape == y.shape else xp.broadcast(change, y) for change, y in pairs]
 
 
-def _transpose(cotangent: Any, x: Any, *, operation: Operation) -> list[Any]:
-    """Tangents pass only through sums and prefix sums, which are linear."""
-    if operation.reads_inputs:
-        raise NotImplementedError(f"{operation} is not linear, so it has no transpose; use jax.vjp")
-    return [None] if isinstance(cotangent, ad.Zero) else operation.vjp(_Math(), [x.aval], _typed(cotangent))
+def _transpose(cotangents: Sequence[Any], *inputs: Any, operation: Operation, batch: int) -> list[Any]:
+    """Tangents pass only through linear operations."""
+    if not operation.linear:
+        raise NotImplementedError(f"{operation.title} is not linear, so it has no transpose; use jax.vjp")
+    types = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in inputs]
+    whole = [x.update(shape=shape) for x, shape in zip(types, _batch_shapes(types, batch), strict=True)]
+    gradients = operation.vjp(_Math(batch), whole, [_with_jax_dtype(ad.instantiate_zeros(u)) for u in cotangents])
+    for index, x in enumerate(types):
+        if not ad.is_undefined_primal(inputs[index]):
+            gradients[index] = None
+        elif shared := tuple(axis for axis in range(batch) if x.shape[axis] != whole[index].shape[axis]):
+            gradients[index] = gradients[index].sum(shared, keepdims=True)
+    return gradients
 
 
-def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, operation: Operation) -> tuple[Any, int]:
-    size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
-    batched = [
-        jnp.broadcast_to(x, (size, *jnp.shape(x))) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(arrays, axes, strict=True)
-    ]
-    return apply(operation, *batched), 0
+def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, operation: Operation, batch: int) -> tuple[Any, Any]:
+    pairs = zip(arrays, axes, strict=True)
+    results = _bind(
+        operation, batch + 1, [jnp.expand_dims(x, 0) if i is None else jnp.moveaxis(x, i, 0) for x, i in pairs]
+    )
+    return results, [0] * len(results)
 
 
-mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(_staged, multiple_results=False))
-mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(partial(_staged, call_host=callbacks.in_place), False), "cpu")
+mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(_staged, multiple_results=True))
+mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(partial(_staged, call_host=callbacks.in_place), True), "cpu")
 ad.primitive_jvps[_PRIMITIVE] = _jvp
 ad.primitive_transposes[_PRIMITIVE] = _transpose
 batching.primitive_batchers[_PRIMITIVE] = _batch

@@ -6,31 +6,28 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from ..._operations.base import Operation
-from ..._operations.reductions import Reduction
+from ..._operations.base import Operation, Shape
 
 
-def of_result(operation: Operation, x: Any) -> Any:
-    """Axes that keep their length keep their sharding, and the others are replicated."""
-    spec = [*x.sharding.spec, *[None] * x.ndim][: x.ndim]
-    if isinstance(operation, Reduction):
-        reduced = operation.axes_of(0)
-        spec = [
-            None if i in reduced else s for i, s in enumerate(spec, -x.ndim) if operation.keeps_axes or i not in reduced
-        ]
-    elif (shape := operation.shape(x.shape)) != x.shape:
-        spec = [s if m == n else None for s, m, n in zip(spec, shape, x.shape, strict=True)]
-    else:
-        return x.sharding
-    return x.sharding.update(spec=PartitionSpec(*spec))
+def of_results(operation: Operation, arrays: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
+    """An axis that has the label and the length of one of the first input is sharded as that is; the rest are not."""
+    x, split = arrays[0], operation.split(*(array.ndim for array in arrays))
+    if split is None:
+        return [x.sharding.update(spec=PartitionSpec(*[None] * len(shape))) for shape in shapes]
+    axes = list(zip(split.inputs[0], x.shape, strict=True))
+    specs, found = dict(zip(axes, x.sharding.spec, strict=False)), []
+    for labels, shape in zip(split.results, shapes, strict=True):
+        own = list(zip(labels, shape, strict=True))
+        found.append(x.sharding if own == axes else x.sharding.update(spec=PartitionSpec(*map(specs.get, own))))
+    return found
 
 
-def left_to_compiler(function: Callable[..., Any], sharding: Any, arrays: Sequence[Any]) -> Any:
-    """Call a function that knows nothing of shardings, and give its result this one."""
-    if not sharding.mesh.explicit_axes:
+def left_to_compiler(function: Callable[..., list[Any]], shardings: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    """Call a function that knows nothing of shardings, and give its results these."""
+    if not (mesh := shardings[0].mesh).explicit_axes:
         return function(*arrays)
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
-        return jax.sharding.auto_axes(function, axes=sharding.mesh.explicit_axes, out_sharding=sharding)(*arrays)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return list(jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*arrays))
 
 
 def laid_out_like(x: Any, like: Any) -> Any:

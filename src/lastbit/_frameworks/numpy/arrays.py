@@ -50,7 +50,7 @@ class NumPy(Framework):
 
                 return on_tape(operation, *arrays)
         result = operation(*arrays)
-        return result if result.ndim else result[()]
+        return result if isinstance(result, tuple) or result.ndim else result[()]
 
     def broadcast_arrays(self, x: Any, y: Any) -> Sequence[Any]:
         shape = np.broadcast_shapes(x.shape, y.shape)

@@ -5,13 +5,14 @@ from typing import Any
 
 import autograd.numpy as anp
 import numpy as np
+from autograd.builtins import tuple as boxed_tuple
 from autograd.extend import defjvp_argnums, defvjp_argnums, notrace_primitive, primitive, vspace
 from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.numpy.numpy_vspaces import ArrayVSpace
 from autograd.tracer import box_type_mappings
 
 from ..._arithmetic.formats import FLOATS
-from ..._operations.base import Operation
+from ..._operations.base import Operation, as_tuple, from_tuple
 
 # A reduction can return a scalar of one of ml_dtypes' types, which autograd does not know.
 for _scalar in (np.dtype(name).type for name in FLOATS if name in np.sctypeDict):
@@ -21,14 +22,15 @@ for _scalar in (np.dtype(name).type for name in FLOATS if name in np.sctypeDict)
 
 
 def _run(operation: Operation, *arrays: Any) -> Any:
-    return operation(*map(np.asarray, arrays))[()]
+    return from_tuple([result[()] for result in as_tuple(operation(*map(np.asarray, arrays)))])
 
 
 _traced, _untraced = primitive(_run), notrace_primitive(_run)
 
 
 def on_tape(operation: Operation, *arrays: Any) -> Any:
-    return (_traced if operation.differentiable else _untraced)(operation, *arrays)
+    results, count = (_traced if operation.differentiable else _untraced)(operation, *arrays), len(operation.dtypes)
+    return results if count == 1 else tuple(results[i] for i in range(count))
 
 
 class _Math:
@@ -56,7 +58,10 @@ class _Math:
 
 def _vjp(places: Sequence[int], result: Any, arguments: Sequence[Any], options: Any) -> Callable[[Any], list[Any]]:
     def pull(cotangent: Any) -> list[Any]:
-        gradients = arguments[0].vjp(_Math(), arguments[1:], cotangent)
+        count = len(arguments[0].dtypes)
+        gradients = arguments[0].vjp(
+            _Math(), arguments[1:], [cotangent[i] for i in range(count)] if count > 1 else [cotangent]
+        )
         return [vspace(arguments[i]).zeros() if gradients[i - 1] is None else gradients[i - 1] for i in places]
 
     return pull
@@ -64,7 +69,8 @@ def _vjp(places: Sequence[int], result: Any, arguments: Sequence[Any], options: 
 
 def _jvp(places: Sequence[int], changes: Sequence[Any], result: Any, arguments: Sequence[Any], options: Any) -> Any:
     given = dict(zip(places, changes, strict=True))
-    return arguments[0].jvp(_Math(), arguments[1:], [given.get(i) for i in range(1, len(arguments))])
+    tangents = arguments[0].jvp(_Math(), arguments[1:], [given.get(i) for i in range(1, len(arguments))])
+    return boxed_tuple(tangents) if isinstance(tangents, tuple) else tangents
 
 
 defvjp_argnums(_traced, _vjp)

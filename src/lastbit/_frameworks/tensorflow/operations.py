@@ -1,29 +1,31 @@
 """Operations under GradientTape and tf.function."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from ..._operations.base import Operation, is_inexact
+from ..._operations.base import Operation, as_tuple, from_tuple, is_inexact
 from . import memory
 from .lowering import TensorFlowOps, can_convert
 
 
-def _forward(operation: Operation, tensors: tuple[Any, ...]) -> Any:
+def _forward(operation: Operation, tensors: Sequence[Any]) -> Sequence[Any]:
     if tf.executing_eagerly():
-        return memory.from_numpy(operation(*map(memory.to_numpy, tensors)), tensors[0].device)
-    dtype = tf.as_dtype(operation.dtype)
-    if operation.lowers and can_convert(dtype) and can_convert(tensors[0].dtype):
-        result = operation.lower(TensorFlowOps(), *tensors)
+        return [memory.from_numpy(y, tensors[0].device) for y in as_tuple(operation(*map(memory.to_numpy, tensors)))]
+    dtypes, lower = list(map(tf.as_dtype, operation.dtypes)), operation.kernel_for("array")
+    if lower and all(map(can_convert, [*dtypes, tensors[0].dtype])):
+        results = as_tuple(lower(TensorFlowOps(), *tensors))
     else:
 
-        def on_host(*arrays: Any) -> np.ndarray:
+        def on_host(*arrays: Any) -> Any:
             return operation(*map(np.asarray, arrays))
 
-        result = tf.numpy_function(on_host, tensors, dtype, stateful=False, name="lastbit_on_the_host")
-    result.set_shape(operation.shape(*(tuple(x.shape.as_list()) for x in tensors)))
-    return result
+        results = as_tuple(tf.numpy_function(on_host, tensors, dtypes, stateful=False, name="lastbit_on_the_host"))
+    for result, shape in zip(results, operation.shapes(*(tuple(x.shape.as_list()) for x in tensors)), strict=True):
+        result.set_shape(shape)
+    return results
 
 
 @tf.autograph.experimental.do_not_convert
@@ -31,15 +33,15 @@ def apply(operation: Operation, *arrays: Any) -> Any:
     tensors = tuple(map(tf.convert_to_tensor, arrays))
     inexact = [is_inexact(memory.numpy_dtype(x)) for x in tensors]
     if not (operation.differentiable and any(inexact)):
-        return _forward(operation, tuple(tf.stop_gradient(x) if x.dtype.is_floating else x for x in tensors))
+        return from_tuple(_forward(operation, [tf.stop_gradient(x) if x.dtype.is_floating else x for x in tensors]))
 
     @tf.custom_gradient
     def recorded(*inputs: Any) -> tuple[Any, Any]:
-        def pull(cotangent: Any) -> list[Any]:
-            gradients = operation.vjp(_Math(), inputs, tf.convert_to_tensor(cotangent))
+        def pull(*cotangents: Any) -> list[Any]:
+            gradients = operation.vjp(_Math(), inputs, list(map(tf.convert_to_tensor, cotangents)))
             return [gradient if moves else None for gradient, moves in zip(gradients, inexact, strict=True)]
 
-        return _forward(operation, inputs), pull
+        return from_tuple(_forward(operation, inputs)), pull
 
     return recorded(*tensors)
 

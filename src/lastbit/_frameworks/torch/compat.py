@@ -27,7 +27,7 @@ try:
     forward_ad._current_level  # noqa: B018
 except (AttributeError, ImportError) as error:
     raise ImportError(
-        f"torch {torch.__version__} lacks a private name that lastbit needs ({error}); upgrade lastbit, or use torch 2.13"
+        f"torch {torch.__version__} lacks a name that lastbit needs ({error}); upgrade lastbit, or use torch 2.13"
     ) from error
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from ..._operations.pieces import Span
+from ..._operations.splitting import Span
 
 
 def split_axes(x: Any) -> list[int | None]:
@@ -58,13 +58,13 @@ def _span(mesh: Any, placements: tuple[Any, ...], length: int) -> Span:
 
 def _strided_span(mesh: Any, placements: tuple[Any, ...], length: int) -> Span:
     """FSDP on top of tensor parallelism splits in an order of its own, so let torch split the indices themselves."""
-    along = [Replicate() if p is None else moved(p, 0) for p in placements]
+    along = [Replicate() if p is None else with_axis(p, 0) for p in placements]
     indices = distribute_tensor(torch.arange(length), mesh, along, src_data_rank=None).to_local().numpy(force=True)
     if len(indices) and (indices[1:] - indices[:-1] == 1).all():
         return range(int(indices[0]), int(indices[-1]) + 1)
     return indices if len(indices) else range(0)
 
 
-def moved(placement: Any, axis: int) -> Any:
+def with_axis(placement: Any, axis: int) -> Any:
     """The same kind of split, along another axis."""
     return Shard(axis) if type(placement) is Shard else type(placement)(axis, split_factor=placement.split_factor)

@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import memory
-
 if TYPE_CHECKING:
     from ..._engines.gpu.compiler import Kernel
 
@@ -89,14 +87,16 @@ class Queue:
                 self._waiting.pop(0)()
 
     def hold(self, x: Any) -> int:
+        if x.device != self.device or not x.is_contiguous():
+            x = x.detach().to(self.device).contiguous()
         self._held.append(x)
         return x.data_ptr()
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
 
-    def dtype(self, x: Any) -> str:
-        return memory.numpy_dtype(x.dtype).name
+    def dtype(self, x: Any) -> str | None:
+        return str(x.dtype).removeprefix("torch.") if x.device == self.device else None
 
     def scratch(self, size: int) -> int:
         return self.hold(torch.empty(size, dtype=torch.uint8, device=self.device))

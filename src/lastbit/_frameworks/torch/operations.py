@@ -3,56 +3,42 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from ..._operations.base import Operation, from_text
-from . import access, compat, gpu_queue, memory
-from .layouts import is_cast, is_permuted, run_in_layout
+from ..._operations.base import Operation, as_tuple, from_tuple
+from ..._operations.text import from_text, from_version_1, to_text
+from . import access, compat, memory
+from .derivatives import TorchMath, save_inputs
+from .dispatch import run_in_layout
+from .layouts import is_permuted
 
 
-def run(operation: Operation, tensors: Sequence[Any]) -> Any:
-    """Compute on real tensors, recording nothing."""
-    device = tensors[0].device
-    kind = device.type
-    if engine := gpu_queue.available(kind):
-        from . import cuda
-
-        if (result := cuda.run(operation, tensors)) is not None:
-            return result
-    if engine or kind != "cpu":
-        gpu_queue.warn_of_host(
-            getattr(operation, "name", f"{type(operation).__name__} operation"), tensors[0].dtype, kind
-        )
-    return memory.from_numpy(operation(*map(memory.to_numpy, tensors)), device)
+def _real_results(text: str, tensors: Sequence[Any]) -> list[Any]:
+    return list(as_tuple(run_in_layout(from_text(text), tensors)))
 
 
-def _real_result(text: str, tensors: Sequence[Any], keep_layout: bool = False) -> Any:
-    operation = from_text(text)
-    return run_in_layout(run, operation, tensors) if keep_layout else run(operation, tensors)
+def _empty_results(text: str, tensors: Sequence[Any]) -> list[Any]:
+    operation, first = from_text(text), tensors[0]
+    dtypes = [getattr(torch, dtype) for dtype in operation.dtypes]
+    if operation.layout != "contiguous" and is_permuted(first):
+        return [first.new_empty_strided(first.shape, first.stride(), dtype=dtypes[0])]
+    shapes = operation.shapes(*(tuple(x.shape) for x in tensors))
+    return [first.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
 
 
-def _empty_result(text: str, tensors: Sequence[Any], keep_layout: bool = False) -> Any:
-    operation = from_text(text)
-    dtype = getattr(torch, operation.dtype)
-    if keep_layout and is_permuted(first := tensors[0]):
-        return first.new_empty_strided(first.shape, first.stride(), dtype=dtype)
-    return tensors[0].new_empty(operation.shape(*(tuple(x.shape) for x in tensors)), dtype=dtype)
-
-
-def _differentiable_result(text: str, tensors: Sequence[Any], keep_layout: bool = False) -> Any:
+def _differentiable_results(text: str, tensors: Sequence[Any]) -> list[Any]:
     """An exported graph holds the op alone, without the Function around it."""
-    if _differentiating(tensors):
-        if compat.in_functorch():
-            raise RuntimeError(
-                "torch.func cannot differentiate lastbit's calls in an exported graph; "
-                "use torch.autograd.grad, or the module that was exported"
-            )
-        result = _Function.apply(from_text(text), *tensors)
-        return result if keep_layout else result.contiguous()
-    with compat.below_autograd():
-        return torch.ops.lastbit.run(text, tensors, keep_layout)
+    dual = compat.in_forward_mode() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    if not (dual or _on_tape(tensors)):
+        with compat.below_autograd():
+            return list(torch.ops.lastbit.apply(text, tensors))
+    if compat.in_functorch():
+        raise RuntimeError(
+            "torch.func cannot differentiate lastbit's calls in an exported graph; "
+            "use torch.autograd.grad, or the module that was exported"
+        )
+    return list(_Function.apply(from_text(text), *tensors))
 
 
 def _batch_first(size: int, axes: Sequence[int | None], tensors: Sequence[Any]) -> list[Any]:
@@ -60,17 +46,26 @@ def _batch_first(size: int, axes: Sequence[int | None], tensors: Sequence[Any]) 
     return [x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0) for x, axis in pairs]
 
 
-def _batched_result(info: Any, axes: Sequence[Any], text: str, tensors: Sequence[Any], *rest: bool) -> tuple[Any, int]:
-    return torch.ops.lastbit.run(text, _batch_first(info.batch_size, axes[1], tensors), *rest), 0
+def _batched_results(info: Any, axes: Sequence[Any], text: str, tensors: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    results = torch.ops.lastbit.apply(text, _batch_first(info.batch_size, axes[1], tensors))
+    return results, [0] * len(results)
+
+
+def _version_1(text: str, tensors: Sequence[Any]) -> Any:
+    """The op of graphs that were stored then, which count on one contiguous result."""
+    text, index = from_version_1(text)
+    return torch.ops.lastbit.apply(text, tensors)[index].contiguous()
 
 
 _LIBRARY = torch.library.Library("lastbit", "FRAGMENT")
-# Stored graphs that lack the last argument count on a contiguous result.
-_LIBRARY.define("run(str operation, Tensor[] tensors, bool keep_layout=False) -> Tensor")
-_LIBRARY.impl("run", _real_result, "CompositeExplicitAutograd")
-_LIBRARY.impl("run", _differentiable_result, "Autograd")
-torch.library.register_fake("lastbit::run", _empty_result, lib=_LIBRARY)
-torch.library.register_vmap("lastbit::run", _batched_result, lib=_LIBRARY)
+_LIBRARY.define("apply(str operation, Tensor[] tensors) -> Tensor[]")
+_LIBRARY.impl("apply", _real_results, "CompositeExplicitAutograd")
+_LIBRARY.impl("apply", _differentiable_results, "Autograd")
+torch.library.register_fake("lastbit::apply", _empty_results, lib=_LIBRARY)
+torch.library.register_vmap("lastbit::apply", _batched_results, lib=_LIBRARY)
+_LIBRARY.define("run(str operation, Tensor[] tensors) -> Tensor")
+_LIBRARY.impl("run", _version_1, "CompositeImplicitAutograd")
+_LIBRARY.impl("run", _version_1, "FuncTorchBatchedDecomposition")
 
 
 def is_plain(x: Any) -> bool:
@@ -83,10 +78,8 @@ def _watched() -> bool:
     return torch.compiler.is_compiling() or compat.dispatch_mode_count() > 0 or torch.jit.is_tracing()
 
 
-def _differentiating(tensors: Sequence[Any]) -> bool:
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        return True
-    return compat.in_forward_mode() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+def _on_tape(tensors: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 def apply(operation: Operation, *tensors: Any) -> Any:
@@ -94,68 +87,35 @@ def apply(operation: Operation, *tensors: Any) -> Any:
         from . import dtensor_operations
 
         return dtensor_operations.apply(operation, *tensors)
-    recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if recorded or compat.in_forward_mode() or compat.in_functorch():
-        return _Function.apply(operation, *tensors)
-    return _Function.forward(operation, *tensors)
-
-
-class _Math:
-    apply = staticmethod(apply)
-    where = staticmethod(torch.where)
-
-    def dtype(self, x: Any) -> np.dtype:
-        return memory.numpy_dtype(x.dtype)
-
-    def astype(self, x: Any, dtype: str) -> Any:
-        return x.to(getattr(torch, dtype))
-
-    def expand(self, x: Any, axis: int) -> Any:
-        return x.unsqueeze(axis)
-
-    def broadcast(self, x: Any, like: Any) -> Any:
-        return x.expand(like.shape)
-
-    def flip(self, x: Any, axis: int) -> Any:
-        return x.flip(axis)
-
-    def length(self, x: Any, axis: int, dtype: str) -> Any:
-        return x.shape[axis]
+    if _on_tape(tensors) or compat.in_forward_mode() or compat.in_functorch():
+        return from_tuple(_Function.apply(operation, *tensors))
+    return from_tuple(_Function.forward(operation, *tensors))
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(operation: Operation, *tensors: Any) -> Any:
+    def forward(operation: Operation, *tensors: Any) -> tuple[Any, ...]:
         if not _watched() and all(map(is_plain, tensors)):
-            return run_in_layout(run, operation, tensors)
-        return torch.ops.lastbit.run(operation.to_text(), list(tensors), is_cast(operation))
+            return as_tuple(run_in_layout(operation, tensors))
+        return tuple(torch.ops.lastbit.apply(to_text(operation), list(tensors)))
+
+    setup_context = staticmethod(save_inputs)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.operation, *tensors = inputs
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        return None, *ctx.operation.vjp(TorchMath(apply), ctx.saved_tensors, cotangents)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
         if not ctx.operation.differentiable:
-            ctx.mark_non_differentiable(output)
-            return
-        if not ctx.operation.reads_inputs:
-            # Only shapes and dtypes are needed, so the caller may free or overwrite the inputs.
-            tensors = [torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape) for x in tensors]
-        ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Any) -> tuple[Any, ...]:
-        return None, *ctx.operation.vjp(_Math(), ctx.saved_tensors, cotangent)
-
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
-        if not ctx.operation.differentiable:
-            return None
+            return (None,) * len(ctx.operation.dtypes)
         # torch switches forward mode off in here, which would make an enclosing jvp see zeros.
         with compat.set_forward_mode(True):
             inputs = [forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
-            # The tangent must not be a view of another, unless the result is a view too.
-            return ctx.operation.jvp(_Math(), inputs, tangents).clone()
+            # A tangent must not be a view of another, unless its result is a view too.
+            return tuple(change.clone() for change in as_tuple(ctx.operation.jvp(TorchMath(apply), inputs, tangents)))
 
     @staticmethod
-    def vmap(info: Any, axes: Sequence[int | None], operation: Operation, *tensors: Any) -> tuple[Any, int]:
-        return apply(operation, *_batch_first(info.batch_size, axes[1:], tensors)), 0
+    def vmap(info: Any, axes: Sequence[int | None], operation: Operation, *tensors: Any) -> tuple[Any, ...]:
+        results = as_tuple(apply(operation, *_batch_first(info.batch_size, axes[1:], tensors)))
+        return results, (0,) * len(results)

@@ -1,0 +1,64 @@
+"""One norm over several arrays."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .base import Math, Operation, kernel
+from .reductions import Reduce, Reduction, safe_divide
+from .splitting import Split
+
+if TYPE_CHECKING:
+    from .._engines.cpu.partial_sums import PartialRows
+    from .._engines.gpu.compiler import Device, Tensor
+
+
+@dataclass(frozen=True)
+class JointNorm(Reduction, stored_name="global_norm"):
+    """One norm over several arrays, which have these ranks."""
+
+    ranks: tuple[int, ...]
+
+    def axes_of(self, index: int) -> tuple[int, ...]:
+        return tuple(range(-self.ranks[index], 0))
+
+    @kernel("cuda")
+    def run_on_gpu(self, device: "Device", *tensors: "Tensor") -> "Tensor | None":
+        from .._engines.gpu.reduce import joint_norm
+
+        return joint_norm(device, tensors, self.dtype) if tensors[0].ndim == self.ranks[0] else None
+
+    @kernel("cpu")
+    def run(self, *arrays: np.ndarray) -> np.ndarray:
+        from .._engines.cpu.joint_norm import joint_norm
+
+        out = np.empty(self.shapes(arrays[0].shape)[0], self.dtype)
+        for index in np.ndindex(out.shape):
+            out[index] = joint_norm([x[(*index, ...)] for x in arrays], out.dtype)
+        return out
+
+    def split(self, *ranks: int) -> Split:
+        batch = range(ranks[0] - self.ranks[0])
+        return Split([[*batch, *((i, axis) for axis in self.axes_of(i))] for i in range(len(ranks))], [batch])
+
+    def summands(self, *ranks: int) -> Sequence[tuple[Operation, Sequence[int]]]:
+        return [(Reduce(self.dtype, "norm", self.axes_of(index)), [index]) for index in range(len(ranks))]
+
+    def partial_on_gpu(self, run: Callable[[Operation], Any], pieces: Sequence[Any]) -> "PartialRows | None":
+        """A float64 root errs by a factor of up to 2**-53, so its square by three times that, unless it underflows."""
+        from .._engines.cpu.partial_sums import PartialRows, Sums
+
+        if self.dtype == "float64" or (root := run(JointNorm("float64", tuple(x.ndim for x in pieces)))) is None:
+            return None
+        square = (norm := root.item()) * norm
+        planes = np.array([[square], [0.0], [square * 2.0**-51 + 2.0**-1000 if norm else 0.0]])
+        return PartialRows((), sum(x.numel() for x in pieces), (Sums(planes, {}, False),))
+
+    def finish(self, partial: "PartialRows") -> np.ndarray | None:
+        return Reduce(self.dtype, "norm", ()).finish(partial)
+
+    def slopes(self, xp: Math, inputs: Sequence[Any], dtype: str) -> list[Any]:
+        norm = xp.apply(replace(self, dtype=dtype), *inputs)
+        return [safe_divide(xp, xp.astype(x, dtype), self.restore_axes(xp, norm, i)) for i, x in enumerate(inputs)]
