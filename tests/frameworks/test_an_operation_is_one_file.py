@@ -149,10 +149,10 @@ def test_tensorflow():
     import tensorflow as tf
 
     def everything(x, y):
-        with tf.autodiff.ForwardAccumulator([x, y], [tf.constant(DX), tf.constant(DY)]) as forward:
-            with tf.GradientTape() as tape:
-                tape.watch([x, y])
-                results = toy_pairs(x, y)
+        forward = tf.autodiff.ForwardAccumulator([x, y], [tf.constant(DX), tf.constant(DY)])
+        with forward, tf.GradientTape() as tape:
+            tape.watch([x, y])
+            results = toy_pairs(x, y)
         return *results, *tape.gradient(results, [x, y], [tf.constant(U), tf.constant(V)]), *forward.jvp(results)
 
     for function in (everything, tf.function(everything, autograph=False)):

@@ -131,7 +131,7 @@ def test_jax_derivatives(name):
 
 @every_smooth_case
 def test_tensorflow_derivatives(name):
-    call, (weights, gradient, _, second) = CASES[name].call, derivatives(name)
+    call, (weights, gradient, change, second) = CASES[name].call, derivatives(name)
 
     def both(x):
         with tf.GradientTape() as outer:
@@ -147,6 +147,13 @@ def test_tensorflow_derivatives(name):
     for first, curvature in (both(tf.Variable(X)), graph(X)):
         close(first, gradient)
         close(curvature, second)
+
+    def tangent(x):
+        with tf.autodiff.ForwardAccumulator(x, tf.constant(TANGENT)) as forward:
+            result = call(x)
+        return forward.jvp(result)
+
+    close(tf.function(tangent, autograph=False)(tf.constant(X)), change)
 
 
 @every_smooth_case

@@ -1,10 +1,12 @@
 """Operations under GradientTape and tf.function."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import record as compat
 
 from ..._operations.base import Operation, as_tuple, from_tuple, is_inexact
 from . import memory
@@ -35,15 +37,21 @@ def apply(operation: Operation, *arrays: Any) -> Any:
     if not (operation.differentiable and any(inexact)):
         return from_tuple(_forward(operation, [tf.stop_gradient(x) if x.dtype.is_floating else x for x in tensors]))
 
+    def pull(inputs: Sequence[Any], *cotangents: Any) -> list[Any]:
+        gradients = operation.vjp(_Math(), inputs, list(map(tf.convert_to_tensor, cotangents)))
+        return [gradient if moves else None for gradient, moves in zip(gradients, inexact, strict=True)]
+
     @tf.custom_gradient
     def recorded(*inputs: Any) -> tuple[Any, Any]:
-        def pull(*cotangents: Any) -> list[Any]:
-            gradients = operation.vjp(_Math(), inputs, list(map(tf.convert_to_tensor, cotangents)))
-            return [gradient if moves else None for gradient, moves in zip(gradients, inexact, strict=True)]
+        return from_tuple(_forward(operation, inputs)), partial(pull, inputs)
 
-        return from_tuple(_forward(operation, inputs)), pull
-
-    return recorded(*tensors)
+    if tf.executing_eagerly():
+        return recorded(*tensors)
+    # In a graph, forward mode would ignore a custom gradient, and give zeros.
+    with compat.stop_recording():
+        results = recorded(*tensors)
+    compat.record_operation("lastbit", list(as_tuple(results)), list(tensors), partial(pull, tensors))
+    return results
 
 
 class _Math:
