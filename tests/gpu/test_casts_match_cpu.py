@@ -94,13 +94,13 @@ def test_quantize(gpu):
 
 
 def test_a_batch_of_keys_takes_one_launch(gpu):
-    from lastbit._frameworks.torch import operations
+    from lastbit._frameworks.torch import dispatch
 
     operation = Cast("bfloat16", "float32", "stochastic", alg="philox")
     x = patterns("float32", 210).view(6, 35)
     keys = torch.tensor([[seed, 9, 2**32 - 20 + seed, seed] for seed in range(6)])
-    gpu.agrees(lambda x: operations.run(operation, [x, keys]), x)
-    gpu.agrees(lambda x, keys: operations.run(operation, [x, keys]), x, keys)
+    gpu.agrees(lambda x: dispatch.run(operation, [x, keys]), x)
+    gpu.agrees(lambda x, keys: dispatch.run(operation, [x, keys]), x, keys)
     assert len(gpu.launches) == 2
 
 

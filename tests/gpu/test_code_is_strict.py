@@ -71,8 +71,8 @@ def test_a_group_shares_one_block_of_noise(kernels_of):
 
 
 def test_fusion_would_fail_the_check(kernels_of, monkeypatch):
-    from lastbit._engines.gpu import compiler
+    from lastbit._engines.gpu import triton_compat
 
     [kernel] = kernels_of(step(lbt.Adam, torch.float32, dialect="keras3"), 1)
-    monkeypatch.setattr(compiler, "_STRICT", {"enable_fp_fusion": True})
+    monkeypatch.setattr(triton_compat, "_STRICT", {"enable_fp_fusion": True})
     assert LOOSE.findall(ptx(kernel, 90))

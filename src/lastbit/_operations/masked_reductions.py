@@ -56,7 +56,7 @@ class MaskedReduce(Reduce, stored_name="masked_reduce"):
         )
 
     def counted(self, xp: Math, inputs: Sequence[Any], x: Any) -> Any:
-        return xp.where(inputs[1], x, 0)
+        return xp.where(inputs[1], xp.broadcast(x, inputs[1]), 0)
 
     def slopes(self, xp: Math, inputs: Sequence[Any], dtype: str) -> list[Any]:
         if self.name == "sum":

@@ -1,5 +1,6 @@
 """Train in bfloat16 with float32's results: drop-in replacements for torch's optimizers."""
 
+from .._frameworks.torch import operations as _operations  # noqa: F401  (defines the op that exported graphs hold)
 from ._classes import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RMSprop
 from ._distributed import all_reduce, all_reduce_hook
 from ._functions import clip_grad_norm_, stochastic_add_, stochastic_copy_

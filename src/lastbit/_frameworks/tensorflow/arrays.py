@@ -48,7 +48,7 @@ class TensorFlow(Framework):
     def broadcast_arrays(self, x: Any, y: Any) -> Sequence[Any]:
         known = tf.broadcast_static_shape(x.shape, y.shape)
         shape = tf.broadcast_dynamic_shape(tf.shape(x), tf.shape(y))
-        return [tf.ensure_shape(tf.broadcast_to(a, shape), known) for a in (x, y)]
+        return [operations.broadcast_to(a, shape, known) for a in (x, y)]
 
     def compiling(self) -> bool:
         return not tf.executing_eagerly()

@@ -1,10 +1,12 @@
-"""TensorFlow's private random state. Each use fails if a name is gone, and a test checks what each means."""
+"""TensorFlow's private random state and tape. Each use fails if a name is gone, and a test checks what each means."""
 
 import tensorflow as tf
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, record
 from tensorflow.python.ops import stateful_random_ops
 
 from ..autodiff import Generators
+
+record_operation, stop_recording = record.record_operation, record.stop_recording
 
 
 class RandomState(Generators):

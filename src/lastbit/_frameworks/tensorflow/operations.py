@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import record as compat
 
 from ..._operations.base import Operation, as_tuple, from_tuple, is_inexact
-from . import memory
+from . import compat, memory
 from .lowering import TensorFlowOps, can_convert
 
 
@@ -54,6 +53,13 @@ def apply(operation: Operation, *arrays: Any) -> Any:
     return results
 
 
+def broadcast_to(x: Any, shape: Any, known: Any) -> Any:
+    """`tf.ensure_shape` would do, but fails in forward mode."""
+    result = tf.broadcast_to(x, shape)
+    result.set_shape(known)
+    return result
+
+
 class _Math:
     apply = staticmethod(apply)
     where = staticmethod(tf.where)
@@ -68,7 +74,7 @@ class _Math:
         return tf.expand_dims(x, axis)
 
     def broadcast(self, x: Any, like: Any) -> Any:
-        return tf.ensure_shape(tf.broadcast_to(x, tf.shape(like)), like.shape)
+        return broadcast_to(x, tf.shape(like), like.shape)
 
     def flip(self, x: Any, axis: int) -> Any:
         return tf.reverse(x, [axis])

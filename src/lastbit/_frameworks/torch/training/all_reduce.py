@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from ...._operations.reductions import Reduce
-from .. import access, memory, operations
+from .. import access, dispatch, memory
 
 # Elements that a rank sums at a time. This bounds the buffers, and lets one slice travel while another is summed.
 _SLICE = 1 << 19
@@ -86,4 +86,4 @@ def _reduce_stack(operation: Reduce, stack: Any) -> Any:
         from ...._engines.cpu.column_sum import reduce_stack
 
         return memory.from_numpy(reduce_stack(operation.name, memory.to_numpy(stack)))
-    return operations.run(operation, [stack])
+    return dispatch.run(operation, [stack])
