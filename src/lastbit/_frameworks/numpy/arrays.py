@@ -30,8 +30,10 @@ class NumPy(Framework):
         return np.asarray(x)
 
     def to_numpy(self, x: Any) -> np.ndarray:
-        while _on_tape(x):
-            x = x._value
+        if _on_tape(x):
+            from .compat import getval
+
+            x = getval(x)
         return self.accept(x)
 
     def from_numpy(self, array: np.ndarray, like: Any = None) -> Any:

@@ -77,7 +77,10 @@ STORAGE: Storage = _Arrays()
 
 class RandomState(Generators):
     def __init__(self, seed: int) -> None:
-        self._numpy, self._python = np.random.get_state(), random.getstate()
+        self._numpy: Any = np.random.get_state(legacy=False)
+        self._python = random.getstate()
+        if self._numpy["bit_generator"] == "MT19937":  # NumPy reads the words one by one, and a list's far faster
+            self._numpy["state"]["key"] = self._numpy["state"]["key"].tolist()
 
     def restore(self) -> None:
         np.random.set_state(self._numpy)

@@ -39,6 +39,6 @@ def assign(x: Any, values: np.ndarray) -> None:
 
 def is_traced(x: Any) -> bool:
     """Whether the result of a loss may depend on the variables."""
-    from autograd.tracer import isbox
+    from .compat import isbox
 
     return isbox(x)
