@@ -6,9 +6,7 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 import pytest
 import torch
-
-# What these tests check has no counterpart in the interpreter.
-collect_ignore = [] if torch.cuda.is_available() else ["test_streams_and_graphs.py"]
+from oracles.bits import assert_same_bits
 
 
 class Gpu:
@@ -57,18 +55,7 @@ class Gpu:
             self.same(x, original)
         return actual.cpu()
 
-    @staticmethod
-    def same(actual, expected):
-        """Equal bits, but for the payloads of NaNs."""
-        from lastbit._frameworks import to_numpy
-
-        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        a, b = (np.ascontiguousarray(to_numpy(x)).ravel() for x in (actual, expected))
-        with np.errstate(invalid="ignore"):
-            wrong = (a.view(f"u{a.itemsize}") != b.view(f"u{b.itemsize}")) & ((a == a) | (b == b))
-        assert not wrong.any(), (
-            f"{wrong.sum()} differ, from {np.flatnonzero(wrong)[:5]}: {a[wrong][:5]}, {b[wrong][:5]}"
-        )
+    same = staticmethod(assert_same_bits)
 
 
 @contextmanager

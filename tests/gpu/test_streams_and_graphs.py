@@ -6,6 +6,8 @@ import torch
 import lastbit as lb
 import lastbit.torch as lbt
 
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="streams and graphs need a real CUDA GPU")
+
 
 def pipeline(x):
     rounded = lb.stochastic_cast(x, "bfloat16", 3)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from oracles.bits import assert_same_bits
+
 WIDE = ["float64", "float32", "float16", "bfloat16"]
 NARROW = [
     "float8_e3m4",
@@ -109,19 +111,13 @@ def random_codes(name, count, seed=0):
 
 
 def assert_same(actual, expected, inputs=None):
-    """Equal values, signs of zero included; any NaN equals any other."""
+    """`assert_same_bits` for values of any dtype, such as a list of exact results."""
     actual = np.asarray(actual)
     if isinstance(expected, np.ndarray | np.generic):
         assert actual.shape == expected.shape
     if "int" in actual.dtype.name:
         a, e = (np.array(values(x) if hasattr(x, "dtype") else x, object).ravel() for x in (actual, expected))
-        wrong = a != e
+        np.testing.assert_array_equal(a, e)
     else:
         with np.errstate(invalid="ignore"):
-            a, e = (np.asarray(x).astype(np.float64).ravel() for x in (actual, expected))
-        assert a.shape == e.shape
-        wrong = (a.view(np.int64) != e.view(np.int64)) & ~(np.isnan(a) & np.isnan(e))
-    if wrong.any():
-        i = int(wrong.argmax())
-        given = "" if inputs is None else f" for {np.ravel(inputs)[i]!r}"
-        raise AssertionError(f"{wrong.sum()} of {wrong.size} differ; element {i} is {a[i]!r}, not {e[i]!r}{given}")
+            assert_same_bits(*(np.asarray(x).astype(np.float64).ravel() for x in (actual, expected)), inputs)

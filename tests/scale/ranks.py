@@ -13,7 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from scale.samples import awkward, rational, same_bits
+from oracles.bits import assert_same_bits
+from scale.samples import awkward, rational
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -35,7 +36,7 @@ def check(function):
 
 
 def same(actual, expected):
-    same_bits(to_numpy(actual.full_tensor() if isinstance(actual, DTensor) else actual), to_numpy(expected))
+    assert_same_bits(to_numpy(actual.full_tensor() if isinstance(actual, DTensor) else actual), to_numpy(expected))
 
 
 def sample(shape, seed=0, dtype=torch.float32):

@@ -1,4 +1,4 @@
-"""Arrays on which order and rounding show, and a comparison of bits."""
+"""Arrays on which order and rounding show."""
 
 from fractions import Fraction
 
@@ -21,11 +21,3 @@ def awkward(shape, dtype, seed, finite=False):
 
 def rational(x):
     return Fraction(float(x))
-
-
-def same_bits(actual, expected):
-    actual, expected = np.asarray(actual), np.asarray(expected)
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    np.testing.assert_array_equal(actual != actual, expected != expected)
-    known = expected == expected
-    assert actual[known].tobytes() == expected[known].tobytes(), (actual, expected)

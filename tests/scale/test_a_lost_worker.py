@@ -5,7 +5,8 @@ import time
 
 import dask.array as da
 from distributed import Client, Event, LocalCluster, wait
-from scale.samples import awkward, same_bits
+from oracles.bits import assert_same_bits
+from scale.samples import awkward
 
 import lastbit as lb
 
@@ -37,4 +38,4 @@ def test_results_survive():
         wait(futures, timeout=180)
         assert holders[0] not in client.nthreads()
         for future, value in zip(futures, expected, strict=True):
-            same_bits(future.result(), value)
+            assert_same_bits(future.result(), value)

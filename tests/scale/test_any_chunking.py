@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scale.samples import awkward, rational, same_bits
+from oracles.bits import assert_same_bits
+from scale.samples import awkward, rational
 
 import lastbit as lb
 
@@ -31,7 +32,7 @@ def chunked(draw, dtypes=("float32", "float64"), rank=0):
 def check(lazy, expected):
     assert isinstance(lazy, da.Array)
     assert (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype)
-    same_bits(lazy.compute(), expected)
+    assert_same_bits(lazy.compute(), expected)
 
 
 @settings(max_examples=100)
@@ -111,7 +112,7 @@ def test_seeds_make_different_tasks():
     x = da.full(64, 0.5, chunks=16)
     noise = lb.Generator(0)
     first, second = dask.compute(noise.stochastic_cast(x, "int8"), noise.stochastic_cast(x, "int8"))
-    same_bits(np.concatenate([first, second]), lb.stochastic_cast(np.full(128, 0.5), "int8", 0))
+    assert_same_bits(np.concatenate([first, second]), lb.stochastic_cast(np.full(128, 0.5), "int8", 0))
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
@@ -150,7 +151,7 @@ def test_nothing_is_computed():
 def test_unknown_chunk_sizes():
     x = awkward((50,), "float32", 0, finite=True)
     lazy = da.from_array(x, 7)
-    same_bits(lb.var(lazy[lazy > 0]).compute(), lb.var(x[x > 0]))
+    assert_same_bits(lb.var(lazy[lazy > 0]).compute(), lb.var(x[x > 0]))
     with pytest.raises(ValueError, match="compute_chunk_sizes"):
         lb.stochastic_cast(lazy[lazy > 0], "bfloat16", 0)
 

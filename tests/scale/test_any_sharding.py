@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from scale.samples import awkward, same_bits
+from oracles.bits import assert_same_bits
+from scale.samples import awkward
 
 import lastbit as lb
 
@@ -40,7 +41,7 @@ def test_results(kind, mode):
     x = jax.device_put(X, NamedSharding(mesh_of(kind), P("a", "b")))
     results = mode(everything)(x)
     for name, expected in everything(X).items():
-        same_bits(results[name], expected)
+        assert_same_bits(results[name], expected)
         assert results[name].devices() == x.devices(), name
     assert results["stochastic_cast"].sharding.is_equivalent_to(x.sharding, 2)
 
@@ -56,7 +57,7 @@ def test_gradients_and_batches_under_a_set_mesh(kind, mode):
     expected = jax.value_and_grad(loss)(jnp.asarray(x))
     with jax.set_mesh(mesh_of(kind)):
         value, gradient = mode(jax.value_and_grad(loss))(jax.device_put(x, P("a", "b")))
-    same_bits(value, expected[0])
+    assert_same_bits(value, expected[0])
     np.testing.assert_allclose(gradient, expected[1], rtol=1e-6)
 
 
@@ -71,9 +72,9 @@ def test_shard_map_sees_each_shard_as_an_array(mode):
         return lb.stochastic_cast(x, "float16", 3, offset=offset), lb.norm(x, 1), lb.sum(whole)[None]
 
     rounded, norms, sums = mode(each)(jax.device_put(X, NamedSharding(mesh, P("a"))))
-    same_bits(rounded, lb.stochastic_cast(X, "float16", 3))
-    same_bits(norms, lb.norm(X, 1))
-    same_bits(sums, np.full(4, lb.sum(X)))
+    assert_same_bits(rounded, lb.stochastic_cast(X, "float16", 3))
+    assert_same_bits(norms, lb.norm(X, 1))
+    assert_same_bits(sums, np.full(4, lb.sum(X)))
 
 
 def test_shard_map_knows_that_noise_varies():
@@ -85,4 +86,4 @@ def test_shard_map_knows_that_noise_varies():
     with pytest.raises(ValueError, match="replicat"):
         jax.jit(jax.shard_map(each, mesh=mesh, in_specs=P(), out_specs=P()))(X)
     rounded = jax.jit(jax.shard_map(each, mesh=mesh, in_specs=P(), out_specs=P("a")))(X)
-    same_bits(rounded, np.concatenate([lb.stochastic_cast(X, "float16", seed) for seed in range(4)]))
+    assert_same_bits(rounded, np.concatenate([lb.stochastic_cast(X, "float16", seed) for seed in range(4)]))

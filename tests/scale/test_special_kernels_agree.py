@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from scale.samples import awkward, rational, same_bits
+from oracles.bits import assert_same_bits
+from scale.samples import awkward, rational
 
 import lastbit as lb
 from lastbit._engines.cpu.column_sum import reduce_stack
@@ -19,7 +20,7 @@ def test_columns(name, dtype):
         tiny = random.integers(0, 4, (rows, 99)).astype(f"u{zeros.itemsize}").view(dtype)
         samples = [lb.cast(awkward((rows, 1001), "float32", seed), dtype) for seed in range(4)]
         for x in (any_bits, zeros, tiny, -tiny, *samples):
-            same_bits(reduce_stack(name, x), getattr(lb, name)(x, 0, dtype))
+            assert_same_bits(reduce_stack(name, x), getattr(lb, name)(x, 0, dtype))
 
 
 def test_a_mean_is_rounded_once():

@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from oracles.bits import assert_same_bits
+from oracles.stream import philox
 
 import lastbit as lb
 import lastbit.optim
@@ -12,15 +14,6 @@ import lastbit.torch as lt
 from lastbit._arithmetic.optimizers.optimizer_step import placement
 
 BF16 = torch.bfloat16
-
-
-def philox(counter, key):
-    (a, b, c, d), (k0, k1) = counter, key
-    for _ in range(10):
-        (h0, l0), (h2, l2) = divmod(a * 0xD2511F53, 2**32), divmod(c * 0xCD9E8D57, 2**32)
-        a, b, c, d = h2 ^ b ^ k0, l2, h0 ^ d ^ k1, l0
-        k0, k1 = (k0 + 0x9E3779B9) % 2**32, (k1 + 0xBB67AE85) % 2**32
-    return a, b, c, d
 
 
 def documented_key(seed, step, parameter):
@@ -31,12 +24,6 @@ def documented_key(seed, step, parameter):
 def spread(size, seed, low=-12, high=3):
     random = np.random.default_rng(seed)
     return torch.tensor(random.normal(size=size) * 2.0 ** random.integers(low, high, size), dtype=torch.float32)
-
-
-def assert_same(a, b):
-    assert a.dtype == b.dtype
-    words = {2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
-    assert ((a.contiguous().view(words) == b.contiguous().view(words)) | (a.isnan() & b.isnan())).all()
 
 
 SAME_RULES = [
@@ -61,7 +48,7 @@ def test_float32_takes_the_plain_rule_down_to_subnormals(name, dialect, shared, 
         ours.grad[:3] = torch.tensor([np.nan, np.inf, -0.0])
         optimizer.step()
         reference.apply_gradients([(ours.grad, expected)])
-        assert_same(ours, expected)
+        assert_same_bits(ours, expected)
 
 
 @pytest.mark.parametrize(
@@ -104,10 +91,10 @@ def test_each_stored_tensor_is_the_stochastic_cast_of_the_float32_result(dtype, 
         reference.step()
         optimizer.step()
         key = documented_key(seed, step, 1)
-        assert_same(weights, lb.stochastic_cast(wide, dtype, key))
+        assert_same_bits(weights, lb.stochastic_cast(wide, dtype, key))
         for name in ("exp_avg", "exp_avg_sq"):
             expected = lb.stochastic_cast(reference.state[wide][name], state_dtype or BF16, key)
-            assert_same(optimizer.state[weights][name], expected)
+            assert_same_bits(optimizer.state[weights][name], expected)
 
 
 @pytest.mark.parametrize(("dtype", "state_dtype"), [(BF16, None), (BF16, BF16), (torch.float16, None)])
@@ -121,7 +108,7 @@ def test_kahan_follows_float32_exactly(dtype, state_dtype):
         wide.grad = weights.grad.float()
         for optimizer in optimizers:
             optimizer.step()
-    assert_same(weights, lb.cast(wide, dtype, rounding="nearest_away" if dtype == BF16 else "nearest_even"))
+    assert_same_bits(weights, lb.cast(wide, dtype, rounding="nearest_away" if dtype == BF16 else "nearest_even"))
     weights.zero_()
     optimizers[0].step()
     assert weights[1:].abs().max() < 1e-3
@@ -144,7 +131,7 @@ def test_layout_changes_no_bit(shape, random, gaps):
         return memory.permute([order.index(axis) for axis in range(x.dim())]).copy_(x)
 
     weights, gradient = spread(shape, 0).to(BF16), spread(shape, 1).to(BF16)
-    assert_same(stepped(laid_out(weights), laid_out(gradient)), stepped(weights, gradient))
+    assert_same_bits(stepped(laid_out(weights), laid_out(gradient)), stepped(weights, gradient))
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
@@ -152,13 +139,13 @@ def test_layout_changes_no_bit(shape, random, gaps):
 def test_channels_last_changes_no_bit(shape, dtype):
     weights, gradient = spread(shape, 0, -36).to(dtype), spread(shape, 1).to(dtype)
     last = [x.to(memory_format=torch.channels_last) for x in (weights, gradient)]
-    assert_same(stepped(*last), stepped(weights, gradient))
+    assert_same_bits(stepped(*last), stepped(weights, gradient))
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 def test_every_16_bit_value_survives_a_step_of_zero(dtype):
     weights = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
-    assert_same(lt.stochastic_add_(weights.clone(), torch.full_like(weights, -0.0), 0), weights)
+    assert_same_bits(lt.stochastic_add_(weights.clone(), torch.full_like(weights, -0.0), 0), weights)
 
 
 def test_float16_draws_further_digits_at_each_elements_own_index():
@@ -168,7 +155,7 @@ def test_float16_draws_further_digits_at_each_elements_own_index():
     expected = lb.stochastic_cast(tiny, "float16", 3)
     assert 0 < expected.count_nonzero() < 12
     for weights in (torch.zeros(size // 256, 256), torch.zeros(256, size // 256).t()):
-        assert_same(lt.stochastic_add_(weights.half(), tiny, 3), expected)
+        assert_same_bits(lt.stochastic_add_(weights.half(), tiny, 3), expected)
 
 
 def test_a_placement_gives_each_element_its_index_in_the_whole():
@@ -200,4 +187,4 @@ def test_threads_and_flush_to_zero_change_no_bit(monkeypatch):
         actual = run()
     finally:
         torch.set_flush_denormal(False)
-    assert_same(actual, expected)
+    assert_same_bits(actual, expected)
