@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._arithmetic.formats import FLOATS
-from .._arithmetic.optimizers.rule import Numbers, Rule, Settings
+from .._arithmetic.optimizers.rule import Numbers, Options, Rule, Settings
 from .._engines.array.float_ops import ArrayFloats, round_to_dtype
 from .._engines.cpu.float_mode import ieee_mode
 from .._frameworks import part
@@ -34,7 +34,7 @@ class Stepper:
         self, rule: Rule, settings: Settings, dtype: np.dtype, native: bool, engine: type[ArrayFloats] = ArrayFloats
     ) -> None:
         self.rule, self.settings, self.dtype = rule, settings, dtype
-        self._format = FLOATS[dtype.name]
+        self._format, self._options = FLOATS[dtype.name], dict[int, Options]()  # by size
         library: Any = part(rule.framework, "optimizers") if native and rule.framework else None
         self._power = getattr(library, "power", None)
         # No library estimates roots in 16 bits.
@@ -53,9 +53,11 @@ class Stepper:
         self, values: np.ndarray, gradient: np.ndarray, state: State, coefficients: Mapping[str, float]
     ) -> tuple[np.ndarray, State]:
         ops = self.ops
+        if values.size not in self._options:
+            self._options[values.size] = self.rule.options(self.settings, values.size, self._format)
         new, new_state = self.rule.update(
             ops,
-            self.rule.options(self.settings, values.size, self._format),
+            self._options[values.size],
             ops.load(values),
             ops.load(gradient),
             {name: ops.load(array) for name, array in state.items()},

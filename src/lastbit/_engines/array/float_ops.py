@@ -46,9 +46,11 @@ class ArrayFloats(FloatArithmetic):
     """
 
     def __init__(self, dtype: np.dtype, *, flushes: bool, widens: bool, native: ModuleType | None = None) -> None:
-        self.dtype, self.working = dtype, np.dtype("float64" if dtype.itemsize == 8 else "float32")
-        super().__init__(_NumPyOps(), FLOATS[self.working.name], flushes)
-        vars(self.ops).update({name: getattr(native, name) for name in ("sqrt", "fma") if hasattr(native, name)})
+        working = "float64" if dtype.itemsize == 8 else "float32"
+        self.dtype, self.working = dtype, np.dtype(working)
+        super().__init__(_NumPyOps(), FLOATS[working], flushes)
+        if native:
+            vars(self.ops).update({name: getattr(native, name) for name in ("sqrt", "fma") if hasattr(native, name)})
         self._rsqrt = getattr(native, "rsqrt", lambda x: 1 / np.sqrt(x))
         self._rounds = dtype != self.working and not widens
         self._smallest_normal = np.finfo(self.working).tiny
