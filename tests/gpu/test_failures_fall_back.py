@@ -25,7 +25,7 @@ def current(monkeypatch):
         yield
         stack.pop()
 
-    caches = engines.engine_for, gpu_queue._compiled, gpu_queue._warn_of_triton, gpu_queue.available
+    caches = engines.engine_for, gpu_queue._load_kernel, gpu_queue._warn_of_triton, gpu_queue.available
     monkeypatch.setattr(torch.cuda, "device", device)
     for cache in caches:
         cache.cache_clear()

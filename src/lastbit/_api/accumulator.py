@@ -74,13 +74,13 @@ class Accumulator:
 
     @eager
     def _finish(self, name: str, dtype: Any) -> Any:
-        from .._engines.cpu.long_accumulator import rounded
+        from .._engines.cpu.long_accumulator import round_exact
 
         sources = tuple(map(np.dtype, sorted(self._dtypes) or ["float64"]))
         dtype = result_dtype(framework_named("numpy"), name, sources, dtype)
         if dtype in INTEGERS:
             return in_integer_dtype(np.array(self._total.units >> UNIT, object), dtype)[()]
-        return rounded([finish(STATISTICS[name], [self._total], self._count)], np.dtype(dtype))[0]
+        return round_exact([finish(STATISTICS[name], [self._total], self._count)], np.dtype(dtype))[0]
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state, as values that JSON can hold. Unless a flag marks a NaN or infinity, the sum is

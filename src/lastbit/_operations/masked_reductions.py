@@ -55,14 +55,14 @@ class MaskedReduce(Reduce, stored_name="masked_reduce"):
             np.count_nonzero(mask, self.axes if len(self.axes) < x.ndim else None)
         )
 
-    def counted(self, xp: Math, inputs: Sequence[Any], x: Any) -> Any:
+    def zero_unchosen(self, xp: Math, inputs: Sequence[Any], x: Any) -> Any:
         return xp.where(inputs[1], xp.broadcast(x, inputs[1]), 0)
 
     def slopes(self, xp: Math, inputs: Sequence[Any], dtype: str) -> list[Any]:
         if self.name == "sum":
             return [1, None]
         mask, wide = inputs[1], replace(self, dtype=dtype, keepdims=True)
-        x = self.counted(xp, inputs, xp.astype(inputs[0], dtype))
+        x = self.zero_unchosen(xp, inputs, xp.astype(inputs[0], dtype))
         if self.name == "norm":
             return [safe_divide(xp, x, xp.apply(wide, x, mask)), None]
         real = {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
@@ -71,11 +71,11 @@ class MaskedReduce(Reduce, stored_name="masked_reduce"):
             return [safe_divide(xp, 1, count), None]
         mean = replace(wide, name="mean", correction=0)
         for _ in range(2):
-            x = self.counted(xp, inputs, x - xp.apply(mean, x, mask))
+            x = self.zero_unchosen(xp, inputs, x - xp.apply(mean, x, mask))
         slope = x / xp.where(count == 0, count + 1, count - self.correction)
         if self.name == "var":
             return [2 * slope, None]
-        return [safe_divide(xp, slope, self.counted(xp, inputs, xp.apply(wide, inputs[0], mask))), None]
+        return [safe_divide(xp, slope, self.zero_unchosen(xp, inputs, xp.apply(wide, inputs[0], mask))), None]
 
 
 def _select(mask: np.ndarray, x: np.ndarray, filler: np.ndarray) -> np.ndarray:

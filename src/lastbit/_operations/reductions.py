@@ -52,7 +52,7 @@ class Reduction(Operation):
     def slopes(self, xp: Math, inputs: Sequence[Any], dtype: str) -> list[Any]:
         """For each input, an array or number that broadcasts to it."""
 
-    def counted(self, xp: Math, inputs: Sequence[Any], x: Any) -> Any:
+    def zero_unchosen(self, xp: Math, inputs: Sequence[Any], x: Any) -> Any:
         """`x` at the elements that count, and zero elsewhere."""
         return x
 
@@ -78,7 +78,7 @@ class Reduction(Operation):
         changes = [
             xp.apply(
                 Reduce(dtype, "sum", self.axes_of(index), self.keeps_axes),
-                self.counted(xp, inputs, xp.astype(tangent, dtype) * slope),
+                self.zero_unchosen(xp, inputs, xp.astype(tangent, dtype) * slope),
             )
             for index, (tangent, slope) in enumerate(zip(tangents, self.slopes(xp, inputs, dtype), strict=True))
             if tangent is not None and slope is not None
@@ -90,7 +90,9 @@ class Reduction(Operation):
         cotangent = xp.astype(cotangents[0], dtype)
         return [
             xp.broadcast(
-                xp.astype(self.counted(xp, inputs, self.restore_axes(xp, cotangent, index) * slope), xp.dtype(x).name),
+                xp.astype(
+                    self.zero_unchosen(xp, inputs, self.restore_axes(xp, cotangent, index) * slope), xp.dtype(x).name
+                ),
                 x,
             )
             if is_inexact(xp.dtype(x))

@@ -34,7 +34,7 @@ class Split(NamedTuple):
     def kept(self) -> list[Hashable]:
         return [label for label in self.results[0] if label is not None]
 
-    def merged(self, inputs: Collection[int]) -> list[Hashable]:
+    def merged_labels(self, inputs: Collection[int]) -> list[Hashable]:
         """The labels of some inputs that are in no result."""
         labels = dict.fromkeys(label for index in inputs for label in self.inputs[index])
         return [label for label in labels if label is not None and label not in self.results[0]]

@@ -130,7 +130,7 @@ def decode(ops: WordOps, code: Word, source: Format | Integer, width: int, norma
     if isinstance(source, Integer):
         magnitude = ops.select(negative, (0 - code) & ((1 << source.bits) - 1), code)
         parts = Parts(negative, magnitude, EXPONENT_OFFSET + width - 1, never, never, width)
-        return normalized(ops, parts)
+        return normalize_parts(ops, parts)
 
     magnitude = code & ((1 << (source.bits - source.signed)) - 1)
     field = magnitude >> source.mantissa_bits
@@ -144,10 +144,10 @@ def decode(ops: WordOps, code: Word, source: Format | Integer, width: int, norma
         nan = magnitude > source._max_code + (source.specials == "ieee")
     significand = significand << (width - 1 - source.mantissa_bits)
     parts = Parts(negative, significand, field + (EXPONENT_OFFSET - source.bias), infinite, nan, width)
-    return normalized(ops, parts) if normalize else parts
+    return normalize_parts(ops, parts) if normalize else parts
 
 
-def normalized(ops: WordOps, parts: Parts) -> Parts:
+def normalize_parts(ops: WordOps, parts: Parts) -> Parts:
     """The same value with its leading bit at the top of the word. Zero gets an exponent below every format's."""
     zero = parts.significand == 0
     zeros = ops.select(zero, 0, ops.leading_zeros(parts.significand))

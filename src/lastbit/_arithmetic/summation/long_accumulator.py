@@ -75,7 +75,7 @@ def round_limbs(
         significand = high | _sticky(ops, low)
     minus, infinite, nan = read_flags(flags)
     negative = minus | (negative & ~infinite)
-    parts = rounding.normalized(ops, Parts(negative, significand, exponent, infinite, nan, 64))
+    parts = rounding.normalize_parts(ops, Parts(negative, significand, exponent, infinite, nan, 64))
     return rounding.round_parts(ops, parts, rounding.format_constants(target, "nearest_even", False, 64))
 
 

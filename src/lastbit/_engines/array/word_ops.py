@@ -34,18 +34,18 @@ class ArrayOps:
     def bits(self, x: Value) -> int:
         return 8 * x.raw.dtype.itemsize
 
-    def _matched(self, a: Any, b: Any) -> list[Any]:
+    def _raw_operands(self, a: Any, b: Any) -> list[Any]:
         bits = self.bits(a if isinstance(a, Value) else b)
         return [x.raw if isinstance(x, Value) else np.dtype(f"uint{bits}").type(x % (1 << bits)) for x in (a, b)]
 
     def binary(self, symbol: str, a: Any, b: Any) -> Value:
-        return Value(self, OPERATORS[symbol](*self._matched(a, b)))
+        return Value(self, OPERATORS[symbol](*self._raw_operands(a, b)))
 
     def select(self, condition: Value, if_true: Any, if_false: Any) -> Value:
-        return Value(self, self.xp.where(condition.raw, *self._matched(if_true, if_false)))
+        return Value(self, self.xp.where(condition.raw, *self._raw_operands(if_true, if_false)))
 
     def maximum(self, a: Any, b: Any) -> Value:
-        return Value(self, self.xp.maximum(*self._matched(a, b)))
+        return Value(self, self.xp.maximum(*self._raw_operands(a, b)))
 
     def astype(self, raw: Any, dtype: str) -> Any:
         return raw.astype(dtype)

@@ -103,7 +103,7 @@ def convert_runs(spec: CastSpec, x: np.ndarray, out: np.ndarray, keys: np.ndarra
 
 
 @cache
-def _compiled(spec: CastSpec) -> tuple[Callable[..., int], np.ndarray]:
+def _kernel_and_constants(spec: CastSpec) -> tuple[Callable[..., int], np.ndarray]:
     variant, target = prepare(spec)
     return _converter(variant), np.array(target, np.uint64)
 
@@ -120,7 +120,7 @@ def convert_array(
     """Convert `x` into the contiguous `out`. `scale` (uint8) and `noise` (uint32) have the shape of `x`."""
     if not x.size:
         return
-    run, constants = _compiled(spec)
+    run, constants = _kernel_and_constants(spec)
     # An operand that the spec does not read still needs an address.
     operands = [x, out, out if scale is None else scale, out if noise is None else noise]
     direct = all(a.flags.c_contiguous and a.dtype.isnative for a in operands)

@@ -19,7 +19,7 @@ class Axis(NamedTuple):
     y: int
 
 
-def merged(axes: Sequence[Axis]) -> list[Axis]:
+def merge_axes(axes: Sequence[Axis]) -> list[Axis]:
     """The same elements in the same order, on as few axes as possible, and at least one."""
     result: list[Axis] = []
     for axis in axes:
@@ -34,7 +34,7 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
 def inner_last(axes: Sequence[Axis], short: int) -> list[int]:
     """An order for the axes that follows memory, but ends with the longest if the innermost run would be short."""
     order = sorted(range(len(axes)), key=lambda i: -(abs(axes[i].x) or 1 << 62))
-    if order and merged([axes[i] for i in order])[-1].size < short:
+    if order and merge_axes([axes[i] for i in order])[-1].size < short:
         longest = max(order, key=lambda i: axes[i].size)
         if axes[longest].size >= short:
             order.remove(longest)

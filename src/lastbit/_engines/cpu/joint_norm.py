@@ -44,7 +44,7 @@ def joint_norm(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
     def roots(totals: Sequence[Total], errors: Sequence[int]) -> np.ndarray:
         units, flags = reduce(Total.merge, totals, Total())
         exact = [finish(STATISTICS["norm"], [Total(max(units + error, 0), flags)], count) for error in errors]
-        return long_accumulator.rounded(exact, dtype)
+        return long_accumulator.round_exact(exact, dtype)
 
     radius = sum(error for _, error in estimates)
     ends = roots([total for total, _ in estimates], [-radius, radius])

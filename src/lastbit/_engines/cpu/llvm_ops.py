@@ -50,7 +50,7 @@ def _element(x: Value) -> Any:
     return getattr(x.raw.type, "element", x.raw.type)
 
 
-def _shaped(element: Any, lanes: int) -> Any:
+def _vector_type(element: Any, lanes: int) -> Any:
     return ir.VectorType(element, lanes) if lanes else element
 
 
@@ -75,7 +75,7 @@ class LlvmOps:
     def constant(self, number: Any, element: Any, lanes: int = 0) -> Value:
         """A number, or a list with a number for each lane."""
         if isinstance(number, list):
-            return Value(self, _shaped(element, len(number))([self.constant(n, element).raw for n in number]))
+            return Value(self, _vector_type(element, len(number))([self.constant(n, element).raw for n in number]))
         if lanes:
             return self.constant([number] * lanes, element)
         return Value(self, element(int(number) % (1 << element.width) if hasattr(element, "width") else float(number)))
@@ -83,10 +83,10 @@ class LlvmOps:
     def splat(self, x: Value, lanes: int) -> Value:
         if lanes_of(x) == lanes:
             return x
-        single = self.builder.insert_element(_shaped(x.raw.type, 1)(ir.Undefined), x.raw, U32(0))
+        single = self.builder.insert_element(_vector_type(x.raw.type, 1)(ir.Undefined), x.raw, U32(0))
         return self.shuffle(Value(self, single), [0] * lanes)
 
-    def _matched(self, *operands: Any, lanes: int = 0) -> list[Any]:
+    def _raw_operands(self, *operands: Any, lanes: int = 0) -> list[Any]:
         values = [x for x in operands if isinstance(x, Value)]
         lanes = max(lanes, *map(lanes_of, values))
         element = _element(values[0])
@@ -95,7 +95,7 @@ class LlvmOps:
         ]
 
     def _call(self, name: str, *operands: Any, flags: Sequence[Any] = ()) -> Value:
-        raws = [*self._matched(*operands), *flags]
+        raws = [*self._raw_operands(*operands), *flags]
         return Value(self, self.call(f"llvm.{name}.{_suffix(raws[0].type)}", raws[0].type, *raws))
 
     def call(self, name: str, result: Any, *raws: Any) -> Any:
@@ -108,7 +108,7 @@ class LlvmOps:
         return any(isinstance(x, Value) and _element(x) in (F32, F64) for x in operands)
 
     def binary(self, symbol: str, a: Any, b: Any) -> Value:
-        builder, raws = self.builder, self._matched(a, b)
+        builder, raws = self.builder, self._raw_operands(a, b)
         if not self._is_float(a, b):
             if symbol in _INTEGER:
                 return Value(self, getattr(builder, _INTEGER[symbol])(*raws))
@@ -123,7 +123,7 @@ class LlvmOps:
         return Value(self, self.builder.fneg(x.raw)) if self._is_float(x) else 0 - x
 
     def select(self, condition: Value, if_true: Any, if_false: Any) -> Value:
-        choices = self._matched(if_true, if_false, lanes=lanes_of(condition))
+        choices = self._raw_operands(if_true, if_false, lanes=lanes_of(condition))
         return Value(self, self.builder.select(condition.raw, *choices))
 
     def maximum(self, a: Any, b: Any) -> Value:
@@ -153,7 +153,7 @@ class LlvmOps:
     # Conversions
 
     def _convert(self, instruction: str, x: Value, element: Any) -> Value:
-        return Value(self, getattr(self.builder, instruction)(x.raw, _shaped(element, lanes_of(x))))
+        return Value(self, getattr(self.builder, instruction)(x.raw, _vector_type(element, lanes_of(x))))
 
     def resize(self, x: Value, bits: int, signed: bool = False) -> Value:
         grow = "sext" if signed else "zext"
@@ -225,7 +225,7 @@ class LlvmOps:
     def load(self, address: Value, element: Any, lanes: int = 0, stride: Any = None, count: Any = None) -> Value:
         """Read a scalar, or lanes that are adjacent or `stride` bytes apart. Lanes from `count` on are not read,
         and repeat the last one that is."""
-        type_, size = _shaped(element, lanes), _width(element) // 8
+        type_, size = _vector_type(element, lanes), _width(element) // 8
 
         def gather(offset: Callable[[int], Any]) -> Value:
             raw = type_(ir.Undefined)

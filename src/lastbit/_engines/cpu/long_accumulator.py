@@ -291,7 +291,7 @@ def _target_row(dtype: np.dtype) -> np.ndarray:
     return np.array(rounding.format_constants(FLOATS[dtype.name], "nearest_even", False, 64), np.uint64)
 
 
-def rounded(numbers: Sequence[Exact], dtype: np.dtype) -> np.ndarray:
+def round_exact(numbers: Sequence[Exact], dtype: np.dtype) -> np.ndarray:
     """Exact numbers as an array of a float dtype."""
     records, codes = np.array(numbers, np.uint64), np.empty(len(numbers), np.uint64)
     _rounder()(address(_target_row(dtype)), address(records), len(numbers), address(codes))

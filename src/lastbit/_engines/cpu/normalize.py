@@ -25,7 +25,7 @@ from .elements import Source, load_reals
 from .fast_pass import TILE, Workspace, load_ball
 from .geometry import integers_at
 from .llvm_ops import U8, U64, LlvmOps, traced, word_type
-from .long_accumulator import rounded
+from .long_accumulator import round_exact
 from .memory import address, new_array, words
 from .partial_sums import total_rows
 from .rows import Rows
@@ -222,7 +222,7 @@ def _finish_exactly(x: np.ndarray, out: np.ndarray, sides: np.ndarray) -> None:
     total, one = total_rows("sum", [x], (-1,))[0].units, 1 << UNIT
     for i in np.flatnonzero(sides == _UNCERTAIN):
         units = to_units(float(x[i]))
-        out[i] = rounded([ratio(units, total)], out.dtype)[0]
+        out[i] = round_exact([ratio(units, total)], out.dtype)[0]
         gap = units * one - to_units(float(out[i])) * total
         sides[i] = _ABOVE if gap > 0 else _BELOW if gap < 0 else 0
     excess, half_step = (

@@ -118,7 +118,7 @@ class PartialRows:
         for start in range(0, len(doubtful), BATCH):
             batch = doubtful[start : start + BATCH]
             rows = zip(counts.of(batch).tolist(), *(one.totals(batch) for one in sums), strict=True)
-            out[batch] = long_accumulator.rounded(
+            out[batch] = long_accumulator.round_exact(
                 [finish(statistic, totals, n, correction) for n, *totals in rows], dtype
             )
         counts.finish_empty(statistic, out)

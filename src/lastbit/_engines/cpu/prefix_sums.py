@@ -42,7 +42,7 @@ def _scanner(source: Source, target: Format, adjacent: bool, scaled: bool) -> Ca
     size, out_size = source.size, storage_bits(target) // 8
     quick = target == FLOAT32 and not source.wide
 
-    def rounded(ops: LlvmOps, total: Ball, lost: Value, shift: Value | None, reliable: Value) -> list[Value]:
+    def round_prefix(ops: LlvmOps, total: Ball, lost: Value, shift: Value | None, reliable: Value) -> list[Value]:
         exponent = None if shift is None else -shift
 
         def in_full() -> list[Value]:
@@ -99,7 +99,7 @@ def _scanner(source: Source, target: Format, adjacent: bool, scaled: bool) -> Ca
                     else:
                         total, error = error_bounds.add_and_report(ops, Ball(*ball), term)
                         lost = lost + error
-                    code, certain = rounded(ops, total, lost, shift, reliable)
+                    code, certain = round_prefix(ops, total, lost, shift, reliable)
                     if adjacent:
                         ops.store(there + k * out_step, code, count=count)
                     else:
@@ -215,7 +215,7 @@ class _Scan:
     def __init__(self, x: np.ndarray, out: np.ndarray) -> None:
         self.rows = Rows([x], (-1,), _LANES)
         *kept, along = (Axis(*entry) for entry in zip(x.shape, x.strides, out.strides, strict=True))
-        kept = geometry.merged([kept[i] for i in self.rows.plan.order])
+        kept = geometry.merge_axes([kept[i] for i in self.rows.plan.order])
         self._table, self._formats = geometry.table(kept, [along]), (Source.of(x.dtype), FLOATS[out.dtype.name])
         self._where = address(x), address(out), address(self._table)
         self._adjacent = kept[-1][1:] == (x.itemsize, out.itemsize)

@@ -74,7 +74,7 @@ class Counts:
 
     def finish_empty(self, statistic: Statistic, out: np.ndarray) -> None:
         if np.any(empty := self._counts < self._least):
-            out[empty] = long_accumulator.rounded([finish(statistic, [Total()] * 2, 0)], out.dtype)[0]
+            out[empty] = long_accumulator.round_exact([finish(statistic, [Total()] * 2, 0)], out.dtype)[0]
 
 
 @lru_cache(maxsize=512)
@@ -178,4 +178,4 @@ def _exact_spreads(
         total = total._replace(units=total.units - excess)
         square = square._replace(units=square.units - (excess * padding.units >> UNIT))
         results.append(finish(statistic, [total, square], count, correction))
-    return long_accumulator.rounded(results, dtype)
+    return long_accumulator.round_exact(results, dtype)

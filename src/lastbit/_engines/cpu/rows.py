@@ -35,13 +35,13 @@ class Plan:
         backwards = [every[i] for i in axes if every[i].x < 0]
         self.shifts = sum((a.size - 1) * a.x for a in backwards), sum((a.size - 1) * a.y for a in backwards)
         reduced = [Axis(a.size, -a.x, -a.y) if a.x < 0 else a for a in (every[i] for i in axes)]
-        reduced = geometry.merged([reduced[i] for i in geometry.inner_last(reduced, LONG)])
+        reduced = geometry.merge_axes([reduced[i] for i in geometry.inner_last(reduced, LONG)])
         kept = [axis for i, axis in enumerate(every) if i - len(shape) not in axes]
         self.order = order = geometry.inner_last(kept, shortest or (0 if reduced[-1].size >= LONG else 8))
         self.shape = tuple(axis.size for axis in kept)
         self._walked = tuple(self.shape[i] for i in order)
         self._restore = None if order == sorted(order) else np.argsort(order)
-        kept = geometry.merged([kept[i] for i in order])
+        kept = geometry.merge_axes([kept[i] for i in order])
 
         self.rows = math.prod(self.shape)
         self.length = math.prod(axis.size for axis in reduced)

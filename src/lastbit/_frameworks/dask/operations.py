@@ -34,7 +34,7 @@ def apply(operation: Operation, *arrays: Any) -> Any:
     split = declared_split(operation, ranks, "Dask arrays", "x.compute()")
     operands = [_operand(operation, split, index, x) for index, x in enumerate(arrays)]
     summands = operation.summands(*ranks)
-    merged = split.merged(range(len(arrays)))
+    merged = split.merged_labels(range(len(arrays)))
     cut = {label for x, labels in operands if labels for label, n in zip(labels, x.numblocks, strict=True) if n > 1}
     if len(summands) > 1 or cut.intersection(merged):
         partials = [_partials(one, split, inputs, operands) for one, inputs in summands]
@@ -101,7 +101,7 @@ def _in_place(operation: Operation, index: int, edges: Sequence[Sequence[int]], 
 
 def _partials(summand: Operation, split: Split, inputs: Sequence[int], operands: Sequence[Operand]) -> Any:
     """An array, over the kept axes, whose every chunk is a `Partial` of all the pieces along the merged ones."""
-    merged, own = split.merged(inputs), [operands[index] for index in inputs]
+    merged, own = split.merged_labels(inputs), [operands[index] for index in inputs]
     task = partial(_on_chunks, summand.partial, [x.dtype for x, _ in own])
     parts = _blockwise(task, [*split.kept, *merged], own, adjust_chunks=dict.fromkeys(merged, 1))
     axes, name = tuple(range(len(split.kept), parts.ndim)), f"lastbit-{summand.title}"

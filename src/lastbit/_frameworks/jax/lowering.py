@@ -55,14 +55,14 @@ class JaxOps(ArrayOps):
         *lead, length = moved.shape
         count = (length + size - 1) // size
         return Value(
-            self, jnp.moveaxis(_resized(moved, -1, count * size).reshape(*lead, count, size).max(-1), -1, axis)
+            self, jnp.moveaxis(_cut_or_pad(moved, -1, count * size).reshape(*lead, count, size).max(-1), -1, axis)
         )
 
     def spread(self, blocks: Value, axis: int, size: int, like: Value) -> Value:
-        return Value(self, _resized(jnp.repeat(blocks.raw, size, axis), axis, like.raw.shape[axis]))
+        return Value(self, _cut_or_pad(jnp.repeat(blocks.raw, size, axis), axis, like.raw.shape[axis]))
 
 
-def _resized(x: Any, axis: int, length: Any) -> Any:
+def _cut_or_pad(x: Any, axis: int, length: Any) -> Any:
     """Cut an axis, or pad it with zeros. A slice would need proof that one symbolic length is within another."""
     edges = [(0, 0, 0)] * x.ndim
     edges[axis] = 0, length - x.shape[axis], 0

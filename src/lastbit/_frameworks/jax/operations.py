@@ -56,7 +56,9 @@ def _lowers(operation: Operation, arrays: Sequence[Any], batch: int) -> bool:
     return operation.kernel_for("array") is not None and (jax.export.is_symbolic_dim(size) or size < 1 << 32)
 
 
-def _staged(*arrays: Any, operation: Operation, batch: int, call_host: Any = callbacks.by_copy) -> Sequence[Any]:
+def _in_jax_operations(
+    *arrays: Any, operation: Operation, batch: int, call_host: Any = callbacks.by_copy
+) -> Sequence[Any]:
     def written_out(*arrays: Any) -> list[Any]:
         if not (_lowers(operation, arrays, batch) and (lower := operation.kernel_for("array"))):
             shapes = operation.shapes(*_batch_shapes(arrays, batch))
@@ -74,7 +76,7 @@ def _on_host(operation: Operation, batch: int, *arrays: Any) -> tuple[np.ndarray
     return as_tuple(operation(*(map(np.broadcast_to, views, _batch_shapes(views, batch)) if batch else views)))
 
 
-_compiled = jax.jit(_staged, static_argnames=("operation", "batch"))
+_compiled = jax.jit(_in_jax_operations, static_argnames=("operation", "batch"))
 
 
 @_PRIMITIVE.def_impl
@@ -157,8 +159,10 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, operation: Oper
     return results, [0] * len(results)
 
 
-mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(_staged, multiple_results=True))
-mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(partial(_staged, call_host=callbacks.in_place), True), "cpu")
+mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(_in_jax_operations, multiple_results=True))
+mlir.register_lowering(
+    _PRIMITIVE, mlir.lower_fun(partial(_in_jax_operations, call_host=callbacks.in_place), True), "cpu"
+)
 ad.primitive_jvps[_PRIMITIVE] = _jvp
 ad.primitive_transposes[_PRIMITIVE] = _transpose
 batching.primitive_batchers[_PRIMITIVE] = _batch

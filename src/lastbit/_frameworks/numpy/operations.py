@@ -7,18 +7,9 @@ import autograd.numpy as anp
 import numpy as np
 from autograd.builtins import tuple as boxed_tuple
 from autograd.extend import defjvp_argnums, defvjp_argnums, notrace_primitive, primitive, vspace
-from autograd.numpy.numpy_boxes import ArrayBox
-from autograd.numpy.numpy_vspaces import ArrayVSpace
-from autograd.tracer import box_type_mappings
 
-from ..._arithmetic.formats import FLOATS
 from ..._operations.base import Operation, as_tuple, from_tuple
-
-# A reduction can return a scalar of one of ml_dtypes' types, which autograd does not know.
-for _scalar in (np.dtype(name).type for name in FLOATS if name in np.sctypeDict):
-    if _scalar not in box_type_mappings:
-        ArrayBox.register(_scalar)
-        ArrayVSpace.register(_scalar)
+from . import compat  # noqa: F401  (tells autograd of the narrow floats)
 
 
 def _run(operation: Operation, *arrays: Any) -> Any:

@@ -41,7 +41,7 @@ class TensorFlowOps(ArrayOps):
         return 8 * x.raw.dtype.size
 
     def binary(self, symbol: str, a: Any, b: Any) -> Value:
-        raws = [tf.convert_to_tensor(raw) for raw in self._matched(a, b)]
+        raws = [tf.convert_to_tensor(raw) for raw in self._raw_operands(a, b)]
         return Value(self, (_LOGICAL if raws[0].dtype == tf.bool else _OPERATORS)[symbol](*raws))
 
     def while_loop(self, test: Callable[[Any], Any], body: Callable[[Any], Any], state: tuple[Any, ...]) -> Any:

@@ -85,7 +85,7 @@ class _Function(torch.autograd.Function):
         groups, layouts = defaultdict(list), []
         for summand, inputs in operation.summands(*ranks):
             own = {index: tensors[index] for index in inputs if isinstance(tensors[index], DTensor)}
-            mesh, cuts, merged = next(iter(own.values())).device_mesh, _cuts(split, own), split.merged(inputs)
+            mesh, cuts, merged = next(iter(own.values())).device_mesh, _cuts(split, own), split.merged_labels(inputs)
             dimensions = tuple(i for i, (label, _) in sorted(cuts.items()) if label in merged and mesh.size(i) > 1)
             groups[mesh, dimensions].append((summand, [parts[index] for index in inputs]))
             layouts.append((mesh, cuts))

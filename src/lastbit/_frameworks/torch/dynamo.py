@@ -27,14 +27,14 @@ def _dtype_name(dtype: Any) -> str:
     return np.dtype(dtype).name
 
 
-def _restored(x: Any) -> Any:
+def _from_literal(x: Any) -> Any:
     is_format = isinstance(x, tuple) and len(x) > 0 and isinstance(x[0], str) and x[0] == _FORMAT
     return grid_of(x[1:]) if is_format else x
 
 
 @torch.compiler.allow_in_graph
 def call_lastbit(name: str, *args: Any, **kwargs: Any) -> Any:
-    return ENTRIES[name](*map(_restored, args), **{key: _restored(value) for key, value in kwargs.items()})
+    return ENTRIES[name](*map(_from_literal, args), **{key: _from_literal(value) for key, value in kwargs.items()})
 
 
 @torch.compiler.disable(reason="this call to lastbit runs eagerly; move it outside the fullgraph=True function")

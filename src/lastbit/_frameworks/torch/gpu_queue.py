@@ -51,7 +51,7 @@ class CompileError(Exception):
 
 
 @cache
-def _compiled(kernel: "Kernel", index: int) -> Any:
+def _load_kernel(kernel: "Kernel", index: int) -> Any:
     """The kernel loaded on one GPU, or None."""
     try:
         compiled = kernel.compile()
@@ -73,7 +73,7 @@ class Queue:
 
     def launch(self, kernel: "Kernel", programs: int, *words: int) -> None:
         with torch.cuda.device(self.device.index):
-            compiled = _compiled(kernel, self.device.index)
+            compiled = _load_kernel(kernel, self.device.index)
             if compiled is None:
                 raise CompileError
             if self._deferred:

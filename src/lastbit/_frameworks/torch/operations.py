@@ -73,7 +73,7 @@ def is_plain(x: Any) -> bool:
     return type(x) in access.PLAIN and not (x.is_meta or access.is_transformed(x))
 
 
-def _watched() -> bool:
+def _is_watched() -> bool:
     """Whether a compiler or a dispatch mode must see each operation."""
     return torch.compiler.is_compiling() or compat.dispatch_mode_count() > 0 or torch.jit.is_tracing()
 
@@ -95,7 +95,7 @@ def apply(operation: Operation, *tensors: Any) -> Any:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(operation: Operation, *tensors: Any) -> tuple[Any, ...]:
-        if not _watched() and all(map(is_plain, tensors)):
+        if not _is_watched() and all(map(is_plain, tensors)):
             return as_tuple(run_in_layout(operation, tensors))
         return tuple(torch.ops.lastbit.apply(to_text(operation), list(tensors)))
 

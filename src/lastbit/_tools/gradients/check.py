@@ -143,7 +143,7 @@ class _Check:
         self._at_least = "inconclusive"
         self._notes.append(note)
 
-    def _failed(self) -> bool:
+    def _has_failed(self) -> bool:
         return any(row.failure for row in self._rows)
 
     def _check_side_effects(self) -> SharedGradients | None:
@@ -174,7 +174,7 @@ class _Check:
             else:
                 writer = "function" if name in written else "backward pass"
                 self._fail(Failure(name, "overwrites", f"The {writer} overwrites its input {name}"))
-        return None if self._failed() else shared
+        return None if self._has_failed() else shared
 
     def _shared_gradients(self, function: FlatFunction) -> SharedGradients:
         try:

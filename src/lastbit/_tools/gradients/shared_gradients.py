@@ -22,7 +22,7 @@ class SharedGradients:
         self.g = function.gradient(self.u)
 
     @cached_property
-    def _rescaled(self) -> np.ndarray:
+    def _rescale(self) -> np.ndarray:
         return self.function.gradient(self.u * 0.7) / 0.7
 
     @cached_property
@@ -45,6 +45,6 @@ class SharedGradients:
 
     def noise(self, slot: Slot) -> float:
         """The relative rounding error that an input's gradient shows when the cotangent is rescaled."""
-        g, rescaled = self.g[slot.span], self._rescaled[slot.span]
+        g, rescaled = self.g[slot.span], self._rescale[slot.span]
         finite = np.isfinite(g - rescaled)
         return norm((g - rescaled)[finite]) / (max(norm(g[finite]), norm(rescaled[finite])) or 1.0)
