@@ -43,6 +43,11 @@ def test_questions_about_the_mode():
         assert (compat.dispatch_mode_count(), compat.compiling()) == (1, False)
 
 
+def test_adding_to_many_tensors():
+    compat.add_to_each(tensors := [torch.zeros(()), torch.ones(())], torch.ones(()), alpha=1)
+    assert tensors == [1, 2]
+
+
 def test_contexts():
     class Tagged(torch.Tensor):
         pass

@@ -89,6 +89,8 @@ RESULTS = {
     "global_norm, float32": each("float32", lambda x: lb.global_norm([x[:2], x[2:]])),
     "cumsum, float32": each("float32", lb.cumsum, -1),
     "normalize, float32": each("float32", lambda x: lb.normalize(np.abs(x))),
+    "cumsum, float64": each("float64", lb.cumsum, -1),
+    "normalize, float64": each("float64", lambda x: lb.normalize(np.abs(x))),
     "cast, float64 to bfloat16": each("float64", lb.cast, "bfloat16"),
     "cast, float32 to float16, toward zero": each("float32", lb.cast, "float16", rounding="toward_zero"),
     "cast, float32 to float8_e4m3fn": each("float32", lb.cast, "float8_e4m3fn", saturate=True),

@@ -65,6 +65,7 @@ class Optimizer(torch.optim.Optimizer):
         return any(x.dtype == torch.float16 for parameters in fused for x in parameters)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in torch. A group with a bad setting is refused, and is not added."""
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         planner = self._planner(group)
@@ -111,6 +112,7 @@ class Optimizer(torch.optim.Optimizer):
                         self.state[parameter].update(restore_state(planner, parameter, None))
 
     def state_dict(self) -> dict[str, Any]:
+        """As in torch. It also holds the seed and the counts, so a resumed run draws the same noise."""
         for group in self.param_groups:  # they may have been replaced by another optimizer's
             if "lastbit_version" not in group:
                 group.update({**self.defaults, **group, **_plain_values(self._planner(group))})

@@ -1,6 +1,7 @@
 """Every private name of torch that lastbit uses. Importing this checks that each exists, and a test what each does.
 
 Two more are read from `sys.modules`, by code that must not import torch: Dynamo's frame hook and the tree registry.
+The optimizers set a third, `_step_supports_amp_scaling`, without which their test with `GradScaler` fails.
 """
 
 import torch
@@ -18,6 +19,7 @@ try:
     in_functorch = torch._C._are_functorch_transforms_active
     is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
     is_functional = torch._is_functional_tensor
+    add_to_each = torch._foreach_add_
     is_view, is_zero_tensor = torch.Tensor._is_view, torch.Tensor._is_zerotensor
     dispatch_mode_count = torch._C._len_torch_dispatch_stack
     _mode, _early_mode = torch._C._get_dispatch_mode, torch._ops._get_dispatch_mode_pre_dispatch

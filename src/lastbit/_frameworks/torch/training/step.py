@@ -7,6 +7,7 @@ import torch
 from ...._arithmetic.optimizers.optimizer_step import noise_key
 from ...._arithmetic.optimizers.planner import Planner
 from ..access import check_storage
+from ..compat import add_to_each
 from .batch import Batch
 from .state import copies_first_gradient, initial_scalars, layout_of, scalar, state_dtypes, state_tensor
 
@@ -85,4 +86,4 @@ class Step:
             state, changes = self._changes[update]
             state.update(changes)
         with torch.inference_mode():  # in which any count may be written
-            torch._foreach_add_([self._counts[update] for update in updates], scalar(1), alpha=1)
+            add_to_each([self._counts[update] for update in updates], scalar(1), alpha=1)
