@@ -26,6 +26,15 @@ def python(code, cwd=None, **environment):
     return done.stdout
 
 
+def test_work_that_a_worker_splits_again_ends():
+    from lastbit._engines.cpu.threads import split
+
+    def inner(start, stop):
+        return sum(split(lambda a, b: b - a, stop - start, 4))
+
+    assert sum(split(inner, 64000, 64)) == 64000
+
+
 def test_import_loads_no_framework_and_no_compiler():
     loaded = python("import sys, lastbit; print(*sys.modules)").split()
     assert not {"torch", "jax", "tensorflow", "keras", "dask", "numba", "autograd", "rich", "typer"} & set(loaded)

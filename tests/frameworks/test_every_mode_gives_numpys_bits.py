@@ -127,6 +127,8 @@ def test_jax_derivatives(name):
     close(tangent, change)
     close(first, gradient)
     close(curvature, second)
+    mapped = jax.grad(lambda xs: (jax.vmap(call)(xs).astype("float32") * weights).sum())
+    close(jax.jit(mapped)(np.stack([X, X])), np.stack([gradient] * 2))
 
 
 @every_smooth_case

@@ -66,6 +66,15 @@ def test_narrow_formats_give_float32(dtype):
     assert check("sum", np.stack([every_value(dtype), np.roll(every_value(dtype), 3)]), 0).dtype == np.float32
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e8m0fnu"])
+def test_doubt_that_overflows_both_ways_is_not_taken_for_nan(dtype):
+    x = np.zeros(100, np.float32)
+    x[:3] = 1e30, 1, -1e30
+    assert lb.sum(x, dtype=dtype) == 1
+    assert np.isnan(lb.sum(-np.abs(x), dtype=dtype))
+    assert lb.cumsum([1e300, 1e200, 1e100, 1, -1e300, -1e200, -1e100], dtype=dtype)[-1] == 1
+
+
 def test_every_layout_and_set_of_axes():
     x = np.random.default_rng(0).standard_normal((3, 34, 2, 9)).astype(np.float32)
     views = [x, x.T, x[::-1, ::-2, :, 1:], x.astype(">f4"), np.broadcast_to(x[:, :1], x.shape), x.transpose(2, 0, 3, 1)]

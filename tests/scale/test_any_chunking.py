@@ -156,6 +156,33 @@ def test_unknown_chunk_sizes():
         lb.stochastic_cast(lazy[lazy > 0], "bfloat16", 0)
 
 
+def test_unknown_chunk_sizes_must_turn_out_equal():
+    lazy = da.from_array(np.arange(1.0, 9), 4)
+    first, second = (lazy[da.from_array(np.bool_(m), 4)] for m in ([1, 1, 1, 0, 1, 0, 0, 0], [1, 0, 0, 0, 1, 1, 1, 0]))
+    assert (lb.dot(first, first).compute(), lb.sum(first, where=first > 1).compute()) == (39, 10)
+    for result in (lb.dot(first, second), lb.sum(first, where=second > 0)):
+        with pytest.raises(ValueError, match="compute_chunk_sizes"):
+            result.compute()
+
+
+@pytest.mark.parametrize("chunks", [-1, (2, -1, 3), 2])
+def test_keepdims(chunks):
+    x = awkward((4, 5, 6), "float32", 0)
+    for axis in (0, 1, (0, 2), None):
+        result = lb.sum(da.from_array(x, chunks), axis, keepdims=True)
+        assert result.shape == x.sum(axis, keepdims=True).shape
+        assert_same_bits(result.compute(), lb.sum(x, axis, keepdims=True))
+
+
+def test_an_empty_chunk_beside_an_axis_of_length_one():
+    x = awkward((1, 70), "float32", 0, finite=True)
+    lazy = da.from_array(x, ((1, 0), (30, 40)))
+    for part, expected in zip(*(lb.quantize(a, "nvfp4", return_parts=True) for a in (lazy, x)), strict=True):
+        assert_same_bits(part.compute(), expected)
+    assert_same_bits(lb.sum(lazy[:, 0], where=np.array([True])).compute(), x[0, 0])
+    assert lb.dot(*(da.from_array(x[0, :0], [sizes]) for sizes in ((0, 0), (0, 0, 0)))).compute() == 0
+
+
 def test_refusals():
     x = da.ones(8, chunks=4)
     with pytest.raises(ValueError, match=r"rechunk\(\{0: -1\}\)"):

@@ -14,7 +14,9 @@ def certify(ops: KernelOps, ball: Ball, target: Format, exponent: Word = None) -
     code = nearest_code(ops, high, below, target, exponent)
 
     def both_ends() -> list[Mask]:
-        return [finite & (code == nearest_code(ops, high, above, target, exponent))]
+        return [
+            finite & _same(ops, code, nearest_code(ops, high, above, target, exponent), high, above - below, target)
+        ]
 
     return code, ops.branch(ops.any(ball.radius != 0), both_ends, lambda: [finite])[0]
 
@@ -30,9 +32,16 @@ def certify_on_one_side(
     high, below, above, finite = error_bounds.ends(ops, ball)
     low, far = error_bounds.tidy(ops, ball).low, ops.select(lost > 0, above, below)
     near = ops.select(low == 0, lost * 0.25, round_to_odd(ops, low, lost))
-    code = nearest_code(ops, high, far, target, exponent)
+    code, other = (nearest_code(ops, high, end, target, exponent) for end in (far, near))
     one_sided = (ops.abs(lost) > (ball.radius - ops.abs(lost)) * 4) & ((low == 0) | (ops.abs(low) > 2.0**-1000))
-    return code, finite & one_sided & (code == nearest_code(ops, high, near, target, exponent))
+    return code, finite & one_sided & _same(ops, code, other, high, above - below, target)
+
+
+def _same(ops: KernelOps, code: Word, other: Word, high: Real, width: Real, target: Format) -> Mask:
+    """Whether all that lies between two ends rounds as they do. A format with no infinity has NaN at both extremes."""
+    if target.specials not in ("fn", "fnuz"):
+        return code == other
+    return (code == other) & ((code != target._nan_code) | (ops.abs(high) > width + width))
 
 
 def certify_float32(ops: KernelOps, ball: Ball) -> tuple[Word, Mask]:

@@ -82,6 +82,10 @@ class Rows:
     def __init__(self, arrays: Sequence[np.ndarray], axes: tuple[int, ...], shortest: int | None = None) -> None:
         self._arrays = arrays  # kernels hold only their addresses
         x, y = arrays[0], arrays[-1]
+        if x.shape != y.shape:
+            raise ValueError(
+                f"arrays of shapes {x.shape} and {y.shape} cannot be reduced together; broadcast them first"
+            )
         layouts = ((x.strides, x.dtype),) if len(arrays) == 1 else ((x.strides, x.dtype), (y.strides, y.dtype))
         self.plan = plan = _plan(x.shape, layouts, axes, shortest)
         first = address(x) + plan.shifts[0]

@@ -1,6 +1,7 @@
 """Spreads kernels, which release the GIL, over plain threads. Numba's own pools do not survive fork."""
 
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
@@ -13,6 +14,7 @@ T = TypeVar("T")
 
 # Fewer elements than this take less time than waking a thread.
 GRAIN = 1 << 18
+_THREAD = threading.local()
 
 
 def _cores() -> int:
@@ -31,7 +33,9 @@ def thread_count(work: int) -> int:
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_cores(), thread_name_prefix="lastbit")
+    return ThreadPoolExecutor(
+        _cores(), thread_name_prefix="lastbit", initializer=setattr, initargs=(_THREAD, "pooled", True)
+    )
 
 
 if hasattr(os, "register_at_fork"):
@@ -50,7 +54,7 @@ def _submit(task: Callable[[int, int], T], start: int, stop: int) -> "Future[T]"
 def split(task: Callable[[int, int], T], size: int, parts: int) -> list[T]:
     """The results of `task(start, stop)` on up to `parts` ranges that cover `range(size)`, run at once."""
     parts = min(parts, size)
-    if parts <= 1:
+    if parts <= 1 or hasattr(_THREAD, "pooled"):  # a worker that waited for other workers could wait for ever
         return [task(0, size)]
     first, *others = pairwise(size * part // parts for part in range(parts + 1))
     futures = [_submit(task, *bounds) for bounds in others]

@@ -22,7 +22,11 @@ class Dask(Framework):
                 "such as x.to_dask_array(lengths=True) or x.data"
             )
         operations.checked_chunk(x._meta, x.dtype)
-        return x
+        if x.size == 0:  # Dask cannot align two ways of cutting nothing
+            return da.empty(x.shape, dtype=x.dtype, chunks=-1)
+        # Dask would take an axis of length one as broadcast, even if an empty chunk lies beside its element.
+        padded = {axis: -1 for axis, sizes in enumerate(x.chunks) if len(sizes) > sum(sizes) == 1}
+        return x.rechunk(padded) if padded else x
 
     def to_numpy(self, x: Any) -> np.ndarray:
         raise TypeError("this needs the values of a Dask array, which lastbit never computes; pass x.compute()")

@@ -1,7 +1,7 @@
 """Operations as Dask graphs. Each task is a pure function of its chunks, so a lost one can simply run again."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial, reduce
 from itertools import accumulate, pairwise
 from typing import Any
@@ -67,19 +67,32 @@ def _blockwise(
     task: Callable[..., Any], labels: Sequence[Hashable], operands: Sequence[Operand], **options: Any
 ) -> Any:
     """An array whose chunks are whatever the task returns, unless a `meta` says that they are arrays."""
+
+    def names(given: Iterable[Hashable]) -> tuple[str, ...]:
+        return tuple(map(repr, given))  # Dask sorts them
+
+    for option in options.keys() & {"new_axes", "adjust_chunks"}:
+        options[option] = dict(zip(names(options[option]), options[option].values(), strict=True))
     options.setdefault("meta", np.empty((0,) * len(labels), object))
-    return da.blockwise(
-        task, tuple(labels), *(entry for pair in operands for entry in pair), token="lastbit", **options
-    )
+    arguments = (entry for x, own in operands for entry in (x, None if own is None else names(own)))
+    return da.blockwise(task, names(labels), *arguments, token="lastbit", **options)
 
 
-def _on_chunks(function: Callable[..., Any], dtypes: Sequence[np.dtype], *chunks: Any) -> Any:
+def _chunk_task(function: Callable[..., Any], operands: Sequence[Operand]) -> Callable[..., Any]:
+    return partial(_on_chunks, function, [(x.dtype, labels or ()) for x, labels in operands])
+
+
+def _on_chunks(function: Callable[..., Any], kinds: Sequence[tuple[np.dtype, Sequence[Hashable]]], *given: Any) -> Any:
     """A chunk comes inside a list for each of its axes that the result lacks."""
-    return function(*(checked_chunk(next(flatten([x])), dtype) for x, dtype in zip(chunks, dtypes, strict=True)))
+    chunks = [checked_chunk(next(flatten([x])), dtype) for x, (dtype, _) in zip(given, kinds, strict=True)]
+    sizes = {pair for x, (_, labels) in zip(chunks, kinds, strict=True) for pair in zip(labels, x.shape, strict=False)}
+    if len(sizes) > len(dict(sizes)):
+        raise ValueError(f"chunks of shapes {[x.shape for x in chunks]} do not match; pass x.compute_chunk_sizes()")
+    return function(*chunks)
 
 
 def _each_chunk(operation: Operation, split: Split, operands: Sequence[Operand]) -> Any:
-    task = partial(_on_chunks, operation, [x.dtype for x, _ in operands])
+    task = _chunk_task(operation, operands)
     if split.positional is None:
         return _blockwise(task, split.kept, operands)
     x, labels = operands[0]
@@ -102,7 +115,7 @@ def _in_place(operation: Operation, index: int, edges: Sequence[Sequence[int]], 
 def _partials(summand: Operation, split: Split, inputs: Sequence[int], operands: Sequence[Operand]) -> Any:
     """An array, over the kept axes, whose every chunk is a `Partial` of all the pieces along the merged ones."""
     merged, own = split.merged_labels(inputs), [operands[index] for index in inputs]
-    task = partial(_on_chunks, summand.partial, [x.dtype for x, _ in own])
+    task = _chunk_task(summand.partial, own)
     parts = _blockwise(task, [*split.kept, *merged], own, adjust_chunks=dict.fromkeys(merged, 1))
     axes, name = tuple(range(len(split.kept), parts.ndim)), f"lastbit-{summand.title}"
     if not axes:

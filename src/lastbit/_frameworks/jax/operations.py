@@ -117,7 +117,7 @@ class _Math:
         return jnp.expand_dims(x, axis)
 
     def broadcast(self, x: Any, like: Any) -> Any:
-        return shardings.laid_out_like(jnp.broadcast_to(x, like.shape), like)
+        return shardings.laid_out_like(jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, like.shape)), like)
 
     def flip(self, x: Any, axis: int) -> Any:
         return jnp.flip(x, axis)
