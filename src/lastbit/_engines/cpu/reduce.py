@@ -15,7 +15,7 @@ from .fast_pass import PLANE, TILE, Workspace
 from .memory import address, new_array
 from .rows import BATCH, Plan, Rows
 from .threads import split, thread_count
-from .tile import Tile
+from .tile import WORTH_SAMPLING, Tile
 
 # In the time of one element of a fast pass: the cost of the fallback for each element, and for each row, in compiled
 # code and with Python's integers.
@@ -100,11 +100,33 @@ def reduce_rows(
     """
     rows = Rows(arrays, axes)
     plan = rows.plan
+    out = new_array((plan.rows,), dtype)
+    if lengths is None and (steps := _steps_if_small(name, dtype, plan, correction)):
+        add_up, certify, words = steps
+        with Workspace.take() as work:
+            add_up(*rows.where, work.address, 0, 0, plan.rows, 0, plan.length)
+            if not certify(work.address, plan.rows, address(out), *words):
+                return plan.arrange(out)
+    _fill(out, name, arrays[0], rows, correction, lengths)
+    return plan.arrange(out)
+
+
+@lru_cache(maxsize=512)
+def _steps_if_small(name: str, dtype: np.dtype, plan: Plan, correction: float) -> tuple | None:
+    """The first pass of `_fill`, ready to run, for an input so small that preparing would take most of the time."""
+    if not 0 < plan.rows * plan.length < min(WORTH_SAMPLING, TILE) or plan.length <= correction:
+        return None
+    statistic, certify, depth = _first_steps(name, dtype, plan, False)
+    words = *_count_and_freedom(plan.length, correction), 0, plan.reliable
+    return plan.summer(statistic.term, depth + (plan.length <= SHORT)), certify, words
+
+
+def _fill(out: np.ndarray, name: str, x: np.ndarray, rows: Rows, correction: float, lengths: np.ndarray | None) -> None:
+    plan, dtype = rows.plan, out.dtype
     length = plan.length
     statistic, certify, depth = _first_steps(name, dtype, plan, lengths is not None)
     counts = Counts(statistic, length if lengths is None else lengths.transpose(plan.order).ravel(), correction)
-    out = new_array((plan.rows,), dtype)
-    ties = length <= SHORT or (depth == 0 and statistic.term in ("sum", "product") and _looks_whole(arrays[0]))
+    ties = length <= SHORT or (depth == 0 and statistic.term in ("sum", "product") and _looks_whole(x))
     depths = (depth + 1,) if ties else (depth, depth + 1)
     start_of_out = address(out)
 
@@ -157,7 +179,6 @@ def reduce_rows(
         split(tiles, plan.rows, threads if by_rows else 1)
     if counts.ragged:
         counts.finish_empty(statistic, out)
-    return plan.arrange(out)
 
 
 def _exact_spreads(

@@ -17,7 +17,7 @@ from .memory import address
 from .rows import Rows
 
 _SAMPLES = 8
-_WORTH_SAMPLING = 2048
+WORTH_SAMPLING = 2048
 # Sums of these sizes, and sums and products of elements of these, are well inside the range where balls work.
 _USUAL_SUMS, _USUAL_ELEMENTS = (2.0**-250, 2.0**800), (2.0**-100, 2.0**350)
 
@@ -89,7 +89,7 @@ class Tile:
     def scale_if_extreme(self) -> None:
         """Scale from the start if a sample says so."""
         plan = self.rows.plan
-        if plan.scalable and self.count * plan.length >= _WORTH_SAMPLING:
+        if plan.scalable and self.count * plan.length >= WORTH_SAMPLING:
             score = _sampler(plan.sources, self.term == "sum")(*self.rows.where, self.first, self.count, plan.length)
             if score >= _SAMPLES:
                 self.scales, self.reliable = Scales.of(self.term, *self.extremes()), True
