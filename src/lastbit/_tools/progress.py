@@ -22,7 +22,8 @@ class Progress:
         self._bar: progress.Progress | None = None
 
     def __enter__(self) -> Self:
-        self.advance(0)
+        if self._threaded:  # with a delay, the bar waits for its first name
+            self.advance(0)
         return self
 
     def __exit__(self, *error: object) -> None:
