@@ -4,13 +4,17 @@ LOWEST := .venv-lowest
 ARM := .venv-arm
 REQUIREMENTS = $(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')"
 
-.PHONY: test-gpu bench-gpu audit test test-lowest test-arm lint docs bench
+.PHONY: test-gpu bench-gpu audit test test-long test-lowest test-arm lint docs bench
 
 audit: .venv/.base
 	$(BIN)/lastbit audit
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+# Every dialect beside its library, for 200 steps at each length and setting.
+test-long: .venv/.dev
+	LONG_RUNS=1 $(BIN)/python -m pytest -q -n 2 tests/optim/test_bit_equality.py
 
 # The base package, with each dependency at its lower bound.
 test-lowest: export NUMBA_CACHE_DIR = $(CURDIR)/$(LOWEST)/kernels
@@ -53,7 +57,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile -e '.[dev]'
 	touch $@
 
 $(LOWEST)/.installed: pyproject.toml

@@ -88,7 +88,7 @@ def test_the_cache_is_reused_but_never_stale(tmp_path):
     again = python(CAST, **environment)
     assert "data loaded" in again
     assert "data saved" not in again
-    rule = tmp_path / "lastbit/_arithmetic/rounding.py"
+    rule = tmp_path / "lastbit/_arithmetic/casts/rounding.py"
     rule.write_text(rule.read_text().replace("where.shift) > threshold", "where.shift) < threshold"))
     assert python(CAST, **environment).endswith(" 1\n")
 

@@ -4,6 +4,7 @@ Run this file, with tests/ on PYTHONPATH, to print the table of dtypes in docs/o
 """
 
 import json
+import os
 from collections import defaultdict
 from itertools import product
 from pathlib import Path
@@ -29,7 +30,8 @@ def check(dialect, name, given, start, gradients):
 @pytest.mark.parametrize(("dialect", "form"), PAIRS)
 def test_values_and_state_have_the_librarys_bits(dialect, form):
     for length, other in product((3, 1003), (False, True)):
-        check(dialect, *settings(dialect, form, other), *problem(length, 200))
+        steps = 200 if os.environ.get("LONG_RUNS") or (length, other) == (1003, False) else 25
+        check(dialect, *settings(dialect, form, other), *problem(length, steps))
 
 
 def test_the_pairs_are_all_there():
