@@ -1,5 +1,6 @@
 """Each test compares the GPU engine with the CPU's: on a GPU if there is one, and else in Triton's interpreter."""
 
+import ctypes
 import warnings
 from contextlib import contextmanager, nullcontext
 
@@ -75,6 +76,18 @@ def _cpu_as_gpu(patch):
         engines.engine_for.cache_clear()
 
 
+def _fma(builder, *operands):
+    """A GPU's fma rounds once, as C's does. That of the interpreter rounds twice before Triton 3.9."""
+    from triton.runtime.interpreter import TensorHandle
+
+    dtype = operands[2].data.dtype
+    real = np.ctypeslib.as_ctypes_type(dtype)
+    fma = ctypes.CFUNCTYPE(real, real, real, real)(("fma" if dtype == np.float64 else "fmaf", ctypes.CDLL("libm.so.6")))
+    return TensorHandle(
+        np.vectorize(lambda *xs: fma(*xs), [dtype])(*(x.data for x in operands)), operands[2].dtype.scalar
+    )
+
+
 def _interpret(queue, kernel, programs, *words):
     """TRITON_INTERPRET would change Triton for the whole process, so call the interpreter directly."""
     import triton.language as tl
@@ -89,6 +102,8 @@ def _interpret(queue, kernel, programs, *words):
         # Without that variable, these two are functions that only the compiler can call.
         patch.setattr(tl, "sum", add)
         patch.setattr(tl, "max", lambda x, axis: tl.reduce(x, axis, tl.standard._elementwise_max))
+        if not hasattr(interpreter._interpreter, "fma_fp64"):
+            patch.setattr(interpreter.InterpreterBuilder, "create_fma", _fma)
         interpreter.GridExecutor(kernel.function, kernel.parameters, (programs,))(*words)
 
 
