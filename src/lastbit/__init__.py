@@ -12,6 +12,7 @@ if _typing.TYPE_CHECKING:
     from ._api.accumulator import Accumulator
     from ._api.casts import cast, stochastic_cast
     from ._api.generator import Generator
+    from ._api.products import matmul
     from ._api.quantize import quantize
     from ._api.reductions import cumsum, dot, global_norm, mean, norm, normalize, std, sum, var, vecdot
     from ._arithmetic.formats import Format
@@ -33,6 +34,7 @@ __all__ = [
     "dot",
     "global_norm",
     "gradient_of",
+    "matmul",
     "mean",
     "norm",
     "normalize",
@@ -60,6 +62,7 @@ _HOMES = {
     "._tools.gradients.report": ("GradientReport",),
     "._tools.gradients.gradient_of": ("gradient_of",),
     "._tools.gradients.numerical": ("numerical_gradient",),
+    "._api.products": ("matmul",),
     "._api.quantize": ("quantize",),
     "._api.reductions": ("cumsum", "dot", "global_norm", "mean", "norm", "normalize", "std", "sum", "var", "vecdot"),
 }

@@ -35,6 +35,10 @@ CASES = {
     "masked_std": Case(lambda x: lb.std(x, 1, ddof=1, where=MASK[0]), lambda x: x[:, MASK[0]].std(1)),
     "vecdot": Case(lambda x: lb.vecdot(x, x[0]), lambda x: x @ x[0]),
     "dot": Case(lambda x: lb.dot(x[0], x[1]), lambda x: x[0] @ x[1]),
+    "matmul": Case(lambda x: lb.matmul(x[:, :3], x), lambda x: x[:, :3] @ x),
+    "shared_weight": Case(
+        lambda x: lb.matmul(x[:, None, :3], x[None, :, 3:9]), lambda x: x[:, None, :3] @ x[None, :, 3:9]
+    ),
     "cumsum": Case(lambda x: lb.cumsum(x, 0), lambda x: x.cumsum(0)),
     "normalize": Case(lambda x: lb.normalize(x), lambda x: x / x.sum(-1, keepdim=True)),
     "global_norm": Case(lambda x: lb.global_norm({"a": x[:2], "b": [x[2], None]}), lambda x: x.norm()),

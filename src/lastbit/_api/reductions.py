@@ -20,7 +20,7 @@ from .._tree import leaves
 from .arguments import COMPLEX, broadcast_to, companion, dtype_name, from_end, source_name
 from .types import Array, ArrayLike, Axes, DType, array_function
 
-_WHOLE = ("sum", "cumsum", "vecdot")
+_WHOLE = ("sum", "cumsum", "vecdot", "matmul")
 
 
 def default_dtype(function: str, sources: list[str]) -> str:

@@ -104,6 +104,11 @@ class Operation(ABC):
         """Whether the result has the first input's layout; and if so, whether no element depends on its position."""
         return "contiguous"
 
+    def over_batch(self, mapped: Sequence[bool]) -> "Operation | None":
+        """For `vmap`: the operation on a batch along a first axis that only these inputs have, if there is one.
+        With None, the other inputs are broadcast."""
+        return None
+
     # Derivatives
 
     @abstractmethod
@@ -114,13 +119,25 @@ class Operation(ABC):
     def vjp(self, xp: Math, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
         """Each input's gradient, or None for an input that has none."""
 
+    def wanted_gradients(
+        self, xp: Math, inputs: Sequence[Any], cotangents: Sequence[Any], wanted: Sequence[bool]
+    ) -> list[Any]:
+        """As `vjp`, but a gradient that is not wanted may be None."""
+        return self.vjp(xp, inputs, cotangents)
+
     @property
     def differentiable(self) -> bool:
         return all(is_inexact(np.dtype(dtype)) for dtype in self.dtypes)
 
     @property
     def linear(self) -> bool:
-        """Whether the derivatives need only the inputs' shapes and dtypes. `jvp` applies no other kind to a tangent."""
+        """Whether the derivatives need only the inputs' shapes and dtypes. `jvp` applies no other kind to a tangent,
+        unless it is `bilinear`."""
+        return False
+
+    @property
+    def bilinear(self) -> bool:
+        """Whether it is linear in each of two inputs, so that the gradient of one needs only the other's values."""
         return False
 
     def moved_by(self, tangents: Sequence[Any]) -> bool:

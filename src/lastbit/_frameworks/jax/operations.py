@@ -81,7 +81,7 @@ _compiled = jax.jit(_in_jax_operations, static_argnames=("operation", "batch"))
 
 @_PRIMITIVE.def_impl
 def _eager(*operands: Any, operation: Operation, batch: int) -> Sequence[Any]:
-    x = (arrays := list(map(_with_jax_dtype, operands)))[0]
+    x = shardings.leader(arrays := list(map(_with_jax_dtype, operands)))
     local = not isinstance(x, jax.Array) or (len(x.devices()) == 1 and next(iter(x.devices())).platform == "cpu")
     if not local and _lowers(operation, arrays, batch):
         return list(_compiled(*arrays, operation=operation, batch=batch))
@@ -137,25 +137,33 @@ def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], *, operation: Operation
 
 
 def _transpose(cotangents: Sequence[Any], *inputs: Any, operation: Operation, batch: int) -> list[Any]:
-    """Tangents pass only through linear operations."""
-    if not operation.linear:
+    """Tangents pass only through linear operations, and through one input of a bilinear one."""
+    wanted = list(map(ad.is_undefined_primal, inputs))
+    if not (operation.linear or (operation.bilinear and sum(wanted) == 1)):
         raise NotImplementedError(f"{operation.title} is not linear, so it has no transpose; use jax.vjp")
     types = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in inputs]
     whole = [x.update(shape=shape) for x, shape in zip(types, _batch_shapes(types, batch), strict=True)]
-    gradients = operation.vjp(_Math(batch), whole, [_with_jax_dtype(ad.instantiate_zeros(u)) for u in cotangents])
+    if operation.bilinear:
+        whole = [kind if linear else _with_jax_dtype(x) for x, kind, linear in zip(inputs, whole, wanted, strict=True)]
+    cotangents = [_with_jax_dtype(ad.instantiate_zeros(u)) for u in cotangents]
+    gradients = operation.wanted_gradients(_Math(batch), whole, cotangents, wanted)
     for index, x in enumerate(types):
-        if not ad.is_undefined_primal(inputs[index]):
+        if not wanted[index]:
             gradients[index] = None
+        elif operation.bilinear:
+            gradients[index] = shardings.laid_out_like(gradients[index], x)
         elif shared := tuple(axis for axis in range(batch) if x.shape[axis] != whole[index].shape[axis]):
             gradients[index] = gradients[index].sum(shared, keepdims=True)
     return gradients
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, operation: Operation, batch: int) -> tuple[Any, Any]:
-    pairs = zip(arrays, axes, strict=True)
-    results = _bind(
-        operation, batch + 1, [jnp.expand_dims(x, 0) if i is None else jnp.moveaxis(x, i, 0) for x, i in pairs]
-    )
+    moved = [x if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(arrays, axes, strict=True)]
+    if batched := operation.over_batch([i is not None for i in axes]):
+        results = _bind(batched, 0, moved)
+    else:
+        moved = [jnp.expand_dims(x, 0) if i is None else x for x, i in zip(moved, axes, strict=True)]
+        results = _bind(operation, batch + 1, moved)
     return results, [0] * len(results)
 
 

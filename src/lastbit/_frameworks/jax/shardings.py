@@ -9,17 +9,45 @@ from jax.sharding import PartitionSpec
 from ..._operations.base import Operation, Shape
 
 
+def _mesh(x: Any) -> Any:
+    """The mesh of an array or of its type, if it lies on one."""
+    mesh = getattr(getattr(x, "sharding", None), "mesh", None)
+    return None if mesh is None or mesh.empty else mesh
+
+
+def leader(arrays: Sequence[Any]) -> Any:
+    """The input whose devices the results go to."""
+    return next((x for x in arrays if _mesh(x) is not None), arrays[0])
+
+
+def _axis_names(entry: Any) -> set[Any]:
+    return set(entry) if isinstance(entry, tuple) else {entry} - {None}
+
+
 def of_results(operation: Operation, arrays: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
-    """An axis that has the label and the length of one of the first input is sharded as that is; the rest are not."""
-    x, split = arrays[0], operation.split(*(array.ndim for array in arrays))
+    """An axis that has the label and the length of one of an input is sharded as that is, unless an earlier input has
+    taken that part of the mesh. The rest are not."""
+    x, split = leader(arrays), operation.split(*(array.ndim for array in arrays))
     if split is None:
         return [x.sharding.update(spec=PartitionSpec(*[None] * len(shape))) for shape in shapes]
-    axes = list(zip(split.inputs[0], x.shape, strict=True))
-    specs, found = dict(zip(axes, x.sharding.spec, strict=False)), []
-    for labels, shape in zip(split.results, shapes, strict=True):
+    inputs = [
+        (list(zip(labels, array.shape, strict=True)), array.sharding)
+        for labels, array in zip(split.inputs, arrays, strict=True)
+        if array is x or (_mesh(x) is not None and _mesh(array) == _mesh(x))
+    ]
+
+    def of_result(labels: Sequence[Any], shape: Shape) -> Any:
         own = list(zip(labels, shape, strict=True))
-        found.append(x.sharding if own == axes else x.sharding.update(spec=PartitionSpec(*map(specs.get, own))))
-    return found
+        if own == inputs[0][0]:
+            return x.sharding
+        specs: dict[Any, Any] = {}
+        for axes, sharding in inputs:
+            for axis, entry in zip(axes, sharding.spec, strict=False):
+                if axis in own and not any(_axis_names(entry) & _axis_names(taken) for taken in specs.values()):
+                    specs.setdefault(axis, entry)
+        return x.sharding.update(spec=PartitionSpec(*map(specs.get, own)))
+
+    return list(map(of_result, split.results, shapes))
 
 
 def left_to_compiler(function: Callable[..., list[Any]], shardings: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:

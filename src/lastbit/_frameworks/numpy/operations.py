@@ -50,9 +50,9 @@ class _Math:
 def _vjp(places: Sequence[int], result: Any, arguments: Sequence[Any], options: Any) -> Callable[[Any], list[Any]]:
     def pull(cotangent: Any) -> list[Any]:
         count = len(arguments[0].dtypes)
-        gradients = arguments[0].vjp(
-            _Math(), arguments[1:], [cotangent[i] for i in range(count)] if count > 1 else [cotangent]
-        )
+        cotangents = [cotangent[i] for i in range(count)] if count > 1 else [cotangent]
+        wanted = [i in places for i in range(1, len(arguments))]
+        gradients = arguments[0].wanted_gradients(_Math(), arguments[1:], cotangents, wanted)
         return [vspace(arguments[i]).zeros() if gradients[i - 1] is None else gradients[i - 1] for i in places]
 
     return pull

@@ -49,3 +49,9 @@ def save_inputs(ctx: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None
         tensors = [torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape) for x in tensors]
     ctx.save_for_backward(*tensors)
     ctx.save_for_forward(*tensors)
+
+
+def gradients(ctx: Any, apply: Callable[..., Any], cotangents: Sequence[Any]) -> list[Any]:
+    """Those of the tensors that `save_inputs` saw."""
+    operation: Operation = ctx.operation
+    return operation.wanted_gradients(TorchMath(apply), ctx.saved_tensors, cotangents, ctx.needs_input_grad[1:])

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from ..._operations.base import Operation, as_tuple, declared_split, from_tuple
 from ..._operations.splitting import Partial, Split
 from . import compat, dispatch, gpu_queue, memory
-from .derivatives import TorchMath, save_inputs
+from .derivatives import gradients, save_inputs
 from .dtensor_layout import local_part, spans_of, split_axes, with_axis
 
 # With more results than this, rough sums would often leave one of them in doubt, and be wasted.
@@ -111,7 +111,7 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        pairs = zip(ctx.operation.vjp(TorchMath(apply), ctx.saved_tensors, cotangents), ctx.layouts, strict=True)
+        pairs = zip(gradients(ctx, apply, cotangents), ctx.layouts, strict=True)
         return None, *(x if x is None or layout is None else x.redistribute(*layout) for x, layout in pairs)
 
 

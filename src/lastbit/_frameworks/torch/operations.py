@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from ..._operations.base import Operation, as_tuple, from_tuple
 from ..._operations.text import from_text, from_version_1, to_text
 from . import access, compat, memory
-from .derivatives import TorchMath, save_inputs
+from .derivatives import TorchMath, gradients, save_inputs
 from .dispatch import run_in_layout
 from .layouts import is_permuted
 
@@ -41,13 +41,18 @@ def _differentiable_results(text: str, tensors: Sequence[Any]) -> list[Any]:
     return list(_Function.apply(from_text(text), *tensors))
 
 
-def _batch_first(size: int, axes: Sequence[int | None], tensors: Sequence[Any]) -> list[Any]:
-    pairs = zip(tensors, axes, strict=True)
-    return [x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0) for x, axis in pairs]
+def _batch_first(
+    operation: Operation, size: int, axes: Sequence[int | None], tensors: Sequence[Any]
+) -> tuple[Operation, list[Any]]:
+    moved = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes, strict=True)]
+    if batched := operation.over_batch([axis is not None for axis in axes]):
+        return batched, moved
+    return operation, [x.expand(size, *x.shape) if axis is None else x for x, axis in zip(moved, axes, strict=True)]
 
 
 def _batched_results(info: Any, axes: Sequence[Any], text: str, tensors: Sequence[Any]) -> tuple[list[Any], list[int]]:
-    results = torch.ops.lastbit.apply(text, _batch_first(info.batch_size, axes[1], tensors))
+    operation, tensors = _batch_first(from_text(text), info.batch_size, axes[1], tensors)
+    results = torch.ops.lastbit.apply(to_text(operation), tensors)
     return results, [0] * len(results)
 
 
@@ -103,7 +108,7 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        return None, *ctx.operation.vjp(TorchMath(apply), ctx.saved_tensors, cotangents)
+        return None, *gradients(ctx, apply, cotangents)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
@@ -117,5 +122,6 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], operation: Operation, *tensors: Any) -> tuple[Any, ...]:
-        results = as_tuple(apply(operation, *_batch_first(info.batch_size, axes[1:], tensors)))
+        operation, batches = _batch_first(operation, info.batch_size, axes[1:], tensors)
+        results = as_tuple(apply(operation, *batches))
         return results, (0,) * len(results)
