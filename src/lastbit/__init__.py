@@ -8,13 +8,14 @@ from . import _moved  # noqa: F401
 __version__ = "0.1.0"
 
 if _typing.TYPE_CHECKING:
-    from . import optim, testing
+    from . import math, optim, testing
     from ._api.accumulator import Accumulator
     from ._api.casts import cast, stochastic_cast
     from ._api.generator import Generator
     from ._api.products import matmul
     from ._api.quantize import quantize
     from ._api.reductions import cumsum, dot, global_norm, mean, norm, normalize, std, sum, var, vecdot
+    from ._api.softmax import log_softmax, logsumexp, softmax
     from ._arithmetic.formats import Format
     from ._tools.compare import compare, ulp_distance, ulp_error
     from ._tools.gradients.check import check_gradients
@@ -34,6 +35,9 @@ __all__ = [
     "dot",
     "global_norm",
     "gradient_of",
+    "log_softmax",
+    "logsumexp",
+    "math",
     "matmul",
     "mean",
     "norm",
@@ -41,6 +45,7 @@ __all__ = [
     "numerical_gradient",
     "optim",
     "quantize",
+    "softmax",
     "std",
     "stochastic_cast",
     "sum",
@@ -63,13 +68,14 @@ _HOMES = {
     "._tools.gradients.gradient_of": ("gradient_of",),
     "._tools.gradients.numerical": ("numerical_gradient",),
     "._api.products": ("matmul",),
+    "._api.softmax": ("log_softmax", "logsumexp", "softmax"),
     "._api.quantize": ("quantize",),
     "._api.reductions": ("cumsum", "dot", "global_norm", "mean", "norm", "normalize", "std", "sum", "var", "vecdot"),
 }
 
 
 def _load(name: str) -> _typing.Any:
-    if name in ("optim", "testing"):
+    if name in ("math", "optim", "testing"):
         return _importlib.import_module(f".{name}", __name__)
     for home, names in _HOMES.items():
         if name in names:

@@ -8,8 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from .._arithmetic.casts.random import BLOCK_SHIFT, check_indices
-from .._arithmetic.formats import ALIASES, FORMATS
+from .._arithmetic.formats import ALIASES, FLOATS, FORMATS
 from .._frameworks import Framework, framework_of
+from .types import Axes
 
 COMPLEX = ("complex64", "complex128")
 
@@ -57,6 +58,25 @@ def from_end(axis: Any, rank: int) -> int:
     if not -rank <= axis < rank:
         raise np.exceptions.AxisError(axis, rank)
     return axis % rank - rank
+
+
+def axes_from_end(axis: Axes, rank: int) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(-rank, 0))
+    # As in torch, a scalar counts as having an axis 0.
+    axes = sorted(from_end(one, max(rank, 1)) for one in (axis if isinstance(axis, tuple | list) else [axis]))
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis={axis} names an axis twice; list each once")
+    return tuple(axes) if rank else ()
+
+
+def float_result(framework: Framework, function: str, *dtypes: np.dtype) -> str:
+    """The dtype of a function's result: that of its floats, or one that holds them all; or float64 for integers."""
+    floats = {name for dtype in dtypes if (name := source_name(dtype, function)) in FLOATS}
+    if len(floats) == 1:
+        return floats.pop()
+    wide = "float64" in floats or (not floats and framework.has_dtype(np.dtype(np.float64)))
+    return "float64" if wide else "float32"
 
 
 def companion(framework: Framework, x: Any, other: Any, dtype: Any = None) -> Any:

@@ -17,7 +17,7 @@ from .._operations.normalize import Normalize
 from .._operations.prefix_sums import PrefixSums
 from .._operations.reductions import Reduce
 from .._tree import leaves
-from .arguments import COMPLEX, broadcast_to, companion, dtype_name, from_end, source_name
+from .arguments import COMPLEX, axes_from_end, broadcast_to, companion, dtype_name, from_end, source_name
 from .types import Array, ArrayLike, Axes, DType, array_function
 
 _WHOLE = ("sum", "cumsum", "vecdot", "matmul")
@@ -49,19 +49,9 @@ def result_dtype(framework: Framework, function: str, inputs: tuple[np.dtype, ..
     return name
 
 
-def _axes(axis: Axes, rank: int) -> tuple[int, ...]:
-    if axis is None:
-        return tuple(range(-rank, 0))
-    # As in torch, a scalar counts as having an axis 0.
-    axes = sorted(from_end(one, max(rank, 1)) for one in (axis if isinstance(axis, tuple | list) else [axis]))
-    if len(set(axes)) < len(axes):
-        raise ValueError(f"axis={axis} names an axis twice; list each once")
-    return tuple(axes) if rank else ()
-
-
 @lru_cache(maxsize=256)
 def _plain_reduction(framework: Framework, name: str, source: np.dtype, rank: int, axis: int | None) -> Reduce:
-    return Reduce(result_dtype(framework, name, (source,), None), name, _axes(axis, rank))
+    return Reduce(result_dtype(framework, name, (source,), None), name, axes_from_end(axis, rank))
 
 
 def _reduce(name: str, x: Any, axis: Axes, dtype: Any, keepdims: bool, where: Any, correction: float = 0) -> Any:
@@ -72,7 +62,7 @@ def _reduce(name: str, x: Any, axis: Axes, dtype: Any, keepdims: bool, where: An
     plain = dtype is None and where is None and not (keepdims or correction)
     if plain and (axis is None or type(axis) is int) and source.kind == "f":
         return framework.apply(_plain_reduction(framework, name, source, rank, axis), x)
-    fields = result_dtype(framework, name, (source,), dtype), name, _axes(axis, rank), bool(keepdims), correction
+    fields = result_dtype(framework, name, (source,), dtype), name, axes_from_end(axis, rank), bool(keepdims), correction
     if where is None or where is True:
         return framework.apply(Reduce(*fields), x)
     mask = companion(framework, x, where)

@@ -206,9 +206,11 @@ class LlvmOps:
         return columns
 
     def any(self, mask: Value) -> Value:
-        if not lanes_of(mask):
-            return mask
-        return Value(self, self.builder.bitcast(mask.raw, ir.IntType(lanes_of(mask)))) != 0
+        return self.mask_bits(mask) != 0 if lanes_of(mask) else mask
+
+    def mask_bits(self, mask: Value) -> Value:
+        """A word with a bit for each lane."""
+        return Value(self, self.builder.bitcast(mask.raw, ir.IntType(lanes_of(mask))))
 
     # Memory
 
@@ -263,6 +265,28 @@ class LlvmOps:
                 self.store(address + stride * index, self.lane(x, index))
         else:
             self.builder.store(x.raw, self._pointer(address, x.raw.type), align=1)
+
+    def load_padded(self, address: Value, element: Any, lanes: int, count: Value, padding: int = 0) -> Value:
+        """Read adjacent lanes, and pad from `count` on. It beats `load` where a short vector is no rarity."""
+
+        def some() -> list[Value]:
+            filler, wanted = self.constant(padding, element, lanes).raw, self._first_lanes(count, lanes)
+            operands = self._pointer(address, filler.type), U32(1), wanted, filler
+            return [Value(self, self.call(f"llvm.masked.load.{_suffix(filler.type)}.p0", filler.type, *operands))]
+
+        return self.branch(count < lanes, some, lambda: [self.load(address, element, lanes)])[0]
+
+    def store_some(self, address: Value, x: Value, count: Value) -> None:
+        """The reverse of `load_padded`."""
+
+        def some() -> None:
+            operands = x.raw, self._pointer(address, x.raw.type), U32(1), self._first_lanes(count, lanes_of(x))
+            self.call(f"llvm.masked.store.{_suffix(x.raw.type)}.p0", ir.VoidType(), *operands)
+
+        self.branch(count < lanes_of(x), some, lambda: self.store(address, x))
+
+    def _first_lanes(self, count: Value, lanes: int) -> Any:
+        return (self.iota(U32, lanes) < self.resize(count, 32)).raw
 
     def prefetch(self, address: Value) -> None:
         """Hint that memory will be read soon. Any address is safe."""

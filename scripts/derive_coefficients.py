@@ -1,0 +1,137 @@
+"""Derives the constants and polynomials of lastbit.math, and bounds each polynomial's error.
+
+    python scripts/derive_coefficients.py > src/lastbit/_arithmetic/functions/coefficients.py
+
+Each polynomial starts as a Taylor series so long that its remainder is under 2**-300. That is rewritten as a sum of
+Chebyshev polynomials, none of which exceeds 1 on the range, so dropping the last ones errs by at most the sum of their
+coefficients. To that are added the rounding of the coefficients, and the bound on Horner's rule from multiword.py.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import mpmath
+from mpmath import factorial, mpf
+
+PRECISION = 1400
+U = mpf(2) ** -53
+# For each number of words: the relative error allowed in the approximation, and in all.
+TARGETS = {1: (-55, -51), 2: (-100, -97), 3: (-148, -145)}
+
+
+class Series(NamedTuple):
+    name: str
+    meaning: str
+    term: Callable[[int], mpf]
+    terms: int
+    ends: dict[int, tuple[float, float]]  # the range, for each number of words
+    centred: bool = False  # whether its variable is the distance from the middle of the range
+    spare_bits: int = 0  # how much further its error may go
+
+
+SERIES = [
+    Series("EXP", "expm1(r) / r", lambda k: 1 / factorial(k + 1), 60, dict.fromkeys((1, 2, 3), (-0.3466, 0.3466))),
+    Series("LOG", "2 atanh(s) / s, in s**2", lambda k: mpf(2) / (2 * k + 1), 62, dict.fromkeys((1, 2), (0, 0.02944))),
+    Series(
+        "SIN",
+        "sin(r) / r, in r**2",
+        lambda k: (-1) ** k / factorial(2 * k + 1),
+        42,
+        dict.fromkeys((1, 2), (0, 2.4675)),
+        spare_bits=1,
+    ),
+    Series(
+        "ERF",
+        "erf(x) / x, in x**2 less the middle of its range",
+        lambda k: (-1) ** k * 2 / (mpmath.sqrt(mpmath.pi) * factorial(k) * (2 * k + 1)),
+        250,
+        {1: (0, 16), 2: (0, 36)},
+        centred=True,
+        spare_bits=6,
+    ),
+]
+
+
+def to_chebyshev(powers: list[mpf], middle: mpf, half: mpf) -> list[mpf]:
+    """Horner's rule in middle + half * t, where 2 t T(k) = T(k + 1) + T(|k - 1|)."""
+    result: list[mpf] = []
+    for coefficient in reversed(powers):
+        product = [middle * c for c in result] + [mpf(0)]
+        for k, c in enumerate(result):
+            product[k + 1] += half * c / 2
+            product[abs(k - 1)] += half * c / 2
+        product[0] += coefficient
+        result = product
+    return result
+
+
+def to_powers(chebyshev: list[mpf], offset: mpf, slope: mpf) -> list[mpf]:
+    """The same polynomial in powers of v, where t = offset + slope * v."""
+    zeros = [mpf(0)] * len(chebyshev)
+    result, before, now = zeros, [offset, slope, *zeros[2:]], [mpf(1), *zeros[1:]]
+    for c in chebyshev:
+        result = [a + c * b for a, b in zip(result, now, strict=True)]
+        triples = zip(now, [0, *now], before, strict=False)
+        before, now = now, [2 * (offset * own + slope * lower) - old for own, lower, old in triples]
+    return result
+
+
+def split(x: mpf, words: int) -> tuple[float, ...]:
+    return (float(x), *split(x - float(x), words - 1)) if words else ()
+
+
+def horner_error(power: int, own_words: int, words: int) -> mpf:
+    return (power + 1) * U if words == 1 else (4 * (power + 2) * U) ** own_words
+
+
+def derive(series: Series, words: int) -> tuple[list[tuple[float, ...]], mpf]:
+    """The coefficients, lowest first, and a bound on the relative error of the computed polynomial."""
+    low, high = map(mpf, series.ends[words])
+    middle, half = (low + high) / 2, (high - low) / 2
+    taylor = [series.term(k) for k in range(series.terms)]
+    remainder = 2 * abs(series.term(series.terms)) * high**series.terms  # later terms fall by more than half
+    assert remainder < mpf(2) ** -300
+    least = min(mpmath.polyval(taylor[::-1], end) for end in (low, high))  # each function is monotonic
+    wanted, limit = (least * mpf(2) ** (bits + series.spare_bits) for bits in TARGETS[words])
+    chebyshev, error = to_chebyshev(taylor, middle, half), remainder
+    while error + abs(chebyshev[-1]) < wanted:
+        error += abs(chebyshev.pop())
+    powers = to_powers(chebyshev, mpf(0) if series.centred else -middle / half, 1 / half)
+    reach, own_words, coefficients = half if series.centred else high, 1, []
+    for power, exact in reversed(list(enumerate(powers))):
+        size = abs(exact) * reach**power
+        while own_words < words and size * horner_error(power, own_words, words) > wanted / 2:
+            own_words += 1
+        coefficients.insert(0, split(exact, own_words))
+        error += abs(exact - mpmath.fsum(coefficients[0])) * reach**power + size * horner_error(power, own_words, words)
+    assert error < limit, (series.name, words, float(mpmath.log(error / least, 2)))
+    return coefficients, error / least
+
+
+def lines() -> Iterator[str]:
+    yield '"""Written by scripts/derive_coefficients.py. A number is a sum of floats, and polynomials start at power 0."""'
+    yield ""
+    for name, value, words in [
+        ("LN2", mpmath.ln2, 4),
+        ("PI", mpmath.pi, 3),
+        ("INVERSE_LN2", 1 / mpmath.ln2, 1),
+        ("INVERSE_PI", 1 / mpmath.pi, 1),
+    ]:
+        yield f"{name} = {split(+value, words)}"
+    digits = f"{int(mpmath.ldexp(1 / mpmath.pi, 1194)):0300x}"
+    yield from ("# The whole part of 2**1194 / pi.", "INVERSE_PI_BITS = int(")
+    yield from (f'    "{digits[:100]}"', f'    "{digits[100:200]}"', f'    "{digits[200:]}",', "    16,", ")")
+    for series in SERIES:
+        yield from ("", f"# {series.meaning}, for each number of words.")
+        yield f"{series.name}: dict[int, list[tuple[float, ...]]] = {{"
+        for words, (low, high) in series.ends.items():
+            coefficients, error = derive(series, words)
+            bits = float(mpmath.ceil(10 * mpmath.log(error, 2)) / 10)
+            yield f"    # From {low} to {high}, with a relative error under 2**{bits}."
+            yield from (f"    {words}: [", *(f"        {coefficient}," for coefficient in coefficients), "    ],")
+        yield "}"
+
+
+if __name__ == "__main__":
+    with mpmath.workprec(PRECISION):
+        print(*lines(), sep="\n")

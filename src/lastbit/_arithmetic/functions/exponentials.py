@@ -1,0 +1,69 @@
+"""The exponential, and the functions that are quotients of it.
+
+With n the whole number nearest x / ln 2 and r = x - n ln 2, e**x is 2**n (1 + r P(r)). In one word r errs by 0.35u and
+P by 2u (coefficients.py), and r P is at most 0.42 of the result, so with the last rounding e**x is within 3u. In w
+words it is within 2**9 u**w for two, and 2**14 u**w for three. e**x - 1 loses under a factor of 4 more by cancellation,
+where n is 1, and each quotient adds three roundings, so that all are within 16u or 2**12 u**2.
+"""
+
+from ..ops import Real, Word
+from .coefficients import EXP, INVERSE_LN2, LN2
+from .estimates import Estimate, estimate
+from .multiword import ROUNDER, SIGN, Multiword, Number, power_of_two, scale, whole_word
+
+LIMITS = {1: 110.0, 2: 900.0, 3: 900.0}
+"""For each number of words: beyond this, e**x overflows or rounds to zero in all the formats of that pass."""
+
+# Beyond this, e**-x is under half a step of float64 from 0, beside 1.
+_NEGLIGIBLE = 60.0
+_LARGEST_POWER = 300
+
+
+def _parts(wide: Multiword, x: Number) -> tuple[Number, Number, Word]:
+    """r, P(r) and n."""
+    rounded = wide.ops.fma(x[0], INVERSE_LN2[0], ROUNDER)
+    r = wide.remainder(x, rounded - ROUNDER, LN2)
+    return r, wide.polynomial(EXP, r), whole_word(wide.ops, rounded)
+
+
+def exp_in_range(wide: Multiword, x: Number) -> tuple[Number, Word]:
+    """e**x as a number near 1 and a power of two, for |x| up to 1,000."""
+    r, slope, exponent = _parts(wide, x)
+    return wide.multiply(r, slope, (1.0,)), exponent
+
+
+def _capped_power(wide: Multiword, exponent: Word) -> tuple[Real, Word]:
+    """2**exponent as a float and a further exponent. Beside a float at the cap, 1 is too small to matter."""
+    if wide.words == 1:
+        return power_of_two(wide.ops, exponent), None
+    excess = wide.ops.maximum(exponent + 2048, _LARGEST_POWER + 2048) - (_LARGEST_POWER + 2048)
+    return power_of_two(wide.ops, exponent - excess), excess
+
+
+def expm1_in_range(wide: Multiword, x: Number) -> tuple[Number, Word]:
+    """e**x - 1 for x from -600 to 1,000, and an exponent that is zero or None for x under 200."""
+    r, slope, exponent = _parts(wide, x)
+    power, excess = _capped_power(wide, exponent)
+    return wide.tidy(wide.multiply(scale(r, power), slope, wide.sum_levels([power, -1.0]))), excess
+
+
+def exp(wide: Multiword, x: Real) -> Estimate:
+    limit = LIMITS[wide.words]
+    return estimate(wide, *exp_in_range(wide, wide.clamp((x,), -limit, limit)))
+
+
+def expm1(wide: Multiword, x: Real) -> Estimate:
+    return estimate(wide, *expm1_in_range(wide, wide.clamp((x,), -_NEGLIGIBLE, LIMITS[wide.words])))
+
+
+def tanh(wide: Multiword, x: Real) -> Estimate:
+    """For a positive x it is t / (t + 2), where t = e**2x - 1."""
+    t, _ = expm1_in_range(wide, wide.clamp((wide.ops.abs(x) * 2,), high=_NEGLIGIBLE))
+    return estimate(wide, wide.flip_sign(wide.divide(t, wide.add(t, (2.0,))), wide.ops.bits_of(x) & SIGN))
+
+
+def sigmoid(wide: Multiword, x: Real) -> Estimate:
+    value, exponent = exp_in_range(wide, wide.clamp((-x,), -_NEGLIGIBLE, LIMITS[wide.words]))
+    power, excess = _capped_power(wide, exponent)
+    divisor = wide.tidy(wide.multiply(value, (power,), (1.0,)))
+    return estimate(wide, wide.divide((1.0,), divisor), None if excess is None else 0 - excess)

@@ -1,0 +1,60 @@
+"""Logarithms.
+
+With x = 2**n (1 + f) and 1 + f within a factor of the root of 2 from 1, log x is n ln 2 + s P(s**2), where
+s = f / (2 + f). In one word s errs by 3u and P by 1.1u (coefficients.py), and n ln 2 by 1.4u, which is at most twice the
+result; so with the last rounding that is within 9u. In two words it is within 2**9 u**2.
+"""
+
+from math import inf, nan
+
+from ..ops import KernelOps, Real, Word
+from .coefficients import LN2, LOG
+from .estimates import Estimate, estimate
+from .multiword import Multiword, Number, power_of_two, scale, whole_float
+
+_ROOT_OF_HALF = 0x3FE6A09E667F3BCD
+
+
+def take_apart(ops: KernelOps, x: Real, subnormals: bool) -> tuple[Real, Word]:
+    """A positive number as one within a factor of the root of 2 from 1, and a power of two."""
+    tiny = x < 2.0**-1000
+    bits = ops.bits_of(ops.select(tiny, x * 2.0**64, x) if subnormals else x)
+    exponent = ((bits + ((1024 << 52) - _ROOT_OF_HALF)) >> 52) - 1024
+    significand = ops.from_bits(bits - (exponent << 52))
+    return significand, ops.select(tiny, exponent - 64, exponent) if subnormals else exponent
+
+
+def _from_parts(wide: Multiword, f: Number, exponent: Word) -> Number:
+    s = wide.divide(f, wide.add(f, (2.0,)))
+    whole = wide.multiply((whole_float(wide.ops, exponent),), LN2)
+    return wide.tidy(wide.multiply(s, wide.polynomial(LOG, wide.tidy(wide.multiply(s, s))), whole))
+
+
+def _with_special_values(ops: KernelOps, value: Number, x: Real) -> Number:
+    special = ops.select(x == 0, -inf, ops.select(x < 0, nan, x))
+    return ops.select((x > 0) & (x < inf), value[0], special), *value[1:]
+
+
+def log_of(wide: Multiword, x: Real, subnormals: bool) -> Number:
+    significand, exponent = take_apart(wide.ops, x, subnormals)
+    return _with_special_values(wide.ops, _from_parts(wide, (significand - 1,), exponent), x)
+
+
+def log1p_in_range(wide: Multiword, x: Number, shift: Word = None) -> Number:
+    """log(1 + x) + shift ln 2, for x above -1 and under 2**1000."""
+    _, exponent = take_apart(wide.ops, x[0] + 1, False)
+    power = power_of_two(wide.ops, 0 - exponent)
+    f = wide.add(scale(x, power), wide.sum_levels([power, -1.0]))
+    return _from_parts(wide, f, exponent if shift is None else exponent + shift)
+
+
+def log(wide: Multiword, x: Real) -> Estimate:
+    return estimate(wide, log_of(wide, x, wide.words > 1))
+
+
+def log1p(wide: Multiword, x: Real) -> Estimate:
+    ops, argument, shift = wide.ops, x, None
+    if wide.words > 1:
+        huge = x > 2.0**900
+        argument, shift = ops.select(huge, x * 2.0**-64, x), ops.resize(huge, 64) * 64
+    return estimate(wide, _with_special_values(ops, log1p_in_range(wide, (argument,), shift), x + 1))

@@ -1,0 +1,71 @@
+"""Roots and powers."""
+
+from math import inf, nan
+
+from ..ops import KernelOps, Mask, Real, Word
+from ..summation.error_bounds import two_product
+from .estimates import Estimate, estimate
+from .exponentials import LIMITS, exp_in_range
+from .logarithms import log_of, take_apart
+from .multiword import ROUNDER, SIGN, Multiword, Number, whole_word
+
+# The error of y log x is up to 110 * 10u in one word, and 900 * 2**10 u**2 in two, and is the power's relative error.
+_POWER_ERRORS = {1: 2.0**-42, 2: 2.0**-85}
+_EXACT_BITS = 6
+
+
+def sqrt(wide: Multiword, x: Real) -> Estimate:
+    """Rounding twice does no harm to a root if the first format has over twice the bits of the second (Figueroa)."""
+    return Estimate((wide.ops.sqrt(x),), 0.0)
+
+
+def rsqrt(wide: Multiword, x: Real) -> Estimate:
+    """Newton's method. Halving and negating the code gives a start within 3.6%, and each step squares the error and
+    multiplies it by 1.5. Four steps leave only the last one's 2u of rounding, and a fifth, in two words, 16 u**2."""
+    ops, argument, exponent = wide.ops, x, None
+    if wide.words > 1:
+        argument, twice = take_apart(ops, x, True)
+        argument, exponent = ops.select(twice & 1 != 0, argument * 2, argument), 2048 - ((twice + 4096) >> 1)
+    root, half = ops.from_bits(0x5FE6EB5000000000 - (ops.bits_of(argument) >> 1)), argument * -0.5
+    for _ in range(4):
+        root = ops.fma(root, ops.fma(half * root, root, 0.5), root)
+    low = () if wide.words == 1 else (root * wide.tidy(wide.multiply(two_product(ops, half, root), (root,), (0.5,)))[0],)
+    zero = ops.bits_of(x) & 0
+    special = ops.select(x < 0, nan, ops.from_bits(ops.select(x == x, ops.bits_of(x) ^ (0x7FF << 52), zero - 1)))
+    return estimate(wide, wide.select((x > 0) & (x < inf), (root, *low), (special,)), exponent)
+
+
+def _is_whole(ops: KernelOps, size: Real) -> Mask:
+    return (size >= 2.0**52) | ((size + 2.0**52) - 2.0**52 == size)
+
+
+def _whole_power(ops: KernelOps, x: Real, y: Real) -> tuple[Number, Word, Mask]:
+    """x**y by squaring, for a small whole y; and whether it is exact, which it is if it has 54 bits or fewer."""
+    base, exponent = take_apart(ops, x, True)
+    count = whole_word(ops, y + ROUNDER)
+    exact = (y >= 2) & (y <= 1 << _EXACT_BITS) & _is_whole(ops, y)
+    total, square, square_exact = ops.select((count - 1) & 1 != 0, base, 1.0), base, exact
+    for bit in range(1, _EXACT_BITS):
+        square, error = two_product(ops, square, square)
+        square_exact = square_exact & (error == 0)
+        product, error = two_product(ops, total, square)
+        used = (count - 1) & (1 << bit) != 0
+        total, exact = ops.select(used, product, total), exact & (~used | (square_exact & (error == 0)))
+    return two_product(ops, total, base), exponent * count, exact
+
+
+def pow(wide: Multiword, x: Real, y: Real) -> Estimate:
+    """e**(y log |x|). Whole powers, such as squares, often tie, so the second pass works those out exactly."""
+    ops, limit, error = wide.ops, LIMITS[wide.words], _POWER_ERRORS[wide.words]
+    size = ops.abs(x)
+    logarithm = wide.multiply(log_of(wide, size, True), (y,))
+    value, exponent = exp_in_range(wide, wide.clamp(wide.select((y == 0) | (size == 1), (), logarithm), -limit, limit))
+    if wide.words > 1:
+        whole_value, whole_exponent, exact = _whole_power(ops, size, y)
+        exact = exact & (ops.abs(logarithm[0]) < limit)
+        value, exponent = wide.select(exact, whole_value, value), ops.select(exact, whole_exponent, exponent)
+        error = ops.select(exact, 0.0, ops.from_bits(exponent & 0) + error)
+    whole = _is_whole(ops, ops.abs(y))
+    odd = whole & ~_is_whole(ops, ops.abs(y) * 0.5)
+    high, *low = wide.flip_sign(value, ops.select(odd, ops.bits_of(x) & SIGN, 0))
+    return Estimate((ops.select((x < 0) & (x > -inf) & ~whole, nan, high), *low), error, exponent)
