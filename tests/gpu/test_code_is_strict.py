@@ -60,6 +60,16 @@ def test_no_approximate_flushing_or_fusable_instruction(kernels_of, function, si
     assert [name for name in expected if name not in code] == []
 
 
+@pytest.mark.parametrize("function", [lb.math.sin, lambda x: lb.math.pow(x, 0.3), lb.log_softmax])
+def test_functions_use_no_approximate_instruction(kernels_of, function, monkeypatch):
+    from lastbit._frameworks.torch import gpu_queue
+
+    monkeypatch.setattr(gpu_queue.Queue, "settle_on_host", lambda *_: None)
+    code = "".join(ptx(kernel, 90) for kernel in kernels_of(function, 64))
+    assert "fma.rn.f64" in code
+    assert not LOOSE.findall(code)
+
+
 def test_only_the_rule_fuses(kernels_of):
     [kernel] = kernels_of(step(lbt.Adam, torch.float32, dialect="keras3"), 1)
     assert "fma." not in ptx(kernel, 90)

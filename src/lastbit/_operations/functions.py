@@ -67,10 +67,7 @@ class Pointwise(Operation):
     def on_gpu(self, device: "Device", tensors: Sequence["Tensor"]) -> "Tensor | None":
         from .._engines.gpu.functions import apply_function
 
-        def last_resort(arguments: Sequence[np.ndarray]) -> np.ndarray:
-            return _engine().last_resort_of(self.title, arguments, np.dtype(self.dtype))
-
-        return apply_function(device, self.title, self.arguments(tensors), self.dtype, last_resort)
+        return apply_function(device, self.title, self.arguments(tensors), self.dtype, self)
 
     def split(self, *ranks: int) -> Split:
         labels = range(-ranks[0], 0)

@@ -1,7 +1,7 @@
 """softmax, log_softmax and logsumexp, and their derivatives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,10 +22,10 @@ def _on_cpu(name: str, x: np.ndarray, axes: tuple[int, ...], dtype: str) -> np.n
     return apply_softmax(name, x, axes, np.dtype(dtype))
 
 
-def _on_gpu(device: "Device", name: str, x: "Tensor", axes: tuple[int, ...], dtype: str) -> "Tensor | None":
+def _on_gpu(device: "Device", operation: "Softmax | LogSumExp", x: "Tensor") -> "Tensor | None":
     from .._engines.gpu.softmax import apply_softmax
 
-    return apply_softmax(device, name, x, axes, dtype, lambda rows: _on_cpu(name, rows[0], (-1,), dtype))
+    return apply_softmax(device, operation.title, x, operation.axes, operation.dtype, replace(operation, axes=(-1,)))
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Softmax(Operation, stored_name="softmax"):
 
     @kernel("cuda")
     def run_on_gpu(self, device: "Device", x: "Tensor") -> "Tensor | None":
-        return _on_gpu(device, self.title, x, self.axes, self.dtype)
+        return _on_gpu(device, self, x)
 
     def split(self, *ranks: int) -> Split:
         labels = range(-ranks[0], 0)
@@ -88,7 +88,7 @@ class LogSumExp(Reduction, stored_name="logsumexp"):
 
     @kernel("cuda")
     def run_on_gpu(self, device: "Device", x: "Tensor") -> "Tensor | None":
-        result = _on_gpu(device, self.title, x, self.axes, self.dtype)
+        result = _on_gpu(device, self, x)
         return None if result is None else result.reshape(self.shapes(tuple(x.shape))[0]).detach()
 
     def split(self, *ranks: int) -> Split:

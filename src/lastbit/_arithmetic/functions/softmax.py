@@ -8,7 +8,7 @@ relative accuracy when one element dominates, and so that of the logarithm. Only
 from collections.abc import Callable, Sequence
 from math import inf, nan
 from sys import float_info
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..formats import Format
 from ..ops import KernelOps, Mask, Real, Word
@@ -231,3 +231,10 @@ def logsumexp_near_zero(wide: Multiword, top: Real, length: Real, *total: Real) 
     slack = (others[0] - lifted[0]) * (length * (64 * U**3) + 2.0**-140)
     value = wide.select(near, _log1p(wide, wide.select(near, excess[:2], ())), ())
     return Estimate(value, ERRORS[2], (ops.bits_of(top) & 0) - _LIFT, ops.select(near, slack, _UP))
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    rule.__name__: rule
+    for rule in (softmax_row, softmax_element, log_softmax_row, log_softmax_element, logsumexp_row, logsumexp_near_zero)
+}
+"""The rules in two words, by name. Those that give no estimate give what the rule of an element needs of its row."""

@@ -25,7 +25,7 @@ BLOCK = 1 << 13
 
 @kernel
 def _evaluator(name: str, arguments: int) -> Callable[..., int]:
-    rule = RULES[name] if name in RULES else getattr(softmax, name)
+    rule = (RULES | softmax.RULES)[name]
 
     @traced
     def run(ops: LlvmOps, planes: Value, size: Value) -> None:

@@ -41,10 +41,12 @@ def kernel(build: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:
 
 Tensor = Any
 """A framework's array on a GPU, with the methods that torch's have for shapes, strides and addresses."""
+OnHost = Callable[..., Any]
+"""What gives, from NumPy arrays, the results that a GPU has left in doubt."""
 
 
 class Device(Protocol):
-    """One GPU's queue of work. Nothing here waits for it, and memory lasts until that work is done."""
+    """One GPU's queue of work. Only `settle_on_host` waits for it, and memory lasts until that work is done."""
 
     def launch(self, kernel: Kernel, programs: int, *words: int) -> None: ...
 
@@ -61,6 +63,9 @@ class Device(Protocol):
 
     def upload(self, words: Sequence[int]) -> int:
         """The address of a copy of some 64-bit words."""
+
+    def settle_on_host(self, doubts: Tensor, out: Tensor, inputs: Sequence[Tensor], on_host: OnHost) -> None:
+        """Where a vector of flags is set, replace that row of `out` by what the host makes of those of the inputs."""
 
 
 def ceiling(numerator: int, denominator: int) -> int:

@@ -159,6 +159,13 @@ class TritonOps:
         """Added in an unspecified order."""
         return self.assign(f"tl.sum({x.raw.name}, 1)[:, None]", x.raw.dtype, (x.raw.shape[0], 1))
 
+    def halves(self, x: Value) -> tuple[Value, Value]:
+        """A tile's even columns, and its odd ones."""
+        shape = x.raw.shape[0], x.raw.shape[1] // 2
+        even, odd = (Value(self, Variable(next(self._names), x.raw.dtype, shape)) for _ in range(2))
+        self._write(f"{even.raw.name}, {odd.raw.name} = tl.split(tl.reshape({x.raw.name}, {[*shape, 2]}))")
+        return even, odd
+
     def largest(self, x: Value) -> Value:
         """The largest 32-bit word of a tile."""
         return self.assign(f"tl.max(tl.max({x.raw.name}, 1), 0)", x.raw.dtype) if x.raw.shape else x

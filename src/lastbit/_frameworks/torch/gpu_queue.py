@@ -1,4 +1,4 @@
-"""Launches the GPU engine's kernels. Work goes on the current stream, and the host never waits for it."""
+"""Launches the GPU engine's kernels. Work goes on the current stream, and the host seldom waits for it."""
 
 import warnings
 from array import array
@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
+
+from . import memory
 
 if TYPE_CHECKING:
     from ..._engines.gpu.compiler import Kernel
@@ -101,13 +103,21 @@ class Queue:
     def scratch(self, size: int) -> int:
         return self.hold(torch.empty(size, dtype=torch.uint8, device=self.device))
 
+    def _refuse_capture(self, reason: str) -> None:
+        if self.device.type == "cuda":
+            with torch.cuda.device(self.device.index):
+                if torch.cuda.is_current_stream_capturing():
+                    raise RuntimeError(
+                        f"this lastbit call {reason}, so a CUDA graph cannot capture it; call it outside the graph"
+                    )
+
+    def settle_on_host(self, doubts: Any, out: Any, inputs: Sequence[Any], on_host: Callable[..., Any]) -> None:
+        self._refuse_capture("asks the GPU whether any result is in doubt, as softmax and pow do")
+        if len(places := doubts.nonzero()[:, 0]):
+            found = memory.from_numpy(on_host(*(memory.to_numpy(x[places]) for x in inputs)), self.device)
+            out.view(len(doubts), -1).view(torch.uint8)[places] = found.view(len(places), -1).view(torch.uint8)
+
     def upload(self, words: Sequence[int]) -> int:
-        with torch.cuda.device(self.device.index):
-            capturing = torch.cuda.is_current_stream_capturing()
-        if capturing:
-            raise RuntimeError(
-                "this lastbit call sends the GPU a new table each time, as its optimizers and global_norm do, so a "
-                "CUDA graph cannot capture it; call it outside the graph"
-            )
+        self._refuse_capture("sends the GPU a new table each time, as its optimizers and global_norm do")
         table = torch.frombuffer(array("Q", words), dtype=torch.uint8)
         return self.hold(table.pin_memory().to(self.device, non_blocking=True))

@@ -1,0 +1,92 @@
+"""Correctly rounded element-wise functions: one kernel, whose pass in two words runs only for tiles that need it."""
+
+import struct
+from collections.abc import Callable, Sequence
+
+from ..._arithmetic.casts.conversion import CastSpec
+from ..._arithmetic.formats import BFLOAT16, FLOAT64, FLOATS, Format, storage_bits
+from ..._arithmetic.functions.estimates import FAST_FORMATS, round_ball, round_fast, to_ball
+from ..._arithmetic.functions.multiword import Multiword
+from ..._arithmetic.functions.rules import RULES
+from ..._arithmetic.symbolic import Value
+from .compiler import Device, OnHost, Tensor, ceiling, kernel
+from .elementwise import convert_tensor
+from .triton_ops import F64, TritonOps
+
+_TILE = 256
+
+
+def as_floats(device: Device, x: Tensor) -> tuple[Tensor, Format] | None:
+    """The same values, contiguous, in a float dtype of 16 bits or more; or None for 64-bit integers, whose size only
+    the host checks."""
+    name = device.dtype(x)
+    if name is None or name.endswith("int64"):
+        return None
+    if name not in FLOATS:
+        return x.double().contiguous(), FLOAT64
+    if x.itemsize == 1:
+        return convert_tensor(device, CastSpec(FLOATS[name], BFLOAT16), x, "bfloat16"), BFLOAT16
+    return x.detach().contiguous(), FLOATS[name]
+
+
+def load_reals(ops: TritonOps, format: Format, address: Value, index: Value, mask: Value) -> Value:
+    codes = ops.load(ops.array(address, f"uint{format.bits}"), index, mask)
+    return ops.to_float(ops.from_bits(ops.resize(codes, 32) << 16 if format == BFLOAT16 else codes), F64)
+
+
+@kernel
+def _function(name: str, sources: tuple[Format | None, ...], target: Format, flagged: bool) -> Callable[..., None]:
+    """A source of None is a constant, whose bits come in the place of an address."""
+    fast = target in FAST_FORMATS and set(sources) <= {target, None}
+
+    def body(ops: TritonOps, x: Value, y: Value, out: Value, doubts: Value, size: Value) -> None:
+        index = ops.program() * _TILE + ops.iota(_TILE, 1)[0]
+        inside = index < size
+        arguments = [
+            ops.spread(ops.from_bits(at), (_TILE, 1)) if source is None else load_reals(ops, source, at, index, inside)
+            for at, source in zip((x, y), sources, strict=False)
+        ]
+
+        def in_two_words() -> Sequence[Value]:
+            return round_ball(ops, target, *to_ball(ops, RULES[name](Multiword(ops, 2), *arguments)))
+
+        if fast:
+            first = round_fast(ops, target, RULES[name](Multiword(ops, 1), *arguments))
+
+            def mended() -> list[Value]:
+                code, doubt = in_two_words()
+                return [ops.select(first[1], ops.resize(code, target.bits), first[0]), first[1] & doubt]
+
+            code, doubt = ops.branch(ops.any(inside & first[1]), mended, lambda: first)
+        else:
+            code, doubt = in_two_words()
+        ops.store(ops.array(out, f"uint{storage_bits(target)}"), index, code, inside)
+        if flagged:
+            ops.store(ops.array(doubts, "uint8"), index, doubt, inside)
+
+    return body
+
+
+def apply_function(device: Device, name: str, given: Sequence[Tensor | float], dtype: str, on_host: OnHost) -> Tensor:
+    """One of `RULES`, of numbers and of tensors of one shape; or None if there is no kernel for them."""
+    tensors, sources, words = [], list[Format | None](), []
+    for x in given:
+        if isinstance(x, float):
+            sources.append(None)
+            words.append(struct.unpack("Q", struct.pack("d", x))[0])
+        elif found := as_floats(device, x):
+            tensors.append(found[0])
+            sources.append(found[1])
+            words.append(device.hold(found[0]))
+        else:
+            return None
+    out = device.empty(tensors[0].shape, dtype)
+    if size := out.numel():
+        # Two words settle every argument of 32 bits or fewer: `make test-exhaustive` checks that.
+        flagged = name == "pow" or (dtype == "float64" and name != "sqrt")
+        doubts = device.empty((size * flagged,), "uint8")
+        run = _function(name, tuple(sources), FLOATS[dtype], flagged)
+        device.launch(run, ceiling(size, _TILE), words[0], words[-1], out.data_ptr(), doubts.data_ptr(), size)
+        if flagged:
+            device.settle_on_host(doubts, out, [x.view(-1) for x in tensors], on_host)
+    return out

@@ -1,0 +1,128 @@
+"""The softmax family. A program takes a tile of whole rows, and each later pass returns at once unless one is in doubt."""
+
+import math
+from collections.abc import Callable, Sequence
+from math import inf
+
+from ..._arithmetic.formats import FLOATS, Format, storage_bits
+from ..._arithmetic.functions import softmax
+from ..._arithmetic.functions.estimates import FAST_FORMATS, Estimate, round_ball, to_ball
+from ..._arithmetic.functions.multiword import Multiword, Number
+from ..._arithmetic.symbolic import Value
+from .compiler import Device, OnHost, Tensor, ceiling, kernel
+from .functions import as_floats, load_reals
+from .triton_ops import F64, U32, TritonOps
+
+_TILE = 256
+Element = Callable[[Value], tuple[Value, Value]]
+
+
+class _Rows:
+    def __init__(self, ops: TritonOps, source: Format, lanes: int, x: Value, count: Value, length: Value) -> None:
+        self._ops, self._source, self._x, self._length = ops, source, x, length
+        self._shape = _TILE // lanes, lanes
+        rows, self._lanes = ops.iota(*self._shape)
+        self.numbers = ops.program() * self._shape[0] + rows
+        self.inside = self.numbers < count
+
+    def full(self, number: float) -> Value:
+        return self._ops.constant(number, F64, self._shape)
+
+    def scan(self, step: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
+        ops, lanes = self._ops, self._shape[1]
+
+        def turn(number: Value, *carried: Value) -> Sequence[Value]:
+            columns = number * lanes + self._lanes
+            self._index, self._mask = self.numbers * self._length + columns, self.inside & (columns < self._length)
+            tile = load_reals(ops, self._source, self._x, self._index, self._mask)
+            return step(ops.select(self._mask, tile, -inf), *carried)
+
+        return ops.count(0, (self._length + (lanes - 1)) / lanes, turn, *state)
+
+    def fold(self, combine: Callable[[Number, Number], Number], state: Number) -> Number:
+        while state[0].raw.shape[1] > 1:
+            state = combine(*zip(*map(self._ops.halves, state), strict=True))
+        return state
+
+    def write(self, out: Value, element: Element) -> Value:
+        """Store each element's code, and return whether each row has one in doubt."""
+        ops = self._ops
+
+        def step(x: Value, doubts: Value) -> list[Value]:
+            code, doubt = element(x)
+            ops.store(out, self._index, code, self._mask)
+            return [doubts | ops.resize(doubt & self._mask, 32)]
+
+        return ops.row_sums(self.scan(step, ops.constant(0, U32, self._shape))[0]) != 0
+
+
+def _in_one_word(ops: TritonOps, name: str, target: Format, rows: _Rows, top: Value) -> Element:
+    own = softmax.FastPass(ops, target, top)
+    total = own.total(rows, own.term)
+    if name == "softmax":
+        element = own.softmax(total)
+        return lambda x: element(own.term(x))
+    return own.log_softmax(total) if name == "log_softmax" else lambda _: own.logsumexp(total)
+
+
+def _in_more_words(ops: TritonOps, name: str, target: Format, rows: _Rows, top: Value, length: Value, words: int) -> Element:
+    wide, total = Multiword(ops, 2), softmax.total(Multiword(ops, words), rows, top)
+
+    def rounded(estimate: Estimate) -> tuple[Value, Value]:
+        return round_ball(ops, target, *to_ball(ops, estimate))
+
+    if name == "logsumexp":
+        rule = softmax.logsumexp_row if words == 2 else softmax.logsumexp_near_zero
+        return lambda _: rounded(rule(wide, top, length, *total))
+    of_row, of_element = softmax.RULES[f"{name}_row"], softmax.RULES[f"{name}_element"]
+    constants = of_row(wide, top, *total)
+    return lambda x: rounded(of_element(wide, x, top, length, *constants))
+
+
+@kernel
+def _pass(name: str, source: Format, target: Format, lanes: int, words: int, first: bool) -> Callable[..., None]:
+    def body(ops: TritonOps, x: Value, count: Value, length: Value, out: Value, doubts: Value) -> None:
+        rows = _Rows(ops, source, lanes, x, count, length)
+        codes, flags = ops.array(out, f"uint{storage_bits(target)}"), ops.array(doubts, "uint8")
+
+        def run() -> None:
+            top = softmax.largest(ops, rows)
+            if words == 1:
+                element = _in_one_word(ops, name, target, rows, top)
+            else:
+                element = _in_more_words(ops, name, target, rows, top, ops.to_float(length, F64), words)
+            if name == "logsumexp":
+                code, doubt = element(top)
+                ops.store(codes, rows.numbers, code, rows.inside)
+            else:
+                doubt = rows.write(codes, element)
+            ops.store(flags, rows.numbers, doubt, rows.inside)
+
+        if first:
+            run()
+        else:
+            rows.inside = ops.load(flags, rows.numbers, rows.inside) != 0
+            ops.branch(ops.any(rows.inside), run)
+
+    return body
+
+
+def apply_softmax(device: Device, name: str, x: Tensor, axes: Sequence[int], dtype: str, on_host: OnHost) -> Tensor:
+    """softmax, log_softmax or logsumexp over some axes, which the last drops; or None if there is no kernel for x."""
+    kept = [axis for axis in range(-x.ndim, 0) if axis not in axes]
+    if not (found := as_floats(device, x.permute([*kept, *axes]))):
+        return None
+    (moved, source), target = found, FLOATS[dtype]
+    count, length = (math.prod(x.shape[axis] for axis in some) for some in (kept, axes))
+    out = device.empty(moved.shape[: len(kept)] if name == "logsumexp" else moved.shape, dtype)
+    if out.numel():
+        fast = source == target and target in FAST_FORMATS and length <= softmax.LONGEST_FAST
+        passes = [1] * fast + [2] + [3] * (name == "logsumexp" and dtype == "float64")
+        lanes, doubts = 4 if length <= 16 else 32 if length <= 1024 else _TILE, device.empty((count,), "uint8")
+        places = device.hold(moved), count, length, out.data_ptr(), doubts.data_ptr()
+        for words in passes:
+            device.launch(_pass(name, source, target, lanes, words, words == passes[0]), ceiling(count * lanes, _TILE), *places)
+        device.settle_on_host(doubts, out, [moved.view(count, length)], on_host)
+    if name == "logsumexp" or [*kept, *axes] == sorted([*kept, *axes]):
+        return out
+    return out.movedim(tuple(range(x.ndim)), (*kept, *axes)).contiguous().detach()
