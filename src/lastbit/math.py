@@ -157,7 +157,10 @@ def pow(x1: ArrayLike, x2: ArrayLike) -> Array:
     arrays = [framework.accept(x) for x in arrays]
     dtype = float_result(framework, "pow", *map(framework.dtype, arrays))
     shapes = framework.shape(arrays[0]), framework.shape(arrays[-1])
-    if any(m is not None and n is not None and m != n and m != 1 and n != 1 for m, n in zip(shapes[0][::-1], shapes[1][::-1], strict=False)):
+    if any(
+        m is not None and n is not None and m != n and m != 1 and n != 1
+        for m, n in zip(shapes[0][::-1], shapes[1][::-1], strict=False)
+    ):
         raise ValueError(f"pow got shapes {shapes[0]} and {shapes[1]}, which do not broadcast; reshape one")
     if len(arrays) == 2 and (shapes[0] != shapes[1] or any(n is None for n in shapes[0])):
         arrays = list(framework.broadcast_arrays(*arrays))

@@ -58,7 +58,9 @@ def edges(dtype):
 def mixed(dtype, count, seed=0):
     rng, count = np.random.default_rng(seed), count * SCALE
     spread = rng.standard_normal(count) * 2.0 ** rng.integers(-30, 11, count)
-    return np.concatenate([cast(rng.standard_normal(count) * 2, dtype), cast(spread, dtype), random_codes(dtype, count, seed)])
+    return np.concatenate(
+        [cast(rng.standard_normal(count) * 2, dtype), cast(spread, dtype), random_codes(dtype, count, seed)]
+    )
 
 
 def near_ties(name, dtype):
@@ -108,5 +110,7 @@ def rows(dtype, length, seed=0):
     found += [log_probabilities(scale) for scale in (1, 1, 30, 300)]
     found += [rng.integers(-2, 3, length) * step, 1 + rng.integers(0, 4, length) * step, rng.integers(-3, 3, length)]
     # Each difference from the top is a tie, which only the logarithm breaks.
-    found += [with_one(-(2.0**k) * (1 + step * rng.integers(0, 8, length)), 2.0 ** (k - 1) * step) for k in (5, 7, 9, 12)]
+    found += [
+        with_one(-(2.0**k) * (1 + step * rng.integers(0, 8, length)), 2.0 ** (k - 1) * step) for k in (5, 7, 9, 12)
+    ]
     return cast(found, dtype)

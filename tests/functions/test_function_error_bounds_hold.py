@@ -41,7 +41,9 @@ def in_one_word(name, arguments):
 def worst_share(planes, truths):
     """The largest share of its radius that any error takes."""
     balls = zip(*planes[:3].tolist(), planes[3].view(np.int64).tolist(), truths, strict=False)
-    return max(abs(mpmath.ldexp(truth, -power) - high - low) / radius for high, low, radius, power, truth in balls if radius)
+    return max(
+        abs(mpmath.ldexp(truth, -power) - high - low) / radius for high, low, radius, power, truth in balls if radius
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in RULES if name != "sqrt"])
@@ -53,7 +55,12 @@ def test_element_wise_functions(name, words):
         x = x.astype(float)
         reach = {"exp": 100, "expm1": 59, "sigmoid": 59, "tanh": 29, "erf": 2 + 2 * words}.get(name, np.inf)
         reach = 2.0**24 if words == 1 and name in ("sin", "cos") else reach
-        x = x[(abs(x) < reach) & (x > {"log": 0, "rsqrt": 0, "pow": 0, "log1p": -1}.get(name, -np.inf)) & (x != 0) & (x != 1)]
+        x = x[
+            (abs(x) < reach)
+            & (x > {"log": 0, "rsqrt": 0, "pow": 0, "log1p": -1}.get(name, -np.inf))
+            & (x != 0)
+            & (x != 1)
+        ]
     arguments = [x, rng.uniform(-1, 1, len(x)) * [100, 800][words - 1] / np.log(x)] if name == "pow" else [x]
     planes = in_one_word(name, arguments) if words == 1 else evaluate(name, x.shape, arguments)
     with mpmath.workprec(300):

@@ -109,7 +109,9 @@ def test_powers_broadcast_and_mix_dtypes():
     assert_same(result := lb.math.pow(x, y), oracle.power(*np.broadcast_arrays(x, y), "float32"))
     assert (result.shape, result.dtype) == ((2, 3), np.float32)
     whole = np.array([3, 2**30 + 1, -5])
-    assert_same(lb.math.pow(np.float32(-1.0000001), whole), oracle.power(np.float32([-1.0000001] * 3), whole, "float32"))
+    assert_same(
+        lb.math.pow(np.float32(-1.0000001), whole), oracle.power(np.float32([-1.0000001] * 3), whole, "float32")
+    )
 
 
 def test_layouts_and_threads_change_nothing(monkeypatch):

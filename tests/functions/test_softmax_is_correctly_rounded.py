@@ -91,7 +91,9 @@ def test_padding_layout_and_threads_change_nothing(name, dtype, monkeypatch):
         for given in (x, np.asfortranarray(x), x.astype(x.dtype.newbyteorder())):
             result = call(given, axis)
             assert result.flags.c_contiguous
-            assert_same_bits((result if name == "logsumexp" else np.moveaxis(result, axis, -1)).ravel(), expected.ravel())
+            assert_same_bits(
+                (result if name == "logsumexp" else np.moveaxis(result, axis, -1)).ravel(), expected.ravel()
+            )
 
 
 @every_function

@@ -16,7 +16,9 @@ FAMILY = [lb.softmax, lb.log_softmax, lb.logsumexp]
 @pytest.mark.parametrize("name", NAMES)
 def test_functions(gpu, name):
     for dtype in ("float32", "float64"):
-        x = np.concatenate([samples.near_ties(name, dtype), samples.edges(dtype), samples.mixed(dtype, gpu.size(2, 10**5))])
+        x = np.concatenate(
+            [samples.near_ties(name, dtype), samples.edges(dtype), samples.mixed(dtype, gpu.size(2, 10**5))]
+        )
         gpu.agrees(getattr(lb.math, name), tensor(x))
 
 

@@ -62,7 +62,13 @@ def _reduce(name: str, x: Any, axis: Axes, dtype: Any, keepdims: bool, where: An
     plain = dtype is None and where is None and not (keepdims or correction)
     if plain and (axis is None or type(axis) is int) and source.kind == "f":
         return framework.apply(_plain_reduction(framework, name, source, rank, axis), x)
-    fields = result_dtype(framework, name, (source,), dtype), name, axes_from_end(axis, rank), bool(keepdims), correction
+    fields = (
+        result_dtype(framework, name, (source,), dtype),
+        name,
+        axes_from_end(axis, rank),
+        bool(keepdims),
+        correction,
+    )
     if where is None or where is True:
         return framework.apply(Reduce(*fields), x)
     mask = companion(framework, x, where)

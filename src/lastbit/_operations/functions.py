@@ -77,7 +77,9 @@ class Pointwise(Operation):
         dtype = working_dtype(xp, self.dtype, inputs)
         wide = [xp.astype(x, dtype) for x in inputs]
         return [
-            None if change is None or not is_inexact(xp.dtype(x)) else xp.astype(change, dtype) * self.slope(xp, wide, i)
+            None
+            if change is None or not is_inexact(xp.dtype(x))
+            else xp.astype(change, dtype) * self.slope(xp, wide, i)
             for i, (x, change) in enumerate(zip(inputs, changes, strict=True))
         ]
 

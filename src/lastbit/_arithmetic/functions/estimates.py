@@ -36,7 +36,9 @@ def to_ball(ops: KernelOps, estimate: Estimate) -> tuple[Real, Real, Real, Word]
     return high, low[0] if low else ops.from_bits(zero), radius, zero if exponent is None else exponent
 
 
-def round_ball(ops: KernelOps, target: Format, high: Real, low: Real, radius: Real, exponent: Word) -> tuple[Word, Mask]:
+def round_ball(
+    ops: KernelOps, target: Format, high: Real, low: Real, radius: Real, exponent: Word
+) -> tuple[Word, Mask]:
     """The nearest code, and whether it is in doubt."""
     code, certain = certify(ops, Ball(high, low, radius), target, exponent)
     code, special = with_special_values(ops, code, high, target)

@@ -43,7 +43,9 @@ class Intervals:
     def subtract(self, a: Interval, b: Interval) -> Interval:
         return self.add(a, negative(b))
 
-    def _at_corners(self, operation: Callable[[Context, Decimal, Decimal], Decimal], a: Interval, b: Interval) -> Interval:
+    def _at_corners(
+        self, operation: Callable[[Context, Decimal, Decimal], Decimal], a: Interval, b: Interval
+    ) -> Interval:
         return Interval(
             min(operation(self._down, x, y) for x in a for y in b),
             max(operation(self._up, x, y) for x in a for y in b),

@@ -29,7 +29,9 @@ def rsqrt(wide: Multiword, x: Real) -> Estimate:
     root, half = ops.from_bits(0x5FE6EB5000000000 - (ops.bits_of(argument) >> 1)), argument * -0.5
     for _ in range(4):
         root = ops.fma(root, ops.fma(half * root, root, 0.5), root)
-    low = () if wide.words == 1 else (root * wide.tidy(wide.multiply(two_product(ops, half, root), (root,), (0.5,)))[0],)
+    low = (
+        () if wide.words == 1 else (root * wide.tidy(wide.multiply(two_product(ops, half, root), (root,), (0.5,)))[0],)
+    )
     zero = ops.bits_of(x) & 0
     special = ops.select(x < 0, nan, ops.from_bits(ops.select(x == x, ops.bits_of(x) ^ (0x7FF << 52), zero - 1)))
     return estimate(wide, wide.select((x > 0) & (x < inf), (root, *low), (special,)), exponent)

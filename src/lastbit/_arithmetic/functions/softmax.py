@@ -109,7 +109,9 @@ class FastPass:
     def softmax(self, total: Number) -> Callable[[Real], tuple[Word, Mask]]:
         """What gives an element's code, and whether that is in doubt, from its term."""
         ops, (count, high, low) = self._ops, total
-        factor = ops.select(ops.abs(self._top) < inf, 1 / ops.fma(count, self._exp((self._shifted_top,)), high + low), nan)
+        factor = ops.select(
+            ops.abs(self._top) < inf, 1 / ops.fma(count, self._exp((self._shifted_top,)), high + low), nan
+        )
         inner, outer = factor * (1 - 16 * U), factor * (1 + 16 * U)
         return lambda term: round_between(ops, self._target, term * inner, term * outer)
 

@@ -32,7 +32,9 @@ def new_list(capacity: int) -> np.ndarray:
     return np.empty(capacity + 1, np.int64)
 
 
-def round_intervals(enclose: Callable[[Intervals, np.ndarray], Sequence[Interval]], count: int, dtype: np.dtype) -> np.ndarray:
+def round_intervals(
+    enclose: Callable[[Intervals, np.ndarray], Sequence[Interval]], count: int, dtype: np.dtype
+) -> np.ndarray:
     """Round some numbers, given what encloses those that it is asked for, at any precision."""
     out, waiting, digits = np.empty(count, dtype), np.arange(count), last_resort.FIRST_DIGITS
     while waiting.size:

@@ -78,7 +78,9 @@ def last_resort_of(name: str, arguments: Sequence[np.ndarray], dtype: np.dtype) 
     """The results for float64 vectors of arguments. Hard cases tend to repeat, as the neighbours of 1 do."""
     distinct, places = np.unique(np.stack(arguments, 1), return_inverse=True, axis=0)
     function = last_resort.FUNCTIONS[name]
-    found = round_intervals(lambda on, asked: [function(on, *x) for x in distinct[asked].tolist()], len(distinct), dtype)
+    found = round_intervals(
+        lambda on, asked: [function(on, *x) for x in distinct[asked].tolist()], len(distinct), dtype
+    )
     return found[places.reshape(-1)]
 
 
@@ -126,7 +128,9 @@ def _as_argument(x: np.ndarray | float) -> Argument:
     return np.ascontiguousarray(x, None if x.dtype.isnative else x.dtype.newbyteorder("=")).reshape(-1)
 
 
-def apply_function(name: str, given: Sequence[np.ndarray | float], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def apply_function(
+    name: str, given: Sequence[np.ndarray | float], shape: tuple[int, ...], dtype: np.dtype
+) -> np.ndarray:
     """One of `RULES`, of numbers and of arrays of the shape. Integers must be exact in float64."""
     result = new_array(shape, dtype)
     if not result.size:

@@ -133,7 +133,9 @@ def _totals(x: np.ndarray, words: int) -> list[np.ndarray]:
         run(address(part), count, part.shape[1], address(top), address(found))
         return found
 
-    parts = split(lambda start, stop: list(map(total, pieces[start:stop])), len(pieces), thread_count(x.size * _SLOW_COST))
+    parts = split(
+        lambda start, stop: list(map(total, pieces[start:stop])), len(pieces), thread_count(x.size * _SLOW_COST)
+    )
     return [top, *_merged(words, [found for part in parts for found in part])]
 
 
@@ -212,6 +214,8 @@ def _settle(name: str, x: np.ndarray, out: np.ndarray, doubts: np.ndarray) -> No
             found = _logsumexp(rows, out.dtype)[places[0]]
         else:
             arguments = [rows[places], *(plane[places[0]] for plane in _constants(name, rows))]
-            left = round_planes(evaluate(f"{name}_element", own.shape, arguments), found := np.empty(len(own), out.dtype))
+            left = round_planes(
+                evaluate(f"{name}_element", own.shape, arguments), found := np.empty(len(own), out.dtype)
+            )
             found[left] = last_resort_of(name, rows, places[0][left], places[1][left], out.dtype)
         out.reshape(-1)[doubts[own]] = found

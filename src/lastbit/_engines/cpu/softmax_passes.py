@@ -104,7 +104,11 @@ def fast(name: str, format: Format, layout: Layout) -> Callable[..., int]:
                 return term
 
             total = own.total(rows, kept_term if name == "softmax" else own.term)
-            return write(place, count, end, *own.logsumexp(total)) if name == "logsumexp" else results(rows, own, total, end)
+            return (
+                write(place, count, end, *own.logsumexp(total))
+                if name == "logsumexp"
+                else results(rows, own, total, end)
+            )
 
         def in_stages(rows: _Rows, place: Value, count: Value, end: Value) -> list[Value]:
             own = softmax.FastPass(ops, format, ops.load(scratch, F64))
@@ -115,7 +119,11 @@ def fast(name: str, format: Format, layout: Layout) -> Callable[..., int]:
 
             def finish() -> list[Value]:
                 total = tuple(ops.load(scratch + 8 * k, F64) for k in (1, 2, 3))
-                return write(place, count, end, *own.logsumexp(total)) if name == "logsumexp" else results(rows, own, total, end)
+                return (
+                    write(place, count, end, *own.logsumexp(total))
+                    if name == "logsumexp"
+                    else results(rows, own, total, end)
+                )
 
             ops.branch(stage == TOP, lambda: keep(0, softmax.largest(ops, rows)), tuple)
             ops.branch(stage == TOTAL, lambda: keep(1, *own.total(rows, own.term)), tuple)
@@ -130,7 +138,9 @@ def fast(name: str, format: Format, layout: Layout) -> Callable[..., int]:
 
             if layout == "across":
                 return ops.loop(start, stop, LANES, group, end)
-            return (in_stages if layout == "long" else whole)(rows(base + start, base + stop), outer, (end & 0) + 1, end)
+            return (in_stages if layout == "long" else whole)(
+                rows(base + start, base + stop), outer, (end & 0) + 1, end
+            )
 
         return (ops.count(first, last, slab, doubts)[0] - doubts) >> 3
 

@@ -65,7 +65,9 @@ def _in_one_word(ops: TritonOps, name: str, target: Format, rows: _Rows, top: Va
     return own.log_softmax(total) if name == "log_softmax" else lambda _: own.logsumexp(total)
 
 
-def _in_more_words(ops: TritonOps, name: str, target: Format, rows: _Rows, top: Value, length: Value, words: int) -> Element:
+def _in_more_words(
+    ops: TritonOps, name: str, target: Format, rows: _Rows, top: Value, length: Value, words: int
+) -> Element:
     wide, total = Multiword(ops, 2), softmax.total(Multiword(ops, words), rows, top)
 
     def rounded(estimate: Estimate) -> tuple[Value, Value]:
@@ -121,7 +123,9 @@ def apply_softmax(device: Device, name: str, x: Tensor, axes: Sequence[int], dty
         lanes, doubts = 4 if length <= 16 else 32 if length <= 1024 else _TILE, device.empty((count,), "uint8")
         places = device.hold(moved), count, length, out.data_ptr(), doubts.data_ptr()
         for words in passes:
-            device.launch(_pass(name, source, target, lanes, words, words == passes[0]), ceiling(count * lanes, _TILE), *places)
+            device.launch(
+                _pass(name, source, target, lanes, words, words == passes[0]), ceiling(count * lanes, _TILE), *places
+            )
         device.settle_on_host(doubts, out, [moved.view(count, length)], on_host)
     if name == "logsumexp" or [*kept, *axes] == sorted([*kept, *axes]):
         return out
