@@ -109,7 +109,7 @@ def derive(series: Series, words: int) -> tuple[list[tuple[float, ...]], mpf]:
 
 
 def lines() -> Iterator[str]:
-    yield '"""Written by scripts/derive_coefficients.py. A number is a sum of floats, and polynomials start at power 0."""'
+    yield '"""Written by scripts/derive_coefficients.py. Numbers are sums of floats. Polynomials start at power 0."""'
     yield ""
     for name, value, words in [
         ("LN2", mpmath.ln2, 4),

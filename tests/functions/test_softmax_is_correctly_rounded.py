@@ -88,8 +88,8 @@ def test_padding_layout_and_threads_change_nothing(name, dtype, monkeypatch):
     x = samples.cast(rng.standard_normal((3, 70, 2, 333)), dtype)
     for axis in range(4):
         expected = np.stack([call(rows, -1) for rows in np.moveaxis(x, axis, -1).reshape(3, -1, x.shape[axis])])
-        for given in (x, np.asfortranarray(x), x.astype(x.dtype.newbyteorder())):
-            result = call(given, axis)
+        for laid_out in (x, np.asfortranarray(x), x.astype(x.dtype.newbyteorder())):
+            result = call(laid_out, axis)
             assert result.flags.c_contiguous
             assert_same_bits(
                 (result if name == "logsumexp" else np.moveaxis(result, axis, -1)).ravel(), expected.ravel()

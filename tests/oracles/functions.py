@@ -79,7 +79,8 @@ def power(x, y, dtype):
     with np.errstate(all="ignore"):
         special = np.power(np.array(x, np.float64), np.array(y, np.float64)).ravel().tolist()
     for a, b, rough in zip(values(x), values(y), special, strict=True):
-        if a == 0 or b == 0 or not (math.isfinite(a) and math.isfinite(b)) or rough != rough or abs(b * math.log2(abs(a))) > 1100:
+        ordinary = a != 0 and b != 0 and math.isfinite(a) and math.isfinite(b) and rough == rough
+        if not ordinary or abs(b * math.log2(abs(a))) > 1100:
             results.append(round_value(rough, on))
         else:
             sign = -1 if a < 0 and b % 2 else 1

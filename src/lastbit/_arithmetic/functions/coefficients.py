@@ -1,4 +1,4 @@
-"""Written by scripts/derive_coefficients.py. A number is a sum of floats, and polynomials start at power 0."""
+"""Written by scripts/derive_coefficients.py. Numbers are sums of floats. Polynomials start at power 0."""
 
 LN2 = (0.6931471805599453, 2.3190468138462996e-17, 5.707708438416212e-34, -3.5824322106018114e-50)
 PI = (3.141592653589793, 1.2246467991473532e-16, -2.9947698097183397e-33)

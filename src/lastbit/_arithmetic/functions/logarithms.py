@@ -1,8 +1,8 @@
 """Logarithms.
 
 With x = 2**n (1 + f) and 1 + f within a factor of the root of 2 from 1, log x is n ln 2 + s P(s**2), where
-s = f / (2 + f). In one word s errs by 3u and P by 1.1u (coefficients.py), and n ln 2 by 1.4u, which is at most twice the
-result; so with the last rounding that is within 9u. In two words it is within 2**9 u**2.
+s = f / (2 + f). In one word s errs by 3u and P by 1.1u (coefficients.py), and n ln 2 by 1.4u, which is at most twice
+the result; so with the last rounding that is within 9u. In two words it is within 2**9 u**2.
 """
 
 from math import inf, nan

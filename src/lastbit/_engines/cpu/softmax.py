@@ -56,8 +56,8 @@ def apply_softmax(name: str, x: np.ndarray, axes: tuple[int, ...], dtype: np.dty
     if not x.size:
         if name != "logsumexp":
             return np.empty(x.shape, dtype)
-        shape = [1 if axis in axes else n for axis, n in enumerate(x.shape, -x.ndim)]
-        return apply_softmax(name, np.full(shape, -np.inf), axes, dtype) if all(shape) else np.empty(shape, dtype)
+        kept = [1 if axis in axes else n for axis, n in enumerate(x.shape, -x.ndim)]
+        return apply_softmax(name, np.full(kept, -np.inf), axes, dtype) if all(kept) else np.empty(kept, dtype)
     fast = x.dtype == dtype and FLOATS[dtype.name] in FAST_FORMATS
     order, shape = _plan(x.shape, axes, fast)
     moved = x.transpose(order)

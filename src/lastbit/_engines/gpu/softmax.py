@@ -1,4 +1,4 @@
-"""The softmax family. A program takes a tile of whole rows, and each later pass returns at once unless one is in doubt."""
+"""The softmax family. A program takes a tile of whole rows, and a later pass runs only if one is in doubt."""
 
 import math
 from collections.abc import Callable, Sequence
