@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:
     from ._api.products import matmul
     from ._api.quantize import quantize
     from ._api.reductions import cumsum, dot, global_norm, mean, norm, normalize, std, sum, var, vecdot
+    from ._api.segments import segment_sum
     from ._api.softmax import log_softmax, logsumexp, softmax
     from ._arithmetic.formats import Format
     from ._tools.compare import compare, ulp_distance, ulp_error
@@ -45,6 +46,7 @@ __all__ = [
     "numerical_gradient",
     "optim",
     "quantize",
+    "segment_sum",
     "softmax",
     "std",
     "stochastic_cast",
@@ -71,6 +73,7 @@ _HOMES = {
     "._api.softmax": ("log_softmax", "logsumexp", "softmax"),
     "._api.quantize": ("quantize",),
     "._api.reductions": ("cumsum", "dot", "global_norm", "mean", "norm", "normalize", "std", "sum", "var", "vecdot"),
+    "._api.segments": ("segment_sum",),
 }
 
 

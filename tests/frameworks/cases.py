@@ -24,6 +24,10 @@ def same(x):
     return x * 1
 
 
+def ids(x, numbers):
+    return x.new_tensor(numbers).long()
+
+
 CASES = {
     "sum": Case(lambda x: lb.sum(x), lambda x: x.sum()),
     "mean": Case(lambda x: lb.mean(x, 0, keepdims=True), lambda x: x.mean(0, keepdim=True)),
@@ -42,6 +46,9 @@ CASES = {
     "cumsum": Case(lambda x: lb.cumsum(x, 0), lambda x: x.cumsum(0)),
     "normalize": Case(lambda x: lb.normalize(x), lambda x: x / x.sum(-1, keepdim=True)),
     "global_norm": Case(lambda x: lb.global_norm({"a": x[:2], "b": [x[2], None]}), lambda x: x.norm()),
+    "segment_sum": Case(
+        lambda x: lb.segment_sum(x, [2, 0, 2], 4), lambda x: x.new_zeros(4, 40).index_add(0, ids(x, [2, 0, 2]), x)
+    ),
     "exp": Case(lambda x: lb.math.exp(x), lambda x: x.exp()),
     "pow": Case(lambda x: lb.math.pow(x, x[0]), lambda x: x ** x[0]),
     "softmax": Case(lambda x: lb.softmax(x, 0), lambda x: x.softmax(0)),

@@ -28,6 +28,7 @@ def test_the_table_covers_every_operation(monkeypatch):
     monkeypatch.setattr(Operation, "__call__", lambda self, *arrays: (used.add(type(self)), call(self, *arrays))[1])
     for case in CASES.values():
         case.call(X)
+    autograd.grad(lambda x: CASES["segment_sum"].call(x)[0, 0])(X)  # a gather serves only as its gradient
     assert used == {kind for kind in OPERATIONS.values() if kind.__module__.startswith("lastbit.")}
     functions = {name for name in lb.__all__ if hasattr(getattr(lb, name), "autograph_info__")}
     assert {"sum", "cast"} < functions <= set(CASES)

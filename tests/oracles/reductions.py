@@ -69,3 +69,11 @@ def prefixes(x, dtype, axis=-1):
             total = _total([total, term])
             out[(*index, i)] = round_value(total, on)
     return np.moveaxis(out, -1, axis)
+
+
+def segment_sums(x, ids, count, dtype):
+    """For each id below `count`, the correctly rounded sum of the rows that have it, as float64."""
+    out = np.zeros((count, *x.shape[1:]))
+    for segment in np.unique(ids):
+        out[segment] = reduced("sum", x[np.equal(ids, segment)], dtype, 0)
+    return out

@@ -43,6 +43,12 @@ def hard_rows(dtype, length):
         return np.array(rows).astype(dtype)
 
 
+def hard_segments(dtype, length):
+    """The elements of the hard rows, taken from each in turn, and the number of each element's row."""
+    rows = hard_rows(dtype, length)
+    return rows.T.ravel(), np.tile(np.arange(len(rows)), length)
+
+
 def extreme_rows(count, length):
     """Kinds of float64 matrix, by name, whose rows leave the range of the fast pass or hold special values."""
     rng = np.random.default_rng(length)

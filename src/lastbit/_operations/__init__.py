@@ -11,5 +11,6 @@ from . import (  # noqa: F401
     products,
     reductions,
     rounding,
+    segments,
     softmax,
 )

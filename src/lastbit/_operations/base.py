@@ -136,6 +136,11 @@ class Operation(ABC):
         return False
 
     @property
+    def index_inputs(self) -> tuple[int, ...]:
+        """The numbers of the inputs that hold indices. Derivatives need their values, even if it is `linear`."""
+        return ()
+
+    @property
     def bilinear(self) -> bool:
         """Whether it is linear in each of two inputs, so that the gradient of one needs only the other's values."""
         return False

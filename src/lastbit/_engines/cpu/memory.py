@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -19,12 +20,12 @@ if address(_PROBE := np.empty(2)[1:]) != _PROBE.ctypes.data:
     raise ImportError(f"NumPy {np.__version__} lays out its arrays in a new way; upgrade lastbit, or use NumPy 2.4")
 
 
-def new_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An uninitialized array. A large one is aligned so that JAX and TensorFlow can adopt it without a copy."""
+def new_array(shape: tuple[int, ...], dtype: np.dtype, make: Callable[..., np.ndarray] = np.empty) -> np.ndarray:
+    """An uninitialized array, or one of zeros. A large one is aligned so that JAX and TensorFlow can adopt it."""
     size = math.prod(shape) * dtype.itemsize
     if size < 1 << 14:
-        return np.empty(shape, dtype)
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
+        return make(shape, dtype)
+    raw = make(size + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, raw.data, -address(raw) % _ALIGNMENT)
 
 

@@ -145,6 +145,8 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, operation: Operation, ba
     whole = [x.update(shape=shape) for x, shape in zip(types, _batch_shapes(types, batch), strict=True)]
     if operation.bilinear:
         whole = [kind if linear else _with_jax_dtype(x) for x, kind, linear in zip(inputs, whole, wanted, strict=True)]
+    for number in operation.index_inputs:
+        whole[number] = _with_jax_dtype(inputs[number])
     cotangents = [_with_jax_dtype(ad.instantiate_zeros(u)) for u in cotangents]
     gradients = operation.wanted_gradients(_Math(batch), whole, cotangents, wanted)
     for index, x in enumerate(types):

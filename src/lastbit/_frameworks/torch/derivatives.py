@@ -46,7 +46,12 @@ def save_inputs(ctx: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None
         return
     if ctx.operation.linear:
         # Only shapes and dtypes are needed, so the caller may free or overwrite the inputs.
-        tensors = [torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape) for x in tensors]
+        tensors = [
+            x
+            if number in ctx.operation.index_inputs
+            else torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape)
+            for number, x in enumerate(tensors)
+        ]
     ctx.save_for_backward(*tensors)
     ctx.save_for_forward(*tensors)
 
