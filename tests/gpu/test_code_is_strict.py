@@ -70,6 +70,12 @@ def test_functions_use_no_approximate_instruction(kernels_of, function, monkeypa
     assert not LOOSE.findall(code)
 
 
+def test_segment_sums_use_no_approximate_instruction(kernels_of):
+    code = "".join(ptx(kernel, 90) for kernel in kernels_of(lambda x: lb.segment_sum(x, x.long(), 2), 8))
+    assert "add.rn.f64" in code
+    assert not LOOSE.findall(code)
+
+
 def test_only_the_rule_fuses(kernels_of):
     [kernel] = kernels_of(step(lbt.Adam, torch.float32, dialect="keras3"), 1)
     assert "fma." not in ptx(kernel, 90)

@@ -91,6 +91,8 @@ RESULTS = {
     "normalize, float32": each("float32", lambda x: lb.normalize(np.abs(x))),
     "cumsum, float64": each("float64", lb.cumsum, -1),
     "normalize, float64": each("float64", lambda x: lb.normalize(np.abs(x))),
+    "segment_sum of rows, float32": each("float32", lambda x: lb.segment_sum(x.T, np.arange(203) % 100 % 7, 9)),
+    "segment_sum of scalars, float64": each("float64", lambda x: lb.segment_sum(x[2], np.arange(203) % 50 * 200, 9999)),
     "cast, float64 to bfloat16": each("float64", lb.cast, "bfloat16"),
     "cast, float32 to float16, toward zero": each("float32", lb.cast, "float16", rounding="toward_zero"),
     "cast, float32 to float8_e4m3fn": each("float32", lb.cast, "float8_e4m3fn", saturate=True),

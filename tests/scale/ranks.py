@@ -146,6 +146,24 @@ def reductions_give_the_unsharded_bits(world):
 
 
 @check
+def segment_sums_give_the_unsharded_bits(world):
+    ids = torch.arange(45) % 3
+    for seed, (mesh, placements) in enumerate(layouts(world)):
+        x = sample((45, 4, 3), seed).requires_grad_()
+        sharded = spread(x, mesh, placements).requires_grad_()
+        result, expected = (
+            lb.segment_sum(sharded, spread(ids, mesh, [Replicate()] * mesh.ndim), 4),
+            lb.segment_sum(x, ids, 4),
+        )
+        same(result, expected)
+        same(*(torch.autograd.grad(y, given, y.detach())[0] for y, given in ((result, sharded), (expected, x))))
+    # The wrong id lies on one rank, and the others must not be left waiting for it.
+    x, ids = (spread(whole, world.mesh, [Shard(0)]) for whole in (torch.ones(8), torch.arange(8)))
+    with pytest.raises(ValueError, match="but 7 is among them"):
+        lb.segment_sum(x, ids, 7)
+
+
+@check
 def close_calls_are_settled_exactly(world):
     assert lb.sum(spread(torch.tensor([1e30, 1, 2.0**-24, 1e-30, -1e30]), world.mesh, [Shard(0)])).item() == 1 + 2**-23
     # The first two have a norm of 2**24 + 1 exactly, which is a tie.

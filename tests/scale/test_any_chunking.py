@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles.bits import assert_same_bits
+from reductions.samples import hard_segments
 from scale.samples import awkward, rational
 
 import lastbit as lb
@@ -93,6 +94,24 @@ def test_products_and_trees():
     check(lb.global_norm({"a": a, "b": [b, None, b[3]]}), lb.global_norm([x, y, y[3]]))
     check(lb.cumsum(a.rechunk({1: -1}), 1), lb.cumsum(x, 1))
     check(lb.normalize(abs(a).rechunk({1: -1})), lb.normalize(abs(x)))
+
+
+@settings(max_examples=25)
+@given(chunked(rank=1), st.integers(1, 3), st.booleans())
+def test_segment_sums(pair, count, lazy_ids):
+    x, lazy = pair
+    ids = np.arange(len(x)) % count
+    check(lb.segment_sum(lazy, da.from_array(ids, 4) if lazy_ids else ids, 3), lb.segment_sum(x, ids, 3))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "complex64", "int64"])
+def test_crowded_segments_are_condensed_without_rounding(dtype):
+    x, ids = hard_segments("float64" if dtype == "float64" else "float32", 40)
+    if dtype in ("complex64", "int64"):
+        x, ids = x.view(dtype) if dtype == "complex64" else x.view(dtype) >> 6, ids[::2]
+    check(lb.segment_sum(da.from_array(x, 200), ids, 30), lb.segment_sum(x, ids, 30))
+    with pytest.raises(ValueError, match="less than num_segments=2"):
+        lb.segment_sum(da.from_array(x, 200), ids, 2).compute()
 
 
 @given(chunked(["float32"]), st.sampled_from(["philox", "threefry"]), st.sampled_from([0, 5, 2**32 - 9]))

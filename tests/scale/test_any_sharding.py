@@ -20,6 +20,7 @@ FUNCTIONS = {
     "std": partial(lb.std, axis=1, keepdims=True),
     "global_norm": lambda x: lb.global_norm([x, x]),
     "cumsum": partial(lb.cumsum, axis=1),
+    "segment_sum": partial(lb.segment_sum, segment_ids=[2, 0, 0, 1, 2, 2, 0, 1], num_segments=3),
     "cast": partial(lb.cast, dtype="float16"),
     "stochastic_cast": partial(lb.stochastic_cast, dtype="bfloat16", seed=3, offset=2**32 - 100),
     "ties": partial(lb.stochastic_cast, dtype="float16", seed=3, alg="threefry"),

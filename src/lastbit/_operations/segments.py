@@ -17,6 +17,7 @@ from .splitting import Split
 
 if TYPE_CHECKING:
     from .._engines.cpu.partial_segments import PartialSegments
+    from .._engines.gpu.compiler import Device, Tensor
 
 # A batch is copied into one matrix, about this many elements at a time.
 _BATCH_ELEMENTS = 1 << 20
@@ -99,6 +100,14 @@ class SegmentSum(_ByIds, stored_name="segment_sum"):
         if data[: len(ids)] != ids:
             raise ValueError(mismatch(data[self.axis :], ids[-1:]))
 
+    @kernel("cuda")
+    def run_on_gpu(self, device: "Device", x: "Tensor", ids: "Tensor") -> "Tensor | None":
+        from .._engines.gpu.segment_sums import sum_segments
+
+        self._check_shapes(tuple(x.shape), tuple(ids.shape))
+        shape = self.shapes(tuple(x.shape))[0]
+        return sum_segments(device, x, ids, self.segments, self.dtype, shape, lambda: self._refuse(ids.cpu().numpy()))
+
     @kernel("cpu")
     def run(self, x: np.ndarray, ids: np.ndarray) -> np.ndarray:
         self._check_shapes(x.shape, ids.shape)
@@ -148,6 +157,12 @@ class Gather(_ByIds, stored_name="gather"):
 
     def shapes(self, *inputs: Shape) -> Sequence[Shape]:
         return [self._with_rows(inputs[0], inputs[1][-1])]
+
+    @kernel("cuda")
+    def run_on_gpu(self, device: "Device", x: "Tensor", ids: "Tensor") -> "Tensor":
+        from .._engines.gpu.segment_sums import gather_rows
+
+        return gather_rows(device, x, ids, self.segments).reshape(self.shapes(tuple(x.shape), tuple(ids.shape))[0])
 
     @kernel("cpu")
     def run(self, x: np.ndarray, ids: np.ndarray) -> np.ndarray:

@@ -46,7 +46,7 @@ OnHost = Callable[..., Any]
 
 
 class Device(Protocol):
-    """One GPU's queue of work. Only `settle_on_host` waits for it, and memory lasts until that work is done."""
+    """One GPU's queue of work. Of these, only `settle_on_host` waits for it. Memory lasts until the work is done."""
 
     def launch(self, kernel: Kernel, programs: int, *words: int) -> None: ...
 
@@ -63,6 +63,9 @@ class Device(Protocol):
 
     def upload(self, words: Sequence[int]) -> int:
         """The address of a copy of some 64-bit words."""
+
+    def refuse_capture(self, reason: str) -> None:
+        """Raise if a CUDA graph is being captured. The reason follows the words "this lastbit call"."""
 
     def settle_on_host(self, doubts: Tensor, out: Tensor, inputs: Sequence[Tensor], on_host: OnHost) -> None:
         """Where a vector of flags is set, replace that row of `out` by what the host makes of those of the inputs."""

@@ -38,7 +38,9 @@ class Walk(NamedTuple):
 
     source: Format
     squared: bool
-    layout: str  # a row's elements are adjacent ("along"), or rows are ("across"), or arrays in a table make one row
+    # A row's elements are adjacent ("along"), or rows are ("across"), or arrays in a "table" make one row, or a row is
+    # one column of some "listed" lines of a matrix.
+    layout: str
     aligned: bool
     rows: int  # of a tile
     lanes: int
@@ -51,7 +53,11 @@ class Walk(NamedTuple):
 
 class _Segments:
     """The elements of one program. The input has shape (outer, height, length), or (outer, length, height) if read
-    across, and a segment is `turns` turns of the loop. With a table, `x` and `height` are its address and length."""
+    across, and a segment is `turns` turns of the loop. With a table, `x` and `height` are its address and length.
+
+    If listed, `length` is the longest row's, and `x` is the address of four words: the addresses of a matrix, of a list
+    of its lines, and of where each group starts in that list; and the number of its columns.
+    """
 
     def __init__(self, ops: TritonOps, walk: Walk, x: Value, height: Value, length: Value, turns: Value) -> None:
         self.ops, self.walk = ops, walk
@@ -70,11 +76,26 @@ class _Segments:
         if walk.aligned:  # tell the compiler what the host knows
             height, length = (height / GROUP * GROUP, length) if across else (height, length / GROUP * GROUP)
         self.rows, self.inside = outer * height + rows, rows < height
-        self._array, self._length = ops.array(x, f"uint{walk.source.bits}", walk.aligned), length
-        self._starts = outer * height * length + rows if across else rows * length
-        self._step: Value | int = height if across else 1
         self._first = segment * turns
-        self.turns = ops.minimum(turns, (length + (walk.stride - 1)) / walk.stride - self._first)
+        self._index: Callable[[Value, Value], Value]
+        if walk.layout == "listed":
+            x, length, all_turns = self._follow_list(ops.array(x, U64), rows)
+        else:
+            starts = outer * height * length + rows if across else rows * length
+            self._index = lambda columns, mask: starts + columns * (height if across else 1)
+            all_turns = (length + (walk.stride - 1)) / walk.stride
+        self._array, self._length = ops.array(x, f"uint{walk.source.bits}", walk.aligned), length
+        self.turns = ops.minimum(turns, all_turns - self._first)
+
+    def _follow_list(self, words: Value, rows: Value) -> tuple[Value, Value, Value]:
+        """The matrix's address, the length of each row, and the turn at which this tile can stop."""
+        ops, stride = self.ops, self.walk.stride
+        matrix, lines, starts, width = (ops.load(words, field) for field in range(4))
+        group, listed = rows / width, ops.array(lines, U64)
+        start, stop = (ops.load(ops.array(starts, U64), group + end, self.inside) for end in (0, 1))
+        self._index = lambda columns, mask: ops.load(listed, start + columns, mask) * width + (rows - group * width)
+        longest = ops.resize(ops.largest(ops.resize((stop - start + (stride - 1)) / stride, 32)), 64)
+        return matrix, stop - start, ops.maximum(longest, self._first)
 
     def scan(self, turns: Value, wanted: Value, step: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
         """Do `state = step(x, *state)` for each tile of float64 elements. Rows that are not wanted read as −0."""
@@ -83,7 +104,7 @@ class _Segments:
         def read(tile: Value) -> Value:
             columns = tile * self.walk.lanes + self._lanes
             mask = wanted & (columns < self._length)
-            index, negative_zero = self._starts + columns * self._step, 1 << (source.bits - 1)
+            index, negative_zero = self._index(columns, mask), 1 << (source.bits - 1)
             if source.bits > 16:
                 return ops.load(self._array, index, mask, negative_zero)
             # Triton 3.6 turns every other copy of this padding into a NaN when it packs 16-bit words.

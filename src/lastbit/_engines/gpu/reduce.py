@@ -21,11 +21,11 @@ from .triton_ops import ALIGNMENT
 _NAMES = ("sum", "mean", "norm")
 # Reading across rows pays once a slice holds this many elements; smaller ones are transposed first.
 _SLICE = 512
-_TILE = 512
+TILE = 512
 # About this many programs keep a large GPU busy to the end.
-_PROGRAMS = 4096
+PROGRAMS = 4096
 # Rows are cut only into segments of at least the first number of turns. The second keeps limbs from overflowing.
-_FEWEST_TURNS, _MOST_TURNS = 16, 1 << 12
+FEWEST_TURNS, _MOST_TURNS = 16, 1 << 12
 _FINISH_ROWS = 128
 
 
@@ -50,7 +50,7 @@ def _power(limit: int, choices: Sequence[int]) -> int:
 
 
 def _turns(total: int, pieces: int) -> int:
-    return min(max(ceiling(total, pieces), _FEWEST_TURNS), _MOST_TURNS)
+    return min(max(ceiling(total, pieces), FEWEST_TURNS), _MOST_TURNS)
 
 
 @lru_cache(maxsize=1024)
@@ -58,17 +58,17 @@ def _cut(source: Format, squared: bool, aligned: bool, outer: int, length: int, 
     """A walk, the number of tiles of rows, and the turns in a segment."""
     if inner > 1:
         rows = _power(inner, (4, 16, 64))
-        walk = Walk(source, squared, "across", aligned and inner % GROUP == 0, rows, _TILE // rows)
+        walk = Walk(source, squared, "across", aligned and inner % GROUP == 0, rows, TILE // rows)
         tiles = outer * ceiling(inner, rows)
     else:
         # Adding up lanes is slow, so use few, as long as there are rows enough to fill the GPU.
-        lanes = _power(max(min(length // 2, 16), length // (16 if outer >= _PROGRAMS else 2)), (2, 4, 16, 128, _TILE))
-        walk = Walk(source, squared, "along", aligned and length % GROUP == 0, _TILE // lanes, lanes)
+        lanes = _power(max(min(length // 2, 16), length // (16 if outer >= PROGRAMS else 2)), (2, 4, 16, 128, TILE))
+        walk = Walk(source, squared, "along", aligned and length % GROUP == 0, TILE // lanes, lanes)
         tiles = ceiling(outer, walk.rows)
-    return walk, tiles, _turns(ceiling(length, walk.stride), _PROGRAMS // tiles if tiles < _PROGRAMS // 4 else 1)
+    return walk, tiles, _turns(ceiling(length, walk.stride), PROGRAMS // tiles if tiles < PROGRAMS // 4 else 1)
 
 
-def _summable(device: Device, x: Tensor) -> tuple[Tensor, Format]:
+def summable(device: Device, x: Tensor) -> tuple[Tensor, Format]:
     """bfloat16 holds every value of every 8-bit float."""
     source = FLOATS[str(device.dtype(x))]
     return (
@@ -85,7 +85,7 @@ def _dense_address(device: Device, x: Tensor) -> int:
     return device.hold(x if x.is_contiguous() else x.permute(_memory_order(x, range(x.ndim))))
 
 
-def _of_nothing(device: Device, name: str, shape: Sequence[int], dtype: str) -> Tensor:
+def of_nothing(device: Device, name: str, shape: Sequence[int], dtype: str) -> Tensor:
     values = device.empty(shape, "float32").fill_(math.nan if finish(STATISTICS[name], [Total()], 0).nan else 0.0)
     return convert_tensor(device, CastSpec(FLOAT32, FLOATS[dtype]), values, dtype)
 
@@ -97,8 +97,8 @@ def reduce_tensor(
     if name not in _NAMES or device.dtype(x) not in FLOATS:
         return None
     if not x.numel():
-        return _of_nothing(device, name, shape, dtype)
-    out, (x, source) = device.empty(shape, dtype), _summable(device, x)
+        return of_nothing(device, name, shape, dtype)
+    out, (x, source) = device.empty(shape, dtype), summable(device, x)
     length, inner = x.numel() // out.numel(), 1
     if out.numel() == 1:
         address = _dense_address(device, x)
@@ -124,27 +124,33 @@ def _reduce_rows(
     outer, length, inner = shape
     result = Result(STATISTICS[name], target)
     walk, tiles, turns = _cut(source, result.statistic.rooted, x % ALIGNMENT == 0, *shape)
-    segments = ceiling(length, turns * walk.stride)
-    part = _Part(walk, tiles * segments, segments, (x, inner if inner > 1 else outer, length, turns))
-    if segments > 1:
-        _in_segments(device, result, [part], outer * inner, length, out)
+    run_passes(device, result, walk, tiles, (x, inner if inner > 1 else outer, length, turns), outer * inner, out)
+
+
+def run_passes(
+    device: Device, result: Result, walk: Walk, tiles: int, words: tuple[int, int, int, int], rows: int, out: int
+) -> None:
+    """Queue all the passes over one input, whose `words` are the passes' x, height, length and turns."""
+    length, turns = words[2:]
+    if (segments := ceiling(length, turns * walk.stride)) > 1:
+        _in_segments(device, result, [_Part(walk, tiles * segments, segments, words)], rows, length, out)
         return
-    doubts = device.scratch(outer * inner)
-    device.launch(passes.fast(walk, _depth(source, result, length), result), tiles, *part.words, out, doubts, 0)
-    device.launch(passes.exact(walk, range(0), result), tiles, *part.words, out, doubts)
+    doubts = device.scratch(rows)
+    device.launch(passes.fast(walk, _depth(walk.source, result, length), result), tiles, *words, out, doubts, 0)
+    device.launch(passes.exact(walk, range(0), result), tiles, *words, out, doubts)
 
 
 def joint_norm(device: Device, tensors: Sequence[Tensor], dtype: str) -> Tensor | None:
     """One norm over all the tensors; or None unless all are floats on this device."""
     if any(device.dtype(x) not in FLOATS for x in tensors):
         return None
-    summable = [_summable(device, x) for x in tensors if x.numel()]
-    if not summable:
-        return _of_nothing(device, "norm", (), dtype)
-    arrays, out = [(source, _dense_address(device, x), x.numel()) for x, source in summable], device.empty((), dtype)
+    converted = [summable(device, x) for x in tensors if x.numel()]
+    if not converted:
+        return of_nothing(device, "norm", (), dtype)
+    arrays, out = [(source, _dense_address(device, x), x.numel()) for x, source in converted], device.empty((), dtype)
     count = sum(size for *_, size in arrays)
-    stride = Walk(FLOAT32, True, "table", True, 1, _TILE).stride
-    turns = _turns(ceiling(count, stride), _PROGRAMS)
+    stride = Walk(FLOAT32, True, "table", True, 1, TILE).stride
+    turns = _turns(ceiling(count, stride), PROGRAMS)
     tables: dict[tuple[Format, bool], Table] = defaultdict(Table)
     for source, x, size in arrays:
         whole = 0 if x % ALIGNMENT else size - size % GROUP
@@ -152,7 +158,7 @@ def joint_norm(device: Device, tensors: Sequence[Tensor], dtype: str) -> Tensor 
             if length:
                 tables[source, aligned].add(ceiling(length, turns * stride), (start, length))
     parts = [
-        _Part(Walk(source, True, "table", aligned, 1, _TILE), t.programs, t.programs, (*t.upload(device), 0, turns))
+        _Part(Walk(source, True, "table", aligned, 1, TILE), t.programs, t.programs, (*t.upload(device), 0, turns))
         for (source, aligned), t in tables.items()
     ]
     _in_segments(device, Result(STATISTICS["norm"], FLOATS[dtype]), parts, 1, count, out.data_ptr())
@@ -170,7 +176,7 @@ def _in_segments(device: Device, result: Result, parts: Sequence[_Part], rows: i
         device.launch(passes.fast(walk, _depth(walk.source, result, count), None), programs, *words, place, 0, rows)
         place += own_segments * segment_size
     height = 1 if rows <= 1024 else 32
-    merge = passes.merge(result, (height, _TILE // height), span)
+    merge = passes.merge(result, (height, TILE // height), span)
     device.launch(merge, ceiling(rows, height), partials, segments, rows, count, out, doubts, cells)
     for walk, programs, _, words in parts:
         device.launch(passes.exact(walk, span, None), programs, *words, cells, doubts)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -91,7 +91,7 @@ class _Function(torch.autograd.Function):
             layouts.append((mesh, cuts))
 
         def attempt(rough: bool) -> Any:
-            totals = (_pool(_partial(operation, members, rough), *group) for group, members in groups.items())
+            totals = (_pool(partial(_partial, operation, own, rough), *group) for group, own in groups.items())
             return operation.finish(_merge(totals))
 
         if any(dimensions for _, dimensions in groups):
@@ -134,10 +134,18 @@ def _partial(operation: Operation, members: Sequence[tuple[Operation, Sequence[A
     return _merge(summand.partial(*map(memory.to_numpy, own), rough=rough) for summand, own in members)
 
 
-def _pool(own: Partial, mesh: Any, dimensions: Sequence[int]) -> Partial:
-    """Every rank merges the same sums in the same order, so all agree on whether rough ones are enough."""
+def _pool(share: Callable[[], Partial], mesh: Any, dimensions: Sequence[int]) -> Partial:
+    """Every rank merges the same sums in the same order, so all agree on whether rough ones are enough. If one
+    refuses its values, as for an id out of range, all raise its error rather than wait for it."""
+    own: Partial | ValueError
+    try:
+        own = share()
+    except ValueError as error:
+        own = error
     for dimension in dimensions:
         gathered: list[Any] = [None] * mesh.size(dimension)
         dist.all_gather_object(gathered, own, mesh.get_group(dimension))
-        own = _merge(gathered)
+        own = next((x for x in gathered if isinstance(x, ValueError)), None) or _merge(gathered)
+    if isinstance(own, ValueError):
+        raise own
     return own

@@ -103,7 +103,7 @@ class Queue:
     def scratch(self, size: int) -> int:
         return self.hold(torch.empty(size, dtype=torch.uint8, device=self.device))
 
-    def _refuse_capture(self, reason: str) -> None:
+    def refuse_capture(self, reason: str) -> None:
         if self.device.type == "cuda":
             with torch.cuda.device(self.device.index):
                 if torch.cuda.is_current_stream_capturing():
@@ -112,12 +112,12 @@ class Queue:
                     )
 
     def settle_on_host(self, doubts: Any, out: Any, inputs: Sequence[Any], on_host: Callable[..., Any]) -> None:
-        self._refuse_capture("asks the GPU whether any result is in doubt, as softmax and pow do")
+        self.refuse_capture("asks the GPU whether any result is in doubt, as softmax and pow do")
         if len(places := doubts.nonzero()[:, 0]):
             found = memory.from_numpy(on_host(*(memory.to_numpy(x[places]) for x in inputs)), self.device)
             out.view(len(doubts), -1).view(torch.uint8)[places] = found.view(len(places), -1).view(torch.uint8)
 
     def upload(self, words: Sequence[int]) -> int:
-        self._refuse_capture("sends the GPU a new table each time, as its optimizers and global_norm do")
+        self.refuse_capture("sends the GPU a new table each time, as its optimizers and global_norm do")
         table = torch.frombuffer(array("Q", words), dtype=torch.uint8)
         return self.hold(table.pin_memory().to(self.device, non_blocking=True))
