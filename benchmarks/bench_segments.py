@@ -32,7 +32,8 @@ def with_nan(x):
 for dtype in (torch.float32, torch.bfloat16, torch.float64):
     heading(f"Segment sums in {str(dtype).removeprefix('torch.')}, threads: {THREADS}")
     scalars, rows = torch.randn(MILLION, dtype=dtype), torch.randn(100_000, 64, dtype=dtype)
-    beside_torch("2,048 rows of 576 into 49,152", torch.randn(2048, 576, dtype=dtype), 49_152)
+    for tokens in (256, 2048):
+        beside_torch(f"{tokens:,} rows of 576 into 49,152", torch.randn(tokens, 576, dtype=dtype), 49_152)
     for segments in (1, 10, 30_000, MILLION):
         beside_torch(f"A million scalars into {segments:,}", scalars, segments)
     beside_torch("300,000 rows of 3 into 100,000", torch.randn(300_000, 3, dtype=dtype), 100_000)
@@ -41,6 +42,8 @@ for dtype in (torch.float32, torch.bfloat16, torch.float64):
     beside_torch("The same, a tenth of them NaN", with_nan(rows), 30_000)
     beside_torch("The same, half of them into one", rows, 30_000, torch.randint(-30_000, 30_000, (100_000,)).relu())
     beside_torch("The same, over 35 decades", rows * 10 ** (-35 * torch.rand_like(rows)), 30_000)
+    twice = torch.randint(30_000, (50_000,)).repeat(2)
+    beside_torch("The same, in pairs that cancel", torch.cat([rows[::2], -rows[::2]]), 30_000, twice)
     beside_torch("The same, transposed", rows.T.contiguous().T, 30_000)
     beside_torch("20 rows of 8 into 5", torch.randn(20, 8, dtype=dtype), 5, calls=500)
 

@@ -1,6 +1,7 @@
 """Sums of the rows that share an id."""
 
 import operator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,15 @@ def _ids(framework: Framework, data: Any, ids: Any) -> Any:
         wide = own.to_numpy(ids)
         if (lost := wide != (ids := wide.astype(np.int32))).any():
             raise ValueError(f"segment_ids holds {wide[lost][0]}, which {framework.name}'s int32 cannot; drop that row")
-    return companion(framework, data, ids)
+    return ids if own is framework else companion(framework, data, ids)
+
+
+def _operation(framework: Framework, source: np.dtype, dtype: DType, count: int, rank: int) -> SegmentSum:
+    source_name(source, "segment_sum", takes_complex=True)
+    return SegmentSum(result_dtype(framework, "sum", (source,), dtype), count, -rank)
+
+
+_remembered = lru_cache(maxsize=256)(_operation)
 
 
 @array_function
@@ -62,5 +71,7 @@ def segment_sum(data: ArrayLike, segment_ids: ArrayLike, num_segments: int, *, d
         raise ValueError("segment_sum needs data with at least one axis, not a scalar; give it an axis of length one")
     if len(given) != 1 or (shape[0] is not None and given[0] is not None and shape[0] != given[0]):
         raise ValueError(mismatch(shape, given))
-    source_name(source := framework.dtype(data), "segment_sum", takes_complex=True)
-    return framework.apply(SegmentSum(result_dtype(framework, "sum", (source,), dtype), count, -len(shape)), data, ids)
+    # The commonest calls skip the checks, which cost more than a small sum. Integers' results depend on settings.
+    source = framework.dtype(data)
+    build = _remembered if dtype is None and source.kind == "f" else _operation
+    return framework.apply(build(framework, source, dtype, count, len(shape)), data, ids)

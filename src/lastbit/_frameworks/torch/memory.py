@@ -12,6 +12,7 @@ from .access import readable
 _WORDS = {1: "uint8", 2: "int16"}
 
 
+@cache
 def has_dtype(dtype: np.dtype) -> bool:
     # torch names 2- and 4-bit integers, but can do nothing with them.
     return hasattr(torch, dtype.name) and not dtype.name.endswith(("int2", "int4"))
