@@ -63,6 +63,30 @@ def small():
         beside_torch(f"{count:,} batches of " + " × ".join(map(str, shape)), *operands(*shape, (count,)))
 
 
+def models():
+    """The products of SmolLM2-135M, and a convolution. Weights hold bfloat16 values, as in a checkpoint."""
+    for n, k in ((576, 576), (192, 576), (1536, 576), (576, 1536), (49152, 576)):
+        x, weight = torch.randn(256, k), (torch.randn(n, k) / 30).bfloat16().float()
+        for rows, timing in ((1, {"calls": 1 + 10**7 // (n * k)}), (256, {"rounds": 3 if n > 2000 else 15})):
+            for name, dtype in (("float32", None), ("bfloat16", torch.bfloat16)):
+                beside_torch(f"{rows} × {k} × {n}, `x @ W.T`, {name}", x[:rows], weight.T, None, dtype, **timing)
+    x, g, weight = torch.randn(256, 576), torch.randn(256, 1536), torch.randn(1536, 576)
+    beside_torch("1536 × 256 × 576, `g.T @ x`", g.T, x, rounds=15)
+    for rows in (1, 256):
+        narrow = partial(lb.matmul, x[:rows].bfloat16(), weight.bfloat16().T, dtype=torch.float32)
+        peer = partial(torch.matmul, x[:rows], weight.T)
+        row(f"{rows} × 576 × 1536, bfloat16 to float32", narrow, "torch float32", peer, rounds=15)
+    q, k, v = torch.randn(3, 256, 9, 64).transpose(1, 2)
+    p = (q @ k.mT / 8 + torch.full((256, 256), -torch.inf).triu(1)).softmax(-1)
+    beside_torch("9 heads of 256 × 64 × 256, `q @ k.mT`", q, k.mT, rounds=15)
+    beside_torch("9 heads of 256 × 256 × 64, causal `p @ v`", p, v, rounds=15)
+    beside_torch("9 heads of 256 × 256 × 64, causal `p.mT @ g`", p.mT, v, rounds=15)
+    beside_torch("9 heads of 1 × 64 × 256, `q @ k.mT`", q[:, -1:], k.mT, calls=50)
+    beside_torch("9 heads of 1 × 256 × 64, `p @ v`", p[:, -1:], v, calls=50)
+    filters, patches = operands(64, 576, 3136)
+    beside_torch("64 × 576 × 3136, by ReLU", filters, patches.relu(), rounds=15)
+
+
 def everyday_values():
     for name, shape in (("", LAYER), ("4 × 4096², ", (4, 4096, 4096))):
         x, y = operands(*shape)
@@ -105,7 +129,7 @@ def scale():
     print(f"\nPeak memory beyond the result of 4416³: {(tracemalloc.get_traced_memory()[1] - size) / 1e6:.0f} MB.")
 
 
-for table in (large, few_rows, small, everyday_values, scale):
+for table in (large, few_rows, small, models, everyday_values, scale):
     if any(word in table.__name__ for word in sys.argv[1:] or [""]):
         heading(table.__name__.replace("_", " ").capitalize())
         table()
