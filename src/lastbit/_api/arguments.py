@@ -48,7 +48,7 @@ def source_name(dtype: np.dtype, function: str, takes_complex: bool = False) -> 
     if dtype.name in FORMATS or (takes_complex and dtype.name in COMPLEX):
         return dtype.name
     if dtype.name in COMPLEX:
-        raise TypeError(f"{function} does not take complex numbers; pass the real and imaginary parts as real arrays")
+        raise TypeError(f"{function} does not take {dtype}; pass the real and imaginary parts as real arrays")
     raise TypeError(f"{function} takes floats and integers of up to 64 bits, not {dtype}; convert the array first")
 
 

@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from .._arithmetic.formats import FLOATS
 from .._frameworks import Framework, common_framework
 from .._operations.base import Shape
 from .._operations.products import Product
+from .arguments import name_of
 from .reductions import result_dtype
 from .types import Array, ArrayLike, DType, array_function
 
 Index = tuple[Any, ...] | None
+_COMMON = frozenset(map(np.dtype, FLOATS))
 
 
 def _arrange(shape1: Shape, shape2: Shape) -> tuple[tuple[str, str, str], tuple[Index, Index]]:
@@ -68,7 +71,9 @@ def matmul(x1: ArrayLike, x2: ArrayLike, *, dtype: DType = None) -> Array:
     x1, x2 = framework.accept(x1), framework.accept(x2)
     shapes, dtypes = (framework.shape(x1), framework.shape(x2)), (framework.dtype(x1), framework.dtype(x2))
     # The commonest calls skip the checks, which cost more than a small product. Other results depend on settings.
-    plain = dtype is None and dtypes[0].kind in "fV" and {*map(type, shapes[0] + shapes[1])} == {int}
+    plain = dtypes[0] in _COMMON and {*map(type, shapes[0] + shapes[1])} == {int}
+    if plain and dtype is not None and (plain := name_of(dtype) == "float32"):
+        dtype = "float32"
     operation, indices = (_cached_operation if plain else _operation)(framework, *shapes, *dtypes, dtype)
     return framework.apply(
         operation, x1 if indices[0] is None else x1[indices[0]], x2 if indices[1] is None else x2[indices[1]]

@@ -4,14 +4,14 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, reduce
 from itertools import count, product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._arithmetic.formats import INTEGERS
-from .._arithmetic.products.axes import SINGLE, Labels, kept_and_summed
+from .._arithmetic.products.axes import Labels, kept_and_summed
 from .._engines.cpu.float_mode import ieee_mode
 from .._engines.cpu.memory import new_array
 from .base import Math, Operation, Shape, is_inexact, kernel
@@ -61,18 +61,6 @@ class Product(Operation, stored_name="matmul"):
         out = new_array(shape, dtype)
         fill(x, y, out)
         return out
-
-    def _fill_from_copies(self, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
-        operation, copies = self._with_one_summed_axis(x, y)
-        _prepare(operation, *map(_layout, copies))[2](*copies, out)
-
-    def _with_one_summed_axis(self, x: np.ndarray, y: np.ndarray) -> tuple["Product", list[np.ndarray]]:
-        """For a gradient that sums over several axes: the same product, of copies in which they merge."""
-        summed = self.labels.summed
-        orders = ["".join(label for label in own if label not in summed) + summed for own in (self.x, self.y)]
-        pairs = zip((x, y), (self.x, self.y), orders, strict=True)
-        copies = [np.ascontiguousarray(a.transpose([own.index(label) for label in order])) for a, own, order in pairs]
-        return Product(self.dtype, orders[0], orders[1], self.out), copies
 
     def _fill_by_vecdot(self, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
         views = self._broadcast(x, y)
@@ -138,11 +126,8 @@ class Product(Operation, stored_name="matmul"):
             return self._dots.partial(*self._broadcast(x, y))
         if not x.size * y.size:
             return PartialProducts.of_nothing(shape)
-        if (plan := _plan(self.labels, _layout(x), _layout(y), np.dtype(float))) is None:
-            operation, copies = self._with_one_summed_axis(x, y)
-            return operation.partial(*copies)
         with ieee_mode():
-            return partial_products(plan, x, y, shape)
+            return partial_products(_plan(self.labels, _layout(x), _layout(y), np.dtype(float)), x, y, shape)
 
     def finish(self, partial: "PartialProducts | PartialRows") -> np.ndarray | None:
         from .._engines.cpu.partial_sums import PartialRows
@@ -170,19 +155,18 @@ def _needs_integers(dtype: str, *sources: np.dtype) -> bool:
     return dtype in INTEGERS or any(source.name in ("int64", "uint64") for source in sources)
 
 
-def _plan(labels: Labels, x: Layout, y: Layout, dtype: np.dtype) -> "Plan | None":
-    """None if the summed axes don't merge into one."""
+def _plan(labels: Labels, x: Layout, y: Layout, dtype: np.dtype) -> "Plan":
     from .._engines.cpu.elements import Source
     from .._engines.cpu.products.plan import Plan
 
     kept, summed = kept_and_summed(labels, (x[0], y[0]), (x[1], y[1]), dtype.itemsize)
-    return None if len(summed) > 1 else Plan(kept, (*summed, SINGLE)[0], (Source.of(x[2]), Source.of(y[2])), dtype)
+    return Plan(kept, summed, (Source.of(x[2]), Source.of(y[2])), dtype)
 
 
 @lru_cache(maxsize=1024)
 def _prepare(operation: Product, x: Layout, y: Layout) -> tuple[Shape, np.dtype, Callable[..., None]]:
     """The result's shape and dtype, and a function that fills it from the operands."""
-    from .._engines.cpu.products.multiply import multiply
+    from .._engines.cpu.products.multiply import Multiplier
 
     labels, dtype = operation.labels, np.dtype(operation.dtype)
     if len(set(zip(labels.x + labels.y, x[0] + y[0], strict=True))) > len(set(labels.x + labels.y)):
@@ -190,6 +174,5 @@ def _prepare(operation: Product, x: Layout, y: Layout) -> tuple[Shape, np.dtype,
     shape = operation.shapes(x[0], y[0])[0]
     if _needs_integers(dtype.name, x[2], y[2]) or 0 in x[0] + y[0]:
         return shape, dtype, operation._fill_by_vecdot
-    if (plan := _plan(labels, x, y, dtype)) is None:
-        return shape, dtype, operation._fill_from_copies
-    return shape, dtype, partial(multiply, plan) if plan.suits_kernels else operation._fill_by_vecdot
+    plan = _plan(labels, x, y, dtype)
+    return shape, dtype, Multiplier(plan) if plan.suits_kernels else operation._fill_by_vecdot

@@ -29,6 +29,8 @@ class Axis(NamedTuple):
 
 
 SINGLE = Axis(1, 0, 0, 0)
+# Adjacent elements are worth more than a longer run, if there are this many.
+_LONG = 64
 
 
 def merge(axes: Sequence[Axis]) -> list[Axis]:
@@ -58,7 +60,8 @@ class Matrices(NamedTuple):
 def kept_and_summed(
     labels: Labels, shapes: Sequence[Sequence[int]], strides: Sequence[Sequence[int]], out_stride: int
 ) -> tuple[list[Axis], list[Axis]]:
-    """The merged axes of a result in C order, whose last stride is given, and those that are summed."""
+    """The merged axes of a result in C order, whose last stride is given; and at least one that is summed, of which
+    the last is the best to walk along."""
     sizes = dict(zip(labels.x + labels.y, (*shapes[0], *shapes[1]), strict=True))
     x, y = (dict(zip(own, steps, strict=True)) for own, steps in zip(labels[:2], strides, strict=True))
     kept: list[Axis] = []
@@ -66,7 +69,8 @@ def kept_and_summed(
         kept.insert(0, Axis(sizes[label], x.get(label, 0), y.get(label, 0), out_stride))
         out_stride *= sizes[label]
     summed = [Axis(sizes[label], x[label], y[label], 0) for label in labels.summed]
-    return merge(kept), merge(sorted(summed, key=lambda axis: -abs(axis.x)))
+    summed = merge(sorted(summed, key=lambda axis: -abs(axis.x))) or [SINGLE]
+    return merge(kept), summed if summed[-1].size >= _LONG else sorted(summed)
 
 
 def as_matrices(kept: Sequence[Axis], summed: Axis) -> Matrices:

@@ -74,7 +74,8 @@ def round_quickly(ops: KernelOps, total: Real, below: Real, above: Real, target:
 
 
 def round_with_care(ops: KernelOps, total: Real, radius: Real, target: Format) -> tuple[Word, Mask]:
-    """As `round_quickly`, for any value. A radius of zero settles ties and zeros."""
+    """As `round_quickly`, for any value. A radius of zero settles ties and zeros. A sum of −0 is never in doubt."""
+    radius = ops.select(ops.bits_of(total) == 1 << 63, 0, radius)
     code, certain = certify(ops, Ball(total, ops.from_bits(ops.bits_of(total) & 0), radius), target)
     code, special = with_special_values(ops, code, total, target)
     return code, certain | special

@@ -55,14 +55,19 @@ def _each_vector(
 
 @kernel
 def starter(size: int) -> Callable[..., int]:
-    """Clear a block's sums. The results that are wanted are those marked as in doubt, or all if `size` is zero."""
+    """Clear a block's sums. The results that are wanted are those marked as in doubt, or all if `size` is zero.
+
+    No pass leaves a sum of nothing but −0 in doubt, so only the first need start from there.
+    """
 
     @traced
     def start(ops: LlvmOps, work: Value, out: Value, *sizes: Value) -> None:
         def clear(results: Results, sums: Value, *lines: Value) -> None:
             wanted = results.load() == -1 if size else first_lanes(ops, results.width)
             zero = filled(ops, 0)
-            _store_sums(ops, sums, [filled(ops, -0.0), zero, zero, ops.select(wanted, zero, UNWANTED)])
+            _store_sums(
+                ops, sums, [zero if size else filled(ops, -0.0), zero, zero, ops.select(wanted, zero, UNWANTED)]
+            )
 
         _each_vector(ops, work, out, sizes, size, clear)
 

@@ -1,31 +1,105 @@
-"""Settles single results of a product, with the kernels of `vecdot`."""
+"""Settles single results of a product, as `vecdot` would: by a compensated sum, or else by an exact one."""
+
+from collections.abc import Callable
 
 import numpy as np
 
-from ...._arithmetic.summation.compensated_sum import SHORT
+from ...._arithmetic.formats import Format
+from ...._arithmetic.summation.certificate import certify
+from ...._arithmetic.summation.compensated_sum import Cascade, Term
+from ...._arithmetic.summation.error_bounds import Ball
 from ...._arithmetic.summation.statistics import STATISTICS
-from .. import fast_pass, long_accumulator
-from ..fast_pass import TILE, Pass
+from ...._arithmetic.symbolic import Value
+from .. import long_accumulator
+from ..compiler import kernel
+from ..elements import Source, load_codes, reals_of
+from ..geometry import integers_at, locate
+from ..llvm_ops import F64, LlvmOps, lanes_of, traced
 from ..memory import address
-from ..reduce import Counts
 from ..rows import BATCH
 from .plan import Plan
+from .results import size_of
+from .vectors import LANES, VECTOR, filled, first_lanes, load, when
 
-_DOT = STATISTICS["vecdot"]
+
+@kernel
+def compensator(sources: tuple[Source, Source], target: Format) -> Callable[..., int]:
+    """Write the listed results that a compensated sum settles. Returns how many are left, now first in the list.
+
+    The products must be exact in float64. Since the first pass left these results in doubt, their elements are finite
+    and their products are not all −0. So the zeros of a row can be skipped, and a column read only where it counts.
+    That is not so for 8-bit results, where a NaN can look like a doubt.
+    """
+    size = size_of(target)
+
+    def read(ops: LlvmOps, source: Source, at: Value, stride: Value, count: Value) -> Value:
+        [codes] = ops.branch(
+            (stride != source.size) | (count < LANES),
+            lambda: [load_codes(ops, source, at, LANES, stride=stride, count=count)],
+            lambda: [load_codes(ops, source, at, LANES)],
+        )
+        return reals_of(ops, source.format, codes)
+
+    @traced
+    def add_run(
+        ops: LlvmOps, state: Value, x: Value, y: Value, length: Value, x_stride: Value, y_stride: Value, fresh: Value
+    ) -> None:
+        def step(i: Value, *old: Value) -> list[Value]:
+            row = read(ops, sources[0], x + i * x_stride, x_stride, length - i)
+            row = ops.select(first_lanes(ops, length - i), row, 0)
+
+            def add() -> list[Value]:
+                column = read(ops, sources[1], y + i * y_stride, y_stride, length - i)
+                new = Cascade(old[:2], old[2]).add(ops, Term(row * column))
+                return [*new.sums, new.magnitude]
+
+            return ops.branch(~ops.any(row != 0), lambda: old, add) if size > 1 else add()
+
+        places = [state + part * VECTOR for part in range(3)]
+        start = (ops.select(fresh != 0, filled(ops, 0), load(ops, at)) for at in places)
+        for at, part in zip(places, ops.loop(0, length, LANES, step, *start), strict=True):
+            ops.store(at, part)
+
+    @traced
+    def write(ops: LlvmOps, state: Value, length: Value, place: Value) -> Value:
+        parts = [load(ops, state + part * VECTOR) for part in range(3)]
+        while half := lanes_of(parts[0]) // 2:
+            low, high = ([ops.shuffle(part, range(at, at + half)) for part in parts] for at in (0, half))
+            merged = Cascade(tuple(low[:2]), low[2]).merge(ops, Cascade(tuple(high[:2]), high[2]))
+            parts = [*merged.sums, merged.magnitude]
+        *sums, magnitude = (ops.lane(part, 0) for part in parts)
+        zero = ops.constant(0, F64)
+        ball = Cascade(tuple(sums), magnitude).add_to(ops, Ball(zero, zero, zero), ops.to_float(length, F64, True), 1)
+        code, certain = certify(ops, ball, target)
+        when(ops, certain, lambda: ops.store(place, code))
+        return certain
+
+    def run(x: int, y: int, out: int, table: int, length: int, addresses: int, count: int, state: int) -> int:
+        listed, left = integers_at(addresses, count), 0
+        for n in range(count):
+            x_at, y_at, _, _, _ = locate(table, False, (listed[n] - out) // size)
+            done = 0
+            while done < length:
+                x_in, y_in, run_length, x_stride, y_stride = locate(table, True, done)
+                add_run(state, x + x_at + x_in, y + y_at + y_in, run_length, x_stride, y_stride, done == 0)
+                done += run_length
+            if not write(state, length, listed[n]):
+                listed[left] = listed[n]
+                left += 1
+        return left
+
+    return run
 
 
-def settle(plan: Plan, x: int, y: int, out: np.ndarray, indices: np.ndarray) -> None:
+def settle_exactly(plan: Plan, x: int, y: int, out: np.ndarray, indices: np.ndarray) -> None:
     """Write the results at some indices of the flat array `out`."""
-    for first in range(0, len(indices), TILE):
-        left = indices[first : first + TILE]
-        if not plan.depth and plan.length > SHORT:
-            left = _settle_by_compensated_sums(plan, x, y, out, left)
-        for start in range(0, len(left), BATCH):
-            batch = left[start : start + BATCH]
-            results, lengths = np.empty(len(batch), out.dtype), np.ones(len(batch), np.int64)
-            cells = exact_cells(plan, x, y, batch, False)
-            long_accumulator.finisher(_DOT, plan.target)(address(cells), len(batch), address(lengths), address(results))
-            out[batch] = results
+    finish = long_accumulator.finisher(STATISTICS["vecdot"], plan.target)
+    for start in range(0, len(indices), BATCH):
+        batch = indices[start : start + BATCH]
+        results, lengths = np.empty(len(batch), out.dtype), np.ones(len(batch), np.int64)
+        cells = exact_cells(plan, x, y, batch, False)
+        finish(address(cells), len(batch), address(lengths), address(results))
+        out[batch] = results
 
 
 def exact_cells(plan: Plan, x: int, y: int, indices: np.ndarray, carried: bool) -> np.ndarray:
@@ -33,16 +107,3 @@ def exact_cells(plan: Plan, x: int, y: int, indices: np.ndarray, carried: bool) 
     cells, add_up = long_accumulator.new_cells(len(indices)), long_accumulator.summer("product", plan.sources)
     add_up(x, y, address(plan.table), address(indices), len(indices), 0, plan.length, address(cells), 0, carried)
     return cells
-
-
-def _settle_by_compensated_sums(plan: Plan, x: int, y: int, out: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """Returns the indices that are still in doubt."""
-    adjacent = plan.summed[1:3] == tuple(source.size for source in plan.sources)
-    add_up, table = fast_pass.summer(Pass("product", plan.sources, 1, True, adjacent)), address(plan.table)
-    certify, results = fast_pass.certifier(_DOT, plan.target, False, False), np.empty(len(indices), out.dtype)
-    with fast_pass.Workspace.take() as work:
-        for place, index in enumerate(indices.tolist()):
-            add_up(x, y, table, work.address + 8 * place, 0, index, 1, 0, plan.length)
-        certify(work.address, len(indices), address(results), *Counts(_DOT, plan.length, 0).words(0), 0, True)
-        out[indices] = results
-        return indices[work.uncertain[: len(indices)]]

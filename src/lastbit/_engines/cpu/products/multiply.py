@@ -1,6 +1,7 @@
 """Correctly rounded products: certify plain sums, go deeper where many are in doubt, and redo the rest singly."""
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -11,12 +12,14 @@ from . import doubts, passes
 from .plan import Block, Plan
 from .results import VECTOR_IN_DOUBT
 from .vectors import LANES, whole_vectors
-from .workspace import MOST_DOUBTS, Workspace
+from .workspace import MOST_DOUBTS, SUMS, Workspace
 
-# Nanoseconds for each step along the summed axis: to redo one result, after plain sums and after deeper ones; to pack
-# a line; and to redo a tile at each depth. The start and the end of each count as some more steps.
-_SINGLE, _EXACT, _PACK, _TILE = 2, 12, 1, {1: LANES * 1.3, 2: LANES * 4}
-_EXTRA_STEPS = 200
+# Nanoseconds for each step along the summed axis: to redo one result by a compensated sum of adjacent or strided
+# elements, or by an exact one; to pack a line; and to redo a tile at each depth. Starts and ends count as more steps.
+_ADJACENT, _STRIDED, _EXACT, _PACK, _TILE = 0.4, 1.5, 12, 1, {1: LANES * 1.3, 2: LANES * 4}
+_EXTRA_STEPS = 100
+# This many doubts never pay for another pass.
+_FEW = 8
 
 
 Starts = tuple[int, int, int]
@@ -37,17 +40,34 @@ def share_blocks(plan: Plan, starts: Starts, run: Callable[[Iterable[Block]], No
     split(share, threads, threads)
 
 
-def multiply(plan: Plan, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
-    """Fill `out`, which is contiguous and not empty."""
-    starts = starts_of(plan, x, y, out)
-    share_blocks(plan, starts, lambda blocks: _Worker(plan, starts, out).run(blocks))
+class Multiplier:
+    """A plan and its kernels. Calling it fills `out`, which is contiguous and not empty."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.plain_pass = None if plan.depth else (passes.StreamPass if plan.streams else passes.TilePass)(plan)
+        adjacent = plan.summed[1:3] == tuple(source.size for source in plan.sources)
+        self.single_cost = _EXACT if plan.depth else _ADJACENT if adjacent else _STRIDED
+
+    @cached_property
+    def compensate(self) -> Callable[..., int]:
+        return doubts.compensator(self.plan.sources, self.plan.target)
+
+    def __call__(self, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
+        plan = self.plan
+        starts = starts_of(plan, x, y, out)
+        if plan.only_block and thread_count(plan.work) == 1:
+            _Worker(self, starts, out).run([Block(*starts, *plan.only_block)])
+        else:
+            share_blocks(plan, starts, lambda blocks: _Worker(self, starts, out).run(blocks))
 
 
 class _Worker:
     """One thread's share of a product."""
 
-    def __init__(self, plan: Plan, starts: Starts, out: np.ndarray) -> None:
-        self._plan, self._starts, self._out, self._work = plan, starts, out, Workspace.take()
+    def __init__(self, multiplier: Multiplier, starts: Starts, out: np.ndarray) -> None:
+        self._multiplier, self._plan, self._starts, self._out = multiplier, multiplier.plan, starts, out
+        self._work = Workspace.take()
 
     def run(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
@@ -56,16 +76,20 @@ class _Worker:
         self._work.give_back()
 
     def _run_pass(self, block: Block, depth: int, only_doubts: bool) -> None:
-        plan, work = self._plan, self._work
+        plan, work, plain_pass = self._plan, self._work, self._multiplier.plain_pass
         before = int(work.doubts[0])
-        if depth:
-            passes.deep_pass(plan, work, block, depth, only_doubts)
+        if plain_pass and not depth:
+            plain_pass(work, block)
         else:
-            (passes.stream_pass if plan.streams else passes.tile_pass)(plan, work, block)
+            passes.deep_pass(plan, work, block, depth, only_doubts)
         vectors, listed = divmod(int(work.doubts[0]), VECTOR_IN_DOUBT)
         if not vectors:
             return
-        if depth < 2 and self._worth_going_deeper(block, depth + 1, listed - before, vectors):
+        if (
+            depth < 2
+            and listed - before > _FEW
+            and self._worth_going_deeper(block, depth + 1, listed - before, vectors)
+        ):
             work.doubts[0] = before
             for part in plan.cut(block, plan.block_shape(depth + 1)):
                 if self._in_doubt(part).any():
@@ -84,7 +108,7 @@ class _Worker:
         rows, columns, length = whole_vectors(block.rows), whole_vectors(block.columns), self._plan.length
         tiles = min(vectors, block.items * rows * columns // LANES**2)
         deeper = (tiles * _TILE[depth] + block.items * (rows + columns) * _PACK) * (length + 16)
-        singly = count * (_EXACT if self._plan.depth else _SINGLE) * (length + _EXTRA_STEPS)
+        singly = count * self._multiplier.single_cost * (length + _EXTRA_STEPS)
         return deeper + block.items * rows * columns + 20_000 < singly
 
     def _in_doubt(self, block: Block) -> np.ndarray:
@@ -99,5 +123,9 @@ class _Worker:
             listed[0] = 0
 
     def _settle(self, addresses: np.ndarray) -> None:
-        x, y, out = self._starts
-        doubts.settle(self._plan, x, y, self._out.reshape(-1), (addresses - out) // self._out.itemsize)
+        plan, (x, y, out), count = self._plan, self._starts, len(addresses)
+        if not plan.depth:
+            listed = address(addresses), count, self._work.address + SUMS
+            count = self._multiplier.compensate(x, y, out, address(plan.table), plan.length, *listed)
+        if count:
+            doubts.settle_exactly(plan, x, y, self._out.reshape(-1), (addresses[:count] - out) // self._out.itemsize)

@@ -1,11 +1,14 @@
 """Runs one pass over a block: packs its operands a cache-sized piece at a time, and calls the kernels."""
 
+from collections.abc import Iterable
+from functools import cache
+
 import numpy as np
 
 from ...._arithmetic.products.offset_sum import WINDOW
 from . import deep_tiles, packing, streaming, tiles
 from . import plan as sizes
-from .plan import Block, Plan, even_part
+from .plan import Block, Piece, Plan, even_part
 from .streaming import STEPS_ACROSS, Stream
 from .tiles import WIDTH
 from .vectors import LANES, whole_vectors
@@ -30,65 +33,90 @@ class _SetAside:
         self._sums[:] = self._total
 
 
-def _pack_rows(plan: Plan, work: Workspace, block: Block, start: int, length: int, fresh: bool) -> int:
-    """Says whether any line needs scaling."""
-    at, strides = work.address, (plan.items.x, plan.rows.x, plan.summed.x)
-    pack = packing.packer(plan.sources[0], plan.layouts[0])
-    return pack(
-        block.x + start * strides[2], at + X_STRIPS, at + X_LINES, block.items, block.rows, length, *strides, fresh
-    )
+class _Packer:
+    """Packs a piece of a block's lines, and says whether any line needs scaling."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._rows, self._columns = map(packing.packer, plan.sources, plan.layouts)
+        self._x_strides = plan.items.x, plan.rows.x, plan.summed.x
+        self._y_strides = plan.items.y, plan.columns.y, plan.summed.y
+
+    def rows(self, at: int, block: Block, piece: Piece, fresh: bool) -> int:
+        x, strides = block.x + piece.x, self._x_strides
+        return self._rows(x, at + X_STRIPS, at + X_LINES, block.items, block.rows, piece.length, *strides, fresh)
+
+    def columns(self, at: int, block: Block, piece: Piece, fresh: bool, first: int, count: int) -> int:
+        y, strides = block.y + first * self._y_strides[1] + piece.y, self._y_strides
+        return self._columns(
+            y, at + Y_STRIPS, at + Y_LINES + 8 * first, block.items, count, piece.length, *strides, fresh
+        )
 
 
-def _pack_columns(
-    plan: Plan, work: Workspace, block: Block, start: int, length: int, fresh: bool, first: int, count: int
-) -> int:
-    at, strides = work.address, (plan.items.y, plan.columns.y, plan.summed.y)
-    pack, y = packing.packer(plan.sources[1], plan.layouts[1]), block.y + first * strides[1] + start * strides[2]
-    return pack(y, at + Y_STRIPS, at + Y_LINES + 8 * first, block.items, count, length, *strides, fresh)
+class _FirstPass:
+    """Writes the results of a block that plain sums settle. It is prepared once, to spare small products."""
+
+    def __init__(self, plan: Plan, steps: int) -> None:
+        self._plan, self._steps, self._count = plan, steps, plan.piece_count(steps)
+        self._few_pieces = list(plan.pieces(steps)) if self._count <= _PIECES else None
+
+    def _pieces(self) -> Iterable[tuple[int, Piece]]:
+        return enumerate(self._few_pieces or self._plan.pieces(self._steps))
 
 
-def tile_pass(plan: Plan, work: Workspace, block: Block) -> None:
-    """Write the results that plain sums settle."""
-    _, _, out, items, rows, columns = block
-    at, steps, multiply = work.address, plan.steps(0), tiles.multiplier(plan.target)
-    pieces = -(-plan.length // steps)
-    additions = steps + min(pieces - 1, _PIECES) + pieces // _PIECES
-    width = even_part(columns, sizes.CACHED // (whole_vectors(steps) + 1) // WIDTH * WIDTH + WIDTH, WIDTH)
-    aside = _SetAside(work, items * whole_vectors(rows) * whole_vectors(columns)) if pieces > _PIECES + 1 else None
-    for piece, start in enumerate(range(0, plan.length, steps)):
-        length, last = min(steps, plan.length - start), piece == pieces - 1
-        restart = piece % _PIECES == 0 and not last
-        if aside and piece and (last or restart):
-            (aside.give_back if last else aside.take)()
-        _pack_rows(plan, work, block, start, length, not piece)
-        for first in range(0, columns, width):
-            count = min(width, columns - first)
-            _pack_columns(plan, work, block, start, length, not piece, first, count)
-            sums = at + SUMS + 8 * first * whole_vectors(rows) * (pieces > 1)
-            place = at, at + Y_LINES + 8 * first, sums, out + first * plan.columns.out
-            multiply(*place, items, rows, count, length, *plan.strides[:2], restart or not piece, additions * last)
+class TilePass(_FirstPass):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan, plan.steps(0))
+        self._pack, self._multiply = _Packer(plan), tiles.multiplier(plan.target)
+        self._additions = self._steps + min(self._count - 1, _PIECES) + self._count // _PIECES
+        self._most_columns = sizes.CACHED // (whole_vectors(self._steps) + 1) // WIDTH * WIDTH + WIDTH
+
+    def __call__(self, work: Workspace, block: Block) -> None:
+        _, _, out, items, rows, columns = block
+        at, pieces, strides = work.address, self._count, self._plan.strides
+        width, height = even_part(columns, self._most_columns, WIDTH), whole_vectors(rows)
+        aside = _SetAside(work, items * height * whole_vectors(columns)) if pieces > _PIECES + 1 else None
+        for number, piece in self._pieces():
+            last = number == pieces - 1
+            restart = not number or (number % _PIECES == 0 and not last)
+            if aside and number and (last or restart):
+                (aside.give_back if last else aside.take)()
+            self._pack.rows(at, block, piece, not number)
+            for first in range(0, columns, width):
+                count = min(width, columns - first)
+                self._pack.columns(at, block, piece, not number, first, count)
+                sums = at + SUMS + 8 * first * height * (pieces > 1)
+                place = at, at + Y_LINES + 8 * first, sums, out + first * strides[2]
+                self._multiply(*place, items, rows, count, piece.length, *strides[:2], restart, self._additions * last)
 
 
-def stream_pass(plan: Plan, work: Workspace, block: Block) -> None:
-    """As `tile_pass`, for a few rows."""
-    x, y, out, items, rows, columns = block
-    at, height, along = work.address, rows + (rows == 3), plan.layouts[1] == "along"
-    steps = even_part(plan.length, sizes.STREAM_STEPS, STEPS_ACROSS)
-    pieces, widen = -(-plan.length // steps), streaming.widener(plan.sources[0])
-    aside = _SetAside(work, items * height * whole_vectors(columns)) if pieces > 1 else None
-    for start in range(0, plan.length, steps):
-        length, strides = min(steps, plan.length - start), (plan.items.x, plan.rows.x, plan.summed.x)
-        few_bits = widen(x + start * plan.summed.x, at, items, rows, height, length, *strides, not start)
-        if not start:
-            stream = streaming.streamer(Stream(plan.sources[1], along, height, bool(few_bits)))
-        elif aside:
-            aside.take()
-        stride = plan.columns.y if along else plan.summed.y
-        stream(y + start * plan.summed.y, at, items, columns, length, plan.items.y, stride, True, not start)
-    if aside:
-        aside.give_back()
-    additions = steps // (LANES if along else STEPS_ACROSS) + STEPS_ACROSS + 1 + pieces
-    streaming.finisher(plan.target)(at, out, items, rows, columns, *plan.strides, height, additions)
+class StreamPass(_FirstPass):
+    """For a few rows."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan, even_part(plan.summed.size, sizes.STREAM_STEPS, STEPS_ACROSS))
+        along, self._height = plan.layouts[1] == "along", plan.rows.size + (plan.rows.size == 3)
+        self._widen, self._finish = streaming.widener(plan.sources[0]), streaming.finisher(plan.target)
+        self._streamer = cache(lambda units: streaming.streamer(Stream(plan.sources[1], along, self._height, units)))
+        self._x_strides = plan.items.x, plan.rows.x, plan.summed.x
+        self._y_strides = plan.items.y, plan.columns.y if along else plan.summed.y
+        self._additions = self._steps // (LANES if along else STEPS_ACROSS) + STEPS_ACROSS + 1 + self._count
+        # If the columns have as few bits as this too, many results are ties.
+        self._few_bits = plan.target.mantissa_bits // 2 + 8
+
+    def __call__(self, work: Workspace, block: Block) -> None:
+        x, y, out, items, rows, columns = block
+        at, height = work.address, self._height
+        aside = _SetAside(work, items * height * whole_vectors(columns)) if self._count > 1 else None
+        for number, (x_at, y_at, length) in self._pieces():
+            bits = self._widen(x + x_at, at, items, rows, height, length, *self._x_strides, not number)
+            if not number:
+                stream = self._streamer(bits <= self._few_bits)
+            elif aside:
+                aside.take()
+            stream(y + y_at, at, items, columns, length, *self._y_strides, not number)
+        if aside:
+            aside.give_back()
+        self._finish(at, out, items, rows, columns, *self._plan.strides, height, self._additions)
 
 
 def deep_sums(plan: Plan, work: Workspace, block: Block, depth: int, only_doubts: bool) -> bool:
@@ -118,32 +146,31 @@ def _deep_pieces(plan: Plan, block: Block) -> tuple[int, list[tuple[int, int]]]:
 def _add_deeply(plan: Plan, work: Workspace, block: Block, depth: int, scaled: bool) -> bool:
     """False if it stopped at a line that needs scaling."""
     at, add, (steps, spans) = work.address, deep_tiles.accumulator(depth), _deep_pieces(plan, block)
+    pack = _Packer(plan)
 
     def in_range(extreme: int, strips: int, measures: int, lines: int, length: int) -> bool:
         if scaled:
             packing.scaler()(at + strips, at + measures, block.items * whole_vectors(lines) // LANES, length)
         return scaled or not extreme
 
-    for start in range(0, plan.length, steps):
-        length = min(steps, plan.length - start)
-        if not in_range(_pack_rows(plan, work, block, start, length, True), X_STRIPS, X_LINES, block.rows, length):
+    for piece in plan.pieces(steps):
+        if not in_range(pack.rows(at, block, piece, True), X_STRIPS, X_LINES, block.rows, piece.length):
             return False
         for first, count in spans:
-            extreme = _pack_columns(plan, work, block, start, length, True, first, count)
-            if not in_range(extreme, Y_STRIPS, Y_LINES + 8 * first, count, length):
+            extreme = pack.columns(at, block, piece, True, first, count)
+            if not in_range(extreme, Y_STRIPS, Y_LINES + 8 * first, count, piece.length):
                 return False
-            add(at, block.items, block.rows, count, length, first, block.columns, scaled)
+            add(at, block.items, block.rows, count, piece.length, first, block.columns, scaled)
     return True
 
 
 def _choose_scales(plan: Plan, work: Workspace, block: Block) -> None:
     """Set each line's SHIFT to bring its largest element to the top of the window."""
-    steps, spans = _deep_pieces(plan, block)
-    for start in range(0, plan.length, steps):
-        length = min(steps, plan.length - start)
-        _pack_rows(plan, work, block, start, length, not start)
+    pack, (steps, spans) = _Packer(plan), _deep_pieces(plan, block)
+    for number, piece in enumerate(plan.pieces(steps)):
+        pack.rows(work.address, block, piece, not number)
         for span in spans:
-            _pack_columns(plan, work, block, start, length, not start, *span)
+            pack.columns(work.address, block, piece, not number, *span)
     for source, measures, lines in zip(plan.sources, (X_LINES, Y_LINES), block[4:], strict=True):
         count = block.items * whole_vectors(lines)
         shifts = WINDOW.top + 1023 - (work.words(measures + SIZE, count) >> 52)

@@ -1,7 +1,8 @@
 """Cuts a product into blocks that fit a workspace."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -36,6 +37,20 @@ class Block(NamedTuple):
     columns: int
 
 
+class Piece(NamedTuple):
+    """Some consecutive steps along the summed axis, and the offsets of the first in each operand."""
+
+    x: int
+    y: int
+    length: int
+
+
+def _offsets(axes: Sequence[Axis]) -> Iterator[list[int]]:
+    """For each index along some axes, its offsets in the operands and the result."""
+    for index in product(*(range(axis.size) for axis in axes)):
+        yield [sum(i * axis[n] for i, axis in zip(index, axes, strict=True)) for n in (1, 2, 3)]
+
+
 def even_part(total: int, most: int, multiple: int = 1) -> int:
     """The size of the fewest equal parts that are at most `most` long, rounded up to a multiple."""
     parts = -(-total // most)
@@ -49,36 +64,43 @@ class Plan:
         swapped: Whether the operands change places. All else describes them after that.
         depth: That of the first pass; zero for plain sums.
         streams: Whether the first pass streams the columns past a few rows.
-        table: The result's axes and the summed one, as the reductions' kernels read them.
+        summed: The summed axis that kernels walk along. A gradient may have more, which are `outer_summed`.
+        length: The number of products in each result.
+        table: The result's axes and the summed ones, as the reductions' kernels read them.
     """
 
-    def __init__(self, kept: list[Axis], summed: Axis, sources: tuple[Source, Source], dtype: np.dtype) -> None:
+    def __init__(self, kept: list[Axis], summed: list[Axis], sources: tuple[Source, Source], dtype: np.dtype) -> None:
         self.dtype, self.target = dtype, FLOATS[dtype.name]
         self.depth = int(self.target == FLOAT64 or any(source.wide for source in sources))
-        matrices = as_matrices(kept, summed)
+        matrices = as_matrices(kept, summed[-1])
         streamed = [self._can_stream(matrices, sources[1]), self._can_stream(matrices.swap(), sources[0])]
         self.streams = any(streamed)
         self.swapped = not streamed[0] if self.streams else matrices.rows.out == dtype.itemsize
         if self.swapped:
-            matrices, sources, kept = matrices.swap(), (sources[1], sources[0]), [axis.swap() for axis in kept]
+            matrices, sources = matrices.swap(), (sources[1], sources[0])
+            kept, summed = ([axis.swap() for axis in own] for own in (kept, summed))
         (*self.outer, self.items), self.rows, self.columns, self.summed = matrices
-        self.sources, self.length = sources, summed.size
+        self.sources, self.outer_summed, self.length = sources, summed[:-1], math.prod(axis.size for axis in summed)
         self.layouts = (
             layout_of(sources[0], self.rows.x, self.summed.x),
             layout_of(sources[1], self.columns.y, self.summed.y),
         )
         self.strides = self.items.out, self.rows.out, self.columns.out
-        self.table = geometry.table(
-            *([geometry.Axis(*axis[:3]) for axis in own] for own in (kept or [SINGLE], [self.summed]))
-        )
+        self.table = geometry.table(*([geometry.Axis(*axis[:3]) for axis in own] for own in (kept or [SINGLE], summed)))
         # Tiles write adjacent results, and waste most of their work on a deep pass over one or two lines.
         thin = min(self.rows.size, self.columns.size) <= 2 * self.depth or self.rows.size == self.columns.size == 1
         self.suits_kernels = not thin and (self.streams or self.columns.out == dtype.itemsize)
         # In the time that a reduction takes over one element.
         lines = self.rows.size + self.columns.size
         results = self.rows.size * self.columns.size
-        count = math.prod(axis.size for axis in matrices.batch)
-        self.work = count * (self.length * (lines + results * (1 + 4 * self.depth) // 12) + results)
+        step = (lines + results) // 8 if self.streams else lines + results * (1 + 4 * self.depth) // 12
+        self.work = math.prod(axis.size for axis in matrices.batch) * (self.length * step + results)
+
+    @cached_property
+    def only_block(self) -> tuple[int, int, int] | None:
+        """The shape of the whole product, if it makes one block for one thread."""
+        whole = self.items.size, self.rows.size, self.columns.size
+        return whole if not self.outer and self.block_shape(self.depth) == whole else None
 
     def _can_stream(self, matrices: Matrices, source: Source) -> bool:
         _, rows, columns, summed = matrices
@@ -89,7 +111,7 @@ class Plan:
         """The most items, rows and columns in a block."""
         rows, columns = self.rows.size, self.columns.size
         if self.streams and not depth:
-            length = min(self.length, STREAM_STEPS) + 16
+            length = min(self.summed.size, STREAM_STEPS) + 16
             columns = even_part(columns, MOST_LINES // 2, LANES)
             items = min(MOST_LINES // whole_vectors(columns), 2 * CACHED // (FEW_ROWS * length))
         else:
@@ -114,13 +136,21 @@ class Plan:
 
     def steps(self, depth: int) -> int:
         """How many steps along the summed axis a tile takes at once."""
-        return even_part(self.length, DEEP_STEPS if depth else TILE_STEPS, LANES)
+        return even_part(self.summed.size, DEEP_STEPS if depth else TILE_STEPS, LANES)
+
+    def piece_count(self, steps: int) -> int:
+        return self.length // self.summed.size * -(-self.summed.size // steps)
+
+    def pieces(self, steps: int) -> Iterator[Piece]:
+        """All the products of a result, at most `steps` at a time."""
+        size, x_stride, y_stride, _ = self.summed
+        for x, y, _ in _offsets(self.outer_summed):
+            for start in range(0, size, steps):
+                yield Piece(x + start * x_stride, y + start * y_stride, min(steps, size - start))
 
     def blocks(self, x: int, y: int, out: int, shape: tuple[int, int, int]) -> Iterator[Block]:
         """The whole product."""
-        for index in product(*(range(axis.size) for axis in self.outer)):
-            starts = (sum(i * axis[n] for i, axis in zip(index, self.outer, strict=True)) for n in (1, 2, 3))
-            x_at, y_at, out_at = starts
+        for x_at, y_at, out_at in _offsets(self.outer):
             whole = Block(x + x_at, y + y_at, out + out_at, self.items.size, self.rows.size, self.columns.size)
             yield from self.cut(whole, shape)
 

@@ -19,8 +19,6 @@ from .vectors import LANES, filled, first_lanes, fold_each, load, load_words, mu
 from .workspace import KEY, NORM, SIZE, SUMS, X_LINES, X_STRIPS, Y_LINES
 
 STEPS_ACROSS = 8
-# The ratio of a norm to a unit under which a row counts as having few bits.
-_FEW_BITS = 2.0**21
 _AHEAD = 512
 
 
@@ -30,8 +28,10 @@ def _row_size(length: Value) -> Value:
 
 @kernel
 def widener(source: Source) -> Callable[..., int]:
-    """Copy and measure `length` elements of each row, and say whether any has few bits, as whole numbers and one-hot
-    rows do. Each item gets `height` rows, of which the last may be repeats."""
+    """Copy and measure `length` elements of each row. Each item gets `height` rows, of which the last may be repeats.
+
+    Returns the fewest bits from a row's unit up to its norm, which are few for whole numbers and one-hot rows.
+    """
 
     @traced
     def widen(ops: LlvmOps, x: Value, work: Value, items: Value, rows: Value, height: Value, *sizes: Value) -> Value:
@@ -57,11 +57,12 @@ def widener(source: Source) -> Callable[..., int]:
                 key = ops.maximum(ops.fold(key, ops.maximum), ops.select(fresh != 0, 0, ops.load(at + KEY, U64)))
                 for plane, value in ((SIZE, size), (KEY, key), (NORM, ops.sqrt(size))):
                     ops.store(at + plane, value)
-                return [few | ((size > 0) & (ops.sqrt(size) < unit_of(ops, key) * _FEW_BITS))]
+                bits = (ops.bits_of(ops.sqrt(size)) - ops.bits_of(unit_of(ops, key))) >> 52
+                return [ops.select(size > 0, ops.minimum(bits, few), few)]
 
             return ops.loop(0, height, 1, one_row, few)
 
-        return ops.loop(0, items, 1, one_item, items != items)[0]
+        return ops.loop(0, items, 1, one_item, ops.constant(64, U64))[0]
 
     return lambda x, work, items, rows, height, length, item_stride, row_stride, stride, fresh: widen(
         x, work, items, rows, height, length, item_stride, row_stride, stride, fresh
@@ -101,12 +102,12 @@ class _Item:
             at = place + column * 8
             ops.store(at, combine(ops.load(at, x.raw.type.element, lanes_of(x)), x))
 
-    def clear(self, columns: Value, sums: Value, measures: Value) -> None:
+    def clear(self, columns: Value, fresh: Value) -> None:
         """Without units, a key of all ones stands for a unit of zero."""
         ops = self.ops
         starts = self.empty if self.spec.with_units else [*self.empty, ops.constant(-1, U64, LANES)]
         for index, (place, x) in enumerate(zip(self._places, starts, strict=True)):
-            count = columns * (sums if index < self.spec.height else measures)
+            count = columns if index < self.spec.height else columns * fresh
             ops.loop(0, count, LANES, lambda column, place=place, x=x: ops.store(place + column * 8, x))
 
 
@@ -170,22 +171,22 @@ def _across(ops: LlvmOps, item: _Item, y: Value, columns: Value, length: Value, 
 
 @kernel
 def streamer(spec: Stream) -> Callable[..., int]:
-    """Add `length` steps to the sums, which start afresh if these are the `first`, and to the columns' measures, which
-    do if they are `fresh`. `stride` is that of the axis along which elements are not adjacent."""
+    """Sum `length` steps, and add them to the columns' measures, which start again if they are `fresh`.
+    `stride` is that of the axis along which elements are not adjacent."""
 
     @traced
     def stream(ops: LlvmOps, y: Value, work: Value, items: Value, columns: Value, length: Value, *rest: Value) -> None:
-        item_stride, stride, first, fresh = rest
+        item_stride, stride, fresh = rest
 
         def one_item(number: Value) -> None:
             item = _Item(ops, spec, work, number, columns, length)
-            item.clear(columns, first, fresh)
+            item.clear(columns, fresh)
             (_along if spec.along else _across)(ops, item, y + number * item_stride, columns, length, stride)
 
         ops.loop(0, items, 1, one_item)
 
-    return lambda y, work, items, columns, length, item_stride, stride, first, fresh: stream(
-        y, work, items, columns, length, item_stride, stride, first, fresh
+    return lambda y, work, items, columns, length, item_stride, stride, fresh: stream(
+        y, work, items, columns, length, item_stride, stride, fresh
     )
 
 
