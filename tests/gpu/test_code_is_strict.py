@@ -76,6 +76,14 @@ def test_segment_sums_use_no_approximate_instruction(kernels_of):
     assert not LOOSE.findall(code)
 
 
+def test_products_use_tensor_cores_and_no_approximate_instruction(kernels_of, monkeypatch):
+    monkeypatch.setattr("lastbit._engines.gpu.products._side", lambda *sizes: 128)
+    code = "".join(ptx(kernel, 90) for kernel in set(kernels_of(lambda x: lb.matmul(x, x), (8, 8))))
+    assert re.search(r"mma\.sync\S*\.f64\.f64\.f64\.f64", code)
+    assert "cp.async" in code
+    assert not LOOSE.findall(code)
+
+
 def test_only_the_rule_fuses(kernels_of):
     [kernel] = kernels_of(step(lbt.Adam, torch.float32, dialect="keras3"), 1)
     assert "fma." not in ptx(kernel, 90)

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="streams a
 
 def pipeline(x):
     rounded = lb.stochastic_cast(x, "bfloat16", 3)
-    return torch.cat([lb.sum(rounded, 1, "float32"), lb.norm(x, 0), lb.mean(x)[None]])
+    return torch.cat([lb.sum(rounded, 1, "float32"), lb.norm(x, 0), lb.mean(x)[None], lb.matmul(x, x[0])])
 
 
 def test_a_training_step_never_waits(gpu):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .._engines.cpu.partial_sums import PartialRows
     from .._engines.cpu.products.partial_products import PartialProducts
     from .._engines.cpu.products.plan import Plan
+    from .._engines.gpu.compiler import Device, Tensor
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], np.dtype]
 # The most results that `vecdot` is asked for at once, which bounds its memory.
@@ -61,6 +62,13 @@ class Product(Operation, stored_name="matmul"):
         out = new_array(shape, dtype)
         fill(x, y, out)
         return out
+
+    @kernel("cuda")
+    def run_on_gpu(self, device: "Device", x: "Tensor", y: "Tensor") -> "Tensor | None":
+        from .._engines.gpu.products import multiply
+
+        _check_shapes(self.labels, tuple(x.shape), tuple(y.shape))
+        return multiply(device, self.labels, x, y, self.dtype)
 
     def _fill_by_vecdot(self, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
         views = self._broadcast(x, y)
@@ -146,6 +154,12 @@ def _parts(shape: Sequence[int]) -> Iterator[tuple[Any, ...]]:
     return product(*spans, [...])
 
 
+def _check_shapes(labels: Labels, x: Shape, y: Shape) -> None:
+    """A compiled graph may have been traced with lengths that were unknown."""
+    if len(set(zip(labels.x + labels.y, x + y, strict=True))) > len(set(labels.x + labels.y)):
+        raise ValueError(f"matmul got shapes {x} and {y} when it ran, which do not match; check the inputs")
+
+
 def _layout(x: np.ndarray) -> Layout:
     return x.shape, x.strides, x.dtype
 
@@ -169,8 +183,7 @@ def _prepare(operation: Product, x: Layout, y: Layout) -> tuple[Shape, np.dtype,
     from .._engines.cpu.products.multiply import Multiplier
 
     labels, dtype = operation.labels, np.dtype(operation.dtype)
-    if len(set(zip(labels.x + labels.y, x[0] + y[0], strict=True))) > len(set(labels.x + labels.y)):
-        raise ValueError(f"matmul got shapes {x[0]} and {y[0]} when it ran, which do not match; check the inputs")
+    _check_shapes(labels, x[0], y[0])
     shape = operation.shapes(x[0], y[0])[0]
     if _needs_integers(dtype.name, x[2], y[2]) or 0 in x[0] + y[0]:
         return shape, dtype, operation._fill_by_vecdot

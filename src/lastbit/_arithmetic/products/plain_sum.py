@@ -8,6 +8,10 @@ Schwarz, the sizes sum to at most |a||b|. With under 2**40 elements, 1/(1 - cu) 
 make a factor under 1 + 2**-10. One more u|a||b| covers the rounding of each end of the interval. Nothing overflows or
 underflows, since the elements lie between 2**-149 and 2**128.
 
+A GPU adds blocks of c products to one running sum. Each addition errs by at most u times the size of that sum at the
+block's start, plus the sizes of the block's products. So if those starting sizes add up to at most d|b|, the same bound
+holds with |a| + d in place of |a|. Call d the row's drift.
+
 Proof of exactness. A line's unit is a power of two that divides all its elements. Every product, and so every partial
 sum, is a multiple of the product of two units. If |a||b| is under 2**53 of those, float64 holds each partial sum.
 

@@ -11,8 +11,6 @@ import triton.language as tl
 from .triton_compat import compile_function
 from .triton_ops import U64, TritonOps
 
-WARPS = 4
-
 
 class Kernel:
     """A function of 64-bit words, addresses included, so that one compilation serves every size."""
@@ -21,7 +19,7 @@ class Kernel:
         ops = TritonOps()
         self.parameters = [f"a{index}" for index in range(body.__code__.co_argcount - 1)]
         body(ops, *(ops.assign(f"{parameter}.to(tl.uint64)", U64) for parameter in self.parameters))
-        source = ops.source(name, self.parameters)
+        source, self._warps = ops.source(name, self.parameters), ops.warps
         # Triton reads a function's source through `inspect`, which finds it in this cache.
         file = f"<lastbit {name} {sha256(source.encode()).hexdigest()[:16]}>"
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
@@ -31,7 +29,7 @@ class Kernel:
 
     def compile(self, target: Any = None) -> Any:
         """For the current GPU, or for another, which need not be present."""
-        return compile_function(self.function, self.parameters, target, WARPS)
+        return compile_function(self.function, self.parameters, target, self._warps)
 
 
 def kernel(build: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:

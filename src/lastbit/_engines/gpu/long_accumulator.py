@@ -39,6 +39,17 @@ class Addend(NamedTuple):
         pieces = [(word * word, at)] if bits <= 32 else [(low * low, at), (low * high, at + 28), (high * high, at + 54)]
         return cls(word != word, pieces, at, 2 * bits)
 
+    @classmethod
+    def of_product(cls, ops: TritonOps, x: Value, y: Value, source: Format) -> "Addend":
+        """The product of two elements."""
+        first, second = cls.of(ops, x, source, False), cls.of(ops, y, source, False)
+        a, b, at = first.pieces[0][0], second.pieces[0][0], first.lowest + second.lowest - UNIT
+        pieces = [(a * b, at)]
+        if first.bits > 32:
+            (a_high, a_low), (b_high, b_low) = ((word >> 27, word & ((1 << 27) - 1)) for word in (a, b))
+            pieces = [(a_low * b_low, at), (a_low * b_high + a_high * b_low, at + 27), (a_high * b_high, at + 54)]
+        return cls(first.negative ^ second.negative, pieces, at, 2 * first.bits)
+
     def limb(self, ops: TritonOps, number: Value) -> Value:
         """What it adds to one limb."""
         total: Any = 0

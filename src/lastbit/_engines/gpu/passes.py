@@ -125,7 +125,7 @@ def _empty(ops: TritonOps, depth: int, shape: tuple[int, int]) -> list[Value]:
     return [ops.constant(-0.0, F64, shape)] * (depth + 1) + [ops.constant(0, F64, shape)] * 2
 
 
-def _fold_lanes(ops: TritonOps, lanes: Cascade, steps: Value) -> Ball:
+def fold_lanes(ops: TritonOps, lanes: Cascade, steps: Value) -> Ball:
     """Add up the lanes of each row, after up to `steps` numbers have entered the last sum of each.
 
     The order of `row_sums` is unknown. So each sum but the last is first split at a power of two, over twice the
@@ -191,7 +191,7 @@ def fast(walk: Walk, depth: int, result: Result | None) -> Callable[..., None]:
         empty = _empty(ops, depth, (walk.rows, walk.lanes))
         *sums, magnitude, witness = segments.scan(segments.turns, segments.inside, step, *empty)
         witness = ops.row_sums(witness if wide else sums[0])
-        ball = _fold_lanes(
+        ball = fold_lanes(
             ops, Cascade(tuple(sums), magnitude), segments.turns * (_UNROLL * (1 + (wide and walk.squared)))
         )
         if result is not None:
@@ -232,7 +232,7 @@ def merge(result: Result, tile: tuple[int, int], span: range) -> Callable[..., N
 
         turns = (segments + (tile[1] - 1)) / tile[1]
         *sums, magnitude, witness, radius = ops.count(0, turns, step, *_empty(ops, 2, tile), ops.constant(0, F64, tile))
-        ball = _fold_lanes(ops, Cascade(tuple(sums), magnitude), turns * 2)
+        ball = fold_lanes(ops, Cascade(tuple(sums), magnitude), turns * 2)
         ball = ball._replace(radius=ball.radius + ops.row_sums(radius))
         doubtful = _write_results(ops, result, ball, ops.row_sums(witness), count, rows, inside, out, doubts)
 

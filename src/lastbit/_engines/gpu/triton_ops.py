@@ -35,6 +35,7 @@ class TritonOps:
     """The rules' operations, plus memory access and control flow."""
 
     def __init__(self) -> None:
+        self.warps = 4  # a kernel whose tiles need more registers may raise it
         self._constants: dict[str, str] = {}
         self._lines: list[str] = []
         self._depth = 1
@@ -159,6 +160,15 @@ class TritonOps:
         """Added in an unspecified order."""
         return self.assign(f"tl.sum({x.raw.name}, 1)[:, None]", x.raw.dtype, (x.raw.shape[0], 1))
 
+    def row_maxima(self, x: Value) -> Value:
+        """Of words."""
+        return self.assign(f"tl.max({x.raw.name}, 1)[:, None]", x.raw.dtype, (x.raw.shape[0], 1))
+
+    def dot(self, a: Value, b: Value, sums: Value) -> Value:
+        """`sums + a @ b` in float64, by additions in an unspecified order."""
+        operands = ", ".join(x.raw.name for x in (a, b, sums))
+        return self.assign(f"tl.dot({operands}, input_precision='ieee', out_dtype=tl.float64)", F64, sums.raw.shape)
+
     def halves(self, x: Value) -> tuple[Value, Value]:
         """A tile's even columns, and its odd ones."""
         shape = x.raw.shape[0], x.raw.shape[1] // 2
@@ -234,6 +244,13 @@ class TritonOps:
         """Do `state = body(i, *state)` for each `i` in `range(start, stop)`. The state keeps its shapes."""
         first = start if isinstance(start, Value) else self.constant(start, U64)
         return self._while(lambda i, *_: i < stop, lambda i, *rest: [i + 1, *(body(i, *rest) or ())], first, *state)[1:]
+
+    def pipeline(self, stop: Value, body: Callable[..., Any], *state: Value) -> list[Value]:
+        """As `count` from zero to under 2**31, in the kind of loop whose loads Triton issues some turns early."""
+        carried, index, zero = self._copies(state), next(self._names), self.constant(0, U64)
+        with self._block(f"for {index} in range({stop.raw.name}.to(tl.int32)):"):
+            self._overwrite(carried, body(self.assign(f"{zero.raw.name} + {index}", U64), *carried))
+        return carried
 
     def repeat(self, step: Callable[..., tuple[Any, ...]], first: int, *state: Value) -> tuple[Any, ...]:
         def advance(k: Value, *carried: Value) -> list[Value]:
