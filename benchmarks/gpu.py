@@ -63,6 +63,23 @@ def reductions(x):
     total("float32, only 1000 values", x[:1000])
 
 
+def products():
+    heading("Matrix products")
+    torch.set_float32_matmul_precision("highest")
+
+    def product(name, x, y, target=None):
+        compare(f"matmul, {name}", lambda: lb.matmul(x, y), "`torch.matmul`", lambda: x @ y, target)
+
+    x, y = torch.randn(2, 4096, 4096, device="cuda")
+    product("float32, 4096³", x, y, 1.5)
+    product("float32, 4096³, `x @ W.T`", x, y.T, 1.5)
+    product("bfloat16, 4096³", x.bfloat16(), y.bfloat16())
+    product("float32, 1 × 4096², `x @ W.T`", x[:1], y.T)
+    product("float32, 64 batches of 512 × 64 × 512", x[:512].view(64, 512, 64), y[:512].view(64, 64, 512))
+    product("float32, 4096³, triangular", x.triu(), y.triu())
+    product("float64, 1024³", x[:1024, :1024].double(), y[:1024, :1024].double())
+
+
 def training(name, sizes, target=None):
     def optimizer(kind, **options):
         weights = [torch.randn(size, dtype=torch.bfloat16, device="cuda") for size in sizes]
@@ -84,6 +101,7 @@ def main():
     x = torch.randn(SIZE, device="cuda")
     casts(x)
     reductions(x)
+    products()
     heading("Training with bfloat16 weights")
     training("2^28 weights", [SIZE], 1.1)
     training("300 tensors, 2^28 weights", [1024, 1001, 2**20, 3 * 2**20, 2**18] * 60)
