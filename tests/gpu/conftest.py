@@ -102,6 +102,8 @@ def _interpret(queue, kernel, programs, *words):
         # Without that variable, these two are functions that only the compiler can call.
         patch.setattr(tl, "sum", add)
         patch.setattr(tl, "max", lambda x, axis: tl.reduce(x, axis, tl.standard._elementwise_max))
+        # With NumPy 2.4, that of Triton 3.6 cannot read a loop's bound.
+        patch.setitem(kernel.function.__globals__, "range", lambda stop: range(stop.handle.data.item()))
         if not hasattr(interpreter._interpreter, "fma_fp64"):
             patch.setattr(interpreter.InterpreterBuilder, "create_fma", _fma)
         interpreter.GridExecutor(kernel.function, kernel.parameters, (programs,))(*words)

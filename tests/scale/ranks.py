@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from oracles.bits import assert_same_bits
+from products import samples as products
 from scale.samples import awkward, rational
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -161,6 +162,27 @@ def segment_sums_give_the_unsharded_bits(world):
     x, ids = (spread(whole, world.mesh, [Shard(0)]) for whole in (torch.ones(8), torch.arange(8)))
     with pytest.raises(ValueError, match="but 7 is among them"):
         lb.segment_sum(x, ids, 7)
+
+
+@check
+def products_and_their_gradients_give_the_unsharded_bits(world):
+    kinds = [products.near_ties, products.special, products.cancelling, products.signed_zeros]
+    for seed, (mesh, placements) in enumerate(layouts(world)):
+        x, y = map(torch.from_numpy, products.operands(kinds[seed % 4], 2 * 20, 13, 9, seed=seed))
+        x, y = x.view(2, 20, 13).requires_grad_(), y.requires_grad_()
+        expected = lb.matmul(x, y)
+        cotangent = sample(expected.shape, 1)
+        gradients = torch.autograd.grad(expected, (x, y), cotangent)
+        for weight in (Replicate(), Shard(0), Shard(1)):
+            pair = spread(x, mesh, placements).requires_grad_(), spread(y, mesh, [weight] * mesh.ndim).requires_grad_()
+            result = lb.matmul(*pair)
+            same(result, expected)
+            own = torch.autograd.grad(result, pair, spread(cotangent, mesh, [Replicate()] * mesh.ndim))
+            for actual, whole in zip(own, gradients, strict=True):
+                same(actual, whole)
+    # Some ranks hold no part of this summed axis.
+    x = sample((5, 2), 1)
+    same(lb.matmul(spread(x, world.mesh, [Shard(1)]), spread(x.T, world.mesh, [Shard(0)])), lb.matmul(x, x.T))
 
 
 @check

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles.bits import assert_same_bits
+from products.samples import KINDS, operands
 from reductions.samples import hard_segments
 from scale.samples import awkward, rational
 
@@ -94,6 +95,29 @@ def test_products_and_trees():
     check(lb.global_norm({"a": a, "b": [b, None, b[3]]}), lb.global_norm([x, y, y[3]]))
     check(lb.cumsum(a.rechunk({1: -1}), 1), lb.cumsum(x, 1))
     check(lb.normalize(abs(a).rechunk({1: -1})), lb.normalize(abs(x)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+def test_matmul_cut_along_every_axis(kind, dtype):
+    x, y = operands(kind, 11, 23, 10, dtype)
+    check(lb.matmul(da.from_array(x, (10, (9, 0, 1, 13))), da.from_array(y, (12, 7))), lb.matmul(x, y))
+
+
+def test_matmul_of_batches_and_vectors():
+    x, y = awkward((3, 1, 4, 9), "float32", 1), awkward((2, 9, 5), "float32", 2)
+    for a, b in [(x, y), (x, y[0]), (x[0, 0, 0], y), (x, y[0, :, 0]), (x[0, 0, 0], y[0, :, 0]), (x[..., :0], y[:, :0])]:
+        for chunks in (2, 5, -1):
+            check(lb.matmul(da.from_array(a, chunks), da.from_array(b, chunks)), lb.matmul(a, b))
+    whole = np.arange(-6, 6).reshape(3, 4) << 28
+    check(lb.matmul(da.from_array(whole, 2), da.from_array(whole.T, 2)), whole @ whole.T)
+    check(lb.matmul(da.from_array(x, 5), da.from_array(y, 5), dtype="bfloat16"), lb.matmul(x, y, dtype="bfloat16"))
+
+
+def test_matmul_with_unknown_chunk_sizes():
+    x, keep = awkward((12, 3), "float32", 0), np.arange(12) % 5 > 0
+    lazy = da.from_array(x, (4, 3))[da.from_array(keep, 4)]
+    assert_same_bits(lb.matmul(lazy.T, lazy).compute(), lb.matmul(x[keep].T, x[keep]))
 
 
 @settings(max_examples=25)

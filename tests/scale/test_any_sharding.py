@@ -19,6 +19,7 @@ FUNCTIONS = {
     "mean": partial(lb.mean, axis=0),
     "std": partial(lb.std, axis=1, keepdims=True),
     "global_norm": lambda x: lb.global_norm([x, x]),
+    "matmul": lambda x: lb.matmul(x, x.T),
     "cumsum": partial(lb.cumsum, axis=1),
     "segment_sum": partial(lb.segment_sum, segment_ids=[2, 0, 0, 1, 2, 2, 0, 1], num_segments=3),
     "cast": partial(lb.cast, dtype="float16"),
