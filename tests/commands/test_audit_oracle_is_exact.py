@@ -68,6 +68,13 @@ def test_dot_and_prefixes(x, stride):
     check(exact.prefixes(x.ravel(), stride), [sum(values[:end]) for end in range(stride, x.size + 1, stride)])
 
 
+@given(matrices())
+def test_matmul(x):
+    rows = [fractions(row) for row in x]
+    products = [sum(a * b for a, b in zip(row, column, strict=True)) for row in rows for column in rows[::-1]]
+    check(exact.matmul(x, x[::-1].T), products)
+
+
 @pytest.mark.parametrize("shape", [(1, 70_000), (9, 5000), (40_000, 1)])
 def test_full_mantissas_across_blocks(shape):
     x = np.full(shape, 2.0**53 - 1)

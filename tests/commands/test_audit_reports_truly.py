@@ -11,7 +11,7 @@ from lastbit._cli.audit import _show_labels
 from lastbit._tools.audit import Audit, implementations
 from lastbit._tools.audit.implementations import compute
 
-SECTIONS = ["reductions", "growth", "order", "edges", "casts"]
+SECTIONS = ["reductions", "growth", "order", "edges", "products", "casts"]
 
 
 def only(*sections):
@@ -59,6 +59,7 @@ def test_each_framework_is_asked_the_same_question(framework):
     ]:
         assert compute(framework.name, operation, [x], axis=axis).tolist() == expected
     assert compute(framework.name, "dot", list(x)) == 12
+    assert compute(framework.name, "matmul", [x[:, :2], x[:, :2]]).tolist() == [[9, 0], [20, 4]]
     assert compute(framework.name, "cumsum", [x[1]]).tolist() == [4, 6, 6]
 
 
@@ -80,6 +81,7 @@ def test_a_file_gives_the_tensors(lastbit, save):
     [
         *(("reductions", function) for function in ("sum", "mean", "var", "norm", "dot", "cumsum")),
         *((section, "sum") for section in ("growth", "order", "edges")),
+        ("products", "matmul"),
         ("casts", "cast"),
     ],
 )

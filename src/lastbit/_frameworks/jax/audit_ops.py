@@ -11,6 +11,7 @@ OPERATIONS = {
     "var": jnp.var,
     "norm": jnp.linalg.norm,
     "dot": jnp.dot,
+    "matmul": jnp.matmul,
     "cumsum": jnp.cumsum,
     "cast": lambda x, dtype: x.astype(dtype),
 }

@@ -13,6 +13,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "var": np.var,
     "norm": np.linalg.norm,
     "dot": np.dot,
+    "matmul": np.matmul,
     "cumsum": np.cumsum,
     "cast": lambda x, dtype: x.astype(dtype),
 }

@@ -10,6 +10,7 @@ OPERATIONS = {
     "var": tf.math.reduce_variance,
     "norm": tf.norm,
     "dot": lambda x, y: tf.tensordot(x, y, axes=1),
+    "matmul": tf.matmul,
     "cumsum": tf.cumsum,
     "cast": tf.cast,
 }

@@ -10,6 +10,7 @@ OPERATIONS = {
     "var": lambda x, axis=None: torch.var(x, dim=axis, correction=0),
     "norm": lambda x, axis=None: torch.linalg.vector_norm(x, dim=axis),
     "dot": torch.dot,
+    "matmul": torch.matmul,
     "cumsum": lambda x: torch.cumsum(x, dim=0),
     "cast": lambda x, dtype: x.to(getattr(torch, dtype)),
 }

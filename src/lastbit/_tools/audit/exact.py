@@ -158,12 +158,17 @@ def _least(grid: Grid) -> int:
 
 
 def dot(x: np.ndarray, y: np.ndarray) -> Exact:
-    grid = Grid.of(x.dtype)
-    total = 0
-    for _, span in _blocks(1, len(x)):
-        products = _products(_terms(x[None, span], grid), _terms(y[None, span], grid), grid)
-        total += _row_totals(products, 2 * _least(grid))[0]
-    return Exact.of([total], 1 << -2 * _least(grid), grid)
+    return matmul(x[None], y[:, None])
+
+
+def matmul(x: np.ndarray, y: np.ndarray) -> Exact:
+    """The elements of the product of two matrices, in C order."""
+    grid, totals = Grid.of(x.dtype), np.zeros((len(x), y.shape[1]), object)
+    for columns, span in _blocks(*y.T.shape):
+        terms = _terms(y.T[columns, span], grid)
+        for row, total in zip(x, totals, strict=True):
+            total[columns] += _row_totals(_products(_terms(row[None, span], grid), terms, grid), 2 * _least(grid))
+    return Exact.of(totals.ravel().tolist(), 1 << -2 * _least(grid), grid)
 
 
 def prefixes(x: np.ndarray, stride: int) -> Exact:

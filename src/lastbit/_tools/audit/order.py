@@ -19,6 +19,10 @@ def _rearrangements(x: np.ndarray) -> Iterator[tuple[str, np.ndarray, int]]:
         yield _CHANGES[1], np.ascontiguousarray(x.T), 1
 
 
+def changed_share(share: float) -> Cell:
+    return Cell("same" if not share else f"{share:.0%}" if share >= 0.01 else "<1%", share, not share)
+
+
 def run(audit: Audit) -> Section:
     names = audit.implementations
     changed: Counter[tuple[str, str, str]] = Counter()
@@ -35,10 +39,7 @@ def run(audit: Audit) -> Section:
             del other
 
     def cell(key: tuple[str, str, str]) -> Cell:
-        if not counted[key]:
-            return UNSUPPORTED
-        share = changed[key] / counted[key]
-        return Cell("same" if not share else f"{share:.0%}" if share >= 0.01 else "<1%", share, not share)
+        return changed_share(changed[key] / counted[key]) if counted[key] else UNSUPPORTED
 
     rows: list[list[str | Cell]] = [
         [dtype, change, *(cell((dtype, change, name)) for name in names)]

@@ -21,7 +21,8 @@ from ..checkpoints.tensor import Tensor
 from .implementations import DTYPES
 from .section import Audit, Section, Tensors
 
-SECTIONS = ("reductions", "growth", "order", "edges", "casts", "optimizers", "gradients")  # in the order shown
+# In the order shown.
+SECTIONS = ("reductions", "growth", "order", "edges", "products", "casts", "optimizers", "gradients")
 
 
 def run_section(name: str, audit: Audit) -> Section | None:
