@@ -14,12 +14,12 @@ from .. import long_accumulator
 from ..compiler import kernel
 from ..elements import Source, load_codes, reals_of
 from ..geometry import integers_at, locate
-from ..llvm_ops import F64, LlvmOps, lanes_of, traced
+from ..llvm_ops import F64, U64, LlvmOps, lanes_of, traced
 from ..memory import address
 from ..rows import BATCH
 from .plan import Plan
 from .results import size_of
-from .vectors import LANES, VECTOR, filled, first_lanes, load, when
+from .vectors import LANES, VECTOR, filled, first_lanes, gather, load, when
 
 
 @kernel
@@ -27,7 +27,7 @@ def compensator(sources: tuple[Source, Source], target: Format) -> Callable[...,
     """Write the listed results that a compensated sum settles. Returns how many are left, now first in the list.
 
     The products must be exact in float64. Since the first pass left these results in doubt, their elements are finite
-    and their products are not all −0. So the zeros of a row can be skipped, and a column read only where it counts.
+    and their products are not all −0. So a strided column is read only where the row is not zero.
     That is not so for 8-bit results, where a NaN can look like a doubt.
     """
     size = size_of(target)
@@ -45,15 +45,21 @@ def compensator(sources: tuple[Source, Source], target: Format) -> Callable[...,
         ops: LlvmOps, state: Value, x: Value, y: Value, length: Value, x_stride: Value, y_stride: Value, fresh: Value
     ) -> None:
         def step(i: Value, *old: Value) -> list[Value]:
-            row = read(ops, sources[0], x + i * x_stride, x_stride, length - i)
-            row = ops.select(first_lanes(ops, length - i), row, 0)
+            inside, short, at = first_lanes(ops, length - i), length - i < LANES, y + i * y_stride
+            row = ops.select(inside, read(ops, sources[0], x + i * x_stride, x_stride, length - i), 0)
+            wanted = row != 0 if size > 1 else inside
 
-            def add() -> list[Value]:
-                column = read(ops, sources[1], y + i * y_stride, y_stride, length - i)
-                new = Cascade(old[:2], old[2]).add(ops, Term(row * column))
+            def add(codes: Value) -> list[Value]:
+                new = Cascade(old[:2], old[2]).add(ops, Term(row * reals_of(ops, sources[1].format, codes)))
                 return [*new.sums, new.magnitude]
 
-            return ops.branch(~ops.any(row != 0), lambda: old, add) if size > 1 else add()
+            def strided() -> list[Value]:
+                places = ops.select(wanted, at + ops.iota(U64, LANES) * y_stride, y)
+                return ops.branch(~ops.any(wanted), lambda: old, lambda: add(gather(ops, sources[1], places)))
+
+            return ops.branch(
+                (y_stride != sources[1].size) | short, strided, lambda: add(load_codes(ops, sources[1], at, LANES))
+            )
 
         places = [state + part * VECTOR for part in range(3)]
         start = (ops.select(fresh != 0, filled(ops, 0), load(ops, at)) for at in places)

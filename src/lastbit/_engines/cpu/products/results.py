@@ -10,7 +10,7 @@ from ...._arithmetic.formats import Format, storage_bits
 from ...._arithmetic.products import plain_sum
 from ...._arithmetic.symbolic import Value
 from ..llvm_ops import F64, U64, LlvmOps, word_type
-from .vectors import LANES, each_lane, either, first_lanes, load, load_words, multiply_add, store_words, when
+from .vectors import LANES, either, first_lanes, load, load_words, multiply_add, store_words, when
 from .workspace import DOUBTS, KEY, MOST_DOUBTS, NORM
 
 # Each doubt adds one to the count, and each vector with any adds this, which tells how closely they lie together.
@@ -61,17 +61,19 @@ class Results(NamedTuple):
         ops = self.ops
         doubtful = ~certain & first_lanes(ops, self.width)
 
-        def append(lane: Value) -> None:
-            count = ops.load(work + DOUBTS, U64) + 1
-            place = work + DOUBTS + ops.minimum(count & (VECTOR_IN_DOUBT - 1), MOST_DOUBTS) * 8
-            ops.store(place, self.address + lane * (self.size if self.stride is None else self.stride))
-            ops.store(work + DOUBTS, count)
+        def append() -> None:
+            bits, before = ops.resize(ops.mask_bits(doubtful), 64), ops.load(work + DOUBTS, U64)
+            first = work + DOUBTS + 8 + ops.minimum(before & (VECTOR_IN_DOUBT - 1), MOST_DOUBTS) * 8
 
-        def append_all() -> None:
-            ops.store(work + DOUBTS, ops.load(work + DOUBTS, U64) + VECTOR_IN_DOUBT)
-            each_lane(ops, doubtful, append)
+            def one(lane: Value, count: Value) -> list[Value]:
+                """Each lane is written, and the next overwrites it unless it counts. A branch would be slower."""
+                ops.store(first + count * 8, self.address + lane * (self.size if self.stride is None else self.stride))
+                return [count + ((bits >> lane) & 1)]
 
-        when(ops, ops.any(doubtful), append_all)
+            [count] = ops.loop(0, ops.constant(LANES, U64), 1, one, bits & 0)
+            ops.store(work + DOUBTS, before + count + VECTOR_IN_DOUBT)
+
+        when(ops, ops.any(doubtful), append)
         return ops.select(doubtful, -1, codes)
 
 
@@ -88,13 +90,21 @@ def plain_writer(
         below, above = (multiply_add(ops, norm, side, total) for side in (-radii, radii))
         quick, clear = plain_sum.round_quickly(ops, total, below, above, target)
 
-        def with_care() -> list[Value]:
+        def unless_clear(codes: Value, clear: Value, rare: Callable[[], Value]) -> Value:
+            return ops.branch(ops.any(~clear & first_lanes(ops, results.width)), lambda: [rare()], lambda: [codes])[0]
+
+        def with_units() -> Value:
             keys = ops.load(row + KEY, U64), ops.load(columns + KEY, U64, LANES)
             exact = plain_sum.is_exact(norm * norms, plain_sum.unit_of(ops, keys[0]) * plain_sum.unit_of(ops, keys[1]))
-            codes, certain = plain_sum.round_with_care(ops, total, ops.select(exact, 0, norm * radii), target)
-            return [results.mark(work, ops.select(clear, quick, codes), certain | clear)]
+            ends = (ops.select(exact, total, end) for end in (below, above))
 
-        results.store(ops.branch(ops.any(~clear & first_lanes(ops, results.width)), with_care, lambda: [quick])[0])
+            def with_care() -> Value:
+                codes, certain = plain_sum.round_with_care(ops, total, ops.select(exact, 0, norm * radii), target)
+                return results.mark(work, ops.select(clear, quick, codes), certain | clear)
+
+            return unless_clear(*plain_sum.round_quickly(ops, total, *ends, target), with_care)
+
+        results.store(unless_clear(quick, clear, with_units))
 
     return write
 

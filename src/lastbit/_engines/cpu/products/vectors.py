@@ -7,7 +7,8 @@ import numba
 from llvmlite import binding, ir
 
 from ...._arithmetic.symbolic import Value
-from ..llvm_ops import F64, U32, U64, LlvmOps, lanes_of, word_type
+from ..elements import Source, load_codes
+from ..llvm_ops import F64, U32, LlvmOps, lanes_of, word_type
 
 
 def _has_avx512() -> bool:
@@ -56,6 +57,14 @@ def load_words(ops: LlvmOps, address: Value, size: int, mask: Value) -> Value:
     )
 
 
+def gather(ops: LlvmOps, source: Source, addresses: Value) -> Value:
+    """The code at each lane's address."""
+    raw = ops.constant(0, word_type(8 * source.size), LANES).raw
+    for lane in range(LANES):
+        raw = ops.builder.insert_element(raw, load_codes(ops, source, ops.lane(addresses, lane)).raw, U32(lane))
+    return Value(ops, raw)
+
+
 def store_words(ops: LlvmOps, address: Value, words: Value, mask: Value) -> None:
     pointer = ops.builder.inttoptr(address.raw, words.raw.type.as_pointer())
     name = f"llvm.masked.store.v{LANES}i{words.raw.type.element.width}.p0"
@@ -66,12 +75,6 @@ def prefetch_far(ops: LlvmOps, address: Value) -> None:
     """Hint that memory will be needed, but not soon enough to hold it in the nearest cache."""
     pointer = ops.builder.inttoptr(address.raw, word_type(8).as_pointer())
     ops.call("llvm.prefetch.p0", ir.VoidType(), pointer, U32(0), U32(2), U32(1))
-
-
-def each_lane(ops: LlvmOps, mask: Value, body: Callable[[Value], None]) -> None:
-    """Do `body(lane)` for each lane in which the mask holds."""
-    bits = ops.resize(Value(ops, ops.builder.bitcast(mask.raw, word_type(LANES))), 64)
-    ops.loop(0, ops.constant(LANES, U64), 1, lambda lane: when(ops, (bits >> lane) & 1 != 0, lambda: body(lane)))
 
 
 def when(ops: LlvmOps, condition: Value, body: Callable[[], object]) -> None:

@@ -22,7 +22,7 @@ SIZE, KEY, NORM, SHIFT = range(0, 4 * _PLANE, _PLANE)
 
 # DOUBTS is a count, and then the addresses of that many results that are in doubt, as far as there is room.
 DOUBTS, X_LINES, Y_LINES, Y_STRIPS, X_STRIPS, Y_SIZES, X_SIZES, SUMS, _END = accumulate(
-    [0, 8 * MOST_DOUBTS + 64, 4 * _PLANE, 4 * _PLANE, Y_BYTES, X_BYTES, Y_BYTES, 1 << 16, SUM_BYTES]
+    [0, 8 * MOST_DOUBTS + 128, 4 * _PLANE, 4 * _PLANE, Y_BYTES, X_BYTES, Y_BYTES, 1 << 16, SUM_BYTES]
 )
 
 
