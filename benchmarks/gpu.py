@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from functools import partial
 
 import torch
 import triton
@@ -78,6 +79,14 @@ def products():
     product("float32, 64 batches of 512 × 64 × 512", x[:512].view(64, 512, 64), y[:512].view(64, 64, 512))
     product("float32, 4096³, triangular", x.triu(), y.triu())
     product("float64, 1024³", x[:1024, :1024].double(), y[:1024, :1024].double())
+def functions(x):
+    heading("Functions of 2^28 float32 values")
+    for name in ("exp", "tanh", "erf", "sigmoid"):
+        compare(name, partial(getattr(lb.math, name), x), "torch's", getattr(x, name))
+    for name in ("softmax", "log_softmax"):
+        for length in (128, 32768):
+            rows = x.view(-1, length)
+            compare(f"{name}, rows of {length}", partial(getattr(lb, name), rows), "torch's", partial(getattr(rows, name), 1))
 
 
 def training(name, sizes, target=None):
@@ -102,6 +111,7 @@ def main():
     casts(x)
     reductions(x)
     products()
+    functions(x)
     heading("Training with bfloat16 weights")
     training("2^28 weights", [SIZE], 1.1)
     training("300 tensors, 2^28 weights", [1024, 1001, 2**20, 3 * 2**20, 2**18] * 60)

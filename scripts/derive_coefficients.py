@@ -108,6 +108,13 @@ def derive(series: Series, words: int) -> tuple[list[tuple[float, ...]], mpf]:
     return coefficients, error / least
 
 
+def pade(degree: int, reach: float) -> tuple[list[float], mpf]:
+    """Q such that e**r is near Q(r) / Q(-r), and the relative error of that, which grows with |r|."""
+    rounded = [float(mpmath.binomial(degree, k) / mpmath.ff(2 * degree, k)) for k in range(degree + 1)]
+    above, below = (mpmath.polyval(rounded[::-1], r) for r in (mpf(reach), -mpf(reach)))
+    return rounded, abs(mpmath.log(above / below) - reach)
+
+
 def lines() -> Iterator[str]:
     yield '"""Written by scripts/derive_coefficients.py. Numbers are sums of floats. Polynomials start at power 0."""'
     yield ""
@@ -121,6 +128,9 @@ def lines() -> Iterator[str]:
     digits = f"{int(mpmath.ldexp(1 / mpmath.pi, 1194)):0300x}"
     yield from ("# The whole part of 2**1194 / pi.", "INVERSE_PI_BITS = int(")
     yield from (f'    "{digits[:100]}"', f'    "{digits[100:200]}"', f'    "{digits[200:]}",', "    16,", ")")
+    quotient, error = pade(5, 0.3466)
+    yield from ("", f"# Q, where Q(r) / Q(-r) is within {mpmath.nstr(error / U, 2)}u of e**r for |r| up to 0.3466.")
+    yield from ("EXP_QUOTIENT = (", *(f"    {coefficient}," for coefficient in quotient), ")")
     for series in SERIES:
         yield from ("", f"# {series.meaning}, for each number of words.")
         yield f"{series.name}: dict[int, list[tuple[float, ...]]] = {{"

@@ -47,6 +47,17 @@ def test_known_faults_of_casts(lastbit):
     assert [overflow[name]["value"] for name in ("numpy", "torch", "lastbit")] == ["NaN", 448, "NaN"]
 
 
+def test_functions(lastbit):
+    outcome = lastbit("audit", "--framework", "numpy", "--framework", "torch", "--json", *only("functions"))
+    section = outcome.json["sections"]["functions"]
+    assert outcome.status == 0 and len(section["rows"]) == 14 * 4
+    assert all(row["lastbit"]["ok"] and 0.2 < row["lastbit"]["value"] <= 0.5 for row in section["rows"])
+    assert all(row["torch"]["value"] < 1000 for row in section["rows"])
+    assert row(outcome.json, "functions", function="softmax", dtype="float32")["torch"]["value"] > 1
+    assert row(outcome.json, "functions", function="erf", dtype="float32")["numpy"]["text"] == "n/a"
+    assert "Call lastbit.softmax instead." in [finding["instead"] for finding in section["findings"]]
+
+
 def test_each_framework_is_asked_the_same_question(framework):
     x = np.array([[3.0, 0.0, 2**-40], [4.0, 2.0, 0.0]])
     for operation, axis, expected in [
@@ -58,6 +69,8 @@ def test_each_framework_is_asked_the_same_question(framework):
         ("norm", None, 29**0.5),
     ]:
         assert compute(framework.name, operation, [x], axis=axis).tolist() == expected
+    assert compute(framework.name, "math.sqrt", [x[1] ** 2]).tolist() == [4, 2, 0]
+    assert compute(framework.name, "logsumexp", [x * 1000], axis=-1).tolist() == [3000, 4000]
     assert compute(framework.name, "dot", list(x)) == 12
     assert compute(framework.name, "matmul", [x[:, :2], x[:, :2]]).tolist() == [[9, 0], [20, 4]]
     assert compute(framework.name, "cumsum", [x[1]]).tolist() == [4, 6, 6]
@@ -83,6 +96,7 @@ def test_a_file_gives_the_tensors(lastbit, save):
         *((section, "sum") for section in ("growth", "order", "edges")),
         ("products", "matmul"),
         ("casts", "cast"),
+        ("functions", "logsumexp"),
     ],
 )
 def test_a_wrong_lastbit_would_be_caught(section, function, lastbit, save, monkeypatch):
@@ -93,9 +107,8 @@ def test_a_wrong_lastbit_would_be_caught(section, function, lastbit, save, monke
     def dot(x, y):
         return np.cumsum(x * y)[-1]
 
-    monkeypatch.setattr(
-        lb, function, {"cast": cast, "dot": dot, "norm": np.linalg.norm}.get(function) or vars(np)[function]
-    )
+    others = {"cast": cast, "dot": dot, "norm": np.linalg.norm, "logsumexp": np.logaddexp.reduce}
+    monkeypatch.setattr(lb, function, others.get(function) or vars(np)[function])
     path = save("x.safetensors", {"x": np.random.default_rng(0).random((300, 40), np.float32)})
     outcome = lastbit("audit", path, "--framework", "numpy", *only(section))
     assert outcome.status == 1 and "lastbit itself is wrong" in outcome.out

@@ -23,6 +23,8 @@ from lastbit._engines.cpu.control_register import exchange
 
 FILE = Path(__file__).with_suffix(".json")
 SHAPE = 6, 203
+FUNCTIONS = "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "sqrt", "rsqrt"
+SOFTMAX = "softmax", "log_softmax", "logsumexp"
 
 
 def sample(dtype, lowest=-8, highest=8):
@@ -99,6 +101,13 @@ RESULTS = {
     "normalize, float64": each("float64", lambda x: lb.normalize(np.abs(x))),
     "segment_sum of rows, float32": each("float32", lambda x: lb.segment_sum(x.T, np.arange(203) % 100 % 7, 9)),
     "segment_sum of scalars, float64": each("float64", lambda x: lb.segment_sum(x[2], np.arange(203) % 50 * 200, 9999)),
+    **{f"{name}, {dtype}": each(dtype, getattr(lb.math, name)) for name in FUNCTIONS for dtype in DATA},
+    "pow, float32": each("float32", lambda x: lb.math.pow(np.abs(x), DATA["float32"][0] / 64)),
+    "pow, float64": each("float64", lambda x: lb.math.pow(np.abs(x), DATA["float64"][0] / 64)),
+    **{f"{name}, {dtype}": each(dtype, getattr(lb, name), -1) for name in SOFTMAX for dtype in ("float64", "float32")},
+    "exp, under flush-to-zero": partial(with_flush_to_zero, each("float32", lb.math.exp)),
+    "log, under flush-to-zero": partial(with_flush_to_zero, each("float64", lb.math.log)),
+    "softmax, under flush-to-zero": partial(with_flush_to_zero, each("float32", lb.softmax)),
     "cast, float64 to bfloat16": each("float64", lb.cast, "bfloat16"),
     "cast, float32 to float16, toward zero": each("float32", lb.cast, "float16", rounding="toward_zero"),
     "cast, float32 to float8_e4m3fn": each("float32", lb.cast, "float8_e4m3fn", saturate=True),

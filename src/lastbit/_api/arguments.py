@@ -63,6 +63,8 @@ def from_end(axis: Any, rank: int) -> int:
 def axes_from_end(axis: Axes, rank: int) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(-rank, 0))
+    if type(axis) is int and rank:
+        return (from_end(axis, rank),)
     # As in torch, a scalar counts as having an axis 0.
     axes = sorted(from_end(one, max(rank, 1)) for one in (axis if isinstance(axis, tuple | list) else [axis]))
     if len(set(axes)) < len(axes):

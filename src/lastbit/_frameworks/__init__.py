@@ -22,6 +22,7 @@ _ARRAY_CLASSES = {
     "tensorflow": ("Tensor", "Variable", "SparseTensor", "RaggedTensor", "IndexedSlices"),
 }
 NAMES = ("numpy", *_ARRAY_CLASSES)
+_BY_TYPE: dict[type, Framework] = {}
 
 
 def installed() -> list[str]:
@@ -57,10 +58,14 @@ def framework_named(name: str) -> Framework:
 
 def framework_of(x: Any) -> Framework:
     """The framework that `x` belongs to. Lists, numbers and anything unknown count as NumPy."""
+    if known := _BY_TYPE.get(type(x)):
+        return known
     if type(x) is not np.ndarray:
         for name, classes in _ARRAY_CLASSES.items():
             module = sys.modules.get(name)
             if module is not None and isinstance(x, tuple(getattr(module, c, ()) for c in classes)):
+                if type(x) is getattr(module, classes[0]):
+                    _BY_TYPE[type(x)] = framework_named(name)
                 return framework_named(name)
         # Dask has no gradients or optimizers of its own, so it is not among NAMES.
         if hasattr(type(x), "__dask_graph__") and x.__dask_graph__() is not None:

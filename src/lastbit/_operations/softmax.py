@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,11 +17,16 @@ if TYPE_CHECKING:
     from .._engines.gpu.compiler import Device, Tensor
 
 
-def _on_cpu(name: str, x: np.ndarray, axes: tuple[int, ...], dtype: str) -> np.ndarray:
-    from .._engines.cpu.softmax import apply_softmax
+@cache
+def _engine() -> ModuleType:
+    from .._engines.cpu import softmax
 
+    return softmax
+
+
+def _on_cpu(name: str, x: np.ndarray, axes: tuple[int, ...], dtype: str) -> np.ndarray:
     require_exact_in_float64(name, x)
-    return apply_softmax(name, x, axes, np.dtype(dtype))
+    return _engine().apply_softmax(name, x, axes, np.dtype(dtype))
 
 
 def _on_gpu(device: "Device", operation: "Softmax | LogSumExp", x: "Tensor") -> "Tensor | None":

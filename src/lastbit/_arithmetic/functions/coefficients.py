@@ -12,6 +12,16 @@ INVERSE_PI_BITS = int(
     16,
 )
 
+# Q, where Q(r) / Q(-r) is within 7.8u of e**r for |r| up to 0.3466.
+EXP_QUOTIENT = (
+    1.0,
+    0.5,
+    0.1111111111111111,
+    0.013888888888888888,
+    0.000992063492063492,
+    3.306878306878307e-05,
+)
+
 # expm1(r) / r, for each number of words.
 EXP: dict[int, list[tuple[float, ...]]] = {
     # From -0.3466 to 0.3466, with a relative error under 2**-52.0.

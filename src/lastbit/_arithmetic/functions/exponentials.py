@@ -6,8 +6,8 @@ words it is within 2**9 u**w for two, and 2**14 u**w for three. e**x - 1 loses u
 where n is 1, and each quotient adds three roundings, so that all are within 16u or 2**12 u**2.
 """
 
-from ..ops import Real, Word
-from .coefficients import EXP, INVERSE_LN2, LN2
+from ..ops import KernelOps, Real, Word
+from .coefficients import EXP, EXP_QUOTIENT, INVERSE_LN2, LN2
 from .estimates import Estimate, estimate
 from .multiword import ROUNDER, SIGN, Multiword, Number, power_of_two, scale, whole_word
 
@@ -62,8 +62,21 @@ def tanh(wide: Multiword, x: Real) -> Estimate:
     return estimate(wide, wide.flip_sign(wide.divide(t, wide.add(t, (2.0,))), wide.ops.bits_of(x) & SIGN))
 
 
+def _short_sigmoid(ops: KernelOps, negated: Real) -> Real:
+    """In one word. It must divide anyway, so e**r may be a quotient, which takes half the terms. Leaving out the second
+    word of ln 2 errs by 34u, the quotient by 8u, and the roundings by under 10u."""
+    rounded = ops.fma(negated, INVERSE_LN2[0], ROUNDER)
+    r = ops.fma(rounded - ROUNDER, -LN2[0], negated)
+    even, odd = (ops.fma(ops.fma(r * r, c, b), r * r, a) for a, b, c in (EXP_QUOTIENT[::2], EXP_QUOTIENT[1::2]))
+    below = ops.fma(-r, odd, even)
+    return below / ops.fma(ops.fma(r, odd, even), power_of_two(ops, whole_word(ops, rounded)), below)
+
+
 def sigmoid(wide: Multiword, x: Real) -> Estimate:
-    value, exponent = exp_in_range(wide, wide.clamp((-x,), -_NEGLIGIBLE, LIMITS[wide.words]))
+    negated = wide.clamp((-x,), -_NEGLIGIBLE, LIMITS[wide.words])
+    if wide.words == 1:
+        return estimate(wide, (_short_sigmoid(wide.ops, negated[0]),))
+    value, exponent = exp_in_range(wide, negated)
     power, excess = _capped_power(wide, exponent)
     divisor = wide.tidy(wide.multiply(value, (power,), (1.0,)))
-    return estimate(wide, wide.divide((1.0,), divisor), None if excess is None else 0 - excess)
+    return estimate(wide, wide.divide((1.0,), divisor), 0 - excess)

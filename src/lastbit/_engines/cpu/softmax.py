@@ -1,13 +1,13 @@
 """The softmax family: a pass in float64, one in two words for the rows left in doubt, and then the last resort."""
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache, partial, reduce
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._arithmetic.formats import FLOATS
+from ..._arithmetic.formats import FLOATS, Format
 from ..._arithmetic.functions import last_resort
 from ..._arithmetic.functions.estimates import FAST_FORMATS
 from ..._arithmetic.functions.multiword import Multiword
@@ -51,6 +51,16 @@ def _plan(shape: tuple[int, ...], axes: tuple[int, ...], fast: bool) -> _Plan:
     return _Plan((*before, *reduced, *after), (size(before), length, size(after)))
 
 
+@cache
+def _fast_format(dtype: np.dtype) -> Format | None:
+    return format if (format := FLOATS[dtype.name]) in FAST_FORMATS else None
+
+
+@cache
+def _fast_kernel(name: str, dtype: np.dtype, layout: softmax_passes.Layout) -> Callable[..., int]:
+    return softmax_passes.fast(name, _fast_format(dtype), layout)
+
+
 def apply_softmax(name: str, x: np.ndarray, axes: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """softmax, log_softmax or logsumexp over some axes, which the last keeps. Integers must be exact in float64."""
     if not x.size:
@@ -58,7 +68,7 @@ def apply_softmax(name: str, x: np.ndarray, axes: tuple[int, ...], dtype: np.dty
             return np.empty(x.shape, dtype)
         kept = [1 if axis in axes else n for axis, n in enumerate(x.shape, -x.ndim)]
         return apply_softmax(name, np.full(kept, -np.inf), axes, dtype) if all(kept) else np.empty(kept, dtype)
-    fast = x.dtype == dtype and FLOATS[dtype.name] in FAST_FORMATS
+    fast = x.dtype == dtype and _fast_format(dtype) is not None
     order, shape = _plan(x.shape, axes, fast)
     moved = x.transpose(order)
     rows = np.ascontiguousarray(moved).reshape(shape)
@@ -77,7 +87,7 @@ def apply_softmax(name: str, x: np.ndarray, axes: tuple[int, ...], dtype: np.dty
 
 def _in_one_word(name: str, x: np.ndarray, out: np.ndarray) -> None:
     outer, length, inner = x.shape
-    run = softmax_passes.fast(name, FLOATS[x.dtype.name], "across" if inner > 1 else "along")
+    run = _fast_kernel(name, x.dtype, "across" if inner > 1 else "along")
     fixed, width = (address(x), address(out), length, inner), inner if inner > 1 else length
     # Work is dealt out in pieces of one slab, or in several whole ones.
     columns = min(-(-_CHUNK // (length * LANES * 16)) * LANES, inner) if inner > 1 else length
@@ -97,7 +107,7 @@ def _in_one_word(name: str, x: np.ndarray, out: np.ndarray) -> None:
 
 
 def _long_row(name: str, x: np.ndarray, out: np.ndarray) -> None:
-    length, run = x.shape[1], softmax_passes.fast(name, FLOATS[x.dtype.name], "long")
+    length, run = x.shape[1], _fast_kernel(name, x.dtype, "long")
     threads = thread_count(length * _FAST_COST)
 
     def piece(stage: int, given: Sequence[float], start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:

@@ -16,4 +16,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "matmul": np.matmul,
     "cumsum": np.cumsum,
     "cast": lambda x, dtype: x.astype(dtype),
+    **{f"math.{name}": getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sqrt")},
+    "logsumexp": np.logaddexp.reduce,
 }

@@ -10,6 +10,7 @@ import torch
 from .access import readable
 
 _WORDS = {1: "uint8", 2: "int16"}
+_CPU = torch.device("cpu")
 
 
 @cache
@@ -40,9 +41,16 @@ def to_numpy(x: Any) -> np.ndarray:
 
 
 def from_numpy(array: np.ndarray, device: Any = None) -> Any:
-    array = np.require(array, array.dtype.newbyteorder("="), ["W", "C"])
-    if array.dtype.kind in "biuc" or array.dtype.char in "efd":
+    if not (isinstance(array, np.ndarray) and array.flags.carray and array.dtype.isnative):
+        array = np.require(array, array.dtype.newbyteorder("="), ["W", "C"])
+    if (dtype := _unknown_to_torch(array.dtype)) is None:
         tensor = torch.from_numpy(array)
     else:
-        tensor = torch.from_numpy(array.view(_WORDS[array.itemsize])).view(getattr(torch, array.dtype.name))
-    return tensor if device is None else tensor.to(device)
+        tensor = torch.from_numpy(array.view(_WORDS[array.itemsize])).view(dtype)
+    return tensor if device is None or device == _CPU else tensor.to(device)
+
+
+@cache
+def _unknown_to_torch(dtype: np.dtype) -> Any:
+    """torch's dtype, if `torch.from_numpy` does not know NumPy's."""
+    return None if dtype.kind in "biuc" or dtype.char in "efd" else getattr(torch, dtype.name)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import numpy as np
 
@@ -19,8 +20,10 @@ BLOCK = 1 << 22
 def compute(name: str, operation: str, arrays: Sequence[np.ndarray], **options: int | str) -> np.ndarray | None:
     """An implementation's result, or None where a framework has no such operation for the dtype."""
     if name == OURS:
-        return np.asarray(getattr(lb, operation)(*arrays, **options))
+        return np.asarray(attrgetter(operation)(lb)(*arrays, **options))
     ops, allow_float64 = part(name, "audit_ops"), part(name, "autodiff").allow_float64
+    if operation not in ops.OPERATIONS:
+        return None
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), allow_float64():
         operands = [framework_named(name).from_numpy(array) for array in arrays]
         try:

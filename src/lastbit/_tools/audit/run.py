@@ -22,7 +22,7 @@ from .implementations import DTYPES
 from .section import Audit, Section, Tensors
 
 # In the order shown.
-SECTIONS = ("reductions", "growth", "order", "edges", "products", "casts", "optimizers", "gradients")
+SECTIONS = ("reductions", "growth", "order", "edges", "products", "functions", "casts", "optimizers", "gradients")
 
 
 def run_section(name: str, audit: Audit) -> Section | None:
