@@ -53,6 +53,7 @@ nav:
   - Overview: index.md
   - Manual:
       - reductions.md
+      - functions.md
       - rounding.md
       - training.md
       - optimizers.md
@@ -68,6 +69,7 @@ nav:
       - architecture.md
   - Reference:
       - lastbit: reference/lastbit.md
+      - lastbit.math: reference/math.md
       - lastbit.testing: reference/testing.md
       - lastbit.optim: reference/optim.md
       - lastbit.torch: reference/torch.md

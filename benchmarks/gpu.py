@@ -79,6 +79,8 @@ def products():
     product("float32, 64 batches of 512 × 64 × 512", x[:512].view(64, 512, 64), y[:512].view(64, 64, 512))
     product("float32, 4096³, triangular", x.triu(), y.triu())
     product("float64, 1024³", x[:1024, :1024].double(), y[:1024, :1024].double())
+
+
 def functions(x):
     heading("Functions of 2^28 float32 values")
     for name in ("exp", "tanh", "erf", "sigmoid"):
@@ -86,7 +88,12 @@ def functions(x):
     for name in ("softmax", "log_softmax"):
         for length in (128, 32768):
             rows = x.view(-1, length)
-            compare(f"{name}, rows of {length}", partial(getattr(lb, name), rows), "torch's", partial(getattr(rows, name), 1))
+            compare(
+                f"{name}, rows of {length}",
+                partial(getattr(lb, name), rows),
+                "torch's",
+                partial(getattr(rows, name), 1),
+            )
 
 
 def training(name, sizes, target=None):

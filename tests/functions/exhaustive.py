@@ -1,7 +1,7 @@
 """Checks all 2**32 float32 inputs of each function of one argument, and of the casts.
 
-    python tests/functions/exhaustive.py            # all of them
-    python tests/functions/exhaustive.py exp int8   # some functions and target dtypes
+python tests/functions/exhaustive.py            # all of them
+python tests/functions/exhaustive.py exp int8   # some functions and target dtypes
 """
 
 import sys
@@ -10,7 +10,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).parents[1])
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import numpy as np
 from oracles import functions as oracle

@@ -186,6 +186,19 @@ def products_and_their_gradients_give_the_unsharded_bits(world):
 
 
 @check
+def functions_give_the_unsharded_bits_or_are_refused(world):
+    x = sample((7, 5), 4)
+    rows, columns = (spread(x, world.mesh, [Shard(axis)]) for axis in (0, 1))
+    same(lb.math.tanh(columns), lb.math.tanh(x))
+    same(lb.math.pow(rows.abs(), columns), lb.math.pow(x.abs(), x))
+    for function in (lb.softmax, lb.log_softmax, lb.logsumexp):
+        same(function(rows, 1), function(x, 1))
+        if world.size > 1:
+            with pytest.raises(ValueError, match=function.__name__):
+                function(rows, 0)
+
+
+@check
 def close_calls_are_settled_exactly(world):
     assert lb.sum(spread(torch.tensor([1e30, 1, 2.0**-24, 1e-30, -1e30]), world.mesh, [Shard(0)])).item() == 1 + 2**-23
     # The first two have a norm of 2**24 + 1 exactly, which is a tie.

@@ -22,7 +22,7 @@ def softmax(x: ArrayLike, axis: Axes = -1) -> Array:
     Nothing overflows on the way, and an element of −∞ gives 0 and changes no other, so padding never changes a bit. A
     row that holds NaN or +∞, or only −∞, gives NaN. The result has x's dtype, or float64 for integers.
 
-    >>> softmax(np.float32([1000, 1000, -np.inf])).tolist()
+    >>> softmax([1000, 1000, -float("inf")]).tolist()
     [0.5, 0.5, 0.0]
     """
     return _softmax(x, axis, False)

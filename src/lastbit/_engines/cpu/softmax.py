@@ -53,7 +53,7 @@ def _plan(shape: tuple[int, ...], axes: tuple[int, ...], fast: bool) -> _Plan:
 
 @cache
 def _fast_format(dtype: np.dtype) -> Format | None:
-    return format if (format := FLOATS[dtype.name]) in FAST_FORMATS else None
+    return FLOATS[dtype.name] if FLOATS[dtype.name] in FAST_FORMATS else None
 
 
 @cache
