@@ -3,18 +3,27 @@ BIN := .venv/bin
 LOWEST := .venv-lowest
 ARM := .venv-arm
 REQUIREMENTS = $(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')"
+# Files go out in their usual order. By default xdist starts last those with the fewest tests, and some are the slowest.
+PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: test-gpu bench-gpu audit test test-long test-lowest test-arm lint docs bench
+# pip compiles nothing here, so without this each of the tests' many processes could parse the frameworks afresh.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: test-gpu bench-gpu audit test test-long test-exhaustive test-lowest test-arm lint docs bench
 
 audit: .venv/.base
 	$(BIN)/lastbit audit
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(PYTEST)
 
-# Every dialect beside its library, for 200 steps at each length and setting.
+# The same tests, with the whole of each sweep that `make test` only samples.
 test-long: .venv/.dev
-	LONG_RUNS=1 $(BIN)/python -m pytest -q -n 2 tests/optim/test_bit_equality.py
+	LONG_RUNS=1 $(PYTEST)
+
+# All 2**32 float32 inputs of the one-argument functions and the casts.
+test-exhaustive: .venv/.dev
+	$(BIN)/python tests/functions/exhaustive.py
 
 # The base package, with each dependency at its lower bound.
 test-lowest: export NUMBA_CACHE_DIR = $(CURDIR)/$(LOWEST)/kernels

@@ -6,13 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from frameworks.cases import CASES, X
+from sampling import one_in
 
 import lastbit as lb
 
 HALVES = np.full(64, 0.5, np.float32)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.on_device])
+@pytest.mark.parametrize("name", one_in(2, [name for name, case in CASES.items() if case.on_device]))
 def test_an_export_with_symbolic_shapes_serves_each_shape(name):
     call = CASES[name].call
     exported = jax.export.export(jax.jit(call))(jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, n"), X.dtype))
@@ -30,7 +31,7 @@ def test_an_export_takes_a_symbolic_batch_of_seeds():
     np.testing.assert_array_equal(actual, [call(x, seed) for seed, x in enumerate(X)])
 
 
-@pytest.mark.parametrize("kind", ["rbg", "unsafe_rbg", "threefry4x32", "philox2x32"])
+@pytest.mark.parametrize("kind", one_in(3, ["rbg", "unsafe_rbg", "threefry4x32", "philox2x32"]))
 def test_each_kind_of_key_is_a_seed(kind):
     def rounded(seed, x=HALVES):
         return lb.stochastic_cast(x, "int8", seed)

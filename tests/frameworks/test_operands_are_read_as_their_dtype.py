@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from frameworks.cases import CASES, SMOOTH, X
+from sampling import one_in
 
 import lastbit as lb
 from lastbit._operations.rounding import Cast
@@ -21,10 +22,12 @@ OF_A_NUMBER = {
     "cumsum": (lambda s: lb.cumsum(s)[0], 1.5, 1),
     "global_norm": (lambda s: lb.global_norm([s]), 1.5, 1),
 }
+KINDS = [float, np.float64, np.float32, np.array]
 
 
-@pytest.mark.parametrize("name", OF_A_NUMBER)
-@pytest.mark.parametrize("kind", [float, np.float64, np.float32, np.array])
+@pytest.mark.parametrize(
+    ("name", "kind"), [(name, kind) for turn, name in enumerate(OF_A_NUMBER) for kind in one_in(2, KINDS, turn)]
+)
 def test_a_number_has_its_value_and_gradient(name, kind):
     function, *expected = OF_A_NUMBER[name]
     s = kind(1.5)

@@ -1,8 +1,10 @@
 import collections
+import math
 
 import pytest
 import torch
 from gradients.corpus import RIGHT, WRONG, inputs_of, locked
+from sampling import one_in
 
 import lastbit as lb
 
@@ -10,28 +12,29 @@ SETTINGS = [("float64", False), ("float32", False), ("float32", True), ("bfloat1
 
 
 def verdicts(cases, dtype, lock):
-    found = collections.defaultdict(list)
+    """The names that got each verdict, and how many were checked. A short run gives each case one setting or two."""
+    found, chosen = collections.defaultdict(list), one_in(3, cases.items(), SETTINGS.index((dtype, lock)))
     with torch.random.fork_rng():
-        for name, (fn, *recipes) in cases.items():
+        for name, (fn, *recipes) in chosen:
             torch.manual_seed(0)
             found[lb.check_gradients(locked(fn, dtype) if lock else fn, inputs_of(recipes, dtype)).verdict].append(name)
-    return found
+    return found, len(chosen)
 
 
 @pytest.mark.parametrize(("dtype", "lock"), SETTINGS)
 def test_right_functions_never_fail_and_mostly_pass(dtype, lock):
-    found = verdicts(RIGHT, dtype, lock)
+    found, count = verdicts(RIGHT, dtype, lock)
     assert not found["fail"]
     passed = len(found.pop("pass"))
-    assert passed >= {"float64": 0.95, "float32": 0.9, "bfloat16": 0.8}[dtype] * len(RIGHT), found
+    assert passed >= {"float64": 0.95, "float32": 0.9, "bfloat16": 0.8}[dtype] * count, found
 
 
 @pytest.mark.parametrize(("dtype", "lock"), SETTINGS)
 def test_wrong_functions_fail(dtype, lock):
-    found = verdicts(WRONG, dtype, lock)
+    found, count = verdicts(WRONG, dtype, lock)
     failed = len(found.pop("fail"))
     # Some errors are below what bfloat16 can show, if the function takes nothing wider.
-    assert failed >= (0.92 if dtype == "bfloat16" and lock else 1) * len(WRONG), found
+    assert count - failed <= (math.ceil(count / 15) if dtype == "bfloat16" and lock else 0), found
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ Run this file, with tests/ on PYTHONPATH, to print the table of dtypes in docs/o
 """
 
 import json
-import os
 from collections import defaultdict
 from itertools import product
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from oracles.live_optimizers import FORMS, PAIRS, arguments, bits, first_miss, problem, run_live, settings
+from sampling import LONG, one_in
 
 from lastbit import optim
 from lastbit._arithmetic.optimizers.dialects import DIALECTS
@@ -29,8 +29,10 @@ def check(dialect, name, given, start, gradients):
 
 @pytest.mark.parametrize(("dialect", "form"), PAIRS)
 def test_values_and_state_have_the_librarys_bits(dialect, form):
-    for length, other in product((3, 1003), (False, True)):
-        steps = 200 if os.environ.get("LONG_RUNS") or (length, other) == (1003, False) else 25
+    short = one_in(2, [(3, False), (3, True)], PAIRS.index((dialect, form)))
+    for length, other in [(1003, False), (1003, True), *short]:
+        # Every run takes some rules far, for the powers in their bias corrections.
+        steps = 200 if LONG or (form in ("adam", "nadam") and (length, other) == (1003, False)) else 20
         check(dialect, *settings(dialect, form, other), *problem(length, steps))
 
 

@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,11 +5,10 @@ from hypothesis import strategies as st
 from oracles.grids import NARROW, WIDE, assert_same, every_value, random_codes, values
 from oracles.reductions import segment_sums
 from reductions.samples import hard_rows, hard_segments
+from sampling import LONG
 
 import lastbit as lb
 from lastbit._engines.cpu import threads
-
-LONG = bool(os.environ.get("LONG_RUNS"))
 
 
 def check(x, ids, count, dtype=None):

@@ -257,7 +257,7 @@ def compiled_callers_get_the_same_bits(world):
         return lb.global_norm([lb.stochastic_cast(x * 2, "bfloat16", 0)]) * 2
 
     x = sample((5, 3))
-    if world.size == 2:  # compiling is slow
+    if world.size == 3:  # compiling is slow
         same(torch.compile(function, backend="aot_eager")(spread(x, world.mesh, [Shard(1)])), function(x))
 
 
@@ -352,13 +352,14 @@ def checkpoints_resume_at_another_world_size(world):
     model, optimizer = sharded_network(world)
     earlier = sorted(world.folder.glob("checkpoint-*"))
     dist.barrier()
-    assert len(earlier) == world.size - 1
+    assert bool(earlier) == (world.size > 1)
+    done = 2 * int(earlier[-1].name.removeprefix("checkpoint-")) if earlier else 0
     if earlier:
         optimizer.param_groups[0]["seed"] = 99
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
         dcp.load(state, checkpoint_id=earlier[-1])
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-    train(list(model.parameters()), optimizer, range(2 * len(earlier), 2 * world.size))
+    train(list(model.parameters()), optimizer, range(done, 2 * world.size))
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     dcp.save(state, checkpoint_id=world.folder / f"checkpoint-{world.size}")
 
@@ -408,9 +409,10 @@ def launch(function, folder, size, *arguments):
 
 
 if __name__ == "__main__":
-    # Forking, before any thread exists, saves each rank from importing torch again.
+    # Forking, before any thread exists, saves each rank from importing torch and starting Numba again.
     import torch._dynamo
 
+    lb.sum([1.0])
     folder = Path(sys.argv[1])
     for size in map(int, sys.argv[2:]):
         launch(run, folder, size)

@@ -4,10 +4,11 @@ import ast
 import re
 from pathlib import Path
 
+from sampling import LONG
 from scale.processes import run_python
 
 HERE = Path(__file__).parent
-SIZES = [1, 2, 3, 4]  # four make a 2 × 2 mesh
+SIZES = [1, 2, 3, 4] if LONG else [1, 3, 4]  # four make a 2 × 2 mesh
 CHECKS = [
     node.name
     for node in ast.parse((HERE / "ranks.py").read_text(encoding="utf-8")).body
