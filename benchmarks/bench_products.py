@@ -96,6 +96,8 @@ def everyday_values():
         beside_normal(f"{name}one-hot rows by ReLU", one_hot, y.relu(), 2)
         beside_normal(f"{name}ReLU by ReLU", x.relu(), y.relu(), 2)
         beside_normal(f"{name}ReLU by ReLU, 98% zeros", (x - 2).relu(), (y - 2).relu(), 2)
+        masked = (z * (torch.rand_like(z) < 0.02) for z in (x, y))
+        beside_normal(f"{name}98% of both set to zero", *masked)
     for dtype in (torch.float32, torch.float64):
         (x, y), name = operands(768, 768, 768, dtype=dtype), str(dtype).removeprefix("torch.")
         q, special = torch.linalg.qr(x)[0].contiguous(), x.clone()

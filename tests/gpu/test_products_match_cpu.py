@@ -33,10 +33,15 @@ def test_sums_of_several_blocks_and_results_redone_singly(gpu, kind, dtype):
     gpu.agrees(lb.matmul, *map(tensor, operands(kind, 2, length, 2, dtype)))
 
 
+def test_doubts_beyond_the_first_tile(gpu):
+    gpu.agrees(lb.matmul, *map(tensor, operands(samples.sparse, 33, 9, 35)))
+    gpu.agrees(lb.matmul, *(tensor(z[None].repeat(2, 0)) for z in operands(samples.a_few_near_ties, 1, 7, 515)))
+
+
 def test_the_bound_allows_for_a_large_running_sum(gpu):
     """No 16 later products can move the sum, which stays far under a tie. The true sum is over it."""
-    x, y = torch.full((1, 10240), 2.0**-30), torch.full((10240, 1), 2.0**-27 - 2.0**-40)
-    x[0, :3], y[:3, 0] = torch.tensor([1, 2.0**-12, 2.0**-27]), torch.tensor([1, 2.0**-12, -600 * 2.0**-26])
+    x, y = torch.full((1, 17600), 2.0**-30), torch.full((17600, 1), 2.0**-27 - 2.0**-40)
+    x[0, :3], y[:3, 0] = torch.tensor([1, 2.0**-12, 2.0**-27]), torch.tensor([1, 2.0**-12, -1060 * 2.0**-26])
     assert gpu.agrees(lb.matmul, x, y).item() == 1 + 2.0**-23
 
 

@@ -9,6 +9,8 @@ from products import samples
 from products.samples import KINDS, LONG, cast, check_by_fractions, check_by_vecdot, operands
 
 import lastbit as lb
+from lastbit._engines.cpu.products.multiply import _Worker
+from lastbit._engines.cpu.products.workspace import MOST_DOUBTS
 
 DTYPES = WIDE if LONG else ["float64", "float32", "bfloat16"]
 each_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
@@ -64,11 +66,20 @@ def test_errors_that_all_lean_one_way(rows):
             assert (lb.matmul(x, weight) == 1 + 2.0**-23).all()
 
 
-def test_more_doubts_than_the_list_holds():
-    x, y = operands(samples.near_ties, 200, 5, 260, "float64")
-    x[:, 0], y[0] = 2.0**300, 0  # which leaves the values alone
-    check_by_vecdot(*operands(samples.any_codes, 200, 5, 260, "float64"))
-    check_by_vecdot(np.hstack([x, x[:, :2] * 2.0**200, x[:, :2] * -(2.0**200)]), np.vstack([y, y[1:3], y[1:3]]))
+def test_whole_numbers_one_bit_too_long_for_float64():
+    """The sum is 1 over a tie, and a float64 sum loses that 1."""
+    x, y = np.float32([[2**27, 2**15, 3, 5]] * 5), np.float32([[2**26] * 5, [2**14] * 5, [7] * 5, [-4] * 5])
+    assert (lb.matmul(x, y) == 2.0**53 + 2.0**30).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"] + ["float8_e8m0fnu"] * LONG)
+def test_more_doubts_than_the_list_holds(dtype, monkeypatch):
+    monkeypatch.setattr(_Worker, "_worth_going_deeper", lambda *_: False)
+    x, y = operands(samples.normal, 200, 2, 260, "float64" if dtype == "float64" else "float32")
+    x, y = np.hstack([x * 2.0**100, x, x * -(2.0**100), x * 0]), np.vstack([y] * 4)
+    y[-1, 0] = np.nan
+    assert len(x) * y.shape[1] > MOST_DOUBTS
+    check_by_vecdot(x, y, dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
