@@ -53,6 +53,7 @@ nav:
   - Overview: index.md
   - Manual:
       - reductions.md
+      - products.md
       - functions.md
       - rounding.md
       - training.md

@@ -100,8 +100,8 @@ class StreamPass(_FirstPass):
         self._x_strides = plan.items.x, plan.rows.x, plan.summed.x
         self._y_strides = plan.items.y, plan.columns.y if along else plan.summed.y
         self._additions = self._steps // (LANES if along else STEPS_ACROSS) + STEPS_ACROSS + 1 + self._count
-        # If the columns have as few bits as this too, many results are ties.
-        self._few_bits = plan.target.mantissa_bits // 2 + 8
+        # If the columns have as few bits as this too, finding their units costs less than redoing each tie.
+        self._few_bits = plan.target.mantissa_bits // 2 + (6 if along else 8)
 
     def __call__(self, work: Workspace, block: Block) -> None:
         x, y, out, items, rows, columns = block
