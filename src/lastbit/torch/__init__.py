@@ -1,9 +1,10 @@
-"""Train in bfloat16 with float32's results: drop-in replacements for torch's optimizers."""
+"""The same bits from any PyTorch model, and drop-in optimizers that train in bfloat16 with float32's results."""
 
 from .._frameworks.torch import operations as _operations  # noqa: F401  (defines the op that exported graphs hold)
 from ._classes import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RMSprop
 from ._distributed import all_reduce, all_reduce_hook
 from ._functions import clip_grad_norm_, stochastic_add_, stochastic_copy_
+from ._reproducible import reproducible
 
 __all__ = [
     "SGD",
@@ -17,6 +18,7 @@ __all__ = [
     "all_reduce",
     "all_reduce_hook",
     "clip_grad_norm_",
+    "reproducible",
     "stochastic_add_",
     "stochastic_copy_",
 ]

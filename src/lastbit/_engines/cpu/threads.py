@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
 from typing import TypeVar
@@ -28,7 +29,17 @@ def thread_count(work: int) -> int:
     setting = os.environ.get("LASTBIT_NUM_THREADS", "").strip()
     if setting and not (setting.isdecimal() and int(setting) > 0):
         raise ValueError(f"LASTBIT_NUM_THREADS is {setting!r}; set it to a positive whole number, or unset it")
-    return min(work // GRAIN, int(setting) if setting else _cores())
+    return min(work // GRAIN, int(setting) if setting else getattr(_THREAD, "default_count", _cores)())
+
+
+@contextmanager
+def default_count(count: Callable[[], int]) -> Iterator[None]:
+    """Within this context, the calling thread's work takes this many threads, unless LASTBIT_NUM_THREADS is set."""
+    before, _THREAD.default_count = getattr(_THREAD, "default_count", _cores), count
+    try:
+        yield
+    finally:
+        _THREAD.default_count = before
 
 
 @cache

@@ -24,7 +24,7 @@ def run(operation: Operation, tensors: Sequence[Any]) -> Any:
         if (results := run_on_gpu(operation, tensors)) is not None:
             return results
         gpu_queue.warn_of_host(operation.title, tensors[0].dtype, kind)
-    return from_tuple([memory.from_numpy(y, device) for y in as_tuple(operation(*map(memory.to_numpy, tensors)))])
+    return from_tuple([memory.from_numpy(y, device) for y in as_tuple(operation(*map(memory.borrow, tensors)))])
 
 
 def run_in_layout(operation: Operation, tensors: Sequence[Any]) -> Any:

@@ -1,5 +1,6 @@
 """Tensors as NumPy arrays and back, sharing memory."""
 
+import ctypes
 import sys
 from functools import cache
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .access import readable
+from .access import readable, span
 
 _WORDS = {1: "uint8", 2: "int16"}
+_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1))  # all of it, since NumPy refuses address 0
 _CPU = torch.device("cpu")
 
 
@@ -38,6 +40,16 @@ def to_numpy(x: Any) -> np.ndarray:
     if dtype.isbuiltin == 1:
         return x.numpy(force=True)
     return x.detach().resolve_neg().view(getattr(torch, _WORDS[dtype.itemsize])).numpy(force=True).view(dtype)
+
+
+def borrow(x: Any) -> np.ndarray:
+    """As `to_numpy`, for a kernel's use while `x` lives. `x.numpy()` takes longer, and forbids the storage ever to be
+    resized, as FSDP must."""
+    if not (x.is_cpu and (found := span(x))):
+        return to_numpy(x)
+    dtype = numpy_dtype(x.dtype)
+    strides = None if x.is_contiguous() else [stride * dtype.itemsize for stride in x.stride()]
+    return np.ndarray(x.shape, dtype, _MEMORY, found[0] - 1, strides)
 
 
 def from_numpy(array: np.ndarray, device: Any = None) -> Any:

@@ -1,0 +1,51 @@
+"""The private names of torch that the mode needs. The mode's tests fail if one changes its meaning."""
+
+from typing import Any
+
+import torch
+
+try:
+    from torch._decomp import decomposition_table as DECOMPOSITIONS  # noqa: F401
+    from torch.utils._contextlib import context_decorator  # noqa: F401
+    from torch.utils._python_dispatch import TorchDispatchMode  # noqa: F401
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as mode_stack  # noqa: F401
+
+    push_mode, pop_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
+    without_modes = torch._C._DisableTorchDispatch
+    including_key = torch._C._IncludeDispatchKeyGuard
+    # torch keeps this key, above autocast and autograd, for a mode that a thread switches on. It uses it for nothing.
+    ROUTING = "TESTING_ONLY_GenericMode"
+    ROUTING_KEY = torch._C._parse_dispatch_key(ROUTING)
+    _KEYS, _has_kernel = torch._C.DispatchKey, torch._C._dispatch_has_kernel_for_dispatch_key
+    operator_names = torch._C._dispatch_get_all_op_names
+except (AttributeError, ImportError) as error:
+    raise ImportError(
+        f"torch {torch.__version__} lacks a name that lastbit needs ({error}); upgrade lastbit, or use torch 2.13"
+    ) from error
+
+Operator = Any
+"""One overload of one of torch's operators, such as `torch.ops.aten.add.Tensor`."""
+
+
+def schema(operator: Operator) -> Any:
+    return operator._schema
+
+
+def has_autocast(keys: Any) -> bool:
+    """Whether autocast is on, and has a rule for the operator that is being called with these dispatch keys."""
+    return bool(keys.has(_KEYS.AutocastCPU) or keys.has(_KEYS.AutocastCUDA))
+
+
+def is_composite(operator: Operator) -> bool:
+    """Whether torch defines the operator, derivative and all, by calls to others."""
+    return bool(_has_kernel(operator.name(), "CompositeImplicitAutograd"))
+
+
+def run_composite(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    """Run torch's definition of an operator in terms of others, and not any device's own kernel for it."""
+    keys = (
+        _KEYS.CompositeImplicitAutograd,
+        _KEYS.CompositeExplicitAutograd,
+        _KEYS.CompositeExplicitAutogradNonFunctional,
+    )
+    return operator._op_dk(next(key for key in keys if _has_kernel(operator.name(), key)), *args, **kwargs)

@@ -1,0 +1,26 @@
+"""The table's entries, a file for each family of operators."""
+
+from . import (  # noqa: F401
+    activations,
+    arithmetic,
+    attention,
+    convolution,
+    distances,
+    distributions,
+    dropout,
+    embeddings,
+    exact,
+    factories,
+    functions,
+    losses,
+    normalization,
+    optimizers,
+    ordering,
+    pooling,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+    scatters,
+    special,
+)

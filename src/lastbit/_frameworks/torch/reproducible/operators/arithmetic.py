@@ -1,0 +1,182 @@
+"""The four operations, where torch does more than one IEEE operation for them, and their fused and whole-number forms.
+
+torch fuses `alpha` into an addition on some processors. CUDA divides by a number through its reciprocal. Beside a
+16-bit tensor, some kernels round a number to 16 bits first, and others don't.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import is_ordinary, require_ordinary
+from ..table import NotCovered, enter, formula
+from .common import WIDE, composite, pointwise, promoted
+
+Operand = Tensor | float
+
+
+def _is_one_operation(x: Operand, y: Operand, alpha: float = 1, **_: Any) -> bool:
+    if alpha != 1 or not isinstance(x, Tensor) or not is_ordinary(x):
+        return False
+    if not isinstance(y, Tensor):
+        return x.dtype in WIDE and type(y) is not complex
+    if x.dtype is y.dtype:
+        return not x.is_complex() and is_ordinary(y)
+    return torch.result_type(x, y) in WIDE and is_ordinary(y)
+
+
+def _is_one_division(x: Operand, y: Operand, rounding_mode: str | None = None, **_: Any) -> bool:
+    if rounding_mode or not _is_one_operation(x, y):
+        return False
+    assert isinstance(x, Tensor)
+    return bool(x.is_cpu or (isinstance(y, Tensor) and y.is_cuda))
+
+
+def as_tensor(value: Operand, like: Operand) -> Tensor:
+    """One of two operands, at least one of which is a tensor."""
+    return value if isinstance(value, Tensor) else like.new_full((), value)  # type: ignore[union-attr]
+
+
+def _parts(x: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+    return torch.view_as_real(torch.as_tensor(x, dtype=dtype, device=device).resolve_conj()).unbind(-1)
+
+
+def _binary(names: str, exact_if: Callable[..., bool] | None, of_parts: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Enter a formula for real numbers, with one for the parts of two complex numbers."""
+
+    def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        real = promoted(function)
+
+        @formula(names, exact_if=exact_if, complex=True)
+        def run(x: Operand, y: Operand, *args: Any, **kwargs: Any) -> Tensor:
+            tensors = [value for value in (x, y) if isinstance(value, Tensor)]
+            for tensor in tensors:
+                require_ordinary(tensor, True)
+            if not (dtype := torch.result_type(x, y)).is_complex:
+                return real(x, y, *args, **kwargs)
+            if kwargs.get("rounding_mode") or any(type(value) is complex for value in (*args, *kwargs.values())):
+                raise NotCovered("on complex tensors")
+            device = max(tensors, key=lambda tensor: not tensor.is_cpu).device
+            return torch.complex(*of_parts(*_parts(x, dtype, device), *_parts(y, dtype, device), *args, **kwargs))
+
+        return function
+
+    return register
+
+
+def _scaled(x: Operand, factor: float) -> Operand:
+    return x if factor == 1 else x * factor
+
+
+@_binary("add", _is_one_operation, lambda a, b, c, d, alpha=1: (a + c * alpha, b + d * alpha))
+def _add(x: Operand, y: Operand, alpha: float = 1) -> Tensor:
+    return as_tensor(x, y) + _scaled(y, alpha)
+
+
+@_binary("sub", _is_one_operation, lambda a, b, c, d, alpha=1: (a - c * alpha, b - d * alpha))
+def _subtract(x: Operand, y: Operand, alpha: float = 1) -> Tensor:
+    return as_tensor(x, y) - _scaled(y, alpha)
+
+
+@_binary("rsub", None, lambda a, b, c, d, alpha=1: (c - a * alpha, d - b * alpha))
+def _subtract_from(x: Operand, y: Operand, alpha: float = 1) -> Tensor:
+    return _subtract(y, x, alpha)
+
+
+@_binary("mul", _is_one_operation, lambda a, b, c, d: (a * c - b * d, a * d + b * c))
+def _multiply(x: Operand, y: Operand) -> Tensor:
+    return as_tensor(x, y) * y
+
+
+def _complex_quotient(a: Tensor, b: Tensor, c: Tensor, d: Tensor, rounding_mode: None = None) -> tuple[Tensor, Tensor]:
+    size = torch.maximum(c.abs(), d.abs())
+    c, d = c / size, d / size
+    divisor = (c * c + d * d) * size
+    return (a * c + b * d) / divisor, (b * c - a * d) / divisor
+
+
+@_binary("div", _is_one_division, _complex_quotient)
+def _divide(x: Operand, y: Operand, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode == "floor":
+        return _floor_divide(x, y)
+    quotient = as_tensor(x, y) / as_tensor(y, x)
+    return quotient.trunc() if rounding_mode else quotient
+
+
+@enter("reciprocal", "exact", exact_if=lambda x, **_: not x.is_complex(), in_mode=True, complex=True)
+def _reciprocal(x: Tensor) -> Tensor:
+    return torch.ones_like(x) / x
+
+
+@enter("abs", "exact", exact_if=lambda x, **_: not x.is_complex(), in_mode=True, complex=True)
+def _modulus(x: Tensor) -> Tensor:
+    return torch.hypot(*torch.view_as_real(x.resolve_conj()).unbind(-1))
+
+
+@formula("angle", complex=True)
+def _angle(x: Tensor) -> Tensor:
+    if x.is_complex():
+        return torch.atan2(*torch.view_as_real(x.resolve_conj()).unbind(-1)[::-1])
+    return torch.where(x != x, x, torch.zeros_like(x).masked_fill_(x < 0, torch.pi))
+
+
+@formula("polar")
+def _polar(size: Tensor, angle: Tensor) -> Tensor:
+    return torch.complex(size * angle.cos(), size * angle.sin())
+
+
+@pointwise("fmod", torch.float64, in_mode=False)
+def _exact_remainder(x: Operand, y: Operand) -> Tensor:
+    """It is exact, but torch's vector code gives up on a quotient that overflows the dtype."""
+    return torch.fmod(as_tensor(x, y), y)
+
+
+@pointwise("remainder")
+def _remainder(x: Operand, y: Operand) -> Tensor:
+    x, y = as_tensor(x, y), as_tensor(y, x)
+    rest = torch.fmod(x, y)
+    return torch.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+
+
+@pointwise("floor_divide")
+def _floor_divide(x: Operand, y: Operand) -> Tensor:
+    """As Python's: the whole number nearest what is left once the remainder has gone."""
+    x, y = as_tensor(x, y), as_tensor(y, x)
+    rest = torch.fmod(x, y)
+    quotient = ((x - rest) / y).round() - ((rest != 0) & ((rest < 0) != (y < 0))).to(x.dtype)
+    return torch.where(y == 0, x / y, quotient.copysign(x / y))
+
+
+@pointwise("round.decimals")
+def _round_to_decimals(x: Tensor, decimals: int) -> Tensor:
+    power = float(10 ** abs(decimals))
+    return (x * power).round() / power if decimals >= 0 else (x / power).round() * power
+
+
+@pointwise("addcmul")
+def _add_product(x: Tensor, a: Tensor, b: Tensor, value: float = 1) -> Tensor:
+    return x + _scaled(a, value) * b
+
+
+@pointwise("addcdiv")
+def _add_quotient(x: Tensor, a: Tensor, b: Tensor, value: float = 1) -> Tensor:
+    return x + _scaled(a, value) / b
+
+
+@pointwise("lerp")
+def _interpolate(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """From the nearer end."""
+    gap = end - start
+    if isinstance(weight, Tensor):
+        return torch.where(weight.abs() < 0.5, start + gap * weight, end - gap * (1 - weight))
+    return start + gap * weight if abs(weight) < 0.5 else end - gap * (1 - weight)
+
+
+@pointwise("ldexp", torch.float64)
+def _times_power_of_two(x: Tensor, exponent: Tensor) -> Tensor:
+    return x * exponent.exp2()
+
+
+composite("deg2rad rad2deg")

@@ -1,0 +1,146 @@
+"""Convolution as matrix products.
+
+A convolution and its weight's gradient are each one rounded sum. A transposed one, which is also the gradient of the
+input, rounds the sum over channels for each place in the kernel, and adds those up in order. The bias comes last.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..table import formula
+from .common import along, each_axis, in_float32, memory_format
+from .windows import Windows
+
+# About the most elements of windows that are copied at once. No result depends on it.
+_COLUMNS = 1 << 22
+
+
+def _pieces(length: int, cost: int) -> Iterator[slice]:
+    step = max(_COLUMNS // max(cost, 1), 1)
+    return (slice(start, start + step) for start in range(0, length, step))
+
+
+def _as_columns(windows: Tensor, groups: int) -> Tensor:
+    """From (batch, channels, *kernel, *places) to a matrix for each group, with a column for each place of each
+    image."""
+    rank = windows.ndim // 2 - 1
+    moved = windows.movedim(0, rank + 1)
+    return moved.reshape(groups, math.prod(moved.shape[: rank + 1]) // groups, math.prod(moved.shape[rank + 1 :]))
+
+
+def _as_rows(images: Tensor, groups: int) -> Tensor:
+    return images.transpose(0, 1).reshape(groups, images.shape[1] // groups, len(images) * math.prod(images.shape[2:]))
+
+
+def _convolve(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tensor:
+    out, elements = x.new_empty(len(x), len(weight), *windows.counts), windows.of(x)
+    matrices, first = weight.reshape(groups, len(weight) // groups, -1), 2 + len(windows.kernel)
+    size = math.prod(elements.shape[1:])
+    for images in _pieces(len(x), size):
+        for rows in _pieces(windows.counts[0], size // windows.counts[0]):
+            part = out[images, :, rows].transpose(0, 1)
+            columns = _as_columns(elements[(images, *[slice(None)] * (first - 1), rows)], groups)
+            part.copy_(torch.bmm(matrices, columns).view(part.shape))
+    return out
+
+
+def _spread(y: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tensor:
+    """The transpose of `_convolve`."""
+    channels, rank = weight.shape[1] * groups, len(windows.kernel)
+    out = y.new_empty(len(y), channels, *windows.lengths)
+    matrices = weight.reshape(groups, len(weight) // groups, -1).transpose(1, 2)
+    for images in _pieces(len(y), channels * math.prod(windows.kernel) * math.prod(windows.counts)):
+        columns = torch.bmm(matrices, _as_rows(y[images], groups)).view(channels, *windows.kernel, -1, *windows.counts)
+        out[images] = windows.add_up(columns.movedim(rank + 1, 0))
+    return out
+
+
+def _weight_gradient(x: Tensor, y: Tensor, windows: Windows, groups: int) -> Tensor:
+    elements, rows = windows.of(x).unflatten(1, (groups, -1)), _as_rows(y, groups)
+    out = x.new_empty(groups, rows.shape[1], elements.shape[2], *windows.kernel)
+    size = rows.shape[2] * math.prod(windows.kernel)
+    for some in _pieces(groups, size * out.shape[2]):
+        for channels in _pieces(out.shape[2], size):
+            part = out[some, :, channels]
+            columns = _as_columns(elements[:, some, channels].flatten(1, 2), len(part))
+            part.copy_(torch.bmm(rows[some], columns.transpose(1, 2)).view(part.shape))
+    return out.flatten(0, 1)
+
+
+def _windows(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> Windows:
+    """Over the input; or for a transposed convolution, over the result."""
+    *spacing, transposed, extra, groups = settings
+    kernel, channels = weight.shape[2:], len(weight) if transposed else weight.shape[1] * groups
+    if x.ndim != weight.ndim or x.shape[1] != channels or groups < 1 or len(weight) % groups:
+        raise ValueError(f"a weight of {weight.shape} in {groups} groups does not fit an input of {x.shape}")
+    stride, padding, dilation, extra = (each_axis(values, len(kernel)) for values in (*spacing, extra))
+    if not transposed:
+        return Windows.over(x.shape[2:], kernel, stride, padding, dilation)
+    axes = list(zip(x.shape[2:], kernel, stride, padding, dilation, extra, strict=True))
+    lengths = [(n - 1) * s - 2 * p + d * (k - 1) + e + 1 for n, k, s, p, d, e in axes]
+    if min(lengths) < 1 or any(not 0 <= e < max(s, d) for _, _, s, _, d, e in axes):
+        raise ValueError("the padding or the output's padding is too large")
+    return Windows.over(lengths, kernel, stride, padding, dilation)._replace(counts=x.shape[2:])
+
+
+def _layout(x: Tensor, weight: Tensor) -> torch.memory_format:
+    return memory_format(weight if x.is_contiguous() else x)
+
+
+@in_float32
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, settings: Sequence[Any]) -> Tensor:
+    out = (_spread if settings[3] else _convolve)(x, weight, _windows(x, weight, settings), settings[5])
+    return out if bias is None else out.add_(along(bias.view(out.shape[1]), 1, out.ndim))
+
+
+@formula("convolution _convolution.default")
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    """The settings are the stride, padding and dilation, whether it is transposed, its output's padding, and the
+    groups."""
+    if any(other is not None and other.dtype is not x.dtype for other in (weight, bias)):
+        raise ValueError("the input, the weight and the bias differ in dtype")
+    return _forward(x, weight, bias, settings[:6]).contiguous(memory_format=_layout(x, weight))
+
+
+@formula("convolution_backward")
+@in_float32
+def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *rest: Any) -> tuple[Tensor | None, ...]:
+    *settings, wanted = rest
+    windows, transposed, groups = _windows(x, weight, settings), settings[3], settings[5]
+    results = [None] * 3
+    if wanted[0]:
+        found = (_convolve if transposed else _spread)(gradient, weight, windows, groups)
+        results[0] = found.contiguous(memory_format=_layout(x, weight))
+    if wanted[1]:
+        results[1] = _weight_gradient(*((gradient, x) if transposed else (x, gradient)), windows, groups)
+    if wanted[2]:
+        results[2] = gradient.sum([0, *range(2, gradient.ndim)])
+    return tuple(results)
+
+
+@formula("col2im")
+@in_float32
+def _fold(
+    columns: Tensor,
+    lengths: Sequence[int],
+    kernel: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Tensor:
+    windows = Windows.over(lengths, kernel, stride, padding, dilation)
+    return windows.add_up(columns.unflatten(-2, (-1, *kernel)).unflatten(-1, windows.counts)).contiguous()
+
+
+@formula("unfold_backward")
+@in_float32
+def _unfold_backward(gradient: Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Tensor:
+    if not shape or not size:
+        return gradient.sum().expand(shape).clone()
+    dim %= len(shape)
+    windows = Windows.over([shape[dim]], [size], [step], [0], [1])
+    return windows.add_up(gradient.movedim(dim, -1)).movedim(-1, dim).contiguous()

@@ -1,0 +1,47 @@
+"""Evenly spaced values, which are computed in float64. torch's own depend on the width of the processor's vectors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat import Operator
+from ..table import formula
+from .common import composite
+
+
+def _multiples(count: int, step: float, device: torch.device | None) -> Tensor:
+    return torch.arange(count, device=device).double().mul_(step)
+
+
+@formula("arange range", in_mode=False, takes_operator=True, integers=True)
+def _arange(operator: Operator, *ends: float, **options: Any) -> Tensor:
+    """torch gives the length and the dtype."""
+    out = operator(*ends, **options)
+    if not out.is_floating_point():
+        return out
+    start, step = ends[0] if ends[1:] else 0, ends[2] if ends[2:] else 1
+    return out.copy_(_multiples(out.numel(), step, out.device).add_(start).view(out.shape))
+
+
+def _spaced(start: Tensor | float, end: Tensor | float, count: int, device: torch.device | None) -> Tensor:
+    """Each from the nearer end."""
+    start, end = float(start), float(end)
+    distances = _multiples(count, (end - start) / max(count - 1, 1), device)
+    half = max(count // 2, 1)
+    return torch.cat([distances[:half] + start, end - distances.flip(0)[half:]])
+
+
+@formula("linspace", integers=True)
+def _linspace(start: Tensor | float, end: Tensor | float, count: int, **options: Any) -> Tensor:
+    out = torch.empty(count, **options)
+    return out.copy_(_spaced(start, end, count, out.device))
+
+
+@formula("logspace", integers=True)
+def _logspace(start: Tensor | float, end: Tensor | float, count: int, base: float = 10, **options: Any) -> Tensor:
+    out = torch.empty(count, **options)
+    return out.copy_(torch.pow(base, _spaced(start, end, count, out.device)))
+
+
+composite("hann_window hamming_window blackman_window bartlett_window fft_fftfreq fft_rfftfreq")

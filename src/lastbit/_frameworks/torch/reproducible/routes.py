@@ -1,0 +1,49 @@
+"""Runs the entries that must come before autograd.
+
+Above the dispatcher, torch picks among several kernels for attention, dropout, recurrent layers and others, by device,
+layout and shape. A route takes the place of that choice. It calls ordinary operators, which autograd then records.
+"""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from . import compat
+from .arguments import is_ordinary, tensors_in
+from .compat import Operator
+from .dispatcher import Refusal
+from .table import TABLE
+
+
+def _run(operator: Operator, function: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """Autocast casts the arguments and calls the operator anew. For wrong ones, torch's own route has the best
+    error."""
+    own_route = partial(operator.redispatch, keys.remove(compat.ROUTING_KEY), *args, **kwargs)
+    if compat.has_autocast(keys) or not all(is_ordinary(x) and not x.is_complex() for x in tensors_in(args)):
+        return own_route()
+    try:
+        result = function(*args, **kwargs)
+    except (RuntimeError, ValueError, IndexError) as error:
+        if not isinstance(error, Refusal | torch.OutOfMemoryError):
+            try:
+                own_route()
+            except Refusal:
+                pass
+            except (RuntimeError, ValueError, IndexError) as own:
+                raise own from None
+        raise
+    return own_route() if result is NotImplemented else result
+
+
+@cache
+def register() -> list[Any]:
+    """Register the routes, once. They stay, and cost nothing on a thread that has not switched their key on."""
+    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, compat.ROUTING)
+    for name, entry in TABLE.items():
+        if entry.route:
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            aten.impl(operator, partial(_run, operator, entry.run), compat.ROUTING, with_keyset=True)
+    return [others, aten]

@@ -1,0 +1,35 @@
+"""Enters and leaves the mode on one thread."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from ...._engines.cpu.threads import default_count
+from . import compat, process
+from .dispatcher import Dispatcher
+
+
+@contextmanager
+def _first_level(dispatcher: Dispatcher) -> Iterator[None]:
+    with process.settings(), compat.including_key(compat.ROUTING_KEY), default_count(torch.get_num_threads):
+        compat.push_mode(dispatcher)
+        try:
+            yield
+        finally:
+            compat.pop_mode(None)
+
+
+@contextmanager
+def scope(strict: bool, uncovered: dict[str, str]) -> Iterator[None]:
+    """An inner scope only changes the settings of the outer one's dispatcher."""
+    outer = process.current()
+    dispatcher = outer or Dispatcher()
+    before, dispatcher.strict = dispatcher.strict, strict
+    dispatcher.uncovered.append(uncovered)
+    try:
+        with nullcontext() if outer else _first_level(dispatcher):
+            yield
+    finally:
+        dispatcher.strict = before
+        dispatcher.uncovered.pop()
