@@ -19,6 +19,7 @@ if _typing.TYPE_CHECKING:
     from ._api.softmax import log_softmax, logsumexp, softmax
     from ._arithmetic.formats import Format
     from ._tools.compare import compare, ulp_distance, ulp_error
+    from ._tools.fingerprint import fingerprint
     from ._tools.gradients.check import check_gradients
     from ._tools.gradients.gradient_of import gradient_of
     from ._tools.gradients.numerical import numerical_gradient
@@ -34,6 +35,7 @@ __all__ = [
     "compare",
     "cumsum",
     "dot",
+    "fingerprint",
     "global_norm",
     "gradient_of",
     "log_softmax",
@@ -64,6 +66,7 @@ _HOMES = {
     "._arithmetic.formats": ("Format",),
     "._api.casts": ("cast", "stochastic_cast"),
     "._tools.compare": ("compare", "ulp_distance", "ulp_error"),
+    "._tools.fingerprint": ("fingerprint",),
     "._api.generator": ("Generator",),
     "._tools.gradients.check": ("check_gradients",),
     "._tools.gradients.report": ("GradientReport",),

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..arguments import is_ordinary, require_ordinary
 from ..table import NotCovered, enter, formula
-from .common import WIDE, composite, pointwise, promoted
+from .common import WIDE, pointwise, promoted
 
 Operand = Tensor | float
 
@@ -179,4 +179,5 @@ def _times_power_of_two(x: Tensor, exponent: Tensor) -> Tensor:
     return x * exponent.exp2()
 
 
-composite("deg2rad rad2deg")
+pointwise("deg2rad")(lambda x: x * (torch.pi / 180))
+pointwise("rad2deg")(lambda x: x * (180 / torch.pi))
