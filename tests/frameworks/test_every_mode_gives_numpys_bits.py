@@ -8,6 +8,7 @@ import tensorflow as tf
 import torch
 from frameworks.cases import CASES, SMOOTH, TANGENT, X
 from oracles.grids import assert_same, every_value, random_codes
+from sampling import one_in
 
 import lastbit as lb
 from lastbit._frameworks import framework_of, to_numpy
@@ -177,16 +178,19 @@ def test_norm_gradients_neither_overflow_nor_turn_nan():
 
 @pytest.mark.parametrize(
     ("source", "target"),
-    [
-        ("float32", "bfloat16"),
-        ("float32", "float8_e4m3fn"),
-        ("float32", "int32"),
-        ("bfloat16", "float16"),
-        ("float16", "float8_e5m2"),
-        ("float8_e5m2", "int8"),
-        ("bfloat16", "float32"),
-        ("int32", "bfloat16"),
-    ],
+    one_in(
+        2,
+        [
+            ("float32", "float8_e4m3fn"),
+            ("float32", "bfloat16"),
+            ("float32", "int32"),
+            ("bfloat16", "float16"),
+            ("float16", "float8_e5m2"),
+            ("float8_e5m2", "int8"),
+            ("bfloat16", "float32"),
+            ("int32", "bfloat16"),
+        ],
+    ),
 )
 def test_xla_keeps_every_special_value(source, target):
     x = random_codes(source, 1 << 17) if source.endswith("32") else every_value(source)

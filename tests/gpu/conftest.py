@@ -1,6 +1,7 @@
 """Each test compares the GPU engine with the CPU's: on a GPU if there is one, and else in Triton's interpreter."""
 
 import ctypes
+import dataclasses
 import warnings
 from contextlib import contextmanager, nullcontext
 
@@ -104,6 +105,9 @@ def _interpret(queue, kernel, programs, *words):
         patch.setattr(tl, "max", lambda x, axis: tl.reduce(x, axis, tl.standard._elementwise_max))
         # With NumPy 2.4, that of Triton 3.6 cannot read a loop's bound.
         patch.setitem(kernel.function.__globals__, "range", lambda stop: range(stop.handle.data.item()))
+        # Its checks for overflow take a third of the time, and report only in debug mode. Words are meant to wrap.
+        builder = interpreter.interpreter_builder
+        patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
         if not hasattr(interpreter._interpreter, "fma_fp64"):
             patch.setattr(interpreter.InterpreterBuilder, "create_fma", _fma)
         interpreter.GridExecutor(kernel.function, kernel.parameters, (programs,))(*words)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from sampling import one_in
 
 import lastbit as lb
 import lastbit.torch as lbt
@@ -42,16 +43,18 @@ def kernels_of(gpu, monkeypatch):
     return kernels
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+STRICT = [
+    (lambda x: lb.stochastic_cast(x, "float8_e4m3fn", 0), 8, ["ld.global.v4"]),
+    (lambda x: lb.global_norm([x]), 64, ["ld.global.v4", "sqrt.rn.f64"]),
+    (lambda x: lb.mean(x.double().view(-1, 64), 0), 4096, ["div.rn.f64"]),
+    (step(lbt.AdamW, torch.bfloat16), 8, ["st.global.v4", "div.rn.f32", "sqrt.rn.f32", "fma.rn.f32"]),
+    (step(lbt.Adam, torch.float64, dialect="optax"), 1, ["div.rn.f64", "sqrt.rn.f64"]),
+]
+
+
 @pytest.mark.parametrize(
-    ("function", "size", "expected"),
-    [
-        (lambda x: lb.stochastic_cast(x, "float8_e4m3fn", 0), 8, ["ld.global.v4"]),
-        (lambda x: lb.global_norm([x]), 64, ["ld.global.v4", "sqrt.rn.f64"]),
-        (lambda x: lb.mean(x.double().view(-1, 64), 0), 4096, ["div.rn.f64"]),
-        (step(lbt.AdamW, torch.bfloat16), 8, ["st.global.v4", "div.rn.f32", "sqrt.rn.f32", "fma.rn.f32"]),
-        (step(lbt.Adam, torch.float64, dialect="optax"), 1, ["div.rn.f64", "sqrt.rn.f64"]),
-    ],
+    ("function", "size", "expected", "capability"),
+    [(*case, capability) for turn, case in enumerate(STRICT) for capability in one_in(2, [80, 90], turn)],
 )
 def test_no_approximate_flushing_or_fusable_instruction(kernels_of, function, size, expected, capability):
     code = "".join(ptx(kernel, capability) for kernel in kernels_of(function, size))

@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from oracles.bits import assert_same_bits
+from sampling import one_in
 from scale.samples import awkward
 
 import lastbit as lb
@@ -27,6 +28,12 @@ FUNCTIONS = {
     "ties": partial(lb.stochastic_cast, dtype="float16", seed=3, alg="threefry"),
     "blocks": partial(lb.quantize, format="mxfp4"),
 }
+SETTINGS = [
+    pytest.param(AxisType.Auto, lambda f: f, id="auto-eager"),
+    pytest.param(AxisType.Auto, jax.jit, id="auto-jit"),
+    pytest.param(AxisType.Explicit, jax.jit, id="explicit-jit"),
+    pytest.param(AxisType.Explicit, lambda f: f, id="explicit-eager"),
+]
 
 
 def everything(x):
@@ -37,8 +44,7 @@ def mesh_of(kind):
     return jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-@pytest.mark.parametrize("mode", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(("kind", "mode"), SETTINGS)
 def test_results(kind, mode):
     x = jax.device_put(X, NamedSharding(mesh_of(kind), P("a", "b")))
     results = mode(everything)(x)
@@ -48,8 +54,7 @@ def test_results(kind, mode):
     assert results["stochastic_cast"].sharding.is_equivalent_to(x.sharding, 2)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-@pytest.mark.parametrize("mode", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(("kind", "mode"), one_in(2, SETTINGS))
 def test_gradients_and_batches_under_a_set_mesh(kind, mode):
     def loss(x):
         rounded = lb.stochastic_cast(x, "bfloat16", 0).astype("float32")

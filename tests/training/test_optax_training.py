@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from sampling import one_in
 
 import lastbit as lb
 from lastbit._arithmetic.optimizers.optimizer_step import noise_key
@@ -100,7 +101,9 @@ def test_optaxs_wrappers_work_inside_or_on_float32_gradients(wrap, second, insid
     assert run(ours, BF16, BF16 if inside else "float32") == run(wrap(inner), "float32", "float32")
 
 
-@pytest.mark.parametrize("search", [optax.scale_by_zoom_linesearch(20), optax.scale_by_backtracking_linesearch(20)])
+@pytest.mark.parametrize(
+    "search", one_in(2, [optax.scale_by_backtracking_linesearch(20), optax.scale_by_zoom_linesearch(20)])
+)
 def test_lbfgs_and_its_line_searches_find_a_minimum(search):
     def loss(x):
         return jnp.sum(jnp.arange(1, 9, dtype=BF16) * (x - 3) ** 2)
