@@ -6,6 +6,7 @@ import importlib
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +35,9 @@ def test_docstrings(source, tmp_path, monkeypatch):
     # Found in the text, since doctest skips classes that give a public module as their own.
     for node in ast.walk(ast.parse(source.read_text("utf-8"))):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and (text := ast.get_docstring(node)):
-            runner.run(doctest.DocTestParser().get_doctest(text, dict(vars(module)), source.name, str(source), 0))
+            runner.run(
+                doctest.DocTestParser().get_doctest(text, {"np": np} | vars(module), source.name, str(source), 0)
+            )
     assert runner.tries
     assert not runner.failures
 

@@ -16,6 +16,7 @@ import lastbit as lb
 from lastbit._cli import app
 
 MODULES = ("lastbit", "lastbit.testing", "lastbit.optim", "lastbit.torch", "lastbit.jax", "lastbit.keras")
+LATER = {"lastbit.math"}  # public, but newer than the pinned names
 PINNED = Path(__file__).with_name("v1") / "public_names.json"
 
 
@@ -109,7 +110,7 @@ def test_only_harmless_additions_pass(today, kept):
 def test_every_other_module_is_private():
     package = Path(lb.__file__).parent
     public = {f"lastbit.{path.stem}" for path in package.iterdir() if path.name[0] != "_" and path.name != "py.typed"}
-    assert public == set(MODULES) - {"lastbit"}
+    assert public == (set(MODULES) - {"lastbit"}) | LATER
 
 
 if __name__ == "__main__":
