@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..._arithmetic.formats import FLOAT32, FLOAT64, Format
+from ..._arithmetic.ops import Word
 from ..._arithmetic.products import offset_sum, plain_sum
 from ..._arithmetic.products.offset_sum import WINDOW, Expansion
 from ..._arithmetic.summation import scaling
@@ -34,7 +35,7 @@ _PLAIN_STEPS, _DEEP_STEPS = 512, 256
 _MANY = 4
 
 
-def line_size(length: int | Value, wide: bool) -> int | Value:
+def line_size(length: Word, wide: bool) -> Word:
     """In words, for a padded length."""
     return length * (1 + wide) + STEPS
 

@@ -96,13 +96,13 @@ def plain_writer(
         def with_units() -> Value:
             keys = ops.load(row + KEY, U64), ops.load(columns + KEY, U64, LANES)
             exact = plain_sum.is_exact(norm * norms, plain_sum.unit_of(ops, keys[0]) * plain_sum.unit_of(ops, keys[1]))
-            ends = (ops.select(exact, total, end) for end in (below, above))
+            low, high = (ops.select(exact, total, end) for end in (below, above))
 
             def with_care() -> Value:
                 codes, certain = plain_sum.round_with_care(ops, total, ops.select(exact, 0, norm * radii), target)
                 return results.mark(work, ops.select(clear, quick, codes), certain | clear)
 
-            return unless_clear(*plain_sum.round_quickly(ops, total, *ends, target), with_care)
+            return unless_clear(*plain_sum.round_quickly(ops, total, low, high, target), with_care)
 
         results.store(unless_clear(quick, clear, with_units))
 
