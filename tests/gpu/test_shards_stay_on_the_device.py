@@ -11,7 +11,7 @@ from lastbit._operations.reductions import Reduce
 @pytest.fixture
 def sharded(gpu, monkeypatch):
     """One rank of two, whose partner adds nothing to any sum."""
-    monkeypatch.setattr("lastbit._frameworks.torch.dtensor_operations._pool", lambda partial, mesh, dimensions: partial)
+    monkeypatch.setattr("lastbit._frameworks.torch.dtensor_operations._pool", lambda share, mesh, dimensions: share())
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     mesh = init_device_mesh(gpu.device, (2,))
     yield lambda x: DTensor.from_local(gpu.move(x), mesh, [Shard(0)])
