@@ -10,7 +10,7 @@ import torch
 
 from .access import readable, span
 
-_WORDS = {1: "uint8", 2: "int16"}
+_WORDS = {1: "uint8", 2: "int16", 4: "int32"}
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1))  # all of it, since NumPy refuses address 0
 _CPU = torch.device("cpu")
 

@@ -81,7 +81,7 @@ def entry_for(operator: Operator) -> Entry | None:
     if found is None or found.run is None or found.every_form:
         return found
     run = partial(_into_outputs, other, outputs) if outputs else partial(_in_place, other)
-    return replace(found, run=run, in_mode=True, takes_operator=False, route=False)
+    return replace(found, run=run, in_mode=True, complex=True, takes_operator=False, route=False)
 
 
 def _from_in_place(entry: Entry) -> Entry:

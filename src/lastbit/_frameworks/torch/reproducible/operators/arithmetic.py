@@ -115,6 +115,11 @@ def _modulus(x: Tensor) -> Tensor:
     return torch.hypot(*torch.view_as_real(x.resolve_conj()).unbind(-1))
 
 
+@enter("sgn", "exact", exact_if=lambda x, **_: not x.is_complex(), in_mode=True, complex=True)
+def _direction(x: Tensor) -> Tensor:
+    return (x / x.abs()).masked_fill_(x == 0, 0)
+
+
 @formula("angle", complex=True)
 def _angle(x: Tensor) -> Tensor:
     if x.is_complex():

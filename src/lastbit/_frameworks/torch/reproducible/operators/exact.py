@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..compat import Operator
-from ..table import NotCovered, enter, exact
+from ..table import enter, exact
 from .common import composite, positive_zeros
 
 # Memory and constants
@@ -36,7 +36,7 @@ exact(
     "logical_not logical_xor searchsorted bucketize heaviside"
 )
 # Signs, whole parts and neighbours
-exact("neg sign signbit copysign floor ceil trunc frac frexp nextafter")
+exact("round.default neg sign signbit copysign floor ceil trunc frac frexp nextafter")
 # A gradient scaler's one multiplication, and its count
 exact("_amp_foreach_non_finite_check_and_unscale_ _amp_update_scale_")
 # lastbit's own operations, and the collectives that only move values
@@ -60,8 +60,3 @@ def _extreme(operator: Operator, *args: Any, **kwargs: Any) -> Any:
     """torch's result, but +0 for either zero."""
     results = operator(*args, **kwargs)
     return positive_zeros(results) if isinstance(results, Tensor) else tuple(map(positive_zeros, results))
-
-
-@enter("sgn round.default", "exact", exact_if=lambda x, **_: not x.is_complex())
-def _of_complex(*args: Any, **kwargs: Any) -> Any:
-    raise NotCovered("on complex tensors")

@@ -1,0 +1,172 @@
+"""Runs every call in calls.py in the mode, forward and backward, and prints a report as JSON.
+
+    python -m reproducible.sweep --check   # compares each result with torch's float64 one, too
+    python -m reproducible.sweep --layout  # gives each tensor another layout first
+"""
+
+import json
+import sys
+import warnings
+from dataclasses import replace
+from itertools import chain
+
+import torch
+from reproducible import calls
+from torch.utils._pytree import tree_leaves, tree_map
+
+import lastbit as lb
+from lastbit._frameworks.torch.reproducible import dispatcher, variants
+from lastbit._frameworks.torch.reproducible.operators import random
+from lastbit._frameworks.torch.reproducible.table import TABLE
+from lastbit.torch import reproducible
+
+SAMPLES = {torch.float32: 5, torch.bfloat16: 2, torch.float16: 1}
+if calls.LONG:
+    SAMPLES = dict.fromkeys([*SAMPLES, torch.float64], 60)
+# Their results are places in memory, or depend on its layout.
+BY_STRIDES = ("as_strided", "view", "memory", "contiguous", "complex numbers", "grouped product", "to", "_unsafe_view")
+# They break ties by a rule of their own, which test_ties_and_repeats.py checks.
+TIED = ("sort", "argsort", "msort", "topk", "mode", "median", "nanmedian", "kthvalue")
+# Their samples' gradients cancel to almost nothing, so that two right results differ widely.
+CANCELLING = ("cov", "corrcoef", "native_layer_norm", "nn.functional.layer_norm", "grid_sampler_2d")
+# The results after the first are statistics, which stay in float32.
+WIDE_STATISTICS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
+USED = set()
+
+
+def note_the_entries_used():
+    class Noting(dict):
+        def __getitem__(self, key):
+            USED.update(names.get(key, ()))
+            return super().__getitem__(key)
+
+    def entry_for(operator):
+        def listed(name, overload):
+            names[id(operator)] += [key for key in (f"{name}.{overload or 'default'}", name) if key in TABLE][:1]
+            return find(name, overload)
+
+        names[id(operator)], find, variants._listed = [], variants._listed, listed
+        entry, variants._listed = variants.entry_for(operator), find
+        USED.update(names[id(operator)])
+        return entry
+
+    def noting(name, run):
+        return lambda *args, **kwargs: (USED.add(name), run(*args, **kwargs))[1]
+
+    names = {}
+    dispatcher.entry_for, dispatcher._ENTRIES = entry_for, Noting()
+    TABLE.update({name: replace(entry, run=noting(name, entry.run)) for name, entry in TABLE.items() if entry.route})
+
+
+def other_layout(x):
+    """Its axes reversed in memory, or with gaps if it has only one."""
+    if x.ndim > 1:
+        order = list(range(x.ndim))[::-1]
+        return x.permute(order).contiguous().permute(order)
+    return torch.stack([x, x], -1)[..., 0]
+
+
+def arguments(call, old, new, layout=False):
+    def convert(x):
+        if not isinstance(x, torch.Tensor):
+            return new if x is old else x
+        copy = x.detach().to(new if x.dtype is old else x.dtype, copy=True)
+        return (other_layout(copy) if layout and x.is_floating_point() else copy).requires_grad_(x.requires_grad)
+
+    return tree_map(convert, (call.args, call.kwargs))
+
+
+def tensors(tree):
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def run(call, args, kwargs):
+    """The results, and then the gradients."""
+    torch.manual_seed(0)
+    results = tensors(call.function(*args, **kwargs))
+    inputs = [x for x in tensors((args, kwargs)) if x.requires_grad]
+    outputs = [y for y in results if y.requires_grad and y.is_floating_point()]
+    if inputs and outputs:
+        weights = [((torch.arange(y.numel()) * 7 % 11 - 4) / 8).view(y.shape).to(y.dtype) for y in outputs]
+        results += torch.autograd.grad(outputs, inputs, weights, materialize_grads=True)
+    return [y.detach().to(torch.complex64 if y.dtype is torch.complex32 else y.dtype, copy=True) for y in results]
+
+
+def error(x, truth):
+    x, truth = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in (x, truth))
+    gaps = (x.double() - truth.double()).abs().nan_to_num(torch.inf, torch.inf)
+    return gaps.masked_fill((x == truth) | ((x != x) & (truth != truth)), 0)
+
+
+def faults(name, call, dtype, ours, drew, special):
+    """How the results differ from torch's, in form, or by more than torch's own error and a few roundings."""
+    stock = run(call, *arguments(call, dtype, dtype))
+    if len(ours) != len(stock):
+        yield f"{len(ours)} results for {len(stock)}"
+    truths = stock if drew else run(call, *arguments(call, dtype, torch.float64))
+    for index, (x, theirs, truth) in enumerate(zip(ours, stock, truths, strict=False)):
+        if x.shape != theirs.shape or (x.dtype != theirs.dtype and not (index and name in WIDE_STATISTICS)):
+            yield f"result {index} is {x.dtype} {x.shape}, and not {theirs.dtype} {theirs.shape}"
+        elif x.numel() and x.shape == truth.shape and not (drew or (name in TIED and (index or name == "argsort"))):
+            inexact = x.is_floating_point() or x.is_complex()
+            steps = torch.finfo(x.dtype).eps * (500 if dtype is torch.float64 else 4) if inexact else 0
+            sizes = error(torch.zeros_like(truth), truth).nan_to_num(0, 0)
+            if special:  # element by element
+                wrong = error(x, truth) > 2 * error(theirs, truth) + steps * sizes + torch.finfo(dtype).tiny
+                if (wrong := wrong & (error(x, theirs) > 0)).any():
+                    place = wrong.flatten().nonzero()[0].item()
+                    yield f"{[t[place].item() for t in tensors(call.args)]} gives {x[place].item()}, not {truth[place]}"
+            elif error(x, truth).max() > 2 * error(theirs, truth).max() + steps * sizes.max().clamp(min=name in CANCELLING and 9):
+                yield f"result {index} errs by {error(x, truth).max():.3g}, and torch's by {error(theirs, truth).max():.3g}"
+
+
+def other_forms(call, dtype, ours):
+    """Whether the in-place and `out=` forms have the plain one's bits."""
+    with torch.no_grad():
+        args, kwargs = arguments(call, dtype, dtype)
+        count = len(tensors(call.function(*args, **kwargs)))
+        if call.takes_out and count:
+            out = [x.new_empty(0) for x in ours[:count]]
+            torch.manual_seed(0)
+            call.function(*args, **kwargs, out=tuple(out) if count > 1 else out[0])
+            if lb.fingerprint(out) != lb.fingerprint(ours[:count]):
+                yield "its out= form differs"
+        args, kwargs = arguments(call, dtype, dtype)
+        x = args[0]
+        if call.in_place and isinstance(x, torch.Tensor) and count == 1 and (x.shape, x.dtype) == (ours[0].shape, ours[0].dtype):
+            torch.manual_seed(0)
+            if lb.fingerprint(call.in_place(x.detach(), *args[1:], **kwargs)) != lb.fingerprint(ours[0]):
+                yield "its in-place form differs"
+
+
+def sweep(check, layout):
+    digests, problems, draws, draw = {}, [], [], random.rows_of_words
+    random.run = lambda *args, run=random.run: (draws.append(draw), run(*args))[1]
+    for dtype, most in SAMPLES.items():
+        families = chain(calls.from_torch(dtype, most), calls.own(dtype))
+        while True:
+            with reproducible():  # so that the samples are the same everywhere too
+                name, ordinary, special = next(families, (None, [], None))
+            if name is None:
+                break
+            found = []
+            for call in [*ordinary, *[special] * bool(special)]:
+                draws.clear()
+                try:
+                    with reproducible():
+                        ours = run(call, *arguments(call, dtype, dtype, layout and not name.startswith(BY_STRIDES)))
+                        seen = list(other_forms(call, dtype, ours)) if check else []
+                    seen += faults(name, call, dtype, ours, bool(draws), call is special) if check else []
+                except Exception as failure:
+                    ours, seen = [], [repr(failure)[:300]]
+                problems += [f"{name}, {dtype}: {text}" for text in seen]
+                found.append(ours)
+            digests.setdefault(name, []).append(lb.fingerprint(found))
+    return {name: lb.fingerprint(each) for name, each in digests.items()}, problems
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    note_the_entries_used()
+    fingerprints, problems = sweep("--check" in sys.argv, "--layout" in sys.argv)
+    print(json.dumps({"fingerprints": fingerprints, "problems": problems, "unused": sorted(TABLE.keys() - USED)}))
