@@ -52,6 +52,7 @@ plugins:
 nav:
   - Overview: index.md
   - Manual:
+      - reproducible.md
       - reductions.md
       - products.md
       - functions.md

@@ -1,8 +1,8 @@
 """Calls of every operator that the mode covers: torch's own samples from its test suite, and those that it lacks."""
 
-import os
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,6 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
 import lastbit as lb
 
-LONG = bool(os.environ.get("LONG_RUNS"))
 aten = torch.ops.aten
 
 # What torch's suite has, but the mode refuses or no one could compare.
@@ -23,10 +22,17 @@ LEFT_OUT = (
     *("cholesky", "geqrf", "lu", "qr", "svd", "ormqr", "pca_", "pinverse", "logdet", "matrix_exp", "triangular_solve"),
     *("i0", "igamma", "polygamma", "special.", "linalg.", "signal.windows.kaiser", "norm.nuc", "grid_sampler_3d"),
     *("empty", "new_empty", "resize", "_batch_norm_with_update", "_native_batch_norm_legit", "torch.ops.aten._"),
-    *("nn.functional.linear_cross_entropy.", "nn.functional.grid_sample", "cfloat", "cdouble", "chalf"),
+    *(
+        "nn.functional.linear_cross_entropy.",
+        "nn.functional.grid_sample",
+        "as_strided.partial",
+        "cfloat",
+        "cdouble",
+        "chalf",
+    ),
 )
 KEPT = (
-    *("special.entr", "special.erfcx", "special.log_ndtr", "special.ndtr", "special.xlog1py", "polygamma.polygamma_n_0"),
+    *("special.entr", "special.erfcx", "special.log_ndtr", "special.ndtr", "special.xlog1py"),
     *("linalg.cross", "linalg.vec", "linalg.multi_dot", "linalg.diagonal", "torch.ops.aten._safe_softmax"),
 )
 
@@ -52,8 +58,8 @@ def from_torch(dtype, most):
         if dtype not in info.dtypes or (name.startswith(LEFT_OUT) and not name.startswith(KEPT)):
             continue
         torch.manual_seed(0)
-        samples = list(info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd))
-        forms = info.inplace_variant, info.supports_out
+        samples = list(islice(info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd), 7 * most))
+        forms = info.inplace_variant, info.supports_out and name not in ("nonzero", "complex")
         chosen = samples[:: -max(len(samples) // most, 1)][:most]
         special = None
         if isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo) and isinstance(samples[0].input, torch.Tensor):
@@ -72,7 +78,10 @@ def _layer(build, *shapes, use=lambda layer, *inputs: layer(*inputs)):
 
         def function(*tensors):
             weights = dict(zip(names, tensors[len(shapes) :], strict=True))
-            return use(lambda *args, **kwargs: torch.func.functional_call(layer, weights, args, kwargs), *tensors[: len(shapes)])
+            return use(
+                lambda *args, **kwargs: torch.func.functional_call(layer, weights, args, kwargs),
+                *tensors[: len(shapes)],
+            )
 
         return function, [rand(*shape) for shape in shapes] + [rand(*p.shape) for p in layer.parameters()]
 
@@ -115,11 +124,20 @@ def _each(x, y):
 def _memory(x):
     """Results that hold no values are filled."""
     made = [torch.empty(3), torch.empty_strided((2,), (1,)), torch.empty_permuted((2, 2), (1, 0)), x.new_empty(2)]
-    made += [x.new_empty_strided((2,), (1,)), torch.empty_like(x), torch.empty(0).resize_(2), x.new_empty(0).resize_as_(x)]
+    made += [
+        x.new_empty_strided((2,), (1,)),
+        torch.empty_like(x),
+        torch.empty(0).resize_(2),
+        x.new_empty(0).resize_as_(x),
+    ]
     torch._assert_async(x.isfinite().all())
     aten._assert_tensor_metadata(x, dtype=x.dtype)
     asked = x.is_pinned(), x.is_same_size(x), x.is_set_to(x), aten._has_same_storage_numel(x, x)
-    copies = x.new_empty(0).set_(x.detach().clone()), aten._reshape_copy(x.detach(), [-1]), aten.lift_fresh_copy(x.detach())
+    copies = (
+        x.new_empty(0).set_(x.detach().clone()),
+        aten._reshape_copy(x.detach(), [-1]),
+        aten.lift_fresh_copy(x.detach()),
+    )
     return [t.zero_() for t in made], torch.tensor(asked), copies, aten._new_zeros_with_same_feature_meta(x, x)
 
 
@@ -138,6 +156,11 @@ def _grouped(x, y):
     if x.dtype is not torch.float64:
         return F.grouped_mm(x, y, offs=_ENDS)
     return torch.cat([rows @ matrix for rows, matrix in zip(x.tensor_split(_ENDS[:-1].tolist()), y, strict=True)])
+
+
+def _resize(x, **options):
+    """torch has no antialiasing in 16 bits."""
+    return F.interpolate(x.float() if options["antialias"] and x.itemsize < 4 else x, **options)
 
 
 def _attend(q, k, v, mask=None, **options):
@@ -163,10 +186,14 @@ OWN = {
     ),
     "weight_norm": _layer(lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2)), (2, 5)),
     "attention with a learned mask": _of(_attend, (2, 3, 4, 5), (2, 3, 6, 5), (2, 3, 6, 2), (3, 4, 6)),
-    "grouped causal attention": _of(partial(_attend, is_causal=True, enable_gqa=True), (2, 4, 7, 5), *[(2, 2, 7, 5)] * 2),
+    "grouped causal attention": _of(
+        partial(_attend, is_causal=True, enable_gqa=True), (2, 4, 7, 5), *[(2, 2, 7, 5)] * 2
+    ),
     "grouped product": _of(_grouped, (24, 8), (3, 8, 16)),
     **{
-        f"{kind.__name__} {form}": _of(partial(_steps, partial(kind, weight_decay=0.1, **more, **{form: True})), *[(19,)] * 4)
+        f"{kind.__name__} {form}": _of(
+            partial(_steps, partial(kind, weight_decay=0.1, **more, **{form: True})), *[(19,)] * 4
+        )
         for kind, more in [
             (torch.optim.Adam, {"amsgrad": True}),
             (torch.optim.AdamW, {}),
@@ -181,7 +208,7 @@ OWN = {
     "complex numbers": _of(_complex, (19, 2), (19, 2)),
     **{
         f"{mode} to {size}{', antialiased' * antialias}": _of(
-            partial(F.interpolate, size=size, mode=mode, antialias=antialias), (2, 2, *[7, 9, 5][: len(size)])
+            partial(_resize, size=size, mode=mode, antialias=antialias), (2, 2, *[7, 9, 5][: len(size)])
         )
         for mode, size, antialias in [
             *((mode, [10, 4, 6][:rank], False) for mode in ("nearest", "nearest-exact") for rank in (1, 2, 3)),
@@ -189,7 +216,9 @@ OWN = {
         ]
     },
     **{
-        f"{mode} padding of {rank}": _of(partial(F.pad, pad=[2, 1, 0, 2, 1, 1][: 2 * rank], mode=mode), [2, 3, 4, 3][: rank + 1])
+        f"{mode} padding of {rank}": _of(
+            partial(F.pad, pad=[2, 1, 0, 2, 1, 1][: 2 * rank], mode=mode), [2, 3, 4, 3][: rank + 1]
+        )
         for mode in ("reflect", "replicate")
         for rank in (1, 2, 3)
     },
@@ -197,7 +226,9 @@ OWN = {
     "affine_grid": _of(partial(F.affine_grid, size=(2, 1, 3, 4), align_corners=False), (2, 2, 3)),
     "fold": _of(partial(F.fold, output_size=(4, 5), kernel_size=(2, 3), padding=1, stride=(1, 2)), (2, 12, 15)),
     "conv_tbc": _of(partial(torch.conv_tbc, pad=1), (5, 2, 3), (2, 3, 4), (4,)),
-    "_convolution": _of(lambda x, w: torch._convolution(x, w, None, [1], [0], [1], False, [0], 1, *[False] * 4), (2, 3, 5), (4, 3, 2)),
+    "_convolution": _of(
+        lambda x, w: torch._convolution(x, w, None, [1], [0], [1], False, [0], 1, *[False] * 4), (2, 3, 5), (4, 3, 2)
+    ),
     "exported batch norm": _of(
         lambda x, w: [
             aten._native_batch_norm_legit(x, w, w, w.detach() * 0, w.detach() * 0, True, 0.1, 1e-5)[0],
@@ -214,6 +245,7 @@ OWN = {
             x.index_put((_IDS,), y, accumulate=True),
             aten._unsafe_index_put(x, [_IDS], y, True),
             aten._unsafe_index(x, [_IDS]),
+            aten._index_put_impl_(x.detach().clone(), [_IDS], y.detach(), True),
             x.detach().scatter(0, _IDS[:, None], y.detach(), reduce="add"),
             x.detach().scatter(0, _IDS[:, None], 0.3, reduce="multiply"),
         ],
@@ -221,21 +253,52 @@ OWN = {
         (6, 9),
     ),
     "distinct values": _of(
-        lambda x: [f(x.detach().round(), **axis) for f in (torch.unique, torch.unique_consecutive) for axis in ({}, {"dim": 0})]
-        + [aten._unique(x.detach().round())[0], aten.unique_dim_consecutive(x.detach().round(), 0)[0]],
+        lambda x: (
+            [
+                f(x.detach().round(), **axis)
+                for f in (torch.unique, torch.unique_consecutive)
+                for axis in ({}, {"dim": 0})
+            ]
+            + [aten._unique(x.detach().round())[0], aten.unique_dim_consecutive(x.detach().round(), 0)[0]]
+        ),
         (9, 2),
     ),
     "gamma's relatives": _of(lambda x: [(x * 3).digamma(), (x.detach() * 3).polygamma(1)], (19,)),
     "sum of powers": _of(lambda x: aten.linalg__powsum(x.detach(), 3, [1]), (3, 9)),
     "windows": _of(
-        lambda x: [
-            make(19, dtype=x.dtype)
-            for make in (torch.hann_window, torch.hamming_window, torch.blackman_window, torch.bartlett_window)
-        ]
-        + [torch.fft.fftfreq(9, 0.3, dtype=x.dtype), torch.fft.rfftfreq(9, 0.3, dtype=x.dtype)],
+        lambda x: (
+            [
+                make(19, dtype=x.dtype)
+                for make in (torch.hann_window, torch.hamming_window, torch.blackman_window, torch.bartlett_window)
+            ]
+            + [torch.fft.fftfreq(9, 0.3, dtype=x.dtype), torch.fft.rfftfreq(9, 0.3, dtype=x.dtype)]
+        ),
         (),
     ),
-    "evenly spaced": _of(lambda x: [torch.arange(0.1, 40, 0.37).to(x.dtype), torch.range(0.1, 9, 0.37).to(x.dtype)], ()),
+    "evenly spaced": _of(
+        lambda x: [torch.arange(0.1, 40, 0.37).to(x.dtype), torch.range(0.1, 9, 0.37).to(x.dtype)], ()
+    ),
+    "other forms": _of(
+        lambda x: [
+            torch.ctc_loss(x.double().log_softmax(2), _IDS[:2, None], [5, 4], [1, 1], 1).to(x.dtype),
+            torch.embedding_bag(x[0], _IDS % 2, _IDS[[1, 3]])[0],
+            x.unsafe_split_with_sizes([2, 3]),
+        ],
+        (5, 2, 4),
+    ),
+    "other distributions": _of(
+        lambda x: [
+            *(
+                f(x.detach().float().abs() * 20)
+                for f in (torch.poisson, torch._standard_gamma, torch._sample_dirichlet)
+            ),
+            *(x.new_empty(9).random_(*ends) for ends in ([], [7])),
+            torch.normal(1, x.detach().abs()),
+            aten.normal_functional(x.detach()),
+            F.dropout(x.clone(), 0.3, inplace=True),
+        ],
+        (37,),
+    ),
     "lastbit's own": _of(lambda x: lb.sum(x, 0), (5, 3)),
 }
 

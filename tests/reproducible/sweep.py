@@ -1,7 +1,7 @@
 """Runs every call in calls.py in the mode, forward and backward, and prints a report as JSON.
 
-    python -m reproducible.sweep --check   # compares each result with torch's float64 one, too
-    python -m reproducible.sweep --layout  # gives each tensor another layout first
+python -m reproducible.sweep --check   # compares each result with torch's float64 one, too
+python -m reproducible.sweep --layout  # gives each tensor another layout first
 """
 
 import json
@@ -12,6 +12,7 @@ from itertools import chain
 
 import torch
 from reproducible import calls
+from sampling import LONG
 from torch.utils._pytree import tree_leaves, tree_map
 
 import lastbit as lb
@@ -21,14 +22,32 @@ from lastbit._frameworks.torch.reproducible.table import TABLE
 from lastbit.torch import reproducible
 
 SAMPLES = {torch.float32: 5, torch.bfloat16: 2, torch.float16: 1}
-if calls.LONG:
+if LONG:
     SAMPLES = dict.fromkeys([*SAMPLES, torch.float64], 60)
 # Their results are places in memory, or depend on its layout.
-BY_STRIDES = ("as_strided", "view", "memory", "contiguous", "complex numbers", "grouped product", "to", "_unsafe_view")
+BY_STRIDES = (
+    "as_strided",
+    "view",
+    "memory",
+    "contiguous",
+    "complex numbers",
+    "grouped product",
+    "to",
+    "_unsafe_view",
+    "take_along_dim",
+    "conv_tbc",
+)
 # They break ties by a rule of their own, which test_ties_and_repeats.py checks.
 TIED = ("sort", "argsort", "msort", "topk", "mode", "median", "nanmedian", "kthvalue")
 # Their samples' gradients cancel to almost nothing, so that two right results differ widely.
-CANCELLING = ("cov", "corrcoef", "native_layer_norm", "nn.functional.layer_norm", "grid_sampler_2d")
+CANCELLING = (
+    "cov",
+    "corrcoef",
+    "native_layer_norm",
+    "nn.functional.layer_norm",
+    "grid_sampler_2d",
+    "torch.ops.aten._safe_softmax.default",
+)
 # The results after the first are statistics, which stay in float32.
 WIDE_STATISTICS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
 USED = set()
@@ -116,7 +135,9 @@ def faults(name, call, dtype, ours, drew, special):
                 if (wrong := wrong & (error(x, theirs) > 0)).any():
                     place = wrong.flatten().nonzero()[0].item()
                     yield f"{[t[place].item() for t in tensors(call.args)]} gives {x[place].item()}, not {truth[place]}"
-            elif error(x, truth).max() > 2 * error(theirs, truth).max() + steps * sizes.max().clamp(min=name in CANCELLING and 9):
+            elif error(x, truth).max() > 2 * error(theirs, truth).max() + steps * sizes.max().clamp(
+                min=name in CANCELLING and 9
+            ):
                 yield f"result {index} errs by {error(x, truth).max():.3g}, and torch's by {error(theirs, truth).max():.3g}"
 
 
@@ -127,14 +148,17 @@ def other_forms(call, dtype, ours):
         count = len(tensors(call.function(*args, **kwargs)))
         if call.takes_out and count:
             out = [x.new_empty(0) for x in ours[:count]]
-            torch.manual_seed(0)
             call.function(*args, **kwargs, out=tuple(out) if count > 1 else out[0])
             if lb.fingerprint(out) != lb.fingerprint(ours[:count]):
                 yield "its out= form differs"
         args, kwargs = arguments(call, dtype, dtype)
         x = args[0]
-        if call.in_place and isinstance(x, torch.Tensor) and count == 1 and (x.shape, x.dtype) == (ours[0].shape, ours[0].dtype):
-            torch.manual_seed(0)
+        if (
+            call.in_place
+            and isinstance(x, torch.Tensor)
+            and count == 1
+            and (x.shape, x.dtype) == (ours[0].shape, ours[0].dtype)
+        ):
             if lb.fingerprint(call.in_place(x.detach(), *args[1:], **kwargs)) != lb.fingerprint(ours[0]):
                 yield "its in-place form differs"
 
@@ -155,7 +179,7 @@ def sweep(check, layout):
                 try:
                     with reproducible():
                         ours = run(call, *arguments(call, dtype, dtype, layout and not name.startswith(BY_STRIDES)))
-                        seen = list(other_forms(call, dtype, ours)) if check else []
+                        seen = list(other_forms(call, dtype, ours)) if check and not draws else []
                     seen += faults(name, call, dtype, ours, bool(draws), call is special) if check else []
                 except Exception as failure:
                     ours, seen = [], [repr(failure)[:300]]

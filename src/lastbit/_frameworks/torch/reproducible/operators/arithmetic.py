@@ -5,7 +5,7 @@ torch fuses `alpha` into an addition on some processors. CUDA divides by a numbe
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from ..arguments import is_ordinary, require_ordinary
 from ..table import NotCovered, enter, formula
 from .common import WIDE, pointwise, promoted
 
-Operand = Tensor | float
+Operand: TypeAlias = Tensor | float
 
 
 def _is_one_operation(x: Operand, y: Operand, alpha: float = 1, **_: Any) -> bool:
@@ -34,9 +34,9 @@ def _is_one_division(x: Operand, y: Operand, rounding_mode: str | None = None, *
     return bool(x.is_cpu or (isinstance(y, Tensor) and y.is_cuda))
 
 
-def as_tensor(value: Operand, like: Operand) -> Tensor:
+def as_tensor(value: Operand, like: Any) -> Tensor:
     """One of two operands, at least one of which is a tensor."""
-    return value if isinstance(value, Tensor) else like.new_full((), value)  # type: ignore[union-attr]
+    return value if isinstance(value, Tensor) else like.new_full((), value)
 
 
 def _parts(x: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:

@@ -213,8 +213,11 @@ def _attention(
     if keys.shape[-2] != values.shape[-2]:
         raise ValueError(f"attention got {keys.shape[-2]} keys but {values.shape[-2]} values; give each key one value")
     scale = 1 / math.sqrt(queries.shape[-1]) if scale is None else scale
-    settings = causal, scale, dropout, draw_key() if dropout else 0
-    tensors = *_broadcast(queries, keys, values, enable_gqa), None if mask is None else torch.atleast_2d(mask)
+    settings: tuple[Any, ...] = causal, scale, dropout, draw_key() if dropout else 0
+    tensors: tuple[Any, ...] = (
+        *_broadcast(queries, keys, values, enable_gqa),
+        None if mask is None else torch.atleast_2d(mask),
+    )
     given = [x for x in tensors if x is not None]
     if torch_compat.in_functorch() or torch_compat.in_forward_mode() or any(type(x) not in PLAIN for x in given):
         return _Attention(*tensors, *settings).forward(False).to(queries.dtype)

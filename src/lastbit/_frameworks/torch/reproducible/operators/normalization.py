@@ -12,7 +12,7 @@ from .. import compat
 from ..table import formula, route
 from .common import along, composite, in_float32
 
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+Gradients = tuple[Tensor | None, ...]
 
 
 def _centre(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:

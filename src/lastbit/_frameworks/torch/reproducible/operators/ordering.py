@@ -70,7 +70,7 @@ def _first_equal(x: Tensor, value: Tensor, dim: int, keepdim: bool) -> tuple[Ten
 def _ranked(operator: Operator, x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     """torch finds the value, and only its index is in doubt."""
     rank = args[:1] if operator.overloadpacket is torch.ops.aten.kthvalue else ()
-    dim, keepdim = (*args[len(rank) :], *(-1, False)[len(args) - len(rank) :])
+    dim, keepdim = args[len(rank) :] + (-1, False)[len(args) - len(rank) :]
     return _first_equal(x, operator(x, *rank, dim, True)[0], dim, keepdim)
 
 

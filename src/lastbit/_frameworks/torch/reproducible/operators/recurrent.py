@@ -42,8 +42,15 @@ def _step(cell: Cell, inputs: Tensor, state: State, weight: Tensor, bias: Tensor
     return [x.to(old.dtype) for x, old in zip(new, state, strict=True)]
 
 
-def _one_step(cell: Cell, x: Tensor, state: Any, *weights: Tensor | None) -> Any:
-    input_weight, hidden_weight, input_bias, hidden_bias = *weights, *[None] * (4 - len(weights))
+def _one_step(
+    cell: Cell,
+    x: Tensor,
+    state: Any,
+    input_weight: Tensor,
+    hidden_weight: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> Any:
     single = isinstance(state, Tensor)
     if any(len(part) != len(x) for part in ([state] if single else state)):
         return NotImplemented
