@@ -1,10 +1,9 @@
 """Small models from transformers, which train to the same bits anywhere.
 
-python tests/reproducible/models.py [--stock] [NAME ...]   # prints each run's fingerprint, as JSON
+python -m reproducible.models   # prints each run's fingerprint in the mode, and some without it
 """
 
 import json
-import sys
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -79,7 +78,8 @@ def train(build, dtype=torch.float32, optimizer=torch.optim.AdamW, autocast=Fals
     return losses, lb.fingerprint([model, steps.state_dict()["state"], losses])
 
 
-RUNS = {build.__name__: partial(train, build) for build in (llama, gpt2, bert, t5, mixtral, vit, resnet)} | {
+PLAIN = {build.__name__: partial(train, build) for build in (llama, gpt2, bert, t5, mixtral, vit, resnet)}
+RUNS = PLAIN | {
     "llama in bfloat16, with lastbit's AdamW": partial(train, llama, torch.bfloat16, AdamW),
     "resnet in float16, with SGD": partial(train, resnet, torch.float16, partial(torch.optim.SGD, momentum=0.9)),
     "gpt2 under the CPU's autocast, fused": partial(
@@ -95,5 +95,4 @@ def fingerprints(names, stock=False):
 
 if __name__ == "__main__":
     hf.logging.set_verbosity_error()
-    chosen = [word for word in sys.argv[1:] if word != "--stock"]
-    print(json.dumps(fingerprints(chosen or RUNS, "--stock" in sys.argv), indent=1))
+    print(json.dumps({"reproducible": fingerprints(RUNS), "stock": fingerprints(PLAIN, stock=True)}))

@@ -2,6 +2,8 @@
 
 python -m reproducible.sweep --check   # compares each result with torch's float64 one, too
 python -m reproducible.sweep --layout  # gives each tensor another layout first
+
+With --many it takes far more samples, and float64 too.
 """
 
 import json
@@ -12,7 +14,6 @@ from itertools import chain
 
 import torch
 from reproducible import calls
-from sampling import LONG
 from torch.utils._pytree import tree_leaves, tree_map
 
 import lastbit as lb
@@ -22,7 +23,7 @@ from lastbit._frameworks.torch.reproducible.table import TABLE
 from lastbit.torch import reproducible
 
 SAMPLES = {torch.float32: 5, torch.bfloat16: 2, torch.float16: 1}
-if LONG:
+if "--many" in sys.argv:
     SAMPLES = dict.fromkeys([*SAMPLES, torch.float64], 60)
 # Their results are places in memory, or depend on its layout.
 BY_STRIDES = (
@@ -38,7 +39,7 @@ BY_STRIDES = (
     "conv_tbc",
 )
 # They break ties by a rule of their own, which test_ties_and_repeats.py checks.
-TIED = ("sort", "argsort", "msort", "topk", "mode", "median", "nanmedian", "kthvalue")
+TIED = ("sort", "argsort", "msort", "topk", "mode", "median", "nanmedian", "kthvalue", "masked.median")
 # Their samples' gradients cancel to almost nothing, so that two right results differ widely.
 CANCELLING = (
     "cov",
@@ -138,7 +139,7 @@ def faults(name, call, dtype, ours, drew, special):
             elif error(x, truth).max() > 2 * error(theirs, truth).max() + steps * sizes.max().clamp(
                 min=name in CANCELLING and 9
             ):
-                yield f"result {index} errs by {error(x, truth).max():.3g}, and torch's by {error(theirs, truth).max():.3g}"
+                yield f"result {index} errs by {error(x, truth).max():.3g}, not {error(theirs, truth).max():.3g}"
 
 
 def other_forms(call, dtype, ours):
@@ -153,19 +154,15 @@ def other_forms(call, dtype, ours):
                 yield "its out= form differs"
         args, kwargs = arguments(call, dtype, dtype)
         x = args[0]
-        if (
-            call.in_place
-            and isinstance(x, torch.Tensor)
-            and count == 1
-            and (x.shape, x.dtype) == (ours[0].shape, ours[0].dtype)
-        ):
-            if lb.fingerprint(call.in_place(x.detach(), *args[1:], **kwargs)) != lb.fingerprint(ours[0]):
-                yield "its in-place form differs"
+        fits = count == 1 and isinstance(x, torch.Tensor) and (x.shape, x.dtype) == (ours[0].shape, ours[0].dtype)
+        if call.in_place and fits:
+            changed = call.in_place(x.detach(), *args[1:], **kwargs)
+            yield from ["its in-place form differs"] * (lb.fingerprint(changed) != lb.fingerprint(ours[0]))
 
 
 def sweep(check, layout):
-    digests, problems, draws, draw = {}, [], [], random.rows_of_words
-    random.run = lambda *args, run=random.run: (draws.append(draw), run(*args))[1]
+    digests, problems, draws = {}, [], []
+    random.run = lambda *args, run=random.run: (draws.append(args), run(*args))[1]
     for dtype, most in SAMPLES.items():
         families = chain(calls.from_torch(dtype, most), calls.own(dtype))
         while True:

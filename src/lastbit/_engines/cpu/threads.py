@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from .float_mode import in_ieee_mode
 
@@ -15,7 +15,26 @@ T = TypeVar("T")
 
 # Fewer elements than this take less time than waking a thread.
 GRAIN = 1 << 18
-_THREAD = threading.local()
+
+
+class Team(NamedTuple):
+    """Another library's threads.
+
+    Attributes:
+        size: How many to use, unless LASTBIT_NUM_THREADS is set.
+        run: Calls a function on up to some number of them at once, and waits. With None, lastbit's own do the work.
+    """
+
+    size: Callable[[], int]
+    run: Callable[[Callable[[], None], int], None] | None
+
+
+class _Thread(threading.local):
+    pooled = False
+    team: Team | None = None
+
+
+_THREAD = _Thread()
 
 
 def _cores() -> int:
@@ -29,17 +48,17 @@ def thread_count(work: int) -> int:
     setting = os.environ.get("LASTBIT_NUM_THREADS", "").strip()
     if setting and not (setting.isdecimal() and int(setting) > 0):
         raise ValueError(f"LASTBIT_NUM_THREADS is {setting!r}; set it to a positive whole number, or unset it")
-    return min(work // GRAIN, int(setting) if setting else getattr(_THREAD, "default_count", _cores)())
+    return min(work // GRAIN, int(setting) if setting else _THREAD.team.size() if _THREAD.team else _cores())
 
 
 @contextmanager
-def default_count(count: Callable[[], int]) -> Iterator[None]:
-    """Within this context, the calling thread's work takes this many threads, unless LASTBIT_NUM_THREADS is set."""
-    before, _THREAD.default_count = getattr(_THREAD, "default_count", _cores), count
+def borrowing(team: Team) -> Iterator[None]:
+    """Within this context, the calling thread's work goes to another library's threads."""
+    before, _THREAD.team = _THREAD.team, team
     try:
         yield
     finally:
-        _THREAD.default_count = before
+        _THREAD.team = before
 
 
 @cache
@@ -62,12 +81,37 @@ def _submit(task: Callable[[int, int], T], start: int, stop: int) -> "Future[T]"
         return done
 
 
+def _share(
+    run: Callable[[Callable[[], None], int], None], task: Callable[[int, int], T], ranges: list[tuple[int, int]]
+) -> list[T]:
+    """Each of a team's threads takes ranges until none is left, since there may be fewer threads than were asked
+    for."""
+    waiting, results, errors = iter(ranges), dict[tuple[int, int], T](), list[BaseException]()
+
+    def work() -> None:
+        try:
+            _THREAD.pooled = True
+            for bounds in waiting:
+                results[bounds] = in_ieee_mode(task, *bounds)
+        except BaseException as error:  # it cannot pass through the other library's code
+            errors.append(error)
+        finally:
+            _THREAD.pooled = False
+
+    run(work, len(ranges))
+    if errors:
+        raise errors[0]
+    return [results[bounds] for bounds in ranges]
+
+
 def split(task: Callable[[int, int], T], size: int, parts: int) -> list[T]:
     """The results of `task(start, stop)` on up to `parts` ranges that cover `range(size)`, run at once."""
     parts = min(parts, size)
-    if parts <= 1 or hasattr(_THREAD, "pooled"):  # a worker that waited for other workers could wait for ever
+    if parts <= 1 or _THREAD.pooled:  # a worker that waited for other workers could wait for ever
         return [task(0, size)]
     first, *others = pairwise(size * part // parts for part in range(parts + 1))
+    if _THREAD.team and _THREAD.team.run:
+        return _share(_THREAD.team.run, task, [first, *others])
     futures = [_submit(task, *bounds) for bounds in others]
     try:
         return [task(*first), *(future.result() for future in futures)]

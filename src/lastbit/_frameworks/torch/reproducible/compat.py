@@ -17,7 +17,7 @@ try:
     ROUTING = "TESTING_ONLY_GenericMode"
     ROUTING_KEY = torch._C._parse_dispatch_key(ROUTING)
     _KEYS, _has_kernel = torch._C.DispatchKey, torch._C._dispatch_has_kernel_for_dispatch_key
-    operator_names = torch._C._dispatch_get_all_op_names
+    EXTENSION = torch._C.__file__
 except (AttributeError, ImportError) as error:
     raise ImportError(
         f"torch {torch.__version__} lacks a name that lastbit needs ({error}); upgrade lastbit, or use torch 2.13"
@@ -34,6 +34,11 @@ def schema(operator: Operator) -> Any:
 def has_autocast(keys: Any) -> bool:
     """Whether autocast is on, and has a rule for the operator that is being called with these dispatch keys."""
     return bool(keys.has(_KEYS.AutocastCPU) or keys.has(_KEYS.AutocastCUDA))
+
+
+def is_dispatched(operator: Operator) -> bool:
+    """Whether it is more than a name that TorchScript knows."""
+    return bool(torch._C._dispatch_has_kernel(operator.name()))
 
 
 def is_composite(operator: Operator) -> bool:

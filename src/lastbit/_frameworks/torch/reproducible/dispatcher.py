@@ -49,7 +49,7 @@ class Dispatcher(compat.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Dynamo compiles nothing while a mode is on, so the guard against it would only cost time
+        return False  # Dynamo is off while the mode is on (process.py), so the guard against it would only cost time
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):

@@ -18,19 +18,6 @@ def current() -> Dispatcher | None:
 
 
 @contextmanager
-def _no_compiling() -> Iterator[None]:
-    """Entering a mode sets flags under which `torch.compile` runs eagerly. Threads leave in any order, so one stand-in
-    holds the flags for them all."""
-    stand_in = Dispatcher().__enter__()
-    compat.pop_mode(None)
-    try:
-        yield
-    finally:
-        compat.push_mode(stand_in)
-        stand_in.__exit__(None, None, None)
-
-
-@contextmanager
 def _no_fused_transformers() -> Iterator[None]:
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
@@ -77,8 +64,9 @@ def settings() -> Iterator[None]:
     with _LOCK:
         if not _users:
             routes.register()
-            for setting in (_no_compiling, _no_fused_transformers, _one_form_of_optimizers):
-                _SETTINGS.enter_context(setting())
+            _SETTINGS.enter_context(torch.compiler.set_stance("force_eager"))
+            _SETTINGS.enter_context(_no_fused_transformers())
+            _SETTINGS.enter_context(_one_form_of_optimizers())
         _users += 1
     try:
         yield

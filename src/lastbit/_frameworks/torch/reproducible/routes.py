@@ -14,6 +14,7 @@ from .arguments import is_ordinary, tensors_in
 from .compat import Operator
 from .dispatcher import Refusal
 from .table import TABLE
+from .variants import entry_for
 
 
 def _run(operator: Operator, function: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +44,8 @@ def register() -> list[Any]:
     others.fallback(torch.library.fallthrough_kernel, compat.ROUTING)
     for name, entry in TABLE.items():
         if entry.route:
-            packet, _, overload = name.partition(".")
-            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            aten.impl(operator, partial(_run, operator, entry.run), compat.ROUTING, with_keyset=True)
+            packet, overload = getattr(torch.ops.aten, name.partition(".")[0]), name.partition(".")[2]
+            for operator in (getattr(packet, each) for each in ([overload] if overload else packet.overloads())):
+                if compat.is_dispatched(operator) and (found := entry_for(operator)):
+                    aten.impl(operator, partial(_run, operator, found.run), compat.ROUTING, with_keyset=True)
     return [others, aten]

@@ -3,16 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-import torch
-
-from ...._engines.cpu.threads import default_count
+from ...._engines.cpu.threads import borrowing
 from . import compat, process
 from .dispatcher import Dispatcher
+from .team import TEAM
 
 
 @contextmanager
 def _first_level(dispatcher: Dispatcher) -> Iterator[None]:
-    with process.settings(), compat.including_key(compat.ROUTING_KEY), default_count(torch.get_num_threads):
+    with process.settings(), compat.including_key(compat.ROUTING_KEY), borrowing(TEAM):
         compat.push_mode(dispatcher)
         try:
             yield

@@ -31,7 +31,7 @@ def _limit_norms(table: Tensor, ids: Tensor, most: float, order: float) -> Tenso
     return table
 
 
-@route("embedding_bag embedding_bag.padding_idx")
+@route("embedding_bag")
 def _embedding_bag(
     table: Tensor,
     ids: Tensor,

@@ -16,6 +16,7 @@ exact(
     "_local_scalar_dense _pin_memory is_pinned record_stream is_same_size is_set_to _has_same_storage_numel "
     "_assert_async _assert_tensor_metadata set_ resize_ resize_as_"
 )
+exact("_cudnn_rnn_flatten_weight")  # which only copies a recurrent layer's weights into one buffer
 # Rearranging
 exact(
     "as_strided_scatter cat stack _chunk_cat unsafe_split unsafe_split_with_sizes repeat roll flip rot90 tril triu "

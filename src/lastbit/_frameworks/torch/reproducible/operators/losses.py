@@ -117,7 +117,7 @@ def _multilabel_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Ten
     return _reduced(losses.reshape(x.shape[:-1]), reduction)
 
 
-@route("ctc_loss.IntList ctc_loss.Tensor")
+@route("ctc_loss")
 @in_float32
 def _connectionist_temporal(
     logarithms: Tensor,

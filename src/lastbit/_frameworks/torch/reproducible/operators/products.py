@@ -1,13 +1,17 @@
 """Matrix products. A form that adds a term rounds the product first, so that it agrees with `matmul` and `add`."""
 
-from functools import lru_cache
+import math
+from collections.abc import Sequence
+from functools import lru_cache, reduce
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....._operations.products import Product
-from ..table import formula, rounded
+from .. import compat
+from ..table import formula, rounded, route
 from .common import composite, dtype_name, kernel, pointwise, positive_zeros, widen
 
 _product = lru_cache(Product)
@@ -93,6 +97,37 @@ def _grouped_product(
         else:
             out[:, group] = torch.mm(matrix, y[:, group])
     return out
+
+
+# For these, torch picks a method or an order of products by the operands' shapes and layouts.
+
+
+@route("tensordot")
+def _tensordot(x: Tensor, y: Tensor, x_dims: Sequence[int], y_dims: Sequence[int]) -> Tensor:
+    if not x_dims or [x.shape[dim] for dim in x_dims] != [y.shape[dim] for dim in y_dims]:
+        return NotImplemented
+    count, ends = len(x_dims), list(range(-len(x_dims), 0))
+    x, y = x.movedim(x_dims, ends).flatten(-count), y.movedim(y_dims, ends).flatten(-count)
+    rows, columns = (t.reshape(math.prod(t.shape[:-1]), t.shape[-1]) for t in (x, y))
+    return torch.mm(rows, columns.T).view(x.shape[:-1] + y.shape[:-1])
+
+
+@route("linalg_vecdot")
+def _vecdot(x: Tensor, y: Tensor, dim: int = -1) -> Tensor:
+    """The sum of the rounded products, for one pair of vectors as for a batch."""
+    return (x * y).sum(dim) if x.dtype is y.dtype and x.is_floating_point() else NotImplemented
+
+
+@route("einsum")
+def _einsum(equation: str, operands: Sequence[Tensor], path: Any = None) -> Tensor:
+    """From left to right. The path also depends on whether opt_einsum is installed."""
+    return compat.run_composite(torch.ops.aten.einsum.default, equation, operands)
+
+
+@route("linalg_multi_dot")
+def _multi_dot(matrices: Sequence[Tensor]) -> Tensor:
+    usable = len(matrices) > 2 and all(x.ndim in (1, 2) for x in matrices) and all(x.ndim == 2 for x in matrices[1:-1])
+    return reduce(torch.matmul, matrices) if usable else NotImplemented
 
 
 composite("_trilinear conv_tbc affine_grid_generator")

@@ -1,0 +1,36 @@
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lastbit._frameworks.torch.reproducible.operators.random import rows_of_words
+from lastbit.torch import reproducible
+
+
+def test_random_words(gpu):
+    starts = torch.tensor([0, 3, 2**34 - 5, 2**45 + 2])
+    gpu.agrees(lambda starts: rows_of_words(0xFEDCBA9876543210, starts, gpu.size(150, 100_003)), starts)
+
+
+def test_a_small_model_and_its_gradient(gpu):
+    @reproducible()
+    def gradient(ids):
+        torch.manual_seed(0)
+        table = torch.randn(5, 4, device=ids.device, requires_grad=True)
+        x = F.layer_norm(F.embedding(ids, table), [4])[None]
+        y = F.gelu(F.scaled_dot_product_attention(x, x, x, dropout_p=0.2, is_causal=True))
+        return torch.autograd.grad(F.cross_entropy(F.linear(y[0], table) / 3, ids), table)[0]
+
+    gpu.agrees(gradient, torch.tensor([1, 4, 1]))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter would take days")
+@pytest.mark.filterwarnings("ignore:lastbit has no")
+def test_models_train_to_the_cpus_fingerprints():
+    pytest.importorskip("transformers", reason="these models come from transformers")
+    from reproducible import models
+
+    stored = {name: x for name, x in json.loads(models.STORED.read_bytes()).items() if "CPU's autocast" not in name}
+    with reproducible():
+        assert {name: models.RUNS[name](device="cuda")[1] for name in stored} == stored

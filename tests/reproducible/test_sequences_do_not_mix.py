@@ -1,0 +1,158 @@
+"""A sequence's outputs depend on neither its batch, its padding nor a cache."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from oracles.bits import assert_same_bits
+from reproducible import models
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lastbit._frameworks.torch.reproducible.operators import attention, convolution
+from lastbit.torch import reproducible
+
+
+@pytest.mark.parametrize(
+    ("build", "dtype", "kernel", "autocast"),
+    [
+        (models.llama, torch.float32, "sdpa", False),
+        (models.llama, torch.bfloat16, "eager", False),
+        (models.llama, torch.float32, "sdpa", True),
+        (models.gpt2, torch.float16, "sdpa", False),
+        (models.mixtral, torch.bfloat16, "sdpa", False),
+    ],
+)
+@torch.no_grad()
+def test_language_models(mode, build, dtype, kernel, autocast):
+    torch.manual_seed(0)
+    model, ids = build().to(dtype).eval(), torch.randint(models.WORDS, (3, 90))
+    model.set_attn_implementation(kernel)
+    model.config.output_router_logits = False
+    with torch.autocast("cpu", enabled=autocast):
+        alone = model(ids[:1, :70]).logits[0]
+        real = torch.ones_like(ids)
+        real[0, 70:] = 0
+        assert_same_bits(model(ids, attention_mask=real).logits[0, :70], alone)
+        positions = (real.roll(20, 1).cumsum(1) - 1).clamp(min=0)
+        left = model(ids.roll(20, 1), attention_mask=real.roll(20, 1), position_ids=positions)
+        assert_same_bits(left.logits[0, 20:], alone)
+        cache, parts = None, []
+        for chunk in ids[:1, :70].split([33, 1, 1, 35], 1):
+            out = model(chunk, past_key_values=cache, use_cache=True)
+            cache, parts = out.past_key_values, [*parts, out.logits[0]]
+        assert_same_bits(torch.cat(parts), alone)
+
+
+@pytest.mark.parametrize("build", [models.bert, models.t5, models.vit, models.resnet])
+@torch.no_grad()
+def test_other_models(mode, build):
+    torch.manual_seed(0)
+    model = build().eval()
+    batch = models.batch_for(model, "cpu")
+    length = 7 if "input_ids" in batch else None
+    if length:
+        batch["attention_mask"][1] = torch.arange(12) < length
+        batch["labels"] = batch["input_ids"]
+    alone = model(**{name: x[1:2, :length] if x.ndim == 2 else x[1:2] for name, x in batch.items()}).logits[0]
+    assert_same_bits(model(**batch).logits[1, :length], alone)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_recurrent_layer_is_its_cell_in_a_loop(mode, dtype):
+    layer, cell, x = (
+        torch.nn.LSTM(5, 7, dtype=dtype),
+        torch.nn.LSTMCell(5, 7, dtype=dtype),
+        torch.randn(6, 3, 5).to(dtype),
+    )
+    cell.load_state_dict({name.removesuffix("_l0"): w for name, w in layer.state_dict().items()})
+    state = None
+    for step, expected in zip(x, layer(x)[0], strict=True):
+        state = cell(step[1], state)
+        assert_same_bits(state[0].detach(), expected[1].detach())
+
+
+def attend(q, k, v, mask, **options):
+    inputs = [x.detach().requires_grad_() for x in (q, k, v, mask) if x is not None and x.is_floating_point()]
+    torch.manual_seed(1)
+    out = F.scaled_dot_product_attention(*inputs[:3], inputs[3] if inputs[3:] else mask, **options)
+    weights = (torch.arange(out.numel()) % 5 - 2).view(out.shape).to(out.dtype)
+    return [out.detach(), *torch.autograd.grad(out, inputs, weights)]
+
+
+@given(st.data(), st.integers(1, 9), st.integers(1, 9), st.booleans(), st.sampled_from([0, 0.3]))
+def test_the_blocks_of_attention_change_nothing(data, rows, columns, causal, dropout):
+    torch.manual_seed(rows * columns)
+    q, k, v = torch.randn(2, 4, rows, 3), torch.randn(2, 2, columns, 3), torch.randn(2, 2, columns, 5)
+    shape = [data.draw(st.sampled_from([1, n])) for n in (2, 4, rows, columns)]
+    mask = None if causal else data.draw(st.sampled_from([None, torch.randn(shape), torch.rand(shape) < 0.6]))
+    options = {"is_causal": causal, "dropout_p": dropout, "enable_gqa": True}
+    with reproducible(), pytest.MonkeyPatch.context() as patch:
+        whole = attend(q, k, v, mask, **options)
+        patch.setattr(attention, "_SCORES", {True: 0})
+        patch.setattr(attention, "_LINES", data.draw(st.integers(1, 4)))
+        for x, expected in zip(attend(q, k, v, mask, **options), whole, strict=True):
+            assert_same_bits(x, expected)
+    if not dropout:
+        truths = attend(
+            *(x.double() if x is not None and x.is_floating_point() else x for x in (q, k, v, mask)), **options
+        )
+        torch.testing.assert_close(whole, truths, check_dtype=False, rtol=0, atol=2e-5)
+
+
+def test_attention_is_the_formula_written_out_with_its_dropout(mode):
+    q, k, v = torch.randn(3, 2, 3, 70, 8).requires_grad_()
+    torch.manual_seed(5)
+    fused = F.scaled_dot_product_attention(q, k, v, dropout_p=0.25, scale=0.3)
+    torch.manual_seed(5)
+    written = F.dropout((q @ k.mT * 0.3).softmax(-1), 0.25) @ v
+    assert_same_bits(fused.detach(), written.detach())
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), [q, k, v]) for y in (fused, written)))
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = F.scaled_dot_product_attention(q, k, v)
+    assert_same_bits(torch.vmap(F.scaled_dot_product_attention)(q, k, v).detach(), expected.detach())
+
+
+def test_a_later_token_that_overflowed_spoils_no_earlier_one(mode):
+    q, k, v = torch.randn(3, 1, 2, 5, 4)
+    v[..., 3, 0], v[..., 4, 1], k[..., 4, :] = torch.inf, torch.nan, torch.nan
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    assert_same_bits(
+        out[..., :4, :], F.scaled_dot_product_attention(*(x[..., :4, :] for x in (q, k, v)), is_causal=True)
+    )
+    assert out[..., :3, :].isfinite().all() and out[..., 3, 0].isposinf().all() and out[..., 4, :].isnan().all()
+
+
+def test_padding_does_not_show_in_the_sign_of_a_zero(mode):
+    values, weights = torch.tensor([[-0.0], [7.0]]), torch.tensor([[1.0, 0.0]])
+    assert_same_bits(weights @ values, weights[:, :1] @ values[:1])
+    assert_same_bits((weights.T * values).sum(), values[:1].sum())
+
+
+def test_attention_never_holds_all_the_scores():
+    class Sizes(TorchDispatchMode):
+        largest = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            out = operator(*args, **kwargs or {})
+            self.largest = max(self.largest, out.untyped_storage().nbytes() if isinstance(out, torch.Tensor) else 0)
+            return out
+
+    q, k, v = (x.requires_grad_() for x in torch.randn(3, 1, 1, 3000, 2))
+    with reproducible(), Sizes() as sizes:
+        F.scaled_dot_product_attention(q, k, v, torch.ones(1, 3000) > 0, 0.1).sum().backward()
+    assert 3000 * 64 < sizes.largest < 3000 * 3000 * 4 / 8
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Conv2d, torch.nn.ConvTranspose2d])
+def test_the_pieces_of_a_convolution_change_nothing(mode, layer, monkeypatch):
+    layer, x = layer(4, 6, (3, 2), (2, 1), 1, groups=2), torch.randn(3, 4, 7, 5, requires_grad=True)
+
+    def results():
+        y = layer(x)
+        return y.detach(), *torch.autograd.grad(y.square().sum(), [x, layer.weight])
+
+    whole = results()
+    monkeypatch.setattr(convolution, "_COLUMNS", 1)
+    for found, expected in zip(results(), whole, strict=True):
+        assert_same_bits(found, expected)

@@ -1,0 +1,70 @@
+import hashlib
+
+import numpy as np
+import pytest
+import torch
+
+import lastbit as lb
+
+X = np.float32([[1, 2, 0], [np.nan, 5, 6]])
+
+
+def test_the_format_is_version_1():
+    array = hashlib.sha256(b"float32 [2]" + bytes.fromhex("0000803f0000c07f")).hexdigest()
+    text = f'lastbit fingerprint 1[[["n"], "3"], [["w", "0"], "{array}"]]'
+    assert lb.fingerprint({"w": [np.float32([1, -np.nan])], "n": 3}) == hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn", "complex64"])
+def test_the_framework_layout_and_order_do_not_count(framework, dtype):
+    x, other_nan = X.astype(dtype), np.where(X == X, X, -np.nan).astype(dtype)
+    assert x.tobytes() != other_nan.tobytes()
+    assert lb.fingerprint({"a": framework.from_numpy(x), "b": 1}) == lb.fingerprint(
+        {"b": 1, "a": np.asfortranarray(other_nan)}
+    )
+
+
+def test_each_name_shape_dtype_and_bit_counts():
+    long = np.zeros(3 << 20, np.int8)
+    last = np.concatenate([long[1:], [1]]).astype(np.int8)
+    trees = [X, [X], {"x": X}, {"y": X}, X.T, X.ravel(), X.view(np.int32), X.astype(float), np.where(X == 0, -X, X)]
+    trees += [
+        np.nextafter(X, 9),
+        long,
+        last,
+        X[:0],
+        X[:, :0],
+        [X, None],
+        1,
+        1.0,
+        "1",
+        True,
+        np.float64(1),
+        torch.float32,
+    ]
+    assert len(set(map(lb.fingerprint, trees))) == len(trees)
+    assert lb.fingerprint(X.astype(">f4")) == lb.fingerprint(X)
+
+
+def test_models_and_optimizers():
+    import jax
+    import keras
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
+    optimizer = torch.optim.Adam(model.parameters())
+    before = lb.fingerprint([model, optimizer])
+    assert before == lb.fingerprint([model.state_dict(), optimizer.state_dict()])
+    model(torch.eye(2))
+    assert lb.fingerprint([model, optimizer]) != before
+    twins = [keras.Sequential([keras.Input([2]), keras.layers.Dense(3)]) for _ in range(2)]
+    assert lb.fingerprint(twins[0]) != lb.fingerprint(twins[1])
+    twins[1].set_weights(twins[0].get_weights())
+    assert lb.fingerprint(twins[0]) == lb.fingerprint(twins[1]) == lb.fingerprint(twins[0].get_weights())
+    assert lb.fingerprint(jax.random.key(1)) != lb.fingerprint(jax.random.key(2))
+
+
+def test_what_it_cannot_read_is_named():
+    with pytest.raises(TypeError, match=r"the object at \['a'\]\[1\]; leave it out"):
+        lb.fingerprint({"a": [X, object()]})
+    with pytest.raises(ValueError, match="meta"):
+        lb.fingerprint(torch.nn.Linear(2, 2, device="meta"))
