@@ -21,6 +21,25 @@ def test_on_this_cpu(name):
     assert len(set(losses)) > models.STEPS / 2 and torch.tensor(losses).isfinite().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("build", [models.llama, models.bert, models.resnet])
+def test_results_and_gradients_are_as_accurate_as_torchs(build, dtype):
+    def results(dtype):
+        model.to(dtype).zero_grad()
+        out = model(**{name: x.to(dtype) if x.is_floating_point() else x for name, x in batch.items()})
+        out.loss.backward()
+        return out.logits.detach().double(), torch.cat([x.grad.flatten() for x in model.parameters()]).double()
+
+    with reproducible():
+        torch.manual_seed(0)
+        model = build().to(dtype).eval()
+        batch = models.batch_for(model, "cpu")
+        ours = results(dtype)
+    for found, stock, truth in zip(ours, results(dtype), results(torch.float64), strict=True):
+        # In 16 bits a layer with a bias rounds twice, which makes its error √2 times as large.
+        assert 0 < (found - truth).norm() < (1.5 if dtype.itemsize == 2 else 1.2) * (stock - truth).norm()
+
+
 def test_the_real_smollm2_scores_its_samples_as_it_drew_them(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["", "--tokens", "6"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sample_and_score.py"), run_name="__main__")

@@ -135,14 +135,14 @@ def test_every_form_of_an_optimizer_agrees(mode, kind):
         torch.manual_seed(0)
         weight, target = torch.randn(2, 5, 7).unbind()
         optimizer = kind([weight.requires_grad_()], **form)
-        for _ in range(2 if kind is torch.optim.LBFGS else 20):
+
+        def closure():
             optimizer.zero_grad()
-            optimizer.step(
-                lambda: (
-                    loss := (weight - target).square().add(1).sqrt().sum() * 0.5 + (weight - target).square().sum(),
-                    loss.backward(),
-                )[0]
-            )
+            (loss := (weight - target).square().sum()).backward()
+            return loss
+
+        for _ in range(2 if kind is torch.optim.LBFGS else 20):
+            optimizer.step(closure)
         assert all(optimizer.param_groups[0][name] is value for name, value in form.items())
         assert (weight - target).abs().sum() < start
         return lb.fingerprint(weight)

@@ -160,14 +160,19 @@ def _round_to_decimals(x: Tensor, decimals: int) -> Tensor:
     return (x * power).round() / power if decimals >= 0 else (x / power).round() * power
 
 
+def _to_full_size(x: Tensor, *others: Tensor) -> Tensor:
+    """So that its one temporary can hold each later step. Fresh memory costs an optimizer more than its arithmetic."""
+    return x if all(other.shape == x.shape for other in others) else torch.broadcast_tensors(x, *others)[0]
+
+
 @pointwise("addcmul")
 def _add_product(x: Tensor, a: Tensor, b: Tensor, value: float = 1) -> Tensor:
-    return x + _scaled(a, value) * b
+    return (_to_full_size(a, b, x) * value).mul_(b).add_(x)
 
 
 @pointwise("addcdiv")
 def _add_quotient(x: Tensor, a: Tensor, b: Tensor, value: float = 1) -> Tensor:
-    return x + _scaled(a, value) / b
+    return (_to_full_size(a, b, x) * value).div_(b).add_(x)
 
 
 @pointwise("lerp")
@@ -176,7 +181,7 @@ def _interpolate(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
     gap = end - start
     if isinstance(weight, Tensor):
         return torch.where(weight.abs() < 0.5, start + gap * weight, end - gap * (1 - weight))
-    return start + gap * weight if abs(weight) < 0.5 else end - gap * (1 - weight)
+    return gap.mul_(weight).add_(start) if abs(weight) < 0.5 else gap.mul_(weight - 1).add_(end)
 
 
 @pointwise("ldexp", torch.float64)
