@@ -54,6 +54,7 @@ def test_models_and_optimizers():
     optimizer = torch.optim.Adam(model.parameters())
     before = lb.fingerprint([model, optimizer])
     assert before == lb.fingerprint([model.state_dict(), optimizer.state_dict()])
+    assert lb.fingerprint(model.parameters()) == lb.fingerprint(dict(model.named_parameters()).values())
     model(torch.eye(2))
     assert lb.fingerprint([model, optimizer]) != before
     twins = [keras.Sequential([keras.Input([2]), keras.layers.Dense(3)]) for _ in range(2)]

@@ -33,7 +33,14 @@ LEFT_OUT = (
 )
 KEPT = (
     *("special.entr", "special.erfcx", "special.log_ndtr", "special.ndtr", "special.xlog1py"),
-    *("linalg.cross", "linalg.vec", "linalg.multi_dot", "linalg.diagonal", "torch.ops.aten._safe_softmax"),
+    *(
+        "linalg.solve_triangular",
+        "linalg.cross",
+        "linalg.vec",
+        "linalg.multi_dot",
+        "linalg.diagonal",
+        "torch.ops.aten._safe_softmax",
+    ),
 )
 
 

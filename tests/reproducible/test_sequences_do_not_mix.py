@@ -1,5 +1,7 @@
 """A sequence's outputs depend on neither its batch, its padding nor a cache."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from oracles.bits import assert_same_bits
 from reproducible import models
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lastbit._frameworks.torch.reproducible.operators import attention, convolution
@@ -127,6 +130,17 @@ def test_padding_does_not_show_in_the_sign_of_a_zero(mode):
     values, weights = torch.tensor([[-0.0], [7.0]]), torch.tensor([[1.0, 0.0]])
     assert_same_bits(weights @ values, weights[:, :1] @ values[:1])
     assert_same_bits((weights.T * values).sum(), values[:1].sum())
+    assert_same_bits(torch.einsum("ik,ki->i", weights, values), torch.einsum("ik,ki->i", weights[:, :1], values[:1]))
+
+
+def test_selective_checkpointing_takes_attention_whole(mode):
+    def attend(q):
+        return F.scaled_dot_product_attention(q @ q.mT, q @ q.mT, q).sin()
+
+    q = torch.randn(1, 2, 5, 3, requires_grad=True)
+    policy = partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.bmm.default])
+    outs = attend(q), checkpoint.checkpoint(attend, q, use_reentrant=False, context_fn=policy)
+    assert_same_bits(*(torch.autograd.grad(out.sum(), q)[0] for out in outs))
 
 
 def test_attention_never_holds_all_the_scores():
@@ -139,7 +153,7 @@ def test_attention_never_holds_all_the_scores():
             return out
 
     q, k, v = (x.requires_grad_() for x in torch.randn(3, 1, 1, 3000, 2))
-    with reproducible(), Sizes() as sizes:
+    with Sizes() as sizes, reproducible():
         F.scaled_dot_product_attention(q, k, v, torch.ones(1, 3000) > 0, 0.1).sum().backward()
     assert 3000 * 64 < sizes.largest < 3000 * 3000 * 4 / 8
 

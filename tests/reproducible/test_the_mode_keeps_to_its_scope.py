@@ -1,5 +1,6 @@
 """Errors, nesting, threads, workers, compilers and the libraries around a model."""
 
+import asyncio
 import inspect
 import threading
 import warnings
@@ -97,6 +98,8 @@ def test_without_strict_it_runs_warns_once_and_is_listed():
         lambda x: F.scaled_dot_product_attention(x, x.T, x.T),
         lambda x: F.binary_cross_entropy(x * 2, x),
         lambda x: (-x).multinomial(1),
+        lambda x: x.mean(dtype=torch.int64),
+        lambda x: F.linear(x, x, torch.ones(2).double()),
     ],
 )
 def test_wrong_arguments_get_torchs_own_error_and_change_nothing(call):
@@ -106,6 +109,16 @@ def test_wrong_arguments_get_torchs_own_error_and_change_nothing(call):
     with pytest.raises(expected.type) as found, reproducible():
         call(x)
     assert str(found.value) == str(expected.value) and (x == 1).all()
+
+
+def test_a_mask_cannot_enlarge_attentions_result(mode):
+    with pytest.raises(RuntimeError, match=r"\[4, 1, 1\]"):
+        F.scaled_dot_product_attention(X[None], X[None], X[None], torch.zeros(4, 1, 1))
+
+
+def test_a_model_exports_in_it_and_then_runs_in_it(mode):
+    layer, x = torch.nn.TransformerEncoderLayer(8, 2, 16).eval(), torch.randn(3, 2, 8)
+    assert_same_bits(torch.export.export(layer, (x,)).module()(x).detach(), layer(x).detach())
 
 
 def test_it_decorates_functions_and_generators():
@@ -121,6 +134,19 @@ def test_it_decorates_functions_and_generators():
     assert countdown(2) and [(item, inside()) for item in items()] == [(True, False)] * 2 and restored()
     with pytest.raises(TypeError, match="with the parentheses"):
         reproducible(countdown)
+
+
+def test_scopes_may_end_in_any_order():
+    async def job(pauses):
+        with reproducible():
+            for _ in range(pauses):
+                await asyncio.sleep(0)
+            return inside()
+
+    async def both():
+        return await asyncio.gather(job(1), job(5))
+
+    assert asyncio.run(both()) == [True, True] and restored()
 
 
 def test_each_thread_enters_for_itself_and_they_leave_in_any_order():
@@ -171,6 +197,20 @@ def test_forked_workers_are_in_the_mode_if_they_start_in_it():
     with reproducible():
         assert X.sum() == 1 and [batch.tolist() for batch in loader] == [[1, 1]]
     assert [batch.tolist() for batch in loader] == [[0, 0]]
+
+
+def test_a_forked_worker_leaves_torchs_threads_alone(monkeypatch):
+    monkeypatch.setenv("LASTBIT_NUM_THREADS", "2")
+    before, x = torch.get_num_threads(), torch.zeros(1 << 20)
+    torch.set_num_threads(2)
+    try:
+        with reproducible():
+            totals = [x.exp().sum()]
+            options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+            totals += torch.utils.data.DataLoader([0], collate_fn=lambda _: x.exp().sum(), **options)
+    finally:
+        torch.set_num_threads(before)
+    assert totals == [1 << 20] * 2
 
 
 def test_compiled_functions_run_eagerly():

@@ -150,3 +150,57 @@ def test_every_form_of_an_optimizer_agrees(mode, kind):
     torch.manual_seed(0)
     start, settings = torch.sub(*torch.randn(2, 5, 7)).abs().sum(), kind([torch.ones(1, 1)]).defaults
     assert len({trained(), *(trained(**{form: True}) for form in ("foreach", "fused") if form in settings)}) == 1
+
+
+def test_autocast_does_not_depend_on_the_grad_mode(mode):
+    x = torch.randn(1, 4, 4)
+
+    def results():
+        with torch.autocast("cpu"):
+            found = [
+                torch.inner(x, x),
+                torch.linalg.matmul(x, x),
+                x[0].cov(),
+                F.pad(x, [1, 1], "reflect"),
+                F.linear(x, x[0]),
+            ]
+            return [
+                *found,
+                F.layer_norm(x, [4]),
+                F.conv1d(x, x),
+                F.cross_entropy(x[0], x[0].softmax(1)),
+                torch.cdist(x, x),
+            ]
+
+    with torch.inference_mode():
+        found = results()
+    assert lb.fingerprint(found) == lb.fingerprint(results()) and found[0].dtype is torch.bfloat16
+
+
+HALF, INF = torch.float16, math.inf
+LOSSES = F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.l1_loss, F.binary_cross_entropy_with_logits, F.soft_margin_loss
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(lambda loss=loss: loss(torch.ones(8, dtype=HALF), torch.arange(8.0) * 1000) for loss in LOSSES),
+        *(lambda loss=loss: loss(torch.arange(8.0), torch.ones(8, dtype=HALF)) for loss in LOSSES),
+        lambda: torch.baddbmm(
+            torch.zeros(1, dtype=HALF), *[torch.full((1, 128, 128), 30, dtype=HALF)] * 2, beta=0, alpha=1 / 128
+        ),
+        lambda: F.adaptive_avg_pool1d(torch.tensor([[1, -INF, 3, 4, 5]]), 3),
+        lambda: torch.tensor([0, 1, 1]).bincount(torch.tensor([1, 2, 3])),
+        lambda: (1e40 - torch.ones(2), torch.ones(2).bfloat16() / 1e40),
+        lambda: torch.ldexp(torch.tensor([1e-300], dtype=torch.float64), torch.tensor([1100])),
+    ],
+)
+def test_mixed_dtypes_and_extreme_values_give_torchs_results(call):
+    with reproducible():
+        found = call()
+    torch.testing.assert_close(found, call())
+
+
+def test_float64_becomes_float16_by_way_of_float32(mode):
+    x = torch.tensor([1 + 2**-11 + 2**-30], dtype=torch.float64)
+    assert x.half() == torch.empty(1, dtype=HALF).copy_(x) == 1

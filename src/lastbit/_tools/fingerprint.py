@@ -1,10 +1,10 @@
 """A short hash of the names, shapes, dtypes and bits in a model or a collection of arrays."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, MappingView
 from enum import Enum
 from hashlib import sha256
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,6 +22,8 @@ def _named_values(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     for place, leaf in leaves(tree, path):
         if callable(getattr(type(leaf), "state_dict", None)):
             yield from _named_values(leaf.state_dict(), place)
+        elif isinstance(leaf, Iterator | MappingView):
+            yield from _named_values(list(cast("Iterable[Any]", leaf)), place)
         elif hasattr(type(leaf), "variables"):  # Keras numbers its layers' names across the whole process
             yield from _named_values(list(leaf.variables), place)
         else:

@@ -110,7 +110,8 @@ def split(task: Callable[[int, int], T], size: int, parts: int) -> list[T]:
     if parts <= 1 or _THREAD.pooled:  # a worker that waited for other workers could wait for ever
         return [task(0, size)]
     first, *others = pairwise(size * part // parts for part in range(parts + 1))
-    if _THREAD.team and _THREAD.team.run:
+    # OpenMP hangs after a fork, so torch gives a forked worker one thread.
+    if _THREAD.team and _THREAD.team.run and parts <= _THREAD.team.size():
         return _share(_THREAD.team.run, task, [first, *others])
     futures = [_submit(task, *bounds) for bounds in others]
     try:

@@ -37,6 +37,10 @@ def in_forward_mode() -> bool:
     return bool(forward_ad._current_level >= 0)
 
 
+def in_fake_mode() -> bool:
+    return _mode(_FAKE) is not None
+
+
 def recording() -> bool:
     """Whether torch is writing the operations that run into a graph, which would miss a kernel's work."""
     return (_mode(_PROXY) or _early_mode(_PROXY)) is not None or torch.jit.is_tracing()

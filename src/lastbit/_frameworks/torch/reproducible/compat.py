@@ -1,5 +1,7 @@
 """The private names of torch that the mode needs. The mode's tests fail if one changes its meaning."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,8 +9,8 @@ import torch
 try:
     from torch._decomp import decomposition_table as DECOMPOSITIONS  # noqa: F401
     from torch.utils._contextlib import context_decorator  # noqa: F401
-    from torch.utils._python_dispatch import TorchDispatchMode  # noqa: F401
-    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as mode_stack  # noqa: F401
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _mode_stack
 
     push_mode, pop_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
     without_modes = torch._C._DisableTorchDispatch
@@ -27,6 +29,31 @@ Operator = Any
 """One overload of one of torch's operators, such as `torch.ops.aten.add.Tensor`."""
 
 
+class Mode(TorchDispatchMode):
+    """The base of the dispatcher's class."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Dynamo is off while the mode is on (process.py), so the guard against it would only cost time
+
+
+def current_mode() -> Any:
+    """This thread's dispatcher, or None."""
+    return next((mode for mode in _mode_stack() if isinstance(mode, Mode)), None)
+
+
+@contextmanager
+def without_modes_above(mode: Mode | None) -> Iterator[None]:
+    """Hide operators from the dispatch modes that were entered after this one."""
+    stack = _mode_stack()
+    above = [pop_mode(None) for _ in stack[stack.index(mode) + 1 :]] if mode in stack else []
+    try:
+        yield
+    finally:
+        for other in reversed(above):
+            push_mode(other)
+
+
 def schema(operator: Operator) -> Any:
     return operator._schema
 
@@ -34,6 +61,10 @@ def schema(operator: Operator) -> Any:
 def has_autocast(keys: Any) -> bool:
     """Whether autocast is on, and has a rule for the operator that is being called with these dispatch keys."""
     return bool(keys.has(_KEYS.AutocastCPU) or keys.has(_KEYS.AutocastCUDA))
+
+
+def has_autocast_rule(operator: Operator, cuda: bool) -> bool:
+    return bool(_has_kernel(operator.name(), "AutocastCUDA" if cuda else "AutocastCPU"))
 
 
 def is_dispatched(operator: Operator) -> bool:

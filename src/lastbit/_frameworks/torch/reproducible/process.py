@@ -9,12 +9,6 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from . import compat, routes
-from .dispatcher import Dispatcher
-
-
-def current() -> Dispatcher | None:
-    """This thread's mode."""
-    return next((mode for mode in compat.mode_stack() if isinstance(mode, Dispatcher)), None)
 
 
 @contextmanager
@@ -37,7 +31,7 @@ def _one_form_of_optimizers() -> Iterator[None]:
             group["foreach"] = setting
 
     def before_step(optimizer: Any, *_: Any) -> None:
-        if current():
+        if compat.current_mode():
             groups = [group for group in optimizer.param_groups if group.get("foreach", False) is not False]
             changed.setdefault(id(optimizer), []).extend((group, group["foreach"]) for group in groups)
             for group in groups:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import compat as torch_compat
 from . import compat
 from .arguments import is_ordinary, tensors_in
 from .compat import Operator
@@ -21,7 +22,8 @@ def _run(operator: Operator, function: Any, keys: Any, *args: Any, **kwargs: Any
     """Autocast casts the arguments and calls the operator anew. For wrong ones, torch's own route has the best
     error."""
     own_route = partial(operator.redispatch, keys.remove(compat.ROUTING_KEY), *args, **kwargs)
-    if compat.has_autocast(keys) or not all(is_ordinary(x) and not x.is_complex() for x in tensors_in(args)):
+    ordinary = all(is_ordinary(x) and not x.is_complex() for x in tensors_in(args))
+    if not ordinary or compat.has_autocast(keys) or torch_compat.recording() or torch_compat.in_fake_mode():
         return own_route()
     try:
         result = function(*args, **kwargs)

@@ -1,34 +1,36 @@
-"""Enters and leaves the mode on one thread."""
+"""Enters and leaves the mode on one thread. Scopes may end in any order, as those of generators and coroutines do."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from ...._engines.cpu.threads import borrowing
 from . import compat, process
-from .dispatcher import Dispatcher
+from .dispatcher import Dispatcher, Scope
 from .team import TEAM
 
 
-@contextmanager
-def _first_level(dispatcher: Dispatcher) -> Iterator[None]:
-    with process.settings(), compat.including_key(compat.ROUTING_KEY), borrowing(TEAM):
-        compat.push_mode(dispatcher)
-        try:
-            yield
-        finally:
-            compat.pop_mode(None)
+def _remove(dispatcher: Dispatcher) -> None:
+    with compat.without_modes_above(dispatcher):
+        compat.pop_mode(None)
+
+
+def _start() -> Dispatcher:
+    dispatcher = Dispatcher([])
+    for setting in (process.settings(), compat.including_key(compat.ROUTING_KEY), borrowing(TEAM)):
+        dispatcher.cleanup.enter_context(setting)
+    compat.push_mode(dispatcher)
+    dispatcher.cleanup.callback(_remove, dispatcher)
+    return dispatcher
 
 
 @contextmanager
 def scope(strict: bool, uncovered: dict[str, str]) -> Iterator[None]:
-    """An inner scope only changes the settings of the outer one's dispatcher."""
-    outer = process.current()
-    dispatcher = outer or Dispatcher()
-    before, dispatcher.strict = dispatcher.strict, strict
-    dispatcher.uncovered.append(uncovered)
+    """A thread's scopes share one dispatcher, which stays until the last of them ends."""
+    dispatcher, own = compat.current_mode() or _start(), Scope(strict, uncovered)
+    dispatcher.scopes.append(own)
     try:
-        with nullcontext() if outer else _first_level(dispatcher):
-            yield
+        yield
     finally:
-        dispatcher.strict = before
-        dispatcher.uncovered.pop()
+        dispatcher.scopes.remove(own)
+        if not dispatcher.scopes:
+            dispatcher.cleanup.close()

@@ -13,6 +13,7 @@ from .compat import Operator
 from .table import TABLE, Entry
 
 _EXACT = Entry("exact")
+COMPOSITE = Entry("formula", compat.run_composite, in_mode=True, takes_operator=True, integers=True, complex=True)
 _TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory", "memory_format")
 # The operators that `_foreach_` forms stand for, where they are not the tensor's method of the same name.
 _EACH: dict[str, Callable[..., Any]] = {
@@ -64,7 +65,7 @@ def entry_for(operator: Operator) -> Entry | None:
         if own.run is None or own.every_form or not outputs:
             return own
     elif compat.is_composite(operator):
-        return Entry("formula", partial(compat.run_composite, operator), in_mode=True, integers=True, complex=True)
+        return COMPOSITE
     elif operator.is_view or {torch.Tag.inplace_view, torch.Tag.view_copy} & {*operator.tags}:
         return _EXACT
     elif name.startswith("_foreach_") and not outputs:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..arguments import is_ordinary
 from ..table import formula
 from .common import WIDE, composite, decomposed, in_float32, pointwise
 
@@ -74,7 +75,7 @@ def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) 
     return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
 
 
-@pointwise("leaky_relu")
+@pointwise("leaky_relu", exact_if=lambda x, *_, **out: x.dtype in WIDE and is_ordinary(x))
 def _leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
     return torch.where(x > 0, x, x * slope)
 

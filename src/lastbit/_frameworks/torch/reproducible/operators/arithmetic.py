@@ -36,7 +36,9 @@ def _is_one_division(x: Operand, y: Operand, rounding_mode: str | None = None, *
 
 def as_tensor(value: Operand, like: Any) -> Tensor:
     """One of two operands, at least one of which is a tensor."""
-    return value if isinstance(value, Tensor) else like.new_full((), value)
+    if isinstance(value, Tensor):
+        return value
+    return like.new_full((), value) if abs(value) < 3e38 else like.new_full((), value, dtype=torch.float64).to(like)
 
 
 def _parts(x: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
@@ -186,7 +188,8 @@ def _interpolate(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
 
 @pointwise("ldexp", torch.float64)
 def _times_power_of_two(x: Tensor, exponent: Tensor) -> Tensor:
-    return x * exponent.exp2()
+    half = (exponent.clamp(-2000, 2000) / 2).trunc()
+    return x * half.exp2() * (exponent - half).exp2()
 
 
 pointwise("deg2rad")(lambda x: x * (torch.pi / 180))

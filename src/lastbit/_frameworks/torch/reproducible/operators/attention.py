@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ... import compat as torch_compat
 from ...access import PLAIN
+from .. import compat
 from ..table import route
 from .common import narrow, widen
 from .dropout import scale_kept
@@ -174,7 +175,8 @@ class _Function(torch.autograd.Function):
     def forward(ctx: Any, settings: tuple[Any, ...], *tensors: Any) -> Tensor:
         ctx.save_for_backward(*tensors)
         ctx.settings = settings
-        out = _in_layout_of(tensors[0], _Attention(*tensors, *settings).forward(True))
+        with compat.without_modes_above(compat.current_mode()):  # selective checkpointing would keep the scores
+            out = _in_layout_of(tensors[0], _Attention(*tensors, *settings).forward(True))
         return out.clone() if torch_compat.is_view(out) else out
 
     @staticmethod
@@ -218,6 +220,8 @@ def _attention(
         *_broadcast(queries, keys, values, enable_gqa),
         None if mask is None else torch.atleast_2d(mask),
     )
+    if mask is not None:
+        mask.expand(*tensors[0].shape[:-1], keys.shape[-2])  # which checks its shape
     given = [x for x in tensors if x is not None]
     if torch_compat.in_functorch() or torch_compat.in_forward_mode() or any(type(x) not in PLAIN for x in given):
         return _Attention(*tensors, *settings).forward(False).to(queries.dtype)

@@ -37,7 +37,7 @@ def _as_rows(images: Tensor, groups: int) -> Tensor:
 
 
 def _convolve(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tensor:
-    out, elements = x.new_empty(len(x), len(weight), *windows.counts), windows.of(x)
+    out, elements = x.new_empty(len(x), len(weight), *windows.counts), windows.of(x.contiguous())
     matrices, first = weight.reshape(groups, len(weight) // groups, -1), 2 + len(windows.kernel)
     size = math.prod(elements.shape[1:])
     for images in _pieces(len(x), size):
@@ -60,7 +60,7 @@ def _spread(y: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tensor:
 
 
 def _weight_gradient(x: Tensor, y: Tensor, windows: Windows, groups: int) -> Tensor:
-    elements, rows = windows.of(x).unflatten(1, (groups, -1)), _as_rows(y, groups)
+    elements, rows = windows.of(x.contiguous()).unflatten(1, (groups, -1)), _as_rows(y, groups)
     out = x.new_empty(groups, rows.shape[1], elements.shape[2], *windows.kernel)
     size = rows.shape[2] * math.prod(windows.kernel)
     for some in _pieces(groups, size * out.shape[2]):
@@ -94,7 +94,7 @@ def _layout(x: Tensor, weight: Tensor) -> torch.memory_format:
 @in_float32
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, settings: Sequence[Any]) -> Tensor:
     out = (_spread if settings[3] else _convolve)(x, weight, _windows(x, weight, settings), settings[5])
-    return out if bias is None else out.add_(along(bias.view(out.shape[1]), 1, out.ndim))
+    return out if bias is None else out.add_(along(bias.expand(out.shape[1]), 1, out.ndim))
 
 
 @formula("convolution _convolution.default")

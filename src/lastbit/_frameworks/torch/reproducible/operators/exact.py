@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..compat import Operator
@@ -12,7 +13,7 @@ from .common import composite, positive_zeros
 exact(
     "empty empty_like empty_strided empty_permuted new_empty new_empty_strided zeros zeros_like new_zeros ones "
     "ones_like new_ones full full_like new_full scalar_tensor eye fill zero_ _efficientzerotensor "
-    "_new_zeros_with_same_feature_meta clone copy_ _to_copy _unsafe_view _reshape_copy lift_fresh_copy "
+    "_new_zeros_with_same_feature_meta clone _unsafe_view _reshape_copy lift_fresh_copy "
     "_local_scalar_dense _pin_memory is_pinned record_stream is_same_size is_set_to _has_same_storage_numel "
     "_assert_async _assert_tensor_metadata set_ resize_ resize_as_"
 )
@@ -61,3 +62,20 @@ def _extreme(operator: Operator, *args: Any, **kwargs: Any) -> Any:
     """torch's result, but +0 for either zero."""
     results = operator(*args, **kwargs)
     return positive_zeros(results) if isinstance(results, Tensor) else tuple(map(positive_zeros, results))
+
+
+# From float64 to float16, torch rounds by way of float32 on most processors, but not on all.
+
+
+def _converts_alike(x: Tensor, dtype: torch.dtype | None = None, **_: Any) -> bool:
+    return dtype is not torch.float16 or not (isinstance(x, Tensor) and x.dtype is torch.float64)
+
+
+@enter("_to_copy", "exact", exact_if=_converts_alike)
+def _convert(x: Tensor, **options: Any) -> Tensor:
+    return torch.ops.aten._to_copy(x.float(), **options)
+
+
+@enter("copy_", "exact", exact_if=lambda target, x, *_: _converts_alike(x, target.dtype))
+def _copy(target: Tensor, x: Tensor, non_blocking: bool = False) -> Tensor:
+    return target.copy_(x.float(), non_blocking)

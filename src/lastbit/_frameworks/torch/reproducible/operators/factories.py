@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..compat import Operator
-from ..table import formula
-from .common import composite
+from ..table import NotCovered, formula
+from .common import composite, widen
 
 
 def _multiples(count: int, step: float, device: torch.device | None) -> Tensor:
@@ -21,11 +21,13 @@ def _arange(operator: Operator, *ends: float, **options: Any) -> Tensor:
     if not out.is_floating_point():
         return out
     start, step = ends[0] if ends[1:] else 0, ends[2] if ends[2:] else 1
-    return out.copy_(_multiples(out.numel(), step, out.device).add_(start).view(out.shape))
+    return out.copy_(_multiples(out.numel(), step, out.device).add_(start).to(widen(out[:0]).dtype))
 
 
 def _spaced(start: Tensor | float, end: Tensor | float, count: int, device: torch.device | None) -> Tensor:
     """Each from the nearer end."""
+    if any(torch.as_tensor(x).is_complex() for x in (start, end)):
+        raise NotCovered("on complex numbers")
     start, end = float(start), float(end)
     distances = _multiples(count, (end - start) / max(count - 1, 1), device)
     half = max(count // 2, 1)

@@ -8,17 +8,15 @@ import torch
 from torch import Tensor
 
 from .. import compat
+from ..arguments import map_tensors
 from ..table import formula, route
-from .common import decomposed, in_float32
+from .common import decomposed, in_float32, pointwise, widen
 
 _NONE, _MEAN, _SUM = range(3)
 # The logarithm of a probability of zero. −∞ would give NaN gradients.
 _NEVER = -1e30
 
-decomposed(
-    "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss_backward "
-    "binary_cross_entropy_backward binary_cross_entropy_with_logits"
-)
+decomposed("mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward")
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -32,6 +30,16 @@ def _huber(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1) 
         raise ValueError(f"delta is {delta}")
     size = (x - target).abs()
     return _reduced(torch.where(size < delta, 0.5 * size * size, delta * (size - 0.5 * delta)), reduction)
+
+
+for _name in ("mse_loss", "smooth_l1_loss"):
+    pointwise(_name)(compat.DECOMPOSITIONS[getattr(torch.ops.aten, _name).default])
+
+
+@formula("binary_cross_entropy_with_logits")
+def _with_logits(x: Tensor, target: Tensor, *rest: Any) -> Tensor:
+    loss = compat.DECOMPOSITIONS[torch.ops.aten.binary_cross_entropy_with_logits.default]
+    return loss(*map_tensors(widen, [x, target, *rest])).to(target.dtype)
 
 
 @formula("soft_margin_loss")

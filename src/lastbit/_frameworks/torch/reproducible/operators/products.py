@@ -1,8 +1,8 @@
 """Matrix products. A form that adds a term rounds the product first, so that it agrees with `matmul` and `add`."""
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache, reduce
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from ....._operations.products import Product
 from .. import compat
 from ..table import formula, rounded, route
-from .common import composite, dtype_name, kernel, pointwise, positive_zeros, widen
+from .common import composite, dtype_name, in_float32, kernel, narrow, pointwise, positive_zeros, widen
 
 _product = lru_cache(Product)
 
@@ -34,41 +34,55 @@ for _names, _labels in {
     rounded(_names)(lambda x, y, dtype=None, labels=_labels: _multiply(x, y, labels, dtype))
 
 
-def _plus(term: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
-    """With a beta of 0 the term is not read, and may be NaN."""
-    if term.dtype is not product.dtype and product.dtype is not torch.float32:
-        raise ValueError(f"cannot add {term.dtype} to a product of {product.dtype}")
-    if alpha == 1 and beta == 1:
-        return product.add_(term)
-    total = widen(product).mul_(alpha)
-    return (total.add_(widen(term), alpha=beta) if beta else total).to(product.dtype)
+def _plus(
+    multiply: Callable[..., Tensor],
+    term: Tensor,
+    x: Tensor,
+    y: Tensor,
+    dtype: torch.dtype | None = None,
+    beta: float = 1,
+    alpha: float = 1,
+) -> Tensor:
+    """`linear` takes no factors, so with those the product may stay in float32. With a beta of 0 the term may be
+    NaN."""
+    if x.dtype is not y.dtype or term.dtype not in (x.dtype, dtype):
+        raise ValueError(f"cannot add {term.dtype} to a product of {x.dtype} and {y.dtype}")
+    if alpha == 1 and beta == 1 and dtype is None:
+        return multiply(x, y).add_(term)
+    total = multiply(widen(x), widen(y)).mul_(alpha)
+    return narrow(total.add_(widen(term), alpha=beta) if beta else total, dtype or x.dtype)
 
 
-@formula("addmm")
-def _addmm(term: Tensor, x: Tensor, y: Tensor, *dtype: torch.dtype, beta: float = 1, alpha: float = 1) -> Tensor:
-    return _plus(term, torch.mm(x, y, *dtype), beta, alpha)
-
-
-@formula("baddbmm")
-def _baddbmm(term: Tensor, x: Tensor, y: Tensor, *dtype: torch.dtype, beta: float = 1, alpha: float = 1) -> Tensor:
-    return _plus(term, torch.bmm(x, y, *dtype), beta, alpha)
-
-
-@formula("addbmm")
-def _addbmm(term: Tensor, x: Tensor, y: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+def _summed_over_batch(x: Tensor, y: Tensor) -> Tensor:
     if x.shape[0] != y.shape[0]:
         raise ValueError(f"the batches of {x.shape} and {y.shape} differ")
-    return _plus(term, torch.mm(x.transpose(0, 1).flatten(1), y.flatten(0, 1)), beta, alpha)
+    return torch.mm(x.transpose(0, 1).flatten(1), y.flatten(0, 1))
 
 
-@formula("addmv")
-def _addmv(term: Tensor, x: Tensor, y: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    return _plus(term, torch.mv(x, y), beta, alpha)
+for _name, _function in {
+    "addmm": torch.mm,
+    "baddbmm": torch.bmm,
+    "addmv": torch.mv,
+    "addbmm": _summed_over_batch,
+}.items():
+    formula(_name)(partial(_plus, _function))
+pointwise("addr")(partial(_plus, torch.outer))
 
 
-@pointwise("addr")
-def _addr(term: Tensor, x: Tensor, y: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    return _plus(term, torch.outer(x, y), beta, alpha)
+@formula("linalg_solve_triangular")
+@in_float32
+def _substitute(matrix: Tensor, sides: Tensor, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
+    """A row at a time, each from one rounded product of the rows before."""
+    if not left:
+        matrix, sides, upper = matrix.mT, sides.mT, not upper
+    if matrix.shape[-2:] != (size := sides.shape[-2], size):
+        raise ValueError(f"a matrix of {matrix.shape} does not fit right-hand sides of {sides.shape}")
+    out = sides.new_empty(*torch.broadcast_shapes(matrix.shape[:-2], sides.shape[:-2]), *sides.shape[-2:])
+    for i in reversed(range(size)) if upper else range(size):
+        row, known = slice(i, i + 1), slice(i + 1, None) if upper else slice(i)
+        rest = sides[..., row, :] - matrix[..., row, known] @ out[..., known, :]
+        out[..., row, :] = rest if unitriangular else rest / matrix[..., row, row]
+    return out if left else out.mT
 
 
 @pointwise("linalg_cross")
@@ -121,7 +135,8 @@ def _vecdot(x: Tensor, y: Tensor, dim: int = -1) -> Tensor:
 @route("einsum")
 def _einsum(equation: str, operands: Sequence[Tensor], path: Any = None) -> Tensor:
     """From left to right. The path also depends on whether opt_einsum is installed."""
-    return compat.run_composite(torch.ops.aten.einsum.default, equation, operands)
+    out = compat.run_composite(torch.ops.aten.einsum.default, equation, operands)
+    return out + 0 if len(operands) > 1 and out.is_floating_point() else out  # a sum of one term may be −0
 
 
 @route("linalg_multi_dot")

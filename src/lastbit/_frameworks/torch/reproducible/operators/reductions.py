@@ -37,6 +37,8 @@ def _sum(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype
 
 @rounded("mean", complex=True)
 def _mean(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+        raise ValueError(f"a mean cannot be {dtype}")
     return _statistic("mean", x, dims, keepdim, dtype)
 
 

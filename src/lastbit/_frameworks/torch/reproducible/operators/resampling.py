@@ -40,7 +40,7 @@ def _resample(x: Tensor, axes: Sequence[Taps]) -> Tensor:
         places, weights = _tensors(taps, x, axis)
         x = x.index_select(axis, places)
         if weights is not None:
-            x = x.unflatten(axis, taps.places.shape).mul_(weights).sum(axis - 1)
+            x = x.unflatten(axis, taps.places.shape).mul_(weights).masked_fill_(weights == 0, 0).sum(axis - 1)
     return x.contiguous(memory_format=layout)
 
 

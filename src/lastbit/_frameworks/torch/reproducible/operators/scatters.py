@@ -62,7 +62,11 @@ def _update(target: Tensor, axes: int, ids: Tensor, rows: Tensor, how: str | Non
         raise ValueError(f"cannot write {rows.dtype} into {target.dtype}")
     if not rows.numel():
         return
-    flat = target.reshape(-1, *target.shape[axes:])
+    try:
+        flat, places = target.view(-1, *target.shape[axes:]), None
+    except RuntimeError:  # so copy only the rows that change
+        touched, ids = ids.unique(return_inverse=True)
+        flat = target[places := torch.unravel_index(touched, target.shape[:axes])]
     if how is None:
         flat[ids] = rows if len(ids) == 1 else rows[_last_with_same_id(ids, len(flat))]
     elif not (rows.is_floating_point() or rows.is_complex()):
@@ -72,10 +76,10 @@ def _update(target: Tensor, axes: int, ids: Tensor, rows: Tensor, how: str | Non
     elif how in ("prod", "multiply"):
         _multiply_rows(flat, ids, rows, own)
     else:
-        places = along(ids, 0, rows.ndim).expand_as(rows)
-        positive_zeros(flat.scatter_reduce_(0, places, rows, how, include_self=own))
-    if flat.data_ptr() != target.data_ptr():
-        target.copy_(flat.view(target.shape))
+        flat.scatter_reduce_(0, along(ids, 0, rows.ndim).expand_as(rows), rows, how, include_self=own)
+        flat[ids] = positive_zeros(flat[ids])
+    if places is not None:
+        target[places] = flat
 
 
 def _checked(index: Tensor, length: int, wraps: bool = False) -> Tensor:
@@ -214,7 +218,7 @@ def _unchecked_index_put(
 # Counts
 
 
-@rounded("bincount")
+@rounded("bincount", integers=True, exact_if=lambda ids, weights=None, *_: weights is None)
 def _bincount(ids: Tensor, weights: Tensor, least: int = 0) -> Tensor:
     dtype = torch.float32 if weights.dtype is torch.float32 else torch.float64
     return segment_sum(weights, ids.long(), len(ids.bincount(minlength=least)), dtype)

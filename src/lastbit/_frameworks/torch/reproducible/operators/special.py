@@ -169,13 +169,14 @@ def _atanh(x: Tensor) -> Tensor:
 # The error function's relatives
 
 
-def _scaled_tail(x: Tensor) -> Tensor:
-    """exp(x²) erfc(x) from 1.5 on, by Laplace's continued fraction with its steps taken in pairs."""
+def _scaled_tail(arguments: Tensor) -> Tensor:
+    """exp(x²) erfc(x) where x is 1.5 or more, by Laplace's continued fraction with its steps taken in pairs."""
+    x = arguments[far := arguments >= 1.5]
     square = (x * x).clamp(max=1e300)
     rest = square.clone()
     for k in range(48, 0, -1):
         rest = square + (2 * k - 1.5) - rest.new_full((), k * (k - 0.5)) / rest
-    return torch.where(x > 1e9, 1 / (x * _ROOT_PI), x / (rest * _ROOT_PI))
+    return arguments.masked_scatter(far, torch.where(x > 1e9, 1 / (x * _ROOT_PI), x / (rest * _ROOT_PI)))
 
 
 @in_float64("erfc")
