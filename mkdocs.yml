@@ -59,6 +59,7 @@ nav:
       - functions.md
       - rounding.md
       - training.md
+      - accumulation.md
       - optimizers.md
       - gradients.md
       - comparison.md

@@ -32,7 +32,7 @@ def all_reduce_rank(rank, store):
         for power, dtype, op, target in (
             (24, torch.float32, "sum", 2),
             (24, torch.float32, "mean", None),
-            (24, torch.bfloat16, "sum", None),
+            (24, torch.bfloat16, "sum", 2),
             (10, torch.float32, "sum", None),
         ):
             # Both work in place, so each round starts from a copy. Identical inputs would never need rounding.
@@ -44,6 +44,29 @@ def all_reduce_rank(rank, store):
                 "gloo's sum",
                 lambda theirs=theirs: dist.all_reduce(theirs.pop(0)),
                 target,
+                rounds=5,
+            )
+        heading("Joining exact gradients: 2^24 weights in 32 tensors")
+        for dtype, passes, op in (
+            (torch.bfloat16, 3, "sum"),
+            (torch.bfloat16, 3, "mean"),
+            (torch.bfloat16, 1, "sum"),
+            (torch.float32, 3, "sum"),
+        ):
+            torch.manual_seed(rank)
+            terms, ours = torch.randn(passes, 32, 1 << 19).to(dtype), []
+            for _ in range(6):
+                weights = [torch.empty_like(x, requires_grad=True) for x in terms[0]]
+                ours.append(lt.exact_gradients(weights))
+                for term in terms:
+                    torch.autograd.backward(weights, list(term.clone()))
+            turns, theirs = iter(ours), [terms[0].clone() for _ in range(6)]
+            row(
+                f"{op} of {str(dtype).removeprefix('torch.')}, after {passes} pass{'es' * (passes > 1)}",
+                lambda turns=turns, op=op: next(turns).all_reduce(op),
+                "gloo's sum of one tensor",
+                lambda theirs=theirs: dist.all_reduce(theirs.pop(0)),
+                4,
                 rounds=5,
             )
     dist.destroy_process_group()

@@ -87,6 +87,24 @@ def test_products_use_tensor_cores_and_no_approximate_instruction(kernels_of, mo
     assert not LOOSE.findall(code)
 
 
+@pytest.mark.parametrize("dtype", one_in(4, [torch.bfloat16, torch.float16, torch.float32, torch.float64]), ids=str)
+def test_exact_gradients_use_no_approximate_instruction(kernels_of, dtype):
+    from lastbit._frameworks.torch.accumulation import kernels
+    from lastbit._frameworks.torch.accumulation.sums import Sums
+
+    def every_kernel(x):
+        sums = Sums(x.to(dtype))
+        sums.add(Sums(sums.high))
+        sums.add(sums)
+        sums.round_into(sums.high, 3)
+        sums._settle(x.long()[:1], None, sums.high, 3)
+        kernels.checksum(sums.high)
+
+    code = "".join(ptx(kernel, 90) for kernel in kernels_of(every_kernel, 8))
+    assert "ld.global.v4" in code
+    assert not LOOSE.findall(code)
+
+
 def test_only_the_rule_fuses(kernels_of):
     [kernel] = kernels_of(step(lbt.Adam, torch.float32, dialect="keras3"), 1)
     assert "fma." not in ptx(kernel, 90)

@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def run_python(*arguments):
+def run_python(*arguments, **environment):
     """The exit status and output of a Python process, none of whose children outlive it."""
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=Path(__file__).parents[1],
-        env=os.environ | loopback,
+        env=os.environ | loopback | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -63,6 +63,9 @@ class KernelOps(WordOps, RealOps, CodeOps, Protocol):
     def to_float32(self, x: Real) -> Real:
         """The nearest float32."""
 
+    def to_float64(self, x: Real | Word) -> Real:
+        """The nearest float64 to a float32 or a word."""
+
     def any(self, mask: Mask) -> Mask:
         """Whether it holds for any of the elements that run together."""
 

@@ -4,6 +4,7 @@ from .._frameworks.torch import operations as _operations  # noqa: F401  (define
 from ._classes import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RMSprop
 from ._distributed import all_reduce, all_reduce_hook
 from ._functions import clip_grad_norm_, stochastic_add_, stochastic_copy_
+from ._gradients import ExactGradients, exact_gradients
 from ._reproducible import reproducible
 
 __all__ = [
@@ -13,11 +14,13 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "ExactGradients",
     "NAdam",
     "RMSprop",
     "all_reduce",
     "all_reduce_hook",
     "clip_grad_norm_",
+    "exact_gradients",
     "reproducible",
     "stochastic_add_",
     "stochastic_copy_",

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from ..casts import random
 from ..casts.conversion import CastSpec, convert, prepare
 from ..casts.random import Stream
+from ..casts.sixteen_bits import widen_code
 from ..formats import FLOATS
 from ..ops import Real, Word, WordOps
 from ..symbolic import Value
@@ -162,7 +163,7 @@ def step(
         if compensated and slot.dtype in NARROW:
             x = _add_compensation(ops, slot.dtype, codes_of[slot], codes_of[slot.compensation])
         else:
-            x = ops.from_bits(_widen_code(ops, slot.dtype, codes_of[slot]))
+            x = ops.from_bits(widen_code(ops, slot.dtype, codes_of[slot]))
         return Value(arithmetic, arithmetic.flush(x))
 
     state = {slot.name: load(slot, plan.kahan) for slot in plan.stored}
@@ -186,16 +187,6 @@ def step(
     return [results[slot] for slot in plan.operands[1:]]
 
 
-def _widen_code(ops: StepOps, dtype: str, code: Word) -> Word:
-    """The code in the working dtype. For float16, this is several times as fast as `convert`."""
-    if dtype != "float16":
-        return code << 16 if dtype == "bfloat16" else code
-    magnitude, smallest_normal = (code & 0x7FFF) << 13, (code & 0) + (113 << 23)
-    subnormal = ops.bits_of(ops.from_bits(magnitude + smallest_normal) - ops.from_bits(smallest_normal))
-    normal = ops.select(magnitude < 31 << 23, magnitude + (112 << 23), magnitude + (224 << 23))
-    return ops.select(magnitude < 1 << 23, subnormal, normal) | (code >> 15 << 31)
-
-
 def _split_compensation(ops: StepOps, dtype: str, x: Real) -> tuple[Word, Word]:
     """The code of the nearest value, and a compensation from which `_add_compensation` recovers `x`."""
     code = ops.bits_of(x)
@@ -203,12 +194,12 @@ def _split_compensation(ops: StepOps, dtype: str, x: Real) -> tuple[Word, Word]:
         code = ops.select(x != x, 0x7FC00000, code)
         return (code + 0x8000) >> 16, code
     nearest = convert(ops, *prepare(CastSpec(FLOATS["float32"], FLOATS[dtype])), code)
-    rest = x - ops.from_bits(_widen_code(ops, dtype, nearest))
+    rest = x - ops.from_bits(widen_code(ops, dtype, nearest))
     return nearest, ops.select((nearest & 0x7FFF) < 0x7C00, ops.bits_of(rest), 0)
 
 
 def _add_compensation(ops: StepOps, dtype: str, code: Word, compensation: Word) -> Real:
-    wide = _widen_code(ops, dtype, code)
+    wide = widen_code(ops, dtype, code)
     if dtype == "float16":
         x = ops.from_bits(wide)
         return ops.select(compensation == 0, x, x + ops.from_bits(compensation))

@@ -25,11 +25,11 @@ def two_sum(a: Real, b: Real) -> tuple[Real, Real]:
     return total, (a - (total - b_part)) + (b - b_part)
 
 
-def round_to_odd(ops: CodeOps, total: Real, error: Real) -> Real:
-    """The float64 `total`, moved to an odd neighbour of total + error unless that is exact. After this, rounding to
+def round_to_odd(ops: CodeOps, total: Real, error: Real, width: int = 64) -> Real:
+    """The float `total`, moved to an odd neighbour of total + error unless that is exact. After this, rounding to
     a narrower format gives what rounding the exact sum would."""
     bits = ops.bits_of(total)
-    inward = (bits ^ ops.bits_of(error)) >> 63
+    inward = (bits ^ ops.bits_of(error)) >> (width - 1)
     return ops.from_bits(ops.select((error > 0) | (error < 0), (bits - inward) | 1, bits))
 
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..._arithmetic.formats import FLOATS, Format
+from ..._arithmetic.formats import FLOATS
 from ..._arithmetic.summation.certificate import nearest_code
+from ..._arithmetic.summation.elementwise_sums import narrow_code, quotient_to_odd
 from ..._arithmetic.summation.error_bounds import two_sum
 from ..._arithmetic.symbolic import Value
 from .compiler import kernel
@@ -16,11 +17,12 @@ from .memory import address, new_array
 from .reduce import reduce_rows
 from .threads import split, thread_count
 
-_LANES = 8
+_LANES = 16
 
 
 @kernel
-def _adder(format: Format, averaged: bool) -> Callable[..., int]:
+def _adder(dtype: str, averaged: bool) -> Callable[..., int]:
+    format = FLOATS[dtype]
     source = Source(format)
 
     @traced
@@ -37,12 +39,14 @@ def _adder(format: Format, averaged: bool) -> Callable[..., int]:
 
             first = read(0)
             total, lost = ops.loop(1, rows, 1, one_more, first, first - first)
-            high, low = total, ops.constant(0, F64, _LANES)
+            zero = ops.constant(0, F64, _LANES)
             if averaged:
-                # Only the side on which the quotient lies can matter to a narrower format.
-                high = total / divisor
-                low = ops.fma(-high, divisor, total) * 2.0**-100
-            ops.store(out + i * source.size, nearest_code(ops, high, low, format), count=count - i)
+                total = quotient_to_odd(ops, total, zero, divisor)
+            if dtype in ("float32", "bfloat16", "float16"):
+                code = ops.resize(narrow_code(ops, dtype, total), format.bits)
+            else:
+                code = nearest_code(ops, total, zero, format)
+            ops.store(out + i * source.size, code, count=count - i)
             ops.store(doubts + i, ops.resize(lost != 0, 8), count=count - i)
 
         ops.loop(0, count, _LANES, step)
@@ -53,7 +57,7 @@ def _adder(format: Format, averaged: bool) -> Callable[..., int]:
 def reduce_stack(name: str, x: np.ndarray) -> np.ndarray:
     """The "sum" or "mean" of each column of a contiguous matrix of floats of up to 32 bits, in its own dtype."""
     out, doubts = new_array(x.shape[1:], x.dtype), np.empty(x.shape[1], bool)
-    run = _adder(FLOATS[x.dtype.name], name == "mean")
+    run = _adder(x.dtype.name, name == "mean")
 
     def piece(start: int, stop: int) -> None:
         skip = start * x.itemsize

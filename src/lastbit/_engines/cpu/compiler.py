@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import binding
 
 from .numba_compat import keep_on_disk
 
@@ -18,6 +19,14 @@ _SOURCES = sha256(
         path.read_bytes() for layer in ("_arithmetic", "_engines") for path in sorted((_PACKAGE / layer).rglob("*.py"))
     )
 ).hexdigest()
+
+
+def has_feature(name: str) -> bool:
+    """Of the CPU that Numba compiles for. It keys its cache on these, so a kernel's name need not mention them."""
+    features = numba.config.CPU_FEATURES
+    if features is None:
+        features = binding.get_host_cpu_features().flatten() if numba.config.ENABLE_AVX else ""
+    return f"+{name}" in features.split(",")
 
 
 def kernel(build: Callable[..., Callable[..., Any]]) -> Callable[..., Callable[..., int]]:

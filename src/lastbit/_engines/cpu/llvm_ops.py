@@ -168,6 +168,9 @@ class LlvmOps:
     def to_float32(self, x: Value) -> Value:
         return self.to_float(x, F32)
 
+    def to_float64(self, x: Value) -> Value:
+        return self.to_float(x, F64)
+
     def bits_of(self, x: Value) -> Value:
         return self._convert("bitcast", x, ir.IntType(_width(_element(x))))
 

@@ -28,7 +28,7 @@ class Tile:
     def __init__(self, ops: TritonOps, grouped: bool, number: Value, size: Value) -> None:
         columns = GROUP if grouped else 1
         rows, self._column = ops.iota(_ROWS, columns)
-        self._ops, self._grouped = ops, grouped
+        self._ops, self._grouped, self.shape = ops, grouped, (_ROWS, columns)
         self.starts = (number * _ROWS + rows) * columns
         self._positions, self._inside = self.starts + self._column, self.starts < size
 

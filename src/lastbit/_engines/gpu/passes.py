@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..._arithmetic.formats import BFLOAT16, FLOAT64, Format
 from ..._arithmetic.summation import compensated_sum
+from ..._arithmetic.summation.addends import Addend
 from ..._arithmetic.summation.certificate import certify, with_special_values
 from ..._arithmetic.summation.compensated_sum import Cascade, Term
 from ..._arithmetic.summation.error_bounds import Ball
@@ -17,7 +18,6 @@ from ..._arithmetic.summation.long_accumulator import LOW_HALF, carry_of, round_
 from ..._arithmetic.summation.statistics import NOT_NEGATIVE_ZERO, Statistic, enclose
 from ..._arithmetic.symbolic import Value
 from .compiler import kernel
-from .long_accumulator import Addend
 from .tables import look_up
 from .triton_ops import F64, U32, U64, TritonOps
 

@@ -13,13 +13,13 @@ from ..._arithmetic.ops import Word
 from ..._arithmetic.products import offset_sum, plain_sum
 from ..._arithmetic.products.offset_sum import WINDOW, Expansion
 from ..._arithmetic.summation import scaling
+from ..._arithmetic.summation.addends import Addend
 from ..._arithmetic.summation.certificate import certify
 from ..._arithmetic.summation.compensated_sum import Cascade, Term
 from ..._arithmetic.summation.long_accumulator import round_limbs
 from ..._arithmetic.summation.statistics import NOT_NEGATIVE_ZERO, STATISTICS
 from ..._arithmetic.symbolic import Value
 from .compiler import kernel
-from .long_accumulator import Addend
 from .passes import fold_lanes
 from .triton_ops import F64, U32, U64, TritonOps
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from ..._arithmetic.casts.conversion import CastSpec
 from ..._arithmetic.formats import BFLOAT16, FLOAT32, FLOAT64, FLOATS, Format
+from ..._arithmetic.summation.addends import limb_range
 from ..._arithmetic.summation.compensated_sum import SHORT, first_depth
 from ..._arithmetic.summation.statistics import STATISTICS, Total, finish
 from . import passes
 from .compiler import Device, Tensor, ceiling
 from .elementwise import convert_tensor
-from .long_accumulator import limb_range
 from .passes import GROUP, PARTIAL_FIELDS, Result, Walk
 from .tables import Table
 from .triton_ops import ALIGNMENT

@@ -132,6 +132,9 @@ class TritonOps:
     def to_float32(self, x: Value) -> Value:
         return self.to_float(x, F32)
 
+    def to_float64(self, x: Value) -> Value:
+        return self.to_float(x, F64)
+
     def bits_of(self, x: Value) -> Value:
         return self._convert(x, f"uint{_bits(x.raw.dtype)}", True)
 

@@ -3,24 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 
 from ...._arithmetic.symbolic import Value
+from ..compiler import has_feature
 from ..elements import Source, load_codes
 from ..llvm_ops import F64, U32, LlvmOps, lanes_of, word_type
 
-
-def _has_avx512() -> bool:
-    """Numba keys its cache on these features, so a kernel's name need not mention the width."""
-    features = numba.config.CPU_FEATURES
-    if features is None:
-        features = binding.get_host_cpu_features().flatten() if numba.config.ENABLE_AVX else ""
-    return "+avx512f" in features.split(",")
-
-
 # Four lanes are one register of AVX2's sixteen, or two of NEON's thirty-two.
-LANES = 8 if _has_avx512() else 4
+LANES = 8 if has_feature("avx512f") else 4
 VECTOR = 8 * LANES  # in bytes
 
 

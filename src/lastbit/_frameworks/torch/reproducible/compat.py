@@ -58,6 +58,11 @@ def schema(operator: Operator) -> Any:
     return operator._schema
 
 
+def work_from_future(future: Any) -> Any:
+    """What a collective returns. A torch that was built without torch.distributed has no such name."""
+    return torch._C._distributed_c10d._create_work_from_future(future)
+
+
 def has_autocast(keys: Any) -> bool:
     """Whether autocast is on, and has a rule for the operator that is being called with these dispatch keys."""
     return bool(keys.has(_KEYS.AutocastCPU) or keys.has(_KEYS.AutocastCUDA))

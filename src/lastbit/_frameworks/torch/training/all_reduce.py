@@ -67,7 +67,7 @@ def _exchange(operation: Reduce, buckets: list[Any], ranks: int, group: Any) -> 
         if index + 1 < len(buckets):
             coming = collect(index + 1)
         try:
-            slices[rank] = _reduce_stack(operation, stack)
+            slices[rank] = reduce_stack(operation, stack)
         except OverflowError:  # the other ranks are waiting, so go on to the end
             overflowed = True
         _wait(returning)
@@ -81,9 +81,10 @@ def _wait(messages: list[Any]) -> None:
         message.wait()
 
 
-def _reduce_stack(operation: Reduce, stack: Any) -> Any:
+def reduce_stack(operation: Reduce, stack: Any) -> Any:
+    """Down the rows of a contiguous matrix, of which there are at least two."""
     if stack.is_cpu and stack.is_floating_point() and stack.itemsize <= 4:
-        from ...._engines.cpu.column_sum import reduce_stack
+        from ...._engines.cpu import column_sum
 
-        return memory.from_numpy(reduce_stack(operation.name, memory.to_numpy(stack)))
+        return memory.from_numpy(column_sum.reduce_stack(operation.name, memory.to_numpy(stack)))
     return dispatch.run(operation, [stack])

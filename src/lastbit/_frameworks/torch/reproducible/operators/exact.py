@@ -41,13 +41,8 @@ exact(
 exact("round.default neg sign signbit copysign floor ceil trunc frac frexp nextafter")
 # A gradient scaler's one multiplication, and its count
 exact("_amp_foreach_non_finite_check_and_unscale_ _amp_update_scale_")
-# lastbit's own operations, and the collectives that only move values
-exact(
-    "lastbit::apply c10d::broadcast_ c10d::allgather_ c10d::_allgather_base_ c10d::allgather_coalesced_ "
-    "c10d::allgather_into_tensor_coalesced_ c10d::gather_ c10d::scatter_ c10d::alltoall_ c10d::alltoall_base_ "
-    "c10d::send c10d::recv_ c10d::recv_any_source_ c10d::barrier c10d::monitored_barrier_ _c10d_functional::broadcast "
-    "_c10d_functional::all_gather_into_tensor _c10d_functional::all_to_all_single _c10d_functional::wait_tensor"
-)
+# lastbit's own operations
+exact("lastbit::apply")
 
 composite("allclose _unsafe_masked_index _unsafe_masked_index_put_accumulate")
 

@@ -1,13 +1,12 @@
-"""Cuts terms into the limbs of an exact sum, for rows that the fast pass leaves in doubt."""
+"""Cuts terms into the limbs of an exact sum, in word operations."""
 
 from typing import Any, NamedTuple
 
-from ..._arithmetic.casts import rounding
-from ..._arithmetic.casts.rounding import EXPONENT_OFFSET
-from ..._arithmetic.formats import FLOAT64, Format
-from ..._arithmetic.summation.statistics import UNIT
-from ..._arithmetic.symbolic import Value
-from .triton_ops import TritonOps
+from ..casts import rounding
+from ..casts.rounding import EXPONENT_OFFSET
+from ..formats import FLOAT64, Format
+from ..ops import KernelOps, Mask, Real, Word
+from .statistics import UNIT
 
 
 def limb_range(source: Format, squared: bool) -> range:
@@ -20,13 +19,13 @@ def limb_range(source: Format, squared: bool) -> range:
 class Addend(NamedTuple):
     """A finite term: a sign, and words that stand at positions, which are 32-bit words."""
 
-    negative: Value
-    pieces: list[tuple[Value, Value]]
-    lowest: Value  # the position of its last bit
+    negative: Mask
+    pieces: list[tuple[Word, Word]]
+    lowest: Word  # the position of its last bit
     bits: int
 
     @classmethod
-    def of(cls, ops: TritonOps, x: Value, source: Format, squared: bool) -> "Addend":
+    def of(cls, ops: KernelOps, x: Real, source: Format, squared: bool) -> "Addend":
         """An element, given as a float64, or its square."""
         parts = rounding.decode(ops, ops.bits_of(x), FLOAT64, 64, normalize=False)
         bits = source.mantissa_bits + 1
@@ -40,7 +39,7 @@ class Addend(NamedTuple):
         return cls(word != word, pieces, at, 2 * bits)
 
     @classmethod
-    def of_product(cls, ops: TritonOps, x: Value, y: Value, source: Format) -> "Addend":
+    def of_product(cls, ops: KernelOps, x: Real, y: Real, source: Format) -> "Addend":
         """The product of two elements."""
         first, second = cls.of(ops, x, source, False), cls.of(ops, y, source, False)
         a, b, at = first.pieces[0][0], second.pieces[0][0], first.lowest + second.lowest - UNIT
@@ -50,7 +49,7 @@ class Addend(NamedTuple):
             pieces = [(a_low * b_low, at), (a_low * b_high + a_high * b_low, at + 27), (a_high * b_high, at + 54)]
         return cls(first.negative ^ second.negative, pieces, at, 2 * first.bits)
 
-    def limb(self, ops: TritonOps, number: Value) -> Value:
+    def limb(self, ops: KernelOps, number: Word) -> Word:
         """What it adds to one limb."""
         total: Any = 0
         for word, position in self.pieces:

@@ -1,0 +1,1 @@
+"""`exact_gradients`: gradients that accumulate exactly, on one rank or many."""

@@ -1,0 +1,267 @@
+"""One parameter's exact sum, and the hooks that add to it in place of autograd."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._engines.cpu.threads import borrowing
+from .. import access
+from ..compat import is_view
+from ..layouts import is_permuted
+from ..memory import is_dtensor
+from ..reproducible.team import TEAM
+from ..training.batch import FLOAT_NAMES
+from . import compat, kernels
+from .sums import Spill, Sums
+
+
+@contextmanager
+def plain_work() -> Iterator[None]:
+    """For work on plain tensors, which no dispatch mode need see, on torch's own threads."""
+    with compat.without_modes(), borrowing(TEAM):
+        yield
+
+
+def local(x: Tensor) -> Tensor:
+    return compat.local_tensor(x) if is_dtensor(x) else x
+
+
+def check_dense(gradient: Tensor, name: str) -> None:
+    if gradient.layout is not torch.strided:
+        raise TypeError(
+            f"{name} has a sparse gradient, which exact_gradients does not take; create its layer with sparse=False, "
+            "or leave it out of the parameters"
+        )
+
+
+def _plain(gradient: Tensor, name: str) -> Tensor:
+    """A tensor on the same memory that autograd does not follow."""
+    check_dense(gradient, name)
+    if gradient.dtype.to_real() not in FLOAT_NAMES:
+        raise TypeError(f"{name} has a {gradient.dtype} gradient; set its grad_dtype to a float of 16 bits or more")
+    own = access.without_subclass(gradient, name)
+    if access.is_wrapper(own) or access.is_transformed(own) or own.is_meta:
+        raise TypeError(
+            f"the gradient of {name} is a {type(gradient).__name__} whose values are not in plain memory; "
+            "leave it out of the parameters of exact_gradients"
+        )
+    if not access.span(own):
+        access.check_storage(own, f"the gradient of {name}")
+    return own.detach()
+
+
+class _Kept(NamedTuple):
+    """The rest of a sum, and what `.grad` was when it was kept. `high` is None if `.grad` holds it."""
+
+    high: Tensor | None
+    low: Tensor | None
+    spill: Spill | None
+    gradient: "weakref.ref[Tensor]"
+    version: int
+    form: tuple[Any, ...]
+    checksum: int
+
+
+class Accumulator:
+    """A sum is a vector in the order of the parameter's memory, with a complex number as two.
+
+    It lasts until `.grad` is replaced or written. torch counts most writes, and a checksum finds those through `.data`,
+    NumPy or a fused kernel.
+
+    Attributes:
+        by_value: Whether only the checksum counts, because DDP moves the gradient between its buckets.
+        copies: How many times this rank counts a `.grad` that was written, so that ranks which share it count it right.
+        attached: The name of the wrapper whose reduction is exact for this parameter, if any.
+    """
+
+    def __init__(self, parameter: Tensor, name: str) -> None:
+        self.parameter, self.name = parameter, name
+        self.by_value, self.copies, self.attached = False, 1, ""
+        self._kept: _Kept | None = None
+        self._users, self._arrived, self._lock = 1, False, threading.RLock()
+        with thawed(parameter):
+            self._hooks = [parameter.register_hook(self._on_gradient)]
+            if is_dtensor(parameter):
+                self._hooks.append(parameter.register_post_accumulate_grad_hook(self._check_source))
+
+    @staticmethod
+    def of(parameter: Tensor, name: str) -> "Accumulator":
+        """The parameter's one accumulator. Each call needs its own `release`."""
+        for hook in compat.hooks_of(parameter):
+            if isinstance(found := getattr(hook, "__self__", None), Accumulator):
+                found._users += 1
+                return found
+        return Accumulator(parameter, name)
+
+    def release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self.forget()
+            for hook in self._hooks:
+                hook.remove()
+
+    # Autograd
+
+    def _on_gradient(self, gradient: Tensor | None) -> None:
+        """This also runs for `autograd.grad`, and ahead of hooks that change the gradient. The node's hook does not.
+
+        torch replaces the node when the parameter is converted, or when no graph holds it, so find it each time.
+        """
+        self._arrived = True
+        if self.parameter.grad is None:
+            self.forget()
+            if gradient is None or gradient.layout is torch.strided:
+                return
+        node = torch.autograd.graph.get_gradient_edge(self.parameter).node
+        if self not in node.metadata:
+            node.metadata[self] = node.register_prehook(self._accumulate)
+
+    def _accumulate(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
+        (term,), held = gradients, self.parameter.grad
+        if term is None or not self._users:
+            return None
+        check_dense(term, self.name)
+        if held is None:
+            return None
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"backward(create_graph=True) would add to the gradient of {self.name}, and an exact sum has no graph; "
+                "use torch.autograd.grad, or set the gradients to None first"
+            )
+        if is_dtensor(term) and term.placements != held.placements:
+            term = term.redistribute(placements=held.placements)
+        term = local(term)
+        with self._lock, plain_work():
+            term = access.readable(term, f"the gradient of {self.name}") if term.numel() else term
+            self.add(Sums(self.flatten(term.to(held.dtype))))
+            self.copies = 1
+        return (None,)
+
+    def _check_source(self, parameter: Tensor) -> None:
+        arrived, self._arrived = self._arrived, False
+        if not (arrived or self.attached):
+            raise RuntimeError(
+                f"FSDP has reduced and rounded the gradient of {self.name} by itself; "
+                "call gradients.attach(model) before the first backward pass"
+            )
+
+    # Layout
+
+    @property
+    def order(self) -> tuple[int, ...] | None:
+        """The parameter's axes, outermost first, unless that is C order."""
+        own = local(self.parameter)
+        if own.is_contiguous() or not is_permuted(own):
+            return None
+        return tuple(sorted(range(own.ndim), key=lambda axis: (own.shape[axis] > 1, -own.stride(axis))))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the gradient."""
+        held = self.parameter.grad
+        return held.dtype if held is not None else getattr(self.parameter, "grad_dtype", None) or self.parameter.dtype
+
+    def _arrange(self, x: Tensor) -> Tensor:
+        x, shape = _plain(x, self.name), local(self.parameter).shape
+        if x.shape != shape:
+            raise ValueError(f"{self.name} has shape {tuple(shape)}, but its gradient has {tuple(x.shape)}; clear that")
+        return x if (order := self.order) is None else x.permute(order)
+
+    def flatten(self, x: Tensor) -> Tensor:
+        """A tensor of the parameter's shape as a vector: a view if possible, and else a copy."""
+        x = self._arrange(x)
+        if not (x.is_contiguous() and access.span(x)):
+            x = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
+        return (torch.view_as_real(x) if x.is_complex() else x).view(-1)
+
+    def vector(self) -> Tensor:
+        """`.grad`, flattened. Pass it to `show` after any change."""
+        return self.flatten(local(self.parameter.grad))
+
+    def show(self, vector: Tensor) -> None:
+        """Make `.grad` hold what was written into its vector."""
+        own = local(self.parameter.grad)
+        if vector.data_ptr() != own.data_ptr():
+            access.check_writable(own, f"the gradient of {self.name}")
+            target = self._arrange(own)
+            values = torch.view_as_complex(vector.view(-1, 2)) if own.is_complex() else vector
+            target.data.copy_(values.view(target.shape))
+        if not is_view(own):  # or every gradient in the same buffer would seem to have been written
+            torch.autograd.graph.increment_version(own)
+
+    # The sum
+
+    def forget(self) -> None:
+        self._kept, self.copies = None, 1
+
+    def _version(self) -> int:
+        held = self.parameter.grad
+        return compat.version(held) + compat.version(local(held))
+
+    def _form(self, vector: Tensor) -> tuple[Any, ...]:
+        return vector.dtype, vector.device, vector.shape, self.order
+
+    def keep(self, sums: Sums, vector: Tensor) -> None:
+        """Hold on to the sum for as long as `.grad`, whose vector this is, stays as it is now."""
+        high = None if sums.high is vector else sums.high
+        if high is None and sums.low is None and sums.spill is None:
+            self._kept = None
+            return
+        gradient = weakref.ref(self.parameter.grad, None if self.by_value else self._drop)
+        stamp = gradient, self._version(), self._form(vector), kernels.checksum(vector)
+        self._kept = _Kept(high, sums.low, sums.spill, *stamp)
+
+    def _drop(self, gradient: "weakref.ref[Tensor]") -> None:
+        if (kept := self._kept) and kept.gradient is gradient:
+            self._kept = None
+
+    def take(self, vector: Tensor) -> Sums:
+        """The exact sum, which is then the caller's. Its `high` may be the vector of `.grad` itself."""
+        kept, self._kept = self._kept, None
+        if (
+            kept
+            and (self.by_value or (kept.gradient() is self.parameter.grad and kept.version == self._version()))
+            and kept.form == self._form(vector)
+            and kept.checksum == kernels.checksum(vector)
+        ):
+            return Sums(vector if kept.high is None else kept.high, kept.low, kept.spill)
+        if self.copies == 1 or _is_zero(vector):
+            return Sums(vector)
+        sums = Sums(torch.full_like(vector, -0.0))
+        for _ in range(self.copies):
+            sums.add(Sums(vector))
+        return sums
+
+    def add(self, other: Sums) -> None:
+        """Add to a `.grad` that exists."""
+        sums = self.take(vector := self.vector())
+        if sums.high is not vector:
+            sums.high = vector.copy_(sums.high)
+        if vector.data_ptr() < other.high.data_ptr() + vector.nbytes < vector.data_ptr() + 2 * vector.nbytes:
+            other = Sums.joined([other])
+        # After `zero_grad(set_to_none=False)`, the first term leaves no rest.
+        sums.add(other, keep_rest=sums.low is not None or other.low is not None or not _is_zero(vector))
+        self.show(vector)
+        self.keep(sums, vector)
+
+
+def _is_zero(vector: Tensor) -> bool:
+    """Whether every element is +0. A look at a few usually settles it."""
+    size, codes = vector.nbytes, vector.view(torch.uint8)
+    return not size or not (codes[1 :: size // 128 * 2 + 2].max() or codes.max())
+
+
+@contextmanager
+def thawed(parameter: Tensor) -> Iterator[None]:
+    """torch lets no hook onto a frozen parameter, though that may be trained later."""
+    before = parameter.requires_grad
+    parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        parameter.requires_grad_(before)

@@ -1,0 +1,100 @@
+"""The private names of torch that `exact_gradients` needs. Its tests fail if one changes its meaning."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+try:
+    without_modes = torch._C._DisableTorchDispatch
+    at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+    _graph_task = torch._C._current_graph_task_id
+except AttributeError as error:
+    raise ImportError(
+        f"torch {torch.__version__} lacks a name that lastbit needs ({error}); upgrade lastbit, or use torch 2.13"
+    ) from error
+
+
+def in_backward() -> bool:
+    return bool(_graph_task() != -1)
+
+
+def version(x: Tensor) -> int:
+    """It grows when torch writes into the tensor, or into any view of the same base."""
+    return int(x._version)
+
+
+def hooks_of(x: Tensor) -> list[Callable[..., Any]]:
+    return list((x._backward_hooks or {}).values())
+
+
+def run_first_after_accumulating(x: Tensor, handle: Any) -> None:
+    """Put a post-accumulate hook ahead of the others, as FSDP calls them."""
+    x._post_accumulate_grad_hooks.move_to_end(handle.id, last=False)
+
+
+def local_tensor(x: Any) -> Tensor:
+    """A DTensor's own part, as the same object each time."""
+    return x._local_tensor
+
+
+class FsdpParameter(NamedTuple):
+    """One parameter as FSDP2 manages it."""
+
+    inner: Any
+
+    @property
+    def sharded(self) -> Tensor:
+        return self.inner.sharded_param
+
+    @property
+    def unsharded(self) -> Tensor | None:
+        """The parameter that the model computes with. It is made at the first all-gather, and stays."""
+        return getattr(self.inner, "_unsharded_param", None)
+
+    @property
+    def axis(self) -> int:
+        return int(self.inner.fsdp_placement.dim)
+
+    def plain_gradient(self, gradient: Tensor) -> Tensor:
+        """Under tensor parallelism, this rank's part of a gradient of `unsharded`."""
+        return self.inner._get_grad_inner_tensor(gradient)
+
+
+class FsdpGroup(NamedTuple):
+    """The parameters that one `fully_shard` reduces together."""
+
+    inner: Any
+
+    @property
+    def parameters(self) -> list[FsdpParameter]:
+        return [FsdpParameter(parameter) for parameter in self.inner.fsdp_params]
+
+    @property
+    def process_groups(self) -> tuple[Any, Any]:
+        """Those of the ranks that share out a parameter, and of the ranks that hold the same shard. Or None."""
+        mesh = self.inner.mesh_info
+        return getattr(mesh, "shard_process_group", None), getattr(mesh, "replicate_process_group", None)
+
+    @property
+    def is_customized(self) -> bool:
+        return self.inner._all_reduce_hook is not None or self.inner.gradient_divide_factor is not None
+
+    def customize(self, module: Any, reduce_scatter: Any, hook: Callable[[Tensor], None]) -> Callable[[], None]:
+        """Set both through the module's public methods, and return what undoes that."""
+        before = self.inner._reduce_scatter_comm
+        module.set_custom_reduce_scatter(reduce_scatter)
+        module.set_all_reduce_hook(hook)
+
+        def undo() -> None:
+            module.set_custom_reduce_scatter(before)
+            module.set_all_reduce_hook(None)
+
+        return undo
+
+
+def fsdp_groups(module: Any) -> list[FsdpGroup]:
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [FsdpGroup(group) for group in groups if group is not None]

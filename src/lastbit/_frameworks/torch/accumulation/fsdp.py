@@ -1,0 +1,213 @@
+"""Gives FSDP2 the exact totals, and keeps each sum only on the ranks that hold its shard.
+
+A hook on each unsharded parameter adds up what arrives until FSDP reduces. FSDP's own buffer has been rounded, so its
+custom reduce-scatter sends nothing. Its all-reduce hook, which runs next and even on one rank, exchanges the sums.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..training.link import Link
+from . import compat, exchange
+from .accumulator import Accumulator, check_dense, local, plain_work, thawed
+from .by_hand import describe
+from .sums import Sums
+
+
+class _NoReduceScatter:
+    """FSDP's `ReduceScatter`."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+    ) -> None:
+        output_tensor.zero_()
+
+
+class _Shard:
+    """One parameter: the sum of its whole gradient since the last reduction, and the accumulator of its shard."""
+
+    def __init__(self, managed: compat.FsdpParameter, accumulator: Accumulator, ranks: int) -> None:
+        self.managed, self.accumulator, self._ranks = managed, accumulator, ranks
+        self.waiting: Sums | None = None
+        self.aside: Tensor | None = None
+        self.hooks: list[Any] = []
+        self.watched: Tensor | None = None
+        with thawed(accumulator.parameter):
+            self.hooks.append(accumulator.parameter.register_post_accumulate_grad_hook(self.restore))
+        compat.run_first_after_accumulating(accumulator.parameter, self.hooks[0])
+
+    def watch(self) -> None:
+        unsharded = self.managed.unsharded
+        if unsharded is not None and unsharded is not self.watched:
+            self.watched = unsharded
+            with thawed(unsharded):
+                self.hooks.append(unsharded.register_hook(self._on_gradient))
+
+    def _on_gradient(self, gradient: Tensor | None) -> None:
+        node = torch.autograd.graph.get_gradient_edge(self.watched).node
+        if self not in node.metadata:
+            node.metadata[self] = node.register_prehook(self._add)
+
+    def _add(self, gradients: tuple[Tensor | None]) -> None:
+        """The vector holds each rank's shard in turn."""
+        if gradients[0] is None or not self.hooks:
+            return
+        check_dense(gradients[0], self.accumulator.name)
+        whole, axis, dtype = self.managed.plain_gradient(gradients[0]), self.managed.axis, self.accumulator.dtype
+        with plain_work():
+            whole = torch.cat(whole.detach().chunk(self._ranks, axis)) if axis else whole.detach()
+            vector = torch.empty(whole.shape, dtype=dtype, device=whole.device).copy_(whole).view(-1)
+            if self.waiting:
+                self.waiting.add(Sums(vector))
+            else:
+                self.waiting = Sums(vector)
+
+    def slices(self, device: torch.device) -> list[Sums]:
+        """Each rank's part of what is waiting. FSDP cuts as `torch.chunk` does."""
+        assert self.watched is not None
+        shape = local(self.watched).shape
+        size, length = shape.numel(), shape[self.managed.axis]
+        sums = self.waiting or Sums.of_nothing(size, self.accumulator.dtype, device)
+        step = -(-length // self._ranks) * (size // length) if size else 0
+        return [sums.between(min(rank * step, size), min((rank + 1) * step, size)) for rank in range(self._ranks)]
+
+    def restore(self, *_: object) -> None:
+        """FSDP is about to add its buffer to `.grad`, or has just done so, and so `.grad` was set aside."""
+        if self.aside is not None:
+            self.accumulator.parameter.grad, self.aside = self.aside, None
+
+
+class Reducer:
+    """For one `fully_shard`."""
+
+    def __init__(self, modules: Sequence[Any], accumulators: Mapping[int, Accumulator], op: str) -> None:
+        [group] = compat.fsdp_groups(modules[0])
+        self._op, (self._shard_group, self._replica_group) = op, group.process_groups
+        ranks = self._shard_group.size() if self._shard_group else 1
+        self._shards = [
+            _Shard(each, accumulators[id(each.sharded)], ranks)
+            for each in group.parameters
+            if id(each.sharded) in accumulators
+        ]
+        self._undo: list[Callable[[], None]] = [group.customize(modules[0], _NoReduceScatter(), self._reduce)]
+        self._undo += [module.register_forward_pre_hook(self._watch).remove for module in modules]
+        self._watch()
+        for shard in self._shards:
+            shard.accumulator.attached = "FSDP"
+
+    def detach(self) -> None:
+        for undo in self._undo:
+            undo()
+        for shard in self._shards:
+            shard.accumulator.attached, shard.waiting = "", None
+            while shard.hooks:
+                shard.hooks.pop().remove()
+
+    def _watch(self, *_: object) -> None:
+        for shard in self._shards:
+            shard.watch()
+
+    def _reduce(self, buffer: Tensor) -> None:
+        if any(shard.watched is None for shard in self._shards):
+            raise RuntimeError(
+                "FSDP gathered these parameters without a call to their module, so exact_gradients missed their "
+                "gradients; call module.unshard() once before gradients.attach(model)"
+            )
+        with plain_work():
+            totals = self._scatter(buffer.device)
+            for shard in self._shards:
+                shard.waiting = None
+        self._publish(totals, buffer.device)
+        if buffer.is_cuda:  # this is FSDP's own stream, and the sums came from another's memory
+            torch.cuda.current_stream(buffer.device).synchronize()
+        for shard in self._shards:
+            parameter = shard.accumulator.parameter
+            shard.aside, parameter.grad = parameter.grad, None
+            if compat.in_backward():  # FSDP passes over a parameter that only other ranks used
+                compat.at_end_of_backward(shard.restore)
+
+    def _scatter(self, device: torch.device) -> list[Sums | None]:
+        """The total of what was waiting, for this rank's shard of each parameter."""
+        waiting = [shard.waiting for shard in self._shards]
+        if self._shard_group is None or self._shard_group.size() == 1:
+            return waiting
+        link = Link(self._shard_group, device)
+        description = [f"op={self._op!r}"] + [
+            f"{each.name} as {each.dtype} of shape {tuple(each.parameter.shape)}"
+            for each in (shard.accumulator for shard in self._shards)
+        ]
+        agreement = exchange.agree(link, description, waiting)
+        totals: list[Sums | None] = [None] * len(waiting)
+        present = {number: shard for number, shard in enumerate(self._shards) if agreement.present[number]}
+        for dtype in dict.fromkeys(shard.accumulator.dtype for shard in present.values()):
+            cuts = {
+                number: shard.slices(device) for number, shard in present.items() if shard.accumulator.dtype == dtype
+            }
+            [total] = exchange.collect(link, agreement, [list(zip(*cuts.values(), strict=True))], True)
+            start = 0
+            for number, slices in cuts.items():
+                totals[number] = total.between(start, start := start + slices[link.rank].size)
+        return totals
+
+    def _publish(self, totals: Sequence[Sums | None], device: torch.device) -> None:
+        """Add to each shard's sum, and round it into `.grad`. Replicas of a shard each keep their own part of it."""
+        group = self._replica_group
+        replicas = Link(group, device) if group and group.size() > 1 else None
+        ranks = self._shard_group.size() if self._shard_group else 1
+        divisor = ranks * (replicas.ranks if replicas else 1) if self._op == "mean" else 1
+        accumulators, sums, vectors = [shard.accumulator for shard in self._shards], [], []
+        with plain_work():
+            for each, total in zip(accumulators, totals, strict=True):
+                each.copies = ranks if self._op == "mean" else int(not replicas or replicas.rank == 0)
+                vector = None if each.parameter.grad is None else each.vector()
+                own = None if vector is None else each.take(vector)
+                total = total and total.to(each.parameter.device)
+                if own and own.high is vector and (replicas or divisor > 1):
+                    own.high = vector.clone()
+                if own and total:
+                    own.add(total)
+                sums.append(own or (total and Sums.joined([total])))
+                vectors.append(vector)
+            agreement = exchange.agree(replicas, describe(accumulators, self._op), sums) if replicas else None
+        for number, each in enumerate(accumulators):
+            if vectors[number] is None and (agreement.present[number] if agreement else sums[number]):
+                each.parameter.grad = torch.empty_like(each.parameter, dtype=each.dtype)
+                vectors[number] = each.vector()
+        with plain_work():
+            if replicas and agreement:
+                exchange.all_reduce(replicas, agreement, sums, vectors, divisor)
+            for each, own, vector in zip(accumulators, sums, vectors, strict=True):
+                if vector is None:
+                    continue
+                own = own or Sums(torch.full_like(vector, -0.0))
+                if not replicas:
+                    own.round_into(vector, divisor)
+                    own.high = own.high if divisor > 1 else vector
+                each.show(vector)
+                each.keep(own, vector)
+
+
+def plan(model: Any, accumulators: Mapping[int, Accumulator], op: str) -> list[Callable[[], Any]]:
+    """What makes the reducer of each `fully_shard` in a model, so that every refusal comes before any is made."""
+    from torch.distributed.fsdp import FSDPModule
+
+    found: dict[int, list[Any]] = {}
+    for module in model.modules():
+        groups = compat.fsdp_groups(module) if isinstance(module, FSDPModule) else []
+        if len(groups) > 1:
+            raise ValueError("FSDP takes no custom reduction with a mesh for each parameter; give each module one mesh")
+        for group in groups:
+            if group.is_customized:
+                raise ValueError(
+                    "this model has an all-reduce hook or a gradient divide factor, which attach would replace; "
+                    "remove it, and choose between op='sum' and op='mean'"
+                )
+            found.setdefault(id(group.inner), []).append(module)
+    return [partial(Reducer, modules, accumulators, op) for modules in found.values()]

@@ -1,0 +1,56 @@
+"""Runs the rules for element-wise sums on each type of device. All the tensors are plain and contiguous."""
+
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from ...._arithmetic.summation.elementwise_sums import OPERANDS, Job
+from ...._engines.cpu import elementwise_sums as cpu
+from .. import gpu_queue
+
+
+def run(job: Job, *operands: Tensor | None, divisor: int = 1) -> Tensor | None:
+    """Run a job in place on all the elements of its first operand, and return the positions that it reports."""
+    first, operands = operands[0], operands + (None,) * (OPERANDS - len(operands))
+    assert first is not None
+    size, device = first.numel(), first.device
+    if not size:
+        return None
+    if gpu_queue.available(kind := device.type):
+        from ...._engines.gpu import elementwise_sums as gpu
+
+        queue = gpu_queue.Queue(device, deferred=True)
+        queue.refuse_capture("asks the GPU whether any sum needs more room, as exact_gradients does")
+        flags = torch.zeros(size, dtype=torch.uint8, device=device)
+        with suppress(gpu_queue.CompileError):  # nothing has been written
+            gpu.run(queue, job, size, operands, divisor, flags)
+            queue.flush()
+            places = flags.nonzero()[:, 0] if job.rule != "settle" else ()
+            return places if len(places) else None
+    if kind == "cpu":
+        found = cpu.run(job, size, [0 if x is None else x.data_ptr() for x in operands], divisor)
+        return None if found is None else torch.from_numpy(found)
+    gpu_queue.warn_of_host("sum of gradients", first.dtype, kind)
+    originals = {id(x): x for x in operands if x is not None}
+    copies = {key: x.cpu() for key, x in originals.items()}
+    found = cpu.run(job, size, [0 if x is None else copies[id(x)].data_ptr() for x in operands], divisor)
+    for key, x in originals.items():
+        x.data.copy_(copies[key])
+    return None if found is None else torch.from_numpy(found).to(device)
+
+
+def checksum(x: Tensor) -> int:
+    """A number that changes with the tensor's bits."""
+    if not x.numel():
+        return 0
+    if gpu_queue.available(x.device.type):
+        from ...._engines.gpu import elementwise_sums as gpu
+
+        queue, out = gpu_queue.Queue(x.device), torch.zeros(1, dtype=torch.int64, device=x.device)
+        queue.refuse_capture("asks the GPU whether a gradient was written, as exact_gradients does")
+        with suppress(gpu_queue.CompileError):
+            gpu.checksum(queue, x, out)
+            return int(out)
+    host = x if x.is_cpu else x.cpu()
+    return cpu.checksum(host.data_ptr(), host.nbytes)

@@ -1,0 +1,118 @@
+"""A vector of exact sums, in tensors. `_arithmetic/summation/elementwise_sums.py` describes its parts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._arithmetic.formats import FLOATS
+from ...._arithmetic.summation.elementwise_sums import SPILLED, Job, limbs_of, low_bits
+from ..training.batch import FLOAT_NAMES
+from . import kernels
+
+LOW_DTYPES = {dtype: getattr(torch, f"int{low_bits(FLOATS[name])}") for dtype, name in FLOAT_NAMES.items()}
+LIMB_ROWS = {dtype: 1 + len(limbs_of(FLOATS[name])) for dtype, name in FLOAT_NAMES.items()}
+
+
+class Spill(NamedTuple):
+    """The sums that need more room: their positions, in order, and a column of limbs for each."""
+
+    places: Tensor
+    limbs: Tensor
+
+    def between(self, start: int, stop: int) -> "Spill | None":
+        first, last = torch.searchsorted(self.places, self.places.new_tensor([start, stop])).tolist()
+        return Spill(self.places[first:last] - start, self.limbs[:, first:last]) if first < last else None
+
+    @staticmethod
+    def of(pieces: Sequence["Sums"]) -> "Spill | None":
+        """A copy of those of some vectors that are laid end to end."""
+        start, found = 0, []
+        for piece in pieces:
+            if piece.spill:
+                found.append((piece.spill.places + start, piece.spill.limbs))
+            start += piece.size
+        return Spill(*(torch.cat(parts, -1) for parts in zip(*found, strict=True))) if found else None
+
+
+@dataclass(slots=True)
+class Sums:
+    """`high` holds each sum's nearest value. `low` holds the codes of the rests, and is None if all are zero."""
+
+    high: Tensor
+    low: Tensor | None = None
+    spill: Spill | None = None
+
+    @staticmethod
+    def of_nothing(size: int, dtype: torch.dtype, device: torch.device) -> "Sums":
+        """−0, which changes no sum, in no memory. It must be copied before a kernel sees it."""
+        return Sums(torch.full((1,), -0.0, dtype=dtype, device=device).expand(size))
+
+    @staticmethod
+    def joined(pieces: Sequence["Sums"], with_low: bool = False) -> "Sums":
+        """A copy of some vectors, laid end to end."""
+        high, low = torch.cat([piece.high for piece in pieces]), None
+        if with_low or any(piece.low is not None for piece in pieces):
+            zero = torch.zeros(1, dtype=LOW_DTYPES[high.dtype], device=high.device)
+            low = torch.cat([zero.expand(piece.size) if piece.low is None else piece.low for piece in pieces])
+        return Sums(high, low, Spill.of(pieces))
+
+    @property
+    def size(self) -> int:
+        return self.high.numel()
+
+    def to(self, device: torch.device) -> "Sums":
+        if device == self.high.device:
+            return self
+        spill = self.spill and Spill(*(part.to(device) for part in self.spill))
+        return Sums(self.high.to(device), None if self.low is None else self.low.to(device), spill)
+
+    def between(self, start: int, stop: int) -> "Sums":
+        """A view, to be read."""
+        if stop - start == self.size:
+            return self
+        low = None if self.low is None else self.low[start:stop]
+        return Sums(self.high[start:stop], low, self.spill and self.spill.between(start, stop))
+
+    def add(self, other: "Sums", keep_rest: bool = True) -> None:
+        """Add a vector of the same size, dtype and device. Without `keep_rest`, only `high` is of use afterwards."""
+        low = self.low
+        if keep_rest and low is None:
+            self.low = torch.empty(self.size, dtype=LOW_DTYPES[self.high.dtype], device=self.high.device)
+        job = Job("add", FLOAT_NAMES[self.high.dtype], other.low is not None)
+        places = kernels.run(job, self.high, low, self.low, other.high, other.low)
+        if places is not None:
+            self.spill = self._settle(places, other, self.high, 1)
+            if self.low is not None:
+                self.low.index_fill_(0, places, SPILLED)
+
+    def round_into(self, out: Tensor, divisor: int) -> None:
+        """Write each sum over the divisor, rounded once. If `out` is `high`, these sums are of no more use."""
+        if divisor == 1:
+            if out is not self.high:
+                out.copy_(self.high)
+            return
+        places = kernels.run(Job("divide", FLOAT_NAMES[out.dtype]), self.high, self.low, out, divisor=divisor)
+        if places is not None:
+            self._settle(places, None, out, divisor)
+
+    def _settle(self, places: Tensor, other: "Sums | None", out: Tensor, divisor: int) -> Spill:
+        """Work out some elements in limbs, and write them. They include all that either vector has spilled."""
+        if self.spill and len(self.spill.places) == len(places):
+            limbs = self.spill.limbs.contiguous()
+        else:
+            limbs = places.new_zeros(LIMB_ROWS[out.dtype], len(places))
+            if self.spill:
+                limbs.index_copy_(1, torch.searchsorted(places, self.spill.places), self.spill.limbs)
+        if other and other.spill:
+            columns = torch.searchsorted(places, other.spill.places)
+            limbs[0, columns] |= other.spill.limbs[0]
+            limbs[1:].index_add_(1, columns, other.spill.limbs[1:])
+        parts = [self.high, self.low] + ([other.high, other.low] if other else [None, None])
+        terms = [None if part is None else part.index_select(0, places) for part in parts]
+        results = out.new_empty(len(places))
+        kernels.run(Job("settle", FLOAT_NAMES[out.dtype], divisor > 1), *terms, limbs, results, divisor=divisor)
+        out.index_copy_(0, places, results)
+        return Spill(places, limbs)
