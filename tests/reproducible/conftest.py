@@ -30,6 +30,7 @@ def run_module():
 
     def run(name, *arguments, older=False, threads=1):
         environment = os.environ | (OLDER_CPU if older else {}) | {"OMP_NUM_THREADS": str(threads)}
+        environment["PYTHONHASHSEED"] = "0"  # some of torch's samples come in the order of a set
         command = [sys.executable, "-m", f"reproducible.{name}", *arguments]
         done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
