@@ -3,6 +3,8 @@
 import copy
 import gc
 import pickle
+import threading
+import time
 import weakref
 
 import numpy as np
@@ -119,6 +121,15 @@ def test_the_checksum_sees_any_bit(size):
     assert len(seen) == 1 + 15 * size
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("size", [1, 63, 64, 145, 2_400_017])
+def test_adding_gives_the_checksum_of_its_result(dtype, size, monkeypatch):
+    monkeypatch.setenv("LASTBIT_NUM_THREADS", "2")
+    term = (torch.arange(size) % 251).to(dtype)
+    sums = Sums(term.flip(0))
+    assert sums.add(Sums(term * 2)) == kernels.checksum(sums.high)
+
+
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_special_values_clear_with_the_gradient(set_to_none):
     weights, _ = tracked(4)
@@ -188,6 +199,37 @@ def test_tied_unused_and_checkpointed_weights(reentrant):
         run(stock)
     assert_gradients(model, expected)
     assert not torch.equal(stock.middle.weight.grad, model.middle.weight.grad)
+
+
+def test_backward_inside_torch_compile():
+    weights, _ = tracked(3)
+    step = torch.compile(lambda value: (weights * value).sum().backward(), backend="eager")
+    for value in (256.0, 1.0, 1.0):
+        step(torch.tensor(value))
+    assert weights.grad.tolist() == [258] * 3
+    with torch._dynamo.config.patch(compiled_autograd=True), pytest.raises(RuntimeError, match="compiled autograd"):
+        torch.compile(lambda: weights.sum().backward(), backend="eager")()
+
+
+def test_a_thread_waits_for_the_first_term_of_another():
+    weights, _ = tracked(3)
+    node, paused = torch.autograd.graph.get_gradient_edge(weights).node, threading.Event()
+    feed(weights, torch.ones_like(weights))
+    weights.grad = None
+
+    def pause(_):  # this runs after lastbit's hook, and before autograd stores the term
+        if not paused.is_set():
+            paused.set()
+            time.sleep(0.1)
+
+    node.register_prehook(pause)
+    first = threading.Thread(target=feed, args=(weights, torch.full_like(weights, 256)))
+    first.start()
+    paused.wait()
+    feed(weights, torch.ones_like(weights))
+    first.join()
+    feed(weights, torch.ones_like(weights))
+    assert weights.grad.tolist() == [258] * 3
 
 
 def test_a_gradient_scaler_skips_an_overflow_and_then_steps():

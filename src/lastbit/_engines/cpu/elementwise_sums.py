@@ -17,6 +17,8 @@ from .threads import split, thread_count
 
 # Elements that one call takes. It bounds the list of those that are reported.
 _STRETCH = 1 << 20
+# Threads take whole groups of this many elements, which fill whole vectors of the checksum.
+_GROUP = 64
 # How many bytes ahead to prefetch.
 _AHEAD = 2048
 
@@ -63,21 +65,27 @@ class _Elements:
             self._ops.store_some(place, codes, self._count)
 
     def report(self, mask: Value) -> None:
-        """The list starts with its length."""
+        """The list starts with its length, and then a word for the checksum."""
         ops, first = self._ops, self._index
         bits = ops.resize(ops.mask_bits(mask), 64)
 
         def append(lane: Value, length: Value) -> list[Value]:
-            ops.store(self._list + 8 + length * 8, first + lane)
+            ops.store(self._list + 16 + length * 8, first + lane)
             return [length + ((bits >> lane) & 1)]
 
         stop = ops.select(bits == 0, bits, self._lanes)
         ops.store(self._list, ops.count(0, stop, append, ops.load(self._list, U64))[0])
 
 
+def _keys(ops: LlvmOps, lanes: int, offset: Value) -> Value:
+    """Those of the checksum's words from some byte on."""
+    return (ops.iota(U64, lanes) + (offset >> 3) + 1) * CHECKSUM_STEP
+
+
 @kernel
 def _looper(job: Job) -> Callable[..., int]:
-    lanes = 8 if job.rule == "settle" else 16
+    lanes, width = 8 if job.rule == "settle" else 16, job.format.bits // 8
+    span = lanes * width // 8
 
     @traced
     def loop(ops: LlvmOps, start: Value, stop: Value, size: Value, divisor: Value, found: Value, *rest: Value) -> Value:
@@ -85,9 +93,15 @@ def _looper(job: Job) -> Callable[..., int]:
         ops.store(zeros, ops.constant(0, U64, lanes))
         ops.store(found, start & 0)
         words = size, divisor, found, zeros, sink, *rest
-        whole = start if job.rule == "settle" else stop - ((stop - start) & (lanes - 1))
+        whole = start if job.rule == "settle" else stop - ((stop - start) & (_GROUP - 1))
+
+        def step(i: Value, total: Value, key: Value) -> list[Value]:
+            job.run(ops, _Elements(ops, lanes, words, i, None))
+            return [total + checksum_term(ops.load(rest[0] + i * width, U64, span), key), key + span * CHECKSUM_STEP]
+
         if job.rule != "settle":  # which is too long to compile twice, and too rare to gain by it
-            ops.loop(start, whole, lanes, lambda i: job.run(ops, _Elements(ops, lanes, words, i, None)))
+            first = _keys(ops, span, start * width)
+            ops.store(found + 8, ops.fold(ops.loop(start, whole, lanes, step, first & 0, first)[0], lambda a, b: a + b))
         ops.loop(whole, stop, lanes, lambda i: job.run(ops, _Elements(ops, lanes, words, i, stop - i)))
         return ops.load(found, U64)
 
@@ -96,20 +110,28 @@ def _looper(job: Job) -> Callable[..., int]:
     )
 
 
-def run(job: Job, size: int, addresses: Sequence[int], divisor: int) -> np.ndarray | None:
-    """Run a job in place, and return the positions that it reports, in order. An absent operand has the address 0."""
-    loop = _looper(job)
+def run(job: Job, size: int, addresses: Sequence[int], divisor: int) -> tuple[np.ndarray | None, int | None]:
+    """Run a job in place. An absent operand has the address 0.
+
+    Returns the positions that it reports, in order. After `add`, also the first operand's checksum, which is taken
+    while that is in the cache.
+    """
+    loop, width, sums = _looper(job), job.format.bits // 8, []
 
     def piece(start: int, stop: int) -> list[np.ndarray]:
-        found, lists = np.empty(min(stop - start, _STRETCH) + 2, np.int64), []
+        start, stop = start * _GROUP, min(stop * _GROUP, size)
+        found, lists = np.empty(min(stop - start, _STRETCH) + 3, np.int64), []
         for at in range(start, stop, _STRETCH):
             if count := loop(at, min(at + _STRETCH, stop), size, divisor, address(found), *addresses):
-                lists.append(found[1 : count + 1].copy())
+                lists.append(found[2 : count + 2].copy())
+            sums.append(found.item(1))
         return lists
 
     with ieee_mode():
-        lists = [found for each in split(piece, size, thread_count(size)) for found in each]
-    return np.concatenate(lists) if lists else None
+        lists = [found for each in split(piece, -(-size // _GROUP), thread_count(size)) for found in each]
+    if job.rule == "add" and size % _GROUP:
+        sums.append(_checksummer()(addresses[0], (size - size % _GROUP) * width, size * width))
+    return np.concatenate(lists) if lists else None, sum(sums) % (1 << 64) if job.rule == "add" else None
 
 
 @kernel
@@ -129,7 +151,7 @@ def _checksummer() -> Callable[..., int]:
                 ops.prefetch(place + (_AHEAD + line))
             return [total + checksum_term(ops.load(place, U64, lanes), key), key + lanes * CHECKSUM_STEP]
 
-        padded, first = ops.scratch(8 * lanes), (ops.iota(U64, lanes) + (start >> 3) + 1) * CHECKSUM_STEP
+        padded, first = ops.scratch(8 * lanes), _keys(ops, lanes, start)
         return ops.fold(ops.loop(start, stop, 8 * lanes, step, first & 0, first)[0], lambda a, b: a + b)
 
     return lambda x, start, stop: add(x, start, stop)

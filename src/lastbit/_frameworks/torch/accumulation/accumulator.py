@@ -1,6 +1,7 @@
 """One parameter's exact sum, and the hooks that add to it in place of autograd."""
 
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,9 @@ from ..training.batch import FLOAT_NAMES
 from . import compat, kernels
 from .sums import Spill, Sums
 
+# Seconds to wait for another thread's first term, which never comes if one of its hooks has raised.
+_PATIENCE = 5.0
+
 
 @contextmanager
 def plain_work() -> Iterator[None]:
@@ -29,6 +33,16 @@ def plain_work() -> Iterator[None]:
 
 def local(x: Tensor) -> Tensor:
     return compat.local_tensor(x) if is_dtensor(x) else x
+
+
+def accumulating_node(parameter: Tensor) -> Any:
+    """The node of this backward pass that adds to `.grad`."""
+    if compat.in_compiled_autograd():
+        raise RuntimeError(
+            "compiled autograd adds to .grad by itself, and rounds; with exact_gradients, "
+            "set torch._dynamo.config.compiled_autograd = False. torch.compile works without it"
+        )
+    return torch.autograd.graph.get_gradient_edge(parameter).node
 
 
 def check_dense(gradient: Tensor, name: str) -> None:
@@ -83,6 +97,7 @@ class Accumulator:
         self.parameter, self.name = parameter, name
         self.by_value, self.copies, self.attached = False, 1, ""
         self._kept: _Kept | None = None
+        self._storing: int | None = None
         self._users, self._arrived, self._lock = 1, False, threading.RLock()
         with thawed(parameter):
             self._hooks = [parameter.register_hook(self._on_gradient)]
@@ -107,26 +122,34 @@ class Accumulator:
 
     # Autograd
 
+    @torch.compiler.disable
     def _on_gradient(self, gradient: Tensor | None) -> None:
         """This also runs for `autograd.grad`, and ahead of hooks that change the gradient. The node's hook does not.
 
         torch replaces the node when the parameter is converted, or when no graph holds it, so find it each time.
         """
         self._arrived = True
-        if self.parameter.grad is None:
-            self.forget()
-            if gradient is None or gradient.layout is torch.strided:
-                return
-        node = torch.autograd.graph.get_gradient_edge(self.parameter).node
-        if self not in node.metadata:
-            node.metadata[self] = node.register_prehook(self._accumulate)
+        node = accumulating_node(self.parameter)
+        with self._lock:
+            if self not in node.metadata:
+                node.metadata[self] = node.register_prehook(self._accumulate), node.register_hook(self._after)
 
+    @torch.compiler.disable
     def _accumulate(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
-        (term,), held = gradients, self.parameter.grad
-        if term is None or not self._users:
+        (term,) = gradients
+        if not self._users:
             return None
-        check_dense(term, self.name)
-        if held is None:
+        if term is not None:
+            check_dense(term, self.name)
+        with self._lock:
+            # Autograd stores the first term itself, with no copy. Another thread's may be on its way there.
+            deadline = time.monotonic() + _PATIENCE
+            while self._storing not in (None, threading.get_ident()) and time.monotonic() < deadline:
+                time.sleep(1e-4)
+            if (held := self.parameter.grad) is None:
+                self.forget()
+            self._storing = threading.get_ident() if held is None else None
+        if term is None or held is None:
             return None
         if torch.is_grad_enabled():
             raise RuntimeError(
@@ -142,6 +165,12 @@ class Accumulator:
             self.copies = 1
         return (None,)
 
+    @torch.compiler.disable
+    def _after(self, *_: object) -> None:
+        if self._storing == threading.get_ident():
+            self._storing = None
+
+    @torch.compiler.disable
     def _check_source(self, parameter: Tensor) -> None:
         arrived, self._arrived = self._arrived, False
         if not (arrived or self.attached):
@@ -206,14 +235,14 @@ class Accumulator:
     def _form(self, vector: Tensor) -> tuple[Any, ...]:
         return vector.dtype, vector.device, vector.shape, self.order
 
-    def keep(self, sums: Sums, vector: Tensor) -> None:
+    def keep(self, sums: Sums, vector: Tensor, checksum: int | None = None) -> None:
         """Hold on to the sum for as long as `.grad`, whose vector this is, stays as it is now."""
         high = None if sums.high is vector else sums.high
         if high is None and sums.low is None and sums.spill is None:
             self._kept = None
             return
         gradient = weakref.ref(self.parameter.grad, None if self.by_value else self._drop)
-        stamp = gradient, self._version(), self._form(vector), kernels.checksum(vector)
+        stamp = gradient, self._version(), self._form(vector), checksum or kernels.checksum(vector)
         self._kept = _Kept(high, sums.low, sums.spill, *stamp)
 
     def _drop(self, gradient: "weakref.ref[Tensor]") -> None:
@@ -245,9 +274,9 @@ class Accumulator:
         if vector.data_ptr() < other.high.data_ptr() + vector.nbytes < vector.data_ptr() + 2 * vector.nbytes:
             other = Sums.joined([other])
         # After `zero_grad(set_to_none=False)`, the first term leaves no rest.
-        sums.add(other, keep_rest=sums.low is not None or other.low is not None or not _is_zero(vector))
+        checksum = sums.add(other, keep_rest=sums.low is not None or other.low is not None or not _is_zero(vector))
         self.show(vector)
-        self.keep(sums, vector)
+        self.keep(sums, vector, checksum)
 
 
 def _is_zero(vector: Tensor) -> bool:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 try:
+    from torch._dynamo import compiled_autograd as _compiled_autograd
+
     without_modes = torch._C._DisableTorchDispatch
     at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
     _graph_task = torch._C._current_graph_task_id
-except AttributeError as error:
+except (AttributeError, ImportError) as error:
     raise ImportError(
         f"torch {torch.__version__} lacks a name that lastbit needs ({error}); upgrade lastbit, or use torch 2.13"
     ) from error
@@ -18,6 +20,10 @@ except AttributeError as error:
 
 def in_backward() -> bool:
     return bool(_graph_task() != -1)
+
+
+def in_compiled_autograd() -> bool:
+    return bool(_compiled_autograd.in_compiled_autograd_region)
 
 
 def version(x: Tensor) -> int:

@@ -40,6 +40,7 @@ class Reducer:
         for each in self._accumulators.values():
             each.attached, each.by_value = "", False
 
+    @torch.compiler.disable
     def reduce(self, bucket: Any) -> Any:
         buffer, accumulators = bucket.buffer(), [self._accumulators[id(x)] for x in bucket.parameters()]
         link, sums = Link(self._group, buffer.device), []
@@ -84,6 +85,7 @@ class Reducer:
             agreement = exchange.agree(link, description, sums)
             exchange.all_reduce(link, agreement, sums, outs, link.ranks if self._op == "mean" else 1)
 
+    @torch.compiler.disable
     def _keep(self, rank: int) -> None:
         own, self._own = self._own, []
         with plain_work():

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..training.link import Link
 from . import compat, exchange
-from .accumulator import Accumulator, check_dense, local, plain_work, thawed
+from .accumulator import Accumulator, accumulating_node, check_dense, local, plain_work, thawed
 from .by_hand import describe
 from .sums import Sums
 
@@ -50,11 +50,13 @@ class _Shard:
             with thawed(unsharded):
                 self.hooks.append(unsharded.register_hook(self._on_gradient))
 
+    @torch.compiler.disable
     def _on_gradient(self, gradient: Tensor | None) -> None:
-        node = torch.autograd.graph.get_gradient_edge(self.watched).node
+        node = accumulating_node(self.watched)
         if self not in node.metadata:
             node.metadata[self] = node.register_prehook(self._add)
 
+    @torch.compiler.disable
     def _add(self, gradients: tuple[Tensor | None]) -> None:
         """The vector holds each rank's shard in turn."""
         if gradients[0] is None or not self.hooks:
@@ -78,6 +80,7 @@ class _Shard:
         step = -(-length // self._ranks) * (size // length) if size else 0
         return [sums.between(min(rank * step, size), min((rank + 1) * step, size)) for rank in range(self._ranks)]
 
+    @torch.compiler.disable
     def restore(self, *_: object) -> None:
         """FSDP is about to add its buffer to `.grad`, or has just done so, and so `.grad` was set aside."""
         if self.aside is not None:
@@ -110,10 +113,12 @@ class Reducer:
             while shard.hooks:
                 shard.hooks.pop().remove()
 
+    @torch.compiler.disable
     def _watch(self, *_: object) -> None:
         for shard in self._shards:
             shard.watch()
 
+    @torch.compiler.disable
     def _reduce(self, buffer: Tensor) -> None:
         if any(shard.watched is None for shard in self._shards):
             raise RuntimeError(

@@ -10,13 +10,16 @@ from ...._engines.cpu import elementwise_sums as cpu
 from .. import gpu_queue
 
 
-def run(job: Job, *operands: Tensor | None, divisor: int = 1) -> Tensor | None:
-    """Run a job in place on all the elements of its first operand, and return the positions that it reports."""
+def run(job: Job, *operands: Tensor | None, divisor: int = 1) -> tuple[Tensor | None, int | None]:
+    """Run a job in place on all the elements of its first operand.
+
+    Returns the positions that it reports, and that operand's `checksum` if the engine took it on the way.
+    """
     first, operands = operands[0], operands + (None,) * (OPERANDS - len(operands))
     assert first is not None
     size, device = first.numel(), first.device
     if not size:
-        return None
+        return None, None
     if gpu_queue.available(kind := device.type):
         from ...._engines.gpu import elementwise_sums as gpu
 
@@ -27,17 +30,17 @@ def run(job: Job, *operands: Tensor | None, divisor: int = 1) -> Tensor | None:
             gpu.run(queue, job, size, operands, divisor, flags)
             queue.flush()
             places = flags.nonzero()[:, 0] if job.rule != "settle" else ()
-            return places if len(places) else None
+            return places if len(places) else None, None
     if kind == "cpu":
-        found = cpu.run(job, size, [0 if x is None else x.data_ptr() for x in operands], divisor)
-        return None if found is None else torch.from_numpy(found)
+        found, total = cpu.run(job, size, [0 if x is None else x.data_ptr() for x in operands], divisor)
+        return None if found is None else torch.from_numpy(found), total
     gpu_queue.warn_of_host("sum of gradients", first.dtype, kind)
     originals = {id(x): x for x in operands if x is not None}
     copies = {key: x.cpu() for key, x in originals.items()}
-    found = cpu.run(job, size, [0 if x is None else copies[id(x)].data_ptr() for x in operands], divisor)
+    found, _ = cpu.run(job, size, [0 if x is None else copies[id(x)].data_ptr() for x in operands], divisor)
     for key, x in originals.items():
         x.data.copy_(copies[key])
-    return None if found is None else torch.from_numpy(found).to(device)
+    return None if found is None else torch.from_numpy(found).to(device), None
 
 
 def checksum(x: Tensor) -> int:

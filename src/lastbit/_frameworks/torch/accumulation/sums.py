@@ -4,16 +4,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...._arithmetic.formats import FLOATS
 from ...._arithmetic.summation.elementwise_sums import SPILLED, Job, limbs_of, low_bits
+from ...._engines.cpu.memory import new_array
 from ..training.batch import FLOAT_NAMES
 from . import kernels
 
 LOW_DTYPES = {dtype: getattr(torch, f"int{low_bits(FLOATS[name])}") for dtype, name in FLOAT_NAMES.items()}
 LIMB_ROWS = {dtype: 1 + len(limbs_of(FLOATS[name])) for dtype, name in FLOAT_NAMES.items()}
+
+
+def _new_vector(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """NumPy asks for huge pages, and torch does not. Each step would spend longer on page faults than on adding."""
+    if device.type == "cpu" and size * dtype.itemsize >= 1 << 22:
+        return torch.from_numpy(new_array((size,), np.dtype(f"i{dtype.itemsize}")))
+    return torch.empty(size, dtype=dtype, device=device)
 
 
 class Spill(NamedTuple):
@@ -76,17 +85,22 @@ class Sums:
         low = None if self.low is None else self.low[start:stop]
         return Sums(self.high[start:stop], low, self.spill and self.spill.between(start, stop))
 
-    def add(self, other: "Sums", keep_rest: bool = True) -> None:
-        """Add a vector of the same size, dtype and device. Without `keep_rest`, only `high` is of use afterwards."""
+    def add(self, other: "Sums", keep_rest: bool = True) -> int | None:
+        """Add a vector of the same size, dtype and device. Without `keep_rest`, only `high` is of use afterwards.
+
+        Returns the checksum of `high`, if that came at no cost.
+        """
         low = self.low
         if keep_rest and low is None:
-            self.low = torch.empty(self.size, dtype=LOW_DTYPES[self.high.dtype], device=self.high.device)
+            self.low = _new_vector(self.size, LOW_DTYPES[self.high.dtype], self.high.device)
         job = Job("add", FLOAT_NAMES[self.high.dtype], other.low is not None)
-        places = kernels.run(job, self.high, low, self.low, other.high, other.low)
-        if places is not None:
-            self.spill = self._settle(places, other, self.high, 1)
-            if self.low is not None:
-                self.low.index_fill_(0, places, SPILLED)
+        places, checksum = kernels.run(job, self.high, low, self.low, other.high, other.low)
+        if places is None:
+            return checksum
+        self.spill = self._settle(places, other, self.high, 1)
+        if self.low is not None:
+            self.low.index_fill_(0, places, SPILLED)
+        return None
 
     def round_into(self, out: Tensor, divisor: int) -> None:
         """Write each sum over the divisor, rounded once. If `out` is `high`, these sums are of no more use."""
@@ -94,7 +108,7 @@ class Sums:
             if out is not self.high:
                 out.copy_(self.high)
             return
-        places = kernels.run(Job("divide", FLOAT_NAMES[out.dtype]), self.high, self.low, out, divisor=divisor)
+        places, _ = kernels.run(Job("divide", FLOAT_NAMES[out.dtype]), self.high, self.low, out, divisor=divisor)
         if places is not None:
             self._settle(places, None, out, divisor)
 
