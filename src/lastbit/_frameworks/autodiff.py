@@ -97,6 +97,10 @@ class Storage:
         """`x` as an input in its own right, so that an array that is passed twice gets two gradients."""
         return x
 
+    def cast(self, x: Any, like: Any) -> Any:
+        """`x` in the dtype of `like`."""
+        return x.astype(like.dtype)
+
     def contents(self, x: Any) -> Any:
         """The array under any tracing wrappers."""
         return x

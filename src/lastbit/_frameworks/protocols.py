@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from .autodiff import Flat, Generators, Pullback, Storage
+from .interception import Runner
 
 if TYPE_CHECKING:
     from .recording import Steps
@@ -29,6 +30,16 @@ class Autodiff(Protocol):
     def compile_function(self, fn: Callable[..., Any]) -> Callable[..., Any]: ...
     def allow_float64(self) -> AbstractContextManager[object]: ...
     def RandomState(self, seed: int) -> Generators: ...
+
+
+class Interception(Protocol):
+    """`interception.py`: runs a function of the framework's arrays one operation at a time, in float64."""
+
+    def copies(self, arrays: Sequence[Any], values: Sequence[Any] | None = None) -> list[Any]:
+        """Arrays like these, which a function may overwrite. `values` are new arrays to stand in their place."""
+
+    def intercept(self, fn: Flat, examples: Sequence[Any]) -> Runner:
+        """`fn`, for arrays of these shapes and devices. It, or the runner, raises if `fn` cannot be run so."""
 
 
 class AuditOps(Protocol):
@@ -78,10 +89,14 @@ if TYPE_CHECKING:
     from .jax import audit_ops as jax_ops, autodiff as jax_ad, optimizers as jax_optim, variables as jax_vars  # noqa: I001
     from .numpy import audit_ops as np_ops, autodiff as np_ad, variables as np_vars
     from .tensorflow import audit_ops as tf_ops, autodiff as tf_ad, optimizers as tf_optim, variables as tf_vars
-    from .tensorflow import keras_optimizers
+    from .tensorflow import interception as tf_steps, keras_optimizers
+    from .jax import interception as jax_steps
+    from .numpy import interception as np_steps
+    from .torch import interception as torch_steps
     from .torch import audit_ops as torch_ops, autodiff as torch_ad, optimizers as torch_optim, variables as torch_vars
 
     _autodiff: list[Autodiff] = [np_ad, torch_ad, jax_ad, tf_ad]
+    _interception: list[Interception] = [np_steps, torch_steps, jax_steps, tf_steps]
     _audit_ops: list[AuditOps] = [np_ops, torch_ops, jax_ops, tf_ops]
     _variables: tuple[Gradients, list[Variables]] = jax_vars, [np_vars, torch_vars, tf_vars]
     _optimizers: list[Optimizers] = [torch_optim, jax_optim, tf_optim, keras_optimizers]

@@ -18,6 +18,9 @@ class _Tensors(Storage):
     def alias(self, x: Any) -> Any:
         return x if isinstance(x, tf.Variable) else tf.identity(x)
 
+    def cast(self, x: Any, like: Any) -> Any:
+        return tf.cast(x, like.dtype)
+
     def is_trainable(self, x: Any) -> bool:
         return isinstance(x, tf.Variable) and x.trainable
 

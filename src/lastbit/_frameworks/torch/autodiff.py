@@ -170,6 +170,9 @@ class _Tensors(Storage):
     def alias(self, x: Any) -> Any:
         return x.view_as(x)
 
+    def cast(self, x: Any, like: Any) -> Any:
+        return x.to(like.dtype)
+
     def history(self, x: Any) -> Any:
         return x.grad_fn
 

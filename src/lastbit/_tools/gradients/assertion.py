@@ -24,6 +24,7 @@ def assert_gradients(
     A pass gives a RuntimeWarning if some arrays were out of reach, or if no input had any effect.
 
     Args:
+        options: Those of `check_gradients`, such as `reference`.
         strict: Raise on "imprecise" and "inconclusive" too. Otherwise they give a RuntimeWarning.
         atol: Judge by each entry of the Jacobian instead, and raise if one is further than this from the numerical
             one's margin of error. That takes dozens of calls for each input element, and more for each output.
@@ -31,6 +32,8 @@ def assert_gradients(
     __tracebackhide__ = True
     if atol is not None and not atol >= 0:
         raise ValueError(f"atol must be zero or more, not {atol!r}")
+    if atol is not None and options.get("reference") is not None:
+        raise ValueError("atol= judges by numerical derivatives, and reference= by its own; leave out one of them")
     report, user_fn = run_check(fn, inputs, exhaustive=atol is not None, **options)
     # `atol` replaces the verdict on reverse mode's values. Faults of other kinds have no size to compare with it.
     other = [r for r in report.inputs if r.failure and (r.mode != "reverse" or r.failure.pattern in _SIZELESS)]

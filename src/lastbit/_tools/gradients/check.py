@@ -12,6 +12,7 @@ from ..._frameworks import framework_of
 from ..._frameworks.autodiff import NoSecondOrder
 from ..._tree import map_leaves
 from ..wording import first_few
+from .by_reference import compare_with_reference
 from .flat_function import FlatFunction, Slot, norm, typical
 from .linearity import Departure, forward_nonlinearities, nonlinearities
 from .report import SEVERITY, Failure, GradientReport, InputReport, Mode, Verdict
@@ -19,7 +20,7 @@ from .search import Search, SearchResult
 from .shared_gradients import SharedGradients, random_weights
 from .side_effects import layout_failure, make_repeatable, overwritten_inputs
 from .unchecked import is_differentiable
-from .user_function import Backward, MalformedGradient, UserFunction
+from .user_function import Backward, MalformedGradient, UserFunction, check_seed
 
 _MISSHAPEN = re.compile("invalid gradient at index|bwd rule.*shape|could not be broadcast|non-broadcastable output")
 """How torch, JAX and autograd refuse a gradient of the wrong shape."""
@@ -36,6 +37,7 @@ def check_gradients(
     seed: int = 0,
     forward: bool = False,
     order: int = 1,
+    reference: Callable[..., Any] | None = None,
 ) -> GradientReport:
     """Compare the derivatives of `fn(*inputs)` with numerical ones. There are no tolerances to choose.
 
@@ -51,6 +53,8 @@ def check_gradients(
         seed: Chooses the directions that are probed.
         forward: Check forward mode too.
         order: With 2, check the derivatives of the gradient too.
+        reference: A plain implementation of `fn`, in any framework. Its gradients replace the numerical ones of
+            reverse mode, with an allowance for each element as in `check_outputs`. That sees far more in 16 bits.
 
     Returns:
         A report whose `verdict` is "pass", "fail", "imprecise" or "inconclusive". Print it for the details, and for
@@ -63,7 +67,9 @@ def check_gradients(
     >>> check_gradients(np.sin, (x,), grad=lambda u, x: -u * np.cos(x)).failures[0].pattern
     'sign'
     """
-    return run_check(fn, inputs, grad=grad, compile=compile, seed=seed, forward=forward, order=order)[0]
+    return run_check(
+        fn, inputs, grad=grad, compile=compile, seed=seed, forward=forward, order=order, reference=reference
+    )[0]
 
 
 def run_check(
@@ -77,6 +83,7 @@ def run_check(
     seed: int = 0,
     forward: bool = False,
     order: int = 1,
+    reference: Callable[..., Any] | None = None,
 ) -> tuple[GradientReport, UserFunction]:
     """`check_gradients`, and the function as it was called.
 
@@ -84,27 +91,28 @@ def run_check(
     """
     if order not in (1, 2):
         raise ValueError(f"order must be 1 or 2, not {order!r}")
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise ValueError(f"seed must be a non-negative integer, not {seed!r}")
+    check_seed(seed)
     if forward and grad is not None:
         raise ValueError("grad= supplies reverse mode only; leave out forward=True, or leave out grad=")
+    if reference is not None and not callable(reference):
+        raise TypeError(f"reference must be a function, not {type(reference).__name__}")
     user_fn = UserFunction(fn, inputs, grad, compile)
     user_fn.progress.enabled &= not quiet
     with user_fn.replay_randomness(int(seed)):
         function = FlatFunction(user_fn)
         home = framework_of(function.results[0])
         if user_fn.framework.name != "numpy" or home.name == "numpy" or grad is not None:
-            return _Check(function, np.random.default_rng(seed)).run(forward, order, exhaustive), user_fn
+            return _Check(function, int(seed), reference).run(forward, order, exhaustive), user_fn
     # JAX and TensorFlow functions take NumPy arrays, but it is their own that they can differentiate.
     converted = map_leaves(lambda x: home.from_numpy(np.asarray(x)) if is_differentiable(x) else x, user_fn.inputs)
-    return run_check(
-        fn, converted, exhaustive=exhaustive, quiet=quiet, compile=compile, seed=seed, forward=forward, order=order
-    )
+    options: dict[str, Any] = {"seed": seed, "forward": forward, "order": order, "reference": reference}
+    return run_check(fn, converted, exhaustive=exhaustive, quiet=quiet, compile=compile, **options)
 
 
 class _Check:
-    def __init__(self, function: FlatFunction, rng: np.random.Generator) -> None:
-        self._function, self._rng = function, rng
+    def __init__(self, function: FlatFunction, seed: int, reference: Callable[..., Any] | None) -> None:
+        self._function, self._seed, self._rng = function, seed, np.random.default_rng(seed)
+        self._reference, self._reference_calls = reference, 0
         self._functions = [function]
         self._rows: list[InputReport] = []
         self._notes = list(function.user_fn.notes)
@@ -117,7 +125,7 @@ class _Check:
             self._fail(Failure(error.name, "shape", f"{error}. A sum over a broadcast axis may be missing"))
         else:
             if shared:
-                self._compare(shared, "reverse")
+                self._compare_reverse(shared)
                 self._run_further_checks(shared, forward, order, exhaustive)
         function = self._function
         verdict = max([self._at_least, *(row.verdict for row in self._rows)], key=SEVERITY.index)
@@ -130,7 +138,7 @@ class _Check:
                 f"{detached[0]} is off the tape. If it isn't meant to have a gradient, leave it out of what fn returns."
             )
         dtypes = ", ".join(dict.fromkeys(slot.dtype.name for slot in function.inputs))
-        calls = 1 + sum(s.calls for s in self._functions)
+        calls = 1 + self._reference_calls + sum(s.calls for s in self._functions)
         return GradientReport(
             verdict, tuple(self._rows), tuple(self._notes), function.user_fn.framework.name, dtypes, calls
         )
@@ -230,6 +238,15 @@ class _Check:
                 elif row.verdict in ("pass", "inconclusive"):
                     note = failure.detail[0].lower() + failure.detail[1:]
                     self._rows[i] = InputReport(row.name, mode, "imprecise", np.inf, np.inf, None, (note,))
+
+    def _compare_reverse(self, shared: SharedGradients) -> None:
+        if self._reference is None:
+            return self._compare(shared, "reverse")
+        rows, notes, self._reference_calls = compare_with_reference(shared, self._reference, self._seed)
+        self._rows += rows
+        self._notes += notes
+        if not rows:
+            self._doubt("The reference has none of the arrays that are checked, so nothing was compared.")
 
     def _compare(self, shared: SharedGradients, mode: Mode) -> None:
         own = shared.function

@@ -13,7 +13,7 @@ UNCHECKED = "Not checked: "
 
 @dataclass(frozen=True)
 class Failure:
-    """A proven error, as one entry of the Jacobian. Fields that don't apply to its kind are None.
+    """A proven error, as one entry of the Jacobian or of a gradient. Fields that don't apply to its kind are None.
 
     Attributes:
         input, index, at: The input's name, the element, and its value.
@@ -22,6 +22,7 @@ class Failure:
         part, output_part: For a complex element, ".real" or ".imag".
         pattern: "factor", "sign", "zero", "missing", "zero_tail", "nan", "isolated", "kink", "tie",
             "ignores_cotangent", "nonlinear", "layout", "shape" or "overwrites". None if it has none of these forms.
+            With `reference=`, also "outputs" and the patterns of `check_outputs`.
         detail: The pattern in words.
     """
 
@@ -41,18 +42,21 @@ class Failure:
     def __str__(self) -> str:
         lines = []
         if self.analytic is not None and self.numerical is not None:
-            element = _element(self.input, self.index)
-            output = _element(self.output, self.output_index) + self.output_part
+            element = element_name(self.input, self.index)
+            output = element_name(self.output, self.output_index) + self.output_part
+            derivative = f"d {output} / d {element}{self.part}"
+            if self.output is None:
+                derivative = f"the gradient of {element}{self.part} for a random cotangent"
             digits = next((n for n in range(4, 17) if f"{self.analytic:.{n}g}" != f"{self.numerical:.{n}g}"), 4) + 2
             lines = [
-                f"d {output} / d {element}{self.part}, at {element} = {self.at:.7g}",
+                f"{derivative}, at {element} = {self.at:.7g}",
                 f"  gradient  {self.analytic: .{digits}g}",
                 f"  expected  {self.numerical: .{digits}g}" + (f" ± {self.error:.1g}" if self.error else ""),
             ]
         return "\n".join(lines + [f"{self.detail}."] * bool(self.detail))
 
 
-def _element(name: str | None, index: tuple[int, ...] | None) -> str:
+def element_name(name: str | None, index: tuple[int, ...] | None) -> str:
     return f"{name}[{', '.join(map(str, index))}]" if index else str(name)
 
 
@@ -122,15 +126,15 @@ class GradientReport:
 def _coverage(row: InputReport) -> str:
     if row.resolution >= 1:
         return "the gradient is too small beside rounding to measure its scale"
-    seen = f"would have seen an error of {_amount(row.resolution)} in scale"
+    seen = f"would have seen an error of {amount(row.resolution)} in scale"
     if row.element_resolution >= 1:
         return f"{seen}, but one wrong element could pass"
-    return f"{seen}, or one element off by {_amount(row.element_resolution)} of the largest element"
+    return f"{seen}, or one element off by {amount(row.element_resolution)} of the largest element"
 
 
 # Pickles name the public path, so that they outlive any move of this module.
 GradientReport.__module__ = "lastbit"
 
 
-def _amount(fraction: float) -> str:
+def amount(fraction: float) -> str:
     return f"{fraction:.0e}" if fraction < 0.001 else f"{fraction:.1%}" if fraction < 0.1 else f"{fraction:.0%}"

@@ -39,10 +39,18 @@ class Argument:
     checked: bool
 
 
-def as_arguments(inputs: Any) -> tuple[Any, ...]:
-    """The arguments of a call. With no array among them, Python's floats and lists of floats count as NumPy's."""
+def check_seed(seed: Any) -> None:
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"seed must be a non-negative integer, not {seed!r}")
+
+
+def as_arguments(inputs: Any, keep_integers: bool = False) -> tuple[Any, ...]:
+    """The arguments of a call. With no array among them, Python's floats and lists of floats count as NumPy's.
+
+    Arrays that have no gradient count only with `keep_integers`.
+    """
     arguments = tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)
-    if any(is_differentiable(leaf) for _, leaf in leaves(arguments)):
+    if any((is_array if keep_integers else is_differentiable)(leaf) for _, leaf in leaves(arguments)):
         return arguments
     return tuple(map(_numbers_as_arrays, arguments))
 
@@ -64,7 +72,7 @@ def framework_among(values: Sequence[Any]) -> Framework:
     return framework_named(names[0] if names else "numpy")
 
 
-def _argument_names(fn: Any, count: int) -> list[str]:
+def argument_names(fn: Any, count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(getattr(fn, "forward", fn)).parameters.values())
     except (TypeError, ValueError):
@@ -79,6 +87,7 @@ class UserFunction:
     `call`, `pull` and `push` take an array for each of `arguments`. Derivatives are for the checked ones only.
 
     Attributes:
+        named_leaves: The leaves of the inputs. `holders` adds `fn`, as all that may hold parameters.
         notes: What is held constant or cannot be reached. The outputs add theirs at the first call.
         off_tape: The outputs that are checked, though the tape did not record them.
         closes_over_input: Whether `fn` holds one of the checked arrays itself, as well as being passed it.
@@ -103,11 +112,11 @@ class UserFunction:
         self.framework = framework_among(given)
         self.autodiff = part(self.framework.name, "autodiff")
         self.storage = storage = self.autodiff.STORAGE
-        self._roots = roots = _argument_names(fn, len(self.inputs))
+        self._roots = roots = argument_names(fn, len(self.inputs))
         names = [roots[path[0]] + format_path(path[1:]) for path in self._paths]
-        state, self._with_state = storage.modules(
-            {"fn": getattr(fn, "__self__", fn), **dict(zip(names, given, strict=True))}
-        )
+        self.named_leaves = dict(zip(names, given, strict=True))
+        self.holders = {"fn": getattr(fn, "__self__", fn), **self.named_leaves}
+        state, self._with_state = storage.modules(self.holders)
         self._state_names = list(state)
         self._leaves = [*given, *state.values()]
         self._own = [is_array(x) and framework_of(x) is self.framework for x in self._leaves]
@@ -197,6 +206,11 @@ class UserFunction:
             for generator in self._generators:
                 generator.restore()
 
+    def rewind(self) -> None:
+        """Make the global generators draw what they drew in each call so far."""
+        for generator in self._generators:
+            generator.replay(self.thorough)
+
     def _invoke(self, fn: Callable[..., Any], arrays: Sequence[Any], *first: Any) -> Any:
         values = list(self._leaves)
         for position, array in zip(self._positions, arrays, strict=True):
@@ -212,8 +226,7 @@ class UserFunction:
             self._note(UNCHECKED + f"{{}} {_OPAQUE}", self._hidden_arrays(arguments, [*values, *self._leaves[count:]]))
         self._calls += 1
         self.progress.name(f"Checking gradients, {self._calls:,} calls: {self._stage}")
-        for generator in self._generators:
-            generator.replay(self.thorough)
+        self.rewind()
         self._state = dict(zip(self._state_names, values[count:], strict=True))
         return self._with_state(self._state, lambda: fn(*first, *arguments))
 

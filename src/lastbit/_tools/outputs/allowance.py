@@ -1,0 +1,154 @@
+"""Runs a reference under random roundings, and measures how far each element of its results moves."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from ..._frameworks.interception import Value, holds_floats
+from ..progress import Progress
+from .reference import Reference
+from .roundings import GAIN, RandomRoundings, root_mean_square
+
+RUNS = 24
+_SAMPLE = 2**16
+
+
+class Spread:
+    """How one result of the reference moves under roundings. All arrays but `truth` are flat.
+
+    Attributes:
+        unit: The relative size of a rounding, where this result is computed.
+        reach: Each element's furthest move, at `GAIN` times a rounding.
+        sample, moves: Some places, whose true values all differ, and each run's moves there.
+        runs: How many runs gave a result of the right shape.
+        jumps, ranked: Whether comparisons, or a ranking, may make an element jump.
+        native: The reference's own result on the inputs as they are, if it takes them.
+    """
+
+    def __init__(self, truth: np.ndarray, unit: float, native: np.ndarray | None, rng: np.random.Generator) -> None:
+        self.truth, self.unit, self.native = truth, unit, native
+        self.flat = as_real(truth)
+        finite = np.flatnonzero(np.isfinite(self.flat))
+        chosen = finite if finite.size <= _SAMPLE else finite[rng.integers(finite.size, size=_SAMPLE)]
+        self.sample = chosen[np.unique(self.flat[chosen], return_index=True)[1]]  # equal values may err together
+        self.moves: list[np.ndarray] = []
+        self.reach, self._squares = np.zeros(self.flat.size), np.zeros(self.flat.size)
+        # Squares of moves must neither overflow nor vanish.
+        size = float(root_mean_square(self.flat))
+        self._scale = np.abs(self.flat) + size * 2.0**-200 + 1e-300 if not 1e-60 < size < 1e60 else np.float64(1)
+        self.jumps = self.ranked = False
+
+    @property
+    def runs(self) -> int:
+        return len(self.moves)
+
+    @property
+    def sigma(self) -> np.ndarray:
+        """The standard deviation of each element's rounding error."""
+        return np.nan_to_num(np.sqrt(self._squares / max(self.runs, 1)) * self._scale / GAIN, posinf=np.inf)
+
+    def add(self, result: np.ndarray) -> None:
+        if result.shape != self.truth.shape or (result.dtype.kind == "c") != (self.truth.dtype.kind == "c"):
+            return
+        moved = as_real(result)
+        moves = moved - self.flat
+        odd = np.flatnonzero(~np.isfinite(moves))
+        moves[odd] = 0.0
+        self.moves.append(moves[self.sample] / GAIN)
+        np.maximum(self.reach, np.abs(moves), out=self.reach)
+        self._squares += np.square(moves / self._scale)
+        # A rounding can turn a NaN or an infinity into a number, as at the edge of a domain.
+        self.reach[odd[np.isfinite(moved[odd])]] = np.inf
+
+
+def as_real(x: np.ndarray) -> np.ndarray:
+    """A flat float64 array, in which a complex element takes two places."""
+    return np.ascontiguousarray(x, np.complex128 if x.dtype.kind == "c" else np.float64).ravel().view(np.float64)
+
+
+def is_repeatable(reference: Reference) -> bool:
+    """Whether a second run gives the same results, up to the order of a sum."""
+    again = reference.run(reference.arithmetic(), reference.values)
+    for first, second in zip(reference.attempt.truth, again, strict=True):
+        if first.data.shape != second.data.shape:
+            return False
+        x = as_real(first.data)
+        if root_mean_square(as_real(second.data) - x) > 4 * reference.working * root_mean_square(x):
+            return False
+    return True
+
+
+def measure(reference: Reference, places: Sequence[int], rng: np.random.Generator, progress: Progress) -> list[Spread]:
+    """The spreads of the reference's results at these places."""
+    attempt, spreads = reference.attempt, []
+    for place in places:
+        truth, precision = attempt.truth[place]
+        unit = precision.unit if precision else reference.working
+        native = attempt.native[place] if attempt.native and len(attempt.native) == len(attempt.truth) else None
+        spreads.append(Spread(truth, unit, native, rng))
+    terms = _terms(reference, places, rng) if attempt.opaque else []
+    for run in range(RUNS):
+        progress.done, progress.total = run, RUNS
+        progress.name("Running the reference with random roundings")
+        arithmetic = reference.arithmetic(rng)
+        with suppress(Exception):  # moved values may leave its domain
+            if attempt.opaque:
+                results = _run_opaque(reference, arithmetic, places, terms)
+            else:
+                everything = reference.run(arithmetic, reference.values)
+                results = [everything[place].data for place in places]
+            for spread, result in zip(spreads, results, strict=True):
+                spread.add(result)
+                spread.jumps |= arithmetic.has_steps or attempt.opaque
+                spread.ranked |= arithmetic.has_ranking or attempt.opaque
+    return spreads
+
+
+def _movable(x: np.ndarray) -> bool:
+    """Floats that are all 0 or 1 are a mask."""
+    return holds_floats(x) and not ((x == 0) | (x == 1)).all()
+
+
+def _terms(reference: Reference, places: Sequence[int], rng: np.random.Generator) -> list[int]:
+    """For each result of an opaque reference, a guess at its longest sum.
+
+    One input element in 16 is changed. A result that mostly stays as it was has no long sum.
+    """
+    values = [
+        Value(x.data * (1 + (rng.random(x.data.shape) < 1 / 16) / 32), x.precision) if _movable(x.data) else x
+        for x in reference.values
+    ]
+    inputs = [x.data for x in values]
+    truths = [reference.attempt.truth[place].data for place in places]
+    terms = [max([8, *(n for x in inputs for n in (*x.shape, x.size // max(y.size, 1)))]) for y in truths]
+    with suppress(Exception):
+        results = reference.run(reference.arithmetic(), values)
+        for i, (place, truth) in enumerate(zip(places, truths, strict=True)):
+            live = np.isfinite(truth) & (truth != 0)
+            if live.sum() > 32 and (results[place].data != truth)[live].mean() < 0.5:
+                terms[i] = 8
+    return terms
+
+
+def _run_opaque(
+    reference: Reference, arithmetic: RandomRoundings, places: Sequence[int], terms: Sequence[int]
+) -> list[np.ndarray]:
+    """Only the inputs and the results move. The whole reference counts as one sum, with a few roundings around it."""
+    long = arithmetic.accumulator * np.sqrt(max(terms, default=1) / 2)
+    values = [
+        Value(arithmetic.move(x.data, np.hypot(x.precision.unit, long)), x.precision)
+        if x.precision and _movable(x.data)
+        else x
+        for x in reference.values
+    ]
+    everything, results, unit = reference.run(arithmetic, values), [], arithmetic.working
+    for place, count in zip(places, terms, strict=True):
+        y = everything[place].data
+        if holds_floats(y) and y.size:
+            relative = np.hypot(1.5 * unit, arithmetic.accumulator * np.sqrt(count / 3 + 16))
+            y = arithmetic.move(y * (1 + arithmetic.draw((), relative / 5)), relative)
+            # Terms may cancel out of sight, so small elements get some of their neighbours' allowance.
+            y = arithmetic.shift(y, relative / 2 * root_mean_square(y, -1 if y.ndim else None))
+        results.append(y)
+    return results

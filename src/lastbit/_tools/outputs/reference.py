@@ -1,0 +1,222 @@
+"""Finds the framework that a reference is written in, and the best way to run it in float64."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..._frameworks import NAMES, framework_named, framework_of, part, to_numpy
+from ..._frameworks.autodiff import Flat, Generators
+from ..._frameworks.base import Framework
+from ..._frameworks.interception import Arithmetic, Precision, Runner, Value, holds_floats, is_inexact, widen
+from ..gradients.unchecked import dtype_of, is_array
+from .roundings import RandomRoundings, unit_of
+
+NOT_REPEATABLE = (
+    "The reference is non-deterministic, with the global random state replayed, so nothing was compared. "
+    "Pass it any random values as inputs."
+)
+
+_DOUBLE, _SINGLE = np.dtype(np.float64), np.dtype(np.float32)
+
+
+class Randomness:
+    """Makes each call draw the same numbers from the global generators, and leaves them as they were."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._generators: dict[str, Generators] = {}
+
+    def replay(self, framework: Framework) -> None:
+        for name in {"numpy", framework.name} - self._generators.keys():
+            self._generators[name] = part(name, "autodiff").RandomState(self._seed)
+        for generator in self._generators.values():
+            generator.replay(True)
+
+    def __enter__(self) -> "Randomness":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for generator in self._generators.values():
+            generator.restore()
+
+
+def convert(x: Any, framework: Framework) -> Any:
+    """An array in a framework."""
+    return x if framework_of(x) is framework else framework.from_numpy(np.array(to_numpy(x)))
+
+
+def is_data(x: Any) -> bool:
+    """Whether `x` is an array of numbers, and not of strings or random keys."""
+    return is_array(x) and any(kind in dtype_of(x) for kind in ("float", "complex", "int", "bool"))
+
+
+@dataclass
+class Attempt:
+    """The reference, as a function of one framework's arrays.
+
+    Attributes:
+        native: Its results on the inputs as they are, if it takes them.
+        opaque: Whether its operations are out of sight, so that only its inputs and results can be moved.
+        dtype: What its floating-point inputs are in these runs, or None for their own dtypes.
+    """
+
+    framework: Framework
+    flat: Flat
+    examples: list[Any]
+    native: list[np.ndarray] | None = None
+    runner: Runner | None = None
+    truth: list[Value] = field(default_factory=list)
+    opaque: bool = False
+    dtype: np.dtype | None = _DOUBLE
+
+
+class Reference:
+    """A reference that is ready to run.
+
+    Attributes:
+        values: The inputs in float64, each with the precision that the kernel may hold it in.
+        working: The unit of rounding of the kernel's coarsest dtype.
+        calls: How many times the reference has been run.
+    """
+
+    def __init__(
+        self,
+        build: Callable[[Framework], Flat],
+        arrays: Sequence[Any],
+        result_dtypes: Sequence[np.dtype],
+        home: Framework,
+        randomness: Randomness,
+    ) -> None:
+        """`build` gives the reference as a function of `arrays` in a framework. `home` is tried first."""
+        self._build, self._arrays, self._randomness, self.calls = build, arrays, randomness, 0
+        given = [np.asarray(to_numpy(x)) for x in arrays]
+        inputs, outputs = _units([x.dtype for x in given]), _units(result_dtypes)
+        self._finest_output = min(outputs, default=0.0)
+        self.working = max([*inputs, self._finest_output]) or unit_of(_SINGLE)
+        # A kernel whose outputs are all narrower than its inputs may round those first, as autocast does.
+        floor = self.working if max(inputs, default=0.0) < self.working else 0.0
+        constant = self.arithmetic().join([])
+        self.values = [
+            Value(widen(x), Precision(max([floor, *_units([x.dtype])]) or self.working, True))
+            if holds_floats(x)
+            else Value(x, constant)
+            for x in given
+        ]
+        self._dtypes = [x.dtype for x in given]
+        self._errors: dict[str, Exception] = {}
+        self.attempt = self._choose(home)
+
+    def arithmetic(self, rng: np.random.Generator | None = None) -> RandomRoundings:
+        return RandomRoundings(self.working, self._finest_output, rng)
+
+    def run(self, arithmetic: Arithmetic, values: Sequence[Value], attempt: Attempt | None = None) -> list[Value]:
+        attempt = attempt or self.attempt
+        assert attempt.runner is not None
+        with self._calling(attempt.framework):
+            return [Value(widen(np.asarray(y.data)), y.precision) for y in attempt.runner(arithmetic, values)]
+
+    def notes(self, home: Framework, passed: bool) -> list[str]:
+        """What a report should say of how the reference was run."""
+        attempt, notes = self.attempt, []
+        if attempt.framework is not home:
+            notes.append(f"The reference was given {attempt.framework.name} arrays.")
+        if attempt.opaque:
+            dtype = (
+                "" if attempt.dtype == _DOUBLE else f" It ran in {attempt.dtype or 'the given dtypes'}, not float64."
+            )
+            notes.append(
+                "The reference's operations could not be run one by one, so the allowances come from moving its "
+                f"inputs and results, and are looser for small elements.{dtype}"
+            )
+        if passed and self.working > 2.0**-20:
+            notes.append("In 16 bits a slightly wrong constant or formula can hide in rounding; check float32 too.")
+        return notes
+
+    @contextmanager
+    def _calling(self, framework: Framework, count: int = 1) -> Iterator[None]:
+        self.calls += count
+        self._randomness.replay(framework)
+        wide = part(framework.name, "autodiff").allow_float64 if self.working < 2.0**-30 else nullcontext
+        with wide(), np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # those of the wrong framework, or of moved values
+            yield
+
+    @contextmanager
+    def _trying(self, framework: Framework) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._errors.setdefault(framework.name, error)
+
+    def _choose(self, home: Framework) -> Attempt:
+        attempts: list[Attempt] = []
+        for name in dict.fromkeys([home.name, *NAMES]):
+            usable = [attempt for attempt in attempts if attempt.native is not None]
+            if name not in sys.modules or (usable and name != "numpy"):
+                continue
+            framework = framework_named(name)
+            with self._trying(framework):
+                if attempt := self._first_run(framework):
+                    attempts.append(attempt)
+                    if self._intercepts(attempt):
+                        return attempt
+        for attempt in [attempt for attempt in attempts if attempt.native is not None] or attempts:
+            for dtype in (_DOUBLE, _SINGLE, None) if self.working > 2.0**-24 else (_DOUBLE, None):
+                attempt.runner, attempt.dtype = partial(self._run_whole, attempt, dtype), dtype
+                with self._trying(attempt.framework):
+                    attempt.truth, attempt.opaque = self.run(self.arithmetic(), self.values, attempt), True
+                    return attempt
+        (name, error), *others = self._errors.items()
+        error.add_note(f"The reference raised this on {name} arrays. It must take the arguments that fn takes.")
+        for name, other in others:
+            error.add_note(f"On {name} arrays it raised {type(other).__name__}: {str(other).partition(chr(10))[0]}")
+        raise error
+
+    def _first_run(self, framework: Framework) -> Attempt | None:
+        """None if the results belong to another framework. This run also fills any cache that the reference keeps."""
+        with self._calling(framework):
+            attempt = Attempt(framework, self._build(framework), [convert(x, framework) for x in self._arrays])
+            with self._trying(framework):
+                results = attempt.flat(part(framework.name, "interception").copies(attempt.examples))
+                if {framework_of(y).name for y in results} - {framework.name, "numpy"}:
+                    return None
+                attempt.native = [widen(np.asarray(to_numpy(y))) for y in results]
+        return attempt
+
+    def _intercepts(self, attempt: Attempt) -> bool:
+        """Whether each operation of the reference can be run apart."""
+        with self._calling(attempt.framework, count=0):
+            attempt.runner = part(attempt.framework.name, "interception").intercept(attempt.flat, attempt.examples)
+        arithmetic = self.arithmetic()
+        attempt.truth = self.run(arithmetic, self.values, attempt)
+        unseen = [y for y in attempt.truth if y.precision is None and holds_floats(y.data) and y.data.any()]
+        return not (arithmetic.escaped or unseen)
+
+    def _run_whole(
+        self, attempt: Attempt, dtype: np.dtype | None, _: Arithmetic, values: Sequence[Value]
+    ) -> list[Value]:
+        framework = attempt.framework
+        with part(framework.name, "autodiff").allow_float64() if dtype == _DOUBLE else nullcontext():
+            arrays = [
+                framework.from_numpy(x.data.astype(_widest(own, dtype)), like)
+                for x, own, like in zip(values, self._dtypes, attempt.examples, strict=True)
+            ]
+            arrays = part(framework.name, "interception").copies(attempt.examples, arrays)
+            return [Value(to_numpy(y), None) for y in attempt.flat(arrays)]
+
+
+def _widest(own: np.dtype, dtype: np.dtype | None) -> np.dtype:
+    if dtype is None or not is_inexact(own):
+        return own
+    return np.promote_types(own, dtype) if own.itemsize > 2 else dtype
+
+
+def _units(dtypes: Sequence[np.dtype]) -> list[float]:
+    """Nobody computes in 8 bits, so those dtypes have none."""
+    return [unit_of(dtype) for dtype in dtypes if is_inexact(dtype) and dtype.itemsize > 1]

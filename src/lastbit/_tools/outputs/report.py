@@ -1,0 +1,104 @@
+"""What a check of outputs returns, and how it prints."""
+
+from dataclasses import dataclass
+
+from ..gradients.report import Verdict, amount, element_name
+from ..wording import printable
+
+
+@dataclass(frozen=True)
+class OutputResult:
+    """The check of one output.
+
+    Attributes:
+        pattern: "zeros", "zero_tail", "nan", "factor", "sign", "bias", "isolated", "slices", "tile_edges", "triangle",
+            "permuted", "noise", "truncated" or "shape". None for a pass, or if the errors have none of these forms.
+        detail: The pattern in words.
+        index, actual, expected, allowance: The element that is furthest off for its allowance, its two values, and
+            the error that rounding explains there. They are None if no element could be compared.
+        beyond: How many elements are off by more than their allowance, of `size`.
+        resolution: The smallest relative error in the whole output's scale that could not have passed.
+        element_resolution: The same for one element, as a part of itself: the median over the elements that aren't 0.
+    """
+
+    name: str
+    verdict: Verdict
+    pattern: str | None = None
+    detail: str = ""
+    index: tuple[int, ...] | None = None
+    actual: float | complex | None = None
+    expected: float | complex | None = None
+    allowance: float | None = None
+    beyond: int = 0
+    size: int = 0
+    resolution: float = float("inf")
+    element_resolution: float = float("inf")
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        remarks = [self._coverage()] * (self.verdict == "pass") + list(self.notes)
+        if self.beyond:
+            remarks.insert(0, f"{self.beyond:,} of {self.size:,} elements are off by more than rounding explains")
+        lines = [f"{printable(self.name)}  {self.verdict}" + (f": {'; '.join(remarks)}" if remarks else "")]
+        if self.verdict != "pass" and self.actual is not None and self.expected is not None:
+            digits = next((n for n in range(4, 17) if f"{self.actual:.{n}g}" != f"{self.expected:.{n}g}"), 4) + 2
+            lines += [
+                f"  worst at {printable(element_name(self.name, self.index))}",
+                f"    actual    {self.actual: .{digits}g}",
+                f"    expected  {self.expected: .{digits}g}" + (f" ± {self.allowance:.1g}" if self.allowance else ""),
+            ]
+        return "\n".join(lines + [f"  {self.detail}."] * bool(self.detail))
+
+    def _coverage(self) -> str:
+        if not self.size:
+            return "it is empty"
+        if not self.element_resolution:
+            return "would have seen any wrong element"
+        if self.resolution >= 1:
+            return "it is zero, or too small beside rounding to measure its scale"
+        seen = f"would have seen an error of {amount(self.resolution)} in scale"
+        if self.element_resolution >= 1:
+            return f"{seen}, but one wrong element could pass"
+        return f"{seen}, or a typical element off by {amount(self.element_resolution)}"
+
+
+@dataclass(frozen=True, repr=False)
+class OutputReport:
+    """The result of `check_outputs`. It is true only if the verdict is "pass".
+
+    Attributes:
+        verdict: "pass", "fail", "imprecise" (a little noisier than the dtype need be) or "inconclusive".
+        outputs: A row for each output, with `name`, `verdict`, `pattern`, `detail`, the worst element's `index`,
+            `actual`, `expected` and `allowance`, `beyond`, `size`, `resolution`, `element_resolution` and `notes`.
+        notes: Remarks on the check as a whole, which name whatever it left out.
+        calls: How many times the reference was run.
+    """
+
+    verdict: Verdict
+    outputs: tuple[OutputResult, ...]
+    notes: tuple[str, ...]
+    framework: str
+    dtype: str
+    calls: int
+
+    @property
+    def failures(self) -> tuple[OutputResult, ...]:
+        """The rows of the outputs that fail."""
+        return tuple(row for row in self.outputs if row.verdict == "fail")
+
+    @property
+    def resolution(self) -> float:
+        """The coarsest resolution among the outputs that have one, or infinity if none does."""
+        return max((row.resolution for row in self.outputs if row.resolution < float("inf")), default=float("inf"))
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
+
+    def __repr__(self) -> str:
+        lines = [line for row in self.outputs for line in str(row).splitlines()] + [*map(printable, self.notes)]
+        head = f"Output check: {self.verdict} ({self.framework}, {self.dtype}, {self.calls} runs of the reference)"
+        return "\n  ".join([head, *lines])
+
+
+# Pickles name the public path, so that they outlive any move of this module.
+OutputReport.__module__ = "lastbit"

@@ -1,0 +1,210 @@
+"""Monte Carlo arithmetic: each operation runs in float64, and moves by a random rounding of the kernel's dtype.
+
+The moves stand for any right kernel, and not only for the reference as written. So a sum's terms move too, as they
+would if the kernel scaled or split them first.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..._frameworks.interception import Operation, Precision, Value, holds_floats, is_inexact, widen
+
+GAIN = 4.0
+"""Moves are this many times a rounding, so that a few runs tip every comparison that a kernel's rounding might."""
+
+_SINGLE, _HALF = 2.0**-24, 2.0**-11
+_ACCUMULATION = 16  # a longer chain of additions is a sum, which a kernel should keep in its accumulator's dtype
+_OFTEN_BY_EXP = frozenset("cos elu erf erfc expm1 log1p selu sin softplus tanh".split())  # noqa: SIM905
+_SIGMOIDS = ("expit", "logistic", "sigmoid")
+_COMPARISONS = frozenset("eq equal ge greater greaterequal gt le less lessequal lt ne notequal".split())  # noqa: SIM905
+
+
+@cache
+def unit_of(dtype: np.dtype) -> float:
+    """The largest relative error of a rounding. float64's is raised, to cover the reference's own."""
+    return max(float(ml_dtypes.finfo(dtype).eps) / 2, 2.0**-50)
+
+
+def round_to(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The nearest values of a dtype, as float64."""
+    return widen(x.astype(dtype))
+
+
+def root_mean_square(x: np.ndarray, axis: int | None = None) -> Any:
+    """Of the finite magnitudes, at any scale. An axis is kept."""
+    sizes = np.nan_to_num(np.abs(x), posinf=0.0)
+    top = sizes.max(axis, initial=np.finfo(np.float64).tiny, keepdims=axis is not None)
+    count = max(sizes.size if axis is None else sizes.shape[axis], 1)
+    return top * np.sqrt(np.square(sizes / top).sum(axis, keepdims=axis is not None) / count)
+
+
+class RandomRoundings:
+    """An `Arithmetic` for one run. With no generator it moves nothing, and so gives the true result.
+
+    Attributes:
+        has_steps: Whether a rounded value met a comparison or the like, so that a result may jump.
+        has_ranking: Whether values were ranked, so that an index may be any of several.
+        escaped: Whether some of the work was out of sight.
+    """
+
+    def __init__(self, working: float, finest_output: float, rng: np.random.Generator | None = None) -> None:
+        """`working` is the unit of the kernel's coarsest dtype."""
+        self.working, self._finest_output, self._rng = working, finest_output, rng
+        self.accumulator = min(working, _SINGLE)
+        self.has_steps = self.has_ranking = self.escaped = False
+
+    def escape(self) -> None:
+        self.escaped = True
+
+    def held(self, rank: int, floating: bool) -> Precision:
+        """Matrices are weights, which a kernel may round. Vectors may be such things as RoPE's frequencies."""
+        return Precision(self.working, True) if floating and rank >= 2 else Precision(self.accumulator, False)
+
+    def join(self, precisions: Sequence[Precision], dtype: np.dtype | None = None) -> Precision:
+        if not precisions:
+            own = unit_of(dtype) if dtype is not None and is_inexact(dtype) and dtype.itemsize > 1 else 0.0
+            return Precision(max(own, self.accumulator), False)
+        varying = [p for p in precisions if p.varies]
+        unit = max(p.unit for p in varying or precisions)
+        return Precision(unit, bool(varying), max(p.roundings for p in precisions))
+
+    def cast(self, value: Value, dtype: np.dtype) -> Value:
+        """A cast to a dtype narrower than the kernel's is part of the function, and is really made."""
+        data, precision = value.data, value.precision or self.join([])
+        data = data.astype(np.complex128 if dtype.kind == "c" else np.float64, copy=False)
+        if unit_of(dtype) <= precision.unit:
+            return Value(data, precision)
+        self.has_steps |= precision.roundings > 0
+        unit = unit_of(dtype) if dtype.itemsize > 1 else precision.unit  # nobody computes in 8 bits
+        return Value(round_to(data, dtype), Precision(unit, precision.varies))
+
+    def apply(self, operation: Operation, operands: Sequence[Value], call: Callable[[list[Any]], Any]) -> list[Value]:
+        data = [x.data for x in operands]
+        places = [i for i, x in enumerate(data) if holds_floats(x)]
+        floats = [p for i in places if (p := operands[i].precision)]
+        known = [x.precision for x in operands if x.precision]
+        precision = self.join(floats if any(p.varies for p in floats) or not known else floats or known)
+        kind = operation.kind
+        if kind == "add" and precision.varies and floats:
+            # A sum of mixed dtypes is promoted, as a float32 weight plus a bfloat16 update is.
+            finest = min(p.unit for p in floats if p.varies)
+            precision = precision._replace(unit=min(precision.unit, max(finest, self._finest_output)))
+        if self._rng is not None and kind != "exact":
+            for i in places:
+                data[i] = self._operand(operation, i, operands[i], precision)
+        results = call(data)
+        discrete = kind in ("step", "ranking") or not all(map(holds_floats, results))
+        self.has_steps |= discrete and any(p.roundings for p in floats) and not operation.name.startswith("is")
+        self.has_ranking |= kind == "ranking" or (discrete and operation.name.startswith(("arg", "max", "min")))
+        if not floats and not precision.varies:
+            made = [self.join([], y.dtype) for y in results if holds_floats(y)]
+            precision = self.join([precision, *made])
+        results = [widen(y) for y in results]
+        if kind not in ("exact", "step", "ranking") and (places or kind != "fused"):
+            if self._rng is not None:
+                results = [
+                    self._result(operation, operands, y, precision) if holds_floats(y) and y.size else y
+                    for y in results
+                ]
+            chain = precision.roundings + 1 if kind == "add" else 2 if kind == "sum" else 1
+            precision = precision._replace(roundings=chain)
+        return [Value(y, precision) for y in results]
+
+    def draw(self, shape: tuple[int, ...], scale: Any, complex_too: bool = False) -> np.ndarray:
+        """Uniform numbers within `GAIN * scale` of zero."""
+        assert self._rng is not None
+        count = int(np.prod(shape))
+        odd = self._rng.bit_generator.random_raw(count // 8 + 1).view(np.int8)[:count] | np.int8(1)
+        moves = odd.reshape(shape) * (scale * (GAIN / 128))
+        return moves + 1j * self.draw(shape, scale) if complex_too else moves
+
+    def move(self, x: np.ndarray, relative: Any) -> np.ndarray:
+        """`x`, with each element moved by a part of itself."""
+        return np.asarray(x * (1 + self.draw(x.shape, relative, x.dtype.kind == "c")))
+
+    def shift(self, x: np.ndarray, absolute: Any) -> np.ndarray:
+        """`x`, with each element moved by an amount, where that is finite."""
+        moves = self.draw(x.shape, absolute, x.dtype.kind == "c")
+        return np.asarray(x + (moves if np.isfinite(moves).all() else np.nan_to_num(moves, posinf=0.0, neginf=0.0)))
+
+    def _operand(self, operation: Operation, place: int, operand: Value, precision: Precision) -> np.ndarray:
+        x, own, kind, unit = operand.data, operand.precision or precision, operation.kind, precision.unit
+        if not x.size:
+            return x
+        if kind == "ranking":  # a kernel may break ties in any order
+            return self.shift(x, np.abs(x) * 2.0**-50 + 1e-300)
+        if x.size == 1 and kind in ("multiply", "quotient", "step"):
+            return self._scalar(operation, x, own, precision)
+        if kind == "sum":
+            return self._terms(operation, place, x, unit) if precision.varies or not _is_whole(x) else x
+        if kind == "fused" or (kind == "function" and not own.roundings):
+            return self.move(x, unit) if own.varies or not _is_whole(x) else x
+        return x
+
+    def _scalar(self, operation: Operation, x: np.ndarray, own: Precision, precision: Precision) -> np.ndarray:
+        """A kernel may round a factor or a threshold to its dtype, and then all elements err the same way."""
+        fraction, unit = np.frexp(np.abs(x))[0], precision.unit
+        if operation.kind == "step":
+            inexact = operation.name in _COMPARISONS and not own.varies and not _is_whole(fraction / unit)
+            self.has_steps |= inexact
+        elif "pow" in operation.name or ("div" in operation.name and precision.roundings == 2 and _is_whole(x)):
+            inexact = False  # an exponent, or the count in a mean
+        else:
+            inexact = bool(fraction != 0.5) and (own.varies or unit > own.unit or not _is_whole(x))
+        return self.move(x, unit) if inexact else x
+
+    def _terms(self, operation: Operation, place: int, x: np.ndarray, unit: float) -> np.ndarray:
+        """A running sum's error is each term times the roundings that come after it: a random walk along the axis."""
+        terms, axis = operation.terms or max(x.shape, default=1), operation.axis
+        if place != operation.operand:
+            return self.move(x, unit / 2)
+        if axis is None or unit > 64 * self.accumulator * np.sqrt(terms):
+            return self.move(x, np.hypot(unit, self.accumulator * np.sqrt(terms / 2)))
+        steps = self.draw(x.shape, self.accumulator * np.sqrt(terms / x.shape[axis]))
+        return x * (1 + np.flip(np.cumsum(steps, axis), axis) + self.draw(x.shape, unit, x.dtype.kind == "c"))
+
+    def _result(self, operation: Operation, operands: Sequence[Value], y: np.ndarray, precision: Precision) -> Any:
+        if not precision.varies and _is_whole(y):  # positions and indices
+            return y
+        kind, unit, fine = operation.kind, precision.unit, min(self.accumulator, precision.unit)
+        arrays = [x for x in operands if holds_floats(x.data)]
+        if kind == "add":
+            return self.shift(y, self._addends(operation, arrays, y, unit))
+        if kind == "multiply" and any(x.data.size == 1 and np.frexp(np.abs(x.data))[0] == 0.5 for x in arrays):
+            return y
+        relative: Any = unit
+        if kind in ("quotient", "function"):  # a GPU's are good to a few units in the last place
+            relative = np.hypot(unit, (2 if kind == "quotient" else 3) * fine)
+        elif kind in ("sum", "product", "fused"):
+            sizes = [length for x in arrays for length in (*x.data.shape, x.data.size // y.size)]
+            terms = operation.terms or max(sizes, default=1)
+            long = fine * np.sqrt(terms if kind == "product" else terms / 3)
+            axis = operation.axis if kind == "sum" else None
+            walked = axis is not None and operands[operation.operand].data.shape[axis] == terms
+            relative = unit if walked else np.hypot(unit, long)
+            y = y * (1 + self.draw((), long / 5))  # long sums of one sign are slightly biased
+            if kind == "fused":
+                y = self.shift(y, np.hypot(unit / 2, long) * root_mean_square(y, -1 if y.ndim else None))
+        if operation.name in _OFTEN_BY_EXP or operation.name in _SIGMOIDS:
+            # Kernels compute tanh as 2σ(2x) - 1, and so on. That is accurate beside the typical result only.
+            y = self.shift(y, (fine if operation.name in _SIGMOIDS else unit) * root_mean_square(y) * (y != 0))
+        if unit == _HALF:  # float16's subnormals are common, and have fewer digits
+            relative = np.clip(2.0**-25 / np.abs(y), relative, 0.9 / GAIN)
+        return self.move(y, relative)
+
+    def _addends(self, operation: Operation, arrays: Sequence[Value], y: np.ndarray, unit: float) -> Any:
+        """The size of an addition's error. A kernel may group the terms otherwise, so each counts in full."""
+        fine = min(self.accumulator, unit)
+        sizes = [np.abs(x.data) for x in arrays]
+        if operation.name.startswith("sub") and len(sizes) == 2 and 1 < sizes[0].size > sizes[1].size:
+            return unit * np.abs(y) + fine * sum(sizes)  # the removal of a maximum or a mean comes first in any kernel
+        long = [x.precision is not None and x.precision.roundings > _ACCUMULATION for x in arrays]
+        return sum(size * (fine if is_long else unit) for size, is_long in zip(sizes, long, strict=True))
+
+
+def _is_whole(x: Any) -> bool:
+    return bool((np.rint(x) == x).all())
