@@ -55,7 +55,16 @@ def test_functions(lastbit):
     assert all(row["torch"]["value"] < 1000 for row in section["rows"])
     assert row(outcome.json, "functions", function="softmax", dtype="float32")["torch"]["value"] > 1
     assert row(outcome.json, "functions", function="erf", dtype="float32")["numpy"]["text"] == "n/a"
-    assert "Call lastbit.softmax instead." in [finding["instead"] for finding in section["findings"]]
+    (advice,) = [finding["instead"] for finding in section["findings"] if finding["problem"].startswith("softmax")]
+    assert advice.startswith("Call lastbit.softmax instead. These tests show no need for torch in float16")
+
+
+def test_no_advice_where_the_framework_is_as_good(lastbit, save):
+    # torch adds in float32, which loses the last term, and so meets a tie that the exact sum is just beyond.
+    path = save("x.safetensors", {"w": np.array([1, 2**-8, 2**-30], "bfloat16")})
+    report = lastbit("audit", path, "--framework", "torch", "--json", *only("reductions")).json
+    assert 0.5 < row(report, "reductions", operation="sum")["torch"]["value"] < 0.5001
+    assert not [f for f in report["sections"]["reductions"]["findings"] if f["problem"].startswith(("sum", "cumsum"))]
 
 
 def test_each_framework_is_asked_the_same_question(framework):

@@ -9,7 +9,7 @@ from itertools import count
 import numpy as np
 
 from .exact import Exact, Grid
-from .implementations import DTYPES, as_float64, compute, our_fault, ulps
+from .implementations import DTYPES, advice, as_float64, compute, misses, our_fault, ulps
 from .reductions import Worst
 from .section import OURS, Audit, Cell, Finding, Section
 
@@ -73,18 +73,18 @@ def run(audit: Audit) -> Section:
     for function in (*_FUNCTIONS, *_ROWS):
         audit.progress(function)
         operation, options = (function, {"axis": -1}) if function in _ROWS else (f"math.{function}", {})
-        misses = dict.fromkeys(audit.frameworks, (0.0, ""))
+        largest, wrong = dict.fromkeys(audit.frameworks, (0.0, "")), {}
         for dtype in DTYPES:
             x = (np.abs(values) if function in _POSITIVE else values).astype(dtype)
             truth, row = _truth(function, x), {name: Worst() for name in names}
             for name, worst in row.items():
                 worst.add(compute(name, operation, [x], **options), truth)
-                if name != OURS and not worst.right:
-                    misses[name] = max(misses[name], (worst.error, dtype))
+                if name != OURS and worst.error >= 0:
+                    largest[name], wrong[name, dtype] = max(largest[name], (worst.error, dtype)), misses(worst.error)
             rows.append([function, dtype, *(row[name].cell(name == OURS) for name in names)])
             faults += [our_fault(f"{function} of {dtype}")] * (not row[OURS].right)
-        if places := [f"{name} is {ulps(size)} ULPs off ({at})" for name, (size, at) in misses.items() if size > 0.5]:
-            findings.append(Finding(f"{function}: {'; '.join(places)}.", f"Call lastbit.{operation} instead."))
+        if places := [f"{name} is {ulps(x)} ULPs off ({at})" for name, (x, at) in largest.items() if misses(x)]:
+            findings.append(Finding(f"{function}: {'; '.join(places)}.", advice(operation, wrong)))
     note = (
         f"The worst error on {_SHAPE[0]} rows of {_SHAPE[1]} normal values with a deviation of 2, or on their sizes, "
         "in ULPs of the true result. Correct rounding is at most 0.50."

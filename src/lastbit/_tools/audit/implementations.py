@@ -1,7 +1,7 @@
 """Calls each framework's own operations, and lastbit's, in one way."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 import lastbit as lb
 
 from ..._frameworks import framework_named, part, to_numpy
+from ..wording import join_with_and
 from .section import OURS, Audit, Cell, Finding
 
 DTYPES = ("float64", "float32", "float16", "bfloat16")
@@ -70,6 +71,24 @@ def source(audit: Audit) -> str:
 
 def our_fault(what: str) -> Finding:
     return Finding(f"lastbit itself is wrong here: {what}.", "Please report this, with the output of --json.")
+
+
+def misses(error: float) -> bool:
+    """Whether an error prints as more than 0.50 ULP. A near tie that went the other way is no reason to switch."""
+    return round(error, 2) > 0.5
+
+
+def advice(function: str, wrong: Mapping[tuple[str, str], bool]) -> str:
+    """What to call, and where not to. `wrong` has an entry for each framework and dtype that was measured."""
+    right: dict[str, list[str]] = {}
+    for (name, dtype), is_wrong in wrong.items():
+        right.setdefault(name, []).extend([dtype] * (not is_wrong))
+    names: dict[str, list[str]] = {}
+    for name, dtypes in right.items():
+        if dtypes:
+            names.setdefault(join_with_and(dtypes), []).append(name)
+    places = "; ".join(f"{join_with_and(who)} in {dtypes}" for dtypes, who in names.items())
+    return f"Call lastbit.{function} instead." + f" These tests show no need for {places}." * bool(places)
 
 
 def ulps(error: float) -> str:

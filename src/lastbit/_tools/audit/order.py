@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..wording import join_with_and
-from .implementations import DTYPES, UNSUPPORTED, as_float64, compute, matrices, our_fault, source
+from .implementations import DTYPES, UNSUPPORTED, advice, as_float64, compute, matrices, our_fault, source
 from .section import OURS, Audit, Cell, Finding, Section
 
 _CHANGES = ("rows shuffled", "stored transposed")
@@ -51,6 +51,8 @@ def run(audit: Audit) -> Section:
     findings = [our_fault("its sums change with order or layout")] if OURS in unstable else []
     if others := [name for name in audit.frameworks if name in unstable]:
         problem = f"In {join_with_and(others)}, the same numbers give another sum when they are arranged differently."
-        findings.append(Finding(problem, "Call lastbit.sum instead: order and layout can't change an exact result."))
+        measured = [(name, dtype) for name in audit.frameworks for dtype in DTYPES if counted[dtype, _CHANGES[0], name]]
+        wrong = {(name, dtype): any(changed[dtype, change, name] for change in _CHANGES) for name, dtype in measured}
+        findings.append(Finding(f"{problem} An exact result can't change so.", advice("sum", wrong)))
     note = f"The share of column sums that change, on {source(audit)}."
     return Section("Order and layout", note, ["dtype", "change", *names], rows, findings, failed=OURS in unstable)

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..wording import join_with_and
 from . import exact
-from .implementations import DTYPES, UNSUPPORTED, as_float64, compute, our_fault
+from .implementations import DTYPES, UNSUPPORTED, advice, as_float64, compute, misses, our_fault
 from .order import changed_share
 from .reductions import Worst
 from .section import OURS, Audit, Cell, Finding, Section
@@ -38,13 +38,14 @@ def run(audit: Audit) -> Section:
 
     findings = [our_fault(f"matmul of {dtype}, {what}") for (dtype, what), row in table.items() if not row[OURS].ok]
     failed = bool(findings)
-    for measure, limit, problem in (
-        (_ERROR, 0.5, "matrix products are not correctly rounded"),
-        (_ALONE, 0, "a row's product changes with the rest of its batch"),
+    for measure, is_wrong, problem in (
+        (_ERROR, misses, "matrix products are not correctly rounded"),
+        (_ALONE, bool, "a row's product changes with the rest of its batch"),
     ):
-        rows = [row for (_, what), row in table.items() if what == measure]
-        if others := [name for name in audit.frameworks if any(float(row[name].value or 0) > limit for row in rows)]:
-            findings.append(Finding(f"In {join_with_and(others)}, {problem}.", "Call lastbit.matmul instead."))
+        cells = {(name, dtype): table[dtype, measure][name] for name in audit.frameworks for dtype in DTYPES}
+        wrong = {key: is_wrong(float(cell.value)) for key, cell in cells.items() if cell.value is not None}
+        if others := list(dict.fromkeys(name for name, dtype in wrong if wrong[name, dtype])):
+            findings.append(Finding(f"In {join_with_and(others)}, {problem}.", advice("matmul", wrong)))
     note = (
         f"A {_ROWS} x {_LENGTH} matrix by a {_LENGTH} x {_COLUMNS} one, of uniform values in [0, 1): the worst error "
         "in ULPs of the exact result, and the share of results that change when each row is multiplied alone."

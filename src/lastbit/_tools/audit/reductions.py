@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from . import exact
-from .implementations import DTYPES, UNSUPPORTED, as_float64, compute, matrices, our_fault, source, ulps
+from .implementations import DTYPES, UNSUPPORTED, advice, as_float64, compute, matrices, misses, our_fault, source, ulps
 from .section import OURS, Audit, Cell, Finding, Section
 
 _ALONG_AXES = ("sum", "mean", "var", "norm")
@@ -76,16 +76,19 @@ def run(audit: Audit) -> Section:
     wrong = [key for key in keys if not table[key][OURS].right]
     findings = [our_fault(f"{op} of {dtype}, axis {_axis(axis)}") for op, dtype, axis in wrong]
     for operation in _OPERATIONS:
-        misses = []
+        problems, wrong_in = [], dict[tuple[str, str], bool]()
         for name in audit.frameworks:
-            missed = [key for key in keys if key[0] == operation and not table[key][name].right]
+            measured = [key for key in keys if key[0] == operation and table[key][name].error >= 0]
+            missed = [key for key in measured if misses(table[key][name].error)]
+            wrong_in |= {(name, key[1]): False for key in measured} | {(name, key[1]): True for key in missed}
             key = max(missed, key=lambda key: table[key][name].error, default=None)
-            if key is not None and (worst := table[key][name]).error > 0.5:
+            if key is not None:
+                worst = table[key][name]
                 size = "gives inf or NaN" if worst.error == math.inf else f"is {ulps(worst.error)} ULPs off"
                 place = [key[1], *([] if key[2] is None else [f"axis {key[2]}"]), *[worst.tensor] * bool(audit.tensors)]
-                misses.append(f"{name} {size} ({', '.join(place)})")
-        if misses:
-            findings.append(Finding(f"{operation}: {'; '.join(misses)}.", f"Call lastbit.{operation} instead."))
+                problems.append(f"{name} {size} ({', '.join(place)})")
+        if problems:
+            findings.append(Finding(f"{operation}: {'; '.join(problems)}.", advice(operation, wrong_in)))
     note = (
         f"The worst error on {source(audit)}, in ULPs of the exact result. Correct rounding is at most 0.50. "
         "Terms that cancel make a sum's ULP small, and so its error large."
