@@ -16,8 +16,10 @@ _DRIVERS = {
     "tf_keras": ("tensorflow", "keras_optimizers"),
     "tensorflow": ("tensorflow", "optimizers"),
 }
-Steps = Iterator[tuple[np.ndarray, float]]
-"""For each step, a copy of the values after it, and its learning rate."""
+Steps = Iterator[tuple[np.ndarray, float | None]]
+"""For each step, a copy of the values after it, and its learning rate, if it has one."""
+OTHER = "other:"
+"""The start of a trace's name for an optimizer that lastbit has no rules for."""
 
 
 def driver_of(optimizer: Any) -> Optimizers:
@@ -32,13 +34,19 @@ def driver_of(optimizer: Any) -> Optimizers:
     )
 
 
-def name_of(optimizer: Any) -> str:
-    """Which of lastbit's optimizers this is, going by the names of its class and that class's bases."""
+def known_name(optimizer: Any) -> str | None:
+    """Which of lastbit's optimizers this is, if any, going by the names of its class and that class's bases."""
     for kind in type(optimizer).__mro__:
         name = kind.__name__.lower().removesuffix("optimizer")
         name = "sgd" if name in ("gradientdescent", "momentum") else name
         if name in optimizer_names():
             return name
+    return None
+
+
+def name_of(optimizer: Any) -> str:
+    if name := known_name(optimizer):
+        return name
     raise ValueError(f"lastbit has no rules for {type(optimizer).__name__}; it knows {', '.join(optimizer_names())}")
 
 

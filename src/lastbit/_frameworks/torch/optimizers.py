@@ -1,18 +1,20 @@
 """Runs torch's optimizers, and lends its primitives. See ../recording.py."""
 
-import copy
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..._arithmetic.optimizers.dialects import rule_for
-from ..recording import Steps, name_of
+from ..._arithmetic.optimizers.dialects import all_rules, rule_for
+from ..recording import OTHER, Steps, known_name
 from .arrays import FRAMEWORK
+from .fresh_optimizer import fresh_copy
 
 _RENAMED = {"alpha": "rho", "eps": "epsilon", "initial_accumulator_value": "initial_accumulator"}
+# The rate is stated apart, and the others choose an implementation and not an algorithm.
+_MODES = ("lr", "foreach", "fused", "capturable", "differentiable")
 
 
 def sqrt(x: np.ndarray) -> np.ndarray:
@@ -29,13 +31,21 @@ def power(x: float, y: float, double: bool) -> float:
     return x**y
 
 
-def _group(optimizer: Any) -> dict[str, Any]:
-    first, *others = (
-        {key: value for key, value in group.items() if key in optimizer.defaults} for group in optimizer.param_groups
-    )
+def _group(optimizer: Any, index: int | None) -> dict[str, Any]:
+    groups = optimizer.param_groups
+    if index is not None:
+        if isinstance(index, bool) or index not in range(len(groups)):
+            raise ValueError(f"group must be a whole number from 0 to {len(groups) - 1}, not {index!r:.60}")
+        return groups[int(index)]
+    first, *others = (_settings(optimizer, group) for group in groups)
     if any(other != first for other in others):
-        raise ValueError("the optimizer's parameter groups have different settings; record an optimizer with one group")
-    return first
+        raise ValueError("the optimizer's parameter groups have different settings; choose one, as with group=0")
+    return groups[0]
+
+
+def _settings(optimizer: Any, group: Mapping[str, Any]) -> dict[str, Any]:
+    names = getattr(optimizer, "defaults", None) or group.keys() - {"params", "param_names"}
+    return {key: value for key, value in group.items() if key in names}
 
 
 def settings_of(optimizer: str, group: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,25 +59,63 @@ def settings_of(optimizer: str, group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in found.items() if name in rule.defaults or (name in taken and x != taken[name])}
 
 
-def describe(optimizer: Any) -> tuple[str, dict[str, Any]]:
-    name = name_of(optimizer)
-    found = settings_of(name, _group(optimizer))
+def describe(optimizer: Any, group: int | None = None) -> tuple[str, dict[str, Any]]:
+    settings = _settings(optimizer, _group(optimizer, group))
+    if (name := known_name(optimizer)) is None:
+        return OTHER + type(optimizer).__name__, _other_settings(settings)
+    found = settings_of(name, settings)
     if name in ("adam", "adamw") and found.pop("decoupled_weight_decay", False):
         name = "adamw"
     return name, found
 
 
-def run(optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], compile: bool) -> Steps:
-    parameter = torch.nn.Parameter(FRAMEWORK.from_numpy(start.copy(), like=optimizer.param_groups[0]["params"][0]))
-    group = copy.deepcopy(_group(optimizer))
-    accepted = inspect.signature(type(optimizer)).parameters
-    fresh = type(optimizer)([parameter], **{key: value for key, value in group.items() if key in accepted})
-    fresh.param_groups[0].update(group)
-    step = torch.compile(fresh.step) if compile else fresh.step
-    for gradient in gradients:
-        parameter.grad = FRAMEWORK.from_numpy(gradient.copy(), like=parameter)
-        step()
-        yield FRAMEWORK.to_numpy(parameter).copy(), float(group["lr"])
+def _other_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that some rule has, in lastbit's names, and the rest as text."""
+    owners = {name: rule for rule in all_rules() for name in rule.all_defaults}
+    found: dict[str, Any] = {}
+    for key, value in settings.items():
+        try:
+            parts = zip(("beta1", "beta2"), value, strict=True) if key == "betas" else [(_RENAMED.get(key, key), value)]
+            found |= {name: owners[name].check_setting(name, x) for name, x in parts}
+        except (KeyError, TypeError, ValueError):
+            if key not in _MODES and not callable(value):
+                found.setdefault("other", {})[str(key)] = repr(value)
+    return found
+
+
+def run(
+    optimizer: Any, start: np.ndarray, gradients: Iterable[np.ndarray], compile: bool, group: int | None = None
+) -> Steps:
+    chosen = _group(optimizer, group)
+    parameter = torch.nn.Parameter(FRAMEWORK.from_numpy(start.copy(), like=next(iter(chosen["params"]), None)))
+    try:
+        fresh = fresh_copy(
+            optimizer, chosen, parameter, lambda trial, x: _step(trial, trial.step, x, np.ones_like(start))
+        )
+        step = torch.compile(fresh.step) if compile else fresh.step
+        for gradient in gradients:
+            rate = fresh.param_groups[0].get("lr")
+            rate = None if rate is None else float(rate)
+            _step(fresh, step, parameter, gradient)
+            yield FRAMEWORK.to_numpy(parameter).copy(), rate
+    except Exception as error:
+        raise ValueError(
+            f"a fresh {type(optimizer).__name__} could not run on a start of shape {start.shape} "
+            f"({type(error).__name__}: {error}); change what that names, or run it yourself and build a Trace"
+        ) from error
+
+
+def _step(optimizer: Any, step: Callable[..., object], parameter: torch.nn.Parameter, gradient: np.ndarray) -> None:
+    """An optimizer that needs a closure, as L-BFGS does, gets the linear loss that has this gradient."""
+    dense = FRAMEWORK.from_numpy(np.array(gradient), like=parameter)
+
+    def closure() -> torch.Tensor:
+        parameter.grad = dense.to_sparse() if isinstance(optimizer, torch.optim.SparseAdam) else dense.clone()
+        return (dense * parameter.detach()).sum()
+
+    closure()
+    argument = inspect.signature(optimizer.step).parameters.get("closure")
+    step(*[closure] * (argument is not None and argument.default is argument.empty))
 
 
 def build(name: str, learning_rate: float, **settings: Any) -> Any:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._arithmetic.optimizers.dialects import all_rules
+from ..._arithmetic.optimizers.dialects import all_rules, optimizer_names
 from ..compare import ulp_distance
+from .decay import estimates, with_other_scaling
 from .fitting import fit_values, starting_points
 from .formulas import SWITCHES, Formula, misfits, predictions, printing_error
 from .replay import VARIANTS, Candidate, candidates, unequal
@@ -16,11 +17,12 @@ from .trace import Trace
 
 _MOST_CHANGES = 3
 _SAMPLE = 16
+_MOST_FAMILIES = 3
 # The switches that can matter to an optimizer that has a setting.
 _SWITCHES_OF = {
     "epsilon": ("epsilon_place",),
     "momentum": ("nesterov", "buffer"),
-    "beta1": ("bias",),
+    "beta1": ("bias", "moment"),
     "amsgrad": ("peak",),
     "momentum_decay": ("schedule",),
 }
@@ -42,7 +44,8 @@ class Diagnosis:
     """What is known of one trace.
 
     Attributes:
-        trace: The trace, with the number of steps that its values really took.
+        trace: The trace, with the number of steps that its values really took. If its optimizer is none that lastbit
+            knows, this has the name of the nearest.
         misses: For each candidate, nearest first, how many of the values it doesn't give.
         fitting: Formulas that explain the trace up to rounding, likeliest first.
         variant: A candidate that gives the trace's bits after one change to its arithmetic.
@@ -70,7 +73,10 @@ class Diagnosis:
         self.misses = {candidate: self.misses[candidate], **self.misses}
 
 
-def diagnose(trace: Trace) -> Diagnosis:
+def diagnose(trace: Trace, like: str = "") -> Diagnosis:
+    """An optimizer of another name is tried as each known one, with `like` first where that is as good."""
+    if trace.optimizer not in optimizer_names():
+        return _diagnose_other(trace, like)
     counts = {c: c.misses(trace) if c.complete else trace.values.size + 1 for c in candidates(trace)}
     found = Diagnosis(trace, dict(sorted(counts.items(), key=lambda item: item[1])))
     if found.exact:
@@ -86,7 +92,27 @@ def diagnose(trace: Trace) -> Diagnosis:
         _find_arithmetic(found, [candidate for candidate in near if candidate.complete])
     else:
         _find_changes(found, scores)
+        default = found.nearest.formula["weight_decay"]
+        found.fitting = with_other_scaling(trace, found.fitting, found.nearest.rates, default)
     return found
+
+
+def _diagnose_other(trace: Trace, like: str) -> Diagnosis:
+    ranks: dict[Trace, tuple[bool, int, float, bool]] = {}
+    for name in optimizer_names():
+        renamed = copy.copy(trace)
+        renamed.optimizer = name
+        if among := candidates(renamed):
+            complete = [candidate for candidate in among if candidate.complete]
+            score = min(float(x.sum()) for x in _scores(renamed, complete or among).values())
+            unused = trace.hyperparameters.keys() - {key for candidate in among for key in candidate.rule.all_defaults}
+            ranks[renamed] = score > 0, len(unused), score, name != like
+    tried = []
+    for renamed in sorted(ranks, key=ranks.__getitem__)[:_MOST_FAMILIES]:
+        tried.append(diagnose(renamed))
+        if tried[-1].fitting:
+            return tried[-1]
+    return tried[0]
 
 
 def _scores(trace: Trace, among: list[Candidate]) -> dict[Candidate, np.ndarray]:
@@ -222,6 +248,8 @@ def _single_changes(trace: Trace, base: Formula, rates: Any) -> Iterator[Formula
             for kind in ("coupled", "before")
             for x in _TRIED["weight_decay"][1:]
         )
+    if "weight_decay" not in trace.hyperparameters:
+        yield from estimates(trace, base, rates)
     row, value, _ = next(predictions(trace, [base], rates))
     start = trace.start.ravel().astype(np.float64)
     taken, predicted = row - start, value[0] - start

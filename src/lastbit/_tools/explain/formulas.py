@@ -38,6 +38,13 @@ SWITCHES: dict[str, dict[str, str]] = {
         "late": "the bias correction counts steps from 2",
         "frozen": "the bias correction stays at that of step 1",
         "unrooted": "the second moment's bias correction is applied outside the root",
+        "beta1": "the second moment's bias correction uses β₁ in place of β₂",
+        "swapped": "each moment's bias correction uses the other moment's β",
+    },
+    "moment": {
+        "fresh": "the step uses the first moment that includes its own gradient",
+        "stale": "the step uses a stale first moment, from before its own gradient",
+        "stale_corrected": "the step uses a stale first moment, with the bias correction of the step before",
     },
     "peak": {
         "raw": "AMSGrad takes its maximum before the bias correction",
@@ -48,6 +55,7 @@ SWITCHES: dict[str, dict[str, str]] = {
         "before": "weight decay is decoupled, and scaled by the learning rate",
         "after": "weight decay is decoupled, and applied after the step",
         "unscaled": "weight decay is decoupled, and not scaled by the learning rate",
+        "after_unscaled": "weight decay is decoupled, applied after the step, and not scaled by the learning rate",
     },
     "buffer": {
         "gradients": "the learning rate multiplies the momentum buffer",
@@ -153,21 +161,23 @@ class _Run:
         weights = (2 * self.grid[0] * fresh + _HYPERPARAMETER_ERROR) * (old + new) + self.grid[0] * old
         return mean.result(keep * mean.value + fresh * x.value, keep * mean.error + fresh * x.error + weights)
 
-    def correction(self, name: str, moment: str) -> _Ball:
-        def at(t: int) -> _Ball:
-            power = self.columns[name] ** t
+    def correction(self, name: str, moment: str, step: int) -> _Ball:
+        def at(t: int, beta: str = name) -> _Ball:
+            power = self.columns[beta] ** t
             return self.one.result(1 - power, power * (2 * t + 1) * _HYPERPARAMETER_ERROR)
 
         other = "second" if moment == "first" else "first"
         cases = {
             "none": lambda: self.one,
             other: lambda: self.one,
-            "late": lambda: at(self.t + 1),
+            "late": lambda: at(step + 1),
             "frozen": lambda: at(1),
+            "swapped": lambda: at(step, "beta2" if moment == "first" else "beta1"),
         }
         if moment == "second":
-            cases["unrooted"] = lambda: at(self.t) * at(self.t)
-        return self.pick("bias", lambda: at(self.t), cases)
+            cases["unrooted"] = lambda: at(step) * at(step)
+            cases["beta1"] = lambda: at(step, "beta1")
+        return self.pick("bias", lambda: at(step), cases)
 
     def root(self, x: _Ball, correction: _Ball | None = None, usual: str = "outside") -> _Ball:
         corrected = x if correction is None else x / correction
@@ -191,7 +201,8 @@ class _Run:
         g = self.pick("decay", lambda: plain, {"coupled": lambda: plain + decay * p})
         cases = {"before": lambda: p * (self.one - shrink), "unscaled": lambda: p * (self.one - decay)}
         new = self.descend(self.pick("decay", lambda: p, cases), self.direction(g), lr)
-        return self.pick("decay", lambda: new, {"after": lambda: new * (self.one - shrink)})
+        cases = {"after": lambda: new * (self.one - shrink), "after_unscaled": lambda: new * (self.one - decay)}
+        return self.pick("decay", lambda: new, cases)
 
     def descend(self, p: _Ball, direction: _Ball, lr: _Ball) -> _Ball:
         if self.choices["momentum"] == [0]:
@@ -227,15 +238,20 @@ class _Run:
         return delta
 
     def _adam(self, g: _Ball) -> _Ball:
-        self.first = self.average(self.first, g, "beta1")
-        numerator = self._look_ahead(g) if self.optimizer == "nadam" else self.first / self.correction("beta1", "first")
+        old, self.first = self.first, self.average(self.first, g, "beta1")
+        first = self.pick("moment", lambda: old, {"fresh": lambda: self.first})
+        if self.optimizer == "nadam":
+            numerator = self._look_ahead(g, first)
+        else:
+            earlier = {"stale_corrected": lambda: self.correction("beta1", "first", max(self.t - 1, 1))}
+            numerator = first / self.pick("moment", lambda: self.correction("beta1", "first", self.t), earlier)
         if self.optimizer == "adamax":
             size = _Ball(abs(g.value), g.error, self.grid)
             floor = self.pick("epsilon_place", lambda: size, {"in_maximum": lambda: size + self.epsilon})
             norm = self.second = (self.setting("beta2") * self.second).maximum(floor)
             return numerator / self.pick("epsilon_place", lambda: norm + self.epsilon, {"in_maximum": lambda: norm})
         square = self.second = self.average(self.second, g * g, "beta2")
-        correction = self.correction("beta2", "second")
+        correction = self.correction("beta2", "second", self.t)
         if True in self.choices["amsgrad"]:
             peak = self.peak = self.peak.maximum(
                 self.pick("peak", lambda: square, {"corrected": lambda: square / correction})
@@ -244,7 +260,7 @@ class _Run:
             square = self.pick("amsgrad", lambda: self.second, {True: lambda: raw})
         return numerator / self.root(square, correction)
 
-    def _look_ahead(self, g: _Ball) -> _Ball:
+    def _look_ahead(self, g: _Ball, first: _Ball) -> _Ball:
         def momentum(t: int) -> _Ball:
             schedule, beta1 = self.columns["schedule"], self.columns["beta1"]
             rising = beta1 * (1 - 0.5 * 0.96 ** (t * np.where(schedule == "fast", 1, self.columns["momentum_decay"])))
@@ -253,7 +269,7 @@ class _Run:
 
         mu, following, one = momentum(self.t), momentum(self.t + 1), self.one
         self.product = self.product * mu
-        return following * self.first / (one - self.product * following) + (one - mu) * g / (one - self.product)
+        return following * first / (one - self.product * following) + (one - mu) * g / (one - self.product)
 
 
 def predictions(

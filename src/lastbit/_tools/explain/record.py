@@ -10,15 +10,24 @@ from ..._optimizers.host_optimizer import Optimizer
 from .trace import Trace, dtype_for, numbers, step_count
 
 
-def record(optimizer: Any, start: Any, gradients: Any, steps: int | None = None, *, compile: bool = False) -> Trace:
+def record(
+    optimizer: Any,
+    start: Any,
+    gradients: Any,
+    steps: int | None = None,
+    *,
+    compile: bool = False,
+    group: int | None = None,
+) -> Trace:
     """Run a fresh copy of an optimizer from `start`. The optimizer, its state and its variables are left untouched.
 
     Args:
-        optimizer: One of ours, or one from torch, Keras, tf_keras, tf.compat.v1 or optax.
+        optimizer: One of ours, any `torch.optim.Optimizer`, or one from Keras, tf_keras, tf.compat.v1 or optax.
         start: The first values. Their dtype is the run's; a list counts as float32.
         gradients: A row for each step, or one constant gradient.
         steps: The number of steps, for a constant gradient.
         compile: Run another library's step under its compiler: `jax.jit`, XLA or `torch.compile`.
+        group: Which of a torch optimizer's parameter groups to take the settings from, if they differ.
 
     >>> from lastbit.optim import SGD
     >>> record(SGD(0.5), [0], [[1], [2]]).values.tolist()
@@ -28,15 +37,19 @@ def record(optimizer: Any, start: Any, gradients: Any, steps: int | None = None,
     start, gradients = numbers("start", start, dtype), numbers("gradients", gradients, dtype)
     count = step_count(start, steps, gradients=gradients)
     rows = map(np.asarray, np.broadcast_to(gradients, (count, *start.shape)))
+    if group is not None and not hasattr(optimizer, "param_groups"):
+        raise ValueError(f"a {type(optimizer).__name__} has no parameter groups, as torch's have; leave group out")
     if isinstance(optimizer, Optimizer):
         if compile:
             raise ValueError("lastbit's optimizers have no compiled mode; leave compile=False")
         name, hyperparameters, run = optimizer._name, optimizer.hyperparameters, _run(optimizer, start, rows)
     else:
-        driver = driver_of(optimizer)
-        (name, hyperparameters), run = driver.describe(optimizer), driver.run(optimizer, start, rows, compile)
+        driver, options = driver_of(optimizer), {} if group is None else {"group": group}
+        name, hyperparameters = driver.describe(optimizer, **options)
+        run = driver.run(optimizer, start, rows, compile, **options)
     values, rates = zip(*run, strict=True)
-    return Trace(name, {"learning_rate": rates, **hyperparameters}, start, gradients, np.stack(values))
+    stated = None if None in rates else rates
+    return Trace(name, {"learning_rate": stated, **hyperparameters}, start, gradients, np.stack(values))
 
 
 def _run(optimizer: Optimizer, start: np.ndarray, gradients: Iterable[np.ndarray]) -> Steps:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 from ..._arithmetic.optimizers.dialects import all_rules, optimizer_names
 from ..._engines.array.float_ops import round_to_dtype
 from ..._frameworks import to_numpy
+from ..._frameworks.recording import OTHER
 from ..._optimizers.host_step import DTYPES, ieee, is_real
 
 _VERSION = 1
@@ -25,9 +27,10 @@ class Trace:
     """A run of an optimizer on one variable.
 
     Args:
-        optimizer: "sgd", "adagrad", "rmsprop", "adadelta", "adam", "adamw", "adamax" or "nadam".
+        optimizer: "sgd", "adagrad", "rmsprop", "adadelta", "adam", "adamw", "adamax" or "nadam". Any other
+            is written like "other:lion", and `explain` then tries each of those on it.
         hyperparameters: In the names of `lastbit.optim`. `learning_rate` may be a list, with a rate for each step.
-            `explain` tries the dialects' defaults for those left out.
+            `explain` tries the dialects' defaults for those left out. `other` maps any further names to text.
         start: The variable before the first step, of any shape.
         gradients: A row for each step, or one gradient that is the same at every step.
         values: A row for each step, holding the variable after it, or only the final values.
@@ -50,9 +53,12 @@ class Trace:
         *,
         dtype: Any = None,
     ) -> None:
-        if not isinstance(optimizer, str) or optimizer.strip().lower() not in optimizer_names():
-            raise ValueError(f"optimizer must be one of {', '.join(optimizer_names())}, not {optimizer!r:.60}")
-        self.optimizer = optimizer.strip().lower()
+        self.optimizer = optimizer.strip().lower() if isinstance(optimizer, str) else ""
+        if self.optimizer not in optimizer_names() and not re.fullmatch(rf"{OTHER}\w{{1,100}}", self.optimizer):
+            raise ValueError(
+                f"optimizer must be one of {', '.join(optimizer_names())}, not {optimizer!r:.60}; "
+                f"write any other like '{OTHER}lion'"
+            )
         self.dtype = dtype_for(dtype, start, values, gradients)
         self.start = numbers("start", start, self.dtype)
         if not self.start.size:
@@ -221,6 +227,11 @@ def _hyperparameters(optimizer: str, given: object, steps: int) -> dict[str, Any
     for key, value in given.items():
         name = known.get(str(key).replace("_", "").lower())
         if value is None:
+            continue
+        if key == "other":
+            if not isinstance(value, Mapping) or not all(isinstance(x, str) for item in value.items() for x in item):
+                raise ValueError('hyperparameters.other must map names to text, as in {"etas": "(0.5, 1.2)"}')
+            found[key] = dict(value)
             continue
         if name is None:
             raise ValueError(f"hyperparameters has the unknown name {key!r:.60}; use {', '.join(names)}")

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..._arithmetic.optimizers.dialects import DIALECTS
+from ..._frameworks.recording import OTHER
 from ..._optimizers.host_step import ieee
 from ..compare import ulp_distance
+from .decay import late_decay
 from .diagnosis import Diagnosis, alike, diagnose, differences
 from .formulas import SWITCHES, Formula, predictions
 from .replay import VARIANTS, Candidate, unequal
@@ -22,6 +24,7 @@ _DECISIVE = 5
 _TOPICS = {
     "epsilon_place": "where epsilon sits",
     "bias": "bias correction",
+    "moment": "first moment",
     "peak": "AMSGrad's maximum",
     "decay": "kind of decay",
     "buffer": "momentum",
@@ -79,8 +82,8 @@ def _explain_one(trace: Trace) -> Explanation:
         causes.append(f"hyper-parameters: the run is {name}'s algorithm with a hyper-parameter that {name} lacks")
     elif not found.exact:
         verdict = "rounding"
-        causes.append(f"order of operations: {_arithmetic('the run', found)}")
-    if found.trace is not trace:
+        causes += [*_order_of_decay("the run", found), f"order of operations: {_arithmetic('the run', found)}"]
+    if found.trace.steps != trace.steps:
         verdict = "inputs"
     replayed = trace._value_rows
     if verdict != "identical":
@@ -94,9 +97,10 @@ def _explain_one(trace: Trace) -> Explanation:
 
 def _explain_pair(a: Trace, b: Trace) -> Explanation:
     gap, causes = _compare_values(*_common_rows(a, b)), _input_differences(a, b)
-    first = diagnose(a)
+    first = diagnose(a, like=b.optimizer)
     same = not causes and gap["step"] is None
-    second = first if same and (a.optimizer, a.hyperparameters) == (b.optimizer, b.hyperparameters) else diagnose(b)
+    twins = same and (a.optimizer, a.hyperparameters) == (b.optimizer, b.hyperparameters)
+    second = first if twins else diagnose(b, like=first.trace.optimizer)
     matches = [name for name in _dialects(first) if name in _dialects(second)]
     if same:
         return Explanation("identical", [], matches=matches, nearest=None, **gap)
@@ -104,12 +108,13 @@ def _explain_pair(a: Trace, b: Trace) -> Explanation:
     causes += _about_trace("A", a, first) + _about_trace("B", b, second)
     stated = _stated_differences(first, second)
     causes += stated.values()
-    formula = _formula_differences(first, second, set(stated))
+    formula = _formula_differences(first, second, set(stated), (a.optimizer, b.optimizer))
     verdict: Verdict = "inputs" if inputs or stated else "formula" if formula else "rounding"
     if not (first.fitting and second.fitting) and verdict != "inputs" and not _step_alike(first, second):
         verdict = "formula"
     elif not formula and (verdict == "rounding" or (first.fitting and second.fitting)):
         formula = _rounding(first, second, hypothetical=verdict == "inputs")
+        formula = [*_order_of_decay("A", first), *_order_of_decay("B", second), *formula]
     return Explanation(verdict, causes + formula, matches=matches, nearest=None, **gap)
 
 
@@ -167,7 +172,13 @@ def _about_trace(who: str, stated: Trace, found: Diagnosis) -> list[str]:
     causes = []
     if found.trace.steps != stated.steps:
         causes.append(f"steps: the values of {who} are the state after {found.trace.steps} steps, not {stated.steps}")
-    if not found.fitting:
+    other = stated.optimizer.removeprefix(OTHER) if stated.optimizer != found.trace.optimizer else None
+    if other and not found.fitting:
+        causes.append(
+            f"no rule fits {who}: lastbit has none for {other}, and it is not one of the known optimizers with any of "
+            "the changes that were tried"
+        )
+    elif not found.fitting:
         causes.append(
             f"no rule fits {who}: no dialect's {stated.optimizer} explains it, nor do the changes that were tried; "
             "check its gradients and hyper-parameters, and look for clipping or a schedule"
@@ -177,7 +188,26 @@ def _about_trace(who: str, stated: Trace, found: Diagnosis) -> list[str]:
         causes.append(
             f"printing: the values of {who} have only {kept}, which hides small differences; write them in full"
         )
+    if other and found.fitting:
+        causes.append(f"name: {other}, the optimizer of {who}, is a form of {found.trace.optimizer}")
     return causes
+
+
+def _order_of_decay(who: str, found: Diagnosis) -> list[str]:
+    """Decay after the step, where its effect is too small to change the verdict."""
+    if found.exact or found.variant or found.as_printed or not found.fitting:
+        return []
+    formula, rates = found.fitting[0], found.nearest.rates
+    if not (evidence := late_decay(found.trace, formula, rates)):
+        return []
+    size = f"{max(rates) * formula['weight_decay']:.2g}"
+    words = {
+        "likely": f"kind of decay, probably: in {who}, {SWITCHES['decay']['after']}. Its steps are shorter by the "
+        f"{size} that this gives, but rounded constants can do as much",
+        "possible": f"not ruled out: in {who}, weight decay may come before or after the step, which changes the step "
+        f"by only {size} of its size",
+    }
+    return [f"{words[evidence]}; to be sure, record it with a larger learning rate and weight_decay"]
 
 
 def _stated_differences(first: Diagnosis, second: Diagnosis) -> dict[str, str]:
@@ -189,6 +219,12 @@ def _stated_differences(first: Diagnosis, second: Diagnosis) -> dict[str, str]:
         if name == "learning_rate":
             t = int(np.argmax(np.float32(rates[0]) != np.float32(rates[1])))
             x, y, when = float(rates[0][t]), float(rates[1][t]), f" at step {t + 1}" * (t > 0)
+        elif name == "other":
+            ours, theirs = (found.trace.hyperparameters.get(name, {}) for found in (first, second))
+            for key in ours:
+                if theirs.get(key, ours[key]) != ours[key]:
+                    causes[key] = f"hyper-parameters: {key} is {ours[key]} in A, but {theirs[key]} in B"
+            continue
         else:
             x, when = first.trace.hyperparameters[name], ""
             y = second.trace.hyperparameters.get(name, x)
@@ -216,9 +252,15 @@ def _are_defaults(name: str, *sides: tuple[Diagnosis, Any]) -> bool:
     return all(defaults) and not (_dialects(first) == _dialects(second) and len(_dialects(first)) == 1)
 
 
-def _formula_differences(first: Diagnosis, second: Diagnosis, stated: set[str]) -> list[str]:
-    names = [found.trace.optimizer for found in (first, second)]
-    if names[0] != names[1] and set(names) != {"adam", "adamw"}:
+def _formula_differences(first: Diagnosis, second: Diagnosis, stated: set[str], called: tuple[str, str]) -> list[str]:
+    """`called` has the traces' own names for their optimizers, which stand where no rule fits."""
+    names = [
+        found.trace.optimizer if found.fitting else name.removeprefix(OTHER)
+        for found, name in zip((first, second), called, strict=True)
+    ]
+    # Two optimizers that lastbit does not know may be one under two names.
+    unknown = not (first.fitting or second.fitting) and all(name.startswith(OTHER) for name in called)
+    if names[0] != names[1] and set(names) != {"adam", "adamw"} and not (unknown and _step_alike(first, second)):
         return [f"optimizer: A is {names[0]}, B is {names[1]}"]
     causes = []
     rates = first.nearest.rates[0], second.nearest.rates[0]
@@ -237,7 +279,9 @@ def _formula_differences(first: Diagnosis, second: Diagnosis, stated: set[str]) 
 def _closest_formulas(first: Diagnosis, second: Diagnosis) -> tuple[Formula, Formula]:
     """A formula for each side, differing only where the traces show that they must."""
     pairs = [(x, y) for x in first.fitting for y in second.fitting]
-    x, y = min(pairs, key=lambda pair: len(differences(first, pair[0], pair[1], sift=False)))
+    changes = [differences(first, x, y, sift=False) for x, y in pairs]
+    # One strength of decay, applied in two ways, is likelier than two strengths whose ratio is the learning rate.
+    x, y = min(zip(pairs, changes, strict=True), key=lambda item: (len(item[1]), "weight_decay" in item[1]))[0]
     if _excludes_dialects_of(first, second) and _excludes_dialects_of(second, first):
         return x, y
     x, y = x, _borrow_parts(second, y, x)

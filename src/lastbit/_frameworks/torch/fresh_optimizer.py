@@ -1,0 +1,108 @@
+"""Makes a copy of any torch optimizer, with its settings but none of its history, for one new parameter."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+_PARAMETERS = ("params", "param_names")
+_BOOKKEEPING = ("defaults", "param_groups", "state", "step")  # A scheduler sets `step` on the instance.
+Step = Callable[[Any, torch.nn.Parameter], object]
+
+
+def fresh_copy(optimizer: Any, group: Mapping[str, Any], parameter: torch.nn.Parameter, step: Step) -> Any:
+    """An optimizer of the same class for `parameter`, with the settings of `group`. `step` steps such a copy.
+
+    A class may keep a setting anywhere in its group or attributes, beside running values such as a count of steps.
+    Where the constructor does not restore them all, a trial step on another copy shows which are the running ones.
+    """
+    fresh, constructed = _construct(optimizer, group, parameter, step)
+    wanted, found = _plain_values(optimizer, group), _plain_values(fresh, fresh.param_groups[0])
+    missing = {place: value for place, value in wanted.items() if not _same(found.get(place, ...), value)}
+    if not missing:
+        return fresh
+    scratch = torch.nn.Parameter(parameter.detach().clone())
+    trial, _ = _construct(optimizer, group, scratch, step)
+    _assign(trial, missing)
+    step(trial, scratch)
+    after = _plain_values(trial, trial.param_groups[0])
+    running = [place for place, value in missing.items() if not _same(after.get(place, ...), value)]
+    if running and not constructed and optimizer.state:
+        raise ValueError(f"its {running[0][1]!r} has changed with each step; pass one that has taken no step")
+    _assign(fresh, {place: value for place, value in missing.items() if place not in running or not constructed})
+    return fresh
+
+
+def _construct(optimizer: Any, group: Mapping[str, Any], parameter: torch.nn.Parameter, step: Step) -> tuple[Any, bool]:
+    """A new instance, and whether its own constructor made it."""
+    kind = type(optimizer)
+    inner = {name: x for name, x in vars(optimizer).items() if isinstance(x, torch.optim.Optimizer)}
+    try:
+        first, *others = inspect.signature(kind).parameters.values()
+        subject: Any = [parameter]
+        if len(inner) == 1 and not first.name.startswith("param"):  # It wraps another optimizer.
+            (wrapped,) = inner.values()
+            index = [id(other) for other in optimizer.param_groups].index(id(group))
+            subject = fresh_copy(wrapped, wrapped.param_groups[index], parameter, step)
+        return kind(subject, **_arguments(optimizer, group, others, inner)), True
+    except (TypeError, AttributeError, KeyError):
+        # Its arguments go by other names than its settings. It can do without them if it holds nothing else.
+        held = [name for name, x in vars(optimizer).items() if _holds_tensors(x) and name not in _BOOKKEEPING]
+        if held or inner:
+            raise
+    fresh = object.__new__(kind)
+    torch.optim.Optimizer.__init__(fresh, [parameter], copy.deepcopy(optimizer.defaults))
+    for name, value in vars(optimizer).items():
+        if name not in vars(fresh) and name not in _BOOKKEEPING and not _is_plain(value):
+            setattr(fresh, name, value)
+    return fresh, False
+
+
+def _arguments(
+    optimizer: Any, group: Mapping[str, Any], parameters: list[inspect.Parameter], inner: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The constructor's arguments, as far as the group or the attributes have them by name."""
+    known = {name.lstrip("_"): x for name, x in vars(optimizer).items() if _is_plain(x) or _is_function(x)}
+    known |= {key: value for key, value in group.items() if key not in _PARAMETERS}
+    found = {p.name: copy.deepcopy(known[p.name]) for p in parameters if p.name in known}
+    found |= {p.name: type(inner[p.name]) for p in parameters if p.name in inner}  # It builds the inner one itself.
+    if "lr" in group and any(p.kind is p.VAR_KEYWORD for p in parameters) and not found.keys() & {"learning_rate"}:
+        found.setdefault("lr", copy.deepcopy(group["lr"]))
+    return found
+
+
+def _plain_values(optimizer: Any, group: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+    """Whatever could be a setting, by where it is kept."""
+    attributes = {name: x for name, x in vars(optimizer).items() if name not in _BOOKKEEPING}
+    return {
+        **{("attribute", name): x for name, x in attributes.items() if _is_plain(x) or _is_function(x)},
+        **{("group", key): x for key, x in group.items() if key not in _PARAMETERS and not _holds_tensors(x)},
+    }
+
+
+def _assign(optimizer: Any, values: Mapping[tuple[str, str], Any]) -> None:
+    for (where, name), value in values.items():
+        (optimizer.param_groups[0] if where == "group" else vars(optimizer))[name] = copy.deepcopy(value)
+
+
+def _is_plain(x: Any) -> bool:
+    if isinstance(x, tuple):
+        return all(map(_is_plain, x))
+    return x is None or isinstance(x, bool | int | float | str | torch.dtype)
+
+
+def _is_function(x: Any) -> bool:
+    return inspect.isfunction(x) or inspect.isbuiltin(x)
+
+
+def _holds_tensors(x: Any) -> bool:
+    """A tensor of no dimensions, as a learning rate may be, does not count."""
+    if isinstance(x, Mapping | list | tuple):
+        return any(map(_holds_tensors, x.values() if isinstance(x, Mapping) else x))
+    return isinstance(x, torch.nn.Module | torch.nn.Parameter) or (isinstance(x, torch.Tensor) and x.ndim > 0)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and bool(a == b))
