@@ -113,6 +113,11 @@ def test_a_failure_names_the_worst_element_across_frameworks(framework):
         "2 of 90001 elements differ by more than rtol=0.01, atol=0.01",
         "worst: ['layer'][1] index (250, 7): actual 2.0, expected 1.0, 128 ULPs of bfloat16",
         "spread in ULPs: 89998 at 0, 1 at 1, 2 at 17-256",
+        "first to differ: ['layer'][1]",
+        "largest relative L2 error: ['layer'][1] (3.73e-03)",
+        "leaf          dtype      rel. L2    cosine  max ULPs  outside tolerance",
+        "['layer'][0]  float64          0  1.000000         0             0 of 1",
+        "['layer'][1]  bfloat16  3.73e-03  0.999993       128         2 of 90000",
     ]
     distances = lb.ulp_distance(mine, theirs)["layer"][1]
     assert framework_of(distances) is framework

@@ -110,6 +110,10 @@ def test_json_report(diff):
         "median_ulps": 1,
         "bias_ulps": 4 / a.size,
         "max_abs": 5 * 2**-23,
+        "relative_l2": pytest.approx((101 / a.size) ** 0.5 * 2**-24, rel=1e-15, abs=0),
+        "cosine": pytest.approx(1, abs=1e-15),
+        "max_abs_unrounded": 5 * 2**-23,
+        "zeroed": 0,
         "nans": [0, 0],
         "infinities": [0, 0],
         "worst": {"index": [2, 5], "a": 1, "b": 1 + 5 * 2**-23},
@@ -189,4 +193,4 @@ def test_a_narrow_terminal_gets_progress_and_whole_names(save):
             shown += data
     lines = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode()).splitlines()
     assert done.returncode == 1 and name in lines and any("100%" in line for line in lines)
-    assert lines[lines.index(name) + 1].split()[:4] == ["1", "of", "1", "8.4e+06"]
+    assert lines[lines.index(name) + 1].split()[:7] == ["1.00e+00", "1.000000", "1", "1", "of", "1", "8.4e+06"]

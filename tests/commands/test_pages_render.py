@@ -68,6 +68,15 @@ def test_diff_page_names_what_was_skipped(lastbit, save, browse):
     assert "Match: 1 identical. Not compared: 1 file." in text and "not the same in A and B: <b>.onnx" in text
 
 
+def test_diff_page_has_every_row_and_the_suggestions(lastbit, save, browse):
+    a = {f"h.{i}.w": np.float32([[1, 2], [3, 4]]) for i in range(25)} | {"<i>": np.float32([[1, 9], [-9, 1]])}
+    b = {name: x.T if name == "<i>" else x + 2.0**-i for i, (name, x) in enumerate(a.items(), -4)}
+    assert "h.24.w" not in lastbit("diff", save("a", a), save("b", b), "--html", "report.html").out
+    seen = browse()
+    assert "h.24.w" in seen["text"] and "Try --transpose '<i>'" in seen["text"] and "i" not in seen["tags"]
+    assert seen["plots"][0] == "Tensors that differ: tensors against relative L2 error"
+
+
 def test_audit_page_has_plots_and_advice(lastbit, browse):
     assert lastbit("audit", "--framework=numpy", "--section=growth", "--html", "report.html").status == 0
     seen = browse()

@@ -70,6 +70,14 @@ def diff(
     atol: Annotated[float | None, Option(min=0, metavar="X", help="Allow this absolute difference.")] = None,
     include: Include = None,
     exclude: Exclude = None,
+    strip_prefix: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Take this off the start of names, in A and B. Repeatable.")
+    ] = None,
+    transpose: Annotated[
+        list[str] | None,
+        Option(metavar="GLOB", help="Swap the last two axes of B's tensors of such a name. Repeatable."),
+    ] = None,
+    whole: Annotated[bool, Option("--all", help="Print every row and name, however many.")] = False,
     json: Json = False,
     html: Html = None,
 ) -> None:
@@ -78,7 +86,8 @@ def diff(
 
     given = {"max_ulps": max_ulps, "rtol": rtol, "atol": atol}
     tolerance: dict[str, float] = {name: value for name, value in given.items() if value is not None}
-    _exit_after(lambda: run(a, b, tolerance, Filter(include or (), exclude or ()), json, html))
+    wanted = Filter(include or (), exclude or ())
+    _exit_after(lambda: run(a, b, tolerance, wanted, json, html, strip_prefix or (), transpose or (), whole))
 
 
 @app.command()

@@ -110,7 +110,7 @@ def read_numpy():
 
     fields = stored_fields(report, "part", "output_part")
     yield "gradient_report", [isinstance(report, lb.GradientReport), bool(report), fields]
-    fields = stored_fields(comparison, "notes", "_doubts")
+    fields = stored_fields(comparison, "notes", "_doubts", "leaves", "suggestions")
     yield "comparison", [isinstance(comparison, type(lb.compare(1, 1))), bool(comparison), fields]
     numerical = load("numerical_gradient")
     yield "numerical_gradient", [type(numerical).__name__, digest(numerical.gradient, numerical.error)]

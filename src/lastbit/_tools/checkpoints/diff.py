@@ -3,18 +3,22 @@
 import filecmp
 import math
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from ..._arithmetic.formats import FORMATS
+from ..compare.matching import clash, is_named, strip_prefixes, transposable
 from ..progress import Progress
 from .distances import comparable, measure
 from .errors import UserError
 from .folders import HIDDEN, Model, TensorSet, open_model
+from .layout import swap_last_axes
 from .selection import Filter, Skipped
+from .suggestions import Pair, Suggestion, suggest
 from .tensor import Tensor
 
 Entry = dict[str, Any]
@@ -32,38 +36,68 @@ class Report:
     counts: Counter[str]
     entries: list[Entry]
     skipped: dict[Skipped, bool | None]
+    suggestions: list[Suggestion] = field(default_factory=list)
 
 
-class _Pair(NamedTuple):
-    name: str
-    a: Tensor | None
-    b: Tensor | None
-    files: list[str | None]
-
-
-def diff(path_a: Path, path_b: Path, tolerance: dict[str, float], wanted: Filter) -> Report:
+def diff(
+    path_a: Path,
+    path_b: Path,
+    tolerance: dict[str, float],
+    wanted: Filter,
+    prefixes: Sequence[str] = (),
+    transpose: Sequence[str] = (),
+) -> Report:
+    """`prefixes` are taken off both sides' names, and B's tensors that match `transpose` are transposed."""
+    wanted = replace(wanted, prefixes=prefixes)
     for name, value in tolerance.items():
         if math.isnan(value):
             raise UserError(f"--{name} must be a number, not {value}")
     a, b = open_model(path_a, wanted), open_model(path_b, wanted)
     _agree_on_main(a, b)
     skipped = dict(_unread_files(a, b))
-    pairs: list[_Pair] = []
+    pairs: list[Pair] = []
     for sets in _pair_sets(a, b, skipped):
         pairs += _pair_tensors((a, b), sets, wanted, skipped)
     if not pairs:
         filtered = " that pass --include and --exclude; a pattern matches the whole name, as in '*.weight'"
         raise UserError(f"{path_a} and {path_b} hold no tensors{filtered if wanted else ''}")
 
+    pairs = [_oriented(pair, transpose) for pair in pairs]
     entries = []
     with Progress(sum(p.a.size for p in pairs if p.a and p.b and p.a.shape == p.b.shape)) as progress:
         for pair in pairs:
             entries.append(_compare(pair.name, pair.a, pair.b, tolerance, progress))
             if a.folders is not None or b.folders is not None:
                 entries[-1]["files"] = pair.files
-    entries.sort(key=lambda e: (STATUSES.index(e["status"]), -e.get("max_ulps", 0), -e.get("differing", 0), e["name"]))
+            if any(name not in (None, pair.name) for name in pair.stored_names):
+                entries[-1]["stored_names"] = pair.stored_names
+            if pair.transposed:
+                entries[-1]["transposed"] = True
+        errors = [e.get("relative_l2") if e["status"] == "different" else 0.0 for e in entries]
+        suggestions = suggest(pairs, errors, prefixes)
+    entries.sort(key=_rank)
     match = not any(fails(entry, bool(tolerance)) for entry in entries)
-    return Report(match, Counter(entry["status"] for entry in entries), entries, skipped)
+    return Report(match, Counter(entry["status"] for entry in entries), entries, skipped, suggestions)
+
+
+def _rank(entry: Entry) -> tuple[Any, ...]:
+    """Worst first. Of two infinite errors, that of a NaN comes before that of a reference of zeros."""
+    error, cosine = entry.get("relative_l2", 0), entry.get("cosine")
+    figures = -(math.inf if error is None else error), 1 if cosine is None else cosine
+    return (
+        STATUSES.index(entry["status"]),
+        *figures,
+        -entry.get("max_ulps", 0),
+        -entry.get("differing", 0),
+        entry["name"],
+    )
+
+
+def _oriented(pair: Pair, patterns: Sequence[str]) -> Pair:
+    named = any(is_named(name, patterns) for name in (pair.name, *filter(None, pair.stored_names)))
+    if named and pair.a and pair.b and transposable(pair.b.shape, pair.a.shape):
+        return pair._replace(b=swap_last_axes(pair.b), transposed=True)
+    return pair
 
 
 def fails(entry: Entry, tolerant: bool) -> bool:
@@ -128,15 +162,24 @@ def _pair_tensors(
     sets: tuple[TensorSet | None, TensorSet | None],
     wanted: Filter,
     skipped: dict[Skipped, bool | None],
-) -> Iterator[_Pair]:
+) -> Iterator[Pair]:
     tensors: list[dict[str, Tensor]] = [{}, {}]
+    stored: list[dict[str, str]] = [{}, {}]
+    keys: dict[str, str] = {}
     values: list[dict[str, str]] = [{}, {}]
     files = [str(group.file) if group else None for group in sets]
     for side, (model, group) in enumerate(zip(models, sets, strict=True)):
         if group:
             chosen, rest = model.select(group, wanted, filter(None, files))
             skipped |= dict.fromkeys(rest)
-            tensors[side] = {model.name(group, key): tensor for key, tensor in chosen.items()}
+            if both := clash(chosen, wanted.prefixes):
+                raise UserError(
+                    f"{group.checkpoint.path}: --strip-prefix gives {both[0]!r} and {both[1]!r} one name; "
+                    "give a longer prefix, or pass the longer name to --exclude"
+                )
+            for key, tensor in chosen.items():
+                name = model.name(group, short := strip_prefixes(key, wanted.prefixes))
+                tensors[side][name], stored[side][name], keys[name] = tensor, model.name(group, key), short
             values[side] = {model.name(group, key): value for key, value in group.checkpoint.values.items()}
             if not (group.checkpoint.tensors or group.checkpoint.unreadable or values[side]):
                 skipped[Skipped("file", str(group.file), "empty of tensors")] = None
@@ -144,7 +187,7 @@ def _pair_tensors(
         reason = f"no tensor, in {files[name not in values[0]]}"
         skipped[Skipped("value", name, reason)] = values[0].get(name) == values[1].get(name)
     for name in tensors[0] | tensors[1]:
-        yield _Pair(name, tensors[0].get(name), tensors[1].get(name), files)
+        yield Pair(name, keys[name], tensors[0].get(name), tensors[1].get(name), files, [x.get(name) for x in stored])
 
 
 def _compare(name: str, a: Tensor | None, b: Tensor | None, tolerance: dict[str, float], progress: Progress) -> Entry:
@@ -161,7 +204,7 @@ def _compare(name: str, a: Tensor | None, b: Tensor | None, tolerance: dict[str,
         status = "different"
     else:
         status = "close" if found.differing else "equal"
-    worst = None
+    worst, numeric = None, a.dtype.kind == "c" or a.dtype.name in FORMATS
     if found.worst:
         position, x, y = found.worst
         index = np.unravel_index(position // (found.size // a.size), a.shape)
@@ -177,6 +220,11 @@ def _compare(name: str, a: Tensor | None, b: Tensor | None, tolerance: dict[str,
         "median_ulps": found.median_ulps,
         "bias_ulps": found.bias_ulps,
         "max_abs": found.max_abs,
+        "relative_l2": found.norms.relative_l2 if numeric else None,
+        "cosine": found.norms.cosine if numeric else None,
+        "max_abs_unrounded": found.norms.max_abs,
+        "zeroed": found.zeroed,
+        **({"converted": True} if found.converted and found.differing else {}),
         "nans": found.nans,
         "infinities": found.infinities,
         "worst": worst,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import islice
 
 import numpy as np
 
@@ -9,8 +10,10 @@ import lastbit as lb
 
 from ..._arithmetic.formats import FLOATS, FORMATS, Format
 from ..._engines.cpu.memory import words
+from ..compare.norms import Norms
 from ..compare.statistics import UlpStatistics
-from ..compare.ulps import narrower
+from ..compare.tolerance import Tolerance
+from ..compare.ulps import narrower, steps_between
 from .tensor import Tensor
 
 
@@ -22,6 +25,9 @@ class Distances(UlpStatistics):
         beyond: Elements outside the tolerance.
         worst: The position in C order of the farthest element, and its two values.
         signed: The sum of the finite distances, counted as negative where B is below A.
+        norms: The figures for which neither side is rounded first.
+        zeroed: Where the dtypes differ, the elements that are zero on one side only.
+        converted: One dtype has more digits but less range, and its side is exactly the other rounded to it.
     """
 
     def __init__(self, identical: bool) -> None:
@@ -30,6 +36,7 @@ class Distances(UlpStatistics):
         self.max_ulps = self.max_abs = self.signed = 0.0
         self.worst: tuple[int, float, float] | None = None
         self.nans, self.infinities = [0, 0], [0, 0]
+        self.norms, self.zeroed, self.converted = Norms(), 0, False
 
     @property
     def bias_ulps(self) -> float:
@@ -64,6 +71,8 @@ def measure(a: Tensor, b: Tensor, tolerance: dict[str, float], advance: Callable
     parts = _part(a.dtype), _part(b.dtype)
     formats = [FLOATS.get(part.name) for part in parts]
     numeric = parts[0].name in FORMATS
+    shorter = _side_with_less_range(*formats)
+    found.converted, leading = shorter is not None, 0
     for x, y in zip(a.pieces(), b.pieces(), strict=True):
         advance(x.size)
         x, y = np.ascontiguousarray(x).view(parts[0]), np.ascontiguousarray(y).view(parts[1])
@@ -81,12 +90,39 @@ def measure(a: Tensor, b: Tensor, tolerance: dict[str, float], advance: Callable
             found.infinities[side] += infinities
         if same:
             found.add(x.size)
+            if found.identical:
+                leading += 1
+            else:
+                found.norms.add(x, x)
             continue
         found.identical = False
+        found.norms.add(y, x)
+        if changed is None and formats[0] and formats[1]:
+            found.zeroed += int(np.count_nonzero(_is_zero(x, formats[0]) != _is_zero(y, formats[1])))
+        if found.converted:
+            source, copy = (x, y) if shorter else (y, x)
+            found.converted = not steps_between(lb.cast(source, copy.dtype.name), copy).any()
         if changed is None and formats[0] and not any(found.nans + found.infinities):
             changed = _changed_when_narrowed(x, y)
         _add(found, x, y, changed, tolerance)
+    # Identical tensors need no norm, so the pieces before the first difference are read again.
+    for x in islice(a.pieces(), leading if found.norms.relative_l2 else 0):
+        x = np.ascontiguousarray(x).view(parts[0])
+        found.norms.add(x, x)
     return found
+
+
+def _side_with_less_range(a: Format | None, b: Format | None) -> int | None:
+    """0 for A or 1 for B, if that side has more digits and yet less range, as float16 has beside bfloat16."""
+    if a is None or b is None or (a.mantissa_bits - b.mantissa_bits) * (a.exponent_bits - b.exponent_bits) >= 0:
+        return None
+    return int(b.exponent_bits < a.exponent_bits)
+
+
+def _is_zero(x: np.ndarray, format: Format) -> np.ndarray:
+    if not format.signed:  # A format of scales has no zero.
+        return np.zeros(x.shape, bool)
+    return (words(x) if format.specials == "fnuz" else words(x) & ((1 << format.bits - 1) - 1)) == 0
 
 
 def _changed_when_narrowed(x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
@@ -115,7 +151,7 @@ def _add(
 ) -> None:
     by_value, start, size = bool(tolerance.keys() - {"max_ulps"}), found.size, x.size
     if by_value:
-        found.beyond += lb.compare(y, x, **tolerance).count
+        found.beyond += Tolerance(**tolerance).count_beyond(y, x)
     places = None
     if changed is not None and np.count_nonzero(changed) <= x.size * 3 // 4:
         places = np.flatnonzero(changed)

@@ -1,7 +1,7 @@
 """Puts arrays of any layout into C order, with bounded memory."""
 
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, repeat
+from itertools import accumulate, cycle, islice, repeat
 from math import prod
 from tempfile import TemporaryFile, gettempdir
 
@@ -58,6 +58,24 @@ def transpose(stored: Tensor) -> Iterator[np.ndarray]:
     return pieces_of(_transposed_blocks(stored))
 
 
+def swap_last_axes(stored: Tensor) -> Tensor:
+    """A matrix, or a stack of them, transposed as it is read."""
+    *stack, rows, columns = stored.shape
+    size = rows * columns
+
+    def runs() -> Iterator[np.ndarray]:
+        if size <= PIECE:
+            for run in _recut(stored.pieces(), repeat(PIECE // max(size, 1) * size or PIECE)):
+                yield run.reshape(-1, rows, columns).swapaxes(1, 2)
+            return
+        sizes = [min(PIECE, size - start) for start in range(0, size, PIECE)]
+        pieces = _recut(stored.pieces(), cycle(sizes))
+        for _ in range(prod(stack)):
+            yield from transpose(Tensor(stored.dtype, (rows, columns), lambda: islice(pieces, len(sizes))))
+
+    return Tensor(stored.dtype, (*stack, columns, rows), lambda: pieces_of(runs()))
+
+
 def _transposed_blocks(stored: Tensor) -> Iterator[np.ndarray]:
     """Deals each stored block out among the blocks of the result, which wait in a temporary file."""
     dtype = stored.dtype
@@ -84,7 +102,7 @@ def _transposed_blocks(stored: Tensor) -> Iterator[np.ndarray]:
         if error.filename:
             raise
         raise UserError(
-            f"reordering a Fortran-order array takes {stored.nbytes:,} bytes in {gettempdir()}: {error.strerror};"
+            f"reordering an array's axes takes {stored.nbytes:,} bytes in {gettempdir()}: {error.strerror};"
             " set TMPDIR to a folder with room"
         ) from error
 

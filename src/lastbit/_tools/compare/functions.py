@@ -1,21 +1,22 @@
 """`compare`, `ulp_distance` and `ulp_error`."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ..._arithmetic.formats import FLOATS
 from ..._engines.cpu.float_mode import ieee_mode
 from ..._frameworks import framework_of
 from ..._frameworks.tracing import eager
 from ..._tree import Path
+from .alignment import Alignment
+from .matching import NEAR
+from .norms import Norms
 from .pairs import PairWalker
-from .report import BINS, Comparison, Element, places
+from .report import BINS, Comparison, Element, Leaf, places
 from .statistics import UlpStatistics
-from .ulps import FAR, as_floats, chunks, fractional_error, narrower, steps_between, to_double
-
-_DEFAULTS = {"float64": 1e-6, "float32": 1e-6, "float16": 1e-3, "bfloat16": 1e-2}
+from .tolerance import Tolerance
+from .ulps import FAR, as_floats, chunks, fractional_error, narrower, steps_between
 
 
 def _refuse(message: str) -> NoReturn:
@@ -62,58 +63,16 @@ def ulp_error(actual: Any, exact: Any) -> Any:
     return _measure_pairs(actual, exact, lambda x, y, _: fractional_error(x, y))
 
 
-class _Tolerance(NamedTuple):
-    max_ulps: float | None
-    rtol: float | None
-    atol: float | None
-
-    def for_dtype(self, name: str) -> "_Tolerance":
-        if self != (None, None, None):
-            return self
-        if name in _DEFAULTS:
-            return _Tolerance(None, _DEFAULTS[name], _DEFAULTS[name])
-        return _Tolerance(int(name in FLOATS), None, None)
-
-    def excess(self, actual: np.ndarray, expected: np.ndarray, steps: np.ndarray, ulps: np.ndarray) -> np.ndarray:
-        """Zero for each element that passes, or else how many times too far off it is. `ulps` is `steps` as floats."""
-        excess = np.full(steps.shape, np.inf)
-        if self.max_ulps is not None:
-            allowed = np.uint64(min(self.max_ulps, int(FAR) - 1))
-            excess = np.where(steps <= allowed, 0, ulps / max(self.max_ulps, 1))
-        if self.rtol is not None or self.atol is not None:
-            a, e = to_double(actual), to_double(expected)
-            whole = narrower(actual.dtype, expected.dtype) not in FLOATS
-            error = ulps if whole else np.abs(a - e)
-            bound = (self.atol or 0) + (self.rtol or 0) * np.abs(e)
-            finite = np.isfinite(a) & np.isfinite(e)
-            passes = np.where(finite, error <= bound, (steps == 0) & ~np.isfinite(a) & ~np.isfinite(e))
-            times = np.where(bound > 0, error / bound, np.maximum(ulps, 1))
-            excess = np.minimum(excess, np.where(passes, 0, np.where(finite, np.fmax(times, 1), np.inf)))
-        return excess
-
-    def passes_zeros(self, expected: np.ndarray) -> bool:
-        """Whether zeros would pass for the finite values of `expected`, though these aren't all zero."""
-        if not self.atol:
-            return False
-        nonzero = False
-        for _, values, _ in chunks(expected, expected):
-            sizes = np.abs(to_double(values))
-            largest = sizes.max(initial=0.0, where=np.isfinite(sizes))
-            if largest > self.atol + (self.rtol or 0) * largest:
-                return False
-            nonzero |= bool(largest)
-        return nonzero
-
-    def __str__(self) -> str:
-        limits = [] if self.max_ulps is None else [f"max_ulps={self.max_ulps}"]
-        if self.rtol is not None or self.atol is not None:
-            limits.append(f"rtol={self.rtol or 0:g}, atol={self.atol or 0:g}")
-        return " and ".join(limits)
-
-
 @eager
 def compare(
-    actual: Any, expected: Any, *, max_ulps: float | None = None, rtol: float | None = None, atol: float | None = None
+    actual: Any,
+    expected: Any,
+    *,
+    max_ulps: float | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    strip_prefix: str | Sequence[str] = (),
+    transpose: str | Sequence[str] = (),
 ) -> Comparison:
     """Compare arrays, or nested collections of them, from any frameworks.
 
@@ -122,21 +81,26 @@ def compare(
     that is left out is 0. With no tolerance at all, the looser dtype sets `rtol = atol`: 1e-6 for float64 and float32,
     1e-3 for float16 and 1e-2 for bfloat16; narrower floats get one ULP, and integers must be equal.
 
-    Returns:
-        A report that is true if all passed, with `ok`, `count`, `size`, `max_ulps`, `histogram`, `worst`,
-        `mismatches` and `notes`.
+    `strip_prefix` is taken off the keys of both sides before they are paired. `transpose` has patterns, such as
+    `"*.weight"`, for leaves' keys joined with dots. Such a leaf of `actual` has its last two axes swapped, if it then
+    has the expected shape. The report suggests either where it would help.
 
-    >>> print(compare({"w": np.float32([1, 2])}, {"w": np.float32([1, 2.5])}))
+    Returns:
+        A report that is true if all passed, with `ok`, `count`, `size`, `max_ulps`, `relative_l2`, `cosine`,
+        `histogram`, `worst`, `leaves`, `first`, `mismatches`, `suggestions` and `notes`.
+
+    >>> print(compare(np.float32([1, 2]), np.float32([1, 2.5])))
     1 of 2 elements differ by more than rtol=1e-06, atol=1e-06
-    worst: ['w'] index (1,): actual 2.0, expected 2.5, 2097152 ULPs of float32
+    worst: index (1,): actual 2.0, expected 2.5, 2097152 ULPs of float32
     spread in ULPs: 1 at 0, 1 at 65537+
+    relative L2 error 1.86e-01, cosine 0.996546
     """
-    given = _Tolerance(max_ulps, rtol, atol)
+    given = Tolerance(max_ulps, rtol, atol)
     for name, value in given._asdict().items():
         if value is not None and not value >= 0:
             raise ValueError(f"{name} must be zero or more, not {value}; leave it out for the default")
     report, statistics, worst = Comparison(), UlpStatistics(), 0.0
-    visited: list[Path] = []
+    alignment = Alignment(strip_prefix, transpose)
     absent: list[Path] = []
     undefined: list[Path] = []
     tiny: list[Path] = []
@@ -145,27 +109,41 @@ def compare(
         nonlocal worst
         dtype = narrower(x.dtype, y.dtype)
         tolerance = given.for_dtype(dtype)
-        visited.append(path)
         if x.size > 1 and _all_nan(x) and _all_nan(y):
             undefined.append(path)
         if tolerance is not given and tolerance.passes_zeros(y):
             tiny.append(path)
+        norms, same, count, farthest = Norms(), [], 0, 0.0
         for start, a, e in chunks(x, y):
             if a.dtype == e.dtype and a.tobytes() == e.tobytes():
                 statistics.add(a.size)
+                same.append(e)
                 continue
+            norms.add(a, e)
             steps = steps_between(a, e)
-            report.max_ulps = max(report.max_ulps, _count(steps.max()))
+            farthest = max(farthest, _count(steps.max()))
             statistics.add(a.size, ulps := as_floats(steps))
             excess = tolerance.excess(a, e, steps, ulps)
-            report.count += int(np.count_nonzero(excess))
+            count += int(np.count_nonzero(excess))
             if excess[i := int(excess.argmax())] > worst:
                 worst, index = excess[i], tuple(map(int, np.unravel_index(start + i, x.shape)))
                 report.worst = Element(path, index, a[i].item(), e[i].item(), _count(steps[i]), dtype, str(tolerance))
+        if norms.relative_l2:  # The equal pieces matter only now.
+            for e in same:
+                norms.add(e, e)
+        report.count, report.max_ulps = report.count + count, max(report.max_ulps, farthest)
+        report.leaves.append(Leaf(path, *_forms(x, y), count, farthest or 0, norms.relative_l2, norms.cosine))
+        if count and norms.relative_l2 > NEAR:
+            alignment.note_values(path, x, y)
+
+    def other_shape(path: Path, x: np.ndarray, y: np.ndarray) -> None:
+        report.leaves.append(Leaf(path, *_forms(x, y)))
+        alignment.note_values(path, x, y)
 
     with ieee_mode(), np.errstate(all="ignore"):
-        PairWalker(visit, report.mismatches.append, absent.append).walk(actual, expected)
-    report.size = statistics.size
+        walker = PairWalker(visit, report.mismatches.append, absent.append, False, alignment, other_shape)
+        walker.walk(actual, expected)
+    report.size, report.suggestions = statistics.size, alignment.suggestions()
     report.histogram = dict(zip(BINS.values(), statistics.histogram(list(BINS)), strict=True))
     if tiny:
         report._doubts.append(
@@ -174,10 +152,16 @@ def compare(
         )
     if undefined:
         report._doubts.append(f"both sides are all NaN{places(undefined)}")
-    if not visited and not report.mismatches:
+    if not report.leaves and not report.mismatches:
         report._doubts.append("neither side holds an array or a number")
     report.notes += [*report._doubts, *[f"both sides are None{places(absent)}"] * bool(absent)]
+    if alignment.transposed:
+        report.notes.append(f"actual was transposed{places(alignment.transposed)}")
     return report
+
+
+def _forms(x: np.ndarray, y: np.ndarray) -> tuple[tuple[str, str], tuple[tuple[int, ...], tuple[int, ...]]]:
+    return (x.dtype.name, y.dtype.name), (x.shape, y.shape)
 
 
 def _all_nan(x: np.ndarray) -> bool:

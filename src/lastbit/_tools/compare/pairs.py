@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._frameworks import framework_of, to_numpy
 from ..._tree import Field, Node, Path, descend, format_path
+from .alignment import Alignment
 
 
 def _is_numbers(node: Any) -> bool:
@@ -50,12 +51,16 @@ class PairWalker:
         mismatch: Is told of each difference of form.
         absent: Is told of each place where both sides are None.
         collect: Whether `walk` returns the visits' results, arranged as `a` is.
+        alignment: Renames keys and transposes `a`'s leaves, and is told of keys that differ.
+        other_shape: Is told of each pair of arrays whose shapes differ, after `mismatch`.
     """
 
     visit: Callable[[Path, Any, np.ndarray, np.ndarray], Any]
     mismatch: Callable[[str], Any]
     absent: Callable[[Path], None] = lambda path: None
     collect: bool = False
+    alignment: Alignment | None = None
+    other_shape: Callable[[Path, np.ndarray, np.ndarray], None] = lambda path, x, y: None
 
     def walk(self, a: Any, b: Any, path: Path = (), parents: tuple[tuple[Any, ...], ...] = ((), ())) -> Any:
         (first, above_a), (second, above_b) = descend(a, parents[0]), descend(b, parents[1])
@@ -72,6 +77,10 @@ class PairWalker:
         elif any(isinstance(x, Sequence) for x in (a, b)) and any(isinstance(x, Mapping) for x in (a, b)):
             return self._kinds_differ(a, b, where)
         ours, theirs = _by_key(first), _by_key(second)
+        if self.alignment:
+            ours, theirs = self.alignment.rename(ours), self.alignment.rename(theirs)
+            if ours.keys() != theirs.keys():
+                self.alignment.note_keys(ours, theirs)
         for side, one, other in (("first", ours, theirs), ("second", theirs, ours)):
             if extra := [key for key in one if key not in other]:
                 self.mismatch(f"keys differ{where}: only the {side} has {', '.join(map(repr, extra))}")
@@ -91,8 +100,11 @@ class PairWalker:
         if _is_setting(a) or _is_setting(b):
             return self._settings(a, b, path, where)
         x, y = to_numpy(a), to_numpy(b)
+        if self.alignment:
+            x = self.alignment.orient(path, x, y)
         if x.shape != y.shape:
-            return self.mismatch(f"shapes differ{where}: {x.shape} against {y.shape}")
+            self.mismatch(f"shapes differ{where}: {x.shape} against {y.shape}")
+            return self.other_shape(path, x, y)
         return self.visit(path, a, x, y)
 
     def _settings(self, a: Any, b: Any, path: Path, where: str) -> Any:

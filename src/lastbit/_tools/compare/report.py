@@ -1,14 +1,17 @@
 """What a comparison found."""
 
+import textwrap
 from dataclasses import dataclass, field
-from math import inf
+from math import inf, prod
 from typing import Any
 
 from ..._tree import Path, format_path
-from ..wording import first_few
+from ..wording import first_few, printable
+from .norms import figures
 
 # The lower edge of each bin of distances, and its name.
 BINS = {0: "0", 1: "1", 2: "2", 3: "3-4", 5: "5-16", 17: "17-256", 257: "257-65536", 65537: "65537+", inf: "inf"}
+_ROWS, _MISMATCHES, _WIDTH = 40, 10, 400
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,26 @@ class Element:
     ulps: float
     dtype: str
     tolerance: str
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One pair of arrays, with `actual`'s dtype and shape first. If the shapes differ, the figures are None."""
+
+    path: Path
+    dtypes: tuple[str, str]
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    count: int | None = None
+    """How many elements were outside the tolerance."""
+    max_ulps: float | None = None
+    relative_l2: float | None = None
+    """‖actual − expected‖ / ‖expected‖, with neither side rounded first."""
+    cosine: float | None = None
+    """None if one side is all zeros, or has a NaN or an infinity that the other lacks."""
+
+    @property
+    def ok(self) -> bool:
+        return self.count == 0
 
 
 @dataclass
@@ -44,6 +67,10 @@ class Comparison:
     """Where agreement means little: arrays that are all NaN or below the default tolerance, and pairs of None."""
     _doubts: list[str] = field(default_factory=list, repr=False)
     """The notes that `assert_close` warns of."""
+    leaves: list[Leaf] = field(default_factory=list, repr=False)
+    """Each pair of arrays, in the order of `actual`."""
+    suggestions: list[str] = field(default_factory=list)
+    """Values of `strip_prefix` or `transpose` that would help."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle may be older than some of the fields."""
@@ -56,8 +83,35 @@ class Comparison:
     def __bool__(self) -> bool:
         return self.ok
 
+    @property
+    def first(self) -> Leaf | None:
+        """The first leaf that did not pass, if any."""
+        return next((leaf for leaf in self.leaves if not leaf.ok), None)
+
+    @property
+    def relative_l2(self) -> float:
+        """The largest relative L2 error of any leaf."""
+        return max((leaf.relative_l2 or 0.0 for leaf in self.leaves), default=0.0)
+
+    @property
+    def cosine(self) -> float | None:
+        """The least cosine of any leaf that has one."""
+        return min((leaf.cosine for leaf in self.leaves if leaf.cosine is not None), default=None)
+
+    def to_string(self) -> str:
+        """The whole report, of which `str` leaves out the least telling rows if there are many."""
+        return self._text(whole=True)
+
     def __str__(self) -> str:
+        return self._text(whole=False)
+
+    def _text(self, whole: bool) -> str:
         lines = list(self.mismatches)
+        if not whole:
+            lines = [x if len(x) <= _WIDTH else textwrap.shorten(x, _WIDTH, placeholder=" ...") for x in lines]
+            if len(lines) > _MISMATCHES + 1:
+                lines[_MISMATCHES:] = [f"... and {len(lines) - _MISMATCHES:,} more differences of form"]
+        cut = lines != self.mismatches
         if worst := self.worst:
             where = f"{format_path(worst.path)} index {worst.index}".strip()
             distance = f"{worst.ulps} ULPs of {worst.dtype}"
@@ -69,7 +123,53 @@ class Comparison:
             lines.append(f"all {self.size} elements compared are within the tolerance")
         if self.size:
             lines.append("spread in ULPs: " + ", ".join(f"{n} at {name}" for name, n in self.histogram.items() if n))
-        return "\n".join(lines + [f"note: {note}" for note in self.notes])
+        if any(leaf.path for leaf in self.leaves):
+            shown = list(range(len(self.leaves))) if whole else _most_telling(self.leaves)
+            cut |= len(shown) < len(self.leaves)
+            lines += [*self._ranking(), *_table(self.leaves, shown)]
+        elif self.relative_l2:
+            lines.append("relative L2 error {}, cosine {}".format(*figures(self.relative_l2, self.cosine)))
+        lines += [f"suggestion: {line}" for line in self.suggestions]
+        lines += [f"note: {note}" for note in self.notes]
+        return "\n".join(lines + ["print(report.to_string()) shows all that is left out here"] * cut)
+
+    def _ranking(self) -> list[str]:
+        if len(self.leaves) < 2:
+            return []
+        lines = [f"first to differ: {format_path(self.first.path)}"] if self.first else []
+        ranked = sorted((leaf for leaf in self.leaves if leaf.relative_l2), key=lambda leaf: -(leaf.relative_l2 or 0))
+        if largest := [f"{format_path(leaf.path)} ({leaf.relative_l2:.2e})" for leaf in ranked[:3]]:
+            lines.append(f"largest relative L2 error: {', '.join(largest)}")
+        return lines
+
+
+def _most_telling(leaves: list[Leaf]) -> list[int]:
+    """The places of the first leaves that fail, of the one before them, and of those with the largest errors."""
+    failing = [index for index, leaf in enumerate(leaves) if not leaf.ok]
+    ranked = sorted(range(len(leaves)), key=lambda index: (leaves[index].ok, -(leaves[index].relative_l2 or 0)))
+    before = [max(index - 1, 0) for index in failing[:1]]
+    return sorted(list(dict.fromkeys([*before, *failing[: _ROWS // 2], *ranked]))[:_ROWS])
+
+
+def _table(leaves: list[Leaf], shown: list[int]) -> list[str]:
+    rows = [["leaf", "dtype", "rel. L2", "cosine", "max ULPs", "outside tolerance"], *(_row(leaves[i]) for i in shown)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    head, *body = ("  ".join(map("{:{}{}}".format, row, "<<>>>>", widths)) for row in rows)
+    lines, done = [head], 0
+    for index, line in [*zip(shown, body, strict=True), (len(leaves), "")]:
+        if hidden := leaves[done:index]:
+            lines.append(f"... {len(hidden):,} more, of which {sum(not leaf.ok for leaf in hidden):,} failed")
+        lines += [line] * bool(line)
+        done = index + 1
+    return lines
+
+
+def _row(leaf: Leaf) -> list[str]:
+    labels = [printable(format_path(leaf.path)), " / ".join(dict.fromkeys(leaf.dtypes))]
+    if leaf.relative_l2 is None or leaf.max_ulps is None:
+        return [*labels, "", "", "", "shapes differ"]
+    ulps = f"{leaf.max_ulps:.0f}" if leaf.max_ulps < 1e6 else f"{leaf.max_ulps:.1e}"
+    return [*labels, *figures(leaf.relative_l2, leaf.cosine), ulps, f"{leaf.count} of {prod(leaf.shapes[1])}"]
 
 
 def places(paths: list[Path]) -> str:
