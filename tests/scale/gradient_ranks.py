@@ -22,6 +22,7 @@ from sampling import LONG, one_in
 from scale.terms import DTYPES, awkward_terms, exactly, feed
 from torch import nn
 from torch.distributed.algorithms.join import Join
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
@@ -256,6 +257,35 @@ def a_total_that_was_written_counts_once(rank, ranks):
             weights.grad.mul_(5)
         model(ones).backward()
         assert_totals(model, [x[None] * (6 * ranks if op == "sum" else 6) for x in ones])
+
+
+@check
+def any_optimizer_and_an_average_take_shards(rank, ranks):
+    """RAdam is element-wise, so it has the bits of one process. Adafactor's means are summed in another order."""
+    mesh = init_device_mesh("cpu", (ranks,))
+    for kind in (torch.optim.RAdam, torch.optim.Adafactor):
+        runs = []
+        for model in (Model(), sharded(mesh)):
+            optimizer = lt.low_precision(kind(model.parameters(), lr=0.01), seed=3)
+            average = lt.ExponentialAverage(model, 0.9)
+            for step in range(3):
+                torch.manual_seed(step)
+                for x in model.parameters():
+                    whole = torch.randn(x.shape).bfloat16()
+                    x.grad = distribute_tensor(whole, mesh, x.placements, src_data_rank=None) if runs else whole
+                optimizer.step()
+                average.update()
+                if runs and step == 1:
+                    saved = get_optimizer_state_dict(model, optimizer)
+                    optimizer = lt.low_precision(kind(model.parameters()))
+                    model.zero_grad()
+                    set_optimizer_state_dict(model, optimizer, saved)
+            runs.append([*model.parameters(), *average.averages.values()])
+        for expected, actual in zip(*runs, strict=True):
+            if kind is torch.optim.RAdam:
+                same(actual.detach(), expected.detach())
+            else:
+                torch.testing.assert_close(actual.full_tensor(), expected, atol=0, rtol=0.02)
 
 
 @check

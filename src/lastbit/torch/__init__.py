@@ -1,11 +1,14 @@
 """The same bits from any PyTorch model, and drop-in optimizers that train in bfloat16 with float32's results."""
 
 from .._frameworks.torch import operations as _operations  # noqa: F401  (defines the op that exported graphs hold)
+from ._average import ExponentialAverage
 from ._classes import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RMSprop
 from ._distributed import all_reduce, all_reduce_hook
 from ._functions import clip_grad_norm_, stochastic_add_, stochastic_copy_
 from ._gradients import ExactGradients, exact_gradients
+from ._low_precision import LowPrecision, low_precision
 from ._reproducible import reproducible
+from ._trainer import trainer_optimizer
 
 __all__ = [
     "SGD",
@@ -15,13 +18,17 @@ __all__ = [
     "AdamW",
     "Adamax",
     "ExactGradients",
+    "ExponentialAverage",
+    "LowPrecision",
     "NAdam",
     "RMSprop",
     "all_reduce",
     "all_reduce_hook",
     "clip_grad_norm_",
     "exact_gradients",
+    "low_precision",
     "reproducible",
     "stochastic_add_",
     "stochastic_copy_",
+    "trainer_optimizer",
 ]

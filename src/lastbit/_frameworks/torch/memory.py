@@ -1,13 +1,16 @@
 """Tensors as NumPy arrays and back, sharing memory."""
 
 import ctypes
+import math
 import sys
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..._engines.cpu.memory import new_array
 from .access import readable, span
 
 _WORDS = {1: "uint8", 2: "int16", 4: "int32"}
@@ -33,6 +36,14 @@ def is_dtensor(x: Any) -> bool:
     return type(x) is not torch.Tensor and isinstance(
         x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     )
+
+
+def new_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """Room for a temporary, whose storage may not be resizable. A large one comes from NumPy, which asks for huge
+    pages where torch does not. Page faults could otherwise take longer than the work that fills it."""
+    if device.type == "cpu" and math.prod(shape) * dtype.itemsize >= 1 << 22:
+        return from_numpy(new_array(tuple(shape), numpy_dtype(dtype)))
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def to_numpy(x: Any) -> np.ndarray:

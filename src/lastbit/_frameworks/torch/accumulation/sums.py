@@ -4,25 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...._arithmetic.formats import FLOATS
 from ...._arithmetic.summation.elementwise_sums import SPILLED, Job, limbs_of, low_bits
-from ...._engines.cpu.memory import new_array
+from ..memory import new_tensor
 from ..training.batch import FLOAT_NAMES
 from . import kernels
 
 LOW_DTYPES = {dtype: getattr(torch, f"int{low_bits(FLOATS[name])}") for dtype, name in FLOAT_NAMES.items()}
 LIMB_ROWS = {dtype: 1 + len(limbs_of(FLOATS[name])) for dtype, name in FLOAT_NAMES.items()}
-
-
-def _new_vector(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """NumPy asks for huge pages, and torch does not. Each step would spend longer on page faults than on adding."""
-    if device.type == "cpu" and size * dtype.itemsize >= 1 << 22:
-        return torch.from_numpy(new_array((size,), np.dtype(f"i{dtype.itemsize}")))
-    return torch.empty(size, dtype=dtype, device=device)
 
 
 class Spill(NamedTuple):
@@ -92,7 +84,7 @@ class Sums:
         """
         low = self.low
         if keep_rest and low is None:
-            self.low = _new_vector(self.size, LOW_DTYPES[self.high.dtype], self.high.device)
+            self.low = new_tensor((self.size,), LOW_DTYPES[self.high.dtype], self.high.device)
         job = Job("add", FLOAT_NAMES[self.high.dtype], other.low is not None)
         places, checksum = kernels.run(job, self.high, low, self.low, other.high, other.low)
         if places is None:

@@ -1,0 +1,98 @@
+"""A parameter's float32 copy, with its gradient and state, and the stochastic rounding that stores them again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .... import _tree
+from ...._arithmetic.optimizers.optimizer_step import noise_key
+from ...._engines.cpu.convert import convert_array
+from ...._operations.rounding import Cast
+from .. import access, memory, operations
+
+NARROW = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+COUNT = "low_precision_step"
+_CASTS = {dtype: Cast(name, "float32", "stochastic", False, "philox") for dtype, name in NARROW.items()}
+_SPECS = {dtype: cast.spec for dtype, cast in _CASTS.items()}
+
+
+def _is_simple(x: Tensor) -> bool:
+    return type(x) in access.PLAIN and x.is_cpu and x.layout is torch.strided and x.is_contiguous()
+
+
+def widen(x: Tensor) -> Tensor:
+    """A float32 copy."""
+    if _is_simple(x):
+        return memory.new_tensor(x.shape, torch.float32, x.device).copy_(x)
+    return x.detach().to(torch.float32, copy=True)
+
+
+def round_into(target: Tensor, x: Tensor, key: tuple[int, int]) -> Tensor:
+    """Write `stochastic_cast(x, target.dtype, key)`, for a float32 tensor of the same shape."""
+    if _is_simple(target) and _is_simple(x) and access.span(target) and access.span(x):
+        convert_array(_SPECS[target.dtype], memory.borrow(x), memory.borrow(target), key)
+        torch.autograd.graph.increment_version(target)
+    else:
+        access.write(target, operations.apply(_CASTS[target.dtype], x, torch.tensor([*key, 0, 0], device="cpu")))
+    return target
+
+
+def is_dense(x: Any) -> bool:
+    """Whether it is a tensor whose dtype is that of its memory. An optimizer's own compressed tensors are not."""
+    return isinstance(x, Tensor) and x.layout is torch.strided and (not access.is_wrapper(x) or memory.is_dtensor(x))
+
+
+class Copy:
+    """What the optimizer sees of one 16-bit parameter: `weights`, with a gradient, and `state`."""
+
+    def __init__(self, parameter: Tensor, state: dict[Any, Any], number: int, group: dict[str, Any]) -> None:
+        self.parameter, self.weights = parameter, widen(parameter).requires_grad_(parameter.requires_grad)
+        if type(parameter) in access.PLAIN:  # some optimizers read marks that their users put on parameters
+            vars(self.weights).update(vars(parameter))
+        self._count = int(state.get(COUNT, 0)) + 1
+        self._key = noise_key(divmod(group["low_precision_seed"], 1 << 32)[::-1], self._count, number)
+        self._rounds_state = group["low_precision_state_dtype"] == "bfloat16"
+        # By the id of each tensor, with that tensor so that the id stays its own.
+        self._homes: dict[int, tuple[Tensor, Tensor]] = {}
+        self.state = {name: _each_leaf(self._widen_leaf, x) for name, x in state.items() if name != COUNT}
+
+    def take_gradient(self, scale: Tensor | None) -> None:
+        gradient = self.parameter.grad
+        if gradient is not None:
+            gradient = widen(gradient)
+            gradient = gradient if scale is None else gradient.div_(scale.to(gradient.device))
+        self.weights.grad = gradient
+
+    def store_weights(self) -> None:
+        """Each call in a step draws the same noise, so a closure gives one loss for one set of float32 weights."""
+        round_into(self.parameter, self.weights.detach().float(), self._key)
+
+    def take_changed_weights(self) -> None:
+        """A closure may write to the parameter, as one that clamps it does."""
+        stored = round_into(torch.empty_like(self.parameter), self.weights.detach(), self._key)
+        self.weights.copy_(torch.where(stored == self.parameter, self.weights, self.parameter))
+
+    def stored_state(self, state: dict[Any, Any]) -> dict[Any, Any]:
+        stored = {name: _each_leaf(self._store_leaf, x) for name, x in state.items()}
+        return stored | {COUNT: torch.full((), self._count, device="cpu")}
+
+    def _widen_leaf(self, x: Any) -> Any:
+        if not (is_dense(x) and x.dtype in NARROW):
+            return x
+        wide = widen(x)
+        self._homes[id(wide)] = wide, x
+        return wide
+
+    def _store_leaf(self, x: Any) -> Any:
+        """A single number, such as a count, keeps its precision."""
+        if not (self._rounds_state and is_dense(x) and x.dtype is torch.float32 and x.numel() > 1):
+            return x
+        home = self._homes.get(id(x), (x, x))[1]
+        if home.dtype is not torch.bfloat16 or home.shape != x.shape:
+            home = torch.empty_like(x, dtype=torch.bfloat16)
+        return round_into(home, x.detach(), self._key)
+
+
+def _each_leaf(function: Any, x: Any) -> Any:
+    return function(x) if isinstance(x, Tensor) else _tree.map_leaves(function, x)

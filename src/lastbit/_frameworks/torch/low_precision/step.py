@@ -1,0 +1,171 @@
+"""One step of the wrapped optimizer: on a few parameters at a time, or on all at once.
+
+The optimizer's own lists and state are swapped for float32 ones while it runs, and are always put back.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...strides import overlapping
+from .. import access
+from ..memory import is_dtensor
+from . import compat
+from .copies import NARROW, Copy
+
+# The most tensors and elements in one piece, unless a single tensor has more. A CPU's piece stays in its cache, and a
+# GPU's repays the launches.
+_CPU_PIECE, _GPU_PIECE = (4, 1 << 18), (64, 1 << 24)
+
+Closure = Callable[[], Any]
+
+
+class Step:
+    """`scale` divides each gradient. `guard` is held while weights, state and counts could disagree."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        scale: Tensor | None = None,
+        guard: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        self._optimizer, self._scale, self._guard = optimizer, scale, guard
+        self._groups, self._state = optimizer.param_groups, optimizer.state
+        self._lists = [list(group["params"]) for group in self._groups]
+        self._others = {key: x for key, x in self._state.items() if not isinstance(key, Tensor)}
+        self._numbers: dict[int, int] = {}
+        for number, parameter in enumerate(x for each in self._lists for x in each):
+            self._numbers.setdefault(id(parameter), number)
+
+    def in_pieces(self, closure: Closure | None, most_tensors: int | None = None) -> Any:
+        """Each piece finds the optimizer and its group as they were, so that their counters advance once."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        lists = [[x for x in each if x.grad is not None] for each in self._lists]
+        shared = self._check([x for each in lists for x in each])
+        attributes = dict(vars(self._optimizer))
+        with self._guard():
+            for group, parameters in zip(self._groups, lists, strict=True):
+                settings = dict(group)
+                for piece in _pieces(parameters, shared, most_tensors):
+                    _reset(vars(self._optimizer), attributes)
+                    _reset(group, settings)
+                    self._run([group], [piece], None)
+        return loss
+
+    def whole(self, closure: Closure | None) -> Any:
+        if shared := self._check([x for each in self._lists for x in each]):
+            raise ValueError(
+                f"parameter {min(self._numbers[key] for key in shared)} shares memory with another, and this optimizer "
+                "steps on copies of both at once; tie them by using one Parameter in both places"
+            )
+        return self._run(self._groups, self._lists, closure, self._guard)
+
+    def _check(self, parameters: Sequence[Tensor]) -> set[int]:
+        """Make every refusal before the first write. Returns the ids of the 16-bit parameters that share memory."""
+        spans = {}
+        for x in parameters:
+            if x.dtype in NARROW:
+                name = f"parameter {self._numbers[id(x)]}"
+                if x.is_contiguous() and (found := access.span(x)):
+                    spans[id(x)] = found
+                else:
+                    access.check_replaceable(x.to_local() if is_dtensor(x) else x, name)
+                    spans |= {id(x): found} if (found := access.span(x)) else {}
+                if x.grad is not None and x.grad.layout is torch.strided and not access.span(x.grad):
+                    access.check_storage(x.grad, f"the gradient of {name}")
+        keys = list(spans)
+        return {keys[index] for index in overlapping([end for found in spans.values() for end in found])}
+
+    def _run(
+        self,
+        groups: Sequence[dict[str, Any]],
+        lists: Sequence[Sequence[Tensor]],
+        closure: Closure | None,
+        guard: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> Any:
+        copies: dict[int, Copy] = {}
+        wide: dict[int, Tensor] = {}
+        state: dict[Any, Any] = defaultdict(dict, self._others)
+        with torch.no_grad():
+            for group, parameters in zip(groups, lists, strict=True):
+                for x in parameters:
+                    if x.dtype not in NARROW:
+                        wide[id(x)] = x
+                        state |= {x: self._state[x]} if x in self._state else {}
+                    elif id(x) not in copies:
+                        copy = copies[id(x)] = Copy(x, self._state.get(x, {}), self._numbers[id(x)], group)
+                        state |= {copy.weights: copy.state} if copy.state else {}
+        seen = [[copies[id(x)].weights if id(x) in copies else x for x in each] for each in lists]
+
+        @torch.no_grad()
+        def take_gradients() -> None:
+            for copy in copies.values():
+                copy.take_gradient(self._scale)
+            for x in wide.values():
+                if self._scale is not None and x.grad is not None:
+                    x.grad.div_(self._scale.to(x.device))
+
+        def evaluate() -> Any:
+            assert closure is not None
+            with torch.no_grad():
+                for copy in copies.values():
+                    copy.store_weights()
+            with self._showing(self._groups, self._lists, self._state):
+                loss = closure()
+            with torch.no_grad():
+                for copy in copies.values():
+                    copy.take_changed_weights()
+            take_gradients()
+            return loss
+
+        take_gradients()
+        with self._showing(groups, seen, state):
+            loss = compat.bare_step(self._optimizer)(self._optimizer, *[evaluate] * (closure is not None))
+        with guard(), torch.no_grad():
+            for copy in copies.values():
+                copy.store_weights()
+                self._state[copy.parameter] = copy.stored_state(state.pop(copy.weights, {}))
+            self._state.update(state)
+        return loss
+
+    @contextmanager
+    def _showing(
+        self, groups: Sequence[dict[str, Any]], lists: Sequence[Sequence[Tensor]], state: dict[Any, Any]
+    ) -> Iterator[None]:
+        """The lists are changed in place, since an optimizer may hold one under another name, as LBFGS does."""
+        attributes = vars(self._optimizer)
+        shown: dict[str, Any] = {"param_groups": groups, "state": state, **{name: {} for name in compat.STEP_HOOKS}}
+        before, held = {name: attributes.get(name, {}) for name in shown}, [group["params"][:] for group in groups]
+        try:
+            attributes.update(shown)
+            for group, parameters in zip(groups, lists, strict=True):
+                group["params"][:] = parameters
+            yield
+        finally:
+            attributes.update(before)
+            for group, parameters in zip(groups, held, strict=True):
+                group["params"][:] = parameters
+
+
+def _reset(mapping: dict[str, Any], values: dict[str, Any]) -> None:
+    mapping.clear()
+    mapping.update(values)
+
+
+def _pieces(parameters: Sequence[Tensor], shared: set[int], most_tensors: int | None) -> Iterator[list[Tensor]]:
+    """At least one, so that a group's counters advance. They are the same on every rank of a DTensor."""
+    piece: list[Tensor] = []
+    size = 0
+    for x in parameters:
+        tensors, elements = _CPU_PIECE if x.is_cpu else _GPU_PIECE
+        size += (own := x.numel() * (x.dtype in NARROW))
+        if piece and (len(piece) == (most_tensors or tensors) or size > elements or id(x) in shared):
+            yield piece
+            piece, size = [], own
+        piece.append(x)
+    yield piece

@@ -1,0 +1,177 @@
+"""The wrapper that lets any torch optimizer train in 16 bits."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import _tree
+from .._api.arguments import name_of, seed_words
+from .._arithmetic.optimizers.planner import StateDtype
+from .._frameworks.torch.low_precision import compat, trial
+from .._frameworks.torch.low_precision.copies import COUNT
+from .._frameworks.torch.low_precision.step import Step
+from .._optimizers.signals import defer_signals
+from ._optimizer import Optimizer
+
+# Covers the keys that are added to the groups and the state, and the mapping from seeds to noise.
+_VERSION = 1
+
+
+def low_precision(
+    optimizer: torch.optim.Optimizer,
+    *,
+    seed: int | tuple[int, int] = 0,
+    state_dtype: torch.dtype | StateDtype = torch.bfloat16,
+) -> "LowPrecision":
+    """Make any torch optimizer step in float32, and store 16-bit weights and their state by stochastic rounding.
+
+    Use the result in its place. It holds float32 copies of only a few tensors at a time, unless the optimizer needs
+    all its parameters at once. Parameters of other dtypes step as they did.
+    [Training](../training.md#any-other-optimizer) has the details.
+
+    Args:
+        optimizer: Any `torch.optim.Optimizer` that holds its parameters only in `param_groups`.
+        seed: Decides the noise. Replicas of a model must share it.
+        state_dtype: bfloat16, or float32 to round no state. State of one element always keeps its precision.
+
+    >>> weights = torch.ones(10_000, dtype=torch.bfloat16)
+    >>> weights.grad = torch.ones_like(weights)
+    >>> optimizer = low_precision(torch.optim.RAdam([weights], lr=1e-3))
+    >>> for _ in range(5):
+    ...     optimizer.step()
+    >>> round(weights.float().mean().item(), 3)  # torch's own step leaves 1.0
+    0.995
+    """
+    return LowPrecision(optimizer, seed=seed, state_dtype=state_dtype)
+
+
+def _shared(name: str) -> Any:
+    """An attribute that is the wrapped optimizer's."""
+    return property(lambda self: getattr(self.optimizer, name), lambda self, x: setattr(self.optimizer, name, x))
+
+
+class LowPrecision(torch.optim.Optimizer):
+    """What `low_precision` returns. Its groups, state, defaults and hooks are those of the optimizer inside.
+
+    Attributes:
+        optimizer: That optimizer. Its other public attributes can be read from this one too.
+        whole: Whether a step copies all the parameters at once. It is set by a trial, and may be set by hand.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        *,
+        seed: int | tuple[int, int] = 0,
+        state_dtype: torch.dtype | StateDtype = torch.bfloat16,
+    ) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(
+                f"low_precision takes an optimizer, not a {type(optimizer).__name__}; "
+                "create it first, as in low_precision(torch.optim.RAdam(model.parameters()))"
+            )
+        if isinstance(optimizer, Optimizer | LowPrecision):
+            raise TypeError(f"lastbit's {type(optimizer).__name__} steps in float32 already; use it as it is")
+        if (dtype := name_of(state_dtype)) not in ("bfloat16", "float32"):
+            raise ValueError(f"state_dtype must be bfloat16 or float32, whose range state needs; got {dtype}")
+        if any(group.get("differentiable") for group in optimizer.param_groups):
+            raise ValueError("a step on copies cannot be differentiated; leave out differentiable=True")
+        low, high = seed_words(seed)
+        added = {"version": _VERSION, "seed": low | high << 32, "state_dtype": dtype}
+        self.__setstate__({"optimizer": optimizer, "whole": not trial.is_separable(optimizer)})
+        for settings in (self.defaults, *self.param_groups):
+            settings.update({f"low_precision_{name}": x for name, x in added.items()})
+
+    param_groups, state, defaults = _shared("param_groups"), _shared("state"), _shared("defaults")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer, "whole": self.whole}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.optimizer: Any = state["optimizer"]
+        self.whole: bool = state["whole"]
+        super().__setstate__(compat.hooks(self.optimizer))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "optimizer":
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.optimizer, name)
+
+    def __repr__(self) -> str:
+        return f"low_precision({self.optimizer!r})"
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Tells `GradScaler` to leave the unscaling to the step. It refuses to unscale float16 gradients itself."""
+        return any(x.dtype == torch.float16 for group in self.param_groups for x in group["params"])
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter as the optimizer would in float32. `closure` sees the 16-bit weights."""
+        return self._step(closure)
+
+    @torch.compiler.disable
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a CUDA graph would replay this step's noise; step outside the graph")
+        compat.note_step(self.optimizer)
+        # GradScaler sets these two attributes for the length of a step.
+        if vars(self).get("found_inf"):
+            return None
+        # State that was made in inference mode could not be written outside it.
+        recording = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(recording):
+            step = Step(self.optimizer, vars(self).get("grad_scale"), defer_signals)
+            return step.whole(closure) if self.whole else step.in_pieces(closure)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """The optimizer's own."""
+        self.optimizer.zero_grad(*args, **kwargs)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """The optimizer's own."""
+        self.optimizer.add_param_group(param_group)
+        self.whole = self.whole or not trial.is_separable(self.optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimizer's own. It also holds the seed and the counts, so a resumed run draws the same noise."""
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume from this optimizer's `state_dict()`, or from that of the same optimizer without the wrapper."""
+        restored: dict[torch.Tensor, Any] = {}
+
+        # torch would cast all state to its parameter's dtype, so the state goes around it, inside the user's hooks.
+        def take(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            groups, state = saved["param_groups"], dict(saved["state"])
+            if [len(x["params"]) for x in groups] != [len(x["params"]) for x in self.param_groups]:
+                return saved  # for torch to refuse
+            merged = []
+            for own, theirs in zip(self.param_groups, groups, strict=True):
+                if (version := theirs.get("low_precision_version", _VERSION)) != _VERSION:
+                    raise ValueError(f"this state has version {version!r}, not {_VERSION}; upgrade lastbit to load it")
+                merged.append({name: x for name, x in own.items() if name.startswith("low_precision_")} | theirs)
+                for parameter, key in zip(own["params"], theirs["params"], strict=True):
+                    if key in state and parameter.dtype in (torch.bfloat16, torch.float16):
+                        restored[parameter] = _placed(state.pop(key), parameter, theirs)
+            return {**saved, "param_groups": merged, "state": state}
+
+        with (
+            self.optimizer.register_load_state_dict_pre_hook(take),
+            self.optimizer.register_load_state_dict_post_hook(lambda _: self.state.update(restored), prepend=True),
+        ):
+            self.optimizer.load_state_dict(state_dict)
+
+
+def _placed(state: dict[Any, Any], parameter: torch.Tensor, group: dict[str, Any]) -> dict[Any, Any]:
+    """A copy of a parameter's state, with each tensor in its own dtype, on the device where torch would put it."""
+    on_host = {COUNT} if group.get("fused") or group.get("capturable") else {COUNT, "step"}
+
+    def place(name: Any, x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        return x.detach().to("cpu" if name in on_host else parameter.device, copy=True)
+
+    with torch.inference_mode(False):
+        return {name: _tree.map_leaves(partial(place, name), value) for name, value in state.items()}

@@ -1,0 +1,366 @@
+"""`low_precision`, against the same optimizer in float32 with `stochastic_cast` after each step."""
+
+import copy
+import io
+import pickle
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from oracles.bits import assert_same_bits
+from oracles.stream import philox
+from torch import nn
+
+import lastbit as lb
+import lastbit.torch as lt
+
+SHAPES = (9, 7), (5, 6), (3, 11), (4, 4), (2, 8), (6, 3)
+
+
+class Lion(torch.optim.Optimizer):
+    def __init__(self, params, lr=1e-3, betas=(0.9, 0.99)):
+        super().__init__(params, {"lr": lr, "betas": betas})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        for group in self.param_groups:
+            for x in (x for x in group["params"] if x.grad is not None):
+                if not (state := self.state[x]):
+                    state["momentum"] = torch.zeros_like(x)
+                x.sub_(state["momentum"].lerp(x.grad, 1 - group["betas"][0]).sign(), alpha=self.rate(group))
+                state["momentum"].lerp_(x.grad, 1 - group["betas"][1])
+        return loss
+
+    def rate(self, group):
+        return group["lr"]
+
+
+class Counting(Lion):
+    """It counts its steps in each group, and in itself."""
+
+    count = 0
+
+    def step(self, closure=None):
+        self.count += 1
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+        return super().step(closure)
+
+    def rate(self, group):
+        return group["lr"] / (self.count + group["count"])
+
+
+class Clipping(torch.optim.SGD):
+    """It limits the joint norm of all its gradients."""
+
+    def step(self, closure=None):
+        loss = None if closure is None else closure()
+        nn.utils.clip_grad_norm_([x for group in self.param_groups for x in group["params"]], 10.0)
+        super().step()
+        return loss
+
+
+class SharedCount(Lion):
+    def step(self, closure=None):
+        self.state.setdefault("count", torch.zeros(())).add_(1)
+        return super().step(closure)
+
+    def rate(self, group):
+        return group["lr"] / float(self.state["count"])
+
+
+SEPARABLE = {
+    "Muon": torch.optim.Muon,
+    "Adafactor": torch.optim.Adafactor,
+    "RAdam": partial(torch.optim.RAdam, betas=(0.9, 0.7)),
+    "foreach NAdam": partial(torch.optim.NAdam, foreach=True),
+    "fused AdamW": partial(torch.optim.AdamW, fused=True),
+    "Adagrad": partial(torch.optim.Adagrad, initial_accumulator_value=0.5),
+    "Rprop": torch.optim.Rprop,
+    "ASGD": torch.optim.ASGD,
+    "SGD": torch.optim.SGD,
+    "Lion": Lion,
+    "Counting": Counting,
+}
+COUPLED = {"Clipping": partial(Clipping, momentum=0.9), "SharedCount": SharedCount}
+KINDS = SEPARABLE | COUPLED
+
+
+def parameters(dtype=torch.bfloat16, shapes=SHAPES):
+    torch.manual_seed(0)
+    return [nn.Parameter(torch.randn(shape).to(dtype)) for shape in shapes]
+
+
+def grouped(weights):
+    return [{"params": weights[:5]}, {"params": weights[5:], "lr": 3e-3}]
+
+
+def give_gradients(weights, step, dtype=torch.bfloat16):
+    torch.manual_seed(step)
+    for number, x in enumerate(weights):
+        x.grad = None if (number, step) == (1, 2) else torch.randn(x.shape).to(dtype).to(x.dtype)
+
+
+def key_of(seed, number, step):
+    """As the manual gives it."""
+    first, second, *_ = philox((0, 0, 0, 1), (seed, 0))
+    return (int(first) + number) % 2**32, (int(second) + step) % 2**32
+
+
+def train(optimizer, weights, steps):
+    for step in steps:
+        give_gradients(weights, step)
+        optimizer.step()
+    return lb.fingerprint(weights)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [*((name, torch.bfloat16) for name in KINDS), ("RAdam", torch.float16)])
+def test_each_step_is_the_float32_one_rounded_stochastically(name, dtype):
+    weights = parameters(dtype)
+    wide, counts = [nn.Parameter(x.detach().float()) for x in weights], [0] * len(weights)
+    optimizer, reference = lt.low_precision(KINDS[name](grouped(weights)), seed=5), KINDS[name](grouped(wide))
+    assert optimizer.whole == (name in COUPLED)
+    for step in range(8):
+        for each, run in ((weights, optimizer), (wide, reference)):
+            give_gradients(each, step, dtype)
+            run.step()
+        for number, (x, y) in enumerate(zip(weights, wide, strict=True)):
+            counts[number] += y.grad is not None or name in COUPLED
+            key = key_of(5, number, counts[number])
+            assert_same_bits(x.detach(), lb.stochastic_cast(y.detach(), dtype, key))
+            y.data.copy_(x)
+            for slot, value in reference.state[y].items():
+                if value.numel() > 1:
+                    rounded = lb.stochastic_cast(value, "bfloat16", key)
+                    assert_same_bits(optimizer.state[x][slot], rounded)
+                    value.copy_(rounded)
+                else:
+                    assert_same_bits(optimizer.state[x][slot], value)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Muon, torch.optim.RAdam, Lion])
+def test_small_steps_add_up(kind):
+    moves = []
+    for dtype, wrap in ((torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)):
+        weights = nn.Parameter(torch.full((48, 48), 1.5, dtype=dtype))
+        optimizer = kind([weights], lr=2e-4 if kind is not torch.optim.Muon else 2e-3)
+        optimizer = lt.low_precision(optimizer) if wrap else optimizer
+        for _ in range(60):
+            weights.grad = torch.ones_like(weights)
+            optimizer.step()
+        moves.append(1.5 - weights.double().mean().item())
+    assert moves[1] == 0
+    assert moves[2] == pytest.approx(moves[0], rel=0.2)
+
+
+@pytest.mark.parametrize("search", [None, "strong_wolfe"])
+def test_lbfgs_steps_whole_and_its_closure_sees_16_bits(search):
+    torch.manual_seed(0)
+    model, x = nn.Linear(6, 3).bfloat16(), torch.randn(64, 6)
+    y = x @ torch.randn(6, 3) + 0.5
+    optimizer = lt.low_precision(torch.optim.LBFGS(model.parameters(), line_search_fn=search))
+
+    def closure():
+        optimizer.zero_grad()
+        assert all(a is b for a, b in zip(optimizer.param_groups[0]["params"], model.parameters(), strict=True))
+        model.bias.data.clamp_(max=1)
+        (loss := (x @ model.weight.float().T + model.bias - y).square().mean()).backward()
+        return loss
+
+    first = optimizer.step(closure)
+    saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    optimizer.step(closure)
+    assert optimizer.whole
+    assert closure() < 1e-4 * first
+    expected = lb.fingerprint(model)
+    optimizer = lt.low_precision(torch.optim.LBFGS(model.parameters()), seed=9)
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    optimizer.step(closure)
+    assert lb.fingerprint(model) == expected
+
+
+def test_a_closure_may_write_to_the_weights():
+    weights = nn.Parameter(torch.zeros(4).bfloat16())
+    optimizer, seen = lt.low_precision(torch.optim.LBFGS([weights], max_iter=1)), []
+
+    def closure():
+        weights.data[0] = 8
+        seen.append(weights.tolist())
+        weights.grad = torch.tensor([0.0, 0, 0, 1]).bfloat16()
+        return torch.tensor(1.0)
+
+    optimizer.step(closure)
+    assert (seen, weights.tolist()) == ([[8, 0, 0, 0]], [8, 0, 0, -1])
+
+
+def test_only_a_few_tensors_are_copied_at_a_time():
+    sizes = []
+
+    class Watching(Lion):
+        def rate(self, group):
+            sizes.append([x.numel() for x in self.state if x.dtype == torch.float32])
+            return group["lr"]
+
+    weights = parameters(shapes=[(1100, 1000), (600, 500), *[(8, 8)] * 20])
+    optimizer = lt.low_precision(Watching(weights))
+    sizes.clear()
+    train(optimizer, weights, range(2))
+    assert (max(map(len, sizes)), max(map(sum, sizes))) == (4, 1_100_000)
+    assert {state["momentum"].dtype for state in optimizer.state.values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("name", ["Muon", "Adafactor", "foreach NAdam", "Lion", "SGD", "Clipping"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_run_resumes_to_the_same_bits(name, dtype):
+    weights, file = parameters(dtype), io.BytesIO()
+    optimizer = lt.low_precision(KINDS[name](grouped(weights)), seed=(3, 4))
+    train(optimizer, weights, range(3))
+    torch.save((weights, optimizer.state_dict()), file)
+    twins = [pickle.loads(pickle.dumps((weights, optimizer))), copy.deepcopy((weights, optimizer))]
+    file.seek(0)
+    loaded, state = torch.load(file, weights_only=True)
+    twins.append((loaded, lt.low_precision(KINDS[name](grouped(loaded)))))
+    twins[-1][1].load_state_dict(state)
+    expected = train(optimizer, weights, range(3, 6))
+    assert [train(run, each, range(3, 6)) for each, run in twins] == [expected] * 3
+
+
+def test_version_1_keeps_its_meaning():
+    """Never edit these values: they stand for states that users hold."""
+    weights = [nn.Parameter(torch.ones(8).bfloat16())]
+    group = torch.optim.SGD(weights, 2**-9, 0.5).state_dict()["param_groups"][0]
+    group |= {"low_precision_version": 1, "low_precision_seed": 7, "low_precision_state_dtype": "bfloat16"}
+    state = {0: {"momentum_buffer": torch.ones(8).bfloat16(), "low_precision_step": torch.tensor(41)}}
+    optimizer = lt.low_precision(torch.optim.SGD(weights))
+    optimizer.load_state_dict({"state": state, "param_groups": [group]})
+    weights[0].grad = torch.full_like(weights[0], 0.5)
+    optimizer.step()
+    assert_same_bits(weights[0].detach(), lb.stochastic_cast(torch.ones(8) - 2**-9, "bfloat16", key_of(7, 0, 42)))
+    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+        optimizer.load_state_dict({"state": state, "param_groups": [group | {"low_precision_version": 2}]})
+
+
+def test_a_float32_run_can_be_taken_over():
+    weights, wide = parameters(), parameters(torch.float32)
+    train(before := torch.optim.RAdam(wide, lr=0.5), wide, range(2))
+    optimizer = lt.low_precision(torch.optim.RAdam(weights), seed=2, state_dtype=torch.float32)
+    optimizer.load_state_dict(before.state_dict())
+    train(optimizer, weights, [3])
+    train(before, wide, [3])
+    assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["low_precision_seed"]) == (0.5, 2)
+    assert_same_bits(optimizer.state[weights[0]]["exp_avg_sq"], before.state[wide[0]]["exp_avg_sq"])
+
+
+@pytest.mark.parametrize("kind", [Lion, Clipping])
+def test_schedulers_hooks_closures_and_new_groups(kind):
+    weights, calls = parameters(), []
+    inner = kind(weights[:5], lr=1.0)
+    early = torch.optim.lr_scheduler.ExponentialLR(inner, 0.5)
+    inner.register_step_pre_hook(lambda *_: calls.append("before"))
+    optimizer = lt.low_precision(inner)
+    late = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.25)
+    optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+    optimizer.register_state_dict_pre_hook(lambda *_: calls.append("saved"))
+    with warnings.catch_warnings(action="error"):
+        assert optimizer.step(lambda: (give_gradients(weights, 0), calls.append("closure"), 3.0)[-1]) == 3.0
+        early.step(), late.step()
+    optimizer.add_param_group({"params": weights[5:]})
+    before = weights[5].clone()
+    optimizer.step()
+    optimizer.zero_grad()
+    assert [group["lr"] for group in optimizer.state_dict()["param_groups"]] == [0.125, 1.0]
+    assert calls == ["before", "closure", "after", "before", "after", "saved"]
+    assert not torch.equal(weights[5], before)
+    assert all(x.grad is None for x in weights)
+
+
+def test_other_dtypes_step_as_they_did():
+    ours, theirs = (parameters(torch.float32)[:3] + parameters(torch.float64)[3:] for _ in range(2))
+    train(lt.low_precision(torch.optim.RAdam(ours + parameters())), ours, range(3))
+    assert lb.fingerprint(ours) == train(torch.optim.RAdam(theirs), theirs, range(3))
+
+
+def test_layouts_odd_shapes_and_the_reproducible_mode():
+    shapes, runs = [(2, 3, 4, 5), (6, 4), (), (0, 3), (1,), (5,)], []
+    for odd in (False, True):
+        weights = parameters(shapes=shapes)
+        if odd:
+            weights[0].data = weights[0].data.contiguous(memory_format=torch.channels_last)
+            weights[1].data = weights[1].data.T.contiguous().T
+            weights[5].data = weights[5].data.repeat_interleave(2)[::2]
+        with lt.reproducible():
+            runs.append(train(lt.low_precision(torch.optim.RAdam(weights)), weights, range(3)))
+    assert runs[0] == runs[1]
+
+
+def test_sparse_gradients_and_shared_memory():
+    table = nn.Embedding(5, 4, sparse=True).bfloat16()
+    before, optimizer = table.weight.clone(), lt.low_precision(torch.optim.SparseAdam(table.parameters(), lr=0.5))
+    table(torch.tensor([1, 3])).sum().backward()
+    optimizer.step()
+    assert (table.weight != before).all(1).tolist() == [False, True, False, True, False]
+
+    memory = torch.zeros(4).bfloat16()
+    tied = [nn.Parameter(memory), nn.Parameter(memory)]
+    for x in tied:
+        x.grad = torch.ones_like(x)
+    lt.low_precision(torch.optim.SGD(tied, 1)).step()
+    with pytest.raises(ValueError, match="shares memory"):
+        lt.low_precision(Clipping(tied, 1)).step()
+    assert memory.tolist() == [-2] * 4
+
+
+def test_a_gradient_scaler_and_torch_compile():
+    weights = [nn.Parameter(torch.ones(3, dtype=dtype)) for dtype in (torch.float16, torch.float32)]
+    optimizer, scaler = lt.low_precision(torch.optim.SGD(weights, 0.25)), torch.amp.GradScaler("cpu", 2.0**16)
+    for _ in range(2):  # the first overflows
+        optimizer.zero_grad()
+        scaler.scale(sum(x.float().sum() for x in weights)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert [x.tolist() for x in weights] == [[0.75] * 3] * 2
+    weights[0].grad.fill_(1)
+    torch.compile(lambda: optimizer.step(), backend="eager")()
+    assert [x.tolist() for x in weights] == [[0.5] * 3] * 2
+
+
+def test_a_step_that_raises_leaves_the_optimizer_whole():
+    weights = parameters()
+    optimizer = lt.low_precision(torch.optim.RAdam(weights))
+    give_gradients(weights, 0)
+    optimizer.param_groups[0]["betas"], before = None, lb.fingerprint(weights)
+    with pytest.raises(TypeError):
+        optimizer.step()
+    assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, weights))
+    optimizer.param_groups[0]["betas"] = 0.9, 0.99
+    weights[-1].grad.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="bytes of storage"):
+        optimizer.step()
+    assert (lb.fingerprint(weights), optimizer.state) == (before, {})
+
+
+def test_refusals():
+    class Caching(Lion):
+        def step(self, closure=None):
+            self.cache = getattr(self, "cache", None) or [*self.param_groups[0]["params"]]
+            return super().step(closure)
+
+    weights = parameters()
+    named, outer = Lion(weights), Lion(weights)
+    named.names, outer.base = {id(x): "weight" for x in weights}, Lion(weights)
+    for optimizer, text in (
+        (named, r"in \.names"),
+        (outer, r"in \.base"),
+        (Caching(weights), r"in \.cache"),
+        (Lion, "create it first"),
+        (lt.AdamW(weights), "already"),
+    ):
+        with pytest.raises(TypeError, match=text):
+            lt.low_precision(optimizer)
+    with pytest.raises(ValueError, match="state_dtype"):
+        lt.low_precision(Lion(weights), state_dtype=torch.float16)
+    with pytest.raises(ValueError, match="differentiable"):
+        lt.low_precision(torch.optim.SGD(weights, differentiable=True))
