@@ -12,7 +12,7 @@ import lastbit.torch as lt  # noqa: E402
 
 LAYER = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
 MODELS = {
-    "two of GPT-2's layers": 2 * [*LAYER, *((columns,) for _, columns in LAYER), *[(768,)] * 4],
+    "distilgpt2's layers": 6 * [*LAYER, *((columns,) for _, columns in LAYER), *[(768,)] * 4],
     "one tensor of 2^24": [(4096, 4096)],
     "1,000 tensors of 64": [(8, 8)] * 1000,
 }
@@ -39,8 +39,10 @@ def weights_of(shapes, dtype):
     return weights
 
 
-def compare(name, kind, shapes, target=1.5, rounds=5):
+def compare(name, kind, shapes, target=1.5, rounds=3):
     ours, theirs = lt.low_precision(kind(weights_of(shapes, torch.bfloat16))), kind(weights_of(shapes, torch.float32))
+    for _ in range(5 * (kind is torch.optim.RAdam)):  # its first steps are plain ones with momentum
+        ours.step(), theirs.step()
     row(name, ours.step, "float32", theirs.step, target, rounds=rounds)
 
 
@@ -50,8 +52,8 @@ if __name__ == "__main__":
     for kind in (torch.optim.RAdam, torch.optim.Adafactor, Lion):
         for model, shapes in MODELS.items():
             compare(f"{kind.__name__}, {model}", kind, shapes)
-    layers = MODELS["two of GPT-2's layers"]
-    compare("SGD with momentum, two of GPT-2's layers", partial(torch.optim.SGD, momentum=0.9), layers)
+    layers = MODELS["distilgpt2's layers"]
+    compare("SGD with momentum, distilgpt2's layers", partial(torch.optim.SGD, momentum=0.9), layers)
     heading("ExponentialAverage")
     for model, shapes in MODELS.items():
         average = lt.ExponentialAverage(weights_of(shapes, torch.bfloat16))

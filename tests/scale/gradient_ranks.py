@@ -261,12 +261,13 @@ def a_total_that_was_written_counts_once(rank, ranks):
 
 @check
 def any_optimizer_and_an_average_take_shards(rank, ranks):
-    """RAdam is element-wise, so it has the bits of one process. Adafactor's means are summed in another order."""
+    """RAdam is element-wise, so it has the bits of one process. Muon's products are summed in another order."""
     mesh = init_device_mesh("cpu", (ranks,))
-    for kind in (torch.optim.RAdam, torch.optim.Adafactor):
+    for kind in (torch.optim.RAdam, torch.optim.Muon):
         runs = []
         for model in (Model(), sharded(mesh)):
-            optimizer = lt.low_precision(kind(model.parameters(), lr=0.01), seed=3)
+            trained = [x for x in model.parameters() if x.ndim == 2 or kind is torch.optim.RAdam]
+            optimizer = lt.low_precision(kind(trained, lr=0.01), seed=3)
             average = lt.ExponentialAverage(model, 0.9)
             for step in range(3):
                 torch.manual_seed(step)
@@ -277,7 +278,7 @@ def any_optimizer_and_an_average_take_shards(rank, ranks):
                 average.update()
                 if runs and step == 1:
                     saved = get_optimizer_state_dict(model, optimizer)
-                    optimizer = lt.low_precision(kind(model.parameters()))
+                    optimizer = lt.low_precision(kind(trained))
                     model.zero_grad()
                     set_optimizer_state_dict(model, optimizer, saved)
             runs.append([*model.parameters(), *average.averages.values()])
@@ -285,7 +286,7 @@ def any_optimizer_and_an_average_take_shards(rank, ranks):
             if kind is torch.optim.RAdam:
                 same(actual.detach(), expected.detach())
             else:
-                torch.testing.assert_close(actual.full_tensor(), expected, atol=0, rtol=0.02)
+                torch.testing.assert_close(actual.full_tensor(), expected, atol=1e-3, rtol=0)
 
 
 @check

@@ -14,6 +14,7 @@ from torch import nn
 
 import lastbit as lb
 import lastbit.torch as lt
+from lastbit._frameworks.torch.low_precision import step as stepping
 
 SHAPES = (9, 7), (5, 6), (3, 11), (4, 4), (2, 8), (6, 3)
 
@@ -71,7 +72,13 @@ class SharedCount(Lion):
         return group["lr"] / float(self.state["count"])
 
 
+class Plain(Lion):
+    def step(self):
+        super().step()
+
+
 SEPARABLE = {
+    "no closure": Plain,
     "Muon": torch.optim.Muon,
     "Adafactor": torch.optim.Adafactor,
     "RAdam": partial(torch.optim.RAdam, betas=(0.9, 0.7)),
@@ -210,6 +217,32 @@ def test_only_a_few_tensors_are_copied_at_a_time():
     train(optimizer, weights, range(2))
     assert (max(map(len, sizes)), max(map(sum, sizes))) == (4, 1_100_000)
     assert {state["momentum"].dtype for state in optimizer.state.values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("name", stepping.ELEMENTWISE.split())
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "float32"])
+def test_slices_of_a_tensor_give_the_bits_of_the_whole(name, state_dtype, monkeypatch):
+    monkeypatch.setattr(stepping, "_CPU_PIECE", (1, 1))
+    found, options = [], {"momentum": 0.9} if name in ("SGD", "RMSprop") else {}
+    for size in (128, 1 << 20):
+        monkeypatch.setattr(stepping, "_SLICE", size)
+        weights = parameters(torch.float16, [(257,), (20, 33), (2, 128)])
+        optimizer = lt.low_precision(getattr(torch.optim, name)(weights, 0.1, **options), state_dtype=state_dtype)
+        found.append((train(optimizer, weights, range(7)), lb.fingerprint(optimizer.state_dict()["state"])))
+    assert found[0] == found[1]
+
+
+def test_memory_that_an_optimizer_keeps_is_not_used_again():
+    kept = []
+
+    class Keeping(Lion):
+        def rate(self, group):
+            kept.extend(x.grad[0] for x in group["params"] if x.numel() > 99)
+            return group["lr"]
+
+    weights = parameters(shapes=[(600, 500)] * 3)
+    train(lt.low_precision(Keeping(weights)), weights, [0])
+    assert lb.fingerprint(kept) == lb.fingerprint([x.grad[0].float() for x in weights])
 
 
 @pytest.mark.parametrize("name", ["Muon", "Adafactor", "foreach NAdam", "Lion", "SGD", "Clipping"])

@@ -15,11 +15,14 @@ from ...strides import overlapping
 from .. import access
 from ..memory import is_dtensor
 from . import compat
-from .copies import NARROW, Copy
+from .copies import NARROW, Copy, Place, Scratch, is_simple
 
 # The most tensors and elements in one piece, unless a single tensor has more. A CPU's piece stays in its cache, and a
 # GPU's repays the launches.
 _CPU_PIECE, _GPU_PIECE = (4, 1 << 18), (64, 1 << 24)
+# torch's optimizers that treat each element alone. On the CPU they get a large tensor in slices of at most this size.
+ELEMENTWISE = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
+_SLICE = 1 << 19
 
 Closure = Callable[[], Any]
 
@@ -37,9 +40,10 @@ class Step:
         self._groups, self._state = optimizer.param_groups, optimizer.state
         self._lists = [list(group["params"]) for group in self._groups]
         self._others = {key: x for key, x in self._state.items() if not isinstance(key, Tensor)}
-        self._numbers: dict[int, int] = {}
+        self._scratch = Scratch(max((x.numel() for each in self._lists for x in each if x.is_cpu), default=0))
+        self._places: dict[int, Place] = {}
         for number, parameter in enumerate(x for each in self._lists for x in each):
-            self._numbers.setdefault(id(parameter), number)
+            self._places.setdefault(id(parameter), Place(number))
 
     def in_pieces(self, closure: Closure | None, most_tensors: int | None = None) -> Any:
         """Each piece finds the optimizer and its group as they were, so that their counters advance once."""
@@ -54,13 +58,17 @@ class Step:
                 for piece in _pieces(parameters, shared, most_tensors):
                     _reset(vars(self._optimizer), attributes)
                     _reset(group, settings)
-                    self._run([group], [piece], None)
+                    if len(piece) == 1 and self._can_slice(piece[0]):
+                        self._run_in_slices(group, piece[0])
+                    else:
+                        self._run([group], [piece], None)
         return loss
 
     def whole(self, closure: Closure | None) -> Any:
         if shared := self._check([x for each in self._lists for x in each]):
+            first = min(self._places[key].number for key in shared)
             raise ValueError(
-                f"parameter {min(self._numbers[key] for key in shared)} shares memory with another, and this optimizer "
+                f"parameter {first} shares memory with another, and this optimizer "
                 "steps on copies of both at once; tie them by using one Parameter in both places"
             )
         return self._run(self._groups, self._lists, closure, self._guard)
@@ -70,7 +78,7 @@ class Step:
         spans = {}
         for x in parameters:
             if x.dtype in NARROW:
-                name = f"parameter {self._numbers[id(x)]}"
+                name = f"parameter {self._places[id(x)].number}"
                 if x.is_contiguous() and (found := access.span(x)):
                     spans[id(x)] = found
                 else:
@@ -80,6 +88,40 @@ class Step:
                     access.check_storage(x.grad, f"the gradient of {name}")
         keys = list(spans)
         return {keys[index] for index in overlapping([end for found in spans.values() for end in found])}
+
+    def _can_slice(self, x: Tensor) -> bool:
+        if x.numel() <= _SLICE or x.dtype not in NARROW or not is_torchs(self._optimizer, ELEMENTWISE):
+            return False
+        held = [each for each in self._state.get(x, {}).values() if isinstance(each, Tensor) and each.ndim]
+        return all(is_simple(each) and each.shape == x.shape for each in (x, x.grad, *held))
+
+    def _run_in_slices(self, group: dict[str, Any], parameter: Tensor) -> None:
+        """Each slice stands in as a parameter, with views of the state and its own copies of the counts."""
+        old, new, number = self._state.get(parameter, {}), {}, self._places[id(parameter)].number
+        for start in range(0, parameter.numel() - 1, _SLICE):
+            # State of one element would pass for a count, so the last slice takes that too.
+            cut = slice(start, start + _SLICE + (start + _SLICE + 1 == parameter.numel()))
+            part = parameter.detach().view(-1)[cut]
+            part.grad_dtype, part.grad = None, parameter.grad.detach().view(-1)[cut]
+            self._places[id(part)] = Place(number, start)
+            self._state[part] = {
+                name: x if not isinstance(x, Tensor) else x.view(-1)[cut] if x.ndim else x.clone()
+                for name, x in old.items()
+            }
+            try:
+                self._run([group], [[part]], None)
+            finally:
+                state = self._state.pop(part)
+            for name, x in state.items():
+                if not (isinstance(x, Tensor) and x.ndim):
+                    new[name] = x
+                    continue
+                if name not in new:
+                    fits = getattr(old.get(name), "dtype", None) is x.dtype
+                    new[name] = old[name] if fits else torch.empty_like(parameter, dtype=x.dtype)
+                if (home := new[name].view(-1)[cut]).data_ptr() != x.data_ptr():
+                    home.copy_(x)
+        self._state[parameter] = new
 
     def _run(
         self,
@@ -98,7 +140,9 @@ class Step:
                         wide[id(x)] = x
                         state |= {x: self._state[x]} if x in self._state else {}
                     elif id(x) not in copies:
-                        copy = copies[id(x)] = Copy(x, self._state.get(x, {}), self._numbers[id(x)], group)
+                        copy = copies[id(x)] = Copy(
+                            x, self._state.get(x, {}), self._places[id(x)], group, self._scratch
+                        )
                         state |= {copy.weights: copy.state} if copy.state else {}
         seen = [[copies[id(x)].weights if id(x) in copies else x for x in each] for each in lists]
 
@@ -150,6 +194,11 @@ class Step:
             attributes.update(before)
             for group, parameters in zip(groups, held, strict=True):
                 group["params"][:] = parameters
+
+
+def is_torchs(optimizer: Any, names: str) -> bool:
+    """Whether it is one of these classes of `torch.optim`, and not a subclass."""
+    return (name := type(optimizer).__name__) in names.split() and type(optimizer) is getattr(torch.optim, name, None)
 
 
 def _reset(mapping: dict[str, Any], values: dict[str, Any]) -> None:

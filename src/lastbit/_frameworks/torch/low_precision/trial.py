@@ -1,6 +1,7 @@
 """Finds out whether an optimizer may be given a few parameters at a time."""
 
 import copy
+import inspect
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,9 +14,8 @@ from torch import Tensor
 from .... import _tree
 from . import compat
 from .copies import COUNT
-from .step import Step
+from .step import ELEMENTWISE, Step, is_torchs
 
-_SEPARABLE = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD SparseAdam"
 # The size of the gradients at each step of the trial. A limit on their joint norm would apply at one of them.
 _SIZES = 1.0, 1.0, 1e5, 1e-5, 1.0
 
@@ -55,7 +55,7 @@ def is_separable(optimizer: Any) -> bool:
         TypeError: If it cannot be given copies of its parameters at all.
     """
     _check_no_other_references(optimizer)
-    if any(type(optimizer) is getattr(torch.optim, name, None) for name in _SEPARABLE.split()):
+    if is_torchs(optimizer, f"{ELEMENTWISE} Adafactor Muon SparseAdam"):
         return True
     # An optimizer that fails on a part of its parameters, or on small ones, is given them all.
     twin, separable = optimizer, False
@@ -95,20 +95,23 @@ def _miniature(optimizer: Any) -> Any:
 
 
 def _outcomes(twin: Any, whole: bool) -> Iterator[list[Any]]:
-    """After each step, all the numbers that the optimizer holds, and how often it has asked for the loss."""
+    """After each step, all the numbers that the optimizer holds, and whether it asked for the loss again."""
     parameters, calls = _parameters(twin), [0]
+
+    takes_closure = len(inspect.signature(compat.bare_step(twin)).parameters) > 1
 
     def closure() -> Tensor:
         calls[0] += 1
-        for number, x in enumerate(parameters):
-            x.grad = _values(x, number + 0.3 * calls[0]) * size * (1 + number % 3) if x.requires_grad else None
-        return torch.tensor(1 / calls[0])
+        return torch.tensor(1 / (step + calls[0]))
 
     with torch.random.fork_rng({x.device for x in parameters if x.is_cuda}), torch.no_grad():
-        for size in _SIZES:  # noqa: B007  (the closure reads it)
-            Step(twin).whole(closure) if whole else Step(twin).in_pieces(closure, 1)
+        for step, size in enumerate(_SIZES):
+            for number, x in enumerate(parameters):
+                x.grad = _values(x, number + 0.3 * step) * size * (1 + number % 3)
+            calls[0], given = 0, closure if takes_closure else None
+            Step(twin).whole(given) if whole else Step(twin).in_pieces(given, 1)
             others = [x for x in vars(twin).values() if isinstance(x, float | Tensor)]
             shared = [x for key, x in twin.state.items() if not isinstance(key, Tensor)]
-            held = [calls, twin.param_groups, [twin.state.get(x, {}) for x in parameters], shared, others]
+            held = [calls[0] > 1, twin.param_groups, [twin.state.get(x, {}) for x in parameters], shared, others]
             numbers = [x for _, x in _tree.leaves(held) if isinstance(x, Tensor | int | float)]
             yield [x.detach().clone() if isinstance(x, Tensor) else x for x in numbers]
