@@ -24,14 +24,18 @@ if _typing.TYPE_CHECKING:
     from ._tools.gradients.gradient_of import gradient_of
     from ._tools.gradients.numerical import numerical_gradient
     from ._tools.gradients.report import GradientReport
+    from ._tools.outputs.check import check_outputs
+    from ._tools.outputs.report import OutputReport
 
 __all__ = [
     "Accumulator",
     "Format",
     "Generator",
     "GradientReport",
+    "OutputReport",
     "cast",
     "check_gradients",
+    "check_outputs",
     "compare",
     "cumsum",
     "dot",
@@ -72,6 +76,8 @@ _HOMES = {
     "._tools.gradients.report": ("GradientReport",),
     "._tools.gradients.gradient_of": ("gradient_of",),
     "._tools.gradients.numerical": ("numerical_gradient",),
+    "._tools.outputs.check": ("check_outputs",),
+    "._tools.outputs.report": ("OutputReport",),
     "._api.products": ("matmul",),
     "._api.softmax": ("log_softmax", "logsumexp", "softmax"),
     "._api.quantize": ("quantize",),

@@ -6,10 +6,12 @@ from typing import Any
 from ._tools.compare import compare
 from ._tools.explain.verdict import assert_same_optimizer
 from ._tools.gradients.assertion import assert_gradients
+from ._tools.outputs.assertion import assert_outputs
 
 __all__ = [
     "assert_close",
     "assert_gradients",
+    "assert_outputs",
     "assert_same_optimizer",
 ]
 
