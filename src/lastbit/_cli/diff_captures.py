@@ -1,0 +1,74 @@
+"""`lastbit diff`, for two files that `capture` wrote."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from .._tools.audit.section import Cell, Finding, Plot, Section
+from .._tools.checkpoints.errors import UserError
+from .._tools.checkpoints.selection import Filter
+from .._tools.models import report as text
+from .._tools.models.layer import unit
+from .._tools.models.report import LayerReport, ModelReport
+from .._tools.models.storage import is_capture
+from . import page
+from .terminal import print_json, show
+
+_TITLES = {"pass": "Match", "fail": "No match", "imprecise": "No match (imprecise)", "inconclusive": "Inconclusive"}
+_NOTE = (
+    "A is taken as expected, and B as actual. Sizes are root mean squares, as parts of the layer's own. "
+    "A layer differs if its difference is several times what rounding explains, in the whole or in a part."
+)
+
+
+def are_captures(a: Path, b: Path) -> bool:
+    return is_capture(a) and is_capture(b)
+
+
+def run(a: Path, b: Path, selection: Filter, show_all: bool, json: bool, html: Path | None) -> int:
+    from .._tools.models.capture import load
+    from .._tools.models.judge import judge
+
+    page.check(html)
+    expected, actual = load(a), load(b)
+    report = judge(actual, expected, {}, selection)
+    if selection and not report.layers:
+        raise UserError("--include and --exclude leave no layer to compare; run with --all to see their names")
+    page.write(html, "lastbit diff", f"A is {a}, and B is {b}.", [_section(report, True)])
+    if json:
+        print_json({"a": str(a), "b": str(b), "match": bool(report), **asdict(report)})
+    else:
+        show(_section(report, show_all))
+    return 0 if report else 1
+
+
+def _section(report: ModelReport, whole: bool) -> Section:
+    title = f"{_TITLES[report.verdict]}: {text.counts(report)}." + f" The first to differ is {report.first}." * bool(
+        report.first
+    )
+    shown = list(text.shown_rows(report, whole))
+    findings = [Finding(line) for line in (*text.findings(report, whole), *report.notes)]
+    if any(isinstance(row, str) for row in shown):
+        findings.append(Finding("Some rows are not shown.", "Pass --all to see them."))
+    numbers = {id(row): k + 1 for k, row in enumerate(report.layers)}
+
+    def cells(row: LayerReport | str) -> list[str | Cell]:
+        if isinstance(row, str):
+            return [row, "", Cell(""), Cell(""), Cell(""), ""]
+        difference = Cell(text.figure(row.difference), ok=None if row.status == "undone" else row.status == "agrees")
+        sizes = [difference, Cell(text.figure(row.rounding))]
+        return [row.expected, row.actual, Cell(str(numbers[id(row)])), *sizes, text.remark(report, row)]
+
+    columns = ["layer in A", "layer in B", "pair", "difference", "rounding", ""]
+    return Section(title, _NOTE, columns, list(map(cells, shown)), findings, [_plot(report)] if shown else [])
+
+
+def _plot(report: ModelReport) -> Plot:
+    rounding = unit(report.precision)
+    series = {
+        "difference": [row.difference / rounding for row in report.layers],
+        "what rounding explains": [row.rounding / rounding for row in report.layers],
+    }
+    places = range(1, len(report.layers) + 1)
+    return Plot(
+        "Divergence by layer", "pair, in order", f"size, in roundings of {report.precision}", places, dict(series)
+    )

@@ -1,0 +1,165 @@
+"""The results of torch modules, by forward hooks, and which of them each was computed from."""
+
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..layers import Inputs, Observer, Site, Watcher, keep_generator, roots
+from .autodiff import RandomState
+from .memory import numpy_dtype
+
+# These read only the shape, dtype or device of their later arguments, or of all.
+_FIRST_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+_NONE = {f"{fill}_like" for fill in ("zeros", "ones", "full", "empty")} | {"new_zeros", "new_ones", "new_full"}
+_WRAPPER = "_orig_mod"
+
+
+def _tensors(values: Any) -> Iterator[Any]:
+    for x in values:
+        if isinstance(x, torch.Tensor):
+            yield x
+        elif isinstance(x, list | tuple):
+            yield from _tensors(x)
+
+
+class _Lineage(TorchFunctionMode):
+    """Gives each result the union of its arguments' bits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bits = WeakIdKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name not in _NONE and (made := list(_tensors([args[0] if name == "__setitem__" else result]))):
+            bits = 0
+            for x in _tensors(args[:1] if name in _FIRST_ONLY else [args, list((kwargs or {}).values())]):
+                bits |= self.bits.get(x, 0)
+            for y in made:
+                self.bits[y] = bits | self.bits.get(y, 0)
+        return result
+
+
+def _put_back(container: Any, saved: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(saved)
+
+
+class _Torch(Watcher):
+    def __init__(self, found: dict[str, Any]) -> None:
+        super().__init__(found)
+        self._names: dict[int, tuple[str, Any]] = {}
+        self._lineage: _Lineage | None = None
+        self._traced = False
+        for prefix, module in roots(found, torch.nn.Module):
+            self._adopt(prefix, module)
+
+    def _adopt(self, prefix: str, root: Any) -> list[tuple[str, Any]]:
+        """Name a module's layers, and return those that are new. Keras watches its own."""
+        keras_layer = getattr(sys.modules.get("keras"), "Layer", ())
+        new = []
+        for path, module in root.named_modules(prefix=prefix):
+            if id(module) not in self._names and not isinstance(module, keras_layer):
+                if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+                    raise ValueError(f"{path or 'the model'} has no weights yet; call it once, or load them, first")
+                name = ".".join(word for word in path.split(".") if word != _WRAPPER)
+                new.append(self._names.setdefault(id(module), (name, module)))
+        return new
+
+    def inputs_of(self, model: Any) -> Inputs | None:
+        if not isinstance(model, torch.nn.Module) or id(model) not in self._names:
+            return None
+        tensors = [*model.parameters(), *model.buffers()]
+        weight = next((x for x in model.parameters() if x.is_floating_point() and x.element_size() > 1), None)
+        return Inputs("torch", None if weight is None else numpy_dtype(weight.dtype), tensors[0] if tensors else None)
+
+    @contextmanager
+    def run(self, observer: Observer | None) -> Iterator[None]:
+        thread, copies = threading.get_ident(), dict[int, Any]()
+
+        def after(site: Site, module: Any, args: Any, result: Any) -> Any:
+            if observer is None or threading.get_ident() != thread:
+                return None
+            if module.training:
+                observer.training.append(site.name)
+            for device in ("cpu", "cuda"):
+                if torch.is_autocast_enabled(device):
+                    observer.computes_in(numpy_dtype(torch.get_autocast_dtype(device)))
+            return observer.see(site, result) if site.name else None
+
+        def prepare(modules: list[tuple[str, Any]]) -> None:
+            for name, module in modules:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    self._protect(module, observer, undo, copies)
+                    if observer:
+                        hook = partial(after, Site(name, type(module).__name__))
+                        undo.enter_context(module.register_forward_hook(hook))
+                else:
+                    for buffer in module.buffers(recurse=False) if module.training else ():
+                        undo.callback(buffer.copy_, buffer.clone())
+
+        def discover(module: Any, args: Any) -> None:
+            if id(module) not in self._names and threading.get_ident() == thread:
+                is_model = not self._names and next(module.children(), None) is not None
+                prepare(self._adopt("" if is_model else type(module).__name__, module))
+
+        with ExitStack() as undo:
+            undo.enter_context(torch.no_grad())
+            undo.callback(RandomState(0).restore)
+            for x in self.found.values():
+                if isinstance(x, torch.Generator):
+                    undo.callback(x.set_state, x.get_state())
+            prepare(list(self._names.values()))
+            if observer:
+                undo.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
+                undo.enter_context(register_module_forward_pre_hook(discover))
+                if "torch._dynamo" in sys.modules:
+                    undo.enter_context(torch.compiler.set_stance("force_eager"))
+                if not self._traced:
+                    self._lineage, self._traced = undo.enter_context(_Lineage()), True
+                    undo.callback(setattr, self, "_lineage", None)
+            yield
+
+    def _protect(self, module: Any, observer: Observer | None, undo: ExitStack, copies: dict[int, Any]) -> None:
+        """Have `undo` put back the module's attributes, and give it copies of its buffers until then."""
+        state = vars(module)
+        for x in [state, *state.values()]:
+            if isinstance(x, dict | list | set):
+                undo.callback(_put_back, x, list(x.items()) if isinstance(x, dict) else list(x))
+            elif isinstance(x, torch.Generator):
+                undo.callback(x.set_state, x.get_state())
+            else:
+                keep_generator(x, undo)
+        is_table = observer is not None and next(module.parameters(), None) is None
+        for name, x in [*module.named_buffers(recurse=False, remove_duplicate=False), *state.items()]:
+            if type(x) is torch.Tensor and not x.is_meta:
+                if id(x) not in copies:
+                    copies[id(x)] = observer.move(x.clone()) if observer and is_table and x.ndim == 1 else x.clone()
+                setattr(module, name, copies[id(x)])
+
+    def lineage(self, x: Any, add: int = 0) -> int | None:
+        if self._lineage is None or not isinstance(x, torch.Tensor):
+            return None
+        self._lineage.bits[x] = bits = self._lineage.bits.get(x, 0) | add
+        return int(bits)
+
+    def shaped_like(self, new: Any, old: Any) -> Any:
+        if not isinstance(old, torch.Tensor):
+            return new
+        new = new if new.stride() == old.stride() else torch.empty_like(old).copy_(new)
+        return old + (new - old).detach() if old.requires_grad and torch.is_grad_enabled() else new
+
+
+WATCHER = _Torch

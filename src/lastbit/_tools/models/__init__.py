@@ -1,0 +1,1 @@
+"""Compares two models layer by layer, and names the first that differs by more than rounding."""

@@ -1,0 +1,88 @@
+"""Which differences count. A right port may hold a layer in another form, which a later layer undoes."""
+
+from collections.abc import Sequence
+
+from .hints import REARRANGED, Hint, hint_for
+from .measure import Measurement
+from .pairing import Pair
+from .resemblance import family, role, same_layer, same_name
+
+_FADES = 100  # a difference below this many times its limit may be lost in a later layer's rounding
+_GROSS = 0.5
+_COINCIDENCE = 0.03  # different layers of one model are seldom nearer than this
+_WINDOW, _MOST_IN_WINDOW = 7, 5
+
+
+class Blame:
+    """Finds the pairs that differ to no effect, and so the first that matters."""
+
+    def __init__(self, pairs: Sequence[Pair], found: Sequence[Measurement], wanted: Sequence[int]) -> None:
+        self.pairs, self.found = pairs, found
+        self._hints: dict[int, Hint | None] = {}
+        self._sure = {_roles(pair) for pair, one in zip(pairs, found, strict=True) if not one.differs}
+        self.undone: set[int] = set()
+        for k in reversed(range(len(pairs))):
+            if found[k].differs and self._goes_no_further(k) and self._may_be_right(k):
+                self.undone.add(k)
+        # What was undone in one block is taken to be in the others, where a fault beside it hides that.
+        habits = {_roles(pairs[k]): k for k in self.undone if _roles(pairs[k]) not in self._sure}
+        self.first: int | None = None
+        for k in wanted:
+            if found[k].differs and k not in self.undone:
+                if (other := habits.get(_roles(pairs[k]))) is None or other > k or self._form(other) != self._form(k):
+                    self.first = k
+                    break
+                self.undone.add(k)
+
+    def hint(self, k: int) -> Hint | None:
+        if k not in self._hints:
+            self._hints[k] = hint_for(self.pairs[k], self.found[k])
+        return self._hints[k]
+
+    def _form(self, k: int) -> str | None:
+        return hint.pattern if (hint := self.hint(k)) and hint.pattern in REARRANGED else None
+
+    def _goes_no_further(self, k: int) -> bool:
+        """Whether the next pair that is computed from this one agrees."""
+        pair = self.pairs[k]
+        if pair.expected.is_output or pair.basis == "map":
+            return False
+        later = [n for n in range(k + 1, len(self.pairs)) if n not in self.undone]
+        for side in ("expected", "actual"):
+            if (layer := getattr(pair, side)).ancestors is not None:
+                for n in later:
+                    other = getattr(self.pairs[n], side)
+                    if other.is_output and other.ancestors is None:
+                        return not self.found[n].differs
+                    if other.index == layer.index:
+                        if other.values is layer.values and not self.found[n].differs:
+                            return True
+                    elif (other.ancestors or 0) >> layer.index & 1:
+                        return not self.found[n].differs
+                return not any(self.found[n].differs for n in later)
+        # With no graph, a few pairs that agree may be a parallel branch, but many are not.
+        agree = [not self.found[n].differs for n in later]
+        if all(agree) or sum(agree[:_WINDOW]) >= _MOST_IN_WINDOW:
+            return True
+        return agree[0] and ((pair.basis == "order" and not self._corresponds(pair)) or self._form(k) == "permutation")
+
+    def _corresponds(self, pair: Pair) -> bool:
+        kind = family(pair.expected.kind)
+        alike = kind is not None and kind == family(pair.actual.kind)
+        return alike or same_name(pair.actual, pair.expected) or _roles(pair) in self._sure
+
+    def _may_be_right(self, k: int) -> bool:
+        """Whether a difference that goes no further is another form of the layer, and no fault that has faded."""
+        pair, found = self.pairs[k], self.found[k]
+        large = found.excess > _FADES or found.difference > _GROSS
+        if pair.layout is None:
+            return True
+        if same_layer(pair.actual, pair.expected):
+            return self._form(k) is not None and (large or self._form(k) == "permutation")
+        if large or (found.difference > _COINCIDENCE and not self._corresponds(pair)):
+            return True
+        return self._form(k) == "permutation"
+
+
+def _roles(pair: Pair) -> tuple[str, str]:
+    return role(pair.actual), role(pair.expected)

@@ -1,0 +1,80 @@
+"""What a capture holds for each array that a model computed."""
+
+from dataclasses import dataclass, field
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+
+TAP, OUTPUT = "tap", "output"
+
+
+@cache
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.name.startswith(("float", "bfloat"))
+
+
+@cache
+def unit(precision: str) -> float:
+    """The largest relative error of one rounding."""
+    return 2.0**-11 if precision == "tf32" else float(ml_dtypes.finfo(np.dtype(precision)).eps) / 2
+
+
+def coarser(*precisions: str) -> str:
+    return max(precisions, key=unit)
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How far a layer moved when all before it were moved by a rounding. Squares are means over the runs.
+
+    Attributes:
+        square: The mean square of the change.
+        largest: The largest change of an element.
+        slope: The size of the part of the change that is a factor on the whole layer.
+        slices: For each axis longer than 1, the mean square in each slice along it; or nothing if slices are small.
+    """
+
+    square: float
+    largest: float
+    slope: float
+    slices: tuple[np.ndarray, ...]
+    runs: int = 1
+
+
+@dataclass(eq=False)
+class Layer:
+    """One result of one call of a layer, or one of the model's outputs.
+
+    Attributes:
+        name: The layer's name, with `#2` for its second call.
+        part: Which of the call's results this is. It is empty for the main one.
+        kind: The layer's class, or `TAP` or `OUTPUT`.
+        precision: The coarsest format that the model had used by then.
+        index: Its place among the capture's layers.
+        ancestors: A bit for the index of each layer that it was computed from, if the framework shows that.
+        aliases: The labels of later layers that gave the same values, such as a container that ends in this layer.
+        noise: None if no moved value reached it.
+    """
+
+    name: str
+    part: str
+    kind: str
+    values: np.ndarray
+    precision: str
+    index: int
+    ancestors: int | None = None
+    aliases: list[str] = field(default_factory=list)
+    noise: Noise | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name + self.part
+
+    @property
+    def is_output(self) -> bool:
+        return self.kind == OUTPUT
+
+    @property
+    def is_float(self) -> bool:
+        return is_float(self.values.dtype)

@@ -1,0 +1,226 @@
+"""Pairs the layers of two captures: as the user says, then by their values, and what is left by names and order."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import Literal
+
+import numpy as np
+
+from . import fused
+from .layer import Layer, unit
+from .layouts import Layout, plain
+from .resemblance import Resemblance, family, resemblance, role, same_layer, same_name, words
+
+Basis = Literal["map", "values", "name", "order"]
+_NEAR = 0.1
+_REACH = 12  # how many pairs apart two layers may be, to be paired without resembling each other
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """`layout` is None if the sizes differ."""
+
+    actual: Layer
+    expected: Layer
+    layout: Layout | None
+    basis: Basis
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The pairs, in the expected model's order, and the layers that are left."""
+
+    pairs: list[Pair]
+    actual: list[Layer]
+    expected: list[Layer]
+
+
+def pair_layers(actual: Sequence[Layer], expected: Sequence[Layer], given: Mapping[str, str]) -> Pairing:
+    state = _State([x for x in actual if not x.is_output], [x for x in expected if not x.is_output])
+    ends = _State([x for x in actual if x.is_output], [x for x in expected if x.is_output], outputs=True)
+    for name, other in given.items():
+        pair = _named(actual, other, "actual"), _named(expected, name, "expected")
+        (ends if pair[0].is_output or pair[1].is_output else state).add(*pair, "map")
+    state.by_values()
+    state.split_fused()
+    state.by_names()
+    ends.pair_outputs()
+    state.lend_names(ends)
+    state.by_order()
+    pairs = sorted(state.pairs + ends.pairs, key=lambda pair: (pair.expected.index, pair.actual.index))
+    return Pairing(pairs, state.actual + ends.actual, state.expected + ends.expected)
+
+
+def _named(layers: Sequence[Layer], name: str, side: str) -> Layer:
+    for layer in layers:
+        if name in (layer.label, *layer.aliases):
+            return layer if name == layer.label else replace(layer, name=name, part="")
+    names = [label for layer in layers for label in (layer.label, *layer.aliases)]
+    near = get_close_matches(str(name), names, 3, 0.3) or names[:3]
+    raise ValueError(f"pairs names {name!r}, which is no layer of {side}; it has {', '.join(map(repr, near))}")
+
+
+class _State:
+    """The pairs so far, and the layers that have no partner yet."""
+
+    def __init__(self, actual: list[Layer], expected: list[Layer], outputs: bool = False) -> None:
+        self.actual, self.expected, self.outputs = actual, expected, outputs
+        self.all_actual, self.all_expected = list(actual), list(expected)
+        self.pairs: list[Pair] = []
+
+    def add(self, actual: Layer, expected: Layer, basis: Basis, layout: Layout | None = None) -> None:
+        if actual.values.shape == expected.values.shape and not self.outputs and same_layer(actual, expected):
+            layout = plain(actual.values.shape, expected.values.shape)
+        layout = layout or resemblance([actual], [expected], self.outputs).layout(0, 0)
+        self.pairs.append(Pair(actual, expected, layout, basis))
+        for layers, used in ((self.actual, actual), (self.expected, expected)):
+            layers[:] = [x for x in layers if x is not used and (basis != "map" or x.index != used.index)]
+
+    def _matrix(self, test: Callable[[Layer, Layer], float]) -> np.ndarray:
+        rows = [[test(actual, expected) for actual in self.actual] for expected in self.expected]
+        return np.array(rows, float).reshape(len(self.expected), len(self.actual))
+
+    def by_values(self) -> None:
+        """The nearest first, in any order: a port may compute its branches in another."""
+        actual, expected = list(self.actual), list(self.expected)
+        found = resemblance(actual, expected, self.outputs)
+        candidates = []
+        for row, column in np.argwhere(found.distance < _NEAR).tolist():
+            one, other = actual[column], expected[row]
+            # Below a few roundings all are equally near, and names and order decide.
+            rounding = max(4 * max(unit(one.precision), unit(other.precision)), 1e-6)
+            distance = max(found.distance[row, column], rounding) / (1 + same_name(one, other))
+            kinds = family(one.kind) != family(other.kind), one.values.ndim != other.values.ndim
+            candidates.append((distance, kinds, row + column, row, column))
+        rows, columns = set(), set()
+        for *_, row, column in sorted(candidates):
+            if row not in rows and column not in columns:
+                rows.add(row)
+                columns.add(column)
+                self.add(actual[column], expected[row], "values", found.layout(row, column))
+
+    def _places(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each layer that is left, how many pairs come before it, on the actual side and on the expected one."""
+        expected = np.sort([pair.expected.index for pair in self.pairs])
+        actual = np.sort([pair.actual.index for pair in self.pairs])
+        return (
+            np.searchsorted(actual, [layer.index for layer in self.actual]),
+            np.searchsorted(expected, [layer.index for layer in self.expected]),
+        )
+
+    def split_fused(self) -> None:
+        """Cut up each layer that holds several of the other side's, and pair the parts."""
+        places, parts = self._places(), {}
+        sides = (self.actual, places[0]), (self.expected, places[1])
+        for (layers, own), (others, theirs) in (sides, sides[::-1]):
+            sizes = {(other.label, other.values.size) for other in others}
+            for k, (layer, place) in enumerate(zip(layers, own, strict=True)):
+                ahead = k - int(np.searchsorted(own, place))  # far past the last pair, nothing resembles anything
+                if ahead > _REACH or (layer.label, layer.values.size) in sizes:
+                    continue
+                start, here, end = np.searchsorted(theirs, [place - 3, place, place + 4])
+                found = fused.split(layer, others[max(start, here - _REACH) : min(end, here + 2 * _REACH)], _NEAR)
+                if not found and not ahead and family(layer.kind) in ("product", None):
+                    found = fused.split_in_order(layer, others[here : np.searchsorted(theirs, place + 1)])
+                if found:
+                    parts[layer] = found
+        if parts:
+            for layers in (self.actual, self.expected):
+                layers[:] = [part for layer in layers for part in parts.get(layer, [layer])]
+            self.by_values()
+
+    def by_names(self) -> None:
+        """Layers of one name and class; and a layer whose namesake passed its input on unchanged."""
+        by_label = {layer.label: layer for layer in self.actual}
+        for expected in list(self.expected):
+            if (actual := by_label.get(expected.label)) and same_layer(actual, expected):
+                self.add(actual, expected, "name")
+        for left, everyone in ((self.expected, self.all_actual), (self.actual, self.all_expected)):
+            by_alias = {alias: layer for layer in everyone for alias in layer.aliases}
+            for layer in list(left):
+                if (other := by_alias.get(layer.label)) and other.values.shape == layer.values.shape:
+                    if left is self.actual:
+                        # It takes its place among the expected layers just after the one whose values it shares.
+                        self.add(layer, replace(other, name=layer.name, part=layer.part), "name")
+                    else:
+                        self.add(replace(other, name=layer.name, part=layer.part), layer, "name")
+                    rest = self.expected if left is self.actual else self.actual
+                    rest[:] = [x for x in rest if x is not other]
+
+    def pair_outputs(self) -> None:
+        """By their places in the result, if both have the same, since a swap is a fault. Else as layers are."""
+        by_label = {layer.label: layer for layer in self.actual}
+        alike = by_label.keys() == {layer.label for layer in self.expected}
+        for expected in list(self.expected):
+            actual = by_label.get(expected.label)
+            if actual and (alike or (not expected.label.endswith("]") and actual.values.size == expected.values.size)):
+                self.add(actual, expected, "name")
+        self.by_values()
+        while self.actual and self.expected:
+            found = resemblance(self.actual, self.expected, outputs=True)
+            first = np.argwhere(np.isfinite(found.distance))
+            if not len(first):
+                break
+            score = np.where(found.correlation > 0.5, found.correlation, 0)
+            row, column = divmod(int(score.argmax()), score.shape[1]) if score.any() else first[0].tolist()
+            self.add(self.actual[column], self.expected[row], "order", found.layout(row, column))
+
+    def lend_names(self, ends: "_State") -> None:
+        """An output that is an unpaired layer's result stands for that layer."""
+        for k, pair in enumerate(ends.pairs):
+            twins = []
+            for left, output in ((self.actual, pair.actual), (self.expected, pair.expected)):
+                twin = next((layer for layer in left if layer.values is output.values), None)
+                twins.append(twin and replace(output, name=twin.name, part=twin.part, index=twin.index))
+                left[:] = [layer for layer in left if layer is not twin]
+            ends.pairs[k] = replace(pair, actual=twins[0] or pair.actual, expected=twins[1] or pair.expected)
+
+    def by_order(self) -> None:
+        """From the first wrong layer on, values no longer match. Align what is left, as two sequences."""
+        if not (self.actual and self.expected):
+            return
+        actual, expected = list(self.actual), list(self.expected)
+        found = resemblance(actual, expected)
+        for row, column in _aligned(self._scores(found)):
+            self.add(actual[column], expected[row], "order", found.layout(row, column))
+
+    def _scores(self, found: Resemblance) -> np.ndarray:
+        """The evidence that two layers correspond. It is positive where they are better paired than not."""
+        known = {(role(pair.actual), role(pair.expected)) for pair in self.pairs}
+        seen = [{roles[side] for roles in known} for side in (0, 1)]
+        facts = {layer: (role(layer), family(layer.kind), words(layer)) for layer in self.actual + self.expected}
+
+        def evidence(actual: Layer, expected: Layer) -> float:
+            (one, kind, some), (other, other_kind, others) = facts[actual], facts[expected]
+            alike = kind is not None and kind == other_kind
+            if actual.values.size != expected.values.size:
+                return 0.3 if (alike or (one, other) in known) and actual.values.ndim == expected.values.ndim else -9
+            if actual.is_float != expected.is_float:
+                return -9
+            score = 1.5 if (one, other) in known else -0.7 if one in seen[0] or other in seen[1] else 0
+            score += 1 if alike else -2 if kind and other_kind else 0
+            return score + 1.5 * len(some & others) / (len(some | others) or 1) + same_name(actual, expected)
+
+        own, theirs = self._places()
+        apart = abs(theirs[:, None] - own)
+        values = 3 * np.maximum(found.correlation, 0) ** 2 + np.where(np.isfinite(found.distance), 1 - found.spread, 0)
+        scores = self._matrix(evidence) + values - 0.05 * apart
+        return np.where(apart > _REACH, -9, scores)
+
+
+def _aligned(scores: np.ndarray) -> Iterable[tuple[int, int]]:
+    """The cells, each below and right of the last, with the greatest sum."""
+    best = np.zeros((scores.shape[0] + 1, scores.shape[1] + 1))
+    for row, line in enumerate(scores):
+        best[row + 1, 1:] = np.maximum.accumulate(np.maximum(best[row, 1:], best[row, :-1] + line))
+    (row, column), cells = scores.shape, []
+    while row and column:
+        if best[row, column] == best[row - 1, column]:
+            row -= 1
+        elif best[row, column] == best[row, column - 1]:
+            column -= 1
+        else:
+            row, column = row - 1, column - 1
+            cells.append((row, column))
+    return reversed(cells)

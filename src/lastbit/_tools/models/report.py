@@ -1,0 +1,150 @@
+"""What a comparison of models returns, and how it prints."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Literal
+
+from ..gradients.report import Verdict
+from ..wording import first_few, printable
+
+Status = Literal["agrees", "differs", "undone"]
+_SHORT = 40
+_REMARKS = {"differs": "differs", "undone": "differs, but the layers after it agree", "agrees": ""}
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One pair of layers, or of outputs. Sizes are root mean squares, as parts of the expected layer's.
+
+    Attributes:
+        expected, actual: The two names.
+        difference: The size of the difference. It is infinite if the shapes, or the NaNs and infinities, disagree.
+        rounding: The size that rounding explains.
+        excess: How many times its limit the difference is, by the strictest of the tests. Above 1 it is no rounding.
+        status: "agrees", "differs", or "undone" if a later layer makes up for it, as for a folded scale.
+        paired_by: "map", "values", "name" or "order".
+        transposed: Whether the two have their axes in different orders.
+    """
+
+    expected: str
+    actual: str
+    difference: float
+    rounding: float
+    excess: float
+    status: Status
+    paired_by: str
+    transposed: bool
+
+
+@dataclass(frozen=True, repr=False)
+class ModelReport:
+    """The result of `compare_models`. It is true only if the verdict is "pass". `table()` gives every row.
+
+    Attributes:
+        verdict: "pass", "fail", "imprecise" (the actual model loses digits that the other keeps) or "inconclusive".
+        first: The expected model's name for the earliest layer that differs by more than rounding, or None.
+        hint: What that difference looks like, in words, if it has a known form.
+        pattern: That form: "factor", "offset", "scales", "rows", "function", "permutation", "transposed", "shift",
+            "edges", "slices", "elements", "zero", "nan", "shape", "precision" or "unstable". Else None.
+        layers: A row for each pair, in the expected model's order.
+        unpaired_actual, unpaired_expected: The layers and outputs that have no partner, and so were not compared.
+        resolution: The smallest relative error throughout the outputs that could not have passed.
+        precision: The coarsest format that either model used.
+        notes: Whatever else limits the verdict.
+    """
+
+    verdict: Verdict
+    first: str | None
+    hint: str | None
+    pattern: str | None
+    layers: tuple[LayerReport, ...]
+    unpaired_actual: tuple[str, ...]
+    unpaired_expected: tuple[str, ...]
+    resolution: float
+    precision: str
+    notes: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
+
+    def __repr__(self) -> str:
+        return self._text(False)
+
+    def table(self) -> str:
+        """The report as text, with every pair and every unpaired layer."""
+        return self._text(True)
+
+    def _text(self, whole: bool) -> str:
+        cells = [("expected", "actual", "difference", "rounding", "")]
+        for row in shown_rows(self, whole):
+            if isinstance(row, str):
+                cells.append((row, "", "", "", ""))
+            else:
+                cells.append(
+                    (row.expected, row.actual, figure(row.difference), figure(row.rounding), remark(self, row))
+                )
+        cells = [tuple(map(printable, row)) for row in cells]  # type: ignore[misc]
+        left, right = (max(len(row[k]) for row in cells if row[2]) for k in (0, 1))
+        rows = [f"  {e:{left}}  {a:{right}}  {d:>10}  {r:>8}  {words}".rstrip() for e, a, d, r, words in cells]
+        sentences = map(printable, [*findings(self, whole), *self.notes])
+        title = f"Model comparison: {self.verdict}{f' at {self.first}' if self.first else ''} ({counts(self)})"
+        return "\n".join([printable(title), *(rows if self.layers else []), *sentences])
+
+
+# Pickles name the public path, so that they outlive any move of this module.
+ModelReport.__module__ = "lastbit"
+
+
+def figure(x: float) -> str:
+    return "0" if x == 0 else "inf" if x == inf else f"{x:.1e}"
+
+
+def counts(report: ModelReport) -> str:
+    left = len(report.unpaired_actual) + len(report.unpaired_expected)
+    pairs = f"{len(report.layers):,} pair{'s' * (len(report.layers) != 1)} in {report.precision}"
+    return pairs + (f", {left:,} unpaired" if left else "")
+
+
+def first_row(report: ModelReport) -> int | None:
+    return next((k for k, row in enumerate(report.layers) if row.status == "differs"), None)
+
+
+def remark(report: ModelReport, row: LayerReport) -> str:
+    first = first_row(report)
+    words = "DIFFERS FIRST" if first is not None and row is report.layers[first] else _REMARKS[row.status]
+    return words + (" (paired by order)" if row.paired_by == "order" and row.status != "agrees" else "")
+
+
+def shown_rows(report: ModelReport, whole: bool) -> Iterator[LayerReport | str]:
+    """All rows of a short table. Of a long one, the ends, and those around the first difference or the nearest."""
+    rows, first = report.layers, first_row(report)
+    if whole or len(rows) <= _SHORT:
+        yield from rows
+        return
+    centre = max(range(len(rows)), key=lambda k: rows[k].excess) if first is None else first
+    kept = {*range(4), *range(len(rows) - 3, len(rows)), *range(max(0, centre - 8), min(len(rows), centre + 5))}
+    start = 0
+    for k in sorted(kept):
+        if k > start:
+            yield _skipped(rows[start:k])
+        yield rows[k]
+        start = k + 1
+
+
+def _skipped(rows: Sequence[LayerReport]) -> str:
+    differing = sum(row.status != "agrees" for row in rows)
+    return f"... {len(rows):,} more, " + (f"of which {differing:,} differ" if differing else "all within rounding")
+
+
+def findings(report: ModelReport, whole: bool) -> Iterator[str]:
+    if (first := first_row(report)) is not None:
+        row = report.layers[first]
+        partner = f" ({row.actual} in actual)" if row.actual != row.expected else ""
+        sizes = f", by {figure(row.difference)} where rounding explains {figure(row.rounding)}" * (row.difference < inf)
+        yield f"The first to differ is {row.expected}{partner}{sizes}."
+        if report.hint:
+            yield f"{report.hint}."
+    for side, names in (("expected", report.unpaired_expected), ("actual", report.unpaired_actual)):
+        if names:
+            yield f"Not paired, in {side}: {first_few(names, len(names) if whole else 6)}."
