@@ -101,12 +101,13 @@ def measure(a: Tensor, b: Tensor, tolerance: dict[str, float], advance: Callable
             found.zeroed += int(np.count_nonzero(_is_zero(x, formats[0]) != _is_zero(y, formats[1])))
         if found.converted:
             source, copy = (x, y) if shorter else (y, x)
-            found.converted = not steps_between(lb.cast(source, copy.dtype.name), copy).any()
+            rounded = lb.cast(source, copy.dtype.name)
+            found.converted = np.array_equal(words(rounded), words(copy)) or not steps_between(rounded, copy).any()
         if changed is None and formats[0] and not any(found.nans + found.infinities):
             changed = _changed_when_narrowed(x, y)
         _add(found, x, y, changed, tolerance)
     # Identical tensors need no norm, so the pieces before the first difference are read again.
-    for x in islice(a.pieces(), leading if found.norms.relative_l2 else 0):
+    for x in islice(a.pieces(), leading if found.norms.differ else 0):
         x = np.ascontiguousarray(x).view(parts[0])
         found.norms.add(x, x)
     return found

@@ -128,12 +128,12 @@ def compare(
             if excess[i := int(excess.argmax())] > worst:
                 worst, index = excess[i], tuple(map(int, np.unravel_index(start + i, x.shape)))
                 report.worst = Element(path, index, a[i].item(), e[i].item(), _count(steps[i]), dtype, str(tolerance))
-        if norms.relative_l2:  # The equal pieces matter only now.
+        if norms.differ:  # The equal pieces matter only now.
             for e in same:
                 norms.add(e, e)
         report.count, report.max_ulps = report.count + count, max(report.max_ulps, farthest)
-        report.leaves.append(Leaf(path, *_forms(x, y), count, farthest or 0, norms.relative_l2, norms.cosine))
-        if count and norms.relative_l2 > NEAR:
+        report.leaves.append(Leaf(path, *_forms(x, y), count, farthest or 0, error := norms.relative_l2, norms.cosine))
+        if count and error > NEAR:
             alignment.note_values(path, x, y)
 
     def other_shape(path: Path, x: np.ndarray, y: np.ndarray) -> None:

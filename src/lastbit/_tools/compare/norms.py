@@ -1,11 +1,12 @@
 """Relative L2 error and cosine, for `compare` and `lastbit diff` alike.
 
 Both sides are widened to float64, so what a narrower dtype lost is part of the error. Elements are summed in blocks of
-a fixed size, by NumPy's own loop and not by BLAS, and the blocks' sums are added exactly. So the figures do not depend
+a fixed size, by NumPy's own loop and not by BLAS, and the blocks' sums by `fsum`. So the figures do not depend
 on the thread count, nor on the order in which the pieces come.
 """
 
 import math
+from collections import defaultdict
 from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from .ulps import FAR, steps_between
 # It divides the pieces of both callers, which therefore get the same bits.
 _BLOCK = 1 << 15
 _SAFE = 2.0**600
+_Sums = defaultdict[int, list[float]]
+"""The blocks' sums, by the power of two that they are to be multiplied by."""
 
 
 class _Scaled(NamedTuple):
@@ -40,7 +43,8 @@ class Norms:
 
     def __init__(self) -> None:
         self.max_abs, self._unmatched = 0.0, False
-        self._actual = self._expected = self._product = self._error = Fraction(0)
+        self._actual, self._expected, self._product, self._error = (_Sums(list) for _ in range(4))
+        self._scratch = np.empty((3, _BLOCK))  # Fresh memory for each block would cost more than the arithmetic.
 
     def add(self, actual: np.ndarray, expected: np.ndarray) -> None:
         """Count two vectors of one length, in native byte order. Passing one array twice is quicker."""
@@ -52,8 +56,8 @@ class Norms:
         with ieee_mode(), np.errstate(all="ignore"):
             for start in range(0, actual.size, step):
                 x, y = actual[start : start + step], expected[start : start + step]
-                a = _widen(x, is_complex)
-                e = a if actual is expected else _widen(y, is_complex)
+                a = _widen(x, is_complex, self._scratch[0])
+                e = a if actual is expected else _widen(y, is_complex, self._scratch[1])
                 if long_integers:  # float64 may not tell them apart
                     steps = steps_between(x, y)
                     self._add_block(a, e, np.where(steps == FAR, a - e, steps))
@@ -61,42 +65,50 @@ class Norms:
                     self._add_block(a, e)
 
     def _add_block(self, a: np.ndarray, e: np.ndarray, difference: np.ndarray | None = None) -> None:
-        first = _scaled(a)
-        second = first if a is e else _scaled(e)
+        largest = 0.0
+        if a is not e:
+            if difference is None:
+                difference = np.subtract(a, e, out=self._scratch[2, : a.size])
+            largest = max(float(difference.max(initial=0)), -float(difference.min(initial=0)))
+        second = _scaled(e)
+        first = _scaled(a) if largest else second
         if not math.isfinite(first.squares + second.squares):
             finite = np.isfinite(a) & np.isfinite(e)
             self._unmatched |= bool(np.any(~finite & (a != e) & ((a == a) | (e == e))))
-            return self._add_block(a[finite], e[finite])
-        self._actual += _exact(first.squares, 2 * first.exponent)
-        self._expected += _exact(second.squares, 2 * second.exponent)
-        product = first.squares if a is e else _dot(first.values, second.values)
-        self._product += _exact(product, first.exponent + second.exponent)
-        if a is not e:
-            difference = a - e if difference is None else difference
-            largest = max(float(difference.max(initial=0)), -float(difference.min(initial=0)))
-            self.max_abs = max(self.max_abs, largest)
-            if largest:
-                halved = largest == math.inf
-                error = _scaled(a / 2 - e / 2 if halved else difference)
-                self._error += _exact(error.squares, 2 * (error.exponent + halved))
-        return None
+            self._add_block(a[finite], e[finite])
+            return
+        self._actual[2 * first.exponent].append(first.squares)
+        self._expected[2 * second.exponent].append(second.squares)
+        product = _dot(first.values, second.values) if largest else first.squares
+        self._product[first.exponent + second.exponent].append(product)
+        if largest and difference is not None:
+            self.max_abs, halved = max(self.max_abs, largest), largest == math.inf
+            error = _scaled(a / 2 - e / 2 if halved else difference)
+            self._error[2 * (error.exponent + halved)].append(error.squares)
+
+    @property
+    def differ(self) -> bool:
+        """Whether any values were unequal. Until then, pieces that are equal need not be added."""
+        return self._unmatched or bool(self._error)
 
     @property
     def relative_l2(self) -> float:
         """‖actual − expected‖ / ‖expected‖. It is 0 only for equal values, and infinite if `expected` alone is zero."""
-        if self._unmatched or (self._error and not self._expected):
-            return math.inf
-        return _root(self._error / self._expected) if self._error else 0.0
+        if not self.differ:
+            return 0.0
+        expected = _total(self._expected)
+        return math.inf if self._unmatched or not expected else _root(_total(self._error) / expected)
 
     @property
     def cosine(self) -> float | None:
         """It is 1 for equal values, and None if a side is all zeros or has a NaN or an infinity of its own."""
-        if not (self._unmatched or self._error):
+        if not self.differ:
             return 1.0
-        if self._unmatched or not (self._actual and self._expected):
+        product, squares = _total(self._product), _total(self._actual) * _total(self._expected)
+        if self._unmatched or not squares:
             return None
-        size = min(_root(self._product**2 / (self._actual * self._expected)), 1.0) if self._product else 0.0
-        return -size if self._product < 0 else size
+        size = min(_root(product**2 / squares), 1.0) if product else 0.0
+        return -size if product < 0 else size
 
 
 def relative_l2(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -111,17 +123,17 @@ def figures(relative_l2: float, cosine: float | None) -> tuple[str, str]:
     return f"{relative_l2:.2e}" if relative_l2 else "0", "n/a" if cosine is None else f"{cosine:.6f}"
 
 
-def _widen(x: np.ndarray, is_complex: bool) -> np.ndarray:
-    if is_complex:
-        return x.astype(np.complex128).view(np.float64)
-    if x.itemsize <= 2 and x.dtype.kind not in "iub":
-        return _values_of(x.dtype).take(words(x), mode="clip")  # several times faster than converting each
-    return np.ascontiguousarray(x, np.float64)
+def _widen(x: np.ndarray, is_complex: bool, scratch: np.ndarray) -> np.ndarray:
+    if x.itemsize == 1 and x.dtype.kind not in "iub":
+        x = _values_of(x.dtype)[words(x)]  # twice as fast as converting each
+    wide = scratch[: x.size * (1 + is_complex)]
+    np.copyto(wide.view(np.complex128) if is_complex else wide, x, casting="unsafe")
+    return wide
 
 
 @cache
 def _values_of(dtype: np.dtype) -> np.ndarray:
-    return np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).astype(np.float64)
+    return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
 
 
 def _dot(x: np.ndarray, y: np.ndarray) -> float:
@@ -137,8 +149,9 @@ def _scaled(x: np.ndarray) -> _Scaled:
     return _Scaled(x, exponent, _dot(x, x))
 
 
-def _exact(x: float, exponent: int) -> Fraction:
-    return Fraction(x) * Fraction(2) ** exponent if exponent else Fraction(x)
+def _total(sums: _Sums) -> Fraction:
+    with ieee_mode():
+        return sum((Fraction(math.fsum(terms)) * Fraction(2) ** power for power, terms in sums.items()), Fraction(0))
 
 
 def _root(x: Fraction) -> float:
