@@ -100,8 +100,21 @@ class Lookahead(torch.optim.Optimizer):
             p.data.copy_(self.slow.lerp_(p.data, 0.5))
 
 
+class Lazy(torch.optim.Optimizer):
+    """It has a list for a setting, a flag for its first step, and a function that is tied to itself."""
+
+    def __init__(self, params, scales=(1, 1)):
+        super().__init__(params, {})
+        self.sizes, self.ready, self.only = list(scales), False, lambda: self.param_groups[0]["params"][0]
+
+    def step(self):
+        self.only().data -= self.sizes[self.ready] * self.only().grad
+        self.ready = True
+
+
 MAKERS = {kind.__name__: lambda p, kind=kind: kind([p], lr=0.03) for kind in KINDS} | {
     "Port": lambda p: Port([p], 0.03, mistake="stale"),
+    "Lazy": lambda p: Lazy([p], (0.5, 0.1)),
     "Renamed": lambda p: Renamed([p], 0.03, torch.sign),
     "Lookahead": lambda p: Lookahead(torch.optim.RAdam([p], 0.03, betas=(0.5, 0.6)), k=3),
     "Lookahead of Port": lambda p: Lookahead(Port([p], 0.03, mistake="beta1"), k=3),

@@ -3,6 +3,9 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from numbers import Number
 from typing import Any
 
 import torch
@@ -21,17 +24,21 @@ def fresh_copy(optimizer: Any, group: Mapping[str, Any], parameter: torch.nn.Par
     fresh, constructed = _construct(optimizer, group, parameter, step)
     wanted, found = _plain_values(optimizer, group), _plain_values(fresh, fresh.param_groups[0])
     missing = {place: value for place, value in wanted.items() if not _same(found.get(place, ...), value)}
-    if not missing:
-        return fresh
-    scratch = torch.nn.Parameter(parameter.detach().clone())
-    trial, _ = _construct(optimizer, group, scratch, step)
-    _assign(trial, missing)
-    step(trial, scratch)
-    after = _plain_values(trial, trial.param_groups[0])
-    running = [place for place, value in missing.items() if not _same(after.get(place, ...), value)]
-    if running and not constructed and optimizer.state:
-        raise ValueError(f"its {running[0][1]!r} has changed with each step; pass one that has taken no step")
-    _assign(fresh, {place: value for place, value in missing.items() if place not in running or not constructed})
+
+    def running(assigned: Mapping[tuple[str, str], Any]) -> set[tuple[str, str]]:
+        scratch = torch.nn.Parameter(parameter.detach().clone())
+        trial, _ = _construct(optimizer, group, scratch, step)
+        _assign(trial, assigned)
+        step(trial, scratch)
+        before, after = {**found, **assigned}, _plain_values(trial, trial.param_groups[0])
+        return {place for place in missing if not _same(after.get(place, ...), before.get(place, ...))}
+
+    if missing and constructed:
+        changed = running({})
+        missing = {place: value for place, value in missing.items() if place not in changed}
+    elif missing and optimizer.state and (changed := running(missing)):
+        raise ValueError(f"its {min(changed)[1]!r} has changed with each step; pass one that has taken no step")
+    _assign(fresh, missing)
     return fresh
 
 
@@ -50,13 +57,14 @@ def _construct(optimizer: Any, group: Mapping[str, Any], parameter: torch.nn.Par
     except (TypeError, AttributeError, KeyError):
         # Its arguments go by other names than its settings. It can do without them if it holds nothing else.
         held = [name for name, x in vars(optimizer).items() if _holds_tensors(x) and name not in _BOOKKEEPING]
-        if held or inner:
+        tied = [x for name, x in vars(optimizer).items() if inspect.isfunction(x) and name not in _BOOKKEEPING]
+        if held or inner or not all(map(_is_function, tied)):
             raise
     fresh = object.__new__(kind)
     torch.optim.Optimizer.__init__(fresh, [parameter], copy.deepcopy(optimizer.defaults))
     for name, value in vars(optimizer).items():
         if name not in vars(fresh) and name not in _BOOKKEEPING and not _is_plain(value):
-            setattr(fresh, name, value)
+            setattr(fresh, name, copy.deepcopy(value, {id(optimizer): fresh}))
     return fresh, False
 
 
@@ -88,13 +96,19 @@ def _assign(optimizer: Any, values: Mapping[tuple[str, str], Any]) -> None:
 
 
 def _is_plain(x: Any) -> bool:
-    if isinstance(x, tuple):
-        return all(map(_is_plain, x))
-    return x is None or isinstance(x, bool | int | float | str | torch.dtype)
+    if isinstance(x, Mapping | list | tuple):
+        return all(map(_is_plain, x.values() if isinstance(x, Mapping) else x))
+    if is_dataclass(x):
+        return all(_is_plain(getattr(x, field.name, None)) for field in fields(x))
+    return x is None or isinstance(x, Number | str | Enum | torch.dtype)
 
 
 def _is_function(x: Any) -> bool:
-    return inspect.isfunction(x) or inspect.isbuiltin(x)
+    """One that is tied to an optimizer or to tensors is no setting, and a copy must not call it."""
+    if not (inspect.isfunction(x) or inspect.isbuiltin(x)):
+        return False
+    tied = [getattr(x, "__self__", None), *(cell.cell_contents for cell in getattr(x, "__closure__", None) or ())]
+    return not (_holds_tensors(tied) or any(isinstance(item, torch.optim.Optimizer) for item in tied))
 
 
 def _holds_tensors(x: Any) -> bool:

@@ -72,10 +72,12 @@ def describe(optimizer: Any, group: int | None = None) -> tuple[str, dict[str, A
 def _other_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those that some rule has, in lastbit's names, and the rest as text."""
     owners = {name: rule for rule in all_rules() for name in rule.all_defaults}
+    # Only where it is RMSprop's is `alpha` a rate of decay.
+    names = _RENAMED if "eps" in settings and "betas" not in settings else {**_RENAMED, "alpha": "alpha"}
     found: dict[str, Any] = {}
     for key, value in settings.items():
         try:
-            parts = zip(("beta1", "beta2"), value, strict=True) if key == "betas" else [(_RENAMED.get(key, key), value)]
+            parts = zip(("beta1", "beta2"), value, strict=True) if key == "betas" else [(names.get(key, key), value)]
             found |= {name: owners[name].check_setting(name, x) for name, x in parts}
         except (KeyError, TypeError, ValueError):
             if key not in _MODES and not callable(value):
@@ -101,7 +103,7 @@ def run(
     except Exception as error:
         raise ValueError(
             f"a fresh {type(optimizer).__name__} could not run on a start of shape {start.shape} "
-            f"({type(error).__name__}: {error}); change what that names, or run it yourself and build a Trace"
+            f"({type(error).__name__}: {error}); if that can't be mended, run it yourself and build a Trace"
         ) from error
 
 

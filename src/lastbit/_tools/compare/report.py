@@ -148,7 +148,10 @@ def _most_telling(leaves: list[Leaf]) -> list[int]:
     failing = [index for index, leaf in enumerate(leaves) if not leaf.ok]
     ranked = sorted(range(len(leaves)), key=lambda index: (leaves[index].ok, -(leaves[index].relative_l2 or 0)))
     before = [max(index - 1, 0) for index in failing[:1]]
-    return sorted(list(dict.fromkeys([*before, *failing[: _ROWS // 2], *ranked]))[:_ROWS])
+    chosen = set(list(dict.fromkeys([*before, *failing[: _ROWS // 2], *ranked]))[:_ROWS])
+    # A single row takes no more room than the line that would count it.
+    ends = chosen | {-1, len(leaves)}
+    return [index for index in range(len(leaves)) if index in chosen or {index - 1, index + 1} <= ends]
 
 
 def _table(leaves: list[Leaf], shown: list[int]) -> list[str]:
