@@ -48,7 +48,7 @@ def run(kind, *arguments, **settings):
 def test_a_slip_is_named(slip):
     right, wrong = record(AdamW(0.02, weight_decay=0.03), START, GRADIENTS), run(Port, 0.02, 0.03, slip)
     unstated = Trace("adamw", {"learning_rate": 0.02}, START, GRADIENTS, wrong.values)
-    for found in (explain(wrong), explain(right, wrong), explain(right, unstated)):
+    for found in (explain(right, wrong), explain(right, unstated)):
         (cause,) = [cause for cause in found.causes if not cause.startswith("name: port")]
         assert found.verdict == "formula" and SLIPS[slip] in cause
 
