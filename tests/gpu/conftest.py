@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from oracles.bits import assert_same_bits
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Gpu:
@@ -45,6 +46,24 @@ class Gpu:
             with nullcontext() if self.real else _cpu_as_gpu(patch):
                 yield
 
+    def capture(self, function):
+        """Inside `engine`: what replays the function's work, none of which runs now.
+
+        With no GPU, that is its launches with their arguments, as in a CUDA graph. So torch may only allocate.
+        """
+        from lastbit._frameworks.torch import gpu_queue
+
+        if self.real:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                function()
+            return graph.replay
+        launches = []
+        with pytest.MonkeyPatch.context() as patch, _OnlyAllocation():
+            patch.setattr(gpu_queue.Queue, "capturing", lambda queue: True)
+            patch.setattr(gpu_queue.Queue, "launch", lambda *launch: launches.append(launch))
+            function()
+        return lambda: [_interpret(*launch) for launch in launches]
+
     def agrees(self, function, *tensors):
         expected = function(*tensors)
         moved, before = [self.move(x) for x in tensors], len(self.launches)
@@ -60,15 +79,18 @@ class Gpu:
     same = staticmethod(assert_same_bits)
 
 
+class _OnlyAllocation(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert operator.namespace != "aten" or operator.__name__.startswith(("empty", "detach")), operator
+        return operator(*args, **kwargs or {})
+
+
 @contextmanager
 def _cpu_as_gpu(patch):
     from lastbit._frameworks.torch import gpu_queue
     from lastbit._frameworks.torch.training import engines
 
-    def upload(queue, words):
-        return queue.hold(torch.from_numpy(np.array(words, np.uint64)))
-
-    patch.setattr(gpu_queue.Queue, "upload", upload)
+    patch.setattr(gpu_queue.Queue, "_copy_in", lambda queue, table: table.clone())
     patch.setattr(gpu_queue, "available", lambda device_type: True)
     engines.engine_for.cache_clear()
     try:

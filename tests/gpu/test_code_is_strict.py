@@ -49,6 +49,7 @@ STRICT = [
     (lambda x: lb.mean(x.double().view(-1, 64), 0), 4096, ["div.rn.f64"]),
     (step(lbt.AdamW, torch.bfloat16), 8, ["st.global.v4", "div.rn.f32", "sqrt.rn.f32", "fma.rn.f32"]),
     (step(lbt.Adam, torch.float64, dialect="optax"), 1, ["div.rn.f64", "sqrt.rn.f64"]),
+    (step(lbt.AdamW, torch.bfloat16, state_dtype="8bit", capturable=True), (1, 32), ["st.global.v4", "div.rn.f64"]),
 ]
 
 
@@ -103,6 +104,14 @@ def test_exact_gradients_use_no_approximate_instruction(kernels_of, dtype):
     code = "".join(ptx(kernel, 90) for kernel in kernels_of(every_kernel, 8))
     assert "ld.global.v4" in code
     assert not LOOSE.findall(code)
+
+
+def test_a_graphs_tables_travel_as_arguments(kernels_of, monkeypatch):
+    from lastbit._frameworks.torch import gpu_queue
+
+    monkeypatch.setattr(gpu_queue.Queue, "capturing", lambda queue: True)
+    [kernel] = kernels_of(lambda x: gpu_queue.Queue(x.device).upload([1, 2]), 1)
+    assert ptx(kernel, 90).count("st.global") == 128
 
 
 def test_only_the_rule_fuses(kernels_of):

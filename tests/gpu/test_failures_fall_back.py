@@ -70,6 +70,7 @@ def test_a_triton_that_does_not_import_is_passed_over(current, monkeypatch):
 
 
 def test_capture_is_asked_of_the_tensors_device(current, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current[-1] == 1)
     with pytest.raises(RuntimeError, match="call it outside the graph"):
-        gpu_queue.Queue(torch.device("cuda", 1)).upload([1])
+        gpu_queue.Queue(torch.device("cuda", 1)).refuse_capture("waits")

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from oracles.stream import digit, philox
+from sampling import one_in
 
 import lastbit.torch as lbt
 
@@ -56,6 +58,34 @@ def trains_alike(gpu, make, weights, steps=2):
 def test_steps(gpu, name, dtype, options):
     weights = [values(gpu.size(512, 2**20 + 5), getattr(torch, dtype), 0)]
     trains_alike(gpu, lambda p: getattr(lbt, name)(p, lr=0.01, seed=2**40 + 3, **options), weights, gpu.size(2, 5))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("AdamW", "bfloat16", {}),
+        *one_in(2, [("SGD", "float32", {"momentum": 0.9}), ("Adam", "float16", {"amsgrad": True})]),
+    ],
+)
+def test_8_bit_state(gpu, name, dtype, options):
+    shapes = (gpu.size(3, 2001), 2, 32), (gpu.size(3, 700), 5, 9), (12, 2)
+    weights = [values(shape, getattr(torch, dtype), 0) for shape in shapes]
+    weights[2] = weights[2].T
+    trains_alike(gpu, lambda p: getattr(lbt, name)(p, 0.01, state_dtype="8bit", **options), weights, gpu.size(2, 5))
+
+
+def test_ties_on_the_first_digit(gpu):
+    a, b, _, _ = philox((0, 0, 0, 1), (0, 0))
+    digits = torch.tensor([digit("philox", a + (b + 1) * 2**32, i, 0) for i in range(64)]).view(2, 32)
+    tied = ((digits + 0.5) / 65536 + 8).index_fill(1, torch.tensor(0), 448)
+
+    def first_moment(gradient):
+        weights = torch.zeros_like(gradient)
+        weights.grad, optimizer = gradient, lbt.SGD([weights], momentum=0.9, state_dtype="8bit")
+        optimizer.step()
+        return optimizer.state[weights]["momentum_buffer_codes"]
+
+    assert len(gpu.agrees(first_moment, tied).unique()) == 3
 
 
 def test_layouts(gpu):

@@ -14,11 +14,42 @@ def pipeline(x):
     return torch.cat([lb.sum(rounded, 1, "float32"), lb.norm(x, 0), lb.mean(x)[None], lb.matmul(x, x[0])])
 
 
-def test_a_training_step_never_waits(gpu):
+@pytest.mark.parametrize("options", [{}, {"state_dtype": "8bit"}])
+def test_a_graph_of_a_whole_training_step_gives_the_eager_bits(gpu, options):
+    def train(captured):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.Tanh(), torch.nn.Linear(96, 7)).cuda().bfloat16()
+        rate, x = torch.tensor(0.01, device="cuda"), torch.randn(32, 64, dtype=torch.bfloat16, device="cuda")
+        optimizer = lbt.AdamW(model.parameters(), rate, capturable=captured, **options)
+
+        def step():
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            lbt.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            step()
+        torch.cuda.synchronize()
+        replay = gpu.capture(step) if captured else step
+        for _ in range(20):
+            x.normal_()
+            rate.mul_(0.9)
+            replay()
+        return torch.cat([weights.detach().flatten() for weights in model.parameters()])
+
+    gpu.same(train(True), train(False))
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_a_training_step_never_waits(gpu, capturable):
     weights = [torch.randn(size, dtype=torch.bfloat16, device="cuda") for size in (5, 1000, 100_000)]
     for x in weights:
         x.grad = torch.randn_like(x)
-    optimizer, x = lbt.AdamW(weights), torch.randn(300, 300, device="cuda")
+    optimizer, x = lbt.AdamW(weights, capturable=capturable), torch.randn(300, 300, device="cuda")
+    if capturable:
+        optimizer.step()  # moves the counts to the GPU
     torch.cuda.set_sync_debug_mode("error")
     try:
         with gpu.engine():
@@ -48,7 +79,7 @@ def test_graph_replays_on_new_values(gpu):
     with torch.cuda.graph(graph):
         result = pipeline(static)
         with pytest.raises(RuntimeError, match="call it outside the graph"):
-            lb.global_norm([static])
+            lb.softmax(static)
     x = torch.randn(500, 400)
     for values in (x, torch.cat([x[:250], -x[:250]]) * torch.logspace(-15, 15, 400)):
         static.copy_(values)

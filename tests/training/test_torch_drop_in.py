@@ -82,7 +82,7 @@ def test_a_version_1_checkpoint_gives_the_same_bits_for_ever():
     assert optimizer.state[weights]["step"] == 2**24 + 20
     assert (weights * 256).tolist() == [196, 197, 199, 195, 198, 198, 200, 198]
     with pytest.raises(ValueError, match="upgrade"):
-        optimizer.load_state_dict({"state": {}, "param_groups": [{**group, "lastbit_version": 2}]})
+        optimizer.load_state_dict({"state": {}, "param_groups": [{**group, "lastbit_version": 3}]})
 
 
 @pytest.mark.parametrize(
@@ -270,7 +270,8 @@ def test_a_sparse_gradient_is_refused_before_anything_changes():
         ({"state_dtype": torch.float16}, "bfloat16 or float32"),
         ({"dialect": "caffe"}, "dialect must be"),
         ({"dialect": "tf1", "weight_decay": 0.1}, "has no weight_decay"),
-        ({"capturable": True}, "not supported"),
+        ({"differentiable": True}, "not supported"),
+        ({"capturable": True, "dialect": "optax"}, "torch's dialect only"),
     ],
 )
 def test_bad_arguments_are_refused(arguments, message):

@@ -344,10 +344,10 @@ def snapshot(optimizer, x):
 
 @pytest.mark.parametrize(("interrupt", "steps"), [("signal", (2, 2)), ("error", (2, 1))])
 def test_an_interrupted_step_leaves_weights_state_and_counts_agreeing(monkeypatch, interrupt, steps):
-    def engine(plan, jobs):
+    def engine(plan, *work):
         if interrupt == "error" and plan.gradient == "float32":
             raise KeyboardInterrupt
-        engines.update_on_cpu(plan, jobs)
+        engines.update_on_cpu(plan, *work)
         if interrupt == "signal":
             signal.raise_signal(signal.SIGINT)
 

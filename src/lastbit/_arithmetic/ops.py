@@ -60,6 +60,9 @@ class CodeOps(Protocol):
 class KernelOps(WordOps, RealOps, CodeOps, Protocol):
     """All that the compiled engines supply. A body takes and returns the values that it carries."""
 
+    def minimum(self, a: Word, b: Word) -> Word:
+        """The smaller of two unsigned words."""
+
     def to_float32(self, x: Real) -> Real:
         """The nearest float32."""
 

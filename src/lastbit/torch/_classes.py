@@ -5,13 +5,14 @@ from torch.optim.optimizer import ParamsT
 
 from .._arithmetic.optimizers.dialects import Dialect
 from .._arithmetic.optimizers.planner import StateDtype
-from ._optimizer import Optimizer, Rounding
+from ._optimizer import EightBits, Optimizer, Rounding
 
 
 class AdamW(Optimizer):
     """`torch.optim.AdamW` in one fused pass, computed in float32 and stored without bias.
 
-    It takes torch's arguments. `foreach` and `fused` change no bit; `capturable` and `differentiable` are refused.
+    It takes torch's arguments. `foreach` and `fused` change no bit; `capturable` lets a CUDA graph hold the step, and
+    `differentiable` is refused.
     NaN and infinities spread as they do in torch. Each of the following can also be set for one parameter group.
 
     Args:
@@ -20,6 +21,7 @@ class AdamW(Optimizer):
         dialect: Whose update rule to follow, as in `lastbit.optim`. The defaults stay torch's.
         rounding: "stochastic", or "kahan", which draws no noise and keeps what each weight's rounding left over.
         state_dtype: bfloat16 or float32. By default, 16-bit weights have bfloat16 state, or float32 with "kahan".
+            Adam, AdamW and SGD also take "8bit": a byte for each element, and one more for each block of 32.
 
     >>> import torch
     >>> weights = torch.ones(10_000, dtype=torch.bfloat16)
@@ -50,7 +52,7 @@ class AdamW(Optimizer):
         seed: int | tuple[int, int] = 0,
         dialect: Dialect = "torch",
         rounding: Rounding = "stochastic",
-        state_dtype: torch.dtype | StateDtype | None = None,
+        state_dtype: torch.dtype | StateDtype | EightBits | None = None,
     ) -> None:
         super().__init__(locals(), decoupled_weight_decay=True)
 
@@ -78,7 +80,7 @@ class Adam(Optimizer):
         seed: int | tuple[int, int] = 0,
         dialect: Dialect = "torch",
         rounding: Rounding = "stochastic",
-        state_dtype: torch.dtype | StateDtype | None = None,
+        state_dtype: torch.dtype | StateDtype | EightBits | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -104,7 +106,7 @@ class SGD(Optimizer):
         seed: int | tuple[int, int] = 0,
         dialect: Dialect = "torch",
         rounding: Rounding = "stochastic",
-        state_dtype: torch.dtype | StateDtype | None = None,
+        state_dtype: torch.dtype | StateDtype | EightBits | None = None,
     ) -> None:
         super().__init__(locals())
 

@@ -10,17 +10,21 @@ import torch
 
 from .._api.arguments import choice, name_of, seed_words
 from .._arithmetic.optimizers.dialects import rule_for
-from .._arithmetic.optimizers.planner import Planner, check_state_dtype
+from .._arithmetic.optimizers.planner import EIGHT_BITS, Planner
 from .._engines.cpu.float_mode import ieee_mode
+from .._frameworks.torch import gpu_queue
 from .._frameworks.torch.optimizers import settings_of
-from .._frameworks.torch.training.state import check_complete, restore_state
-from .._frameworks.torch.training.step import Step
+from .._frameworks.torch.training.batch import FLOAT_NAMES
+from .._frameworks.torch.training.counts import Group
+from .._frameworks.torch.training.state import check_complete, convert_blocks, restore_state
+from .._frameworks.torch.training.step import Stepper
 from .._optimizers.signals import defer_signals
 
 Rounding = Literal["stochastic", "kahan"]
+EightBits = Literal["8bit"]
 
-# Covers the layout of the state and the mapping from seeds to noise.
-_VERSION = 1
+# These cover the layout of the state and the mapping from seeds to noise. A group is saved in the lowest that holds it.
+_VERSION, _VERSION_WITH_8_BITS = 1, 2
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -45,18 +49,43 @@ class Optimizer(torch.optim.Optimizer):
         rule, lr = rule_for(given["dialect"], self._name), given["lr"]
         if isinstance(lr, torch.Tensor) and lr.numel() != 1:
             raise ValueError(f"lr must be one number, not a tensor of shape {tuple(lr.shape)}")
-        for name in ("capturable", "differentiable"):
-            if given.get(name):
-                raise ValueError(f"{name}=True is not supported; leave it out, or use torch's own optimizer")
+        if given.get("differentiable"):
+            raise ValueError("differentiable=True is not supported; leave it out, or use torch's own optimizer")
+        if self._is_capturable(group) and rule.dialect != "torch":
+            raise ValueError(
+                f"capturable=True follows torch's dialect only, not {rule.dialect}'s; leave one of them out"
+            )
         return Planner(
             rule,
             rule.settings(**settings_of(self._name, given)),
             float(lr.detach() if isinstance(lr, torch.Tensor) else lr),
             tuple(seed_words(given["seed"])),
             choice("rounding", given["rounding"], get_args(Rounding)) == "kahan",
-            None if given["state_dtype"] is None else check_state_dtype(name_of(given["state_dtype"])),
+            self._state_dtype(given["state_dtype"]),
             loss_scale,
         )
+
+    def _state_dtype(self, given: Any) -> str | None:
+        name = None if given is None else given if given == EIGHT_BITS else name_of(given)
+        if name == EIGHT_BITS and self._name not in ("adam", "adamw", "sgd"):
+            raise ValueError(
+                f'state_dtype="8bit" is for Adam, AdamW and SGD; give {type(self).__name__} torch.bfloat16'
+            )
+        if name not in (None, "bfloat16", "float32", EIGHT_BITS):
+            raise ValueError(f'state_dtype must be bfloat16 or float32, whose range state needs, or "8bit"; got {name}')
+        return name
+
+    def _is_capturable(self, group: dict[str, Any]) -> bool:
+        return bool(group.get("capturable", self.defaults.get("capturable")))
+
+    def _group(self, group: dict[str, Any], loss_scale: float | None) -> Group:
+        lr, capturable = group.get("lr"), self._is_capturable(group)
+        if capturable and isinstance(lr, torch.Tensor) and lr.numel() == 1:
+            if gpu_queue.available(lr.device.type) and lr.dtype in FLOAT_NAMES:  # reading it would stall the GPU
+                return Group(self._planner({**group, "lr": 0.0}, loss_scale), group["params"], True, lr)
+            for x in group["params"][:1]:
+                gpu_queue.Queue(x.device).refuse_capture("reads lr on the host", "make lr a float tensor on the GPU")
+        return Group(self._planner(group, loss_scale), group["params"], capturable)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -93,9 +122,10 @@ class Optimizer(torch.optim.Optimizer):
             return
         scale = getattr(self, "grad_scale", None)
         with _update_mode():
-            step = Step(self.state)
-            for group in self.param_groups:
-                step.add(self._planner(group, None if scale is None else float(scale)), group["params"])
+            groups = [self._group(group, None if scale is None else float(scale)) for group in self.param_groups]
+            if "_stepper" not in vars(self):  # copies and pickles leave it behind
+                self._stepper = Stepper()
+            step = self._stepper.prepare(self.state, groups)
             with defer_signals():
                 step.run()
                 if scale is not None:
@@ -113,15 +143,21 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch. It also holds the seed and the counts, so a resumed run draws the same noise."""
-        for group in self.param_groups:  # they may have been replaced by another optimizer's
-            if "lastbit_version" not in group:
-                group.update({**self.defaults, **group, **_plain_values(self._planner(group))})
+        for group in self.param_groups:
+            planner = self._planner(group)
+            if "lastbit_version" not in group:  # it has been replaced by another optimizer's
+                group.update({**self.defaults, **group, **_plain_values(planner)})
+            group["lastbit_version"] = _version(planner)
+            with _update_mode():
+                for parameter in filter(self.state.get, group["params"]):
+                    convert_blocks(planner, parameter, self.state[parameter])
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from this optimizer's `state_dict()`, or from that of its namesake in `torch.optim`.
 
         As in torch, the saved hyper-parameters replace this optimizer's. Those that were not saved stay as they are.
+        So do `capturable` and `state_dtype="8bit"`, to which the state is converted.
         """
         restored: dict[Any, Any] = {}
 
@@ -134,10 +170,13 @@ class Optimizer(torch.optim.Optimizer):
             groups = []
             for own, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
                 groups.append(group := self._merge_group(own, theirs))
-                planner, current = self._planner(group), self._planner(own)
+                as_saved, current = self._planner(group), self._planner(own)
+                if current.state_dtype == EIGHT_BITS:
+                    group.update(state_dtype=EIGHT_BITS, lastbit_version=_VERSION_WITH_8_BITS)
+                planner = self._planner(group)
                 for parameter, key in zip(own["params"], group["params"], strict=True):
                     if saved["state"].get(key):
-                        check_complete(planner, current, parameter, saved["state"][key], key)
+                        check_complete(as_saved, current, parameter, saved["state"][key], key)
                         restored[parameter] = restore_state(planner, parameter, saved["state"][key])
             return {**saved, "param_groups": groups, "state": {}}
 
@@ -149,17 +188,26 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _merge_group(self, own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-        if saved.get("lastbit_version", _VERSION) != _VERSION:
+        if saved.get("lastbit_version", _VERSION) not in (_VERSION, _VERSION_WITH_8_BITS):
             raise ValueError(
-                f"this state has version {saved['lastbit_version']!r}, not {_VERSION}; upgrade lastbit to load it"
+                f"this state has version {saved['lastbit_version']!r}, and this lastbit reads up to "
+                f"{_VERSION_WITH_8_BITS}; upgrade lastbit to load it"
             )
         kept = {name: own[name] for name in self.defaults if name in own}
-        return {**kept, **saved, **{name: False for name in ("capturable", "differentiable") if name in saved}}
+        merged = {**kept, **saved, **({"differentiable": False} if "differentiable" in saved else {})}
+        if "capturable" in own or "capturable" in saved:
+            merged["capturable"] = self._is_capturable(own)
+        return merged
+
+
+def _version(planner: Planner) -> int:
+    return _VERSION_WITH_8_BITS if planner.state_dtype == EIGHT_BITS else _VERSION
 
 
 def _plain_values(planner: Planner) -> dict[str, Any]:
-    """The arguments that take several forms, in one that any checkpoint format can hold."""
-    return {"seed": planner.seed[0] | planner.seed[1] << 32, "state_dtype": planner.state_dtype}
+    """The version, and the arguments that take several forms, in one that any checkpoint format can hold."""
+    seed = planner.seed[0] | planner.seed[1] << 32
+    return {"seed": seed, "state_dtype": planner.state_dtype, "lastbit_version": _version(planner)}
 
 
 @contextmanager

@@ -1,24 +1,29 @@
 """One element's whole optimizer step: load its codes, run a dialect's rule, and round the results back into codes.
 
-An engine runs a `Plan` on a batch of `TensorUpdate`s, by tracing `step` inside its own loop.
+An engine runs a `Plan` on a batch of `Updates`, by tracing `step` inside its own loop.
 
 The noise is that of `stochastic_cast`, with the key from `noise_key`, at the element's position in C order in the
 whole parameter. A weight and its state share one uniform number. Each is still rounded without bias, and no result of
 a step depends on another's rounding, so sharing changes only the covariance of their errors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..casts import random
 from ..casts.conversion import CastSpec, convert, prepare
+from ..casts.from_float32 import stochastic_float16
 from ..casts.random import Stream
+from ..casts.rounding import stochastic_bfloat16
 from ..casts.sixteen_bits import widen_code
 from ..formats import FLOATS
-from ..ops import Real, Word, WordOps
+from ..ops import KernelOps, Real, Word
 from ..symbolic import Value
-from .float_arithmetic import FloatArithmetic, FloatOps
+from .block_state import BLOCK, ELEMENTS, decode, encode, to_store
+from .float_arithmetic import FloatArithmetic
 from .rule import Options, Rule
 
 NARROW = ("bfloat16", "float16")
@@ -28,12 +33,9 @@ _COMPENSATIONS = {"bfloat16": "int16", "float16": "float32"}
 LOSS_SCALE = "loss_scale"
 
 
-class StepOps(WordOps, FloatOps, Protocol):
-    """What `step` needs of an engine."""
-
-
 class Slot(NamedTuple):
-    """A tensor, by its name in the optimizer's state and its dtype."""
+    """A tensor, by its name in the optimizer's state and its dtype. 8-bit state has one of `ELEMENTS` for a dtype,
+    and is held in two tensors."""
 
     name: str
     dtype: str
@@ -42,6 +44,14 @@ class Slot(NamedTuple):
     def compensation(self) -> "Slot":
         prefix = "" if self.name == "parameter" else f"{self.name}_"
         return Slot(f"{prefix}compensation", _COMPENSATIONS[self.dtype])
+
+    @property
+    def codes(self) -> "Slot":
+        return Slot(f"{self.name}_codes", "uint8")
+
+    @property
+    def scales(self) -> "Slot":
+        return Slot(f"{self.name}_scales", "uint8")
 
 
 class Plan(NamedTuple):
@@ -56,9 +66,13 @@ class Plan(NamedTuple):
 
     @property
     def operands(self) -> tuple[Slot, ...]:
-        """The gradient, which is only read, and then the tensors that are read and written."""
-        compensations = [slot.compensation for slot in self.stored if self.kahan and slot.dtype in NARROW]
-        return Slot("gradient", self.gradient), *self.stored, *compensations
+        """The gradient, which is only read, and then the tensors that are read and written, with any scales last."""
+        return _operands(self.gradient, self.stored, self.kahan)
+
+    @property
+    def scaled(self) -> int:
+        """How many of the operands are scales."""
+        return sum(slot.dtype in ELEMENTS for slot in self.stored)
 
     @property
     def working(self) -> str:
@@ -68,7 +82,17 @@ class Plan(NamedTuple):
     @property
     def draws(self) -> bool:
         """Whether the step needs noise."""
-        return not self.kahan and any(slot.dtype in NARROW for slot in self.stored)
+        return any(slot.dtype in ELEMENTS or (slot.dtype in NARROW and not self.kahan) for slot in self.stored)
+
+
+@lru_cache(maxsize=256)
+def _operands(gradient: str, stored: tuple[Slot, ...], kahan: bool) -> tuple[Slot, ...]:
+    return (
+        Slot("gradient", gradient),
+        *(slot.codes if slot.dtype in ELEMENTS else slot for slot in stored),
+        *(slot.compensation for slot in stored if kahan and slot.dtype in NARROW),
+        *(slot.scales for slot in stored if slot.dtype in ELEMENTS),
+    )
 
 
 class Placement(NamedTuple):
@@ -77,6 +101,8 @@ class Placement(NamedTuple):
     Write an element's position in memory as digits, with the axes' lengths as radices, outermost first. Its index is
     `base` plus each digit times that axis's stride. A contiguous tensor has one axis with stride 1, and a shard of it
     has an axis more for each inner dimension that is cut. In channels-last order the last stride is not 1.
+
+    With 8-bit state the last stride is 1, and a block begins wherever the last axis does.
     """
 
     base: int
@@ -84,14 +110,18 @@ class Placement(NamedTuple):
     size: int
 
 
-class TensorUpdate(NamedTuple):
-    """One parameter's step. The tensors are dense, not empty, and laid out alike, in the order of `Plan.operands`."""
+class Updates(NamedTuple):
+    """Some parameters' tensors. Those of each are dense, not empty, and laid out alike. Scales are contiguous.
 
-    tensors: Sequence[Any]
-    addresses: Sequence[int]
-    coefficients: tuple[float, ...]
-    key: tuple[int, int]
-    placement: Placement
+    Attributes:
+        placements: One for each parameter.
+        addresses: 64-bit words, in a row for each of `Plan.operands` and a column for each parameter.
+        tables: Where an engine may keep what it derives from the plan and the placements, for a later step.
+    """
+
+    placements: Sequence[Placement]
+    addresses: np.ndarray
+    tables: dict[object, Any]
 
 
 @lru_cache(maxsize=4096)
@@ -116,6 +146,19 @@ def placement(
         else:
             axes.append((length, stride))
     return Placement(base, tuple(reversed(axes)) or ((1, 1),), size)
+
+
+def in_rows(where: Placement, row: int) -> Placement:
+    """The placement for 8-bit state of whole, adjacent rows of this length, or of parts that cut no block."""
+    return where if row % BLOCK == 0 else where._replace(axes=((where.size // row, row), (row, 1)))
+
+
+def pack_scalars(plan: Plan, rows: Sequence[tuple[tuple[int, int], Sequence[float]]]) -> np.ndarray:
+    """For each key and its coefficients, a row of 64-bit words: the key's two, and then the coefficients' codes."""
+    keys, coefficients = zip(*rows, strict=True)
+    packed, numbers = np.empty((len(rows), 2 + len(plan.coefficients)), np.uint64), np.array(coefficients, plan.working)
+    packed[:, :2], packed[:, 2:] = keys, numbers.view(f"u{numbers.itemsize}")
+    return packed
 
 
 class _Integers:
@@ -144,26 +187,31 @@ def noise_key(seed: tuple[int, ...], step: int, parameter: int) -> tuple[int, in
 
 
 def step(
-    ops: StepOps,
+    ops: KernelOps,
     plan: Plan,
     codes: Sequence[Word],
     coefficients: Sequence[Real],
     stream: Stream | None = None,
     noise: Word = None,
+    largest: Callable[[Word], Word] | None = None,
+    widen: Callable[[Any, str, Word], Word] = widen_code,
 ) -> list[Word]:
     """The new codes of `plan.operands[1:]`, from the codes of `plan.operands`.
 
     Codes are zero-extended to the working width, and bits above a result's own width are unspecified. `stream` is
-    needed if the plan draws, with `noise`, its first digits, which an engine draws in bulk.
+    needed if the plan draws, and an engine may draw `noise`, its first digits, in bulk. 8-bit state needs `largest`,
+    which gives the largest word of each block, and zeros for the codes that fill out a short block.
     """
     codes_of = dict(zip(plan.operands, codes, strict=True))
     arithmetic = FloatArithmetic(ops, FLOATS[plan.working], plan.rule.flushes)
 
     def load(slot: Slot, compensated: bool) -> Value:
-        if compensated and slot.dtype in NARROW:
+        if slot.dtype in ELEMENTS:
+            x = decode(ops, ELEMENTS[slot.dtype], codes_of[slot.codes], codes_of[slot.scales])
+        elif compensated and slot.dtype in NARROW:
             x = _add_compensation(ops, slot.dtype, codes_of[slot], codes_of[slot.compensation])
         else:
-            x = ops.from_bits(widen_code(ops, slot.dtype, codes_of[slot]))
+            x = ops.from_bits(widen(ops, slot.dtype, codes_of[slot]))
         return Value(arithmetic, arithmetic.flush(x))
 
     state = {slot.name: load(slot, plan.kahan) for slot in plan.stored}
@@ -172,22 +220,31 @@ def step(
     if LOSS_SCALE in named:
         gradient = gradient / named[LOSS_SCALE]
     parameter, state = plan.rule.update(arithmetic, plan.options, parameter, gradient, state, named)
-    state["parameter"] = parameter
+    computed = {name: x.raw for name, x in {**state, "parameter": parameter}.items()}
 
+    if stream is not None and noise is None:
+        noise = stream.digit(ops, 0)
     results = {}
     for slot in plan.stored:
-        x = state[slot.name].raw
-        if slot.dtype not in NARROW:
+        x = computed[slot.name]
+        if slot.dtype in ELEMENTS:
+            assert largest is not None
+            assert stream is not None
+            x = to_store(ops, slot.name, computed)
+            results[slot.codes], results[slot.scales] = encode(ops, ELEMENTS[slot.dtype], x, largest, stream, noise)
+        elif slot.dtype not in NARROW:
             results[slot] = ops.bits_of(x)
         elif plan.kahan:
             results[slot], results[slot.compensation] = _split_compensation(ops, slot.dtype, x)
+        elif slot.dtype == "bfloat16":
+            results[slot] = stochastic_bfloat16(ops, ops.bits_of(x), noise)
         else:
-            cast = CastSpec(FLOATS["float32"], FLOATS[slot.dtype], "stochastic", alg="philox")
-            results[slot] = convert(ops, *prepare(cast), ops.bits_of(x), stream, noise)
+            assert stream is not None
+            results[slot] = stochastic_float16(ops, ops.bits_of(x), stream, noise)
     return [results[slot] for slot in plan.operands[1:]]
 
 
-def _split_compensation(ops: StepOps, dtype: str, x: Real) -> tuple[Word, Word]:
+def _split_compensation(ops: KernelOps, dtype: str, x: Real) -> tuple[Word, Word]:
     """The code of the nearest value, and a compensation from which `_add_compensation` recovers `x`."""
     code = ops.bits_of(x)
     if dtype == "bfloat16":
@@ -198,7 +255,7 @@ def _split_compensation(ops: StepOps, dtype: str, x: Real) -> tuple[Word, Word]:
     return nearest, ops.select((nearest & 0x7FFF) < 0x7C00, ops.bits_of(rest), 0)
 
 
-def _add_compensation(ops: StepOps, dtype: str, code: Word, compensation: Word) -> Real:
+def _add_compensation(ops: KernelOps, dtype: str, code: Word, compensation: Word) -> Real:
     wide = widen_code(ops, dtype, code)
     if dtype == "float16":
         x = ops.from_bits(wide)

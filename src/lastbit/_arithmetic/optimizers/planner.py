@@ -3,10 +3,12 @@
 from typing import Literal, NamedTuple
 
 from ..formats import FLOAT32, FLOAT64, FLOATS
+from .block_state import format_for
 from .optimizer_step import LOSS_SCALE, NARROW, Plan, Slot
 from .rule import Numbers, Rule, Settings
 
 StateDtype = Literal["bfloat16", "float32"]
+EIGHT_BITS = "8bit"
 
 
 def check_state_dtype(name: str) -> str:
@@ -34,9 +36,10 @@ class Planner(NamedTuple):
     def initial_carried(self) -> Numbers:
         return self.rule.initial_carried(self.settings)
 
-    def layout(self, dtype: str, gradient: str, size: int | None = None) -> Plan:
-        """The plan for a parameter of `dtype`, without its coefficients."""
-        stored = Slot("parameter", dtype), *(Slot(name, self._state_dtype(dtype)) for name in self.initial_state)
+    def layout(self, dtype: str, gradient: str, size: int | None = None, blocks: bool = False) -> Plan:
+        """The plan for a parameter of `dtype`, without its coefficients. `blocks` is `has_blocks` of its shape."""
+        state = (Slot(name, self._state_dtype(dtype, name, blocks)) for name in self.initial_state)
+        stored = Slot("parameter", dtype), *state
         options = self.rule.options(self.settings, size, FLOAT64 if dtype == "float64" else FLOAT32)
         return Plan(self.rule, options, (), gradient, stored, self.kahan)
 
@@ -47,9 +50,11 @@ class Planner(NamedTuple):
             named[LOSS_SCALE] = self.loss_scale
         return layout._replace(coefficients=tuple(named)), tuple(named.values()), carried
 
-    def _state_dtype(self, parameter: str) -> str:
+    def _state_dtype(self, parameter: str, name: str, blocks: bool) -> str:
         if parameter == "float64":
             return parameter
+        if self.state_dtype == EIGHT_BITS:
+            return format_for(name) if blocks else "bfloat16"
         # Centered RMSprop subtracts two close averages, and 8 bits of each could leave a negative variance.
         narrow = parameter in NARROW and not self.kahan and not self.settings.centered
         return self.state_dtype or ("bfloat16" if narrow else "float32")

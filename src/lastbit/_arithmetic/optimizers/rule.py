@@ -189,10 +189,15 @@ class Rule(ABC):
         T = scalar_type(format, self.flushes, power)
         store = T.of(FLOAT32) if self.widens and format != FLOAT64 else T
         carried = dict(carried)
-        named = self._coefficients(T, settings, float(learning_rate), step, carried)
-        if settings.weight_decay:
-            named["decay"] = self._decay_coefficient(T, settings, float(learning_rate))
+        named = self.unrounded_coefficients(T, settings, float(learning_rate), step, carried)
         return {k: float(store(v)) for k, v in named.items()}, {k: float(v) for k, v in carried.items()}
+
+    def unrounded_coefficients(self, T: type[Scalar], h: Settings, lr: Any, t: Any, carried: Numbers) -> Numbers:
+        """Advances `carried` in place. In torch's dialect, the last three may hold symbolic values."""
+        named = self._coefficients(T, h, lr, t, carried)
+        if h.weight_decay:
+            named["decay"] = self._decay_coefficient(T, h, lr)
+        return named
 
     def update(
         self, ops: Ops[X], o: Options, p: Any, g: Any, state: Mapping[str, X], coefficients: Mapping[str, X]

@@ -1,33 +1,33 @@
 """The loop around the fused optimizer step. One call walks a table of many tensors."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
 from ..._arithmetic.casts.random import Stream
+from ..._arithmetic.casts.sixteen_bits import widen_code
 from ..._arithmetic.formats import FORMATS
-from ..._arithmetic.optimizers import optimizer_step
-from ..._arithmetic.optimizers.optimizer_step import Plan, TensorUpdate
+from ..._arithmetic.optimizers import block_state, optimizer_step
+from ..._arithmetic.optimizers.optimizer_step import Plan, Updates
 from ..._arithmetic.symbolic import Value
 from . import noise as bulk
-from .compiler import kernel
+from .compiler import has_feature, kernel
 from .float_mode import ieee_mode
-from .llvm_ops import F32, F64, U8, U16, U32, U64, LlvmOps, traced, word_type
+from .llvm_ops import F32, U8, U16, U32, U64, LlvmOps, traced, word_type
 from .memory import address
 from .threads import split, thread_count
 
-_BLOCK = 512
-_LANES = 16
+_PIECE = 512
 # How many elements ahead to prefetch.
 _AHEAD = 512
 # The most digits that are drawn at once for several runs, as for one filter of a channels-last convolution.
 _WINDOW = 1 << 15
 
-# An update's record: these fields, then its tensors' addresses, then its axes, innermost first, as lengths and strides.
-_SIZE, _RANK, _BASE, _KEY0, _KEY1, _COEFFICIENTS, _TENSORS = range(7)
+# An update's record: these fields, and then its axes, innermost first, as lengths and strides.
+_SIZE, _RANK, _BASE, _AXES = range(4)
 
 
 @traced
@@ -37,12 +37,12 @@ def _field(ops: LlvmOps, record: Value, index: Value) -> Value:
 
 @traced
 def _digit_buffers(ops: LlvmOps) -> Value:
-    """Room for a block's digits, and after it, for a window's."""
-    return ops.scratch(2 * (_BLOCK + _WINDOW) + bulk.SLACK)
+    """Room for a piece's digits, and after it, for a window's."""
+    return ops.scratch(2 * (_PIECE + _WINDOW) + bulk.SLACK)
 
 
-def _key(ops: LlvmOps, record: Value) -> tuple[Value, Value]:
-    return ops.load(record + 8 * _KEY0, U64), ops.load(record + 8 * _KEY1, U64)
+def _key(ops: LlvmOps, scalars: Value) -> tuple[Value, Value]:
+    return ops.load(scalars, U64), ops.load(scalars + 8, U64)
 
 
 def _stream(ops: LlvmOps, key: tuple[Value, Value], indices: Value) -> Stream:
@@ -51,16 +51,16 @@ def _stream(ops: LlvmOps, key: tuple[Value, Value], indices: Value) -> Stream:
 
 
 @traced
-def _draw(ops: LlvmOps, record: Value, index: Value, count: Value, buffer: Value) -> Value:
-    return bulk.draw_digits(ops, "philox", _key(ops, record), index, count, buffer)
+def _draw(ops: LlvmOps, scalars: Value, index: Value, count: Value, buffer: Value) -> Value:
+    return bulk.draw_digits(ops, "philox", _key(ops, scalars), index, count, buffer)
 
 
 @traced
-def _draw_strided(ops: LlvmOps, record: Value, index: Value, stride: Value, count: Value, buffer: Value) -> None:
+def _draw_strided(ops: LlvmOps, scalars: Value, index: Value, stride: Value, count: Value, buffer: Value) -> None:
     """The slow way, with a Philox block for each element."""
 
     def draw(i: Value) -> None:
-        stream = _stream(ops, _key(ops, record), index + (i + ops.iota(U64, 4)) * stride)
+        stream = _stream(ops, _key(ops, scalars), index + (i + ops.iota(U64, 4)) * stride)
         ops.store(buffer + i * 2, ops.resize(stream.digit(ops, ops.constant(0, U32, 4)), 16))
 
     ops.loop(0, count, 4, draw)
@@ -76,51 +76,62 @@ def _copy(ops: LlvmOps, target: Value, source: Value, size: Value) -> None:
     ops.call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, size.raw, cgutils.false_bit)
 
 
+def _widen(ops: LlvmOps, dtype: str, code: Value) -> Value:
+    """`widen_code`, by one instruction where the CPU has it."""
+    if dtype != "float16" or not has_feature("f16c"):
+        return widen_code(ops, dtype, code)
+    halves = ops.builder.bitcast(ops.resize(code, 16).raw, ir.VectorType(ir.HalfType(), code.raw.type.count))
+    return ops.bits_of(Value(ops, ops.builder.fpext(halves, ir.VectorType(F32, halves.type.count))))
+
+
 class _Lanes:
     """Moves codes between memory and wide lanes.
 
-    If all tensors have 16 bits, the even elements come first and then the odd ones, so no code changes lanes.
+    If all tensors are bfloat16 or narrower, the even elements come first and then the odd ones, so no code changes
+    lanes.
     """
 
-    def __init__(self, sizes: Sequence[int], width: int) -> None:
-        self.paired, self.width = set(sizes) == {2}, width
-        self.order = [*range(0, _LANES, 2), *range(1, _LANES, 2)] if self.paired else list(range(_LANES))
+    def __init__(self, plan: Plan) -> None:
+        self.paired = all(slot.dtype in ("bfloat16", "int16", "uint8") for slot in plan.operands)
+        self.width, self.count = FORMATS[plan.working].bits, block_state.BLOCK if plan.scaled else 16
+        self.order = [*range(0, self.count, 2), *range(1, self.count, 2)] if self.paired else list(range(self.count))
 
     def load(self, ops: LlvmOps, place: Value, size: int) -> Value:
         if not self.paired:
-            return ops.resize(ops.load(place, word_type(8 * size), _LANES), self.width)
-        pairs = ops.load(place, U32, _LANES // 2)
-        return ops.shuffle(pairs & 0xFFFF, range(_LANES), pairs >> 16)
+            return ops.resize(ops.load(place, word_type(8 * size), self.count), self.width)
+        pairs = ops.resize(ops.load(place, word_type(16 * size), self.count // 2), 32)
+        return ops.shuffle(pairs & (256**size - 1), range(self.count), pairs >> 8 * size)
 
     def store(self, ops: LlvmOps, place: Value, size: int, codes: Value) -> None:
         if not self.paired:
             return ops.store(place, ops.resize(codes, 8 * size))
-        even, odd = ops.shuffle(codes, range(_LANES // 2)), ops.shuffle(codes, range(_LANES // 2, _LANES))
-        return ops.store(place, (even & 0xFFFF) | (odd << 16))
+        half = self.count // 2
+        even, odd = ops.shuffle(codes, range(half)), ops.shuffle(codes, range(half, self.count))
+        return ops.store(place, ops.resize((even & (256**size - 1)) | (odd << 8 * size), 16 * size))
 
 
 @kernel
 def _updater(plan: Plan) -> Callable[..., None]:
-    sizes = [FORMATS[slot.dtype].bits // 8 for slot in plan.operands]
-    width = FORMATS[plan.working].bits
-    lanes, first_axis, draws = _Lanes(sizes, width), _TENSORS + len(sizes), plan.draws
+    operands, scaled, draws, lanes = len(plan.operands), plan.scaled, plan.draws, _Lanes(plan)
+    sizes = [FORMATS[slot.dtype].bits // 8 for slot in plan.operands[: operands - scaled]]
+    vector, scalars_size = lanes.count, 8 * (2 + len(plan.coefficients))
 
     @traced
-    def piece(
-        ops: LlvmOps, record: Value, start: Value, count: Value, index: Value, stride: Value, digits: Value
-    ) -> None:
+    def piece(ops: LlvmOps, *words: Value) -> None:
         """Step `count` adjacent elements, whose indices are `stride` apart: whole vectors, or less than one."""
-        numbers, *tensors = (ops.load(record + 8 * i, U64) for i in range(_COEFFICIENTS, first_axis))
+        column, columns, scalars, start, count, index, stride, digits, block = words
+        tensors = [ops.load(column + columns * (8 * i), U64) for i in range(operands)]
         coefficients = [
-            ops.splat(ops.load(numbers + i * width // 8, F64 if width == 64 else F32), _LANES)
-            for i in range(len(plan.coefficients))
+            ops.splat(ops.from_bits(ops.resize(ops.load(scalars + offset, U64), lanes.width)), vector)
+            for offset in range(16, scalars_size, 8)
         ]
-        addresses, key = [tensor + start * size for tensor, size in zip(tensors, sizes, strict=True)], _key(ops, record)
+        addresses = [tensor + start * size for tensor, size in zip(tensors, sizes, strict=False)]
+        key = _key(ops, scalars)
 
         def copy_in() -> list[Value]:
-            buffers = [ops.scratch(_LANES * size) for size in sizes]
+            buffers = [ops.scratch(vector * size) for size in sizes]
             for buffer, original, size in zip(buffers, addresses, sizes, strict=True):
-                ops.store(buffer, ops.constant(0, U8, _LANES * size))
+                ops.store(buffer, ops.constant(0, U8, vector * size))
                 _copy(ops, buffer, original, count * size)
             return buffers
 
@@ -130,69 +141,74 @@ def _updater(plan: Plan) -> Callable[..., None]:
 
         def step(i: Value) -> None:
             here = [(place + i * size, size) for place, size in zip(places, sizes, strict=True)]
+            scales = [tensor + block + (i >> (vector.bit_length() - 1)) for tensor in tensors[len(sizes) :]]
             for place, size in here:
                 ops.prefetch(place + _AHEAD * size)
             codes, stream, noise = [lanes.load(ops, *each) for each in here], None, None
+            codes += [ops.resize(ops.load(place, U8), 32) for place in scales]
             if draws:
                 stream = _stream(ops, key, index + (i + ops.constant(lanes.order, U64)) * stride)
                 noise = lanes.load(ops, digits + i * 2, 2)
-            for each, result in zip(
-                here[1:], optimizer_step.step(ops, plan, codes, coefficients, stream, noise), strict=True
-            ):
+            results = optimizer_step.step(
+                ops, plan, codes, coefficients, stream, noise, lambda x: ops.fold(x, ops.maximum), _widen
+            )
+            for each, result in zip(here[1:], results, strict=False):
                 lanes.store(ops, *each, result)
+            for place, result in zip(scales, results[len(sizes) - 1 :], strict=True):
+                ops.store(place, ops.resize(result, 8))
 
-        places = ops.branch(count < _LANES, copy_in, lambda: addresses)
-        ops.loop(0, count, _LANES, step)
-        ops.branch(count < _LANES, copy_out, lambda: None)
+        places = ops.branch(count < vector, copy_in, lambda: addresses)
+        ops.loop(0, count, vector, step)
+        ops.branch(count < vector, copy_out, lambda: None)
 
-    def run(record: int, start: int, stop: int) -> None:
+    def run(record: int, column: int, columns: int, scalars: int, start: int, stop: int) -> None:
         """Step a range of the elements of all the updates, laid end to end."""
         buffer = _digit_buffers()
         while stop > 0:
             size, rank = _field(record, _SIZE), _field(record, _RANK)
-            length, stride = _field(record, first_axis), _field(record, first_axis + 1)
-            interleaved = rank > 1 and _field(record, first_axis + 3) == 1 and length * stride <= _WINDOW
+            length, stride = _field(record, _AXES), _field(record, _AXES + 1)
+            interleaved = rank > 1 and _field(record, _AXES + 3) == 1 and length * stride <= _WINDOW
             window = low = high = 0  # `window` holds the digits of the indices from `low` up to `high`
             at, end = max(start, 0), min(stop, size)
+            if scaled:  # a block goes to the thread that has its last element
+                at, end = at - at % length % vector, end - end % length % vector
             while at < end:
                 index, rest = _field(record, _BASE), at
-                for axis in range(first_axis, first_axis + 2 * rank, 2):
+                for axis in range(_AXES, _AXES + 2 * rank, 2):
                     index += rest % _field(record, axis) * _field(record, axis + 1)
                     rest //= _field(record, axis)
                 run_end = min(end, at + length - at % length)
+                block = at // length * ((length + vector - 1) // vector) + at % length // vector if scaled else 0
                 if draws and interleaved and not low <= index < high - (run_end - at - 1) * stride:
                     low, high = index, index + (run_end - at) * stride
-                    window = _draw(record, low, high - low, buffer + 2 * _BLOCK)
+                    window = _draw(scalars, low, high - low, buffer + 2 * _PIECE)
                 while at < run_end:
-                    count, digits = min(run_end - at, _BLOCK), buffer
-                    count -= count % _LANES if count > _LANES else 0
+                    count, digits = min(run_end - at, _PIECE), buffer
+                    count -= count % vector if count > vector else 0
                     if draws and interleaved:
                         _gather(window + 2 * (index - low), stride, count, buffer)
                     elif draws and stride == 1:
-                        digits = _draw(record, index, count, buffer)
+                        digits = _draw(scalars, index, count, buffer)
                     elif draws:
-                        _draw_strided(record, index, stride, count, buffer)
-                    piece(record, at, count, index, stride, digits)
-                    at, index = at + count, index + count * stride
-            record, start, stop = record + 8 * (first_axis + 2 * rank), start - size, stop - size
+                        _draw_strided(scalars, index, stride, count, buffer)
+                    piece(column, columns, scalars, at, count, index, stride, digits, block)
+                    at, index, block = at + count, index + count * stride, block + count // vector
+            record, column, scalars = record + 8 * (_AXES + 2 * rank), column + 8, scalars + scalars_size
+            start, stop = start - size, stop - size
 
     return run
 
 
-def update(plan: Plan, updates: Sequence[TensorUpdate]) -> None:
-    """Run the updates in place, in the host's memory."""
-    run = _updater(plan)
-    words: list[int] = []
-    packed: dict[int, tuple[int, np.ndarray]] = {}
-    total = 0
-    with ieee_mode():
-        for _, addresses, coefficients, key, (base, axes, size) in updates:
-            if id(coefficients) not in packed:
-                numbers = np.array(coefficients, plan.working)
-                packed[id(coefficients)] = address(numbers), numbers
-            words += size, len(axes), base, *key, packed[id(coefficients)][0], *addresses
+def update(plan: Plan, updates: Updates, scalars: np.ndarray) -> None:
+    """Run the updates in place, in the host's memory. `scalars` has a row of `pack_scalars` for each."""
+    if "cpu" not in updates.tables:
+        words: list[int] = []
+        for base, axes, size in updates.placements:
+            words += size, len(axes), base
             for axis in reversed(axes):
                 words += axis
-            total += size
-        table = np.frombuffer(array("Q", words), np.uint64)  # quicker than np.array
-        split(lambda start, stop: run(address(table), start, stop), total, thread_count(total))
+        updates.tables["cpu"] = _updater(plan), array("Q", words), sum(size for *_, size in updates.placements)
+    run, records, total = updates.tables["cpu"]
+    tables = records.buffer_info()[0], address(updates.addresses), len(updates.placements), address(scalars)
+    with ieee_mode():
+        split(lambda start, stop: run(*tables, start, stop), total, thread_count(total))

@@ -6,6 +6,7 @@ from functools import cache
 from hashlib import sha256
 from typing import Any, Protocol
 
+import numpy as np
 import triton.language as tl
 
 from .triton_compat import compile_function
@@ -17,7 +18,7 @@ class Kernel:
 
     def __init__(self, name: str, body: Callable[..., None]) -> None:
         ops = TritonOps()
-        self.parameters = [f"a{index}" for index in range(body.__code__.co_argcount - 1)]
+        self.parameters = [f"a{index}" for index in range(getattr(body, "words", body.__code__.co_argcount - 1))]
         body(ops, *(ops.assign(f"{parameter}.to(tl.uint64)", U64) for parameter in self.parameters))
         source, self._warps = ops.source(name, self.parameters), ops.warps
         # Triton reads a function's source through `inspect`, which finds it in this cache.
@@ -30,6 +31,12 @@ class Kernel:
     def compile(self, target: Any = None) -> Any:
         """For the current GPU, or for another, which need not be present."""
         return compile_function(self.function, self.parameters, target, self._warps)
+
+
+def with_words(body: Callable[..., None], count: int) -> Callable[..., None]:
+    """Say how many words a body takes, where its signature does not."""
+    vars(body)["words"] = count
+    return body
 
 
 def kernel(build: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:
@@ -59,7 +66,7 @@ class Device(Protocol):
     def scratch(self, size: int) -> int:
         """The address of `size` bytes, which hold anything."""
 
-    def upload(self, words: Sequence[int]) -> int:
+    def upload(self, words: Sequence[int] | np.ndarray) -> int:
         """The address of a copy of some 64-bit words."""
 
     def refuse_capture(self, reason: str) -> None:

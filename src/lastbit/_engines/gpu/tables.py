@@ -3,25 +3,27 @@
 from collections.abc import Callable, Sequence
 
 from ..._arithmetic.symbolic import Value
-from .compiler import Device
+from .compiler import Device, ceiling, kernel, with_words
 from .triton_ops import U64, TritonOps
+
+_ARGUMENTS = 128
 
 
 class Table:
     """Records of one length. In memory, each starts with the number of its first program."""
 
     def __init__(self) -> None:
-        self._words: list[int] = []
-        self._count = self.programs = 0
+        self.words: list[int] = []
+        self.count = self.programs = 0
 
     def add(self, programs: int, record: Sequence[int]) -> None:
-        self._words += self.programs, *record
-        self._count += 1
+        self.words += self.programs, *record
+        self.count += 1
         self.programs += programs
 
     def upload(self, device: Device) -> tuple[int, int]:
         """The arguments of `look_up`."""
-        return device.upload(self._words), self._count
+        return device.upload(self.words), self.count
 
 
 def look_up(ops: TritonOps, table: Value, count: Value, length: int) -> tuple[Value, Callable[[int], Value]]:
@@ -34,3 +36,22 @@ def look_up(ops: TritonOps, table: Value, count: Value, length: int) -> tuple[Va
 
     start = ops.count(ops.leading_zeros(count), 64, halve, count & 0)[0] * (length + 1)
     return program - ops.load(words, start), lambda field: ops.load(words, start + (field + 1))
+
+
+@kernel
+def _write(count: int) -> Callable[..., None]:
+    def body(ops: TritonOps, out: Value, *words: Value) -> None:
+        array, always = ops.array(out, U64), out == out
+        for index, word in enumerate(words):
+            ops.store(array, ops.constant(index, U64), word, always)
+
+    return with_words(body, 1 + count)
+
+
+def write_words(device: Device, words: Sequence[int]) -> int:
+    """As `device.upload`, but the words travel as the arguments of launches, which a CUDA graph keeps for itself."""
+    padded = [*words, *[0] * (ceiling(len(words), _ARGUMENTS) * _ARGUMENTS - len(words))]
+    out = device.scratch(8 * len(padded))
+    for start in range(0, len(padded), _ARGUMENTS):
+        device.launch(_write(_ARGUMENTS), 1, out + 8 * start, *padded[start : start + _ARGUMENTS])
+    return out

@@ -208,6 +208,10 @@ class TritonOps:
         """Words are truncated to the array's width."""
         self._write(f"tl.store({self._access(array, index, mask, self._convert(x, array.raw.dtype))[0]})")
 
+    def barrier(self) -> None:
+        """Wait for all of this program's threads."""
+        self._write("tl.debug_barrier()")
+
     def add_atomically(self, array: Value, index: Value, x: Value, mask: Value) -> None:
         self._write(f"tl.atomic_add({self._access(array, index, mask, x)[0]}, sem='relaxed')")
 

@@ -24,7 +24,7 @@ def span(x: Any) -> tuple[int, int] | None:
     """The addresses between which the values of `x` lie, as its strides say. None if they don't, or if it is empty."""
     if type(x) not in PLAIN or not (x.is_cpu or x.is_cuda) or x.layout != torch.strided or x.is_nested or x.is_conj():
         return None
-    found = _spans([x], [x.nbytes if x.is_contiguous() else _extent(x)])
+    found = _spans([x], [x.nbytes if x.is_contiguous() else extent(x)])
     return (found[0], found[1]) if found else None
 
 
@@ -63,7 +63,7 @@ def _spans(tensors: Sequence[Any], sizes: Sequence[int], count: int = 1) -> list
     return found
 
 
-def _extent(x: Any) -> int:
+def extent(x: Any) -> int:
     """The bytes from the start of the first element to the end of the last."""
     return (
         bool(x.numel())
@@ -115,7 +115,7 @@ def check_storage(x: Any, name: str) -> None:
     x = without_subclass(x, name)
     if not x.numel() or x.is_meta or compat.is_zero_tensor(x) or is_transformed(x) or compat.is_functional(x):
         return
-    needed, held = x.storage_offset() * x.itemsize + _extent(x), x.untyped_storage().nbytes()
+    needed, held = x.storage_offset() * x.itemsize + extent(x), x.untyped_storage().nbytes()
     if held < needed:
         raise ValueError(
             f"{name} needs {needed} bytes of storage but has {held}, as after sharding or offloading has freed it; "

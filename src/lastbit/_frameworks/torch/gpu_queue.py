@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from . import memory
@@ -103,13 +104,16 @@ class Queue:
     def scratch(self, size: int) -> int:
         return self.hold(torch.empty(size, dtype=torch.uint8, device=self.device))
 
-    def refuse_capture(self, reason: str) -> None:
-        if self.device.type == "cuda":
-            with torch.cuda.device(self.device.index):
-                if torch.cuda.is_current_stream_capturing():
-                    raise RuntimeError(
-                        f"this lastbit call {reason}, so a CUDA graph cannot capture it; call it outside the graph"
-                    )
+    def capturing(self) -> bool:
+        """Whether launches are going into a CUDA graph."""
+        if self.device.type != "cuda" or not torch.cuda.is_initialized():
+            return False
+        with torch.cuda.device(self.device.index):
+            return bool(torch.cuda.is_current_stream_capturing())
+
+    def refuse_capture(self, reason: str, advice: str = "call it outside the graph") -> None:
+        if self.capturing():
+            raise RuntimeError(f"this lastbit call {reason}, so a CUDA graph cannot capture it; {advice}")
 
     def settle_on_host(self, doubts: Any, out: Any, inputs: Sequence[Any], on_host: Callable[..., Any]) -> None:
         self.refuse_capture("asks the GPU whether any result is in doubt, as softmax and pow do")
@@ -117,7 +121,13 @@ class Queue:
             found = memory.from_numpy(on_host(*(memory.to_numpy(x[places]) for x in inputs)), self.device)
             out.view(len(doubts), -1).view(torch.uint8)[places] = found.view(len(places), -1).view(torch.uint8)
 
-    def upload(self, words: Sequence[int]) -> int:
-        self.refuse_capture("sends the GPU a new table each time, as its optimizers and global_norm do")
-        table = torch.frombuffer(array("Q", words), dtype=torch.uint8)
-        return self.hold(table.pin_memory().to(self.device, non_blocking=True))
+    def upload(self, words: Sequence[int] | np.ndarray) -> int:
+        if self.capturing():  # a copy in the graph would read the host's memory again at each replay
+            from ..._engines.gpu.tables import write_words
+
+            return write_words(self, words.tolist() if isinstance(words, np.ndarray) else words)
+        data = words if isinstance(words, np.ndarray) else array("Q", words)
+        return self.hold(self._copy_in(torch.frombuffer(data, dtype=torch.uint8)))
+
+    def _copy_in(self, table: Any) -> Any:
+        return table.pin_memory().to(self.device, non_blocking=True)

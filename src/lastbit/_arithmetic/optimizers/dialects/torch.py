@@ -1,6 +1,9 @@
 """torch.optim with `foreach=False`, on a CPU with fused multiply-add. Scalars are computed in float64."""
 
+from typing import Any
+
 from ...formats import FLOAT32, FLOAT64, Format
+from ...symbolic import Value
 from .. import algorithms
 from ..rule import Named, Numbers, Operand, Ops, Options, Rule, Settings
 from ..scalars import Scalar
@@ -39,8 +42,22 @@ def _averages(T: type[Scalar], first: float, second: float, epsilon: float) -> N
     return {"lerp": lerp, "keep": second, "fresh": 1 - second, "epsilon": T(epsilon)}
 
 
-def _pow(T: type[Scalar], x: float, y: float) -> float:
+# For `capturable=True`, `step_tables` traces the coefficients. So whatever depends on the rate, the step or the scalar
+# state meets only Python's operators and these three.
+
+
+def _pow(T: type[Scalar], x: Any, y: Any) -> Any:
+    if isinstance(x, Value) or isinstance(y, Value):
+        return (x if isinstance(x, Value) else y).ops.power(x, y)
     return float(T.of(FLOAT64)(x).pow(y))
+
+
+def _rounded(T: type[Scalar], x: Any) -> Any:
+    return x.ops.rounded(x, T.format) if isinstance(x, Value) else float(T(x))
+
+
+def _at_first_step(t: Any, first: float, later: float) -> Any:
+    return t.ops.at_first_step(t, first, later) if isinstance(t, Value) else first if t == 1 else later
 
 
 class TorchRule(Rule):
@@ -66,9 +83,9 @@ class SGD(TorchRule, algorithms.SGD):
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         # The first step copies the gradient. Adding it to 0·(−0) does that, down to the sign of a zero.
-        keep, fresh = (-0.0, 1.0) if t == 1 else (h.momentum, 1 - h.dampening)
-        moving = {"keep": keep, "fresh": T(fresh), "momentum": T(h.momentum)} if h.momentum else {}
-        return {"step": T(-lr), **moving}
+        keep, fresh = _at_first_step(t, -0.0, h.momentum), _at_first_step(t, 1.0, 1 - h.dampening)
+        moving = {"keep": keep, "fresh": _rounded(T, fresh), "momentum": T(h.momentum)} if h.momentum else {}
+        return {"step": _rounded(T, -lr), **moving}
 
     def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         if o.momentum:
@@ -95,7 +112,11 @@ class RMSprop(TorchRule, algorithms.RMSprop):
     _defaults = {"rho": 0.99, "epsilon": 1e-8}
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
-        return {**_averages(T, h.rho, h.rho, h.epsilon), "momentum": h.momentum, "step": T(-lr) if h.momentum else -lr}
+        return {
+            **_averages(T, h.rho, h.rho, h.epsilon),
+            "momentum": h.momentum,
+            "step": _rounded(T, -lr) if h.momentum else -lr,
+        }
 
     def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         variance = s.square_avg = _mean_square(ops, s.square_avg, g, c)
@@ -114,7 +135,7 @@ class Adadelta(TorchRule, algorithms.Adadelta):
     _defaults = {"rho": 0.9, "epsilon": 1e-6}
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
-        return {"keep": h.rho, "fresh": 1 - h.rho, "epsilon": T(h.epsilon), "step": T(-lr)}
+        return {"keep": h.rho, "fresh": 1 - h.rho, "epsilon": T(h.epsilon), "step": _rounded(T, -lr)}
 
     def _update(self, ops: Ops, o: Options, p: Operand, g: Operand, s: Named, c: Named) -> Operand:
         s.square_avg = _mean_square(ops, s.square_avg, g, c)
@@ -173,7 +194,9 @@ class Nadam(TorchRule, algorithms.Nadam):
 
     def _coefficients(self, T: type[Scalar], h: Settings, lr: float, t: int, carried: Numbers) -> Numbers:
         mu, following = (h.beta1 * (1 - 0.5 * _pow(T, 0.96, step * h.momentum_decay)) for step in (t, t + 1))
-        product = carried["mu_product"] = float(T.of(FLOAT32)(carried["mu_product"]) * mu)
+        single = T.of(FLOAT32)
+        product = _rounded(single, _rounded(single, carried["mu_product"]) * _rounded(single, mu))
+        carried["mu_product"] = product
         return {
             **_averages(T, h.beta1, h.beta2, h.epsilon),
             "correction": 1 - _pow(T, h.beta2, t),

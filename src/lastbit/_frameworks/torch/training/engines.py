@@ -3,36 +3,55 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
-from ...._arithmetic.optimizers.optimizer_step import Plan, TensorUpdate
+import numpy as np
+
+from ...._arithmetic.optimizers.optimizer_step import Plan, Updates
 from .. import access, gpu_queue
 
-Engine = Callable[[Plan, Sequence[TensorUpdate]], None]
-"""Runs a plan's updates in place. All the tensors of one call are on one device."""
+Engine = Callable[[Plan, Sequence[Any], Updates, np.ndarray], None]
+"""Runs a plan's updates in place, given their tensors in the order of the addresses, and their `pack_scalars`."""
 
 
-def update_on_cpu(plan: Plan, updates: Sequence[TensorUpdate]) -> None:
+def update_on_cpu(plan: Plan, tensors: Sequence[Any], updates: Updates, scalars: np.ndarray) -> None:
     from ...._engines.cpu.optimizer_step import update
 
-    update(plan, updates)
+    update(plan, updates, scalars)
 
 
-def update_on_gpu(plan: Plan, updates: Sequence[TensorUpdate]) -> None:
+def update_on_gpu(plan: Plan, tensors: Sequence[Any], updates: Updates, scalars: np.ndarray) -> None:
+    def from_the_host(queue: gpu_queue.Queue) -> np.ndarray:
+        advice = "give an optimizer capturable=True, or else call it outside the graph"
+        queue.refuse_capture("takes its noise and its step count from the host", advice)
+        return scalars
+
+    try:
+        queue_on_gpu(plan, tensors[0].device, updates, from_the_host)
+    except gpu_queue.CompileError:
+        update_by_way_of_host(plan, tensors, updates, scalars)
+
+
+def queue_on_gpu(
+    plan: Plan, device: Any, updates: Updates, scalars: Callable[[gpu_queue.Queue], np.ndarray | int]
+) -> None:
+    """`scalars` may queue work that leaves them on the device. After a `CompileError`, nothing has been written."""
     from ...._engines.gpu.optimizer_step import update
 
-    queue = gpu_queue.Queue(updates[0].tensors[0].device, deferred=True)
-    try:
-        update(queue, plan, updates)
-    except gpu_queue.CompileError:  # nothing has been written
-        return update_by_way_of_host(plan, updates)
-    return queue.flush()
+    queue = gpu_queue.Queue(device, deferred=True)
+    rows = scalars(queue)
+    if updates.placements:
+        update(queue, plan, updates, rows)
+    queue.flush()
 
 
-def update_by_way_of_host(plan: Plan, updates: Sequence[TensorUpdate]) -> None:
-    for update in updates:
-        copies = [x.to("cpu", copy=True) for x in update.tensors]  # a dense tensor keeps its strides
-        update_on_cpu(plan, [update._replace(tensors=copies, addresses=[x.data_ptr() for x in copies])])
-        for x, copy in zip(update.tensors[1:], copies[1:], strict=True):
+def update_by_way_of_host(plan: Plan, tensors: Sequence[Any], updates: Updates, scalars: np.ndarray) -> None:
+    for column, where in enumerate(updates.placements):
+        own = tensors[column :: len(updates.placements)]
+        copies = [x.to("cpu", copy=True) for x in own]  # a dense tensor keeps its strides
+        addresses = np.array([[x.data_ptr()] for x in copies], np.uint64)
+        update_on_cpu(plan, copies, Updates([where], addresses, {}), scalars[column : column + 1])
+        for x, copy in zip(own[1:], copies[1:], strict=True):
             access.write(x, copy)
 
 

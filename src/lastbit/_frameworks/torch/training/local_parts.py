@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ...._arithmetic.optimizers.block_state import BLOCK, block_axis
 from ..memory import is_dtensor
 
 
@@ -29,6 +30,38 @@ def locate(x: Any, like: Any) -> tuple[Any, int, tuple[int, ...] | None]:
         raise ValueError(f"{x.placements} leaves gaps within a shard; redistribute the parameter to Shard placements")
     strides = tuple(math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim))
     return local_part(x), sum(span[0] * stride for span, stride in zip(spans, strides, strict=True) if span), strides
+
+
+def scales_placements(parameter: Any) -> tuple[Any, ...]:
+    """How the scales of a DTensor's 8-bit state are placed. Every rank refuses if any shard would cut a block."""
+    from torch.distributed.tensor import Replicate
+
+    from ..dtensor_layout import split_axes
+
+    shape, blocks = parameter.shape, block_axis(parameter.shape)
+    axes = [-1 if axis is None else axis + len(shape) for axis in split_axes(parameter)]
+    for axis in range(blocks, len(shape)):
+        shards = math.prod(size for size, split in zip(parameter.device_mesh.shape, axes, strict=True) if split == axis)
+        if shards > 1 and (axis > blocks or shape[axis] % shards or math.prod(shape[axis:]) // shards % BLOCK):
+            raise ValueError(
+                f"{shards} shards along axis {axis} of a parameter of shape {tuple(shape)} would cut the blocks of "
+                f"{BLOCK} in its 8-bit state; shard it along axis 0, or give its group state_dtype=torch.bfloat16"
+            )
+    return tuple(Replicate() if axis > blocks else each for each, axis in zip(parameter.placements, axes, strict=True))
+
+
+def locate_scales(scales: Any, parameter: Any) -> Any:
+    """The local part of the scales of a parameter's 8-bit state."""
+    if not (is_dtensor(scales) and is_dtensor(parameter)):
+        return locate(scales, parameter)[0]
+    from ..dtensor_layout import local_part
+
+    if (scales.device_mesh, scales.placements) != (parameter.device_mesh, wanted := scales_placements(parameter)):
+        raise ValueError(
+            f"the scales of a parameter's state are placed as {scales.placements}; "
+            f"redistribute them to the parameter's mesh, as {wanted}"
+        )
+    return local_part(scales)
 
 
 def own_part(x: Any) -> Any:

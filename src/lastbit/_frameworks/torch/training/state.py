@@ -1,28 +1,48 @@
 """A parameter's state: making it, and restoring it from a checkpoint."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 
-from ...._arithmetic.optimizers.optimizer_step import Plan
-from ...._arithmetic.optimizers.planner import Planner
+from ...._arithmetic.optimizers.block_state import ELEMENTS, has_blocks
+from ...._arithmetic.optimizers.optimizer_step import Plan, Slot, noise_key
+from ...._arithmetic.optimizers.planner import EIGHT_BITS, Planner
 from .. import access
-from ..memory import is_dtensor
+from . import eight_bits
 from .batch import FLOAT_NAMES
 
+State = dict[str, Any]
+Kind = tuple[torch.dtype, torch.dtype, bool, bool]
+"""All that a plan takes from a parameter: its dtype, its gradient's, whether it has one element, and `has_blocks`."""
 
-def layout_of(planner: Planner, parameter: Any, gradient: torch.dtype) -> Plan:
-    dtype = parameter.dtype
+
+def kind_of(parameter: Any, gradient: torch.dtype) -> Kind:
+    return parameter.dtype, gradient, parameter.numel() == 1, not parameter.is_nested and has_blocks(parameter.shape)
+
+
+def layout_of(planner: Planner, kind: Kind) -> Plan:
+    dtype, gradient, single, blocks = kind
     if dtype not in FLOAT_NAMES:
         raise TypeError(f"a parameter has dtype {dtype}; convert it to one of {', '.join(FLOAT_NAMES.values())}")
     if gradient not in FLOAT_NAMES or (gradient == torch.float64) != (dtype == torch.float64):
         raise TypeError(f"a {dtype} parameter has a {gradient} gradient; give them one dtype")
-    return planner.layout(FLOAT_NAMES[dtype], FLOAT_NAMES[gradient], parameter.numel())
+    return planner.layout(FLOAT_NAMES[dtype], FLOAT_NAMES[gradient], 1 if single else None, blocks)
+
+
+def _own_layout(planner: Planner, parameter: Any) -> Plan:
+    return layout_of(planner, kind_of(parameter, parameter.dtype))
 
 
 def state_dtypes(plan: Plan) -> dict[str, torch.dtype]:
     """The name and dtype of each tensor of a parameter's state."""
     return {slot.name: getattr(torch, slot.dtype) for slot in plan.operands[2:]}
+
+
+def holds(state: State, name: str) -> bool:
+    """Whether the state has this tensor, as floats or in 8 bits."""
+    return state.get(name) is not None or state.get(Slot(name, "").codes.name) is not None
 
 
 def copies_first_gradient(planner: Planner) -> bool:
@@ -37,24 +57,27 @@ def scalar(value: Any) -> Any:
 
 def initial_scalars(planner: Planner, state: dict[str, Any]) -> dict[str, Any]:
     """The count and the other scalars, with the values that `state` has for any of them."""
-    start = {"step": state.get("momentum_buffer") is not None, **planner.initial_carried}  # torch's SGD keeps no count
+    start = {"step": holds(state, "momentum_buffer"), **planner.initial_carried}  # torch's SGD keeps no count
     return {name: scalar(state.get(name, x)) for name, x in start.items()}
 
 
-def state_tensor(planner: Planner, name: str, dtype: Any, parameter: Any, old: Any) -> Any:
-    """A tensor in the parameter's layout, which holds the old one's values if they mean the same in this dtype."""
-    if parameter.layout != torch.strided or parameter.is_nested:
-        access.check_storage(parameter, "a parameter")
-    if access.is_wrapper(parameter) and not is_dtensor(parameter):
-        new = torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
-    else:
-        new = torch.zeros_like(parameter, dtype=dtype)
-    start = planner.initial_state.get(name)
-    if old is None or (start is None and old.dtype != dtype):
-        return new.fill_(start) if start else new
-    if old.shape != parameter.shape:
+def scalars_on(device: torch.device, state: State, names: Sequence[str]) -> State:
+    """Replacements for those of these scalars that a kernel on the device could not use."""
+
+    def usable(x: Any) -> bool:
+        return (
+            bool(access.span(x))
+            and (x.device, x.dtype, x.shape) == (device, torch.float64, ())
+            and not x.is_inference()
+        )
+
+    return {name: scalar(state[name]).to(device) for name in names if not usable(state[name])}
+
+
+def _fill(new: Any, old: Any, name: str) -> Any:
+    if old.shape != new.shape:
         raise ValueError(
-            f"{name} has shape {tuple(old.shape)}, but its parameter has {tuple(parameter.shape)}; "
+            f"{name} has shape {tuple(old.shape)}, but its parameter calls for {tuple(new.shape)}; "
             "give the optimizer its parameters in the order that they had when the state was saved"
         )
     access.check_storage(old, name)
@@ -62,13 +85,90 @@ def state_tensor(planner: Planner, name: str, dtype: Any, parameter: Any, old: A
     return new
 
 
+def _copy_of_blocks(slot: Slot, parameter: Any, state: State) -> tuple[Any, Any]:
+    names = slot.codes.name, slot.scales.name
+    if any(getattr(state.get(name), "dtype", None) != torch.uint8 for name in names):
+        raise ValueError(
+            f"8-bit state needs both {' and '.join(names)}, as uint8 tensors; load it as it was saved, without casting"
+        )
+    codes, scales = eight_bits.zero_blocks(parameter)
+    return _fill(codes, state[names[0]], names[0]), _fill(scales, state[names[1]], names[1])
+
+
+def _new_tensors(planner: Planner, slot: Slot, parameter: Any, state: State) -> State:
+    """Tensors for a slot, which hold the state's values if those mean the same in its dtype. None marks the entries
+    that they replace."""
+    old, names = state.get(slot.name), (slot.codes.name, slot.scales.name)
+    in_blocks = old is None and any(state.get(name) is not None for name in names)
+    if slot.dtype in ELEMENTS:
+        if old is None:
+            pair = _copy_of_blocks(slot, parameter, state) if in_blocks else eight_bits.zero_blocks(parameter)
+        else:
+            values = _fill(eight_bits.zeros_like(parameter, torch.float32), old, slot.name)
+            pair = eight_bits.pack(slot.name, values, noise_key(planner.seed, 0, 0))
+        return {
+            slot.name: None,
+            Slot(slot.name, "bfloat16").compensation.name: None,
+            **dict(zip(names, pair, strict=True)),
+        }
+    if in_blocks:
+        old = eight_bits.unpack(slot.name, parameter, *_copy_of_blocks(slot, parameter, state))
+    new, start = eight_bits.zeros_like(parameter, getattr(torch, slot.dtype)), planner.initial_state.get(slot.name)
+    if old is not None and (start is not None or old.dtype == new.dtype):
+        _fill(new, old, slot.name)
+    elif start:
+        new.fill_(start)
+    return {slot.name: new, **dict.fromkeys(names)}
+
+
+@lru_cache(maxsize=256)
+def _slots(plan: Plan) -> list[tuple[Slot, dict[str, torch.dtype | None]]]:
+    """Each slot of the state, with the dtypes of the entries that hold it, and None for those that must be absent."""
+    compensations = plan.operands[1 + len(plan.stored) : len(plan.operands) - plan.scaled]
+    return [
+        (slot, {slot.name: None, slot.codes.name: torch.uint8, slot.scales.name: torch.uint8})
+        if slot.dtype in ELEMENTS
+        else (slot, {slot.name: getattr(torch, slot.dtype), slot.codes.name: None})
+        for slot in (*plan.stored[1:], *compensations)
+    ]
+
+
+def changes_to_fit(planner: Planner, plan: Plan, parameter: Any, state: State) -> State:
+    """What `apply_changes` must do to a state, for it to have the plan's tensors."""
+    changes: State = {}
+    for slot, entries in _slots(plan):
+        for name, dtype in entries.items():
+            x = state.get(name)
+            if (None if x is None else x.dtype) != dtype:
+                changes.update(_new_tensors(planner, slot, parameter, state))
+                break
+    return changes
+
+
+def apply_changes(state: State, changes: State) -> None:
+    for name, x in changes.items():
+        if x is None:
+            state.pop(name, None)
+        else:
+            state[name] = x
+
+
+def convert_blocks(planner: Planner, parameter: Any, state: State) -> None:
+    """Convert a state to or from 8 bits now, if its group has been changed so that the next step would."""
+    if planner.state_dtype != EIGHT_BITS and not any(name.endswith("_codes") for name in state):
+        return
+    for slot in _own_layout(planner, parameter).stored[1:]:
+        if state.get(slot.name if slot.dtype in ELEMENTS else slot.codes.name) is not None:
+            apply_changes(state, _new_tensors(planner, slot, parameter, state))
+
+
 def _state_arguments(planner: Planner) -> dict[str, object]:
     """The arguments that decide what the state holds, as a user writes them."""
-    h = planner.settings
+    h, dtype = planner.settings, planner.state_dtype
     return {
         "dialect": f'"{planner.rule.dialect}"',
         "rounding": '"kahan"' if planner.kahan else '"stochastic"',
-        "state_dtype": planner.state_dtype and f"torch.{planner.state_dtype}",
+        "state_dtype": {None: None, EIGHT_BITS: f'"{EIGHT_BITS}"'}.get(dtype, f"torch.{dtype}"),
         "amsgrad": bool(h.amsgrad),
         "centered": bool(h.centered),
         "momentum": h.momentum,
@@ -82,12 +182,14 @@ def check_complete(planner: Planner, current: Planner, parameter: Any, saved: di
     their dtypes.
     """
     saved = {name: x for name, x in saved.items() if x is not None}
-    needed, own = (state_dtypes(layout_of(each, parameter, parameter.dtype)) for each in (planner, current))
+    needed, own = (state_dtypes(_own_layout(each, parameter)) for each in (planner, current))
     held = {name: saved[name].dtype for name in own if name in saved}
     # Momentum may have been switched on since the last step.
     of_rule = *planner.initial_state, *planner.initial_carried
-    missing = [name for name in of_rule if name not in (*saved, "momentum_buffer")]
+    missing = [name for name in of_rule if name != "momentum_buffer" and not holds(saved, name)]
     if held == own:
+        # `state_dict` saves a state in 8 bits if and only if its group says so.
+        missing += [name for name in needed if name not in saved and f"{name}_codes" in saved]
         missing += [name for name in needed if name not in (*own, *of_rule, *saved)]
         missing += [
             f"float32 {name}" for name in held if name in needed and held[name].itemsize < needed[name].itemsize
@@ -107,7 +209,7 @@ def restore_state(planner: Planner, parameter: Any, saved: dict[str, Any] | None
     """A copy of a saved state that fits the parameter. With none saved, the state before the first step."""
     state = {name: x for name, x in (saved or {}).items() if x is not None}
     state.update(initial_scalars(planner, state))
-    for name, dtype in state_dtypes(layout_of(planner, parameter, parameter.dtype)).items():
-        if name in state or not (copies_first_gradient(planner) and name == "momentum_buffer"):
-            state[name] = state_tensor(planner, name, dtype, parameter, state.get(name))
+    for slot, _ in _slots(_own_layout(planner, parameter)):
+        if holds(state, slot.name) or not (copies_first_gradient(planner) and slot.name == "momentum_buffer"):
+            apply_changes(state, _new_tensors(planner, slot, parameter, state))
     return state

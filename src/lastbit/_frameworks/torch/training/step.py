@@ -1,89 +1,289 @@
-"""One step of an optimizer: finds each parameter's state, count, plan and noise, and runs them as a `Batch`."""
+"""One step of an optimizer. The first is planned parameter by parameter, and later ones reuse the plan if it holds."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain, groupby
+from operator import attrgetter, is_, itemgetter
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from ...._arithmetic.optimizers.optimizer_step import noise_key
-from ...._arithmetic.optimizers.planner import Planner
-from ..access import check_storage
-from ..compat import add_to_each
-from .batch import Batch
-from .state import copies_first_gradient, initial_scalars, layout_of, scalar, state_dtypes, state_tensor
+from ...._arithmetic.optimizers.optimizer_step import Plan
+from .. import access, gpu_queue
+from .batch import Batch, Launch, refuse_recording
+from .counts import COUNT, DeviceCounts, Group, HostCounts, Part
+from .signature import Signature
+from .state import (
+    Kind,
+    State,
+    apply_changes,
+    changes_to_fit,
+    copies_first_gradient,
+    holds,
+    initial_scalars,
+    kind_of,
+    layout_of,
+    scalars_on,
+)
+
+States = dict[Any, State]
+_GRADIENT = attrgetter("grad")
+
+
+class _Work(NamedTuple):
+    """A launch, and where in the optimizer its tensors are found."""
+
+    launch: Launch
+    numbers: list[int]  # of its parameters, across all groups
+    parts: list[Part]
+    scalar_names: tuple[str, ...]  # of the scalar state, if that is kept on the GPU
+
+
+class _Job(NamedTuple):
+    """A launch, with this step's tensors."""
+
+    work: _Work
+    parameters: list[Any]
+    states: list[State]
+    tensors: Sequence[Any]
+    addresses: np.ndarray | None = None
+    changes: Sequence[tuple[State, State]] = ()
+
+
+class Stepper:
+    """Steps one optimizer: `prepare`, which makes every refusal, and then `run`.
+
+    A parameter's state and count change when its weights do, and not before.
+    """
+
+    def __init__(self) -> None:
+        self._kept: _KeptPlan | None = None
+        self._device_counts = DeviceCounts()
+
+    def prepare(self, states: States, groups: list[Group]) -> "Step":
+        refuse_recording()
+        parameters = list(chain.from_iterable(group.parameters for group in groups))
+        gradients = list(map(_GRADIENT, parameters))
+        self._device_counts.begin_step()
+        if self._kept and (jobs := self._kept.jobs(states, groups, parameters, gradients)) is not None:
+            return Step(jobs, groups, gradients, self._device_counts)
+        self._kept, planning = None, _Planning(states)
+        for group in groups:
+            planning.add(group)
+        jobs = list(planning.jobs())
+        step = Step(jobs, groups, gradients, self._device_counts, planning.repeats)
+        if planning.batch.reusable:
+            self._kept = _KeptPlan(jobs, planning.layouts, groups, parameters, gradients)
+        return step
 
 
 class Step:
-    """One step of all the groups. A parameter's state and count change when its weights do, and not before."""
+    """With `repeats`, some parameter is listed twice, so a count is read only when its turn comes."""
 
-    def __init__(self, states: dict[Any, dict[str, Any]]) -> None:
-        self._states, self._batch, self._number = states, Batch(), -1
-        self.gradients: list[Any] = []
-        # For each update: the count to advance, and for some, a state and what to put in it.
-        self._counts: list[Any] = []
-        self._changes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
-        # A parameter that is listed twice steps twice. This holds its last update and step, by its state's id.
-        self._earlier: dict[int, tuple[int, int]] = {}
+    def __init__(
+        self, jobs: list[_Job], groups: list[Group], gradients: list[Any], counts: DeviceCounts, repeats: bool = False
+    ) -> None:
+        self._jobs, self._groups, self._gradients, self._device_counts = jobs, groups, gradients, counts
+        self._counts = [None if repeats or job.work.scalar_names else self._read_counts(job) for job in jobs]
+        for (launch, _, parts, on_device), *_ in jobs:
+            for part in parts if on_device else ():
+                counts.table(launch.device, groups[part.group].planner, launch.plan.working)
 
-    def add(self, planner: Planner, parameters: list[Any]) -> None:
-        scalar_names, copies_first = list(planner.initial_carried), copies_first_gradient(planner)
-        plans: dict[tuple[object, ...], tuple[Any, ...]] = {}
-        for parameter in parameters:
-            number = self._number = self._number + 1
-            gradient = parameter.grad
-            if gradient is None:
-                continue
-            if gradient.layout != torch.strided:
-                if gradient.is_nested or gradient.is_mkldnn:
-                    check_storage(gradient, f"the gradient of parameter {number}")
-                raise TypeError(
-                    f"parameter {number} has a sparse gradient; create its layer with sparse=False, "
-                    "or give it to torch.optim.SparseAdam"
-                )
-            state = stored = self._states[parameter]
-            count = state.get("step")
-            if not isinstance(count, torch.Tensor):
-                state.update(initial_scalars(planner, state))
-                count = state["step"]
-            update = len(self._counts)
-            changes: dict[str, Any] = {}
-            if id(stored) in self._earlier:
-                earlier, step = self._earlier[id(stored)]
-                changes = dict(self._changes.get(earlier, (stored, changes))[1])
-                state, step = {**stored, **changes}, step + 1
-            else:
-                step = int(count.item()) + 1
-            self._earlier[id(stored)] = update, step
+    @property
+    def gradients(self) -> list[Any]:
+        return [x for x in self._gradients if x is not None]
 
-            carried = tuple(float(state[name]) for name in scalar_names) if scalar_names else ()
-            first = copies_first and state.get("momentum_buffer") is None
-            kind = parameter.dtype, gradient.dtype, parameter.numel() == 1, 1 if first else step, carried
-            if not (found := plans.get(kind)):
-                layout = layout_of(planner, parameter, gradient.dtype)
-                before = dict(zip(scalar_names, carried, strict=True))
-                found = plans[kind] = *planner.plan(layout, kind[3], before), state_dtypes(layout).items()
-            plan, coefficients, scalars, slots = found
-            tensors = [gradient, parameter]
-            for name, dtype in slots:
-                x = state.get(name)
-                if x is None or x.dtype != dtype:
-                    x = changes[name] = state_tensor(planner, name, dtype, parameter, x)
-                tensors.append(x)
-            if step == 1 and not first:  # a count of 0 with no tensors would not load
-                stored.update(changes)
-            self._batch.add(plan, tensors, coefficients, noise_key(planner.seed, step, number), number)
-            if carried:
-                changes.update({name: scalar(x) for name, x in scalars.items()})
-            if changes:
-                self._changes[update] = stored, changes
-            self._counts.append(count)
-            self.gradients.append(gradient)
+    def _read_counts(self, job: _Job) -> HostCounts:
+        return HostCounts(job.work.launch.plan, job.work.parts, self._groups, job.states)
+
+    def _ran_with_device_counts(self, job: _Job) -> bool:
+        launch, _, parts, on_device = job.work
+        if not on_device:
+            return False
+        advance = partial(
+            self._device_counts.advance, plan=launch.plan, parts=parts, groups=self._groups, states=job.states
+        )
+        try:
+            launch.run(job.tensors, advance, job.addresses)
+        except gpu_queue.CompileError:  # nothing has been written
+            return False
+        return True
 
     def run(self) -> None:
-        self._batch.run(self._finish)
+        for job, counts in zip(self._jobs, self._counts, strict=True):
+            if not self._ran_with_device_counts(job):
+                counts = counts or self._read_counts(job)
+                job.work.launch.run(job.tensors, counts.scalars, job.addresses)
+                counts.advance()
+            for state, changes in job.changes:
+                apply_changes(state, changes)
+            # So that autograd refuses a graph that saved the old weights.
+            torch.autograd.graph.increment_version(job.parameters)
 
-    def _finish(self, updates: list[int]) -> None:
-        for update in self._changes.keys() & updates:
-            state, changes = self._changes[update]
-            state.update(changes)
-        with torch.inference_mode():  # in which any count may be written
-            add_to_each([self._counts[update] for update in updates], scalar(1), alpha=1)
+
+class _Update(NamedTuple):
+    number: int
+    group: int
+    first: bool
+    scalar_names: tuple[str, ...]
+    parameter: Any
+    state: State
+    changes: State
+
+
+class _Planning:
+    """Finds or makes each parameter's state, and has a `Batch` check it."""
+
+    def __init__(self, states: States) -> None:
+        self.batch, self.repeats = Batch(), False
+        self.layouts: list[dict[Kind, Plan]] = []  # for each group
+        self._states, self._number = states, -1
+        self._updates: list[_Update] = []
+        self._changes: dict[int, State] = {}  # by the id of the state that they are for
+
+    def add(self, group: Group) -> None:
+        planner, plans = group.planner, dict[Kind, Plan]()
+        copies_first, layouts = copies_first_gradient(planner), dict[Kind, Plan]()
+        self.layouts.append(layouts)
+        for parameter in group.parameters:
+            number = self._number = self._number + 1
+            if (gradient := parameter.grad) is None:
+                continue
+            _check_dense(gradient, number)
+            if (kind := kind_of(parameter, gradient.dtype)) not in plans:
+                layouts[kind] = layout_of(planner, kind)
+                plans[kind] = planner.plan(layouts[kind], 1, planner.initial_carried)[0]
+            plan, stored = plans[kind], self._states[parameter]
+            fresh, state = not stored, stored
+            if not isinstance(stored.get("step"), torch.Tensor):
+                _refuse_capture(parameter)
+                stored.update(initial_scalars(planner, stored))
+            scalar_names = self._move_scalars(group, parameter, stored)
+            if earlier := self._changes.get(id(stored)):
+                apply_changes(state := dict(stored), earlier)
+            self.repeats |= earlier is not None
+
+            if changes := changes_to_fit(planner, plan, parameter, state):
+                _refuse_capture(parameter)
+            first = copies_first and not holds(state, "momentum_buffer")
+            if fresh and not first:  # a count of 0 with no tensors would not load
+                apply_changes(stored, changes)
+            state = {**state, **changes} if changes else state
+            tensors = [gradient, parameter, *(state[slot.name] for slot in plan.operands[2:])]
+            self.batch.place(plan, tensors, number, scalar_names)
+            if earlier is not None:
+                self.batch.run_alone()
+            self._changes[id(stored)] = {**earlier, **changes} if earlier else changes
+            self._updates.append(
+                _Update(number, len(self.layouts) - 1, first, scalar_names, parameter, stored, changes)
+            )
+
+    @staticmethod
+    def _move_scalars(group: Group, parameter: Any, state: State) -> tuple[str, ...]:
+        """Put the scalar state on the parameter's GPU, if it belongs there, and return its names if so."""
+        if not (group.capturable and gpu_queue.available(parameter.device.type) and access.has_values(parameter)):
+            return ()
+        names = "step", *group.planner.initial_carried
+        if moved := scalars_on(parameter.device, state, names):
+            _refuse_capture(parameter)
+            state.update(moved)
+        return names
+
+    def jobs(self) -> Iterator[_Job]:
+        for launch, tensors in self.batch.launches():
+            updates, parts = [self._updates[index] for index in launch.updates], list[Part]()
+            for (group, first), members in groupby(updates, attrgetter("group", "first")):
+                numbers, start = [update.number for update in members], parts[-1].updates.stop if parts else 0
+                parts.append(Part(group, first, np.array(numbers, np.uint64), slice(start, start + len(numbers))))
+            numbers, _, _, names, parameters, states, changes = map(list, zip(*updates, strict=True))
+            changed = [pair for pair in zip(states, changes, strict=True) if pair[1]]
+            yield _Job(_Work(launch, numbers, parts, names[0]), parameters, states, tensors, None, changed)
+
+
+def _check_dense(gradient: Any, number: int) -> None:
+    if gradient.layout == torch.strided:
+        return
+    if gradient.is_nested or gradient.is_mkldnn:
+        access.check_storage(gradient, f"the gradient of parameter {number}")
+    raise TypeError(
+        f"parameter {number} has a sparse gradient; create its layer with sparse=False, "
+        "or give it to torch.optim.SparseAdam"
+    )
+
+
+def _refuse_capture(parameter: Any) -> None:
+    """Each replay would make the state anew."""
+    gpu_queue.Queue(parameter.device).refuse_capture("makes or moves optimizer state", "take a step before capturing")
+
+
+class _KeptPlan:
+    """A step's launches, and all that they assume. It holds no gradient and no state."""
+
+    def __init__(
+        self,
+        jobs: list[_Job],
+        layouts: list[dict[Kind, Plan]],
+        groups: list[Group],
+        parameters: list[Any],
+        gradients: list[Any],
+    ) -> None:
+        self._works = [job.work._replace(parts=[part._replace(first=False) for part in job.work.parts]) for job in jobs]
+        self._layouts, self._outline, self._parameters = layouts, _outline(groups), parameters
+        self._gradient_types = list(map(type, gradients))
+        states = []  # as they will be after this step
+        for job in jobs:
+            changed = {id(state): changes for state, changes in job.changes}
+            states.append([dict(state) for state in job.states])
+            for state, copy in zip(job.states, states[-1], strict=True):
+                apply_changes(copy, changed.get(id(state), {}))
+        self._lengths = [list(map(len, each)) for each in states]
+        self._signature = Signature(self._tensors(gradients, states))
+
+    def _tensors(self, gradients: list[Any], states: list[list[State]]) -> list[Any]:
+        tensors: list[Any] = []
+        for (launch, numbers, _, scalar_names), own in zip(self._works, states, strict=True):
+            tensors += map(gradients.__getitem__, numbers)
+            tensors += map(self._parameters.__getitem__, numbers)
+            for name in (*(slot.name for slot in launch.plan.operands[2:]), *scalar_names):
+                tensors += map(itemgetter(name), own)
+        return tensors
+
+    def jobs(
+        self, states: States, groups: list[Group], parameters: list[Any], gradients: list[Any]
+    ) -> list[_Job] | None:
+        """This step's, or None if it must be planned anew."""
+        if not (
+            self._signature.usable
+            and _outline(groups) == self._outline
+            and all(map(is_, parameters, self._parameters))
+            and list(map(type, gradients)) == self._gradient_types
+            and all(
+                layout_of(group.planner, kind) == layout
+                for group, layouts in zip(groups, self._layouts, strict=True)
+                for kind, layout in layouts.items()
+            )
+        ):
+            return None
+        weights = [list(map(parameters.__getitem__, work.numbers)) for work in self._works]
+        found = [list(map(states.__getitem__, own)) for own in weights]
+        try:
+            if [list(map(len, own)) for own in found] != self._lengths:
+                return None
+            if not all(issubclass(kind, torch.Tensor) for own in found for kind in set(map(type, map(COUNT, own)))):
+                return None
+            matched = self._signature.match(self._tensors(gradients, found))
+        except KeyError:
+            return None
+        if matched is None:
+            return None
+        (tensors, addresses), jobs, start = matched, [], 0
+        for work, own_weights, own_states in zip(self._works, weights, found, strict=True):
+            stop = start + len(own_weights) * len(work.launch.plan.operands)
+            jobs.append(_Job(work, own_weights, own_states, tensors[start:stop], addresses[start:stop]))
+            start = stop + len(own_weights) * len(work.scalar_names)
+        return jobs
+
+
+def _outline(groups: list[Group]) -> list[object]:
+    return [(len(group.parameters), group.capturable, group.planner.loss_scale is None) for group in groups]

@@ -1,0 +1,87 @@
+"""Tells cheaply whether tensors still pass the checks that a `Batch` made of some earlier ones.
+
+Those checks ask only about types, layouts, storage and addresses. So no tensor is remembered, and new gradients pass.
+Each question is put to all the tensors by one `map`, which takes about 50 ns for each.
+"""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...strides import overlapping
+from .. import access
+from ..memory import is_dtensor
+
+_QUESTIONS = (
+    attrgetter("dtype"),
+    attrgetter("device"),
+    Tensor.size,
+    Tensor.stride,
+    Tensor.storage_offset,
+    Tensor.is_neg,
+)
+_SHARDING = attrgetter("placements", "device_mesh", "shape", "dtype")
+
+
+class Signature:
+    """All that the checks depend on, of tensors that have passed them and share no memory."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self._types = list(map(type, tensors))
+        self._sharded = [index for index, x in enumerate(tensors) if type(x) not in access.PLAIN and is_dtensor(x)]
+        self._sharding = self._shardings(tensors)
+        parts = self._local_parts(tensors)
+        self._part_types = list(map(type, parts))
+        self.usable = set(self._part_types) <= set(access.PLAIN)
+        if self.usable:
+            self._answers = _answers(parts)
+            extents = [x.nbytes if x.is_contiguous() else access.extent(x) for x in parts]
+            self._extents = np.array(extents, np.uint64)
+            self._offsets = np.array([x.storage_offset() * x.itemsize for x in parts], np.uint64)
+            self._addresses: list[int] = []
+
+    def _shardings(self, tensors: Sequence[Any]) -> list[object]:
+        return list(map(_SHARDING, map(tensors.__getitem__, self._sharded)))
+
+    def _local_parts(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        if not self._sharded:
+            return tensors
+        parts = list(tensors)
+        for index in self._sharded:
+            parts[index] = parts[index].to_local()
+        return parts
+
+    def match(self, tensors: Sequence[Any]) -> tuple[Sequence[Any], np.ndarray] | None:
+        """This rank's parts of the tensors and their addresses, if they would pass."""
+        if list(map(type, tensors)) != self._types or self._shardings(tensors) != self._sharding:
+            return None
+        parts = self._local_parts(tensors)
+        if self._sharded and list(map(type, parts)) != self._part_types:
+            return None
+        try:
+            if _answers(parts) != self._answers:
+                return None
+            addresses = list(map(Tensor.data_ptr, parts))
+        except RuntimeError:  # a sparse or nested tensor, or a transform's wrapper
+            return None
+        if addresses != self._addresses:
+            starts = np.array(addresses, np.uint64)
+            if not self._are_separate(starts):
+                return None
+            self._addresses, self._starts = addresses, starts
+        return parts, self._starts
+
+    def _are_separate(self, starts: np.ndarray) -> bool:
+        """Whether each tensor that has elements has memory, and has it to itself."""
+        held = self._extents > 0
+        ends = np.column_stack([starts, starts + self._extents])[held]
+        return bool((starts > self._offsets)[held].all()) and not overlapping(ends.tobytes())
+
+
+def _answers(tensors: Sequence[Any]) -> list[list[Any]]:
+    sizes = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
+    return [*(list(map(question, tensors)) for question in _QUESTIONS), list(sizes)]
