@@ -24,19 +24,27 @@ if _typing.TYPE_CHECKING:
     from ._tools.gradients.gradient_of import gradient_of
     from ._tools.gradients.numerical import numerical_gradient
     from ._tools.gradients.report import GradientReport
+    from ._tools.models.capture import Capture, capture
+    from ._tools.models.compare import compare_models
+    from ._tools.models.report import ModelReport
+    from ._tools.models.tap import tap
     from ._tools.outputs.check import check_outputs
     from ._tools.outputs.report import OutputReport
 
 __all__ = [
     "Accumulator",
+    "Capture",
     "Format",
     "Generator",
     "GradientReport",
+    "ModelReport",
     "OutputReport",
+    "capture",
     "cast",
     "check_gradients",
     "check_outputs",
     "compare",
+    "compare_models",
     "cumsum",
     "dot",
     "fingerprint",
@@ -57,6 +65,7 @@ __all__ = [
     "std",
     "stochastic_cast",
     "sum",
+    "tap",
     "testing",
     "ulp_distance",
     "ulp_error",
@@ -76,6 +85,10 @@ _HOMES = {
     "._tools.gradients.report": ("GradientReport",),
     "._tools.gradients.gradient_of": ("gradient_of",),
     "._tools.gradients.numerical": ("numerical_gradient",),
+    "._tools.models.capture": ("Capture", "capture"),
+    "._tools.models.compare": ("compare_models",),
+    "._tools.models.report": ("ModelReport",),
+    "._tools.models.tap": ("tap",),
     "._tools.outputs.check": ("check_outputs",),
     "._tools.outputs.report": ("OutputReport",),
     "._api.products": ("matmul",),

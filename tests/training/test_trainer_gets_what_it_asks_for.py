@@ -46,7 +46,7 @@ def test_it_has_each_of_trainers_settings(optim, extra, kind, tmp_path):
         assert own.get("seed", own.get("low_precision_seed")) == 11
 
 
-@pytest.mark.parametrize("optim", ["adamw_torch_fused", "adafactor"])
+@pytest.mark.parametrize("optim", ["adamw_torch_fused", "adamw_8bit", "adafactor"])
 def test_trainer_resumes_to_the_same_bits(optim, tmp_path):
     data = [{"input_ids": row, "labels": row} for row in (torch.arange(8 * 6) * 7 % 40).view(8, 6)]
     args = arguments(tmp_path, optim=optim, max_steps=4, save_steps=2, per_device_train_batch_size=2, warmup_steps=1)
@@ -63,5 +63,8 @@ def test_options_and_refusals(tmp_path):
     model, args = llama(), arguments(tmp_path)
     group = lt.trainer_optimizer(model, args, seed=1, rounding="kahan").param_groups[0]
     assert (group["seed"], group["rounding"]) == (1, "kahan")
+    args.optim = "adamw_bnb_8bit"
+    group = lt.trainer_optimizer(model, args).param_groups[0]
+    assert (group["state_dtype"], group["betas"], args.optim) == ("8bit", (0.8, 0.95), "adamw_bnb_8bit")
     with pytest.raises(TypeError, match="a module and TrainingArguments"):
         lt.trainer_optimizer(model.parameters(), args)

@@ -16,7 +16,7 @@ from .._tools.checkpoints.selection import Filter, Skipped
 from .._tools.checkpoints.suggestions import Suggestion
 from .._tools.compare.norms import figures
 from .._tools.wording import first_few
-from . import page
+from . import diff_captures, page
 from .terminal import print_json, show
 
 _WORDS = {
@@ -46,6 +46,9 @@ def run(
     transpose: Sequence[str] = (),
     whole: bool = False,
 ) -> int:
+    # A tolerance, a prefix or a transposition asks for the usual comparison, tensor by tensor.
+    if not (tolerance or prefixes or transpose) and diff_captures.are_captures(path_a, path_b):
+        return diff_captures.run(path_a, path_b, wanted, whole, as_json, html)
     page.check(html)
     report = diff(path_a, path_b, tolerance, wanted, prefixes, transpose)
     if html is not None:

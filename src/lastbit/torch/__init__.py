@@ -32,3 +32,6 @@ __all__ = [
     "stochastic_copy_",
     "trainer_optimizer",
 ]
+
+for _class in (ExactGradients, ExponentialAverage, LowPrecision, reproducible):
+    _class.__module__ = __name__
