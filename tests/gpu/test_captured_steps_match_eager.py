@@ -1,4 +1,4 @@
-"""A replayed step has the bits of the CPU's. With no GPU, the launches are recorded, and replayed in the interpreter."""
+"""A replayed step has the bits of the CPU's. With no GPU, launches are recorded, and replayed in the interpreter."""
 
 import operator
 from types import SimpleNamespace

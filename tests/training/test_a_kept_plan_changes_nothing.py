@@ -148,7 +148,8 @@ def test_any_change_is_noticed(name):
     assert outcomes([name], True) == outcomes([name], False)
 
 
-LASTING = [name for name in CHANGES if name not in ("short state", "shared state", "other dtype", "added group")]
+# The others end a run, or would have each combination compile a kernel.
+LASTING = sorted(CHANGES.keys() - {"short state", "shared state", "other dtype", "decay", "8 bits", "loss scale"})
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -161,6 +162,10 @@ def test_any_run_of_changes_is_noticed(names):
             return repr(error)
 
     assert tried(True) == tried(False)
+
+
+def test_a_zero_tensor_needs_no_unscaling():
+    assert outcomes(["loss scale", "zero gradient"], True)[-1][0] is None
 
 
 def test_a_trace_is_still_refused_and_autograd_still_notices():

@@ -11,6 +11,7 @@ import torch
 
 from ...._arithmetic.optimizers.optimizer_step import Plan
 from .. import access, gpu_queue
+from ..compat import is_zero_tensor
 from .batch import Batch, Launch, refuse_recording
 from .counts import COUNT, DeviceCounts, Group, HostCounts, Part
 from .signature import Signature
@@ -92,7 +93,8 @@ class Step:
 
     @property
     def gradients(self) -> list[Any]:
-        return [x for x in self._gradients if x is not None]
+        """Those that were used, and can be written."""
+        return [x for x in self._gradients if x is not None and not is_zero_tensor(x)]
 
     def _read_counts(self, job: _Job) -> HostCounts:
         return HostCounts(job.work.launch.plan, job.work.parts, self._groups, job.states)
