@@ -81,7 +81,7 @@ def diff(
     json: Json = False,
     html: Html = None,
 ) -> None:
-    """Compare two checkpoints, or two captures of activations. Exits with 0 if they match, 1 if not, and 2 on trouble."""
+    """Compare two checkpoints, or two captures. Exits with 0 if they match, 1 if not, and 2 on trouble."""
     from .diff import run
 
     given = {"max_ulps": max_ulps, "rtol": rtol, "atol": atol}
