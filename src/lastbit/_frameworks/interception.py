@@ -57,8 +57,8 @@ _NAMES: dict[Kind, str] = {
         batchmatmul biasaddgrad bincount bmm col2im conv conv2d conv2dbackpropfilter conv2dbackpropinput conv3d
         convgeneraldilated convolution convolutionbackward convolve correlate cumsum cumulativesum depthwiseconv2dnative
         dot dotgeneral einsum embeddingbag embeddingbagforwardonly embeddingdensebackward indexadd inner matmul matvec
-        mean mm mv nanmean nansum reducesum reducewindowsum scatteradd scatternd scatterreduce segmentmean segmentsum
-        sum tensordot tensorscatteradd trace unfoldbackward unsortedsegmentsum vdot vecdot vecmat
+        mean mm mv nanmean nansum norm reducesum reducewindowsum scatteradd scatternd scatterreduce segmentmean
+        segmentsum sum tensordot tensorscatteradd trace unfoldbackward unsortedsegmentsum vdot vecdot vecmat
     """,
     "product": "cumprod prod reduceprod",
 }

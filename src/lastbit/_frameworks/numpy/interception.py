@@ -154,7 +154,7 @@ class _Watched(np.ndarray):
         operation = _describe(name, args, kwargs)
         if name.endswith("_like"):
             return _apply(operation_named("array"), lambda: function(_plain(args[0]), *args[1:], **kwargs), (), {})
-        if name in ("var", "std", "norm", "outer", "shape", "ndim", "size", "diff", "average", "mean"):
+        if name in ("var", "std", "outer", "shape", "ndim", "size", "diff", "average", "mean"):
             return super().__array_function__(function, types, args, kwargs)  # they are written in other operations
         result = _apply(operation, function, args, kwargs)
         if (

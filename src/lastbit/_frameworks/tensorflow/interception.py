@@ -1,7 +1,8 @@
 """Traces a TensorFlow function once, and runs its graph's operations one at a time in float64."""
 
+import inspect
 from collections.abc import Sequence
-from keyword import iskeyword
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -117,21 +118,26 @@ def _execute(op: Any, data: list[Any], wide: bool) -> list[Any]:
         return memory.from_numpy(np.asarray(x, dtype(traced).as_numpy_dtype)) if isinstance(x, np.ndarray) else x
 
     tensors = [tensor(x, traced.dtype) for x, traced in zip(data, op.inputs, strict=True)]
-    options, implied = {}, set()
+    arguments, implied = [], set()
     for argument in op.op_def.input_arg:
         implied |= {argument.type_attr, argument.number_attr, argument.type_list_attr}
         if argument.number_attr or argument.type_list_attr:
             length = op.get_attr(argument.number_attr or argument.type_list_attr)
-            count = length if argument.number_attr else len(length)
-            options[argument.name], tensors = tensors[:count], tensors[count:]
+            arguments.append([tensors.pop(0) for _ in range(length if argument.number_attr else len(length))])
         else:
-            options[argument.name] = tensors.pop(0)
-    for attribute in op.op_def.attr:
+            arguments.append(tensors.pop(0))
+    for attribute in sorted(op.op_def.attr, key=lambda attribute: attribute.HasField("default_value")):
         if attribute.name not in implied:
             value = op.get_attr(attribute.name)
-            options[attribute.name] = dtype(value) if isinstance(value, tf.DType) else value
-    results = getattr(tf.raw_ops, op.type)(**{key + "_" * iskeyword(key): x for key, x in options.items()})
+            arguments.append(dtype(value) if isinstance(value, tf.DType) else value)
+    results = getattr(tf.raw_ops, op.type)(**dict(zip(_parameters(op.type), arguments, strict=True)))
     return list(tf.nest.flatten(results))
+
+
+@cache
+def _parameters(name: str) -> list[str]:
+    """Python renames some, but keeps their order: the inputs, the required attributes, the others, and `name`."""
+    return list(inspect.signature(getattr(tf.raw_ops, name)).parameters)[:-1]
 
 
 def _softmax(arithmetic: Arithmetic, x: Value, log: bool) -> Value:

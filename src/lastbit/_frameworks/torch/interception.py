@@ -21,6 +21,7 @@ from .interception_compat import DECOMPOSITIONS, DispatchMode, schema, without_f
 
 aten = torch.ops.aten
 _ESCAPES = ("numpy", "__array__", "tolist", "data_ptr", "__dlpack__")
+_DTYPES = {2.0**-8: torch.bfloat16, 2.0**-11: torch.float16, 2.0**-24: torch.float32}
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "vdot": 0, "addmm": 1, "addmv": 1, "baddbmm": 1}
 
 
@@ -143,6 +144,8 @@ class _Operators(DispatchMode):
         target = kwargs.get("dtype")
         if name == "_to_copy" and _is_float(target):
             return self._cast(func(*args, **kwargs | {"dtype": _wide(target)}), self.precision(args[0]), target)
+        if torch.Tag.nondeterministic_seeded in func.tags and "dropout" not in name and "attention" not in name:
+            return self._draw(func, args, kwargs)
         if name.endswith("_like") or name.startswith("new_") or not _tensors((args, kwargs)):
             return self._create(func(*args, **kwargs), "empty" in name)
         if _is_float(target):
@@ -185,6 +188,13 @@ class _Operators(DispatchMode):
 
         return map_leaves(lambda y: wide(y) if _is_tensor(y) else y, result)
 
+    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Random numbers depend on their dtype, so they are drawn in the one that the kernel would use."""
+        dtype = _DTYPES.get(self.arithmetic.held(2, True).unit, torch.float64)
+        narrow = map_leaves(lambda x: x.to(dtype) if _is_tensor(x) and x.dtype == torch.float64 else x, args)
+        result = func(*narrow, **kwargs | ({"dtype": dtype} if kwargs.get("dtype") == torch.float64 else {}))
+        return args[0].copy_(result) if narrow and result is narrow[0] else self._create(result, empty=False)
+
     def _select(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = _tensors((args, kwargs))
         precisions = [self.precision(x) for x in tensors if _is_float(x.dtype)] or [*map(self.precision, tensors)]
@@ -210,7 +220,7 @@ class _Operators(DispatchMode):
         if x.is_floating_point():
             if _is_float(dtype):
                 return x.view_as(x)
-            x = x.to({8: torch.float64, 4: torch.float32, 2: _sixteen_bits(precision)}[dtype.itemsize])
+            x = x.to({8: torch.float64, 4: torch.float32, 2: _DTYPES[max(precision.unit, 2.0**-11)]}[dtype.itemsize])
             self.arithmetic.apply(operation_named("floor"), [Value(np.zeros(0), precision)], lambda _: [])
         y = self._made_wide(x.view(dtype))
         self.mark(y, precision)
@@ -230,7 +240,7 @@ class _Operators(DispatchMode):
         tensors = _tensors((args, kwargs))
         operands = [Value(memory.to_numpy(x), self.precision(x)) for x in tensors]
         binary = operation.kind in ("add", "multiply", "quotient", "step") and _is_float(tensors[0].dtype)
-        scalar = binary and len(args) == 2 and type(args[1]) in (int, float) and "round" not in operation.name
+        scalar = binary and len(args) == 2 and type(args[1]) in (int, float) and "arg" not in operation.name
         if scalar:
             operands.append(Value(np.array(float(args[1])), self.arithmetic.join([])))
         returned = []
@@ -249,10 +259,6 @@ class _Operators(DispatchMode):
         for y, value in zip(results, values, strict=True):
             self.mark(y.copy_(memory.from_numpy(value.data)) if _is_float(y.dtype) else y, value.precision)
         return replace_leaves(returned[0], _is_tensor, results)
-
-
-def _sixteen_bits(precision: Precision) -> Any:
-    return torch.float16 if precision.unit == 2.0**-11 else torch.bfloat16
 
 
 def _describe(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Operation:

@@ -8,7 +8,7 @@ import numpy as np
 from ..._frameworks.interception import Value, holds_floats
 from ..progress import Progress
 from .reference import Reference
-from .roundings import GAIN, RandomRoundings, root_mean_square
+from .roundings import GAIN, RandomRoundings, is_mask, root_mean_square
 
 RUNS = 24
 _SAMPLE = 2**16
@@ -36,7 +36,7 @@ class Spread:
         self.reach, self._squares = np.zeros(self.flat.size), np.zeros(self.flat.size)
         # Squares of moves must neither overflow nor vanish.
         size = float(root_mean_square(self.flat))
-        self._scale = np.abs(self.flat) + size * 2.0**-200 + 1e-300 if not 1e-60 < size < 1e60 else np.float64(1)
+        self._scale = np.abs(self.flat) + size * 2.0**-200 + 1e-300 if size and not 1e-60 < size < 1e60 else np.float64(1)
         self.jumps = self.ranked = False
 
     @property
@@ -106,8 +106,7 @@ def measure(reference: Reference, places: Sequence[int], rng: np.random.Generato
 
 
 def _movable(x: np.ndarray) -> bool:
-    """Floats that are all 0 or 1 are a mask."""
-    return holds_floats(x) and not ((x == 0) | (x == 1)).all()
+    return holds_floats(x) and not is_mask(x)
 
 
 def _terms(reference: Reference, places: Sequence[int], rng: np.random.Generator) -> list[int]:

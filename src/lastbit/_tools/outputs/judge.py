@@ -17,11 +17,17 @@ _Finding = tuple[Verdict, str | None, str]
 
 
 class _Fit(NamedTuple):
-    """An error that all elements share, its spread under roundings, and the most that roundings explain."""
+    """An error that all elements share.
+
+    Attributes:
+        sigma, limit: Its spread under roundings, and the most that they explain.
+        scatter: Its standard error, as the rows disagree about it.
+    """
 
     value: float
     sigma: float
     limit: float
+    scatter: float
 
 
 def judge(name: str, actual: np.ndarray, spread: Spread) -> tuple[OutputResult, np.ndarray]:
@@ -69,6 +75,8 @@ class _Comparison:
                 allowance = np.maximum(allowance, spread.reach + 2 * sigma)
             allowance[np.isinf(spread.reach)] = np.inf
             self.scale = np.hypot(allowance / self.sigmas, self.gaps / 3)
+            if not spread.jumps and self._rounds_once():
+                allowance *= 3 / self.sigmas
             self.allowance = allowance + self.gaps * (1 - 2.0**-20)  # either neighbour of the true value will do
         else:
             if not holds_floats(spread.truth):  # float64 can't tell large integers apart
@@ -89,6 +97,12 @@ class _Comparison:
             errors[far] = np.clip(values[far], -top, top) - np.clip(truth[far], -top, top)
             errors[far[np.isnan(values[far]) & np.isnan(round_to(truth[far], self.given.dtype).real)]] = 0.0
         return np.nan_to_num(errors, nan=np.inf, posinf=np.inf, neginf=-np.inf)
+
+    def _rounds_once(self) -> bool:
+        """Whether nearly all elements are correctly rounded, so that the kernel has few roundings to excuse the rest."""
+        places = self.spread.sample
+        exact = self.actual[places] == round_to(self.truth[places], self.given.real.dtype)
+        return places.size >= 500 and self.given.itemsize <= 2 and bool(exact.mean() > 0.995)
 
     def result(self, name: str) -> OutputResult:
         parts, shape = self.truth.size // self.given.size, self.given.shape
@@ -132,7 +146,7 @@ class _Comparison:
         if factor and (finding := self._shared_error(factor)):
             return finding
         known = self.judged & np.isfinite(self.truth)
-        if np.count_nonzero(~self.judged) > self.truth.size / 2 and self.errors.any():
+        if np.count_nonzero(~self.judged) > 0.9 * self.truth.size and self.errors.any():
             return "inconclusive", None, "A rounding may change most of its elements; choose inputs without near ties"
         if np.isnan(self.truth).all():
             return "inconclusive", None, "It is all NaN in both, so nothing was compared; choose other inputs"
@@ -154,16 +168,21 @@ class _Comparison:
                     "imprecise",
                     None,
                     "The reference gives the same on these dtypes, but not in float64. "
-                    "Either both lose precision, or the reference depends on the dtype, as through finfo",
+                    "Either both lose precision, or it depends on the dtype, through finfo or random numbers",
                 )
+        if factor and (np.abs(self.errors) <= self.gaps).all() and (finding := self._truncation()):
+            return finding
         if not self.actual.any():
             return "fail", "zeros", "It is all zeros"
+        single = self.floating and self.spread.unit < 2.0**-40 and beyond.mean() > 0.5 and self.ratios.max() < 2.0**26
         bias, growth = (self._fit(np.ones(self.truth.size)), 1 + abs(factor.value)) if factor else (None, 1.0)
         for fit, basis, describe in ((factor, self.truth, patterns.factor), (bias, np.ones(1), patterns.bias)):
-            if fit and abs(fit.value) > fit.limit:
+            if fit and abs(fit.value) > fit.limit and not (single and beyond.size < 4):
                 remaining = np.abs(self.errors - fit.value * basis) > self.allowance * growth
                 if remaining.sum() <= beyond.sum() / 100 and self._explains(fit.value * basis):
                     return "fail", *describe(fit.value, fit.sigma)
+        if single:
+            return "imprecise", "noise", "It is only as accurate as float32. Look for a cast or a float32 constant"
         arrays = (self.actual, self.truth, self.allowance)
         pattern, detail = patterns.describe(self._mask(beyond), *(self._shaped(x) for x in arrays))
         if not self.floating or pattern not in (None, "isolated"):
@@ -171,11 +190,20 @@ class _Comparison:
         noise, unbiased = self._noise()[0], not factor or abs(factor.value) < 2 * factor.limit
         slight = root_mean_square(self.errors) < root_mean_square(self.truth) / 4
         if noise > 1.5 and slight and np.mean(np.abs(self.errors) > self.scale) > 0.25:
-            return "imprecise" if self.ratios.max() < 2.5 and unbiased else "fail", "noise", patterns.noise(noise)
+            return self._noisy(noise, mild=unbiased and bool(self.ratios.max() < 2.5))
         if unbiased and self._only_small_elements():
             detail = "Only small elements are off, and by less than a rounding of the others: terms cancel in fn"
             return "imprecise", "noise", detail
         return "fail", pattern, detail
+
+    def _noisy(self, multiple: float, mild: bool) -> _Finding:
+        """Errors everywhere. Unlike rounding's, those of another formula are alike for elements that are alike."""
+        places = self._sampled()[0]  # in order of their true values
+        errors = self.errors[places] / self.scale[places]
+        size = float(root_mean_square(self.errors) / root_mean_square(self.truth))
+        if places.size >= 64 and np.mean(errors[1:] * errors[:-1] > 0) > 0.75:
+            return "fail", None, patterns.smooth(size)
+        return "imprecise" if mild else "fail", "noise", patterns.noise(size, multiple)
 
     def _shaped(self, x: np.ndarray) -> np.ndarray:
         """Of a complex element, the real part."""
@@ -221,7 +249,10 @@ class _Comparison:
         unit = max(self.spread.unit, unit_of(self.given.dtype))
         floor = (1.5 if unit > 2.0**-20 else 6) * unit if basis is self.truth else 2 * np.abs(weights).sum()
         limit = 5 * float(np.hypot(sigma, final)) + floor
-        return _Fit(float((self.errors[places] / scale) @ weights), sigma, float(limit))
+        value = float((self.errors[places] / scale) @ weights)
+        rest = (self.errors[places] - value * basis[places]) / scale * weights
+        rows = np.unique(places // self.given.shape[-1], return_inverse=True)[1] if self.given.ndim > 1 else places * 0
+        return _Fit(value, sigma, float(limit), float(np.hypot.reduce(np.bincount(rows, rest), initial=0.0)))
 
     def _noise(self) -> tuple[float, float]:
         """The size of the errors as a multiple of what roundings give, and the most that is innocent."""
@@ -234,19 +265,19 @@ class _Comparison:
 
     def _shared_error(self, factor: _Fit) -> _Finding | None:
         """No one element is too far off, but they may be together."""
-        if abs(factor.value) > factor.limit:
+        if abs(factor.value) > factor.limit + 3 * factor.scatter:
             return "fail", *patterns.factor(factor.value, factor.sigma)
-        if (bias := self._fit(np.ones(self.truth.size))) and abs(bias.value) > bias.limit:
+        if (bias := self._fit(np.ones(self.truth.size))) and abs(bias.value) > bias.limit + 3 * bias.scatter:
             return "fail", *patterns.bias(bias.value, bias.sigma)
         noise, limit = self._noise()
         if noise > limit:
-            return "imprecise", "noise", patterns.noise(noise)
+            return self._noisy(noise, mild=True)
         return self._below_a_rounding(factor) if self.given.dtype.itemsize <= 2 else None
 
     def _below_a_rounding(self, factor: _Fit) -> _Finding | None:
         """A kernel that rounds just once, at its end, shows errors far smaller than that rounding."""
         places, dtype, unit = self._sampled()[0], self.given.dtype, unit_of(self.given.dtype)
-        actual, truth, errors = self.actual[places], self.truth[places], self.errors[places]
+        actual, truth = self.actual[places], self.truth[places]
         by_a_constant = abs(factor.value) < 2.5 * factor.sigma and factor.sigma > self.spread.unit / 5
         if places.size < 200 or by_a_constant or abs(factor.value) < unit / 16:
             return None
@@ -254,7 +285,11 @@ class _Comparison:
         if missed >= 30 and np.count_nonzero(actual != round_to(truth * (1 + factor.value), dtype)) < missed / 4:
             pattern, detail = patterns.factor(factor.value, abs(factor.value) / 20)
             return "fail", pattern, f"{detail}. That is less than a rounding, but it is the same in every element"
-        shrunk = (errors * np.sign(truth) < 0) & (np.abs(errors) <= self.gaps[places])
-        if shrunk.mean() > 0.3 and np.mean(~shrunk & (errors != 0)) < 0.02:
+        return self._truncation()
+
+    def _truncation(self) -> _Finding | None:
+        errors = self.errors
+        shrunk = (errors * np.sign(self.truth) < 0) & (np.abs(errors) <= self.gaps)
+        if np.unique(self.truth[shrunk]).size >= 20 and shrunk.mean() > 0.15 and np.mean(~shrunk & (errors != 0)) < shrunk.mean() / 50:
             return "imprecise", "truncated", "It is rounded toward zero, and not to nearest, which biases it"
         return None

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..gradients.report import amount
 from ..wording import first_few, join_with_and
 
 _TILES = (1024, 512, 256, 128, 64, 32, 16, 8, 4, 2)
@@ -18,11 +19,16 @@ def bias(error: float, blur: float) -> tuple[str, str]:
     return "bias", f"It is too {'high' if error > 0 else 'low'} by {size} throughout"
 
 
-def noise(multiple: float) -> str:
+def noise(size: float, multiple: float) -> str:
+    times = f"{multiple:.1f}" if multiple < 10 else f"{float(f'{multiple:.2g}'):,.0f}"
     return (
-        f"The errors are spread over all elements, at {multiple:,.1f} times what rounding gives. A narrow accumulator, "
-        "TF32 or a cast inside does that, and so does a lost term"
+        f"The errors are spread throughout: {amount(size)} of the norm, or {times} times what rounding gives. "
+        "Look for a lost term, a narrow accumulator, a cast or TF32"
     )
+
+
+def smooth(size: float) -> str:
+    return f"The errors, {amount(size)} of the norm, follow the values. Look for another formula or constant"
 
 
 def _shortest(value: float, blur: float) -> str:
@@ -55,18 +61,50 @@ def describe(wrong: np.ndarray, actual: np.ndarray, truth: np.ndarray, allowance
     state = "zero" if zeroed else "wrong"
     if count <= 3 and wrong.size >= 8 * count:
         return "isolated", f"Only {('one element is', 'two elements are', 'three elements are')[count - 1]} {state}"
+    if not zeroed and (factors := _factors(wrong, actual, truth, allowance)):
+        return "row_factors", factors
     if places := _places(wrong, truth != 0 if zeroed else np.ones_like(wrong)):
         return places[0], f"It is {state} only in {places[1]}"
     if wrong.ndim >= 2 and min(wrong.shape[-2:]) >= 4 and count >= 8:
         rows, columns = np.nonzero(wrong)[-2:]
-        for side, inside in (("on", rows == columns), ("above", rows < columns), ("below", rows > columns)):
-            if inside.all():
-                return "triangle", f"It is {state} only {side} the diagonal of its last two axes, so look at the mask"
+        height, width = wrong.shape[-2:]
+        i, j = np.ogrid[:height, :width]
+        edge = np.minimum(np.minimum(i, height - 1 - i), np.minimum(j, width - 1 - j))
+        regions = {
+            ("triangle", "on the diagonal of its last two axes, so look at the mask"): i == j,
+            ("triangle", "above the diagonal of its last two axes, so look at the mask"): i < j,
+            ("triangle", "below the diagonal of its last two axes, so look at the mask"): i > j,
+            ("edges", "at the edges of its last two axes, so look at the padding"): edge < 3,
+            ("edges", "on the outermost rows and columns, so look at the padding"): edge < 1,
+        }
+        for (pattern, words), region in sorted(regions.items(), key=lambda item: item[1].sum()):
+            if region[rows, columns].all() and region.mean() < 0.7 and region.mean() ** count < 1e-4:
+                return pattern, f"It is {state} only {words}"
     if zeroed:
         return "zeros", f"The wrong elements are all zero. The largest should be {np.abs(truth[wrong]).max():.3g}"
     if count >= 16 and (sizes := np.abs(truth[wrong])).min() > np.quantile(np.abs(truth), 0.75):
         return None, f"Only large elements are wrong, from {sizes.min():.3g} up"
+    if (np.abs(actual - truth)[wrong] == 1).all():
+        return None, "Each wrong element is off by 1"
     return None, ""
+
+
+def _factors(wrong: np.ndarray, actual: np.ndarray, truth: np.ndarray, allowance: np.ndarray) -> str:
+    """Words for rows, or columns, that are each a multiple of the right one."""
+    for axis, noun in ((-1, "row"), (-2, "column"))[: 2 * (wrong.ndim >= 2)]:
+        weights = np.nan_to_num(truth / allowance, posinf=0.0, neginf=0.0)
+        ratios = (weights * np.nan_to_num(actual / allowance)).sum(axis, keepdims=True)
+        ratios /= np.square(weights).sum(axis, keepdims=True)
+        remaining = np.abs(actual - ratios * truth) > allowance * np.maximum(np.abs(ratios), 1)
+        hit = wrong.any(axis, keepdims=True)
+        if wrong.sum() >= 4 * hit.sum() and remaining.sum() <= wrong.sum() / 100 and np.isfinite(ratios[hit]).all():
+            low, high = (_shortest(float(r), abs(r - 1) / 20) for r in (ratios[hit].min(), ratios[hit].max()))
+            places = _places(np.broadcast_to(hit, wrong.shape), np.ones_like(wrong))
+            where = f", only in {places[1]}" if places else ""
+            if low == high:
+                return f"It is {low} times what it should be{where}"
+            return f"Each {noun} is off by a factor of its own, from {low} to {high}{where}"
+    return ""
 
 
 def _reordering(wrong: np.ndarray, actual: np.ndarray, truth: np.ndarray, allowance: np.ndarray) -> str:

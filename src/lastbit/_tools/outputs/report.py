@@ -11,8 +11,8 @@ class OutputResult:
     """The check of one output.
 
     Attributes:
-        pattern: "zeros", "zero_tail", "nan", "factor", "sign", "bias", "isolated", "slices", "tile_edges", "triangle",
-            "permuted", "noise", "truncated" or "shape". None for a pass, or if the errors have none of these forms.
+        pattern: "zeros", "zero_tail", "nan", "factor", "sign", "row_factors", "bias", "isolated", "slices",
+            "tile_edges", "edges", "triangle", "permuted", "noise", "truncated" or "shape". None if it has no such form.
         detail: The pattern in words.
         index, actual, expected, allowance: The element that is furthest off for its allowance, its two values, and
             the error that rounding explains there. They are None if no element could be compared.

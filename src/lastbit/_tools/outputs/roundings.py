@@ -20,6 +20,7 @@ _SINGLE, _HALF = 2.0**-24, 2.0**-11
 _ACCUMULATION = 16  # a longer chain of additions is a sum, which a kernel should keep in its accumulator's dtype
 _OFTEN_BY_EXP = frozenset("cos elu erf erfc expm1 log1p selu sin softplus tanh".split())  # noqa: SIM905
 _SIGMOIDS = ("expit", "logistic", "sigmoid")
+_DIVISIONS = ("floordiv", "floordivide", "floormod", "fmod", "mod", "rem", "remainder")
 _COMPARISONS = frozenset("eq equal ge greater greaterequal gt le less lessequal lt ne notequal".split())  # noqa: SIM905
 
 
@@ -32,6 +33,10 @@ def unit_of(dtype: np.dtype) -> float:
 def round_to(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The nearest values of a dtype, as float64."""
     return widen(x.astype(dtype))
+
+
+def is_mask(x: np.ndarray) -> bool:
+    return bool(((x == 0) | (x == 1)).all())
 
 
 def root_mean_square(x: np.ndarray, axis: int | None = None) -> Any:
@@ -137,11 +142,14 @@ class RandomRoundings:
             return x
         if kind == "ranking":  # a kernel may break ties in any order
             return self.shift(x, np.abs(x) * 2.0**-50 + 1e-300)
+        if operation.name in _DIVISIONS and place == 0 and not _is_whole(x):  # they round the quotient first
+            self.has_steps = True
+            return self.move(x, unit)
         if x.size == 1 and kind in ("multiply", "quotient", "step"):
             return self._scalar(operation, x, own, precision)
         if kind == "sum":
             return self._terms(operation, place, x, unit) if precision.varies or not _is_whole(x) else x
-        if kind == "fused" or (kind == "function" and not own.roundings):
+        if (kind == "fused" and not is_mask(x)) or (kind == "function" and not own.roundings):
             return self.move(x, unit) if own.varies or not _is_whole(x) else x
         return x
 
@@ -182,13 +190,15 @@ class RandomRoundings:
         elif kind in ("sum", "product", "fused"):
             sizes = [length for x in arrays for length in (*x.data.shape, x.data.size // y.size)]
             terms = operation.terms or max(sizes, default=1)
+            if any(word in operation.name for word in ("upsample", "resize", "gridsampler")):
+                terms **= 2  # a coordinate's rounding grows with the axis
             long = fine * np.sqrt(terms if kind == "product" else terms / 3)
             axis = operation.axis if kind == "sum" else None
             walked = axis is not None and operands[operation.operand].data.shape[axis] == terms
             relative = unit if walked else np.hypot(unit, long)
             y = y * (1 + self.draw((), long / 5))  # long sums of one sign are slightly biased
             if kind == "fused":
-                y = self.shift(y, np.hypot(unit / 2, long) * root_mean_square(y, -1 if y.ndim else None))
+                y = self.shift(y, np.hypot(unit / 2, 3 * long) * root_mean_square(y, -1 if y.ndim else None))
         if operation.name in _OFTEN_BY_EXP or operation.name in _SIGMOIDS:
             # Kernels compute tanh as 2σ(2x) - 1, and so on. That is accurate beside the typical result only.
             y = self.shift(y, (fine if operation.name in _SIGMOIDS else unit) * root_mean_square(y) * (y != 0))
@@ -201,7 +211,8 @@ class RandomRoundings:
         fine = min(self.accumulator, unit)
         sizes = [np.abs(x.data) for x in arrays]
         if operation.name.startswith("sub") and len(sizes) == 2 and 1 < sizes[0].size > sizes[1].size:
-            return unit * np.abs(y) + fine * sum(sizes)  # the removal of a maximum or a mean comes first in any kernel
+            # Any kernel removes a maximum or a mean first. It may remove a rounded logsumexp instead.
+            return unit * np.hypot(np.abs(y), np.minimum(sizes[1], root_mean_square(y))) + fine * sum(sizes)
         long = [x.precision is not None and x.precision.roundings > _ACCUMULATION for x in arrays]
         return sum(size * (fine if is_long else unit) for size, is_long in zip(sizes, long, strict=True))
 
