@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from lastbit._tools.outputs.check import check_outputs
+import lastbit as lb
+from lastbit._frameworks import framework_named, to_numpy
 
 randn = torch.randn
 
@@ -25,9 +26,10 @@ class Case(NamedTuple):
         with torch.random.fork_rng():
             torch.manual_seed(zlib.crc32(self.family.name.encode()) + seed)
             drawn = self.family.inputs()
-        return tuple(
+        drawn = [
             x.to(dtype) if x.is_floating_point() and i not in self.family.single else x for i, x in enumerate(drawn)
-        )
+        ]
+        return tuple(framework_named(self.family.framework).from_numpy(to_numpy(x)) for x in drawn)
 
     def check(self, dtype, seed=0, reference=None):
         inputs = self.inputs(dtype, seed)
@@ -36,7 +38,7 @@ class Case(NamedTuple):
             assert [x.dtype for x in arguments] == [x.dtype for x in inputs]
             return self.kernel(*arguments)
 
-        return check_outputs(locked, inputs, reference=reference or self.family.reference, seed=seed)
+        return lb.check_outputs(locked, inputs, reference=reference or self.family.reference, seed=seed)
 
 
 @dataclass(eq=False)
@@ -46,6 +48,7 @@ class Family:
     name: str
     inputs: object
     reference: object
+    framework: str = "torch"
     single: tuple = ()
     cases: list = field(default_factory=list)
 

@@ -7,8 +7,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-
-from .cases import Family, randn
+from outputs.cases import Family, randn
 
 FAMILIES = []
 
@@ -59,7 +58,9 @@ scaled = family(
 scaled.right("tiles", tiled)
 scaled.wrong("smallest row halved", lambda a, b: changed(tiled(a, b), 0, lambda y: y / 2))
 
-linear = family("linear and GELU", lambda: (randn(32, 200), randn(48, 200) / 14, randn(48)), lambda *x: F.gelu(F.linear(*x)))
+linear = family(
+    "linear and GELU", lambda: (randn(32, 200), randn(48, 200) / 14, randn(48)), lambda *x: F.gelu(F.linear(*x))
+)
 linear.right("fused", lambda x, w, b: F.gelu(x.float() @ w.float().T + b).to(x.dtype))
 linear.right("split", lambda x, w, b: (lambda h: 0.5 * h * (1 + torch.erf(h / math.sqrt(2))))(x @ w.T + b))
 linear.wrong("bias after", lambda x, w, b: F.gelu(x @ w.T) + b)
@@ -243,7 +244,9 @@ rms.wrong("epsilon", lambda x, w: fused_norm(x, w, eps=1e-5))
 rms.wrong("divided by the padded width", lambda x, w: fused_norm(x, w, width=1024))
 rms.wrong("1 + weight", lambda x, w: fused_norm(x, 1 + w))
 
-residual = family("add and norm", lambda: (randn(16, 256), randn(16, 256), randn(256)), lambda x, r, w: (llama_norm(x + r, w), x + r))
+residual = family(
+    "add and norm", lambda: (randn(16, 256), randn(16, 256), randn(256)), lambda x, r, w: (llama_norm(x + r, w), x + r)
+)
 residual.right("fused", lambda x, r, w: (fused_norm(x.float() + r, w).to(x.dtype), x + r))
 residual.wrong("second output stale", lambda x, r, w: (fused_norm(x + r, w), r))
 
@@ -357,7 +360,9 @@ weights = family(
 )
 weights.right(
     "scaled after",
-    lambda x, q, s: sum(x[:, g * 64 : g * 64 + 64].float() @ (q[g * 64 : g * 64 + 64] - 8.0) * s[g] for g in range(4)).to(x.dtype),
+    lambda x, q, s: sum(
+        x[:, g * 64 : g * 64 + 64].float() @ (q[g * 64 : g * 64 + 64] - 8.0) * s[g] for g in range(4)
+    ).to(x.dtype),
 )
 weights.wrong("groups interleaved", lambda x, q, s: x @ ((q.to(x.dtype) - 8) * s.repeat(64, 1)))
 
@@ -381,7 +386,10 @@ router.wrong("not normalized", lambda x, w: route(x, w, normalize=False))
 router.wrong("last expert never chosen", lambda x, w: route(x, w[:, :-1]))
 
 ranking = family("top-k with ties", lambda: ((randn(20, 300) * 8).round(),), lambda x: tuple(x.topk(5)))
-ranking.right("ties to the last", lambda x: (lambda v, i: (v[:, :5], 299 - i[:, :5]))(*x.flip(-1).sort(descending=True, stable=True)))
+ranking.right(
+    "ties to the last",
+    lambda x: (lambda v, i: (v[:, :5], 299 - i[:, :5]))(*x.flip(-1).sort(descending=True, stable=True)),
+)
 ranking.wrong("tail ignored", lambda x: tuple(x[:, :256].topk(5)))
 
 signs = family("mask", lambda: (randn(64, 100), randn(100, 64)), lambda a, b: a @ b > 1)
@@ -390,4 +398,6 @@ signs.wrong("threshold", lambda a, b: tiled(a, b) > 0)
 
 cast = family("cast to float8", lambda: (randn(4000),), lambda x: (x * 3).to(torch.float8_e4m3fn))
 cast.right("fused", lambda x: (x.float() * 3).to(torch.float8_e4m3fn))
-cast.wrong("truncated", lambda x: ((x.float() * 3).view(torch.int32) & -(1 << 20)).view(torch.float32).to(torch.float8_e4m3fn))
+cast.wrong(
+    "truncated", lambda x: ((x.float() * 3).view(torch.int32) & -(1 << 20)).view(torch.float32).to(torch.float8_e4m3fn)
+)

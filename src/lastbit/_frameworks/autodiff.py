@@ -60,6 +60,7 @@ class Storage:
     """How arrays are handed to a function under test. These defaults suit immutable arrays without strides."""
 
     mutable = False
+    assignable = False  # whether any of its arrays, such as a variable, can be overwritten
 
     def track(self, x: Any) -> Any:
         """`x` as a training step would pass it."""

@@ -60,7 +60,7 @@ defjvp(_copy, lambda tangent, result, x, like: tangent)
 
 
 class _Arrays(Storage):
-    mutable = True
+    mutable = assignable = True
 
     def copy(self, x: Any, like: Any) -> Any:
         return _copy(x, like)

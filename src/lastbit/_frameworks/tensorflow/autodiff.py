@@ -15,6 +15,8 @@ allow_float64 = nullcontext
 
 
 class _Tensors(Storage):
+    assignable = True
+
     def alias(self, x: Any) -> Any:
         return x if isinstance(x, tf.Variable) else tf.identity(x)
 

@@ -119,7 +119,7 @@ class _Holder(torch.nn.Module):
 
 
 class _Tensors(Storage):
-    mutable = True
+    mutable = assignable = True
 
     def track(self, x: Any) -> Any:
         return x.requires_grad_()

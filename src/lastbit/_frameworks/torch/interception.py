@@ -62,6 +62,11 @@ def _tensors(tree: Any) -> list[Any]:
     return [x for _, x in leaves(tree) if _is_tensor(x)]
 
 
+def _is_narrow(x: Any) -> bool:
+    """Whether an argument, or a list of them, has a tensor to widen. Most have none."""
+    return any(map(_is_narrow, x)) if isinstance(x, list | tuple) else _is_tensor(x) and x.dtype != _wide(x.dtype)
+
+
 class _Functions(TorchFunctionMode):
     """Widens weights before torch's composite functions can object to mixed dtypes, and sees values leave torch."""
 
@@ -73,7 +78,7 @@ class _Functions(TorchFunctionMode):
         name, kwargs, operators = getattr(func, "__name__", ""), kwargs or {}, self._operators
         if name in _ESCAPES and _is_float(args[0].dtype) and operators.precision(args[0]).varies:
             operators.arithmetic.escape()
-        if name not in ("__get__", "__set__", "grad", "backward"):
+        if name not in ("__get__", "__set__", "grad", "backward") and _is_narrow((args, [*kwargs.values()])):
             args, kwargs = map_leaves(operators.widened, (args, kwargs))
         if name == "rms_norm" and len(args) < 4 and kwargs.get("eps") is None and operators.single:
             kwargs = kwargs | {"eps": torch.finfo(torch.float32).eps}  # the default depends on the dtype
@@ -129,12 +134,12 @@ class _Operators(DispatchMode):
         if self._passive:
             return func(*args, **(kwargs or {}))
         with without_function_modes():
-            args, kwargs = map_leaves(self.widened, (args, kwargs or {}))
-            return self._run(func, args, dict(kwargs))
+            if _is_narrow((args, [*(kwargs or {}).values()])):
+                args, kwargs = map_leaves(self.widened, (args, kwargs))
+            return self._run(func, args, dict(kwargs or {}))
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
-        operation = _describe(func, name, args, kwargs)
         if func is aten.view.dtype:
             return self._reinterpret(*args)
         if func.is_view or name in ("_local_scalar_dense", "_unsafe_view", "resize_", "set_"):
@@ -152,6 +157,7 @@ class _Operators(DispatchMode):
             kwargs["dtype"] = _wide(target)
         if "out_dtype" in [argument.name for argument in schema(func).arguments]:
             func, args = func.overloadpacket.default, [x for x in args if not isinstance(x, torch.dtype)]
+        operation = _describe(name, args, kwargs)
         writes = [a.name for a in schema(func).arguments if a.alias_info is not None and a.alias_info.is_write]
         discrete = len(schema(func).returns) > 1 or (target is not None and not _is_float(target))
         if torch.Tag.nondeterministic_seeded in func.tags or (operation.kind == "exact" and (writes or not discrete)):
@@ -247,7 +253,7 @@ class _Operators(DispatchMode):
 
         def call(data: list[np.ndarray]) -> list[np.ndarray]:
             moved = [
-                x if new is old.data else torch.empty_like(x).copy_(memory.from_numpy(new))
+                x if new is old.data else _laid_out_as(x, new)
                 for x, old, new in zip(tensors, operands, data, strict=False)
             ]
             new_args, new_kwargs = replace_leaves((args, kwargs), _is_tensor, moved)
@@ -255,13 +261,20 @@ class _Operators(DispatchMode):
             return [memory.to_numpy(y) for y in _tensors(returned)]
 
         values = self.arithmetic.apply(operation, operands, call)
-        results = [self._made_wide(y) for y in _tensors(returned)]
+        pairs = zip(_tensors(returned), values, strict=True)
+        results = [_laid_out_as(y, value.data) if _is_float(y.dtype) else y for y, value in pairs]
         for y, value in zip(results, values, strict=True):
-            self.mark(y.copy_(memory.from_numpy(value.data)) if _is_float(y.dtype) else y, value.precision)
+            self.mark(y, value.precision)
         return replace_leaves(returned[0], _is_tensor, results)
 
 
-def _describe(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Operation:
+def _laid_out_as(x: Any, values: np.ndarray) -> Any:
+    """Later views may rely on the strides."""
+    new = memory.from_numpy(values, x.device)
+    return new if x.is_contiguous() else torch.empty_like(x, dtype=new.dtype).copy_(new)
+
+
+def _describe(name: str, args: Any, kwargs: dict[str, Any]) -> Operation:
     operation = operation_named(name)
     name = operation.name
     if name == "div" and kwargs.get("rounding_mode"):

@@ -23,6 +23,7 @@ class Spread:
         sample, moves: Some places, whose true values all differ, and each run's moves there.
         runs: How many runs gave a result of the right shape.
         jumps, ranked: Whether comparisons, or a ranking, may make an element jump.
+        scaled: Whether a kernel might round some factor, and so err the same way in every element.
         native: The reference's own result on the inputs as they are, if it takes them.
     """
 
@@ -36,8 +37,10 @@ class Spread:
         self.reach, self._squares = np.zeros(self.flat.size), np.zeros(self.flat.size)
         # Squares of moves must neither overflow nor vanish.
         size = float(root_mean_square(self.flat))
-        self._scale = np.abs(self.flat) + size * 2.0**-200 + 1e-300 if size and not 1e-60 < size < 1e60 else np.float64(1)
-        self.jumps = self.ranked = False
+        self._scale = (
+            np.abs(self.flat) + size * 2.0**-200 + 1e-300 if size and not 1e-60 < size < 1e60 else np.float64(1)
+        )
+        self.jumps = self.ranked = self.scaled = False
 
     @property
     def runs(self) -> int:
@@ -67,6 +70,7 @@ def as_real(x: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(x, np.complex128 if x.dtype.kind == "c" else np.float64).ravel().view(np.float64)
 
 
+@np.errstate(all="ignore")
 def is_repeatable(reference: Reference) -> bool:
     """Whether a second run gives the same results, up to the order of a sum."""
     again = reference.run(reference.arithmetic(), reference.values)
@@ -79,6 +83,7 @@ def is_repeatable(reference: Reference) -> bool:
     return True
 
 
+@np.errstate(all="ignore")
 def measure(reference: Reference, places: Sequence[int], rng: np.random.Generator, progress: Progress) -> list[Spread]:
     """The spreads of the reference's results at these places."""
     attempt, spreads = reference.attempt, []
@@ -101,6 +106,7 @@ def measure(reference: Reference, places: Sequence[int], rng: np.random.Generato
             for spread, result in zip(spreads, results, strict=True):
                 spread.add(result)
                 spread.jumps |= arithmetic.has_steps or attempt.opaque
+                spread.scaled |= arithmetic.has_factors or attempt.opaque
                 spread.ranked |= arithmetic.has_ranking or attempt.opaque
     return spreads
 

@@ -95,7 +95,7 @@ def _copies(arrays: Sequence[Any]) -> list[Any]:
 
 
 class _Flat:
-    """A user's function, from the arrays among its arguments to its outputs and then those arrays as it left them.
+    """A user's function, from the arrays among its arguments to its outputs, and then any that can be written.
 
     Attributes:
         names: Those of the outputs, at the latest call.
@@ -121,11 +121,11 @@ class _Flat:
         found = [(path, y) for path, y in leaves(result) if is_data(y) or isinstance(y, int | float | complex)]
         self.names = ["output" + format_path(path) for path, _ in found]
         self.unreached = list(arrays_within([("output", result)], [y for _, y in found], storage.is_module))
-        return [y for _, y in found] + arrays
+        return [y for _, y in found] + arrays * storage.assignable
 
 
 def _changed(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> list[int]:
-    return [i for i, (x, y) in enumerate(zip(before, after, strict=True)) if x.tobytes() != y.tobytes()]
+    return [i for i, (x, y) in enumerate(zip(before, after, strict=False)) if x.tobytes() != y.tobytes()]
 
 
 def _pair(
@@ -150,6 +150,8 @@ def _pair(
     elif len(ours) == len(theirs):
         order = [other[name] for name in ours] if mine.keys() == other.keys() else range(len(ours))
         pairs = [(name, mine[name], k) for name, k in zip(ours, order, strict=True)] + pairs
+    elif not ours and not written and not pairs:
+        raise ValueError("fn returns no array and changes none, but the reference returns some; return the results")
     elif (ours and theirs) or not pairs:
         raise ValueError(
             f"fn gives {first_few(ours, 4) or 'no output'}, but the reference gives {first_few(theirs, 4) or 'none'}; "

@@ -1,37 +1,28 @@
-"""Holds one output to the spread of the reference's: each element to its own allowance, and then all together."""
+"""The verdict on one output: each element is held to its own allowance, and then all are together."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from ..._frameworks.interception import holds_floats, widen
+from ..._frameworks.interception import widen
 from ..gradients.report import Verdict
 from . import patterns
 from .allowance import RUNS, Spread, as_real
+from .comparison import Comparison, Fit
 from .report import OutputResult
-from .roundings import root_mean_square, round_to, unit_of
+from .roundings import root_mean_square, unit_of
 
 _Finding = tuple[Verdict, str | None, str]
 
-
-class _Fit(NamedTuple):
-    """An error that all elements share.
-
-    Attributes:
-        sigma, limit: Its spread under roundings, and the most that they explain.
-        scatter: Its standard error, as the rows disagree about it.
-    """
-
-    value: float
-    sigma: float
-    limit: float
-    scatter: float
+_AS_THE_REFERENCE = (
+    "The reference gives the same on these dtypes, but not in float64. "
+    "Either both lose precision, or it depends on the dtype, through finfo or random numbers"
+)
 
 
+@np.errstate(all="ignore")
 def judge(name: str, actual: np.ndarray, spread: Spread) -> tuple[OutputResult, np.ndarray]:
-    """The verdict on an output, and each element's allowance."""
+    """The row of the report, and each element's allowance."""
     truth = spread.truth
     if actual.shape != truth.shape:
         detail = f"Its shape is {actual.shape}, and the reference's is {truth.shape}"
@@ -41,255 +32,161 @@ def judge(name: str, actual: np.ndarray, spread: Spread) -> tuple[OutputResult, 
         return OutputResult(name, "fail", "shape", detail), np.zeros(0)
     if not actual.size:
         return OutputResult(name, "pass"), np.zeros(0)
-    with np.errstate(all="ignore"):
-        comparison = _Comparison(actual, spread)
-        return comparison.result(name), comparison.allowance
+    c = Comparison(actual, spread)
+    return _row(name, c), c.allowance
 
 
-def spacing(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """The gap between the dtype's values at each of `x`. Wide dtypes' subnormals may have been flushed to zero."""
-    limits = ml_dtypes.finfo(dtype)
-    least = float(limits.smallest_normal if limits.nexp >= 8 else limits.smallest_subnormal)
-    gaps = np.ldexp(float(limits.eps), np.frexp(x)[1] - 1)
-    return np.maximum(np.where(np.isfinite(x) & (x != 0), gaps, 0.0), least)
+def _row(name: str, c: Comparison) -> OutputResult:
+    size = c.given.size
+    # Among elements that are infinitely far off, the largest error is the worst.
+    worst = int(np.where(c.ratios == c.ratios.max(), np.abs(c.errors), -1).argmax())
+    place = worst // (c.truth.size // size)
+    left_out = {"are left out, as a rounding may change them": ~c.judged}
+    left_out["are NaN in both"] = np.isnan(c.truth) & np.isnan(c.actual)
+    row = OutputResult(
+        name,
+        *_verdict(c),
+        index=tuple(map(int, np.unravel_index(place, c.given.shape))),
+        actual=widen(c.given).item(place),
+        expected=c.spread.truth.item(place),
+        allowance=float(c.allowance[worst]),
+        beyond=int(c.mask(c.beyond).sum()),
+        size=size,
+        notes=tuple(f"{c.mask(x).sum():,} of {size:,} elements {words}" for words, x in left_out.items() if x.any()),
+    )
+    live = c.judged & np.isfinite(c.truth) & (c.truth != 0)
+    if not c.floating and not c.allowance[c.judged].any():
+        return replace(row, resolution=0.0, element_resolution=0.0)
+    if not live.any():
+        return row
+    relative = c.allowance[live] / np.abs(c.truth[live])
+    limits = [fit.limit + 3 * fit.scatter for fit in c.fits if fit.form == "factor"]
+    return replace(row, resolution=float(min([relative.min(), *limits])), element_resolution=float(np.median(relative)))
 
 
-class _Comparison:
-    """All arrays are flat and real.
+def _verdict(c: Comparison) -> _Finding:
+    if c.spread.runs < RUNS // 2 and c.errors.any():
+        return "inconclusive", None, "The reference raises, or changes shape, when its values move by a rounding"
+    if c.beyond.any():
+        return _fault(c)
+    if c.floating and (finding := _shared_error(c)):
+        return finding
+    if np.count_nonzero(~c.judged) > 0.9 * c.truth.size and c.errors.any():
+        return "inconclusive", None, "A rounding may change most of its elements; choose inputs without near ties"
+    if np.isnan(c.truth).all():
+        return "inconclusive", None, "It is all NaN in both, so nothing was compared; choose other inputs"
+    known = c.judged & np.isfinite(c.truth)
+    size, error = (float(root_mean_square(x[known])) for x in (c.truth, c.errors))
+    # A result that is zero but for rounding, as when terms cancel by design, has no digits to lose.
+    if c.floating and error > size / 10 and size > root_mean_square(c.scale[known]) / 64 > 1e-300:
+        detail = f"It is off by {error / size:.0%} of its norm, but rounding in this formula could explain that"
+        return "inconclusive", None, f"{detail}; check it in a wider dtype, or at other inputs"
+    return "pass", None, ""
 
-    Attributes:
-        errors: `actual - truth`, which is infinite where one is a number and the other is not.
-        scale: The typical error that each element may have, which is a fixed part of its allowance.
-    """
 
-    def __init__(self, actual: np.ndarray, spread: Spread) -> None:
-        self.given, self.spread, self.floating = actual, spread, holds_floats(actual)
-        self.actual, self.truth = as_real(widen(actual)), spread.flat
-        self.errors = self._errors(self.actual)
-        # The more elements there are, the further the worst of them strays.
-        self.sigmas = 4.5 + 0.6 * np.log10(self.truth.size)
-        if self.floating:
-            sigma, self.gaps = spread.sigma, spacing(self.truth, actual.dtype)
-            allowance = self.sigmas * sigma
-            if spread.jumps:
-                allowance = np.maximum(allowance, spread.reach + 2 * sigma)
-            allowance[np.isinf(spread.reach)] = np.inf
-            self.scale = np.hypot(allowance / self.sigmas, self.gaps / 3)
-            if not spread.jumps and self._rounds_once():
-                allowance *= 3 / self.sigmas
-            self.allowance = allowance + self.gaps * (1 - 2.0**-20)  # either neighbour of the true value will do
-        else:
-            if not holds_floats(spread.truth):  # float64 can't tell large integers apart
-                self.errors[(self.errors == 0) & (actual != spread.truth).ravel()] = 1
-            free = spread.ranked or actual.dtype == bool
-            self.allowance = np.where(spread.reach > 0, np.inf if free else np.ceil(spread.reach), 0.0)
-        self.judged = np.isfinite(self.allowance)
-        self.beyond = np.abs(self.errors) > self.allowance
-        self.ratios = np.nan_to_num(np.abs(self.errors) / self.allowance, posinf=np.inf)
-
-    def _errors(self, values: np.ndarray) -> np.ndarray:
-        """Beyond the dtype's range, infinity and its largest value are both right."""
-        truth, same = self.truth, (values == self.truth) | (np.isnan(values) & np.isnan(self.truth))
-        errors = np.where(same, 0.0, values - truth)
-        if self.floating:
-            top = float(ml_dtypes.finfo(self.given.dtype).max)
-            far = np.flatnonzero(((np.abs(truth) > top) | np.isinf(values)) & ~same)
-            errors[far] = np.clip(values[far], -top, top) - np.clip(truth[far], -top, top)
-            errors[far[np.isnan(values[far]) & np.isnan(round_to(truth[far], self.given.dtype).real)]] = 0.0
-        return np.nan_to_num(errors, nan=np.inf, posinf=np.inf, neginf=-np.inf)
-
-    def _rounds_once(self) -> bool:
-        """Whether nearly all elements are correctly rounded, so that the kernel has few roundings to excuse the rest."""
-        places = self.spread.sample
-        exact = self.actual[places] == round_to(self.truth[places], self.given.real.dtype)
-        return places.size >= 500 and self.given.itemsize <= 2 and bool(exact.mean() > 0.995)
-
-    def result(self, name: str) -> OutputResult:
-        parts, shape = self.truth.size // self.given.size, self.given.shape
-        # Among elements that are infinitely far off, the largest error is the worst.
-        worst = int(np.where(self.ratios == self.ratios.max(), np.abs(self.errors), -1).argmax())
-        index = tuple(map(int, np.unravel_index(worst // parts, shape)))
-        factor = self._fit(self.truth) if self.floating else None
-        verdict, pattern, detail = self._verdict(factor)
-        notes, undecided = [], int(np.count_nonzero(~self.judged)) // parts
-        if undecided:
-            notes.append(f"{undecided:,} of {self.given.size:,} elements are left out, as a rounding may change them")
-        if count := int(np.count_nonzero(np.isnan(self.truth) & np.isnan(self.actual))) // parts:
-            notes.append(f"{count:,} of {self.given.size:,} elements are NaN in both")
-        row = OutputResult(
-            name,
-            verdict,
-            pattern,
-            detail,
-            index,
-            widen(self.given).item(worst // parts),
-            self.spread.truth[index].item(),
-            float(self.allowance[worst]),
-            int(self.beyond.reshape(-1, parts).any(1).sum()),
-            self.given.size,
-            notes=tuple(notes),
-        )
-        live = self.judged & np.isfinite(self.truth) & (self.truth != 0)
-        if not self.floating and not self.allowance[self.judged].any():
-            return replace(row, resolution=0.0, element_resolution=0.0)
-        if not live.any():
-            return row
-        relative = self.allowance[live] / np.abs(self.truth[live])
-        resolution = min(float(relative.min()), factor.limit if factor else np.inf)
-        return replace(row, resolution=resolution, element_resolution=float(np.median(relative)))
-
-    def _verdict(self, factor: _Fit | None) -> _Finding:
-        if self.spread.runs < RUNS // 2 and self.errors.any():
-            return "inconclusive", None, "The reference raises, or changes shape, when its values move by a rounding"
-        if self.beyond.any():
-            return self._fault(factor)
-        if factor and (finding := self._shared_error(factor)):
-            return finding
-        known = self.judged & np.isfinite(self.truth)
-        if np.count_nonzero(~self.judged) > 0.9 * self.truth.size and self.errors.any():
-            return "inconclusive", None, "A rounding may change most of its elements; choose inputs without near ties"
-        if np.isnan(self.truth).all():
-            return "inconclusive", None, "It is all NaN in both, so nothing was compared; choose other inputs"
-        size, error = (float(root_mean_square(x[known])) for x in (self.truth, self.errors))
-        if self.floating and error > size / 10 and size > root_mean_square(self.scale[known]) / 64 > 1e-300:
-            detail = f"It is off by {error / size:.0%} of its norm, but rounding in this formula could explain that"
-            return "inconclusive", None, f"{detail}; check it in a wider dtype, or at other inputs"
-        return "pass", None, ""
-
-    def _fault(self, factor: _Fit | None) -> _Finding:
-        """Some elements are beyond their allowance."""
-        beyond, native, shape = self.beyond, self.spread.native, self.given.shape
-        if np.isinf(self.errors).any():
-            return "fail", "nan", patterns.not_finite(self.actual, self.truth, self._mask(np.isinf(self.errors)))
-        if self.floating and native is not None and native.shape == shape and native.dtype == self.spread.truth.dtype:
-            apart = np.abs(self.actual - as_real(native))[beyond]
-            if (apart <= np.minimum(self.allowance, np.abs(self.errors) / 2)[beyond]).all():
-                return (
-                    "imprecise",
-                    None,
-                    "The reference gives the same on these dtypes, but not in float64. "
-                    "Either both lose precision, or it depends on the dtype, through finfo or random numbers",
-                )
-        if factor and (np.abs(self.errors) <= self.gaps).all() and (finding := self._truncation()):
-            return finding
-        if not self.actual.any():
-            return "fail", "zeros", "It is all zeros"
-        single = self.floating and self.spread.unit < 2.0**-40 and beyond.mean() > 0.5 and self.ratios.max() < 2.0**26
-        bias, growth = (self._fit(np.ones(self.truth.size)), 1 + abs(factor.value)) if factor else (None, 1.0)
-        for fit, basis, describe in ((factor, self.truth, patterns.factor), (bias, np.ones(1), patterns.bias)):
-            if fit and abs(fit.value) > fit.limit and not (single and beyond.size < 4):
-                remaining = np.abs(self.errors - fit.value * basis) > self.allowance * growth
-                if remaining.sum() <= beyond.sum() / 100 and self._explains(fit.value * basis):
-                    return "fail", *describe(fit.value, fit.sigma)
-        if single:
-            return "imprecise", "noise", "It is only as accurate as float32. Look for a cast or a float32 constant"
-        arrays = (self.actual, self.truth, self.allowance)
-        pattern, detail = patterns.describe(self._mask(beyond), *(self._shaped(x) for x in arrays))
-        if not self.floating or pattern not in (None, "isolated"):
-            return "fail", pattern, detail
-        noise, unbiased = self._noise()[0], not factor or abs(factor.value) < 2 * factor.limit
-        slight = root_mean_square(self.errors) < root_mean_square(self.truth) / 4
-        if noise > 1.5 and slight and np.mean(np.abs(self.errors) > self.scale) > 0.25:
-            return self._noisy(noise, mild=unbiased and bool(self.ratios.max() < 2.5))
-        if unbiased and self._only_small_elements():
-            detail = "Only small elements are off, and by less than a rounding of the others: terms cancel in fn"
-            return "imprecise", "noise", detail
+def _fault(c: Comparison) -> _Finding:
+    """Some elements are beyond their allowance."""
+    if np.isinf(c.errors[c.beyond]).any():
+        return "fail", "nan", patterns.not_finite(c.actual, c.truth, c.mask(np.isinf(c.errors)))
+    if c.floating and _agrees_with_native(c):
+        return "imprecise", None, _AS_THE_REFERENCE
+    if c.floating and (np.abs(c.errors) <= c.gaps).all() and (finding := _truncation(c)):
+        return finding
+    if not c.actual.any():
+        return "fail", "zeros", "It is all zeros"
+    single = c.floating and c.spread.unit < 2.0**-40 and c.beyond.mean() > 0.5 and c.ratios.max() < 2.0**26
+    for fit in c.fits:
+        if abs(fit.value) > fit.limit and _explains(c, fit) and not (single and c.truth.size < 4):
+            return "fail", *patterns.shared(fit.form, fit.value, fit.sigma)
+    if single:
+        return "imprecise", "noise", "It is only as accurate as float32. Look for a cast or a float32 constant"
+    unbiased = c.floating and all(abs(fit.value) < 2 * fit.limit for fit in c.fits)
+    if unbiased and _only_small_elements(c):
+        return "imprecise", "noise", "Only small elements are off, by no more than a rounding of the others"
+    pattern, detail = patterns.describe(c.mask(c.beyond), *map(c.shaped, (c.actual, c.truth, c.allowance)))
+    if not c.floating or pattern not in (None, "isolated"):
         return "fail", pattern, detail
+    noise, mild = c.noise()[0], unbiased and bool(c.ratios.max() < 2.5)
+    slight = root_mean_square(c.errors) < root_mean_square(c.truth) / 4
+    if noise > 1.5 and slight and np.mean(np.abs(c.errors) > c.scale) > 0.25:
+        return _noisy(c, noise, mild)
+    # Noise has many elements that are nearly as far off as the worst, where a fault in one stands alone.
+    if mild and np.count_nonzero((c.ratios > 0.6) & ~c.beyond) >= 2 * c.beyond.sum() + 2:
+        return "imprecise", "noise", "A few elements are a little further off than rounding explains"
+    return "fail", pattern, detail
 
-    def _noisy(self, multiple: float, mild: bool) -> _Finding:
-        """Errors everywhere. Unlike rounding's, those of another formula are alike for elements that are alike."""
-        places = self._sampled()[0]  # in order of their true values
-        errors = self.errors[places] / self.scale[places]
-        size = float(root_mean_square(self.errors) / root_mean_square(self.truth))
-        if places.size >= 64 and np.mean(errors[1:] * errors[:-1] > 0) > 0.75:
-            return "fail", None, patterns.smooth(size)
-        return "imprecise" if mild else "fail", "noise", patterns.noise(size, multiple)
 
-    def _shaped(self, x: np.ndarray) -> np.ndarray:
-        """Of a complex element, the real part."""
-        return x[:: x.size // self.given.size].reshape(self.given.shape)
+def _agrees_with_native(c: Comparison) -> bool:
+    native, truth = c.spread.native, c.spread.truth
+    if native is None or (native.shape, native.dtype) != (truth.shape, truth.dtype):
+        return False
+    return bool((np.abs(c.actual - as_real(native)) <= np.minimum(c.allowance, np.abs(c.errors) / 2))[c.beyond].all())
 
-    def _mask(self, chosen: np.ndarray) -> np.ndarray:
-        return np.reshape(chosen.reshape(self.given.size, -1).any(1), self.given.shape)
 
-    def _explains(self, shared: Any) -> bool:
-        """Whether this error accounts for most of what there is."""
-        before, after = (root_mean_square(x / self.scale) for x in (self.errors, self.errors - shared))
-        return bool(after < before / 2)
+def _explains(c: Comparison, fit: Fit) -> bool:
+    """Whether this shared error is nearly all that there is."""
+    rest = c.errors - fit.value * fit.basis
+    remaining = np.abs(rest) > c.allowance * (1 + abs(fit.value) * (fit.form != "bias"))
+    before, after = (root_mean_square(x / c.scale) for x in (c.errors, rest))
+    return bool(remaining.sum() <= c.beyond.sum() / 100 and after < before / 2)
 
-    def _only_small_elements(self) -> bool:
-        """Whether the errors are of both signs, and would be roundings of a typical element of their row and column."""
-        errors, truth = self.errors[self.beyond], self._shaped(self.truth)
-        if min(np.count_nonzero(errors > 0), np.count_nonzero(errors < 0)) < 2 or truth.size != self.truth.size:
-            return False
-        typical = np.full(truth.shape, np.inf)
+
+def _only_small_elements(c: Comparison) -> bool:
+    """Whether the errors look like roundings of larger terms that cancel, as in a convolution by FFT."""
+    errors, truth = c.errors[c.beyond], c.shaped(c.truth)
+    relative = errors / c.truth[c.beyond]
+    if min(np.count_nonzero(relative > 0), np.count_nonzero(relative < 0)) < 2 or truth.size != c.truth.size:
+        return False
+    typical = np.full(truth.shape, 4 * root_mean_square(truth))
+    if np.median(np.abs(relative)) > 2.0**-10:  # an element that has lost its digits must be small among its own
         for axis in np.flatnonzero(np.greater(truth.shape, 1)):
             typical = np.minimum(typical, root_mean_square(truth, int(axis)))
-        return bool((np.abs(errors) < self.sigmas * self.spread.unit * typical.ravel()[self.beyond]).all())
+    return bool((np.abs(errors) < c.sigmas * c.spread.unit * typical.ravel()[c.beyond]).all())
 
-    def _sampled(self) -> tuple[np.ndarray, np.ndarray]:
-        """The sampled places that can be judged, and each run's moves there."""
-        sample = self.spread.sample
-        usable = self.judged[sample] & np.isfinite(self.errors[sample]) & np.isfinite(self.actual[sample])
-        usable &= np.abs(self.truth[sample]) <= float(ml_dtypes.finfo(self.given.dtype).max)
-        return sample[usable], np.reshape(self.spread.moves, (self.spread.runs, sample.size))[:, usable]
 
-    def _fit(self, basis: np.ndarray) -> _Fit | None:
-        """The multiple of `basis` that is nearest to the errors, by weighted least squares."""
-        places, moves = self._sampled()
-        scale = self.scale[places]
-        direction = basis[places] / scale
-        top = np.abs(direction).max(initial=0.0)
-        if not self.spread.runs or not 0 < top < np.inf:
-            return None
-        weights = direction / top / np.square(direction / top).sum() / top  # for errors in units of `scale`
-        sigma = float(root_mean_square((moves / scale) @ weights)) * (2 if self.spread.jumps else 1)
-        final = float(root_mean_square(weights * self.gaps[places] / scale) * np.sqrt(places.size / 6))
-        # A kernel may round constants that the reference doesn't have, and its functions may be slightly biased.
-        unit = max(self.spread.unit, unit_of(self.given.dtype))
-        floor = (1.5 if unit > 2.0**-20 else 6) * unit if basis is self.truth else 2 * np.abs(weights).sum()
-        limit = 5 * float(np.hypot(sigma, final)) + floor
-        value = float((self.errors[places] / scale) @ weights)
-        rest = (self.errors[places] - value * basis[places]) / scale * weights
-        rows = np.unique(places // self.given.shape[-1], return_inverse=True)[1] if self.given.ndim > 1 else places * 0
-        return _Fit(value, sigma, float(limit), float(np.hypot.reduce(np.bincount(rows, rest), initial=0.0)))
+def _noisy(c: Comparison, multiple: float, mild: bool) -> _Finding:
+    """Errors everywhere. Unlike rounding's, those of another formula are alike for elements that are alike."""
+    signs = np.sign(c.errors[c.sampled[0]])
+    size = float(root_mean_square(c.errors) / root_mean_square(c.truth))
+    if signs.size >= 64 and np.mean(signs[1:] * signs[:-1] > 0) > 0.75:
+        return "fail", None, patterns.smooth(size)
+    return "imprecise" if mild else "fail", "noise", patterns.noise(size, multiple)
 
-    def _noise(self) -> tuple[float, float]:
-        """The size of the errors as a multiple of what roundings give, and the most that is innocent."""
-        places, moves = self._sampled()
-        if places.size < 16 or not self.spread.runs:
-            return 0.0, np.inf
-        scale = self.scale[places]
-        runs = np.sqrt(np.square(moves / scale).mean(1))
-        return float(root_mean_square(self.errors[places] / scale)), 2 + 5 * float(runs.std())
 
-    def _shared_error(self, factor: _Fit) -> _Finding | None:
-        """No one element is too far off, but they may be together."""
-        if abs(factor.value) > factor.limit + 3 * factor.scatter:
-            return "fail", *patterns.factor(factor.value, factor.sigma)
-        if (bias := self._fit(np.ones(self.truth.size))) and abs(bias.value) > bias.limit + 3 * bias.scatter:
-            return "fail", *patterns.bias(bias.value, bias.sigma)
-        noise, limit = self._noise()
-        if noise > limit:
-            return self._noisy(noise, mild=True)
-        return self._below_a_rounding(factor) if self.given.dtype.itemsize <= 2 else None
+def _shared_error(c: Comparison) -> _Finding | None:
+    """No one element is too far off, but they may be together."""
+    for fit in c.fits:
+        if abs(fit.value) > fit.limit + 3 * fit.scatter:
+            return "fail", *patterns.shared(fit.form, fit.value, fit.sigma)
+    noise, limit = c.noise()
+    if noise > limit:
+        return _noisy(c, noise, mild=True)
+    if c.given.itemsize <= 2 and c.sampled[0].size >= 200:
+        return next(filter(None, (_below_a_rounding(c, fit) for fit in c.fits if fit.form != "bias")), None)
+    return None
 
-    def _below_a_rounding(self, factor: _Fit) -> _Finding | None:
-        """A kernel that rounds just once, at its end, shows errors far smaller than that rounding."""
-        places, dtype, unit = self._sampled()[0], self.given.dtype, unit_of(self.given.dtype)
-        actual, truth = self.actual[places], self.truth[places]
-        by_a_constant = abs(factor.value) < 2.5 * factor.sigma and factor.sigma > self.spread.unit / 5
-        if places.size < 200 or by_a_constant or abs(factor.value) < unit / 16:
-            return None
-        missed = np.count_nonzero(actual != round_to(truth, dtype))
-        if missed >= 30 and np.count_nonzero(actual != round_to(truth * (1 + factor.value), dtype)) < missed / 4:
-            pattern, detail = patterns.factor(factor.value, abs(factor.value) / 20)
-            return "fail", pattern, f"{detail}. That is less than a rounding, but it is the same in every element"
-        return self._truncation()
 
-    def _truncation(self) -> _Finding | None:
-        errors = self.errors
-        shrunk = (errors * np.sign(self.truth) < 0) & (np.abs(errors) <= self.gaps)
-        if np.unique(self.truth[shrunk]).size >= 20 and shrunk.mean() > 0.15 and np.mean(~shrunk & (errors != 0)) < shrunk.mean() / 50:
-            return "imprecise", "truncated", "It is rounded toward zero, and not to nearest, which biases it"
+def _below_a_rounding(c: Comparison, fit: Fit) -> _Finding | None:
+    """A kernel that rounds just once, at its end, shows errors far smaller than that rounding."""
+    by_one_number = abs(fit.value) < 3 * fit.sigma and (c.spread.scaled or fit.sigma > c.spread.unit / 5)
+    if by_one_number or abs(fit.value) < unit_of(c.given.dtype) / 16:
         return None
+    if finding := _truncation(c):
+        return finding
+    places = c.sampled[0]
+    actual, truth = c.actual[places], c.truth[places]
+    missed, still = (
+        np.abs(actual - c.rounded(truth + k * fit.basis[places])) / c.scale[places] for k in (0, fit.value)
+    )
+    if np.count_nonzero(missed) >= 30 and still.sum() < missed.sum() / 3:
+        pattern, detail = patterns.shared(fit.form, fit.value, abs(fit.value) / 20)
+        return "fail", pattern, f"{detail}. That is about a rounding or less, but it is the same in every element"
+    return None
+
+
+def _truncation(c: Comparison) -> _Finding | None:
+    shrunk = (c.errors * np.sign(c.truth) < 0) & (np.abs(c.errors) <= c.gaps)
+    others = np.count_nonzero(~shrunk & (c.errors != 0))
+    if shrunk.mean() > 0.15 and others < shrunk.sum() / 50 and np.unique(c.truth[shrunk]).size >= 20:
+        return "imprecise", "truncated", "It is rounded toward zero, and not to nearest, which biases it"
+    return None

@@ -8,15 +8,15 @@ from ..wording import first_few, join_with_and
 _TILES = (1024, 512, 256, 128, 64, 32, 16, 8, 4, 2)
 
 
-def factor(error: float, blur: float) -> tuple[str, str]:
-    """`error` is relative. `blur` is its uncertainty."""
-    ratio = _shortest(1 + error, min(3 * blur * abs(1 + error), abs(error) / 8) + abs(error) * 1e-3)
+def shared(form: str, error: float, blur: float) -> tuple[str, str]:
+    """An error in every element, which is relative unless it is a bias. `blur` is its uncertainty."""
+    blur = min(3 * blur * (1 if form == "bias" else abs(1 + error)), abs(error) / 8) + abs(error) * 1e-3
+    if form == "bias":
+        return "bias", f"It is too {'high' if error > 0 else 'low'} by {_shortest(abs(error), blur)} throughout"
+    ratio = _shortest(1 + error, blur)
+    if form == "before a bias":
+        return "factor", f"Each channel's distance from its mean is {ratio} times what it should be"
     return ("sign", "The sign is wrong") if ratio == "-1" else ("factor", f"It is {ratio} times what it should be")
-
-
-def bias(error: float, blur: float) -> tuple[str, str]:
-    size = _shortest(abs(error), min(3 * blur, abs(error) / 8) + abs(error) * 1e-3)
-    return "bias", f"It is too {'high' if error > 0 else 'low'} by {size} throughout"
 
 
 def noise(size: float, multiple: float) -> str:

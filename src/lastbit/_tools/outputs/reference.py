@@ -128,7 +128,7 @@ class Reference:
             notes.append(f"The reference was given {attempt.framework.name} arrays.")
         if attempt.opaque:
             dtype = (
-                "" if attempt.dtype == _DOUBLE else f" It ran in {attempt.dtype or 'the given dtypes'}, not float64."
+                "" if attempt.dtype is _DOUBLE else f" It ran in {attempt.dtype or 'the given dtypes'}, not float64."
             )
             notes.append(
                 "The reference's operations could not be run one by one, so the allowances come from moving its "
@@ -202,7 +202,7 @@ class Reference:
         self, attempt: Attempt, dtype: np.dtype | None, _: Arithmetic, values: Sequence[Value]
     ) -> list[Value]:
         framework = attempt.framework
-        with part(framework.name, "autodiff").allow_float64() if dtype == _DOUBLE else nullcontext():
+        with part(framework.name, "autodiff").allow_float64() if dtype is _DOUBLE else nullcontext():
             arrays = [
                 framework.from_numpy(x.data.astype(_widest(own, dtype)), like)
                 for x, own, like in zip(values, self._dtypes, attempt.examples, strict=True)

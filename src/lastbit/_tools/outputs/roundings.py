@@ -4,6 +4,7 @@ The moves stand for any right kernel, and not only for the reference as written.
 would if the kernel scaled or split them first.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -18,7 +19,8 @@ GAIN = 4.0
 
 _SINGLE, _HALF = 2.0**-24, 2.0**-11
 _ACCUMULATION = 16  # a longer chain of additions is a sum, which a kernel should keep in its accumulator's dtype
-_OFTEN_BY_EXP = frozenset("cos elu erf erfc expm1 log1p selu sin softplus tanh".split())  # noqa: SIM905
+_BESIDE_ONE = ("elu", "expm1", "log1p", "selu", "softplus")
+_OFTEN_BY_EXP = ("cos", "erf", "erfc", "sin", "tanh", *_BESIDE_ONE)
 _SIGMOIDS = ("expit", "logistic", "sigmoid")
 _DIVISIONS = ("floordiv", "floordivide", "floormod", "fmod", "mod", "rem", "remainder")
 _COMPARISONS = frozenset("eq equal ge greater greaterequal gt le less lessequal lt ne notequal".split())  # noqa: SIM905
@@ -41,6 +43,8 @@ def is_mask(x: np.ndarray) -> bool:
 
 def root_mean_square(x: np.ndarray, axis: int | None = None) -> Any:
     """Of the finite magnitudes, at any scale. An axis is kept."""
+    if axis is None and 1e-200 < (squares := np.vdot(x, x).real) < 1e200:
+        return np.sqrt(squares / x.size)
     sizes = np.nan_to_num(np.abs(x), posinf=0.0)
     top = sizes.max(axis, initial=np.finfo(np.float64).tiny, keepdims=axis is not None)
     count = max(sizes.size if axis is None else sizes.shape[axis], 1)
@@ -53,6 +57,7 @@ class RandomRoundings:
     Attributes:
         has_steps: Whether a rounded value met a comparison or the like, so that a result may jump.
         has_ranking: Whether values were ranked, so that an index may be any of several.
+        has_factors: Whether a whole array was scaled by a number that a kernel might round.
         escaped: Whether some of the work was out of sight.
     """
 
@@ -60,7 +65,7 @@ class RandomRoundings:
         """`working` is the unit of the kernel's coarsest dtype."""
         self.working, self._finest_output, self._rng = working, finest_output, rng
         self.accumulator = min(working, _SINGLE)
-        self.has_steps = self.has_ranking = self.escaped = False
+        self.has_steps = self.has_ranking = self.has_factors = self.escaped = False
 
     def escape(self) -> None:
         self.escaped = True
@@ -98,6 +103,8 @@ class RandomRoundings:
             # A sum of mixed dtypes is promoted, as a float32 weight plus a bfloat16 update is.
             finest = min(p.unit for p in floats if p.varies)
             precision = precision._replace(unit=min(precision.unit, max(finest, self._finest_output)))
+        if kind == "sum" and operation.terms is None:
+            operation = operation._replace(terms=max((n for i in places for n in data[i].shape), default=1))
         if self._rng is not None and kind != "exact":
             for i in places:
                 data[i] = self._operand(operation, i, operands[i], precision)
@@ -122,19 +129,24 @@ class RandomRoundings:
     def draw(self, shape: tuple[int, ...], scale: Any, complex_too: bool = False) -> np.ndarray:
         """Uniform numbers within `GAIN * scale` of zero."""
         assert self._rng is not None
-        count = int(np.prod(shape))
+        count = math.prod(shape)
         odd = self._rng.bit_generator.random_raw(count // 8 + 1).view(np.int8)[:count] | np.int8(1)
         moves = odd.reshape(shape) * (scale * (GAIN / 128))
         return moves + 1j * self.draw(shape, scale) if complex_too else moves
 
     def move(self, x: np.ndarray, relative: Any) -> np.ndarray:
         """`x`, with each element moved by a part of itself."""
-        return np.asarray(x * (1 + self.draw(x.shape, relative, x.dtype.kind == "c")))
+        moves = np.asarray(self.draw(x.shape, relative, x.dtype.kind == "c"))
+        moves += 1
+        moves *= x
+        return moves
 
     def shift(self, x: np.ndarray, absolute: Any) -> np.ndarray:
         """`x`, with each element moved by an amount, where that is finite."""
         moves = self.draw(x.shape, absolute, x.dtype.kind == "c")
-        return np.asarray(x + (moves if np.isfinite(moves).all() else np.nan_to_num(moves, posinf=0.0, neginf=0.0)))
+        moves = np.asarray(moves) if np.isfinite(moves).all() else np.nan_to_num(moves, posinf=0.0, neginf=0.0)
+        moves += x
+        return np.asarray(moves)
 
     def _operand(self, operation: Operation, place: int, operand: Value, precision: Precision) -> np.ndarray:
         x, own, kind, unit = operand.data, operand.precision or precision, operation.kind, precision.unit
@@ -149,31 +161,38 @@ class RandomRoundings:
             return self._scalar(operation, x, own, precision)
         if kind == "sum":
             return self._terms(operation, place, x, unit) if precision.varies or not _is_whole(x) else x
+        if operation.name == "exp" and unit <= _SINGLE:  # it may be exp2, with log2(e) rounded
+            x = x * (1 + self.draw((), unit / 4))
         if (kind == "fused" and not is_mask(x)) or (kind == "function" and not own.roundings):
             return self.move(x, unit) if own.varies or not _is_whole(x) else x
         return x
 
     def _scalar(self, operation: Operation, x: np.ndarray, own: Precision, precision: Precision) -> np.ndarray:
         """A kernel may round a factor or a threshold to its dtype, and then all elements err the same way."""
-        fraction, unit = np.frexp(np.abs(x))[0], precision.unit
+        unit, name = precision.unit, operation.name
         if operation.kind == "step":
-            inexact = operation.name in _COMPARISONS and not own.varies and not _is_whole(fraction / unit)
+            inexact = name in _COMPARISONS and not own.varies and _rounding_error(x, unit) > 0
             self.has_steps |= inexact
-        elif "pow" in operation.name or ("div" in operation.name and precision.roundings == 2 and _is_whole(x)):
-            inexact = False  # an exponent, or the count in a mean
-        else:
-            inexact = bool(fraction != 0.5) and (own.varies or unit > own.unit or not _is_whole(x))
-        return self.move(x, unit) if inexact else x
+            return self.move(x, unit) if inexact else x
+        counts = precision.roundings == 2 and "div" in name and _is_whole(x)  # as in a mean
+        if "pow" in name or counts or _is_power_of_two(x) or (unit <= own.unit and not own.varies and _is_whole(x)):
+            return x
+        self.has_factors = True
+        return self.move(x, max(unit / 4, _rounding_error(x, unit), _rounding_error(1 / x, unit) * ("div" in name)))
 
     def _terms(self, operation: Operation, place: int, x: np.ndarray, unit: float) -> np.ndarray:
         """A running sum's error is each term times the roundings that come after it: a random walk along the axis."""
-        terms, axis = operation.terms or max(x.shape, default=1), operation.axis
-        if place != operation.operand:
+        terms, axis = operation.terms or 1, operation.axis
+        if axis is not None and place != operation.operand:
             return self.move(x, unit / 2)
         if axis is None or unit > 64 * self.accumulator * np.sqrt(terms):
             return self.move(x, np.hypot(unit, self.accumulator * np.sqrt(terms / 2)))
         steps = self.draw(x.shape, self.accumulator * np.sqrt(terms / x.shape[axis]))
-        return x * (1 + np.flip(np.cumsum(steps, axis), axis) + self.draw(x.shape, unit, x.dtype.kind == "c"))
+        moves = self.draw(x.shape, unit, x.dtype.kind == "c")
+        moves += np.flip(np.cumsum(steps, axis, out=steps), axis)
+        moves += 1
+        moves *= x
+        return moves
 
     def _result(self, operation: Operation, operands: Sequence[Value], y: np.ndarray, precision: Precision) -> Any:
         if not precision.varies and _is_whole(y):  # positions and indices
@@ -182,7 +201,7 @@ class RandomRoundings:
         arrays = [x for x in operands if holds_floats(x.data)]
         if kind == "add":
             return self.shift(y, self._addends(operation, arrays, y, unit))
-        if kind == "multiply" and any(x.data.size == 1 and np.frexp(np.abs(x.data))[0] == 0.5 for x in arrays):
+        if kind == "multiply" and any(_is_power_of_two(x.data) for x in arrays):
             return y
         relative: Any = unit
         if kind in ("quotient", "function"):  # a GPU's are good to a few units in the last place
@@ -196,12 +215,15 @@ class RandomRoundings:
             axis = operation.axis if kind == "sum" else None
             walked = axis is not None and operands[operation.operand].data.shape[axis] == terms
             relative = unit if walked else np.hypot(unit, long)
-            y = y * (1 + self.draw((), long / 5))  # long sums of one sign are slightly biased
+            bias = fine * terms / 8 if kind == "sum" and _has_equal_terms(operation, operands) else long / 8
+            y = y * (1 + self.draw((), bias))  # long sums of one sign are slightly biased
             if kind == "fused":
                 y = self.shift(y, np.hypot(unit / 2, 3 * long) * root_mean_square(y, -1 if y.ndim else None))
         if operation.name in _OFTEN_BY_EXP or operation.name in _SIGMOIDS:
             # Kernels compute tanh as 2σ(2x) - 1, and so on. That is accurate beside the typical result only.
-            y = self.shift(y, (fine if operation.name in _SIGMOIDS else unit) * root_mean_square(y) * (y != 0))
+            typical = root_mean_square(y)
+            typical = min(3 * typical, 1.0) if operation.name in _BESIDE_ONE else typical
+            y = self.shift(y, (fine if operation.name in _SIGMOIDS else unit) * typical * (y != 0))
         if unit == _HALF:  # float16's subnormals are common, and have fewer digits
             relative = np.clip(2.0**-25 / np.abs(y), relative, 0.9 / GAIN)
         return self.move(y, relative)
@@ -212,10 +234,33 @@ class RandomRoundings:
         sizes = [np.abs(x.data) for x in arrays]
         if operation.name.startswith("sub") and len(sizes) == 2 and 1 < sizes[0].size > sizes[1].size:
             # Any kernel removes a maximum or a mean first. It may remove a rounded logsumexp instead.
-            return unit * np.hypot(np.abs(y), np.minimum(sizes[1], root_mean_square(y))) + fine * sum(sizes)
+            size = np.maximum(np.abs(y), np.minimum(sizes[1], root_mean_square(y)))
+            size *= 1.2 * unit + fine
+            size += 2 * fine * sizes[1]
+            return size
         long = [x.precision is not None and x.precision.roundings > _ACCUMULATION for x in arrays]
         return sum(size * (fine if is_long else unit) for size, is_long in zip(sizes, long, strict=True))
 
 
 def _is_whole(x: Any) -> bool:
     return bool((np.rint(x) == x).all())
+
+
+def _is_power_of_two(x: np.ndarray) -> bool:
+    return x.size == 1 and bool(np.frexp(np.abs(x))[0] == 0.5)
+
+
+def _rounding_error(x: np.ndarray, unit: float) -> float:
+    """The relative error of holding one number at this precision."""
+    steps = np.frexp(np.abs(x))[0].item() / unit
+    return abs(round(steps) / steps - 1) if 0 < steps < np.inf else 0.0
+
+
+def _has_equal_terms(operation: Operation, operands: Sequence[Value]) -> bool:
+    """Whether a sum seems to add one inexact number over and over, so that its roundings all go the same way."""
+    x = operands[operation.operand].data
+    if operation.axis is None or not holds_floats(x) or x.shape[operation.axis] < 16:
+        return False
+    ends = x.take([0, 1, -1], operation.axis)
+    same = (ends == ends.take([0], operation.axis)).all() and ends.any()
+    return bool(same) and not all(_is_whole(other.data) for other in operands if holds_floats(other.data))
