@@ -19,7 +19,7 @@ WRONG_BLOCK = "resnet.encoder.stages.2.layers.0"
 FAULTS = {
     "BGR for RGB": "resnet.embedder.embedder.convolution",
     "max pooling with SAME padding": "resnet.embedder.pooler",
-    "Keras's epsilon of 1e-3": f"{WRONG_BLOCK}.layer.0.normalization",
+    "Keras's epsilon of 1e-3": "resnet.embedder.embedder.normalization",
     "ReLU capped at 1": f"{WRONG_BLOCK}.layer.0.activation",
     "SAME padding at stride 2": f"{WRONG_BLOCK}.layer.1.convolution",
     "kernel's rows and columns swapped": f"{WRONG_BLOCK}.layer.1.convolution",
@@ -41,7 +41,7 @@ def resnet50(weights, dtype, fault=None):
             x = layers.ZeroPadding2D(len(kernel) // 2, dtype=dtype)(x)
         options = {"use_bias": False, "kernel_initializer": "zeros", "dtype": dtype}
         convolution = layers.Conv2D(kernel.shape[3], len(kernel), stride, padding, **options)
-        norm = layers.BatchNormalization(epsilon=1e-3 if here == "Keras's epsilon of 1e-3" else 1e-5, dtype=dtype)
+        norm = layers.BatchNormalization(epsilon=1e-3 if fault == "Keras's epsilon of 1e-3" else 1e-5, dtype=dtype)
         x = norm(convolution(x))
         scale, bias, mean, variance = (
             weights[f"{name}.normalization.{kind}"] for kind in ("weight", "bias", "running_mean", "running_var")

@@ -105,6 +105,7 @@ def _compiled(dtype):
     return torch.compile(actual, backend="aot_eager"), expected, inputs
 
 
+_LEFT = IDS, TEXT["attention_mask"][:, ::-1]
 _FAULTS = [
     ("GPT2", {"activation_function": "gelu"}, "transformer.h.0.mlp.act"),
     ("GPT2", {"activation_function": "quick_gelu"}, "transformer.h.0.mlp.act"),
@@ -119,6 +120,7 @@ _FAULTS = [
 CASES = [
     *(Case(f"{family}: a copy", partial(of_transformers, family)) for family in _MODELS),
     *(Case(f"{family}: SDPA", partial(of_transformers, family, kernel="sdpa")) for family in list(_MODELS)[:4]),
+    Case("Llama: SDPA, padded on the left", lambda dtype: (*of_transformers("Llama", dtype, "sdpa")[:2], _LEFT)),
     Case("Llama: no cache", partial(of_transformers, "Llama", use_cache=False)),
     Case("Llama: a step with a cache", _with_cache),
     Case("Bert: hidden states too", partial(of_transformers, "Bert", output_hidden_states=True)),
@@ -129,6 +131,11 @@ CASES = [
     Case("a loss", _loss),
     Case("against NumPy in float64", _against_numpy),
     *(Case(f"{family}: {set_}", partial(of_transformers, family, **set_), (at,)) for family, set_, at in _FAULTS),
+    Case(
+        "Llama: padded on the left, GELU",
+        lambda dtype: (*of_transformers("Llama", dtype, "sdpa", hidden_act="gelu")[:2], _LEFT),
+        ("model.layers.0.mlp.act_fn",),
+    ),
     Case("torch's encoder, norm first", partial(_encoder, norm_first=True), ("layers.0.self_attn",)),
     Case("torch's encoder, batch second", partial(_encoder, batch_first=False), ("layers.0.self_attn",)),
     Case("LSTM by hand, gates in another order", partial(_recurrent, order="igfo"), ("output[0]",)),

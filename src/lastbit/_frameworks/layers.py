@@ -94,7 +94,7 @@ def _referents(model: Any) -> dict[str, Any]:
     if isinstance(model, partial):
         return _referents(model.func) | {f"args[{i}]": x for i, x in enumerate(model.args)} | model.keywords
     if inspect.ismethod(model):
-        return {"": model.__self__}
+        return {"self": model.__self__}
     if inspect.isfunction(model):
         with suppress(ValueError):  # a variable that is not yet assigned
             names = inspect.getclosurevars(model)

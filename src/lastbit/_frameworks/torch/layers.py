@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -62,6 +62,7 @@ class _Torch(Watcher):
         self._names: dict[int, tuple[str, Any]] = {}
         self._lineage: _Lineage | None = None
         self._traced = False
+        self._strays: set[int] = set()  # modules that a layer calls, but does not own
         for prefix, module in roots(found, torch.nn.Module):
             self._adopt(prefix, module)
 
@@ -86,12 +87,16 @@ class _Torch(Watcher):
 
     @contextmanager
     def run(self, observer: Observer | None) -> Iterator[None]:
-        thread, copies = threading.get_ident(), dict[int, Any]()
+        thread, copies, running = threading.get_ident(), dict[int, Any](), list[str]()
 
         def after(site: Site, module: Any, args: Any, result: Any) -> Any:
             if observer is None or threading.get_ident() != thread:
                 return None
-            if module.training:
+            if is_stray := id(module) in self._strays:
+                site = site._replace(name=".".join(filter(None, [*running[-1:], site.name])))
+            # A graph has its mode built in, and a stray module never hears of `.eval()`.
+            has_mode = "Dropout" in site.kind if is_stray else not isinstance(module, torch.fx.GraphModule)
+            if module.training and has_mode:
                 observer.training.append(site.name)
             for device in ("cpu", "cuda"):
                 if torch.is_autocast_enabled(device):
@@ -110,9 +115,19 @@ class _Torch(Watcher):
                         undo.callback(buffer.copy_, buffer.clone())
 
         def discover(module: Any, args: Any) -> None:
-            if id(module) not in self._names and threading.get_ident() == thread:
-                is_model = not self._names and next(module.children(), None) is not None
-                prepare(self._adopt("" if is_model else type(module).__name__, module))
+            if threading.get_ident() != thread:
+                return
+            if id(module) not in self._names:
+                is_whole = next(module.children(), None) is not None
+                prepare(self._adopt("" if is_whole and not self._names else type(module).__name__, module))
+                if running and not is_whole:
+                    self._strays.add(id(module))
+            is_named = id(module) in self._names and id(module) not in self._strays
+            running.append(self._names[id(module)][0] if is_named else "".join(running[-1:]))
+
+        def leave(*_: Any) -> None:
+            if running and threading.get_ident() == thread:
+                running.pop()
 
         with ExitStack() as undo:
             undo.enter_context(torch.no_grad())
@@ -125,6 +140,7 @@ class _Torch(Watcher):
                 undo.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
                 undo.enter_context(register_module_forward_pre_hook(discover))
+                undo.enter_context(register_module_forward_hook(leave, always_call=True))
                 if "torch._dynamo" in sys.modules:
                     undo.enter_context(torch.compiler.set_stance("force_eager"))
                 if not self._traced:

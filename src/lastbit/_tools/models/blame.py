@@ -1,6 +1,8 @@
 """Which differences count. A right port may hold a layer in another form, which a later layer undoes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
 
 from .hints import REARRANGED, Hint, hint_for
 from .measure import Measurement
@@ -8,9 +10,21 @@ from .pairing import Pair
 from .resemblance import family, role, same_layer, same_name
 
 _FADES = 100  # a difference below this many times its limit may be lost in a later layer's rounding
-_GROSS = 0.5
+_GROSS, _SLIGHT = 0.5, 3
 _COINCIDENCE = 0.03  # different layers of one model are seldom nearer than this
 _WINDOW, _MOST_IN_WINDOW = 7, 5
+
+
+def with_onset(found: list[Measurement]) -> list[Measurement]:
+    """A small fault may pass its limit only a layer or two later. It then starts where the figures first jump."""
+    first = next((k for k, one in enumerate(found) if one.differs), 0)
+    if first and found[first].excess < _SLIGHT:
+        usual = median(one.excess for one in found[:first])
+        for k in reversed(range(first)):
+            if found[k].excess < max(0.3, 4 * usual):
+                break
+            found[k] = replace(found[k], is_onset=True)
+    return found
 
 
 class Blame:
@@ -64,7 +78,7 @@ class Blame:
         agree = [not self.found[n].differs for n in later]
         if all(agree) or sum(agree[:_WINDOW]) >= _MOST_IN_WINDOW:
             return True
-        return agree[0] and ((pair.basis == "order" and not self._corresponds(pair)) or self._form(k) == "permutation")
+        return (all(agree[:3]) and not self._corresponds(pair)) or (agree[0] and self._form(k) == "permutation")
 
     def _corresponds(self, pair: Pair) -> bool:
         kind = family(pair.expected.kind)

@@ -21,6 +21,10 @@ _ONE_AT_A_TIME = threading.RLock()  # hooks and wrapped methods are the whole pr
 _MUTABLE = ("numpy", "torch")
 
 
+class TapError(TypeError):
+    """A wrong call of `tap`, which only a capture checks."""
+
+
 class Caller:
     """A model with its inputs."""
 
@@ -41,7 +45,7 @@ class Caller:
         self._tree = tree if wanted is None else _converted(tree, wanted)
 
     def summary(self) -> dict[str, float]:
-        """The mean magnitude of the inputs of each size. No layout changes it, so it tells other inputs from these."""
+        """The mean magnitude of the inputs of each size."""
         found = {}
         for _, x in leaves(self._given):
             with suppress(TypeError, ValueError):
@@ -49,13 +53,26 @@ class Caller:
                     found[str(values.size)] = float(np.nan_to_num(np.abs(values).mean(dtype=np.float64)))
         return found
 
+    def padded(self) -> list[list[bool]]:
+        """Where an argument named `attention_mask` marks positions as padding, if there is one."""
+        (args, kwargs), mask = self._given, None
+        with suppress(TypeError, ValueError):
+            signature = inspect.signature(getattr(self.model, "forward", self.model))
+            mask = signature.bind_partial(*args).arguments.get("attention_mask")
+        mask = kwargs.get("attention_mask", mask)
+        if mask is None or not is_array(mask) or len(mask.shape) != 2:
+            return []
+        values = np.asarray(framework_of(mask).to_numpy(mask))
+        return (values == 0).tolist() if set(np.unique(values).tolist()) == {0, 1} else []
+
     def __call__(self, observer: Recorder | Mover | None, read: Any) -> Any:
         """Run the model once, and return `read` of its result."""
         thread = threading.get_ident()
 
         def listen(name: str, x: Any) -> Any:
             if not isinstance(name, str) or not name:
-                raise TypeError(f"tap takes a name and then a value, but the name is {type(name).__name__!r} or empty")
+                given = "an empty name" if isinstance(name, str) else f"a {type(name).__name__} as the name"
+                raise TapError(f"tap takes a name and then a value, but got {given}")
             return observer.see(Site(name, TAP), x) if observer and threading.get_ident() == thread else x
 
         def fresh(x: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,14 @@ import numpy as np
 from ..checkpoints.errors import brief
 from ..wording import first_few
 from . import storage
-from .calling import Caller
-from .layer import Layer
+from .calling import Caller, TapError
+from .layer import Circumstances, Layer
 from .noise import amplitude, noise_of
 from .recording import Mover, Recorder
 from .sums import sums
 
 _PRECISIONS = ("float64", "float32", "tf32", "float16", "bfloat16")
+_DRIFT = 1000  # roundings, by which a model that sums in no fixed order may differ from itself
 _SMALL = 32  # elements, below which one run says too little of a layer's noise
 
 
@@ -26,9 +27,7 @@ class Capture:
     """The activations of one model on one input. `compare_models` takes it, or its file, in place of the model."""
 
     _layers: list[Layer]
-    _notes: list[str] = field(default_factory=list)
-    _repeatable: bool = True
-    _inputs: dict[str, float] = field(default_factory=dict)
+    _run: Circumstances
 
     @property
     def activations(self) -> dict[str, np.ndarray]:
@@ -40,7 +39,7 @@ class Capture:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, for `lastbit diff` or `compare_models`. It appears whole or not at all."""
-        storage.save(Path(path), self._layers, self._notes, self._repeatable, self._inputs)
+        storage.save(Path(path), self._layers, self._run)
 
     def __repr__(self) -> str:
         outputs = sum(layer.is_output for layer in self._layers)
@@ -88,6 +87,8 @@ def take(model: Any, inputs: Any, precision: Any, who: str, stacklevel: int) -> 
     recorder, watched = Recorder(call.watchers, precision), None
     try:
         watched = call(recorder, recorder.outputs)
+    except (TapError, MemoryError):
+        raise
     except Exception as error:  # if the model fails by itself, the next call says so
         notes.append(f"no layers were seen, since it failed when run with hooks and uncompiled ({brief(error)})")
         recorder = Recorder(call.watchers, recorder.precision)
@@ -100,9 +101,8 @@ def take(model: Any, inputs: Any, precision: Any, who: str, stacklevel: int) -> 
     if watched is not None:
         _measure_noise(call, precision, recorder.layers + watched, notes)
         if not _alike(watched, outputs, 0):
-            again = call(None, recorder.outputs)
-            repeatable = _alike(outputs, again, 1000)
-            compiled = "its layers were read with hooks, without compiling or fusing, and its outputs without hooks"
+            repeatable = _alike(watched, outputs, _DRIFT) or _alike(outputs, call(None, recorder.outputs), _DRIFT)
+            compiled = "the layers come from a run without compiled or fused code, and the outputs from an ordinary one"
             notes.append(compiled if repeatable else "two runs on the same input gave different outputs")
         by_name = {layer.name: layer for layer in watched}
         for layer in outputs:
@@ -121,7 +121,7 @@ def take(model: Any, inputs: Any, precision: Any, who: str, stacklevel: int) -> 
     unread = recorder.unread | compiled_away
     for reason in dict.fromkeys(unread.values()):
         notes.append(f"could not read {first_few(name for name in unread if unread[name] == reason)} ({reason})")
-    return Capture(recorder.layers + outputs, notes, repeatable, call.summary())
+    return Capture(recorder.layers + outputs, Circumstances(notes, repeatable, call.summary(), call.padded()))
 
 
 def _alike(first: list[Layer], second: list[Layer], roundings: float) -> bool:
@@ -130,7 +130,7 @@ def _alike(first: list[Layer], second: list[Layer], roundings: float) -> bool:
         return False
     for one, other in zip(first, second, strict=True):
         if one.values is not other.values:
-            found = sums(one.values, other.values)
+            found = sums(*(layer.values.reshape(-1)[:: 1 + layer.values.size // 2**17 * 2] for layer in (one, other)))
             if (
                 found.unmatched
                 or found.whole[0] > found.whole[2] * min(0.05, roundings * amplitude(one.precision)) ** 2
@@ -140,9 +140,10 @@ def _alike(first: list[Layer], second: list[Layer], roundings: float) -> bool:
 
 
 def _measure_noise(call: Caller, precision: str, layers: list[Layer], notes: list[str]) -> None:
-    runs = []
+    runs, owners = [], {id(layer.values): layer for layer in reversed(layers)}
+    distinct = [layer for layer in layers if owners[id(layer.values)] is layer]
     for seed in range(3 if any(layer.values.size < _SMALL and layer.is_float for layer in layers) else 1):
-        mover = Mover(call.watchers, precision, layers, seed)
+        mover = Mover(call.watchers, precision, distinct, seed)
         runs.append(mover.changes)
         try:
             call(mover, mover.outputs)
@@ -150,4 +151,5 @@ def _measure_noise(call: Caller, precision: str, layers: list[Layer], notes: lis
             notes.append(f"it failed when its values were moved by a rounding ({brief(error)})")
             break
     for layer in layers:
-        layer.noise = noise_of([run[layer.index] for run in runs if layer.index in run])
+        index = owners[id(layer.values)].index
+        layer.noise = noise_of([run[index] for run in runs if index in run])

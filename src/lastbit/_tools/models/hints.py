@@ -92,7 +92,7 @@ def _forms(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement)
         order = np.argsort(x, None)[:: max(1, x.size // 65536)]
         order = order[len(order) * 3 // 4 :]  # GELU and its like take one value twice below zero
         along = change.ravel()[order]
-        if _rms(along) > 2 * rounding and _rms(np.diff(along)) < _rms(along) / 3:
+        if found.test == "bias" or (_rms(along) > 2 * rounding and _rms(np.diff(along)) < _rms(along) / 3):
             yield Hint("function", "The error is a smooth function of the value: check the activation and its form")
 
 

@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Mapping
 from statistics import median
 
+import numpy as np
+
 from ..checkpoints.selection import FILTERED, Filter
 from ..gradients.report import Verdict
 from ..wording import first_few
-from .blame import Blame
+from .blame import Blame, with_onset
 from .capture import Capture
-from .layer import Layer, coarser, unit
+from .layer import Layer, coarser, is_16_bit
 from .measure import Measurement, measure
+from .padding import without_padding
 from .pairing import Pair, Pairing, pair_layers
 from .report import LayerReport, ModelReport, Status, figure
 
@@ -18,7 +21,14 @@ _FEW = 0.1  # the share of discrete choices that near ties may explain
 
 def judge(actual: Capture, expected: Capture, given: Mapping[str, str], selection: Filter | None = None) -> ModelReport:
     pairing = pair_layers(actual._layers, expected._layers, given)
-    pairs, found = pairing.pairs, [measure(pair) for pair in pairing.pairs]
+    pairs, found, unpadded = pairing.pairs, [measure(pair) for pair in pairing.pairs], []
+    if padded := expected._run.padded or actual._run.padded:
+        for k, pair in enumerate(pairs):
+            if found[k].differs and (rest := without_padding(pair, np.array(padded))):
+                if not (again := measure(rest)).differs:
+                    unpadded.append(pair.expected.label)
+                pairs[k], found[k] = rest, again
+    found = with_onset(found)
     wanted = [k for k, p in enumerate(pairs) if not selection or selection.passes(p.expected.label, p.actual.label)]
     blame = Blame(pairs, found, wanted)
     first = blame.first
@@ -34,7 +44,7 @@ def judge(actual: Capture, expected: Capture, given: Mapping[str, str], selectio
         if _may_be_a_tie(pairs[first], found[:first]):
             verdict = "inconclusive"
             doubts.append("A few discrete choices differ, as they may where rounding decides a near tie.")
-        elif not (actual._repeatable and expected._repeatable) and found[first].unstable:
+        elif not (actual._run.repeatable and expected._run.repeatable) and found[first].unstable:
             verdict = "inconclusive"
     elif doubts:
         verdict = "inconclusive"
@@ -58,6 +68,10 @@ def judge(actual: Capture, expected: Capture, given: Mapping[str, str], selectio
     notes = [*([] if first is None else _around(first, pairing, found)), *doubts]
     if verdict == "pass":
         notes += _coverage(found, resolution, precision)
+    if unpadded:
+        notes.append(
+            f"Not counted: differences at the positions that attention_mask leaves out, in {first_few(unpadded)}."
+        )
     notes += _remarks(actual, expected, pairs, rows)
     if left_out := [rows[k].expected for k in sorted(set(range(len(rows))) - set(wanted))]:
         notes.append(f"Not compared: {first_few(left_out)} ({FILTERED}).")
@@ -91,7 +105,7 @@ def _doubts(
         yield "No outputs could be paired: actual has {}, and expected {}.".format(*shapes)
     elif resolution >= 1 and any(one.difference for one in outputs):
         yield "Rounding alone changes the outputs so much that anything would agree. Compare in a wider dtype."
-    if not (actual._repeatable and expected._repeatable):
+    if not (actual._run.repeatable and expected._run.repeatable):
         yield "A model does not repeat its own outputs, so rounding cannot be measured. Switch off its randomness."
     if nans := sum(one.nans for one in outputs):
         yield f"{nans:,} elements of the outputs are NaN in both models."
@@ -113,7 +127,7 @@ def _around(first: int, pairing: Pairing, found: list[Measurement]) -> Iterator[
         yield f"The cause is in that layer, or in the code {after}{unpaired}."
     if not any(one.differs for one in found[first + 1 :]) and not layer.is_output:
         yield "The later layers and the outputs are within rounding."
-    elif unit(found[first].precision) < 2**-20 and 2**-13 < found[first].difference < 2**-7:
+    elif not is_16_bit(found[first].precision) and 2**-13 < found[first].difference < 2**-7:
         yield "If a model multiplies in TF32 or 16 bits on purpose, as GPUs may, say so with precision=."
 
 
@@ -122,7 +136,7 @@ def _coverage(found: list[Measurement], resolution: float, precision: str) -> It
     if resolution:
         seen = f"{figure(layers)} in a typical layer, or {figure(resolution)} in the outputs"
         yield f"It would have seen an error of {seen}."
-    if unit(precision) > 2**-20:
+    if is_16_bit(precision):
         yield f"{precision} hides smaller faults, such as GELU's tanh form or most epsilons. Compare in float32 too."
 
 
@@ -136,9 +150,9 @@ def _remarks(actual: Capture, expected: Capture, pairs: list[Pair], rows: list[L
         row.expected for row, pair in zip(rows, pairs, strict=True) if row.transposed and pair.expected.is_output
     ]:
         yield f"These outputs have their axes in another order: {first_few(moved)}."
-    for size in actual._inputs.keys() & expected._inputs.keys():
-        if abs(actual._inputs[size] - expected._inputs[size]) > 0.01 * expected._inputs[size]:
+    for size in actual._run.inputs.keys() & expected._run.inputs.keys():
+        if abs(actual._run.inputs[size] - expected._run.inputs[size]) > 0.01 * expected._run.inputs[size]:
             yield "The two captures were taken on different inputs."
             break
     for name, side in (("actual", actual), ("expected", expected)):
-        yield from (f"In {name}, {note}." for note in side._notes)
+        yield from (f"In {name}, {note}." for note in side._run.notes)

@@ -20,6 +20,11 @@ def unit(precision: str) -> float:
     return 2.0**-11 if precision == "tf32" else float(ml_dtypes.finfo(np.dtype(precision)).eps) / 2
 
 
+def is_16_bit(precision: str) -> bool:
+    """Whether this format is far coarser than the float32 in which its sums are taken. TF32 is too."""
+    return unit(precision) > 2**-20
+
+
 def coarser(*precisions: str) -> str:
     return max(precisions, key=unit)
 
@@ -40,6 +45,22 @@ class Noise:
     slope: float
     slices: tuple[np.ndarray, ...]
     runs: int = 1
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """What a capture knows beside its layers.
+
+    Attributes:
+        notes: Clauses on whatever limits it.
+        inputs: The mean magnitude of the inputs of each size. No layout changes it, and other inputs would.
+        padded: For a padded batch, whether each position of each sequence is padding.
+    """
+
+    notes: list[str]
+    repeatable: bool
+    inputs: dict[str, float]
+    padded: list[list[bool]]
 
 
 @dataclass(eq=False)

@@ -1,20 +1,19 @@
 """Sets a pair's difference beside what rounding explains."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from math import inf, sqrt
-from typing import Literal
 
 import numpy as np
 
-from .layer import OUTPUT, TAP, Layer, Noise, coarser, unit
+from .layer import OUTPUT, TAP, Layer, Noise, coarser, is_16_bit
 from .noise import amplitude
 from .pairing import Pair
-from .sums import Sums, sums
-
-Test = Literal["whole", "typical", "slice", "element", "factor", "finite", "shape", "integers"]
+from .sums import Sums, finite_parts, sums
 
 # How many times the noise each figure may reach. The fewer values a figure rests on, the more it varies by chance.
-_LIMITS: dict[Test, float] = {"typical": 2.5, "whole": 4.0, "slice": 8.0, "element": 10.0}
+_LIMITS = {"bias": 0.5, "typical": 2.5, "whole": 4.0, "slice": 8.0, "element": 10.0}
+_FEWEST_FOR_BIAS = 1024
 _UNSTABLE = 30
 
 
@@ -28,26 +27,32 @@ class Measurement:
         resolution: The smallest error throughout the layer that could not have passed.
         unstable: The actual layer is far more sensitive to rounding than the expected one, and only that explains it.
         nans: How many elements are NaN in both.
+        is_onset: It is within its limit, but is where a difference starts that then exceeds one.
     """
 
     difference: float
     rounding: float
     excess: float
-    test: Test
+    test: str
     resolution: float
     precision: str
     unstable: bool = False
     nans: int = 0
-    figures: dict[Test, float] | None = None
+    figures: dict[str, float] | None = None
+    is_onset: bool = False
 
     @property
     def differs(self) -> bool:
-        return self.excess > 1 or self.unstable
+        return self.excess > 1 or self.unstable or self.is_onset
 
 
 def _scale(layer: Layer, precision: str) -> float:
     """What turns a layer's squared noise into that of a run in this precision."""
     return (amplitude(precision) / amplitude(layer.precision)) ** 2
+
+
+def _square(layer: Layer, precision: str) -> float:
+    return layer.noise.square * _scale(layer, precision) if layer.noise else 0.0
 
 
 def measure(pair: Pair) -> Measurement:
@@ -57,80 +62,115 @@ def measure(pair: Pair) -> Measurement:
         return Measurement(inf, 0, inf, "shape", 0, precision)
     # The side with more noise gives its distribution over the slices, so the other takes its layout.
     own, other = expected, actual
-    if actual.noise and (not expected.noise or unit(actual.precision) > unit(expected.precision)):
+    if _square(actual, precision) > _square(expected, precision):
         own, other, layout = actual, expected, layout.swapped()
-    found = sums(own.values, layout.arrange(other.values, own.values.shape), masks=not expected.is_output)
+    arranged = layout.arrange(other.values, own.values.shape)
+    found = sums(own.values, arranged, masks=not expected.is_output)
     size = sqrt(found.whole[2] if own is expected else max(found.whole @ [1, 2, 1], 0))
-    difference = sqrt(found.whole[0]) / size if size else inf if found.largest else 0.0
+    difference = inf if found.unmatched else sqrt(found.whole[0]) / size if size else inf if found.largest else 0.0
     if not (actual.is_float or expected.is_float):
         return Measurement(difference, 0, inf if found.largest else 0, "integers", 0, precision)
 
-    square = _square(own, other, precision)
-    figures, rounding = _figures(found, own, square, precision)
-    if found.unmatched:
-        figures["finite"], difference = inf, inf
+    allowed = _Allowance(own, other, found, precision)
+    figures = {"finite": inf if found.unmatched else 0.0} | allowed.sizes() | {"factor": allowed.factor()}
+    if is_16_bit(precision) and found.largest:
+        figures["bias"] = allowed.bias(own.values, arranged)
     test = max(figures, key=lambda name: figures[name])
-    rounding /= size or 1
-    ordinary = (expected.noise.square * _scale(expected, precision) if expected.noise else inf) + (
-        amplitude(precision) * size
-    ) ** 2
-    unstable = figures[test] <= 1 and found.whole[0] > _UNSTABLE**2 * ordinary
-    resolution = rounding * _limit("whole", own.values.size, own.noise)
-    return Measurement(difference, rounding, figures[test], test, resolution, precision, unstable, found.nans, figures)
+    ordinary = _square(expected, precision) or inf
+    unstable = figures[test] <= 1 and found.whole[0] > _UNSTABLE**2 * (ordinary + (amplitude(precision) * size) ** 2)
+    rounding, resolution = (float(x / (size or 1)) for x in (sqrt(allowed.total), allowed.whole))
+    excess = float(figures[test])
+    return Measurement(difference, rounding, excess, test, resolution, precision, bool(unstable), found.nans, figures)
 
 
-def _square(own: Layer, other: Layer, precision: str) -> float:
-    """The mean square of the noise that both sides bring to the layer."""
-    if own.noise is None:
-        return 0.0
-    if other.noise is None:
-        return own.noise.square * (1 + (amplitude(other.precision) / amplitude(own.precision)) ** 2)
-    return own.noise.square + other.noise.square
+def _median(values: np.ndarray) -> float:
+    """The lower one. NumPy's own takes several times as long on short vectors."""
+    return float(np.sort(values)[(len(values) - 1) // 2])
 
 
-def _limit(test: Test, count: int, noise: Noise | None) -> float:
-    """The limit for a figure from this many values."""
-    return _LIMITS[test] * (1 + 6 / (count * noise.runs)) if noise else _LIMITS[test]
+class _Allowance:
+    """What rounding may do to a pair of layers. Each method gives a figure of their difference, over its limit."""
+
+    def __init__(self, own: Layer, other: Layer, found: Sums, precision: str) -> None:
+        self.found, self.count = found, own.values.size
+        self.noise = noise = own.noise or Noise(0, 0, 0, (), 1000)
+        # The layer's own rounding. With no measurement, any amount of arithmetic may lie before a tap or an output.
+        self.last = amplitude(precision) * (1.5 if own.noise or own.kind not in (TAP, OUTPUT) else 6)
+        # Below this a format has lost its relative accuracy, or a device flushes to zero.
+        self.step = {"float16": 2.0**-24, "float64": 1e-150}.get(precision, 2.0**-126)
+        # Beside a coarser side, the finer one adds nothing. Its noise, scaled up, serves if the coarser has few taps.
+        self.share = _scale(own, precision) if noise.square else 0.0
+        if noise.square and own.precision == other.precision:
+            self.share += _square(other, precision) / noise.square or 1
+        self.total = self.share * noise.square + self.last**2 * found.whole[2] + self.step**2
+        # The largest changes are few, so one run may miss them. The other side's run is a second sample.
+        second = other.noise.largest * sqrt(_scale(other, precision)) / 2 if other.noise else 0
+        self.largest = max(sqrt(self.share) * noise.largest, second)
+        self.whole = sqrt(self.total + self.largest**2 / self.count) * self._limit("whole", self.count)
+
+    def _limit(self, test: str, count: int) -> float:
+        return _LIMITS[test] * (1 + 6 / (count * self.noise.runs))
+
+    def sizes(self) -> dict[str, float]:
+        """The size in the whole, in the worst element, in the worst slice along any axis, and in a typical slice."""
+        found, noise = self.found, self.noise
+        largest = self.largest + self.last * found.peak + self.step
+        figures = {
+            "whole": sqrt(found.whole[0]) / self.whole,
+            "element": found.largest / largest / self._limit("element", self.count),
+            "slice": 0.0,
+            "typical": 0.0,
+        }
+        for axis, (squares, _, powers) in enumerate(found.slices):
+            if len(squares) < 2:
+                continue
+            measured = noise.slices[axis] if len(noise.slices) == len(found.slices) else np.empty(0)
+            measured = measured if measured.shape == squares.shape else noise.square
+            explained = self.share * measured + self.last**2 * powers + self.step**2
+            each = self.count // len(squares)
+            # A slice that was quiet in the measuring run, as a dead ReLU's is, need not be in another.
+            floor = _median(explained) + (self.largest / 3) ** 2 / each
+            worst = sqrt((squares / np.maximum(explained, floor)).max()) / self._limit("slice", each)
+            figures["slice"] = max(figures["slice"], worst)
+            if len(squares) >= 4:
+                typical = sqrt(_median(squares / explained)) / self._limit("typical", self.count // 8 + 1)
+                figures["typical"] = max(figures["typical"], typical)
+        return figures
+
+    def factor(self) -> float:
+        """A factor on the whole layer shows below the noise, since it is the same in each slice and noise is not."""
+        found, slopes = self.found, []
+        noise = sqrt(self.total / (found.whole[2] or self.total))
+        error = noise / sqrt(self.count)
+        for _, products, powers in found.slices:
+            if (live := powers > 0).sum() >= 4:
+                each = products[live] / powers[live]
+                slopes.append(_median(each))
+                error = max(error, 1.9 * _median(abs(each - slopes[-1])) / sqrt(len(each)))
+        if not slopes:
+            slopes, error = [found.whole[1] / (found.whole[2] or 1)], noise / 2
+        drift = sqrt(self.share) * self.noise.slope + noise**2 + noise / 8
+        return min(map(abs, slopes)) / (1.5 * self.last + 5 * error + 2 * drift)
+
+    def bias(self, x: np.ndarray, y: np.ndarray) -> float:
+        """So does an error that depends on the value, as another activation's does: its mean among like values."""
+        places = _spread_places(x.size)
+        x, y, _ = finite_parts(x.take(places), y.take(places), masks=True)
+        middle, change = (x + y) / 2, y - x
+        width = np.quantile(abs(middle), 0.9) / 8
+        if len(places) < _FEWEST_FOR_BIAS or not width:
+            return 0.0
+        bins = (np.clip(np.rint(middle / width), -13, 13) + 13).astype(int)
+        counts, totals, squares, powers = (np.bincount(bins, w, 27)[1:-1] for w in (None, change, change**2, middle**2))
+        full = counts >= 16
+        if not powers[full].sum():
+            return 0.0
+        means = (totals[full] ** 2 - squares[full]) @ (1 / (counts[full] - 1))  # less what chance adds to a mean
+        bias, rest = sqrt(max(means, 0)), sqrt(max(squares[full].sum() - max(means, 0), 0))
+        noise = max(rest, sqrt(self.total * counts[full].sum()))
+        return float(bias / (1.5 * self.last * sqrt(powers[full].sum()) + _LIMITS["bias"] * noise))
 
 
-def _figures(found: Sums, own: Layer, square: float, precision: str) -> tuple[dict[Test, float], float]:
-    """Each figure over its limit, and the size of the noise."""
-    noise, count = own.noise, own.values.size
-    # The layer's own rounding. With no measurement, there may be any amount of arithmetic before a tap or an output.
-    last = amplitude(precision) * (1.5 if noise or own.kind not in (TAP, OUTPUT) else 6)
-    step = _smallest_step(precision)
-    share = square / noise.square if noise and noise.square else 0.0
-    total = square + last**2 * found.whole[2] + step**2
-    figures: dict[Test, float] = {"whole": sqrt(found.whole[0] / total) / _limit("whole", count, noise)}
-
-    largest = sqrt(share) * (noise.largest if noise else 0) + last * found.peak + step
-    figures["element"] = found.largest / largest / _limit("element", count, noise)
-
-    slope, error = found.whole[1] / (found.whole[2] or 1), sqrt(total / (found.whole[2] or total) / count)
-    slopes = []
-    for axis, (squares, products, powers) in enumerate(found.slices):
-        if len(squares) < 2:
-            continue
-        measured = noise.slices[axis] if noise and len(noise.slices) == len(found.slices) else np.empty(0)
-        explained = (share * measured if measured.shape == squares.shape else square) + last**2 * powers + step**2
-        ratios = np.sqrt(squares / np.maximum(explained, max(np.median(explained), 0.01 * explained.mean())))
-        figures["slice"] = max(figures.get("slice", 0), ratios.max() / _limit("slice", count // len(squares), noise))
-        if len(squares) >= 4:
-            typical = float(np.median(np.sqrt(squares / explained))) / _limit("typical", count // 8 + 1, noise)
-            figures["typical"] = max(figures.get("typical", 0), typical)
-        if (live := powers > 0).sum() >= 4:
-            each = products[live] / powers[live]
-            slopes.append(float(np.median(each)))
-            error = max(error, float(np.median(abs(each - slopes[-1]))) * 1.9 / sqrt(len(each)))
-    if slopes:
-        slope = min(slopes, key=abs)
-    else:
-        error *= sqrt(count) / 2
-    drift = sqrt(share) * (noise.slope if noise else 0) + total / (found.whole[2] or total)
-    figures["factor"] = abs(slope) / (last * 1.5 + 5 * error + 2 * drift)
-    return figures, sqrt(total)
-
-
-def _smallest_step(precision: str) -> float:
-    """Below this, a format has lost its relative accuracy, or a device flushes to zero."""
-    return 2.0**-24 if precision == "float16" else 1e-150 if precision == "float64" else 2.0**-126
+@lru_cache(256)
+def _spread_places(size: int) -> np.ndarray:
+    return np.arange(size) if size <= 4096 else np.sort(np.random.default_rng(size).integers(size, size=4096))

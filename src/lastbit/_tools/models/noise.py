@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from .layer import Noise, unit
+from .layer import Noise, is_16_bit, unit
 from .sums import Sums
 
 _PERIOD = 65521  # a prime, so that the pattern lines up with no axis
@@ -15,7 +15,7 @@ def amplitude(precision: str) -> float:
 
     A 16-bit layer sums in float32 and rounds once. A wider one rounds at each term, and its functions are less exact.
     """
-    return unit(precision) * (0.5 if unit(precision) > 2**-20 else 3)
+    return unit(precision) * (0.5 if is_16_bit(precision) else 3)
 
 
 @cache
@@ -34,17 +34,18 @@ def is_whole(values: np.ndarray) -> bool:
         return all((np.floor(a) == a).all() for a in (values.flat[:: max(1, values.size // 61)], values))
 
 
-def moved(values: np.ndarray, precision: str, rng: np.random.Generator) -> np.ndarray:
+def moved(values: np.ndarray, precision: str, rng: np.random.Generator, outliers: float | None = None) -> np.ndarray:
     """`values` times random factors near 1.
 
     One factor is each element's own. Another is its channel's, as the rounding of weights is: no mean removes that.
+    In 16 bits most factors round away, so elements beyond `outliers`, which may outweigh the rest, get a whole step.
     """
     dtype = np.float64 if values.real.dtype.itemsize > 4 else np.float32
     size = amplitude(precision)
     channels = np.ones((), dtype)
     for axis in {1, values.ndim - 1} if values.ndim > 2 else ():
         shape = [n if k == axis else 1 for k, n in enumerate(values.shape)]
-        channels = channels * (1 + size / 2 * rng.standard_normal(shape)).astype(dtype)
+        channels = channels * (1 + min(size / 2, unit(precision) / 2) * rng.standard_normal(shape)).astype(dtype)
     factors = _factors(size, dtype)[rng.integers(_PERIOD) :]
     with np.errstate(all="ignore"):
         result = np.asarray(np.multiply(values, channels, dtype=np.result_type(values, dtype), order="C"))
@@ -52,6 +53,9 @@ def moved(values: np.ndarray, precision: str, rng: np.random.Generator) -> np.nd
         for start in range(0, flat.size, _PERIOD):
             block = flat[start : start + _PERIOD]
             block *= factors[: block.size]
+            if outliers and is_16_bit(precision):
+                large = np.flatnonzero(abs(block) > outliers)
+                block[large] = values.flat[start + large] * (1 + 1.5 * unit(precision) * np.sign(factors[large] - 1))
         return result.astype(values.dtype, copy=False)
 
 

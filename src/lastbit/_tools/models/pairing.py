@@ -8,12 +8,13 @@ from typing import Literal
 import numpy as np
 
 from . import fused
-from .layer import Layer, unit
+from .layer import Layer, coarser, unit
 from .layouts import Layout, plain
-from .resemblance import Resemblance, family, resemblance, role, same_layer, same_name, words
+from .resemblance import family, resemblance, role, same_layer, same_name, words
 
 Basis = Literal["map", "values", "name", "order"]
 _NEAR = 0.1
+_AT_ONCE, _CANDIDATES = 600, 32  # these bound the work on models of many thousands of layers
 _REACH = 12  # how many pairs apart two layers may be, to be paired without resembling each other
 
 
@@ -77,28 +78,27 @@ class _State:
         for layers, used in ((self.actual, actual), (self.expected, expected)):
             layers[:] = [x for x in layers if x is not used and (basis != "map" or x.index != used.index)]
 
-    def _matrix(self, test: Callable[[Layer, Layer], float]) -> np.ndarray:
-        rows = [[test(actual, expected) for actual in self.actual] for expected in self.expected]
-        return np.array(rows, float).reshape(len(self.expected), len(self.actual))
-
     def by_values(self) -> None:
         """The nearest first, in any order: a port may compute its branches in another."""
         actual, expected = list(self.actual), list(self.expected)
-        found = resemblance(actual, expected, self.outputs)
         candidates = []
-        for row, column in np.argwhere(found.distance < _NEAR).tolist():
-            one, other = actual[column], expected[row]
-            # Below a few roundings all are equally near, and names and order decide.
-            rounding = max(4 * max(unit(one.precision), unit(other.precision)), 1e-6)
-            distance = max(found.distance[row, column], rounding) / (1 + same_name(one, other))
-            kinds = family(one.kind) != family(other.kind), one.values.ndim != other.values.ndim
-            candidates.append((distance, kinds, row + column, row, column))
+        for start in range(0, len(expected), _AT_ONCE):
+            found = resemblance(actual, expected[start : start + _AT_ONCE], self.outputs)
+            for row, line in enumerate(found.distance, start):
+                near = np.flatnonzero(line < _NEAR)
+                for column in near[np.argsort(line[near], kind="stable")[:_CANDIDATES]].tolist():
+                    one, other = actual[column], expected[row]
+                    # Below a few roundings all are equally near, and names and order decide.
+                    rounding = max(4 * unit(coarser(one.precision, other.precision)), 1e-6)
+                    distance = max(line[column], rounding) / (1 + same_name(one, other))
+                    kinds = family(one.kind) != family(other.kind), one.values.ndim != other.values.ndim
+                    candidates.append((distance, kinds, row + column, row, column, found.layout(row - start, column)))
         rows, columns = set(), set()
-        for *_, row, column in sorted(candidates):
+        for *_, row, column, layout in sorted(candidates):
             if row not in rows and column not in columns:
                 rows.add(row)
                 columns.add(column)
-                self.add(actual[column], expected[row], "values", found.layout(row, column))
+                self.add(actual[column], expected[row], "values", layout)
 
     def _places(self) -> tuple[np.ndarray, np.ndarray]:
         """For each layer that is left, how many pairs come before it, on the actual side and on the expected one."""
@@ -114,10 +114,10 @@ class _State:
         places, parts = self._places(), {}
         sides = (self.actual, places[0]), (self.expected, places[1])
         for (layers, own), (others, theirs) in (sides, sides[::-1]):
-            sizes = {(other.label, other.values.size) for other in others}
+            namesakes = {(other.label, other.kind) for other in others} | {(x.label, x.values.size) for x in others}
             for k, (layer, place) in enumerate(zip(layers, own, strict=True)):
                 ahead = k - int(np.searchsorted(own, place))  # far past the last pair, nothing resembles anything
-                if ahead > _REACH or (layer.label, layer.values.size) in sizes:
+                if ahead > _REACH or namesakes & {(layer.label, layer.kind), (layer.label, layer.values.size)}:
                     continue
                 start, here, end = np.searchsorted(theirs, [place - 3, place, place + 4])
                 found = fused.split(layer, others[max(start, here - _REACH) : min(end, here + 2 * _REACH)], _NEAR)
@@ -180,13 +180,23 @@ class _State:
         """From the first wrong layer on, values no longer match. Align what is left, as two sequences."""
         if not (self.actual and self.expected):
             return
-        actual, expected = list(self.actual), list(self.expected)
-        found = resemblance(actual, expected)
-        for row, column in _aligned(self._scores(found)):
+        # In a very long model, the layers up to the first wrong one matter, and those lie around the last pair.
+        spans = [
+            slice(start := max(0, int(np.searchsorted(at, at[-1])) - _AT_ONCE), start + 2 * _AT_ONCE)
+            for at in self._places()
+        ]
+        actual, expected = self.actual[spans[0]], self.expected[spans[1]]
+        own, theirs = (at[span] for at, span in zip(self._places(), spans, strict=True))
+        found, apart = resemblance(actual, expected), abs(theirs[:, None] - own)
+        values = 3 * found.correlation**2 + np.where(np.isfinite(found.distance), 1 - found.spread, 0)
+        scores, evidence = np.full(apart.shape, -9.0), self._evidence()
+        for row, column in np.argwhere(apart <= _REACH).tolist():
+            scores[row, column] = evidence(actual[column], expected[row])
+        for row, column in _aligned(scores + values - 0.05 * apart):
             self.add(actual[column], expected[row], "order", found.layout(row, column))
 
-    def _scores(self, found: Resemblance) -> np.ndarray:
-        """The evidence that two layers correspond. It is positive where they are better paired than not."""
+    def _evidence(self) -> Callable[[Layer, Layer], float]:
+        """Scores what names and classes say of two layers. Above zero, they are better paired than not."""
         known = {(role(pair.actual), role(pair.expected)) for pair in self.pairs}
         seen = [{roles[side] for roles in known} for side in (0, 1)]
         facts = {layer: (role(layer), family(layer.kind), words(layer)) for layer in self.actual + self.expected}
@@ -198,15 +208,11 @@ class _State:
                 return 0.3 if (alike or (one, other) in known) and actual.values.ndim == expected.values.ndim else -9
             if actual.is_float != expected.is_float:
                 return -9
-            score = 1.5 if (one, other) in known else -0.7 if one in seen[0] or other in seen[1] else 0
+            score = 1.5 if (one, other) in known else -0.7 if one in seen[0] and other in seen[1] else 0
             score += 1 if alike else -2 if kind and other_kind else 0
             return score + 1.5 * len(some & others) / (len(some | others) or 1) + same_name(actual, expected)
 
-        own, theirs = self._places()
-        apart = abs(theirs[:, None] - own)
-        values = 3 * np.maximum(found.correlation, 0) ** 2 + np.where(np.isfinite(found.distance), 1 - found.spread, 0)
-        scores = self._matrix(evidence) + values - 0.05 * apart
-        return np.where(apart > _REACH, -9, scores)
+        return evidence
 
 
 def _aligned(scores: np.ndarray) -> Iterable[tuple[int, int]]:

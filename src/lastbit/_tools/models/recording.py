@@ -14,6 +14,7 @@ from .noise import is_whole, moved, moved_table
 from .sums import Sums, sums
 
 _DEEPEST = 3
+_OUTLIER = 20  # times a layer's root mean square
 
 
 def is_array(x: Any) -> bool:
@@ -152,21 +153,27 @@ class Mover(_Run):
         super().__init__(watchers, precision)
         self.changes: dict[int, Sums] = {}
         self._layers = {(layer.label, layer.is_output): layer for layer in layers}
-        self._rng = np.random.default_rng(seed)
+        # A result is rounded to the format of the layer that takes it, as a float32 norm's is under autocast.
+        self._taken_in = [layer.precision for layer in layers] or [precision]
+        self._rng = np.random.default_rng([seed, round(1 / unit(layers[-1].precision))] if layers else seed)
 
-    def _measure(self, label: str, is_output: bool, values: np.ndarray) -> bool:
+    def _measure(self, label: str, is_output: bool, values: np.ndarray) -> Layer | None:
         layer, values = self._layers.get((label, is_output)), as_real(values)
         if layer is None or layer.values.shape != values.shape:
-            return False
+            return None
         self.changes[layer.index] = sums(layer.values, values, masks=not is_output)
-        return True
+        return layer
 
     def take(self, site: Site, x: Any, values: np.ndarray) -> Any:
-        return self._moved(x, values) if self._measure(site.name + site.part, False, values) else x
+        if (layer := self._measure(site.name + site.part, False, values)) is None:
+            return x
+        found, precision = self.changes[layer.index], self._taken_in[min(layer.index + 1, len(self._taken_in) - 1)]
+        outliers = _OUTLIER * found.whole[2] ** 0.5
+        return self._moved(x, values, precision, outliers if found.peak > outliers else None)
 
     def enter(self, x: Any) -> Any:
         values = self.read("", x)
-        return x if values is None else self._moved(x, values)
+        return x if values is None else self._moved(x, values, self._taken_in[0] if values.ndim > 1 else self.given)
 
     def move(self, table: Any) -> Any:
         precision, values = self.precision, self.read("", table)
@@ -175,11 +182,10 @@ class Mover(_Run):
             return table
         return framework_of(table).from_numpy(moved_table(values, values.dtype.name, self._rng), table)
 
-    def _moved(self, x: Any, values: np.ndarray) -> Any:
+    def _moved(self, x: Any, values: np.ndarray, precision: str, outliers: float | None = None) -> Any:
         if not is_float(dtype := values.real.dtype) or dtype.itemsize < 2 or is_whole(as_real(values)):
             return x
-        precision = self.given if unit(self.given) > unit(dtype.name) else dtype.name
-        new = framework_of(x).from_numpy(moved(values, precision, self._rng), x)
+        new = framework_of(x).from_numpy(moved(values, coarser(precision, dtype.name), self._rng, outliers), x)
         for watcher in self.watchers:
             new = watcher.shaped_like(new, x)
         return new

@@ -104,7 +104,7 @@ def resemblance(actual: Sequence[Layer], expected: Sequence[Layer], outputs: boo
                 other = sampled([actual[column].values for column in columns], layout.places(other_shape, shape))
                 distance, correlation = distances(own, other)
                 # Among unrelated values some transposition is always a little nearer.
-                cost = np.minimum(distance, 1.1 * np.sqrt(1.001 - correlation)) * (1 + layout.transposes / 2)
+                cost = np.minimum(distance, 1.1 * np.sqrt(1.001 - abs(correlation))) * (1 + layout.transposes / 2)
                 better = cost < best
                 best[better] = cost[better]
                 new = distance, correlation, distances(np.sort(own), np.sort(other))[0], np.array(len(found.options))

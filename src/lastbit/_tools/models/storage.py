@@ -13,7 +13,7 @@ from ..checkpoints.errors import UserError, parse_errors
 from ..checkpoints.formats import safetensors
 from ..checkpoints.formats.opening import open_file
 from ..checkpoints.tensor import PIECE, Checkpoint, Tensor
-from .layer import Layer, Noise, unit
+from .layer import Circumstances, Layer, Noise, unit
 from .sums import squeezed
 
 KEY, VERSION = "lastbit.capture", 1
@@ -35,7 +35,7 @@ def _pieces(values: np.ndarray) -> Iterator[np.ndarray]:
     return (flat[start : start + PIECE] for start in range(0, flat.size, PIECE))
 
 
-def save(path: Path, layers: list[Layer], notes: list[str], repeatable: bool, inputs: dict[str, float]) -> None:
+def save(path: Path, layers: list[Layer], run: Circumstances) -> None:
     checkpoint, keys, entries = Checkpoint(path, "safetensors"), dict[int, str](), []
 
     def store(key: str, values: np.ndarray) -> str:
@@ -57,7 +57,7 @@ def save(path: Path, layers: list[Layer], notes: list[str], repeatable: bool, in
             "slices": [store(f"{layer.label} (noise, axis {k})", axis) for k, axis in enumerate(layer.noise.slices)]
         }
         entries.append(entry)
-    record = {"version": VERSION, "layers": entries, "notes": notes, "repeatable": repeatable, "inputs": inputs}
+    record = {"version": VERSION, "layers": entries, **vars(run)}
     checkpoint.metadata = {KEY: json.dumps(record)}
     try:
         with write_atomically(path, force=True) as draft:
@@ -66,7 +66,7 @@ def save(path: Path, layers: list[Layer], notes: list[str], repeatable: bool, in
         raise OSError(str(error)) from error
 
 
-def load(path: Path) -> tuple[list[Layer], list[str], bool, dict[str, float]]:
+def load(path: Path) -> tuple[list[Layer], Circumstances]:
     checkpoint = open_file(path)
     if KEY not in checkpoint.metadata:
         raise UserError(f"{path}: not a capture; write one with lb.capture(model, inputs).save(path)")
@@ -79,7 +79,10 @@ def load(path: Path) -> tuple[list[Layer], list[str], bool, dict[str, float]]:
         if not any(layer.is_output for layer in layers):
             raise ValueError("it has no output")
         inputs = {str(size): float(mean) for size, mean in record["inputs"].items()}
-        return layers, list(map(str, record["notes"])), bool(record["repeatable"]), inputs
+        padded = (
+            np.array(record["padded"], bool).reshape(len(record["padded"]), -1).tolist() if record["padded"] else []
+        )
+        return layers, Circumstances(list(map(str, record["notes"])), bool(record["repeatable"]), inputs, padded)
 
 
 def _layer(entry: dict[str, Any], index: int, arrays: dict[str, np.ndarray]) -> Layer:

@@ -55,7 +55,7 @@ def sums(x: np.ndarray, y: np.ndarray, masks: bool = False) -> Sums:
     with np.errstate(all="ignore"):
         narrow = all(a.dtype.itemsize <= 4 and a.dtype.kind not in "iu" for a in (x, y))
         found = _sums(x, y, np.float32 if narrow else np.float64)
-        may_be_masked = masks and found.whole[2] + found.whole[0] > 1e3
+        may_be_masked = masks and found.peak + found.largest > -_MASK and min(x.min(), y.min()) < _MASK
         if np.isfinite(found.whole).all() and found.whole[2] > 1e-20 and not may_be_masked:
             return found
         nans = int((np.isnan(x) & np.isnan(y)).sum())

@@ -1,0 +1,56 @@
+"""The time and memory of `compare_models` on real weights, beside the models' forward passes and activations."""
+
+import runpy
+import tracemalloc
+from pathlib import Path
+
+from harness import best_times, use_threads
+
+use_threads(1)
+
+import jax  # noqa: E402
+import tensorflow as tf  # noqa: E402
+import torch  # noqa: E402
+
+import lastbit as lb  # noqa: E402
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+JOBS = {"distilgpt2, 128 tokens": "port_distilgpt2_to_jax.py", "ResNet-50, one image": "port_resnet50_to_keras.py"}
+
+
+def activation_bytes(model, inputs):
+    arrays = lb.capture(model, inputs).activations.values()
+    return sum({x.ctypes.data: x.nbytes for x in arrays}.values())
+
+
+def peak_bytes(job):
+    """What NumPy and Python allocate, which is all that lastbit does. A model's own work space is not counted."""
+    tracemalloc.start()
+    job()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def measure(name, example):
+    original, make_port, inputs = runpy.run_path(str(EXAMPLES / example))["load"]()
+    port, tensors = make_port(), [torch.from_numpy(x) for x in inputs]
+
+    def compare():
+        assert lb.compare_models(port, original, inputs)
+
+    forward = torch.no_grad()(lambda: original(*tensors)), lambda: jax.block_until_ready(port(*inputs))
+    ours, *passes = best_times(compare, *forward, rounds=3)
+    size, peak = sum(activation_bytes(model, inputs) for model in (original, port)), peak_bytes(compare)
+    times = " | ".join(f"{seconds:.2f} s" for seconds in (*passes, ours))
+    memory = f"{size / 1e6:.0f} MB | {peak / 1e6:.0f} MB | {peak / size:.2f}"
+    print(f"| {name} | {times} | {2 * ours / sum(passes):.1f} | {memory} |", flush=True)
+
+
+if __name__ == "__main__":
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    print("\n### compare_models. The target is about 10 forward passes, of the two models' mean.\n")
+    print("| Model | Original | Port | compare_models | In passes | Activations of both | Peak memory | Ratio |")
+    print("|---" * 8 + "|")
+    for job in JOBS.items():
+        measure(*job)

@@ -1,0 +1,65 @@
+"""`make test` takes a sample. `python tests/models/rates.py` prints the rates that the docs give."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+from models import corpus
+from sampling import LONG, one_in
+
+import lastbit as lb
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+# These faults are smaller than bfloat16's noise.
+HIDDEN = {
+    "decoder: JAX, RoPE's angles in bfloat16",
+    "decoder: JAX, scale 5% off",
+    "convnet: Keras, Keras's epsilon",
+    "convnet: Keras, folded, Keras's epsilon",
+    "convnet: linen, GELU by tanh",
+    "GPT2: {'activation_function': 'gelu'}",
+    "Bert: {'layer_norm_eps': 1e-05}",
+    "a loss, smoothed",
+}
+# JAX compiles each operation once for each shape and dtype, which takes most of the time.
+QUICK = [case for case in corpus.CASES if not any(word in case.name for word in ("JAX", "NNX", "linen", "taps"))]
+QUICK = [case for case in QUICK if not case.name.startswith(("decoder: interleaved", "decoder: scaled"))]
+IN_JAX = [case for case in corpus.CASES if case not in QUICK]
+PLAIN_JAX = [case for case in IN_JAX if case.name.startswith("decoder: JAX") and (case.at or "led q" in case.name)]
+PADDED = [case for case in QUICK if "padded" in case.name]
+QUICK = [case for case in QUICK if case not in PADDED]
+RUNS = [
+    *((case, dtype) for case in PADDED for dtype in ("float32", "bfloat16")),
+    *((case, "float32") for case in [*one_in(2, QUICK), *(IN_JAX if LONG else PLAIN_JAX[::2])]),
+    *((case, "bfloat16") for case in [*one_in(2, QUICK, 1), *(IN_JAX if LONG else [])]),
+]
+
+
+def test_the_corpus_is_large_enough():
+    wrong = sum(case.at is not None for case in corpus.CASES)
+    assert min(wrong, len(corpus.CASES) - wrong) >= 40
+    assert {case.name for case in corpus.CASES} > HIDDEN
+
+
+@pytest.mark.parametrize(("case", "dtype"), RUNS, ids=lambda x: getattr(x, "name", x))
+def test_verdict(case, dtype):
+    report = case.run(dtype)
+    if case.at is None:
+        assert report, report
+    elif dtype == "bfloat16" and case.name in HIDDEN and report:
+        assert "Compare in float32 too" in str(report)
+    else:
+        assert report.verdict in ("fail", "imprecise") and report.first in case.at, report
+
+
+if LONG:
+
+    @pytest.mark.parametrize("example", ["port_distilgpt2_to_jax.py", "port_resnet50_to_keras.py"])
+    def test_real_weights(example):
+        names = runpy.run_path(str(EXAMPLES / example))
+        original, port, inputs = names["load"]()
+        expected = lb.capture(original, inputs)
+        assert lb.compare_models(port(), expected, inputs)
+        assert lb.compare_models(names["load"]("bfloat16")[1](), expected, inputs)
+        found = {fault: lb.compare_models(port(fault), expected, inputs).first for fault in names["FAULTS"]}
+        assert found == names["FAULTS"]
