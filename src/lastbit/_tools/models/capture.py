@@ -130,7 +130,8 @@ def _alike(first: list[Layer], second: list[Layer], roundings: float) -> bool:
         return False
     for one, other in zip(first, second, strict=True):
         if one.values is not other.values:
-            found = sums(*(layer.values.reshape(-1)[:: 1 + layer.values.size // 2**17 * 2] for layer in (one, other)))
+            step = 1 + one.values.size // 2**17 * 2
+            found = sums(one.values.reshape(-1)[::step], other.values.reshape(-1)[::step])
             if (
                 found.unmatched
                 or found.whole[0] > found.whole[2] * min(0.05, roundings * amplitude(one.precision)) ** 2

@@ -125,7 +125,7 @@ class _Allowance:
             if len(squares) < 2:
                 continue
             measured = noise.slices[axis] if len(noise.slices) == len(found.slices) else np.empty(0)
-            measured = measured if measured.shape == squares.shape else noise.square
+            measured = measured if measured.shape == squares.shape else np.array(noise.square)
             explained = self.share * measured + self.last**2 * powers + self.step**2
             each = self.count // len(squares)
             # A slice that was quiet in the measuring run, as a dead ReLU's is, need not be in another.
@@ -165,8 +165,9 @@ class _Allowance:
         full = counts >= 16
         if not powers[full].sum():
             return 0.0
-        means = (totals[full] ** 2 - squares[full]) @ (1 / (counts[full] - 1))  # less what chance adds to a mean
-        bias, rest = sqrt(max(means, 0)), sqrt(max(squares[full].sum() - max(means, 0), 0))
+        # The squares of the bins' means, less what chance adds to them.
+        means = max(float((totals[full] ** 2 - squares[full]) @ (1 / (counts[full] - 1))), 0.0)
+        bias, rest = sqrt(means), sqrt(max(float(squares[full].sum()) - means, 0.0))
         noise = max(rest, sqrt(self.total * counts[full].sum()))
         return float(bias / (1.5 * self.last * sqrt(powers[full].sum()) + _LIMITS["bias"] * noise))
 
