@@ -25,7 +25,7 @@ def encode(values, shape, signed, key):
     grid, codes, scales = SIGNED if signed else UNSIGNED, [], []
     for block in blocks(shape):
         largest = max((Fraction(abs(values[i])) for i in block if math.isfinite(values[i])), default=0)
-        scales.append(next(s for s in range(32, 255) if largest <= grid[-1] * Fraction(2) ** (s - 127)))
+        scales.append(next(s for s in range(40, 255) if largest <= grid[-1] * Fraction(2) ** (s - 127)))
         for i in block:
             if not math.isfinite(x := values[i]):
                 codes.append(len(grid))

@@ -15,6 +15,7 @@ import lastbit.torch as lt
 from lastbit._frameworks.torch.training.batch import Batch
 
 BF16 = torch.bfloat16
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 
 
 def new_gradients(optimizer, seed=1):
@@ -37,7 +38,8 @@ def outcome(optimizer, keep):
 
     def read(x):
         try:
-            return values(x) if x.layout != torch.strided or x.untyped_storage().nbytes() >= x.nbytes else None
+            readable = x.layout != torch.strided or x.untyped_storage().nbytes() >= x.nbytes
+            return values(x) if readable and not x.is_nested else None
         except RuntimeError:
             return None
 
@@ -95,6 +97,10 @@ def replace_data(x, new):
     x.data = new
 
 
+def nested(x):
+    return torch.nested.nested_tensor(list(x))
+
+
 def state(optimizer, x):
     return optimizer.state[x]
 
@@ -109,6 +115,8 @@ CHANGES = {
     "transposed in place": lambda o, w: w[1].as_strided_((6, 8), (1, 6)),
     "other dtype": lambda o, w: (replace_data(w[1], w[1].data.view(torch.float16)), new_gradients(o)),
     "other device": lambda o, w: state(o, w[1]).update(exp_avg=torch.ones(6, 8, dtype=BF16, device="meta")),
+    "nested state": lambda o, w: state(o, w[1]).update(exp_avg=nested(state(o, w[1])["exp_avg"])),
+    "moved along its storage": lambda o, w: w[1].untyped_storage().resize_(200) and w[1].as_strided_((6, 8), (8, 1), 2),
     "tied weights": lambda o, w: replace_data(w[1], w[0].data),
     "gradient is a weight": lambda o, w: setattr(w[1], "grad", w[0].data),
     "shared state": lambda o, w: state(o, w[1]).update(exp_avg=state(o, w[1])["exp_avg_sq"]),

@@ -8,8 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..casts.from_float32 import stochastic_magnitude
-from ..casts.random import Stream
+from ..casts.from_float32 import Noise, stochastic_magnitude
 from ..ops import KernelOps, Real, Word
 from .rule import Named, Numbers, Operand, Ops, Options, Rule, Settings
 from .scalars import Scalar
@@ -17,7 +16,7 @@ from .scalars import Scalar
 BLOCK = 32
 SHORTEST_ROW = 8
 # Scales are e8m0 codes. From this one up, every value is normal in float32, and stays so when a step scales it.
-_LOWEST_SCALE = 32
+_LOWEST_SCALE = 40
 _MANTISSA_BITS = 3
 _SHIFT = 23 - _MANTISSA_BITS
 _INFINITY = 0x7F800000
@@ -69,7 +68,7 @@ def decode(ops: KernelOps, elements: Elements, code: Word, scale: Word) -> Real:
 
 
 def encode(
-    ops: KernelOps, elements: Elements, x: Real, largest: Callable[[Word], Word], stream: Stream, noise: Word
+    ops: KernelOps, elements: Elements, x: Real, largest: Callable[[Word], Word], noise: Noise
 ) -> tuple[Word, Word]:
     """Each element's code, and its block's scale. `largest` gives the largest word of each block."""
     bits = ops.bits_of(x)
@@ -78,11 +77,11 @@ def encode(
     # The largest code has the significand 1.75, and anything above that carries into the next exponent.
     field = (largest(magnitude) + ((2 << _SHIFT) - 1)) >> 23
     scale = ops.maximum(field, _LOWEST_SCALE + elements.max_exponent) - elements.max_exponent
-    code = stochastic_magnitude(ops, magnitude, scale + elements.min_exponent, _MANTISSA_BITS, stream, noise)
+    code = stochastic_magnitude(ops, magnitude, scale + elements.min_exponent, _MANTISSA_BITS, noise)
     if elements.signed:
         return ops.select(finite, code | (bits >> 31 << 7), elements.last), scale
     # A step divides by the root of this, so only zero may be stored as zero.
-    return ops.select(finite, ops.maximum(code, ops.minimum(magnitude, 1)), elements.last), scale
+    return ops.select(finite, ops.select(magnitude == 0, 0, ops.maximum(code, 1)), elements.last), scale
 
 
 def to_store(ops: KernelOps, name: str, state: Mapping[str, Real]) -> Real:

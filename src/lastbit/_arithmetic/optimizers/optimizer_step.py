@@ -15,8 +15,7 @@ import numpy as np
 
 from ..casts import random
 from ..casts.conversion import CastSpec, convert, prepare
-from ..casts.from_float32 import stochastic_float16
-from ..casts.random import Stream
+from ..casts.from_float32 import Digits, Noise, stochastic_float16, with_noise
 from ..casts.rounding import stochastic_bfloat16
 from ..casts.sixteen_bits import widen_code
 from ..formats import FLOATS
@@ -191,16 +190,16 @@ def step(
     plan: Plan,
     codes: Sequence[Word],
     coefficients: Sequence[Real],
-    stream: Stream | None = None,
-    noise: Word = None,
-    largest: Callable[[Word], Word] | None = None,
+    first: Word,
+    later: Digits,
+    largest: Callable[[Word], Word],
     widen: Callable[[Any, str, Word], Word] = widen_code,
 ) -> list[Word]:
     """The new codes of `plan.operands[1:]`, from the codes of `plan.operands`.
 
-    Codes are zero-extended to the working width, and bits above a result's own width are unspecified. `stream` is
-    needed if the plan draws, and an engine may draw `noise`, its first digits, in bulk. 8-bit state needs `largest`,
-    which gives the largest word of each block, and zeros for the codes that fill out a short block.
+    Codes are zero-extended to the working width, and bits above a result's own width are unspecified. If the plan
+    draws, the noise is in `first`, its first digits, and `later`. `largest` gives the largest word of each block of
+    8-bit state, and the codes that fill out a short block are zero.
     """
     codes_of = dict(zip(plan.operands, codes, strict=True))
     arithmetic = FloatArithmetic(ops, FLOATS[plan.working], plan.rule.flushes)
@@ -222,26 +221,24 @@ def step(
     parameter, state = plan.rule.update(arithmetic, plan.options, parameter, gradient, state, named)
     computed = {name: x.raw for name, x in {**state, "parameter": parameter}.items()}
 
-    if stream is not None and noise is None:
-        noise = stream.digit(ops, 0)
-    results = {}
-    for slot in plan.stored:
-        x = computed[slot.name]
-        if slot.dtype in ELEMENTS:
-            assert largest is not None
-            assert stream is not None
-            x = to_store(ops, slot.name, computed)
-            results[slot.codes], results[slot.scales] = encode(ops, ELEMENTS[slot.dtype], x, largest, stream, noise)
-        elif slot.dtype not in NARROW:
-            results[slot] = ops.bits_of(x)
-        elif plan.kahan:
-            results[slot], results[slot.compensation] = _split_compensation(ops, slot.dtype, x)
-        elif slot.dtype == "bfloat16":
-            results[slot] = stochastic_bfloat16(ops, ops.bits_of(x), noise)
-        else:
-            assert stream is not None
-            results[slot] = stochastic_float16(ops, ops.bits_of(x), stream, noise)
-    return [results[slot] for slot in plan.operands[1:]]
+    def rounded(noise: Noise) -> list[Word]:
+        results = {}
+        for slot in plan.stored:
+            x = computed[slot.name]
+            if slot.dtype in ELEMENTS:
+                x = to_store(ops, slot.name, computed)
+                results[slot.codes], results[slot.scales] = encode(ops, ELEMENTS[slot.dtype], x, largest, noise)
+            elif slot.dtype not in NARROW:
+                results[slot] = ops.bits_of(x)
+            elif plan.kahan:
+                results[slot], results[slot.compensation] = _split_compensation(ops, slot.dtype, x)
+            elif slot.dtype == "bfloat16":
+                results[slot] = stochastic_bfloat16(ops, ops.bits_of(x), noise.first)
+            else:
+                results[slot] = stochastic_float16(ops, ops.bits_of(x), noise)
+        return [results[slot] for slot in plan.operands[1:]]
+
+    return with_noise(ops, first, later, rounded)
 
 
 def _split_compensation(ops: KernelOps, dtype: str, x: Real) -> tuple[Word, Word]:

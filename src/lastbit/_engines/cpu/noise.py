@@ -2,9 +2,11 @@
 
 from ..._arithmetic.casts import random
 from ..._arithmetic.symbolic import Value
+from .compiler import has_feature
 from .llvm_ops import U32, U64, LlvmOps
 
-_LANES = 8
+# Philox's rounds wait on each other, and AVX-512 has the registers to run two vectors at once.
+_LANES = 16 if has_feature("avx512f") else 8
 # Bytes that a buffer needs beyond two for each element: blocks are drawn whole, a vector of them at a time.
 SLACK = 16 * (_LANES + 1) + 64
 

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from llvmlite import ir
@@ -16,7 +17,7 @@ from ..._arithmetic.symbolic import Value
 from . import noise as bulk
 from .compiler import has_feature, kernel
 from .float_mode import ieee_mode
-from .llvm_ops import F32, U8, U16, U32, U64, LlvmOps, traced, word_type
+from .llvm_ops import F32, U8, U16, U32, U64, LlvmOps, lanes_of, traced, word_type
 from .memory import address
 from .threads import split, thread_count
 
@@ -84,6 +85,15 @@ def _widen(ops: LlvmOps, dtype: str, code: Value) -> Value:
     return ops.bits_of(Value(ops, ops.builder.fpext(halves, ir.VectorType(F32, halves.type.count))))
 
 
+def _largest(ops: LlvmOps, x: Value) -> Value:
+    """The largest lane, in every lane. A scalar would take longer to come back."""
+    half = lanes_of(x) // 2
+    x = ops.maximum(ops.shuffle(x, range(half)), ops.shuffle(x, range(half, 2 * half)))
+    for bit in range(half.bit_length() - 1):
+        x = ops.maximum(x, ops.shuffle(x, [lane ^ 1 << bit for lane in range(half)]))
+    return ops.shuffle(x, [*range(half)] * 2)
+
+
 class _Lanes:
     """Moves codes between memory and wide lanes.
 
@@ -93,7 +103,10 @@ class _Lanes:
 
     def __init__(self, plan: Plan) -> None:
         self.paired = all(slot.dtype in ("bfloat16", "int16", "uint8") for slot in plan.operands)
-        self.width, self.count = FORMATS[plan.working].bits, block_state.BLOCK if plan.scaled else 16
+        self.width = FORMATS[plan.working].bits
+        # float16's rounding is a long chain, and AVX-512 has the registers to run two at once.
+        doubled = plan.draws and plan.stored[0].dtype == "float16" and has_feature("avx512f")
+        self.count = block_state.BLOCK if plan.scaled or doubled else 16
         self.order = [*range(0, self.count, 2), *range(1, self.count, 2)] if self.paired else list(range(self.count))
 
     def load(self, ops: LlvmOps, place: Value, size: int) -> Value:
@@ -126,7 +139,6 @@ def _updater(plan: Plan) -> Callable[..., None]:
             for offset in range(16, scalars_size, 8)
         ]
         addresses = [tensor + start * size for tensor, size in zip(tensors, sizes, strict=False)]
-        key = _key(ops, scalars)
 
         def copy_in() -> list[Value]:
             buffers = [ops.scratch(vector * size) for size in sizes]
@@ -144,18 +156,21 @@ def _updater(plan: Plan) -> Callable[..., None]:
             scales = [tensor + block + (i >> (vector.bit_length() - 1)) for tensor in tensors[len(sizes) :]]
             for place, size in here:
                 ops.prefetch(place + _AHEAD * size)
-            codes, stream, noise = [lanes.load(ops, *each) for each in here], None, None
+            codes = [lanes.load(ops, *each) for each in here]
             codes += [ops.resize(ops.load(place, U8), 32) for place in scales]
-            if draws:
-                stream = _stream(ops, key, index + (i + ops.constant(lanes.order, U64)) * stride)
-                noise = lanes.load(ops, digits + i * 2, 2)
+            first = lanes.load(ops, digits + i * 2, 2) if draws else None
+
+            def later(k: Value) -> Value:
+                indices = index + (i + ops.constant(lanes.order, U64)) * stride
+                return _stream(ops, _key(ops, scalars), indices).digit(ops, k)
+
             results = optimizer_step.step(
-                ops, plan, codes, coefficients, stream, noise, lambda x: ops.fold(x, ops.maximum), _widen
+                ops, plan, codes, coefficients, first, later, partial(_largest, ops), _widen
             )
             for each, result in zip(here[1:], results, strict=False):
                 lanes.store(ops, *each, result)
             for place, result in zip(scales, results[len(sizes) - 1 :], strict=True):
-                ops.store(place, ops.resize(result, 8))
+                ops.store(place, ops.resize(ops.lane(result, 0), 8))
 
         places = ops.branch(count < vector, copy_in, lambda: addresses)
         ops.loop(0, count, vector, step)

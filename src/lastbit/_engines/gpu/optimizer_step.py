@@ -80,9 +80,13 @@ def _update(plan: Plan, grouped: bool, rank: int) -> Callable[..., None]:
             blocks = _BlockTile(ops, grouped, tile_number, size, axes[-1][0]) if scales else None
             tile = blocks or Tile(ops, grouped, tile_number, size)
             stream = tile.stream("philox", key, indices(tile.starts + skipped)) if plan.draws else None
+
+            def digit(k: Value | int) -> Value | None:
+                return stream and stream.digit(ops, k)
+
             codes = [tile.load(address, n, width) for address, n in zip(addresses, bits, strict=True)]
             codes += [blocks.load_scales(address) for address in scales] if blocks else []
-            results = optimizer_step.step(ops, plan, codes, coefficients, stream, largest=ops.row_maxima)
+            results = optimizer_step.step(ops, plan, codes, coefficients, digit(0), digit, ops.row_maxima)
             for address, n, result in zip(addresses[1:], bits[1:], results, strict=False):
                 tile.store(address, n, result)
             if blocks:

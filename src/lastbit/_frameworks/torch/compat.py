@@ -4,11 +4,14 @@ Two more are read from `sys.modules`, by code that must not import torch: Dynamo
 The optimizers set a third, `_step_supports_amp_scaling`, without which their test with `GradScaler` fails.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch.autograd import forward_ad
 
 try:
     from torch._C._dynamo.eval_frame import get_eval_frame_callback  # noqa: F401
+    from torch._C._dynamo.guards import TensorGuards
     from torch._subclasses.fake_tensor import is_fake  # noqa: F401
     from torch.utils._pytree import SUPPORTED_NODES  # noqa: F401
 
@@ -31,6 +34,13 @@ except (AttributeError, ImportError) as error:
     raise ImportError(
         f"torch {torch.__version__} lacks a name that lastbit needs ({error}); upgrade lastbit, or use torch 2.13"
     ) from error
+
+
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A function that tells whether as many others have the types, dtypes, devices, shapes, strides and dispatch keys
+    of these. It is torch.compile's own check, and holds no tensor. A nested tensor would crash it."""
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def in_forward_mode() -> bool:

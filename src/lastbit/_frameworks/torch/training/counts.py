@@ -57,8 +57,10 @@ class HostCounts:
     def _rows(self, plan: Plan, part: Part, group: Group, states: Sequence[State], done: list[float]) -> np.ndarray:
         planner = group.planner if group.rate is None else group.planner._replace(lr=float(group.rate))
         names = list(planner.initial_carried)
-        kinds = list(zip(done, *(map(float, map(itemgetter(name), states)) for name in names), strict=True))
-        distinct = {kind: index for index, kind in enumerate(dict.fromkeys(kinds))}
+        columns = [done, *(list(map(float, map(itemgetter(name), states))) for name in names)]
+        alike = all(column.count(column[0]) == len(column) for column in columns)
+        kinds = [next(zip(*columns, strict=True))] * len(done) if alike else list(zip(*columns, strict=True))
+        distinct = {kind: index for index, kind in enumerate(kinds[:1] if alike else dict.fromkeys(kinds))}
         rows, after = [], []
         for count, *carried in distinct:
             step = int(count) + 1
@@ -67,7 +69,7 @@ class HostCounts:
             )
             rows.append((noise_key(planner.seed, step, 0), coefficients))
             after.append(scalars)
-        indices = list(map(distinct.__getitem__, kinds))
+        indices = [0] * len(kinds) if alike else list(map(distinct.__getitem__, kinds))
         if names:
             self._changes += zip(states, map(after.__getitem__, indices), strict=True)
         packed = pack_scalars(plan, rows).take(indices, 0)

@@ -1,7 +1,7 @@
 """Tells cheaply whether tensors still pass the checks that a `Batch` made of some earlier ones.
 
 Those checks ask only about types, layouts, storage and addresses. So no tensor is remembered, and new gradients pass.
-Each question is put to all the tensors by one `map`, which takes about 50 ns for each.
+Each question is put to all the tensors at once, at about 50 ns for each.
 """
 
 from collections.abc import Sequence
@@ -9,22 +9,14 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ...strides import overlapping
-from .. import access
+from .. import access, compat
 from ..memory import is_dtensor
 
-_QUESTIONS = (
-    attrgetter("dtype"),
-    attrgetter("device"),
-    Tensor.size,
-    Tensor.stride,
-    Tensor.storage_offset,
-    Tensor.is_neg,
-)
 _SHARDING = attrgetter("placements", "device_mesh", "shape", "dtype")
+_NESTED = attrgetter("is_nested")
 
 
 class Signature:
@@ -35,14 +27,13 @@ class Signature:
         self._sharded = [index for index, x in enumerate(tensors) if type(x) not in access.PLAIN and is_dtensor(x)]
         self._sharding = self._shardings(tensors)
         parts = self._local_parts(tensors)
-        self._part_types = list(map(type, parts))
-        self.usable = set(self._part_types) <= set(access.PLAIN)
+        self.usable = _are_plain(parts)
         if self.usable:
-            self._answers = _answers(parts)
+            self._have_layouts, self._storage = compat.layout_check(parts), _storage(parts)
             extents = [x.nbytes if x.is_contiguous() else access.extent(x) for x in parts]
             self._extents = np.array(extents, np.uint64)
             self._offsets = np.array([x.storage_offset() * x.itemsize for x in parts], np.uint64)
-            self._addresses: list[int] = []
+            self._addresses: list[int] | None = None
 
     def _shardings(self, tensors: Sequence[Any]) -> list[object]:
         return list(map(_SHARDING, map(tensors.__getitem__, self._sharded)))
@@ -60,13 +51,13 @@ class Signature:
         if list(map(type, tensors)) != self._types or self._shardings(tensors) != self._sharding:
             return None
         parts = self._local_parts(tensors)
-        if self._sharded and list(map(type, parts)) != self._part_types:
+        if self._sharded and not _are_plain(parts):
             return None
         try:
-            if _answers(parts) != self._answers:
+            if _storage(parts) != self._storage or any(map(_NESTED, parts)) or not self._have_layouts(*parts):
                 return None
             addresses = list(map(Tensor.data_ptr, parts))
-        except RuntimeError:  # a sparse or nested tensor, or a transform's wrapper
+        except RuntimeError:  # a sparse tensor, or a transform's wrapper
             return None
         if addresses != self._addresses:
             starts = np.array(addresses, np.uint64)
@@ -82,6 +73,10 @@ class Signature:
         return bool((starts > self._offsets)[held].all()) and not overlapping(ends.tobytes())
 
 
-def _answers(tensors: Sequence[Any]) -> list[list[Any]]:
-    sizes = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
-    return [*(list(map(question, tensors)) for question in _QUESTIONS), list(sizes)]
+def _are_plain(tensors: Sequence[Any]) -> bool:
+    return set(map(type, tensors)) <= set(access.PLAIN)
+
+
+def _storage(tensors: Sequence[Any]) -> tuple[list[int], list[int]]:
+    sizes = map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
+    return list(sizes), list(map(Tensor.storage_offset, tensors))

@@ -268,8 +268,9 @@ class _KeptPlan:
         ):
             return None
         weights = [list(map(parameters.__getitem__, work.numbers)) for work in self._works]
-        found = [list(map(states.__getitem__, own)) for own in weights]
+        by_id = dict(zip(map(id, states), states.values(), strict=True))  # a tensor's own hash runs in Python
         try:
+            found = [list(map(by_id.__getitem__, map(id, own))) for own in weights]
             if [list(map(len, own)) for own in found] != self._lengths:
                 return None
             if not all(issubclass(kind, torch.Tensor) for own in found for kind in set(map(type, map(COUNT, own)))):
