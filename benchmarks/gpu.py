@@ -96,17 +96,29 @@ def functions(x):
             )
 
 
-def training(name, sizes, target=None):
+def graphed(step):
+    step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    return graph.replay
+
+
+def training(name, shapes):
     def optimizer(kind, **options):
-        weights = [torch.randn(size, dtype=torch.bfloat16, device="cuda") for size in sizes]
+        weights = [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
         for x in weights:
             x.grad = torch.randn_like(x)
-        return kind(weights, **options), [x.grad for x in weights]
+        return kind(weights, **options)
 
-    (ours, gradients), (theirs, _) = optimizer(lbt.AdamW), optimizer(torch.optim.AdamW, fused=True)
-    compare(f"AdamW, {name}", ours.step, "torch's fused", theirs.step, target)
+    ours, theirs = optimizer(lbt.AdamW), optimizer(torch.optim.AdamW, fused=True)
+    gradients = [x.grad for x in ours.param_groups[0]["params"]]
+    compare(f"AdamW, {name}", ours.step, "torch's fused", theirs.step, 1.1)
     peer = "`get_total_norm`", lambda: torch.nn.utils.get_total_norm(gradients)
-    compare(f"global_norm, {name}", lambda: lb.global_norm(gradients), *peer)
+    compare(f"global_norm, {name}", lambda: lb.global_norm(gradients), *peer, 1.1)
+    compare(f"8-bit AdamW, {name}", optimizer(lbt.AdamW, state_dtype="8bit").step, "torch's fused", theirs.step)
+    ours, theirs = optimizer(lbt.AdamW, capturable=True), optimizer(torch.optim.AdamW, fused=True, capturable=True)
+    compare(f"AdamW in a graph, {name}", graphed(ours.step), "torch's fused, in a graph", graphed(theirs.step))
 
 
 def main():
@@ -120,8 +132,8 @@ def main():
     products()
     functions(x)
     heading("Training with bfloat16 weights")
-    training("2^28 weights", [SIZE], 1.1)
-    training("300 tensors, 2^28 weights", [1024, 1001, 2**20, 3 * 2**20, 2**18] * 60)
+    training("2^28 weights", [(2**14, 2**14)])
+    training("300 tensors, 2^28 weights", [(1024,), (1001,), (1024, 1024), (3072, 1024), (256, 1024)] * 60)
 
 
 if __name__ == "__main__":

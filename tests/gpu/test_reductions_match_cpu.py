@@ -175,6 +175,7 @@ def test_global_norm(gpu):
     sizes = gpu.size([1, 24, 0, 1027], [1, 24, 0, 1027, 2**22, 10**6 + 1])
     tensors = [normal(size, DTYPES[index % 2], index) for index, size in enumerate(sizes)]
     gpu.agrees(lambda *xs: lb.global_norm(xs), *tensors, normal((6, 8)).T, normal(50)[3:], normal(50)[::2])
+    gpu.agrees(lambda *xs: lb.global_norm(list(xs)), *(normal(8, seed=n).to(torch.float8_e5m2) for n in range(9)))
     gpu.agrees(lambda *xs: lb.global_norm(xs), normal(8), torch.full((8,), -np.inf))
     gpu.agrees(lambda *xs: lb.global_norm(xs), normal(0), normal((2, 0)))
 

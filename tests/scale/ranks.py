@@ -4,6 +4,7 @@ import os
 import runpy
 import sys
 import traceback
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
 import lastbit as lb
 import lastbit.torch as lt
 from lastbit._frameworks import to_numpy
+from lastbit._frameworks.torch.training.batch import Batch
 
 CHECKS = {}
 
@@ -307,9 +309,45 @@ def optimizers_give_the_unsharded_weights(world):
             same(*pair)
 
 
+@check
+def eight_bit_state_is_the_unsharded_one_or_is_refused(world):
+    def trained(weights):
+        optimizer = lt.AdamW(weights, 0.01)
+        train(weights, optimizer, range(1))
+        optimizer.param_groups[0]["state_dtype"] = "8bit"
+        train(weights, optimizer, range(1, 3))
+        with mock.patch.object(Batch, "place", side_effect=AssertionError("the plan was not kept")):
+            train(weights, optimizer, range(3, 4))
+        return [y for x in weights for y in (x, *(y for _, y in sorted(optimizer.state[x].items())))]
+
+    cases = [((2, 4, 32 * world.size), *layout) for layout in layouts(world)]
+    cases += [((5, 3, 11), world.mesh, [Shard(0)]), ((2, 3 * world.size, 32), world.mesh, [Shard(1)])]
+    cases += [((2, 8 * world.size, 4), world.mesh, [Shard(1)])]
+    whole = [sample(shape, 0, torch.bfloat16) for shape, *_ in cases]
+    parts = [spread(x, *layout) for x, (_, *layout) in zip(whole, cases, strict=True)]
+    for pair in zip(trained(parts), trained(whole), strict=True):
+        same(*pair)
+    for shape, axis in (((4, 32), 1), ((4, 32 * world.size + 1), 1), ((4, 4, 8), 2)):
+        x = sample(shape, 0, torch.bfloat16)
+        weights = spread(x, world.mesh, [Shard(axis)])
+        with pytest.raises(ValueError, match="would cut the blocks") if world.size > 1 else nullcontext():
+            train([weights], lt.AdamW([weights], state_dtype="8bit"), range(1))
+
+
+@check
+def a_kept_plan_notices_another_sharding(world):
+    weights = spread(sample((12, 12), 0, torch.bfloat16), world.mesh, [Shard(0)])
+    optimizer = lt.AdamW([weights])
+    train([weights], optimizer, range(2))
+    local = weights.grad.to_local()
+    weights.grad = DTensor.from_local(local, world.mesh, [Partial()], shape=weights.shape, stride=weights.stride())
+    with pytest.raises(ValueError, match="redistribute"):
+        optimizer.step()
+
+
 def sharded_network(world, **options):
-    model = fully_shard(network(), mesh=world.mesh, **options)
-    return model, lt.AdamW(model.parameters(), lr=0.01, seed=3)
+    model = fully_shard(network(), mesh=world.mesh)
+    return model, lt.AdamW(model.parameters(), lr=0.01, seed=3, **options)
 
 
 @check
@@ -348,12 +386,17 @@ def fsdp_steps_float8_wrappers_through_their_own_operations(world):
 
 @check
 def checkpoints_resume_at_another_world_size(world):
+    resume(world, "checkpoint")
+    resume(world, "8bit", state_dtype="8bit")
+
+
+def resume(world, name, **options):
     """Each world goes on from the checkpoint of the one before it."""
-    model, optimizer = sharded_network(world)
-    earlier = sorted(world.folder.glob("checkpoint-*"))
+    model, optimizer = sharded_network(world, **options)
+    earlier = sorted(world.folder.glob(f"{name}-*"))
     dist.barrier()
     assert bool(earlier) == (world.size > 1)
-    done = 2 * int(earlier[-1].name.removeprefix("checkpoint-")) if earlier else 0
+    done = 2 * int(earlier[-1].name.removeprefix(f"{name}-")) if earlier else 0
     if earlier:
         optimizer.param_groups[0]["seed"] = 99
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
@@ -361,14 +404,16 @@ def checkpoints_resume_at_another_world_size(world):
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     train(list(model.parameters()), optimizer, range(done, 2 * world.size))
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-    dcp.save(state, checkpoint_id=world.folder / f"checkpoint-{world.size}")
+    dcp.save(state, checkpoint_id=world.folder / f"{name}-{world.size}")
 
     alone = list(network().parameters())
-    twin = lt.AdamW(alone, lr=0.01, seed=3)
+    twin = lt.AdamW(alone, lr=0.01, seed=3, **options)
     train(alone, twin, range(2 * world.size))
     for shard, x in zip(model.parameters(), alone, strict=True):
         same(shard, x)
-        same(optimizer.state[shard]["exp_avg_sq"], twin.state[x]["exp_avg_sq"])
+        for key, expected in twin.state[x].items():
+            same(optimizer.state[shard][key], expected)
+    assert any("exp_avg_codes" in state for state in optimizer.state.values()) == bool(options)
 
 
 class World:

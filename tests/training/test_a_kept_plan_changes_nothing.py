@@ -172,6 +172,13 @@ def test_any_run_of_changes_is_noticed(names):
     assert tried(True) == tried(False)
 
 
+def test_steps_without_gradients_do_nothing():
+    optimizer, weights = warmed(lt.AdamW)
+    optimizer.zero_grad()
+    assert outcome(optimizer, True) == outcome(optimizer, True) == outcome(optimizer, False)
+    assert optimizer.state[weights[0]]["step"] == 2
+
+
 def test_a_zero_tensor_needs_no_unscaling():
     assert outcomes(["loss scale", "zero gradient"], True)[-1][0] is None
 

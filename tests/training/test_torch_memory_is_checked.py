@@ -15,6 +15,7 @@ import lastbit as lb
 import lastbit.optim
 import lastbit.torch as lt
 from lastbit._frameworks.strides import overlapping, overlaps_itself
+from lastbit._frameworks.torch import access
 from lastbit._frameworks.torch.training import batch, engines
 
 BF16 = torch.bfloat16
@@ -200,6 +201,20 @@ def test_nothing_reads_past_a_storage(kind):
     ):
         with REFUSAL:
             call()
+
+
+@pytest.mark.parametrize("kind", {**SAME_VALUES, **UNREADABLE, "zero tensor": None})
+def test_one_tensor_among_many_is_checked_as_if_alone(kind):
+    tensors = [*map(normal, range(20)), {**SAME_VALUES, **UNWRITABLE}[kind](normal(0))]
+    if kind in UNREADABLE:
+        for call in (access.each_readable, lb.global_norm):
+            with REFUSAL:
+                call(tensors)
+        return
+    found = access.each_readable(tensors)
+    assert all(map(access.span, found))
+    assert values(found[-1]) == values(tensors[-1])
+    assert lb.global_norm(tensors) == lb.norm(torch.tensor(list(map(values, tensors))))
 
 
 @pytest.mark.parametrize("kind", UNWRITABLE)

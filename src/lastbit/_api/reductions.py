@@ -16,7 +16,7 @@ from .._operations.masked_reductions import MaskedReduce
 from .._operations.normalize import Normalize
 from .._operations.prefix_sums import PrefixSums
 from .._operations.reductions import Reduce
-from .._tree import leaves
+from .._tree import leaves, node_of
 from .arguments import COMPLEX, axes_from_end, broadcast_to, companion, dtype_name, from_end, source_name
 from .types import Array, ArrayLike, Axes, DType, array_function
 
@@ -270,15 +270,15 @@ def global_norm(tree: object, *, dtype: DType = None) -> Any:
     >>> float(global_norm({"w": np.array([[3.0]]), "b": [np.array([4.0]), None]}))
     5.0
     """
-    return _joint_norm(
-        [leaf for _, leaf in leaves(list(tree) if isinstance(tree, (Iterator, ValuesView)) else tree)], dtype
-    )
+    tree = list(tree) if isinstance(tree, (Iterator, ValuesView)) else tree
+    if type(tree) is list and all(node_of(x) is None for x in {type(x): x for x in tree}.values()):
+        return _joint_norm(tree, dtype)  # walking hundreds of gradients would take longer than their norm
+    return _joint_norm([leaf for _, leaf in leaves(tree)], dtype)
 
 
 @entry
 def _joint_norm(found: list[Any], dtype: Any) -> Any:
     arrays = [x for x in found if x is not None] or [np.empty(0)]
     framework = common_framework(arrays)
-    arrays = [framework.accept(x) for x in arrays]
-    result = result_dtype(framework, "global_norm", tuple({framework.dtype(x) for x in arrays}), dtype)
-    return framework.apply(JointNorm(result, tuple(len(framework.shape(x)) for x in arrays)), *arrays)
+    arrays, dtypes, ranks = framework.accept_all(arrays)
+    return framework.apply(JointNorm(result_dtype(framework, "global_norm", tuple(dtypes), dtype), ranks), *arrays)

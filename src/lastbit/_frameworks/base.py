@@ -18,6 +18,11 @@ class Framework(ABC):
     def accept(self, x: Any) -> Any:
         """`x` as a dense array, still on its tape; or an error that says what to pass instead."""
 
+    def accept_all(self, arrays: list[Any]) -> tuple[list[Any], set[np.dtype], tuple[int, ...]]:
+        """`accept` of each, with their dtypes and each one's rank."""
+        arrays = list(map(self.accept, arrays))
+        return arrays, set(map(self.dtype, arrays)), tuple(len(self.shape(x)) for x in arrays)
+
     @abstractmethod
     def to_numpy(self, x: Any) -> np.ndarray:
         """The values of `x`, detached from any tape. CPU memory is shared, so don't write to it."""

@@ -16,7 +16,7 @@ from .._frameworks.torch import gpu_queue
 from .._frameworks.torch.optimizers import settings_of
 from .._frameworks.torch.training.batch import FLOAT_NAMES
 from .._frameworks.torch.training.counts import Group
-from .._frameworks.torch.training.state import check_complete, convert_blocks, restore_state
+from .._frameworks.torch.training.state import check_complete, convert_blocks, has_codes, restore_state
 from .._frameworks.torch.training.step import Stepper
 from .._optimizers.signals import defer_signals
 
@@ -144,13 +144,14 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """As in torch. It also holds the seed and the counts, so a resumed run draws the same noise."""
         for group in self.param_groups:
-            planner = self._planner(group)
             if "lastbit_version" not in group:  # it has been replaced by another optimizer's
-                group.update({**self.defaults, **group, **_plain_values(planner)})
-            group["lastbit_version"] = _version(planner)
-            with _update_mode():
-                for parameter in filter(self.state.get, group["params"]):
-                    convert_blocks(planner, parameter, self.state[parameter])
+                group.update({**self.defaults, **group, **_plain_values(self._planner(group))})
+            states = [(x, state) for x in group["params"] if (state := self.state.get(x))]
+            eight_bits = group.get("state_dtype") == EIGHT_BITS
+            if eight_bits or any(has_codes(state) for _, state in states):  # `state_dtype` may just have been changed
+                with _update_mode():
+                    convert_blocks(self._planner(group), states)
+            group["lastbit_version"] = _VERSION_WITH_8_BITS if eight_bits else _VERSION
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -200,14 +201,11 @@ class Optimizer(torch.optim.Optimizer):
         return merged
 
 
-def _version(planner: Planner) -> int:
-    return _VERSION_WITH_8_BITS if planner.state_dtype == EIGHT_BITS else _VERSION
-
-
 def _plain_values(planner: Planner) -> dict[str, Any]:
     """The version, and the arguments that take several forms, in one that any checkpoint format can hold."""
     seed = planner.seed[0] | planner.seed[1] << 32
-    return {"seed": seed, "state_dtype": planner.state_dtype, "lastbit_version": _version(planner)}
+    version = _VERSION_WITH_8_BITS if planner.state_dtype == EIGHT_BITS else _VERSION
+    return {"seed": seed, "state_dtype": planner.state_dtype, "lastbit_version": version}
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """One 2-norm over the elements of several arrays."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
 
@@ -15,6 +16,9 @@ from .partial_sums import centre, total_rows
 from .rows import Rows
 from .threads import thread_count
 from .tile import Tile
+
+# Copying fewer elements than this takes less time than setting out to sum them.
+_SMALL = 1 << 13
 
 
 def _squares(x: np.ndarray, target: Format) -> tuple[Total, int]:
@@ -36,8 +40,18 @@ def _squares(x: np.ndarray, target: Format) -> tuple[Total, int]:
     return total._replace(units=units), error + 2
 
 
+def _gathered(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The same elements, with the small arrays of each dtype joined into one."""
+    small: dict[np.dtype, list[np.ndarray]] = defaultdict(list)
+    for x in arrays:
+        if x.size < _SMALL:
+            small[x.dtype].append(x)
+    return [*(x for x in arrays if x.size >= _SMALL), *(np.concatenate(group, axis=None) for group in small.values())]
+
+
 def joint_norm(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
     """The norm, rounded once to a float dtype."""
+    arrays = _gathered(arrays)
     count = sum(x.size for x in arrays)
     estimates = [_squares(x, FLOATS[dtype.name]) for x in arrays if x.size]
 

@@ -164,9 +164,7 @@ def _updater(plan: Plan) -> Callable[..., None]:
                 indices = index + (i + ops.constant(lanes.order, U64)) * stride
                 return _stream(ops, _key(ops, scalars), indices).digit(ops, k)
 
-            results = optimizer_step.step(
-                ops, plan, codes, coefficients, first, later, partial(_largest, ops), _widen
-            )
+            results = optimizer_step.step(ops, plan, codes, coefficients, first, later, partial(_largest, ops), _widen)
             for each, result in zip(here[1:], results, strict=False):
                 lanes.store(ops, *each, result)
             for place, result in zip(scales, results[len(sizes) - 1 :], strict=True):

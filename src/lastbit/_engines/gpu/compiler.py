@@ -63,6 +63,12 @@ class Device(Protocol):
     def hold(self, x: Tensor) -> int:
         """The address of a tensor, after any copy that it needs to be contiguous on this GPU."""
 
+    def keep(self, tensors: Sequence[Tensor]) -> None:
+        """As `hold`, for tensors that are on this GPU and need no copy."""
+
+    def by_dtype(self, tensors: Sequence[Tensor]) -> dict[str | None, list[Tensor]]:
+        """The tensors, grouped by what `dtype` says of each."""
+
     def scratch(self, size: int) -> int:
         """The address of `size` bytes, which hold anything."""
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from ..._arithmetic.casts.conversion import CastSpec
 from ..._arithmetic.formats import BFLOAT16, FLOAT32, FLOAT64, FLOATS, Format
 from ..._arithmetic.summation.addends import limb_range
@@ -142,21 +144,35 @@ def run_passes(
 
 def joint_norm(device: Device, tensors: Sequence[Tensor], dtype: str) -> Tensor | None:
     """One norm over all the tensors; or None unless all are floats on this device."""
-    if any(device.dtype(x) not in FLOATS for x in tensors):
+    groups = device.by_dtype(tensors)
+    if any(name not in FLOATS for name in groups):
         return None
-    converted = [summable(device, x) for x in tensors if x.numel()]
-    if not converted:
+    arrays: dict[Format, list[tuple[int, int]]] = defaultdict(list)
+    for name, group in groups.items():
+        source = FLOATS[str(name)]
+        if source.bits <= 8:
+            group, source = [summable(device, x)[0] for x in group], BFLOAT16
+        arrays[source] += [
+            (x.data_ptr() if x.is_contiguous() else _dense_address(device, x), size)
+            for x in group
+            if (size := x.numel())
+        ]
+        device.keep(group)
+    count = sum(size for group in arrays.values() for _, size in group)
+    if not count:
         return of_nothing(device, "norm", (), dtype)
-    arrays, out = [(source, _dense_address(device, x), x.numel()) for x, source in converted], device.empty((), dtype)
-    count = sum(size for *_, size in arrays)
-    stride = Walk(FLOAT32, True, "table", True, 1, TILE).stride
+    out, stride = device.empty((), dtype), Walk(FLOAT32, True, "table", True, 1, TILE).stride
     turns = _turns(ceiling(count, stride), PROGRAMS)
-    tables: dict[tuple[Format, bool], Table] = defaultdict(Table)
-    for source, x, size in arrays:
-        whole = 0 if x % ALIGNMENT else size - size % GROUP
-        for aligned, start, length in ((True, x, whole), (False, x + whole * source.bits // 8, size - whole)):
-            if length:
-                tables[source, aligned].add(ceiling(length, turns * stride), (start, length))
+    tables: dict[tuple[Format, bool], Table] = {}
+    for source, found in arrays.items():
+        starts, sizes = np.array(found, np.int64).reshape(-1, 2).T
+        whole = np.where(starts % ALIGNMENT, 0, sizes - sizes % GROUP)
+        for aligned, start, length in (
+            (True, starts, whole),
+            (False, starts + whole * source.bits // 8, sizes - whole),
+        ):
+            if (some := length > 0).any():
+                tables[source, aligned] = Table.of(-(-length[some] // (turns * stride)), start[some], length[some])
     parts = [
         _Part(Walk(source, True, "table", aligned, 1, TILE), t.programs, t.programs, (*t.upload(device), 0, turns))
         for (source, aligned), t in tables.items()

@@ -9,7 +9,7 @@ from ..._arithmetic.casts.sixteen_bits import widen_code
 from ..._arithmetic.formats import FLOATS
 from ..._arithmetic.optimizers.step_tables import RATE, Formulas, evaluate
 from ..._arithmetic.symbolic import Value
-from .compiler import Device, Tensor, ceiling, kernel
+from .compiler import Device, Tensor, ceiling, kernel, with_words
 from .triton_ops import F64, U64, TritonOps
 
 _UPDATES = 128
@@ -23,10 +23,9 @@ def column_words(columns: Sequence[np.ndarray]) -> np.ndarray:
 
 
 @kernel
-def _advance(formulas: Formulas, working: str, rate_dtype: str | None, first: bool) -> Callable[..., None]:
-    def body(
-        ops: TritonOps, columns: Value, updates: Value, count: Value, key0: Value, key1: Value, rate: Value, out: Value
-    ) -> None:
+def _advance(formulas: Formulas, working: str, rate_dtype: str | None) -> Callable[..., None]:
+    def body(ops: TritonOps, *arguments: Value) -> None:
+        columns, updates, count, key0, key1, rate, mask, out = arguments
         update = ops.program() * _UPDATES + ops.iota(_UPDATES, 1)[0]
         inside, tables, zero = update < count, ops.array(columns, U64), update & 0
         fields = (
@@ -39,7 +38,7 @@ def _advance(formulas: Formulas, working: str, rate_dtype: str | None, first: bo
 
         def column(index: int) -> Value:
             start, last = ops.load(tables, 2 * index), ops.load(tables, 2 * index + 1)
-            return ops.from_bits(ops.load(tables, start + ops.minimum(zero if first else step, last - start)))
+            return ops.from_bits(ops.load(tables, start + ops.minimum(step & mask, last - start)))
 
         if rate_dtype is not None:
             bits = FLOATS[rate_dtype].bits
@@ -56,7 +55,7 @@ def _advance(formulas: Formulas, working: str, rate_dtype: str | None, first: bo
         for place, x in zip(places, after, strict=True):
             ops.store(place, zero, x, inside)
 
-    return body
+    return with_words(body, 8)
 
 
 def advance(
@@ -79,6 +78,6 @@ def advance(
         dtype, word = None, int(np.float64(rate).view(np.uint64))
     else:
         word, dtype = device.hold(rate), device.dtype(rate)
-    count = updates.shape[1]
-    function = _advance(formulas, working, dtype, first)
-    device.launch(function, ceiling(count, _UPDATES), columns, device.upload(updates.ravel()), count, *key, word, out)
+    count, mask = updates.shape[1], 0 if first else 2**63 - 1
+    words = columns, device.upload(updates.ravel()), count, *key, word, mask, out
+    device.launch(_advance(formulas, working, dtype), ceiling(count, _UPDATES), *words)

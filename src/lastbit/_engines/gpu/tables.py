@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from ..._arithmetic.symbolic import Value
 from .compiler import Device, ceiling, kernel, with_words
 from .triton_ops import U64, TritonOps
@@ -15,6 +17,14 @@ class Table:
     def __init__(self) -> None:
         self.words: list[int] = []
         self.count = self.programs = 0
+
+    @classmethod
+    def of(cls, programs: np.ndarray, *fields: np.ndarray) -> "Table":
+        """Many records at once, from an array for each field."""
+        table, ends = cls(), programs.cumsum()
+        table.words = np.column_stack([ends - programs, *fields]).ravel().tolist()
+        table.count, table.programs = len(ends), int(ends[-1])
+        return table
 
     def add(self, programs: int, record: Sequence[int]) -> None:
         self.words += self.programs, *record
@@ -39,13 +49,13 @@ def look_up(ops: TritonOps, table: Value, count: Value, length: int) -> tuple[Va
 
 
 @kernel
-def _write(count: int) -> Callable[..., None]:
+def writer() -> Callable[..., None]:
     def body(ops: TritonOps, out: Value, *words: Value) -> None:
         array, always = ops.array(out, U64), out == out
         for index, word in enumerate(words):
             ops.store(array, ops.constant(index, U64), word, always)
 
-    return with_words(body, 1 + count)
+    return with_words(body, 1 + _ARGUMENTS)
 
 
 def write_words(device: Device, words: Sequence[int]) -> int:
@@ -53,5 +63,5 @@ def write_words(device: Device, words: Sequence[int]) -> int:
     padded = [*words, *[0] * (ceiling(len(words), _ARGUMENTS) * _ARGUMENTS - len(words))]
     out = device.scratch(8 * len(padded))
     for start in range(0, len(padded), _ARGUMENTS):
-        device.launch(_write(_ARGUMENTS), 1, out + 8 * start, *padded[start : start + _ARGUMENTS])
+        device.launch(writer(), 1, out + 8 * start, *padded[start : start + _ARGUMENTS])
     return out

@@ -4,7 +4,8 @@ A tensor that has a `span` goes to a kernel as it is. Any other is copied throug
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from operator import add, attrgetter, le
 from types import SimpleNamespace
 from typing import Any
 
@@ -143,6 +144,33 @@ def readable(x: Any, name: str = "a tensor") -> Any:
     if span(x) or not (is_wrapper(x) or x.is_cpu or x.is_cuda):
         return x
     return plain_copy(x.detach(), torch.empty(x.shape, device="meta").stride())
+
+
+def are_dense(tensors: Sequence[Any]) -> bool:
+    """Whether all are of no subclass, and neither sparse nor nested. One `map` is far quicker than a loop."""
+    return (
+        set(map(type, tensors)) <= set(PLAIN)
+        and set(map(attrgetter("layout"), tensors)) <= {torch.strided}
+        and not any(map(attrgetter("is_nested"), tensors))
+    )
+
+
+def each_readable(tensors: Sequence[Any]) -> Sequence[Any]:
+    """`readable` of each. If there are many, and all are contiguous, it asks `span`'s questions of all at once."""
+    Tensor = torch.Tensor
+    if len(tensors) > 8 and are_dense(tensors):
+        with suppress(RuntimeError):  # a transform's wrapper has no storage to ask for
+            storages, starts = list(map(Tensor.untyped_storage, tensors)), list(map(Tensor.data_ptr, tensors))
+            firsts = list(map(torch.UntypedStorage.data_ptr, storages))
+            stops = map(add, starts, map(attrgetter("nbytes"), tensors))
+            if (
+                all(firsts)
+                and all(map(le, stops, map(add, firsts, map(torch.UntypedStorage.nbytes, storages))))
+                and all(map(Tensor.is_contiguous, tensors))
+                and not (any(map(Tensor.is_neg, tensors)) or any(map(Tensor.is_conj, tensors)))
+            ):
+                return tensors
+    return list(map(readable, tensors))
 
 
 def plain_copy(x: Any, strides: tuple[int, ...]) -> Any:

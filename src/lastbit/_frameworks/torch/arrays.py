@@ -1,6 +1,7 @@
 """PyTorch tensors."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,12 @@ class Torch(Framework):
         if isinstance(x, torch.masked.MaskedTensor):
             raise TypeError("masked tensors are not supported, as the mask would be lost; pass x.to_tensor(0)")
         return x
+
+    def accept_all(self, arrays: list[Any]) -> tuple[list[Any], set[np.dtype], tuple[int, ...]]:
+        if not access.are_dense(arrays):
+            return super().accept_all(arrays)
+        dtypes = set(map(attrgetter("dtype"), arrays))
+        return arrays, set(map(memory.numpy_dtype, dtypes)), tuple(map(torch.Tensor.dim, arrays))
 
     def to_numpy(self, x: Any) -> np.ndarray:
         if memory.is_dtensor(x):

@@ -13,7 +13,7 @@ def run_on_gpu(operation: Operation, tensors: Sequence[Any]) -> Any:
     """The results, or None if no kernel can give them there."""
     if gpu_queue.available(tensors[0].device.type) and (kernel := operation.kernel_for("cuda")):
         with suppress(gpu_queue.CompileError):
-            return kernel(gpu_queue.Queue(tensors[0].device), *map(access.readable, tensors))
+            return kernel(gpu_queue.Queue(tensors[0].device), *access.each_readable(tensors))
     return None
 
 

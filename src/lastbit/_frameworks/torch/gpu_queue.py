@@ -2,10 +2,13 @@
 
 import warnings
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import groupby
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -101,6 +104,16 @@ class Queue:
     def dtype(self, x: Any) -> str | None:
         return str(x.dtype).removeprefix("torch.") if x.device == self.device else None
 
+    def keep(self, tensors: Sequence[Any]) -> None:
+        self._held += tensors
+
+    def by_dtype(self, tensors: Sequence[Any]) -> dict[str | None, list[Any]]:
+        groups: dict[str | None, list[Any]] = defaultdict(list)
+        for _, run in groupby(tensors, attrgetter("dtype", "device")):
+            alike = list(run)
+            groups[self.dtype(alike[0])] += alike
+        return groups
+
     def scratch(self, size: int) -> int:
         return self.hold(torch.empty(size, dtype=torch.uint8, device=self.device))
 
@@ -130,4 +143,8 @@ class Queue:
         return self.hold(self._copy_in(torch.frombuffer(data, dtype=torch.uint8)))
 
     def _copy_in(self, table: Any) -> Any:
+        from ..._engines.gpu.tables import writer
+
+        with torch.cuda.device(self.device.index):  # now, in the warm-up: a capture may forbid loading a kernel
+            _load_kernel(writer(), self.device.index)
         return table.pin_memory().to(self.device, non_blocking=True)

@@ -153,13 +153,17 @@ def apply_changes(state: State, changes: State) -> None:
             state[name] = x
 
 
-def convert_blocks(planner: Planner, parameter: Any, state: State) -> None:
-    """Convert a state to or from 8 bits now, if its group has been changed so that the next step would."""
-    if planner.state_dtype != EIGHT_BITS and not any(name.endswith("_codes") for name in state):
-        return
-    for slot in _own_layout(planner, parameter).stored[1:]:
-        if state.get(slot.name if slot.dtype in ELEMENTS else slot.codes.name) is not None:
-            apply_changes(state, _new_tensors(planner, slot, parameter, state))
+def has_codes(state: State) -> bool:
+    """Whether any of it is in 8 bits."""
+    return any(str(name).endswith("_codes") for name in state)
+
+
+def convert_blocks(planner: Planner, states: Sequence[tuple[Any, State]]) -> None:
+    """Convert parameters' states to or from 8 bits now, where their next step would."""
+    for parameter, state in states:
+        for slot in _own_layout(planner, parameter).stored[1:]:
+            if state.get(slot.name if slot.dtype in ELEMENTS else slot.codes.name) is not None:
+                apply_changes(state, _new_tensors(planner, slot, parameter, state))
 
 
 def _state_arguments(planner: Planner) -> dict[str, object]:
