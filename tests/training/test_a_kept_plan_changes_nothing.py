@@ -116,7 +116,7 @@ CHANGES = {
     "other dtype": lambda o, w: (replace_data(w[1], w[1].data.view(torch.float16)), new_gradients(o)),
     "other device": lambda o, w: state(o, w[1]).update(exp_avg=torch.ones(6, 8, dtype=BF16, device="meta")),
     "nested state": lambda o, w: state(o, w[1]).update(exp_avg=nested(state(o, w[1])["exp_avg"])),
-    "moved along its storage": lambda o, w: w[1].untyped_storage().resize_(200) and w[1].as_strided_((6, 8), (8, 1), 2),
+    "part of a storage": lambda o, w: w[1].set_(normal(8, (50,), BF16).untyped_storage(), 2, (6, 8)),
     "tied weights": lambda o, w: replace_data(w[1], w[0].data),
     "gradient is a weight": lambda o, w: setattr(w[1], "grad", w[0].data),
     "shared state": lambda o, w: state(o, w[1]).update(exp_avg=state(o, w[1])["exp_avg_sq"]),
@@ -187,7 +187,9 @@ def test_a_trace_is_still_refused_and_autograd_still_notices():
     optimizer, weights = warmed()
     with pytest.raises(RuntimeError, match="outside the trace"):
         make_fx(lambda: optimizer.step())()
-    loss = weights[0].requires_grad_().square().sum()
+    weights[0].requires_grad_()
+    optimizer.step()
+    loss = weights[0].square().sum()
     assert planned_in(optimizer.step) == 0
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()

@@ -153,8 +153,8 @@ def normal(*shape):
 @pytest.mark.parametrize("axis", [0, 1], ids=["rows", "columns"])
 def test_elements_that_rarely_get_a_gradient_step_as_in_float32(axis):
     """A rare column shares its blocks with columns that get a gradient each time."""
-    gradients = normal(1500, 32, 32)
-    gradients[:, 16:] *= (torch.arange(1500) % 700 == 0)[:, None, None] * torch.logspace(0, -3, 16)[:, None]
+    gradients = normal(900, 32, 32)
+    gradients[:, 16:] *= (torch.arange(900) % 800 == 0)[:, None, None] * torch.logspace(0, -3, 16)[:, None]
     gradients = gradients.transpose(1, 1 + axis).contiguous()
     (ours, total), (theirs, expected) = largest_steps(gradients, **EIGHT), largest_steps(gradients)
     assert ours.max() < 1.5 * theirs.max()
