@@ -111,6 +111,13 @@ def test_autocast_passes_when_its_output_is_narrow():
     assert_tells_apart(kernel, (torch.tensor(normal(8, 64)), torch.tensor(normal(64, 8))), torch.matmul)
 
 
+def test_inference_mode_and_recurrent_modules_are_seen_through():
+    torch.manual_seed(0)
+    cell, x = torch.nn.GRU(8, 8), torch.tensor(normal(2, 8))
+    reference = torch.inference_mode()(lambda x: cell(x.float())[0].softmax(-1))
+    assert_tells_apart(reference, x, reference, error=1e-5)
+
+
 def test_compiled_torch_functions_serve_on_either_side():
     compiled = torch.compile(lambda x: F.layer_norm(x, (64,)).sigmoid(), backend="aot_eager")
     assert_tells_apart(compiled, torch.tensor(normal(8, 64)), compiled, error=1e-5)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from outputs import corpus
+from outputs import corpus, held_out
 from outputs.cases import cases_of
 from sampling import one_in
 
@@ -11,7 +11,7 @@ HIDDEN = {
     torch.bfloat16: {"RMS norm: epsilon", "GELU: by tanh", "layer norm: n - 1"},
 }
 ONLY_IMPRECISE = {"cast to float8: truncated"}
-SETTINGS = [(torch.float32, 3), (torch.bfloat16, 3), (torch.float16, 12)]
+SETTINGS = [(torch.float32, 4), (torch.bfloat16, 4), (torch.float16, 16)]
 
 
 @pytest.mark.parametrize(("dtype", "step"), SETTINGS)
@@ -23,6 +23,11 @@ def test_right_kernels_pass_and_wrong_ones_fail(dtype, step):
         if str(case) not in HIDDEN[dtype]
     }
     assert {str(case): case.check(dtype).verdict for case in chosen if str(case) in expected} == expected
+
+
+def test_the_held_out_kernels_get_their_verdicts_in_float32():
+    for case in one_in(14, cases_of(held_out.FAMILIES, torch.float32), 3):
+        assert case.check(torch.float32).verdict == ("pass" if case.is_right else "fail"), str(case)
 
 
 def test_a_float64_kernel_that_works_in_float32_is_imprecise():

@@ -87,6 +87,17 @@ def test_a_factor_far_below_a_rounding_is_seen_in_a_kernel_that_rounds_once():
     assert report.verdict == "fail" and "0.999" in str(report)
 
 
+def test_sums_of_equal_terms_and_scattered_sums_may_run_in_order():
+    x = np.full((3, 4096), 0.1, np.float32)
+    assert lb.check_outputs(lambda x: x.cumsum(1)[:, -1], x, reference=lambda x: x.sum(1)).verdict == "pass"
+    assert lb.check_outputs(lambda x: x[:, 1:].sum(1), x, reference=lambda x: x.sum(1)).verdict == "fail"
+
+    def scatter(x):
+        return x.new_zeros(1, 70).index_add(0, torch.zeros(70, dtype=torch.long), x)
+
+    assert lb.check_outputs(lambda x: scatter(x.flip(0)), torch.tensor(A @ B), reference=scatter).verdict == "pass"
+
+
 def test_stochastic_rounding_passes_and_truncation_is_imprecise():
     assert lb.check_outputs(lambda x: lb.stochastic_cast(x, "bfloat16", 0), A, reference=lambda x: x).verdict == "pass"
     report = lb.check_outputs(

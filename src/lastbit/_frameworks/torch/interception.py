@@ -17,7 +17,7 @@ from ..._tree import leaves, map_leaves, replace_leaves
 from ..autodiff import Flat
 from ..interception import Arithmetic, Operation, Precision, Runner, Value, operation_named
 from . import memory
-from .interception_compat import DECOMPOSITIONS, DispatchMode, schema, without_function_modes
+from .interception_compat import DECOMPOSITIONS, DispatchMode, is_composite, schema, without_function_modes
 
 aten = torch.ops.aten
 _ESCAPES = ("numpy", "__array__", "tolist", "data_ptr", "__dlpack__")
@@ -82,7 +82,8 @@ class _Functions(TorchFunctionMode):
             args, kwargs = map_leaves(operators.widened, (args, kwargs))
         if name == "rms_norm" and len(args) < 4 and kwargs.get("eps") is None and operators.single:
             kwargs = kwargs | {"eps": torch.finfo(torch.float32).eps}  # the default depends on the dtype
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        return torch.float64 if name == "__get__" and result is torch.float32 else result  # an RNN checks its weights'
 
 
 class _Operators(DispatchMode):
@@ -140,6 +141,9 @@ class _Operators(DispatchMode):
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
+        if is_composite(func):  # only inference mode lets these through whole
+            with self:
+                return func.decompose(*args, **kwargs)
         if func is aten.view.dtype:
             return self._reinterpret(*args)
         if func.is_view or name in ("_local_scalar_dense", "_unsafe_view", "resize_", "set_"):

@@ -1,5 +1,6 @@
 """The private names of torch that interception needs. The tests of `check_outputs` fail if one changes its meaning."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,6 +20,14 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the guard would import Dynamo, which is off during interception anyway
+
+
+@cache
+def is_composite(operator: Any) -> bool:
+    """Whether torch defines the operator by calls to others, and has no kernel of its own for it."""
+    name, has_kernel = operator.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    known = torch._C._dispatch_has_kernel(name)
+    return bool(known and has_kernel(name, "CompositeImplicitAutograd") and not has_kernel(name, "CPU"))
 
 
 def schema(operator: Any) -> Any:

@@ -85,8 +85,10 @@ class Comparison:
         return allowance + self.gaps * (1 - 2.0**-20)  # either neighbour of the true value will do
 
     def _integer_allowance(self) -> np.ndarray:
-        reach = self.spread.reach
-        return np.where(reach > 0, np.inf if self.spread.ranked or self.given.dtype == bool else np.ceil(reach), 0.0)
+        reach = self.spread.reach  # with a margin, since two values that are packed in one integer may both jump
+        return np.where(
+            reach > 0, np.inf if self.spread.ranked or self.given.dtype == bool else 1.25 * np.ceil(reach), 0.0
+        )
 
     def rounded(self, x: np.ndarray) -> np.ndarray:
         return round_to(x, self.given.real.dtype)

@@ -163,6 +163,8 @@ class RandomRoundings:
             return self._terms(operation, place, x, unit) if precision.varies or not _is_whole(x) else x
         if operation.name == "exp" and unit <= _SINGLE:  # it may be exp2, with log2(e) rounded
             x = x * (1 + self.draw((), unit / 4))
+        if operation.name in ("sin", "cos"):  # a kernel reduces the angle in float32 at least
+            unit = min(unit, self.accumulator)
         if (kind == "fused" and not is_mask(x)) or (kind == "function" and not own.roundings):
             return self.move(x, unit) if own.varies or not _is_whole(x) else x
         return x
