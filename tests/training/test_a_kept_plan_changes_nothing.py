@@ -15,7 +15,13 @@ import lastbit.torch as lt
 from lastbit._frameworks.torch.training.batch import Batch
 
 BF16 = torch.bfloat16
-pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:Sparse CSR")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def counts_go_to_the_kernel():
+    with mock.patch("lastbit._frameworks.torch.training.counts._MANY", 1):
+        yield
 
 
 def new_gradients(optimizer, seed=1):
@@ -38,7 +44,7 @@ def outcome(optimizer, keep):
 
     def read(x):
         try:
-            readable = x.layout != torch.strided or x.untyped_storage().nbytes() >= x.nbytes
+            readable = x.layout == torch.strided and x.untyped_storage().nbytes() >= x.nbytes
             return values(x) if readable and not x.is_nested else None
         except RuntimeError:
             return None
@@ -117,6 +123,10 @@ CHANGES = {
     "other device": lambda o, w: state(o, w[1]).update(exp_avg=torch.ones(6, 8, dtype=BF16, device="meta")),
     "nested state": lambda o, w: state(o, w[1]).update(exp_avg=nested(state(o, w[1])["exp_avg"])),
     "part of a storage": lambda o, w: w[1].set_(normal(8, (50,), BF16).untyped_storage(), 2, (6, 8)),
+    "compressed rows": lambda o, w: state(o, w[1]).update(exp_avg=state(o, w[1])["exp_avg"].to_sparse_csr()),
+    "shared count": lambda o, w: state(o, w[1]).update(step=state(o, w[0])["step"]),
+    "float32 count": lambda o, w: state(o, w[1]).update(step=torch.tensor(9.0)),
+    "count moved": lambda o, w: state(o, w[1])["step"].share_memory_().add_(3),
     "tied weights": lambda o, w: replace_data(w[1], w[0].data),
     "gradient is a weight": lambda o, w: setattr(w[1], "grad", w[0].data),
     "shared state": lambda o, w: state(o, w[1]).update(exp_avg=state(o, w[1])["exp_avg_sq"]),
@@ -170,6 +180,16 @@ def test_any_run_of_changes_is_noticed(names):
             return repr(error)
 
     assert tried(True) == tried(False)
+
+
+def test_a_plan_is_kept_again_once_the_same_parameters_have_gradients():
+    optimizer, weights = warmed()
+    found = []
+    for missing in (0, 1, 1, 1):
+        new_gradients(optimizer)
+        weights[missing].grad = None
+        found.append(planned_in(optimizer.step))
+    assert found == [2, 2, 2, 0]
 
 
 def test_steps_without_gradients_do_nothing():

@@ -20,6 +20,8 @@ _FIRST_INTERVAL = 0x1_66 / 0x2_00
 @lru_cache(maxsize=4096)
 def pow_double(x: float, y: float) -> float:
     """xʸ, computed to 40 digits and rounded to float64."""
+    if y == 0.5 and x > 0:  # no root lies within 40 digits of a tie
+        return math.sqrt(x)
     return float(_CONTEXT.power(Decimal.from_float(x), Decimal.from_float(y))) if y else 1.0
 
 

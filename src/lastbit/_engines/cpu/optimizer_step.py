@@ -17,7 +17,7 @@ from ..._arithmetic.symbolic import Value
 from . import noise as bulk
 from .compiler import has_feature, kernel
 from .float_mode import ieee_mode
-from .llvm_ops import F32, U8, U16, U32, U64, LlvmOps, lanes_of, traced, word_type
+from .llvm_ops import F32, F64, U8, U16, U32, U64, LlvmOps, lanes_of, traced, word_type
 from .memory import address
 from .threads import split, thread_count
 
@@ -225,3 +225,25 @@ def update(plan: Plan, updates: Updates, scalars: np.ndarray) -> None:
     tables = records.buffer_info()[0], address(updates.addresses), len(updates.placements), address(scalars)
     with ieee_mode():
         split(lambda start, stop: run(*tables, start, stop), total, thread_count(total))
+
+
+@kernel
+def _adder() -> Callable[..., None]:
+    @traced
+    def add(ops: LlvmOps, place: Value, out: Value, amount: Value) -> None:
+        count = ops.load(place, U64)
+        ops.store(out, total := ops.load(count, F64) + ops.to_float64(amount))
+        ops.branch(amount == 0, lambda: None, lambda: ops.store(count, total))
+
+    def run(places: int, out: int, size: int, amount: int) -> None:
+        for offset in range(0, 8 * size, 8):
+            add(places + offset, out + offset, amount)
+
+    return run
+
+
+def add_to_counts(addresses: np.ndarray, amount: int) -> np.ndarray:
+    """Add to the float64 at each address, and return the sums. Adding 0 only reads them."""
+    sums = np.empty(len(addresses))
+    _adder()(address(addresses), address(sums), len(sums), amount)
+    return sums

@@ -1,7 +1,7 @@
 """Each update's key and coefficients, which follow from its step count: on the host, or on a GPU for CUDA graphs."""
 
 from collections.abc import Sequence
-from operator import itemgetter, methodcaller
+from operator import attrgetter, itemgetter, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,12 @@ from ...._operations.functions import Power
 from .. import access
 from ..compat import add_to_each
 from ..gpu_queue import Queue
-from .state import State, scalar
+from .state import State, is_scalar_on, scalar
 
 COUNT = itemgetter("step")
+_DTYPE, _CPU = attrgetter("dtype"), torch.device("cpu")
+# Fewer counts than this do not repay loading a kernel, which a model on a GPU would need for nothing else.
+_MANY = 16
 
 
 class Group(NamedTuple):
@@ -44,32 +47,66 @@ class Part(NamedTuple):
     updates: slice
 
 
+class CountAddresses:
+    """Lets a kernel read and advance the counts of a kept launch. torch would take a microsecond for each."""
+
+    def __init__(self) -> None:
+        self._answers: object = None
+        self._addresses: np.ndarray | None = None
+
+    def of(self, counts: list[Any]) -> np.ndarray | None:
+        """None unless each is a float64 of its own, in the host's memory."""
+        if set(map(type, counts)) != {torch.Tensor}:
+            return None
+        try:
+            addresses = list(map(torch.Tensor.data_ptr, counts))
+        except RuntimeError:  # a sparse tensor, or a transform's wrapper
+            return None
+        if (answers := (addresses, list(map(_DTYPE, counts)))) != self._answers:
+            usable = all(is_scalar_on(_CPU, x) for x in counts) and len(set(addresses)) == len(addresses)
+            self._answers, self._addresses = answers, np.array(addresses, np.uint64) if usable else None
+        return self._addresses
+
+
 class HostCounts:
     """Reads the counts of one launch, and advances them when it has run."""
 
-    def __init__(self, plan: Plan, parts: Sequence[Part], groups: Sequence[Group], states: Sequence[State]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        parts: Sequence[Part],
+        groups: Sequence[Group],
+        states: Sequence[State],
+        kept: CountAddresses | None,
+    ) -> None:
         self._counts = list(map(COUNT, states))
         self._changes: list[tuple[State, dict[str, float]]] = []
-        steps = list(map(methodcaller("item"), self._counts))
+        self._addresses = kept.of(self._counts) if kept and len(states) >= _MANY else None
+        steps = list(map(methodcaller("item"), self._counts)) if self._addresses is None else self._add(0).tolist()
         rows = [self._rows(plan, part, groups[part.group], states[part.updates], steps[part.updates]) for part in parts]
         self.scalars = np.concatenate(rows) if len(rows) > 1 else rows[0]
+
+    def _add(self, amount: int) -> np.ndarray:
+        from ...._engines.cpu.optimizer_step import add_to_counts
+
+        assert self._addresses is not None
+        return add_to_counts(self._addresses, amount)
 
     def _rows(self, plan: Plan, part: Part, group: Group, states: Sequence[State], done: list[float]) -> np.ndarray:
         planner = group.planner if group.rate is None else group.planner._replace(lr=float(group.rate))
         names = list(planner.initial_carried)
         columns = [done, *(list(map(float, map(itemgetter(name), states))) for name in names)]
-        alike = all(column.count(column[0]) == len(column) for column in columns)
-        kinds = [next(zip(*columns, strict=True))] * len(done) if alike else list(zip(*columns, strict=True))
-        distinct = {kind: index for index, kind in enumerate(kinds[:1] if alike else dict.fromkeys(kinds))}
+        distinct: Any
+        if all(column.count(column[0]) == len(column) for column in columns):
+            distinct, indices = [tuple(column[0] for column in columns)], np.zeros(len(done), np.intp)
+        else:
+            distinct, indices = np.unique(np.transpose(columns), axis=0, return_inverse=True)
         rows, after = [], []
         for count, *carried in distinct:
-            step = int(count) + 1
-            _, coefficients, scalars = planner.plan(
-                plan, 1 if part.first else step, dict(zip(names, carried, strict=True))
-            )
+            step, before = int(count) + 1, dict(zip(names, map(float, carried), strict=True))
+            _, coefficients, scalars = planner.plan(plan, 1 if part.first else step, before)
             rows.append((noise_key(planner.seed, step, 0), coefficients))
             after.append(scalars)
-        indices = [0] * len(kinds) if alike else list(map(distinct.__getitem__, kinds))
         if names:
             self._changes += zip(states, map(after.__getitem__, indices), strict=True)
         packed = pack_scalars(plan, rows).take(indices, 0)
@@ -79,6 +116,9 @@ class HostCounts:
     def advance(self) -> None:
         for state, scalars in self._changes:
             state.update({name: scalar(x) for name, x in scalars.items()})
+        if self._addresses is not None:
+            self._add(1)
+            return
         with torch.inference_mode():  # in which any count may be written
             add_to_each(self._counts, scalar(1), alpha=1)
 

@@ -27,7 +27,7 @@ class Signature:
         self._sharded = [index for index, x in enumerate(tensors) if type(x) not in access.PLAIN and is_dtensor(x)]
         self._sharding = self._shardings(tensors)
         parts = self._local_parts(tensors)
-        self.usable = _are_plain(parts)
+        self.usable = set(map(type, parts)) <= set(access.PLAIN)
         if self.usable:
             self._have_layouts, self._storage = compat.layout_check(parts), _storage(parts)
             extents = [x.nbytes if x.is_contiguous() else access.extent(x) for x in parts]
@@ -48,17 +48,15 @@ class Signature:
 
     def match(self, tensors: Sequence[Any]) -> tuple[Sequence[Any], np.ndarray] | None:
         """This rank's parts of the tensors and their addresses, if they would pass."""
-        if list(map(type, tensors)) != self._types or self._shardings(tensors) != self._sharding:
+        if self._sharded and (list(map(type, tensors)) != self._types or self._shardings(tensors) != self._sharding):
             return None
         parts = self._local_parts(tensors)
-        if self._sharded and not _are_plain(parts):
-            return None
         try:
-            if _storage(parts) != self._storage or any(map(_NESTED, parts)) or not self._have_layouts(*parts):
+            if any(map(_NESTED, parts)) or not self._have_layouts(*parts) or _storage(parts) != self._storage:
                 return None
-            addresses = list(map(Tensor.data_ptr, parts))
-        except RuntimeError:  # a sparse tensor, or a transform's wrapper
+        except AttributeError:  # it is no tensor
             return None
+        addresses = list(map(Tensor.data_ptr, parts))
         if addresses != self._addresses:
             starts = np.array(addresses, np.uint64)
             if not self._are_separate(starts):
@@ -71,10 +69,6 @@ class Signature:
         held = self._extents > 0
         ends = np.column_stack([starts, starts + self._extents])[held]
         return bool((starts > self._offsets)[held].all()) and not overlapping(ends.tobytes())
-
-
-def _are_plain(tensors: Sequence[Any]) -> bool:
-    return set(map(type, tensors)) <= set(access.PLAIN)
 
 
 def _storage(tensors: Sequence[Any]) -> tuple[list[int], list[int]]:

@@ -61,17 +61,14 @@ def initial_scalars(planner: Planner, state: dict[str, Any]) -> dict[str, Any]:
     return {name: scalar(state.get(name, x)) for name, x in start.items()}
 
 
+def is_scalar_on(device: torch.device, x: Any) -> bool:
+    """Whether a kernel on the device may read and write `x` as one float64."""
+    return bool(access.span(x)) and (x.device, x.dtype, x.shape) == (device, torch.float64, ())
+
+
 def scalars_on(device: torch.device, state: State, names: Sequence[str]) -> State:
     """Replacements for those of these scalars that a kernel on the device could not use."""
-
-    def usable(x: Any) -> bool:
-        return (
-            bool(access.span(x))
-            and (x.device, x.dtype, x.shape) == (device, torch.float64, ())
-            and not x.is_inference()
-        )
-
-    return {name: scalar(state[name]).to(device) for name in names if not usable(state[name])}
+    return {name: scalar(state[name]).to(device) for name in names if not is_scalar_on(device, state[name])}
 
 
 def _fill(new: Any, old: Any, name: str) -> Any:

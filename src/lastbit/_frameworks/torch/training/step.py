@@ -13,7 +13,7 @@ from ...._arithmetic.optimizers.optimizer_step import Plan
 from .. import access, gpu_queue
 from ..compat import is_zero_tensor
 from .batch import Batch, Launch, refuse_recording
-from .counts import COUNT, DeviceCounts, Group, HostCounts, Part
+from .counts import COUNT, CountAddresses, DeviceCounts, Group, HostCounts, Part
 from .signature import Signature
 from .state import (
     Kind,
@@ -50,6 +50,7 @@ class _Job(NamedTuple):
     tensors: Sequence[Any]
     addresses: np.ndarray | None = None
     changes: Sequence[tuple[State, State]] = ()
+    counts: CountAddresses | None = None
 
 
 class Stepper:
@@ -60,6 +61,7 @@ class Stepper:
 
     def __init__(self) -> None:
         self._kept: _KeptPlan | None = None
+        self._last_gradient_types: list[type] | None = None
         self._device_counts = DeviceCounts()
 
     def prepare(self, states: States, groups: list[Group]) -> "Step":
@@ -74,7 +76,9 @@ class Stepper:
             planning.add(group)
         jobs = list(planning.jobs())
         step = Step(jobs, groups, gradients, self._device_counts, planning.repeats)
-        if planning.batch.reusable:
+        # If other parameters have gradients at each step, as a model's experts may, no plan would be used again.
+        before, self._last_gradient_types = self._last_gradient_types, list(map(type, gradients))
+        if planning.batch.reusable and before in (None, self._last_gradient_types):
             self._kept = _KeptPlan(jobs, planning.layouts, groups, parameters, gradients)
         return step
 
@@ -97,7 +101,7 @@ class Step:
         return [x for x in self._gradients if x is not None and not is_zero_tensor(x)]
 
     def _read_counts(self, job: _Job) -> HostCounts:
-        return HostCounts(job.work.launch.plan, job.work.parts, self._groups, job.states)
+        return HostCounts(job.work.launch.plan, job.work.parts, self._groups, job.states, job.counts)
 
     def _ran_with_device_counts(self, job: _Job) -> bool:
         launch, _, parts, on_device = job.work
@@ -231,6 +235,7 @@ class _KeptPlan:
         gradients: list[Any],
     ) -> None:
         self._works = [job.work._replace(parts=[part._replace(first=False) for part in job.work.parts]) for job in jobs]
+        self._counts = [CountAddresses() for _ in jobs]
         self._layouts, self._outline, self._parameters = layouts, _outline(groups), parameters
         self._gradient_types = list(map(type, gradients))
         states = []  # as they will be after this step
@@ -281,9 +286,9 @@ class _KeptPlan:
         if matched is None:
             return None
         (tensors, addresses), jobs, start = matched, [], 0
-        for work, own_weights, own_states in zip(self._works, weights, found, strict=True):
+        for work, own_weights, own_states, counts in zip(self._works, weights, found, self._counts, strict=True):
             stop = start + len(own_weights) * len(work.launch.plan.operands)
-            jobs.append(_Job(work, own_weights, own_states, tensors[start:stop], addresses[start:stop]))
+            jobs.append(_Job(work, own_weights, own_states, tensors[start:stop], addresses[start:stop], (), counts))
             start = stop + len(own_weights) * len(work.scalar_names)
         return jobs
 
