@@ -16,19 +16,20 @@ Digits = Callable[[Word], Word]
 
 
 class Noise(NamedTuple):
-    """Each element's uniform number. Without `later`, a rounding adds to `ties` where the first digit is too little."""
+    """Each element's uniform number. Without `later`, a rounding may take short cuts, and adds to `doubts` where
+    they might be wrong, as where the first digit ties."""
 
     first: Word
     later: Digits | None
-    ties: list[Mask]
+    doubts: list[Mask]
 
 
 def with_noise(ops: KernelOps, first: Word, later: Digits, rounded: Callable[[Noise], list[Word]]) -> list[Word]:
-    """The results of some roundings. About one element in 65,536 ties, and only then are later digits drawn."""
+    """The results of some roundings. About one element in 65,536 ties, and only after a doubt are they done in full."""
     results = rounded(noise := Noise(first, None, []))
-    if not noise.ties:
+    if not noise.doubts:
         return results
-    return ops.branch(ops.any(reduce(or_, noise.ties)), lambda: rounded(Noise(first, later, [])), lambda: results)
+    return ops.branch(ops.any(reduce(or_, noise.doubts)), lambda: rounded(Noise(first, later, [])), lambda: results)
 
 
 def stochastic_magnitude(ops: KernelOps, magnitude: Word, lowest: Word, mantissa_bits: int, noise: Noise) -> Word:
@@ -43,7 +44,7 @@ def stochastic_magnitude(ops: KernelOps, magnitude: Word, lowest: Word, mantissa
     # The lower neighbour's code, followed by the first digit of f.
     fixed = ops.select(shift < 32, value >> shift, 0)
     if noise.later is None:
-        noise.ties.append((fixed & 0xFFFF) == noise.first)
+        noise.doubts.append((fixed & 0xFFFF) == noise.first)
         return (fixed + (noise.first ^ 0xFFFF)) >> DIGIT_BITS
     parts, where = Parts(None, value, None, None, None, 32), Place(None, None, shift + DIGIT_BITS)
     return (fixed >> DIGIT_BITS) + ops.resize(rounds_up_stochastic(ops, parts, where, noise.first, noise.later), 32)

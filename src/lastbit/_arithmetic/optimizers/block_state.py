@@ -72,16 +72,20 @@ def encode(
 ) -> tuple[Word, Word]:
     """Each element's code, and its block's scale. `largest` gives the largest word of each block."""
     bits = ops.bits_of(x)
-    finite = (bits & 0x7FFFFFFF) < _INFINITY
-    magnitude = ops.select(finite, bits & 0x7FFFFFFF, 0)
+    finite, magnitude = (bits & 0x7FFFFFFF) < _INFINITY, bits & 0x7FFFFFFF
+    if noise.later:
+        magnitude = ops.select(finite, magnitude, 0)
+    top = largest(magnitude)
     # The largest code has the significand 1.75, and anything above that carries into the next exponent.
-    field = (largest(magnitude) + ((2 << _SHIFT) - 1)) >> 23
+    field = (top + ((2 << _SHIFT) - 1)) >> 23
     scale = ops.maximum(field, _LOWEST_SCALE + elements.max_exponent) - elements.max_exponent
     code = stochastic_magnitude(ops, magnitude, scale + elements.min_exponent, _MANTISSA_BITS, noise)
-    if elements.signed:
-        return ops.select(finite, code | (bits >> 31 << 7), elements.last), scale
-    # A step divides by the root of this, so only zero may be stored as zero.
-    return ops.select(finite, ops.select(magnitude == 0, 0, ops.maximum(code, 1)), elements.last), scale
+    # A step divides by the root of an unsigned value, so only zero may be stored as zero.
+    code = code | (bits >> 31 << 7) if elements.signed else ops.select(magnitude == 0, 0, ops.maximum(code, 1))
+    if noise.later:
+        return ops.select(finite, code, elements.last), scale
+    noise.doubts.append(top >= _INFINITY)
+    return code, scale
 
 
 def to_store(ops: KernelOps, name: str, state: Mapping[str, Real]) -> Real:

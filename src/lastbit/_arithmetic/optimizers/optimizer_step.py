@@ -226,7 +226,7 @@ def step(
         for slot in plan.stored:
             x = computed[slot.name]
             if slot.dtype in ELEMENTS:
-                x = to_store(ops, slot.name, computed)
+                x = to_store(ops, slot.name, computed) if noise.later else x  # an infinity is a doubt
                 results[slot.codes], results[slot.scales] = encode(ops, ELEMENTS[slot.dtype], x, largest, noise)
             elif slot.dtype not in NARROW:
                 results[slot] = ops.bits_of(x)
