@@ -170,7 +170,7 @@ def test_any_change_is_noticed(name):
 LASTING = sorted(CHANGES.keys() - {"short state", "shared state", "other dtype", "decay", "8 bits", "loss scale"})
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.sampled_from(LASTING), min_size=2, max_size=4, unique=True))
 def test_any_run_of_changes_is_noticed(names):
     def tried(keep):

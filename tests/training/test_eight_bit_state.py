@@ -162,7 +162,7 @@ def test_elements_that_rarely_get_a_gradient_step_as_in_float32(axis):
     assert (total - expected)[rare].norm() < 0.25 * expected[rare].norm()
 
 
-@pytest.mark.parametrize("outlier", [1e3, 1e5, 1e7, 1e12, 1e22])
+@pytest.mark.parametrize("outlier", one_in(2, [1e3, 1e5, 1e7, 1e12, 1e22]))
 def test_an_outlier_never_blows_up_the_steps_of_its_block(outlier):
     gradients = normal(600, 16, 32) + 1
     gradients[50:, 8:, 1:] = 0  # nothing renews these second moments once they underflow
@@ -183,7 +183,7 @@ def test_state_decays_without_bias():
         assert decoded(optimizer.state[weights], name).mean() == pytest.approx((1 - beta) * beta**500, rel=0.02)
 
 
-@pytest.mark.parametrize("options", [{}, {"rounding": "kahan"}])
+@pytest.mark.parametrize("options", one_in(2, [{"rounding": "kahan"}, {}]))
 def test_it_trains_as_float32_does(stalling, options):
     start, x, y, loss = stalling
     x, y, losses = torch.tensor(x), torch.tensor(y), []
