@@ -1,10 +1,11 @@
 """The time and memory of `compare_models` on real weights, beside the models' forward passes and activations."""
 
 import runpy
+import time
 import tracemalloc
 from pathlib import Path
 
-from harness import best_times, use_threads
+from harness import use_threads
 
 use_threads(1)
 
@@ -21,6 +22,13 @@ JOBS = {"distilgpt2, 128 tokens": "port_distilgpt2_to_jax.py", "ResNet-50, one i
 def activation_bytes(model, inputs):
     arrays = lb.capture(model, inputs).activations.values()
     return sum({x.ctypes.data: x.nbytes for x in arrays}.values())
+
+
+def cpu_time(job):
+    """Of all threads, since JAX's can't be capped."""
+    start = time.process_time()
+    job()
+    return time.process_time() - start
 
 
 def peak_bytes(job):
@@ -40,7 +48,7 @@ def measure(name, example):
         assert lb.compare_models(port, original, inputs)
 
     forward = torch.no_grad()(lambda: original(*tensors)), lambda: jax.block_until_ready(port(*inputs))
-    ours, *passes = best_times(compare, *forward, rounds=3)
+    ours, *passes = map(min, zip(*([cpu_time(job) for job in (compare, *forward)] for _ in range(5)), strict=True))
     size, peak = sum(activation_bytes(model, inputs) for model in (original, port)), peak_bytes(compare)
     times = " | ".join(f"{seconds:.2f} s" for seconds in (*passes, ours))
     memory = f"{size / 1e6:.0f} MB | {peak / 1e6:.0f} MB | {peak / size:.2f}"

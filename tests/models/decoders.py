@@ -228,6 +228,15 @@ def in_nnx(dtype, fault=None):
     return model, original(), (IDS,)
 
 
+def _folded_norms(dtype):
+    model = copy_in(original(), "float32")
+    for block in model.blocks:
+        for layer in (block.gate, block.up):
+            layer.weight.data *= block.norm2.weight.data
+        block.norm2.weight.data[:] = 1
+    return copy_in(model, dtype), original(), (IDS,)
+
+
 def _autocast(dtype):
     model = original()
 
@@ -273,6 +282,7 @@ CASES = [
     Case("decoder: autocast", _autocast),
     Case("decoder: fused", fused),
     Case("decoder: fused, as the original", lambda dtype: (copy_in(original(), dtype), fused("float32")[0], (IDS,))),
+    Case("decoder: norms folded", _folded_norms),
     Case("decoder: NNX", in_nnx),
     Case("decoder: JAX, jit", partial(in_jax, wrap=jax.jit)),
     *(Case(f"decoder: JAX, {style or 'plain'}", partial(in_jax, style=style)) for style in _STYLES),

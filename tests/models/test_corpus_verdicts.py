@@ -4,7 +4,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from models import corpus
+from models import corpus, held_out
 from sampling import LONG, one_in
 
 import lastbit as lb
@@ -26,19 +26,20 @@ QUICK = [case for case in corpus.CASES if not any(word in case.name for word in 
 QUICK = [case for case in QUICK if not case.name.startswith(("decoder: interleaved", "decoder: scaled"))]
 IN_JAX = [case for case in corpus.CASES if case not in QUICK]
 PLAIN_JAX = [case for case in IN_JAX if case.name.startswith("decoder: JAX") and (case.at or "led q" in case.name)]
-PADDED = [case for case in QUICK if "padded" in case.name]
-QUICK = [case for case in QUICK if case not in PADDED]
+ALWAYS = [case for case in QUICK if "padded" in case.name or "norms folded" in case.name]
+QUICK = [case for case in QUICK if case not in ALWAYS]
 RUNS = [
-    *((case, dtype) for case in PADDED for dtype in ("float32", "bfloat16")),
+    *((case, dtype) for case in ALWAYS for dtype in ("float32", "bfloat16")),
     *((case, "float32") for case in [*one_in(2, QUICK), *(IN_JAX if LONG else PLAIN_JAX[::2])]),
     *((case, "bfloat16") for case in [*one_in(2, QUICK, 1), *(IN_JAX if LONG else [])]),
 ]
 
 
-def test_the_corpus_is_large_enough():
-    wrong = sum(case.at is not None for case in corpus.CASES)
-    assert min(wrong, len(corpus.CASES) - wrong) >= 40
-    assert {case.name for case in corpus.CASES} > HIDDEN
+def test_each_set_is_large_enough():
+    for cases in (corpus.CASES, held_out.CASES):
+        wrong = sum(case.at is not None for case in cases)
+        assert min(wrong, len(cases) - wrong) >= 40
+    assert HIDDEN.issubset(case.name for case in corpus.CASES)
 
 
 @pytest.mark.parametrize(("case", "dtype"), RUNS, ids=lambda x: getattr(x, "name", x))
@@ -53,6 +54,12 @@ def test_verdict(case, dtype):
 
 
 if LONG:
+
+    @pytest.mark.parametrize("case", held_out.CASES, ids=lambda case: case.name)
+    def test_held_out(case):
+        report = case.run("float32")
+        assert report.first in (case.at or [None]), report
+        assert case.at or (report and case.run("bfloat16"))
 
     @pytest.mark.parametrize("example", ["port_distilgpt2_to_jax.py", "port_resnet50_to_keras.py"])
     def test_real_weights(example):

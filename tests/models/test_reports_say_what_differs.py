@@ -154,6 +154,9 @@ def test_outputs_are_held_to_their_places():
     report = lb.compare_models(lambda x: x.transpose(0, 2, 3, 1), lambda x: x, (X,))
     assert report and "axes in another order" in str(report)
     assert lb.compare_models(lambda x: x[:1], lambda x: x, (X,)).verdict == "fail"
+    assert (
+        lb.compare_models(lambda x: {"y": x[:1], "z": -x}, lambda x: {"y": x, "z": -x, "w": 0}, X).first == "output.y"
+    )
     report = lb.compare_models(lambda x: [x[:1]], lambda x: x, (X,))
     assert report.verdict == "inconclusive" and "No outputs could be paired" in str(report)
     with pytest.raises(AssertionError, match="No outputs"):

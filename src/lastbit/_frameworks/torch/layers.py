@@ -3,6 +3,7 @@
 import sys
 import threading
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,6 +22,7 @@ from .memory import numpy_dtype
 # These read only the shape, dtype or device of their later arguments, or of all.
 _FIRST_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _NONE = {f"{fill}_like" for fill in ("zeros", "ones", "full", "empty")} | {"new_zeros", "new_ones", "new_full"}
+_CONTAINERS = (dict, OrderedDict, list, set)
 _WRAPPER = "_orig_mod"
 
 
@@ -51,9 +53,11 @@ class _Lineage(TorchFunctionMode):
         return result
 
 
-def _put_back(container: Any, saved: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(saved)
+def _put_back(containers: list[tuple[Any, Any]]) -> None:
+    for container, saved in containers:
+        if container or saved:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(saved)
 
 
 class _Torch(Watcher):
@@ -151,9 +155,11 @@ class _Torch(Watcher):
     def _protect(self, module: Any, observer: Observer | None, undo: ExitStack, copies: dict[int, Any]) -> None:
         """Have `undo` put back the module's attributes, and give it copies of its buffers until then."""
         state = vars(module)
+        containers: list[tuple[Any, Any]] = []
+        undo.callback(_put_back, containers)
         for x in [state, *state.values()]:
-            if isinstance(x, dict | list | set):
-                undo.callback(_put_back, x, list(x.items()) if isinstance(x, dict) else list(x))
+            if type(x) in _CONTAINERS:
+                containers.append((x, x.copy() if x else ()))
             elif isinstance(x, torch.Generator):
                 undo.callback(x.set_state, x.get_state())
             else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from statistics import median
 
 from .hints import REARRANGED, Hint, hint_for
@@ -35,9 +36,12 @@ class Blame:
         self._hints: dict[int, Hint | None] = {}
         self._sure = {_roles(pair) for pair, one in zip(pairs, found, strict=True) if not one.differs}
         self.undone: set[int] = set()
+        self._last_difference = -1  # of those that are not undone
         for k in reversed(range(len(pairs))):
             if found[k].differs and self._goes_no_further(k) and self._may_be_right(k):
                 self.undone.add(k)
+            elif found[k].differs:
+                self._last_difference = max(self._last_difference, k)
         # What was undone in one block is taken to be in the others, where a fault beside it hides that.
         habits = {_roles(pairs[k]): k for k in self.undone if _roles(pairs[k]) not in self._sure}
         self.first: int | None = None
@@ -61,7 +65,7 @@ class Blame:
         pair = self.pairs[k]
         if pair.expected.is_output or pair.basis == "map":
             return False
-        later = [n for n in range(k + 1, len(self.pairs)) if n not in self.undone]
+        later = (n for n in range(k + 1, len(self.pairs)) if n not in self.undone)
         for side in ("expected", "actual"):
             if (layer := getattr(pair, side)).ancestors is not None:
                 for n in later:
@@ -73,10 +77,10 @@ class Blame:
                             return True
                     elif (other.ancestors or 0) >> layer.index & 1:
                         return not self.found[n].differs
-                return not any(self.found[n].differs for n in later)
+                return self._last_difference <= k
         # With no graph, a few pairs that agree may be a parallel branch, but many are not.
-        agree = [not self.found[n].differs for n in later]
-        if all(agree) or sum(agree[:_WINDOW]) >= _MOST_IN_WINDOW:
+        agree = [not self.found[n].differs for n in islice(later, _WINDOW)]
+        if self._last_difference <= k or sum(agree) >= _MOST_IN_WINDOW:
             return True
         return (all(agree[:3]) and not self._corresponds(pair)) or (agree[0] and self._form(k) == "permutation")
 
@@ -85,11 +89,18 @@ class Blame:
         alike = kind is not None and kind == family(pair.actual.kind)
         return alike or same_name(pair.actual, pair.expected) or _roles(pair) in self._sure
 
+    def _is_folded_norm(self, k: int) -> bool:
+        """Whether a norm's scale and bias have moved into the product after it, in which no difference could fade."""
+        kinds = [family(pair.expected.kind) for pair in self.pairs[k : k + 2]]
+        if kinds != ["norm", "product"] or self.found[k + 1].differs:
+            return False
+        return self.found[k].difference > 3 * self.found[k + 1].difference and self._form(k) is not None
+
     def _may_be_right(self, k: int) -> bool:
         """Whether a difference that goes no further is another form of the layer, and no fault that has faded."""
         pair, found = self.pairs[k], self.found[k]
         large = found.excess > _FADES or found.difference > _GROSS
-        if pair.layout is None:
+        if pair.layout is None or self._is_folded_norm(k):
             return True
         if same_layer(pair.actual, pair.expected):
             return self._form(k) is not None and (large or self._form(k) == "permutation")

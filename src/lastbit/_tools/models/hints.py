@@ -62,7 +62,8 @@ def _forms(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement)
         yield from _narrower(x, y, actual, found)
     if x.size < 8:
         return
-    if places := _places(abs(change) > max(8 * rounding, abs(change).max() / 1000), axes):
+    wrong = abs(change) > max(8 * rounding, abs(change).max() / 1000)
+    if _rms(change[~wrong]) <= max(1.5 * rounding, size / 20) and (places := _places(wrong, axes)):
         yield places
 
     for axis in axes:

@@ -65,7 +65,7 @@ def judge(actual: Capture, expected: Capture, given: Mapping[str, str], selectio
         )
         for k, (pair, one) in enumerate(zip(pairs, found, strict=True))
     ]
-    notes = [*([] if first is None else _around(first, pairing, found)), *doubts]
+    notes = [*([] if first is None else _around(first, pairing, found, bool(hint))), *doubts]
     if verdict == "pass":
         notes += _coverage(found, resolution, precision)
     if unpadded:
@@ -111,7 +111,7 @@ def _doubts(
         yield f"{nans:,} elements of the outputs are NaN in both models."
 
 
-def _around(first: int, pairing: Pairing, found: list[Measurement]) -> Iterator[str]:
+def _around(first: int, pairing: Pairing, found: list[Measurement], has_form: bool) -> Iterator[str]:
     """Where the fault may lie."""
     layer = pairing.pairs[first].expected
 
@@ -122,12 +122,12 @@ def _around(first: int, pairing: Pairing, found: list[Measurement]) -> Iterator[
     start = before[-1].index if before else -1
     between = [other.label for other in pairing.expected if other.index > start and feeds(other)]
     if before or between:
-        after = f"after {before[-1].label}" if before else "before it"
+        after = f"after layer {before[-1].label}" if before else "before it"
         unpaired = f", which includes the unpaired {first_few(between)}" if between else ""
         yield f"The cause is in that layer, or in the code {after}{unpaired}."
     if not any(one.differs for one in found[first + 1 :]) and not layer.is_output:
         yield "The later layers and the outputs are within rounding."
-    elif not is_16_bit(found[first].precision) and 2**-13 < found[first].difference < 2**-7:
+    elif not (has_form or is_16_bit(found[first].precision)) and 2**-13 < found[first].difference < 2**-7:
         yield "If a model multiplies in TF32 or 16 bits on purpose, as GPUs may, say so with precision=."
 
 

@@ -38,7 +38,6 @@ class Measurement:
     precision: str
     unstable: bool = False
     nans: int = 0
-    figures: dict[str, float] | None = None
     is_onset: bool = False
 
     @property
@@ -80,7 +79,7 @@ def measure(pair: Pair) -> Measurement:
     unstable = figures[test] <= 1 and found.whole[0] > _UNSTABLE**2 * (ordinary + (amplitude(precision) * size) ** 2)
     rounding, resolution = (float(x / (size or 1)) for x in (sqrt(allowed.total), allowed.whole))
     excess = float(figures[test])
-    return Measurement(difference, rounding, excess, test, resolution, precision, bool(unstable), found.nans, figures)
+    return Measurement(difference, rounding, excess, test, resolution, precision, bool(unstable), found.nans)
 
 
 def _median(values: np.ndarray) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from . import fused
 from .layer import Layer, coarser, unit
 from .layouts import Layout, plain
-from .resemblance import family, resemblance, role, same_layer, same_name, words
+from .resemblance import family, loose_role, resemblance, role, same_layer, same_name, words
 
 Basis = Literal["map", "values", "name", "order"]
 _NEAR = 0.1
@@ -76,7 +76,10 @@ class _State:
         layout = layout or resemblance([actual], [expected], self.outputs).layout(0, 0)
         self.pairs.append(Pair(actual, expected, layout, basis))
         for layers, used in ((self.actual, actual), (self.expected, expected)):
-            layers[:] = [x for x in layers if x is not used and (basis != "map" or x.index != used.index)]
+            if basis == "map":  # it may be named by an alias
+                layers[:] = [x for x in layers if x.index != used.index]
+            elif used in layers:
+                layers.remove(used)
 
     def by_values(self) -> None:
         """The nearest first, in any order: a port may compute its branches in another."""
@@ -154,7 +157,7 @@ class _State:
         alike = by_label.keys() == {layer.label for layer in self.expected}
         for expected in list(self.expected):
             actual = by_label.get(expected.label)
-            if actual and (alike or (not expected.label.endswith("]") and actual.values.size == expected.values.size)):
+            if actual and (alike or not expected.label.endswith("]")):
                 self.add(actual, expected, "name")
         self.by_values()
         while self.actual and self.expected:
@@ -198,6 +201,8 @@ class _State:
     def _evidence(self) -> Callable[[Layer, Layer], float]:
         """Scores what names and classes say of two layers. Above zero, they are better paired than not."""
         known = {(role(pair.actual), role(pair.expected)) for pair in self.pairs}
+        loosely = {(loose_role(one), loose_role(other)) for one, other in known}
+        kinds = {(pair.actual.kind, pair.expected.kind) for pair in self.pairs}
         seen = [{roles[side] for roles in known} for side in (0, 1)]
         facts = {layer: (role(layer), family(layer.kind), words(layer)) for layer in self.actual + self.expected}
 
@@ -209,7 +214,10 @@ class _State:
             if actual.is_float != expected.is_float:
                 return -9
             score = 1.5 if (one, other) in known else -0.7 if one in seen[0] and other in seen[1] else 0
-            score += 1 if alike else -2 if kind and other_kind else 0
+            score = max(score, 0.7) if (loose_role(one), loose_role(other)) in loosely else score
+            # Attention ends in a product, whose result is its own.
+            clash = kind and other_kind and {kind, other_kind} != {"attention", "product"}
+            score += 1 if alike else -2 if clash and (actual.kind, expected.kind) not in kinds else 0
             return score + 1.5 * len(some & others) / (len(some | others) or 1) + same_name(actual, expected)
 
         return evidence

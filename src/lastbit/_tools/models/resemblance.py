@@ -33,6 +33,11 @@ def role(layer: Layer) -> str:
     return re.sub(r"\d+", "", head) + dot + (tail if head else re.sub(r"\d+", "", tail)) + layer.part
 
 
+@lru_cache(4096)
+def loose_role(role: str) -> str:
+    return re.sub(r"\d+", "", role)
+
+
 def words(layer: Layer) -> set[str]:
     return {word for name in (layer.label, *layer.aliases) for word in re.findall(r"[a-z]+|\d+", name.lower())}
 
