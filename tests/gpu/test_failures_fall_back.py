@@ -63,6 +63,24 @@ def test_a_kernel_that_does_not_compile_leaves_the_work_to_the_host(current, mon
     assert sum("Triton cannot" in str(warning.message) for warning in caught) == 1
 
 
+def test_counts_on_the_gpu_still_advance_when_no_kernel_compiles(current, monkeypatch):
+    def trained(**options):
+        weights = torch.linspace(1, 2, 64).view(2, 32).bfloat16()
+        weights.grad = weights.clone()
+        optimizer = lt.AdamW([weights], torch.tensor(0.1), state_dtype="8bit", **options)
+        for _ in range(3):
+            optimizer.step()
+        return weights.tolist(), {name: x.tolist() for name, x in optimizer.state[weights].items()}
+
+    expected = trained()
+    monkeypatch.setattr(Kernel, "compile", lambda kernel: 1 / 0)
+    monkeypatch.setattr(gpu_queue.Queue, "upload", lambda queue, words: 0)
+    monkeypatch.setattr(gpu_queue, "available", lambda device_type: True)
+    engines.engine_for.cache_clear()
+    with pytest.warns(UserWarning, match="Triton cannot build"):
+        assert trained(capturable=True) == expected
+
+
 def test_a_triton_that_does_not_import_is_passed_over(current, monkeypatch):
     monkeypatch.setitem(sys.modules, Kernel.__module__, None)
     with pytest.warns(UserWarning, match="Triton cannot build"):

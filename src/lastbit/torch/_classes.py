@@ -12,8 +12,8 @@ class AdamW(Optimizer):
     """`torch.optim.AdamW` in one fused pass, computed in float32 and stored without bias.
 
     It takes torch's arguments. `foreach` and `fused` change no bit; `capturable` lets a CUDA graph hold the step, and
-    `differentiable` is refused.
-    NaN and infinities spread as they do in torch. Each of the following can also be set for one parameter group.
+    `differentiable` is refused. NaN and infinities spread as they do in torch. Each of the following can also be set
+    for one parameter group.
 
     Args:
         seed: With the step, the parameter's number and the element's index, this decides the rounding noise.
