@@ -8,7 +8,7 @@ import tensorflow as tf
 import torch
 import torch.nn.functional as F
 from gradients.corpus import RIGHT, inputs_of, locked
-from outputs.backward import BACKWARD_KERNELS, with_gradient_times
+from outputs.backward import BACKWARD_KERNELS, mlp, with_gradient_times
 from sampling import one_in
 
 import lastbit as lb
@@ -57,6 +57,13 @@ def test_right_functions_never_fail(dtype):
         for name, (fn, *recipes) in one_in(12, RIGHT.items(), len(dtype)):
             report = lb.check_gradients(locked(fn, dtype), inputs_of(recipes, dtype), reference=fn)
             assert report.verdict in ("pass", "inconclusive"), (name, report)
+
+
+def test_roundings_may_tip_many_relus_that_one_element_sums():
+    generator = torch.Generator().manual_seed(1)
+    shapes = {(256, 256): 1, (256, 512): 16, (512, 128): 22}
+    inputs = tuple((torch.randn(shape, generator=generator) / scale).bfloat16() for shape, scale in shapes.items())
+    assert lb.check_gradients(mlp, inputs, reference=mlp, seed=1).verdict == "pass"
 
 
 def test_parameters_pair_by_name_or_order_and_keep_their_grad():

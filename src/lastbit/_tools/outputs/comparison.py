@@ -73,8 +73,8 @@ class Comparison:
     def _allowance(self) -> np.ndarray:
         spread, sigma = self.spread, self.spread.sigma
         allowance, self.gaps = self.sigmas * sigma, spacing(self.truth, self.given.dtype)
-        if spread.jumps:
-            allowance = np.maximum(allowance, spread.reach + 2 * sigma)
+        if spread.jumps:  # larger moves make jumps more frequent, not larger, so `sigma` understates a sum of them
+            allowance = np.maximum(1.7 * allowance, spread.reach + 2 * sigma)
         allowance[np.isinf(spread.reach)] = np.inf
         self.scale = np.hypot(allowance / self.sigmas, self.gaps / 3)
         # If nearly all elements are correctly rounded, the kernel has few roundings to excuse the rest.
