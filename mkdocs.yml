@@ -59,9 +59,12 @@ nav:
       - functions.md
       - rounding.md
       - training.md
+      - optimizer_state.md
       - accumulation.md
       - optimizers.md
+      - kernels.md
       - gradients.md
+      - porting.md
       - comparison.md
       - commands.md
       - frameworks.md
