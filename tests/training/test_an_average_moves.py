@@ -86,6 +86,20 @@ def test_the_model_gets_the_averages_and_then_its_weights():
     assert lb.fingerprint(model) == before
 
 
+def test_it_follows_a_parameter_that_the_model_has_replaced():
+    model = model_of()
+    average = lt.ExponentialAverage(model, 0.5)
+    start = average.averages["1.weight"].clone()
+    model.load_state_dict({name: torch.full_like(x, 3) for name, x in model.state_dict().items()}, assign=True)
+    average.update()
+    with average.applied():
+        assert_same_bits(model[1].weight.detach(), (start + 3) / 2)
+    assert model[1].weight.unique().tolist() == [3]
+    model[0] = nn.Linear(41, 50)
+    with pytest.raises(ValueError, match="shape"):
+        average.update()
+
+
 def test_refusals():
     average = lt.ExponentialAverage(model_of())
     before = lb.fingerprint(average.state_dict())

@@ -1,5 +1,6 @@
 """A moving average of weights that keeps moving in 16 bits."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -57,6 +58,7 @@ class ExponentialAverage:
     ) -> None:
         if (name := name_of(dtype)) not in ("bfloat16", "float32"):
             raise ValueError(f"dtype must be bfloat16 or float32, not {name}")
+        self._module = model if isinstance(model, torch.nn.Module) else None
         self._weights, self.decay = _named(model), _checked_decay(decay)
         low, high = seed_words(seed)
         self._seed, self._count, self._applied = low | high << 32, 0, False
@@ -94,13 +96,14 @@ class ExponentialAverage:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Give the model the averages for the length of a block, as to evaluate it. Its weights are copied."""
-        saved, before = [(x, x.detach().clone()) for x in self._weights.values()], self._applied
+        saved, before = [(x, x.detach().clone()) for x in self._matching(None).values()], self._applied
         try:
             self._applied = True
             self.copy_to()
             yield
         finally:
             self._applied = before
+            _reshard(self._module)
             for x, values in saved:
                 access.write(x, values)
 
@@ -122,6 +125,10 @@ class ExponentialAverage:
 
     def _matching(self, model: Weights | None) -> dict[str, Tensor]:
         """Its tensors, under this average's names. If any of those is missing, they are paired in order."""
+        if model is None and self._module is not None:  # its parameters may have been replaced, as by `assign=True`
+            _reshard(self._module)
+            now = dict(self._module.named_parameters(remove_duplicate=False))
+            self._weights = {name: now.get(name, x) for name, x in self._weights.items()}
         found = self._weights if model is None else _named(model)
         if not found.keys() >= self.averages.keys():
             if len(found) != len(self.averages):
@@ -144,8 +151,17 @@ def _checked_decay(decay: float) -> float:
     return float(decay)
 
 
+def _reshard(model: object) -> None:
+    """After a forward pass with no backward pass, FSDP2 keeps gathered weights, and would not see its shards change."""
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    for module in model.modules() if sharded and isinstance(model, torch.nn.Module) else ():
+        if sharded and isinstance(module, sharded):
+            module.reshard()
+
+
 def _named(model: Weights) -> dict[str, Tensor]:
     """The float tensors. Those without names are numbered."""
+    _reshard(model)
     items: Any = model.named_parameters() if isinstance(model, torch.nn.Module) else model
     items = [items] if isinstance(items, Tensor) else items.items() if isinstance(items, Mapping) else items
     found: dict[str, Tensor] = dict(x if isinstance(x, tuple) else (str(number), x) for number, x in enumerate(items))
