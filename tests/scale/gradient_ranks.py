@@ -290,6 +290,37 @@ def any_optimizer_and_an_average_take_shards(rank, ranks):
 
 
 @check
+def state_may_be_a_sum_over_shards(rank, ranks):
+    class Columns(torch.optim.SGD):
+        def step(self):
+            for x in (x for x in self.param_groups[0]["params"] if x.grad is not None):
+                self.state[x]["columns"] = x.grad.sum(0)
+
+    mesh, whole = init_device_mesh("cpu", (ranks,)), torch.arange(18.0).view(6, 3).bfloat16()
+    weights = distribute_tensor(whole, mesh, [Shard(0)], src_data_rank=None)
+    optimizer, weights.grad = lt.low_precision(Columns([weights])), weights.clone()
+    for _ in range(2):
+        optimizer.step()
+        same(optimizer.state[weights]["columns"], whole.sum(0))
+
+
+@check
+def an_average_reaches_the_weights_that_fsdp_has_gathered(rank, ranks):
+    model = fully_shard(torch.nn.Linear(1, 4, bias=False), mesh=init_device_mesh("cpu", (ranks,)))
+    torch.nn.init.ones_(model.weight)
+    average, x = lt.ExponentialAverage(model), torch.ones(1)
+    torch.nn.init.constant_(model.weight, 2)
+    with torch.no_grad():  # so the weights stay gathered after each pass
+        for _ in range(2):
+            assert model(x).tolist() == [2] * 4
+            with average.applied():
+                assert model(x).tolist() == [1] * 4
+        model(x)
+        average.copy_to(model)
+        assert model(x).tolist() == [1] * 4
+
+
+@check
 def dtensors_accumulate_where_they_lie(rank, ranks):
     mesh, terms = meshes(ranks)[0], terms_of(4)[0]
     spread = partial(distribute_tensor, device_mesh=mesh, src_data_rank=None)

@@ -5,6 +5,7 @@ import io
 import pickle
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -397,3 +398,121 @@ def test_refusals():
         lt.low_precision(Lion(weights), state_dtype=torch.float16)
     with pytest.raises(ValueError, match="differentiable"):
         lt.low_precision(torch.optim.SGD(weights, differentiable=True))
+
+
+class SkipsBadSteps(Lion):
+    def step(self, closure=None):
+        if all(x.grad is None or x.grad.isfinite().all() for group in self.param_groups for x in group["params"]):
+            super().step()
+
+
+class DecaysAll(Lion):
+    """Even the parameters that have no gradient."""
+
+    def step(self, closure=None):
+        super().step()
+        for x in (x for group in self.param_groups for x in group["params"]):
+            x.data.mul_(0.5)
+
+
+class LooksAhead(Lion):
+    def step(self, closure=None):
+        for x in (x for group in self.param_groups for x in group["params"]):
+            x.data.add_(1)
+        return super().step(closure)
+
+
+class WarmsUp(Lion):
+    """Its count matters only later than any trial would see."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.clock = SimpleNamespace(counts={"steps": 0})
+
+    def step(self, closure=None):
+        self.clock.counts["steps"] += 1
+        return super().step(closure)
+
+    def rate(self, group):
+        return group["lr"] * (1 + self.clock.counts["steps"] // 100)
+
+
+class FirstRate(Lion):
+    def rate(self, group):
+        return self.param_groups[0]["lr"]
+
+
+class Asserting(Lion):
+    def rate(self, group):
+        assert all(x.grad is None or x.grad.isfinite().all() for x in group["params"])
+        return group["lr"]
+
+
+@pytest.mark.parametrize("kind", [SkipsBadSteps, DecaysAll, LooksAhead, WarmsUp, FirstRate, Asserting])
+def test_the_trial_sees_what_ordinary_steps_hide(kind):
+    weights = parameters()
+    assert lt.low_precision(kind([{"params": weights[:2]}, {"params": weights[2:]}])).whole == (kind is not Asserting)
+
+
+def test_other_ways_to_hold_parameters_are_refused():
+    weights = parameters()
+    views, blocks, listed, patched = (Lion(weights) for _ in range(4))
+    views.flat, blocks.blocks = [x.data.view(-1) for x in weights], [SimpleNamespace(weights=weights[0])]
+    listed.param_groups[0]["matrices"] = weights[:2]
+    patched.step = partial(patched.step)
+    for optimizer, text in ((views, r"\.flat"), (blocks, r"\.blocks"), (listed, "matrices"), (patched, "replaced")):
+        with pytest.raises(TypeError, match=text):
+            lt.low_precision(optimizer)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_state_that_is_kept_on_the_parameters(early):
+    class Marking(Lion):
+        def step(self, closure=None):
+            for x in self.param_groups[0]["params"]:
+                x.total = getattr(x, "total", torch.zeros_like(x)).add_(x.grad if x.grad is not None else 0)
+                x.data.sub_(x.total)
+
+    weights = nn.Parameter(torch.zeros(3).bfloat16())
+    if early:
+        weights.total = torch.zeros(3)
+    optimizer, weights.grad = lt.low_precision(Marking([weights])), torch.ones_like(weights)
+    for _ in range(3):
+        optimizer.step()
+    assert weights.tolist() == [-6] * 3
+
+
+def test_more_arguments_and_attributes_reach_the_optimizer():
+    class Scaled(Lion):
+        factor = 1
+
+        def step(self, loss=1, times=1):
+            for x in self.param_groups[0]["params"]:
+                x.data.sub_(loss * times * self.factor)
+
+    weights = [nn.Parameter(torch.zeros(2).bfloat16()) for _ in range(6)]
+    optimizer = lt.low_precision(Scaled(weights))
+    optimizer.step(torch.tensor(2.0), 3)
+    optimizer.factor = 10
+    optimizer.step(times=2)
+    assert [x.tolist() for x in weights] == [[-26] * 2] * 6
+
+
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "float32"])
+def test_a_schedule_free_optimizer_switches_modes_in_float32(state_dtype):
+    class Switching(Lion):
+        def eval(self, share=0.5):
+            for x, state in self.state.items():
+                x.data.lerp_(state["momentum"], share)
+
+    weights = parameters(torch.float16, [(5, 3), (1,)])
+    optimizer = lt.low_precision(Switching(weights), state_dtype=state_dtype)
+    optimizer.eval()
+    assert not optimizer.state
+    assert not hasattr(optimizer, "train")
+    train(optimizer, weights, range(2))
+    expected = [x.detach().float().lerp(optimizer.state[x]["momentum"].float(), 0.25).half() for x in weights]
+    state = lb.fingerprint(optimizer.state_dict()["state"])
+    optimizer.eval(share=0.25)
+    assert lb.fingerprint(weights) == lb.fingerprint(expected)
+    assert lb.fingerprint(optimizer.state_dict()["state"]) == state

@@ -17,6 +17,8 @@ from ._optimizer import Optimizer
 
 # Covers the keys that are added to the groups and the state, and the mapping from seeds to noise.
 _VERSION = 1
+# The wrapper's own attributes, with those that GradScaler sets.
+_OWN = "optimizer", "whole", "grad_scale", "found_inf"
 
 
 def low_precision(
@@ -56,7 +58,7 @@ class LowPrecision(torch.optim.Optimizer):
     """What `low_precision` returns. Its groups, state, defaults and hooks are those of the optimizer inside.
 
     Attributes:
-        optimizer: That optimizer. Its other public attributes can be read from this one too.
+        optimizer: That optimizer. Its other public attributes can be read and set through this one too.
         whole: Whether a step copies all the parameters at once. It is set by a trial, and may be set by hand.
     """
 
@@ -78,6 +80,11 @@ class LowPrecision(torch.optim.Optimizer):
             raise ValueError(f"state_dtype must be bfloat16 or float32, whose range state needs; got {dtype}")
         if any(group.get("differentiable") for group in optimizer.param_groups):
             raise ValueError("a step on copies cannot be differentiated; leave out differentiable=True")
+        if compat.has_replaced_step(optimizer):
+            raise TypeError(
+                "this optimizer's step has been replaced, and low_precision would run its class's instead; "
+                "replace the step of the result, or use a subclass or a hook"
+            )
         low, high = seed_words(seed)
         added = {"version": _VERSION, "seed": low | high << 32, "state_dtype": dtype}
         self.__setstate__({"optimizer": optimizer, "whole": not trial.is_separable(optimizer)})
@@ -97,7 +104,20 @@ class LowPrecision(torch.optim.Optimizer):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "optimizer":
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self.optimizer, name)
+        found = getattr(self.optimizer, name)
+        return partial(self._switch_mode, found) if name in ("train", "eval") and callable(found) else found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name.startswith("_") or name in _OWN or hasattr(type(self), name)
+        if own or not hasattr(self.optimizer, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.optimizer, name, value)
+
+    @torch.compiler.disable
+    def _switch_mode(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with torch.inference_mode(False), torch.no_grad():
+            return Step(self.optimizer, None, defer_signals).switch_mode(partial(method, *args, **kwargs))
 
     def __repr__(self) -> str:
         return f"low_precision({self.optimizer!r})"
@@ -107,12 +127,15 @@ class LowPrecision(torch.optim.Optimizer):
         """Tells `GradScaler` to leave the unscaling to the step. It refuses to unscale float16 gradients itself."""
         return any(x.dtype == torch.float16 for group in self.param_groups for x in group["params"])
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update each parameter as the optimizer would in float32. `closure` sees the 16-bit weights."""
-        return self._step(closure)
+    def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Update each parameter as the optimizer would in float32. `closure` sees the 16-bit weights.
+
+        Any other argument goes to the optimizer's `step`, which then gets all the parameters at once.
+        """
+        return self._step(closure, *args, **kwargs)
 
     @torch.compiler.disable
-    def _step(self, closure: Callable[[], Any] | None) -> Any:
+    def _step(self, closure: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph would replay this step's noise; step outside the graph")
         compat.note_step(self.optimizer)
@@ -123,7 +146,9 @@ class LowPrecision(torch.optim.Optimizer):
         recording = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(recording):
             step = Step(self.optimizer, vars(self).get("grad_scale"), defer_signals)
-            return step.whole(closure) if self.whole else step.in_pieces(closure)
+            if self.whole or args or kwargs or not (closure is None or callable(closure)):
+                return step.whole(closure, *args, **kwargs)
+            return step.in_pieces(closure)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """The optimizer's own."""

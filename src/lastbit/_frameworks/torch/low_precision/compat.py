@@ -21,6 +21,12 @@ def bare_step(optimizer: Any) -> Callable[..., Any]:
     return step.__wrapped__ if getattr(step, "hooked", False) else step
 
 
+def has_replaced_step(optimizer: Any) -> bool:
+    """Whether anything but a scheduler has put a `step` on it."""
+    step = vars(optimizer).get("step")
+    return step is not None and not hasattr(step, "_wrapped_by_lr_sched")
+
+
 def note_step(optimizer: Any) -> None:
     """Or a scheduler that holds this optimizer would warn that it never steps."""
     optimizer._opt_called = True

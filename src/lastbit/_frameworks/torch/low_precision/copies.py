@@ -63,6 +63,11 @@ def is_dense(x: Any) -> bool:
     return isinstance(x, Tensor) and x.layout is torch.strided and (not access.is_wrapper(x) or memory.is_dtensor(x))
 
 
+def marks_for(copy: Tensor, parameter: Tensor) -> dict[str, Any]:
+    """The attributes that a user or an optimizer has put on a parameter."""
+    return {name: x for name, x in vars(parameter).items() if not hasattr(copy, name)}
+
+
 class Place(NamedTuple):
     """Which noise a tensor gets: its parameter's position across all groups, and its first element's index in that."""
 
@@ -78,8 +83,8 @@ class Copy:
     ) -> None:
         self._widen = scratch.widen
         self.parameter, self.weights = parameter, self._widen(parameter).requires_grad_(parameter.requires_grad)
-        if type(parameter) in access.PLAIN:  # some optimizers read marks that their users put on parameters
-            vars(self.weights).update(vars(parameter))
+        vars(self.weights).update(marks_for(self.weights, parameter))
+        self._marks = dict(vars(self.weights))
         self._count = int(state.get(COUNT, 0)) + 1
         key = noise_key(divmod(group["low_precision_seed"], 1 << 32)[::-1], self._count, place.number)
         self._round_into = partial(round_into, key=key, offset=place.offset)
@@ -104,6 +109,13 @@ class Copy:
         stored = self._round_into(torch.empty_like(self.parameter), self.weights.detach())
         self.weights.copy_(torch.where(stored == self.parameter, self.weights, self.parameter))
 
+    def store_marks(self) -> None:
+        """Some optimizers keep their state as attributes of the parameters."""
+        own, marks = vars(self.parameter), vars(self.weights)
+        own.update({name: x for name, x in marks.items() if name not in self._marks or x is not self._marks[name]})
+        for name in self._marks.keys() - marks.keys():
+            own.pop(name, None)
+
     def stored_state(self, state: dict[Any, Any]) -> dict[Any, Any]:
         stored = {name: _each_leaf(self._store_leaf, x) for name, x in state.items()}
         return stored | {COUNT: torch.full((), self._count, device="cpu")}
@@ -120,9 +132,23 @@ class Copy:
         if not (self._rounds_state and is_dense(x) and x.dtype is torch.float32 and x.numel() > 1):
             return x
         home = self._homes.get(id(x), (x, x))[1]
-        if home.dtype is not torch.bfloat16 or home.shape != x.shape:
+        x = _summed(x)
+        if home.dtype is not torch.bfloat16 or _form(home) != _form(x):
             home = torch.empty_like(x, dtype=torch.bfloat16)
         return self._round_into(home, x.detach())
+
+
+def _form(x: Tensor) -> tuple[object, ...]:
+    return x.shape, x.device, getattr(x, "placements", None)
+
+
+def _summed(x: Any) -> Any:
+    """A sum over a DTensor's sharded axis, as in factored moments, waits in parts. Only its total can be rounded."""
+    if not (memory.is_dtensor(x) and any(each.is_partial() for each in x.placements)):
+        return x
+    from torch.distributed.tensor import Replicate
+
+    return x.redistribute(placements=[Replicate() if each.is_partial() else each for each in x.placements])
 
 
 def _each_leaf(function: Callable[[Any], Any], x: Any) -> Any:

@@ -15,7 +15,7 @@ from ...strides import overlapping
 from .. import access
 from ..memory import is_dtensor
 from . import compat
-from .copies import NARROW, Copy, Place, Scratch, is_simple
+from .copies import COUNT, NARROW, Copy, Place, Scratch, is_simple
 
 # The most tensors and elements in one piece, unless a single tensor has more. A CPU's piece stays in its cache, and a
 # GPU's repays the launches.
@@ -64,14 +64,33 @@ class Step:
                         self._run([group], [piece], None)
         return loss
 
-    def whole(self, closure: Closure | None) -> Any:
+    def whole(self, closure: Any, *args: Any, **kwargs: Any) -> Any:
+        """The arguments are those of the optimizer's `step`. The first is passed as it is unless it can be called."""
+        self._check_whole()
+        return self._run(self._groups, self._lists, closure, self._guard, args, kwargs)
+
+    def switch_mode(self, method: Callable[[], Any]) -> Any:
+        """Call `train` or `eval`, with which a schedule-free optimizer moves the weights. No count changes."""
+        self._check_whole()
+        copies, seen, state = self._copy(self._groups, self._lists)
+        with self._showing(self._groups, seen, state):
+            result = method()
+        with self._guard(), torch.no_grad():
+            for copy in copies:
+                access.write(copy.parameter, copy.weights.detach().to(copy.parameter.dtype))
+                copy.store_marks()
+                if own := state.pop(copy.weights, {}):
+                    self._state[copy.parameter].update({k: x for k, x in copy.stored_state(own).items() if k != COUNT})
+            self._state.update(state)
+        return result
+
+    def _check_whole(self) -> None:
         if shared := self._check([x for each in self._lists for x in each]):
             first = min(self._places[key].number for key in shared)
             raise ValueError(
                 f"parameter {first} shares memory with another, and this optimizer "
                 "steps on copies of both at once; tie them by using one Parameter in both places"
             )
-        return self._run(self._groups, self._lists, closure, self._guard)
 
     def _check(self, parameters: Sequence[Tensor]) -> set[int]:
         """Make every refusal before the first write. Returns the ids of the 16-bit parameters that share memory."""
@@ -123,21 +142,16 @@ class Step:
                     home.copy_(x)
         self._state[parameter] = new
 
-    def _run(
-        self,
-        groups: Sequence[dict[str, Any]],
-        lists: Sequence[Sequence[Tensor]],
-        closure: Closure | None,
-        guard: Callable[[], AbstractContextManager[Any]] = nullcontext,
-    ) -> Any:
+    def _copy(
+        self, groups: Sequence[dict[str, Any]], lists: Sequence[Sequence[Tensor]]
+    ) -> tuple[list[Copy], list[list[Tensor]], dict[Any, Any]]:
+        """The copies of the 16-bit parameters, and the lists and state that the optimizer is to see."""
         copies: dict[int, Copy] = {}
-        wide: dict[int, Tensor] = {}
         state: dict[Any, Any] = defaultdict(dict, self._others)
         with torch.no_grad():
             for group, parameters in zip(groups, lists, strict=True):
                 for x in parameters:
                     if x.dtype not in NARROW:
-                        wide[id(x)] = x
                         state |= {x: self._state[x]} if x in self._state else {}
                     elif id(x) not in copies:
                         copy = copies[id(x)] = Copy(
@@ -145,34 +159,49 @@ class Step:
                         )
                         state |= {copy.weights: copy.state} if copy.state else {}
         seen = [[copies[id(x)].weights if id(x) in copies else x for x in each] for each in lists]
+        return list(copies.values()), seen, state
+
+    def _run(
+        self,
+        groups: Sequence[dict[str, Any]],
+        lists: Sequence[Sequence[Tensor]],
+        closure: Any,
+        guard: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        copies, seen, state = self._copy(groups, lists)
+        wide = {id(x): x for each in lists for x in each if x.dtype not in NARROW}
 
         @torch.no_grad()
         def take_gradients() -> None:
-            for copy in copies.values():
+            for copy in copies:
                 copy.take_gradient(self._scale)
             for x in wide.values():
                 if self._scale is not None and x.grad is not None:
                     x.grad.div_(self._scale.to(x.device))
 
         def evaluate() -> Any:
-            assert closure is not None
             with torch.no_grad():
-                for copy in copies.values():
+                for copy in copies:
                     copy.store_weights()
             with self._showing(self._groups, self._lists, self._state):
                 loss = closure()
             with torch.no_grad():
-                for copy in copies.values():
+                for copy in copies:
                     copy.take_changed_weights()
             take_gradients()
             return loss
 
         take_gradients()
+        if args or closure is not None:
+            args = evaluate if callable(closure) else closure, *args
         with self._showing(groups, seen, state):
-            loss = compat.bare_step(self._optimizer)(self._optimizer, *[evaluate] * (closure is not None))
+            loss = compat.bare_step(self._optimizer)(self._optimizer, *args, **kwargs or {})
         with guard(), torch.no_grad():
-            for copy in copies.values():
+            for copy in copies:
                 copy.store_weights()
+                copy.store_marks()
                 self._state[copy.parameter] = copy.stored_state(state.pop(copy.weights, {}))
             self._state.update(state)
         return loss
