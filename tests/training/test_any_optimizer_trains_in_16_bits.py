@@ -16,6 +16,7 @@ from torch import nn
 import lastbit as lb
 import lastbit.torch as lt
 from lastbit._frameworks.torch.low_precision import step as stepping
+from lastbit._frameworks.torch.low_precision.transfers import Transfers
 
 SHAPES = (9, 7), (5, 6), (3, 11), (4, 4), (2, 8), (6, 3)
 
@@ -78,7 +79,13 @@ class Plain(Lion):
         super().step()
 
 
+class IgnoringTheClosure(Lion):
+    def step(self, closure=None):
+        super().step()
+
+
 SEPARABLE = {
+    "closure ignored": IgnoringTheClosure,
     "no closure": Plain,
     "Muon": torch.optim.Muon,
     "Adafactor": torch.optim.Adafactor,
@@ -231,6 +238,23 @@ def test_slices_of_a_tensor_give_the_bits_of_the_whole(name, state_dtype, monkey
         optimizer = lt.low_precision(getattr(torch.optim, name)(weights, 0.1, **options), state_dtype=state_dtype)
         found.append((train(optimizer, weights, range(7)), lb.fingerprint(optimizer.state_dict()["state"])))
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_kernel_copies_and_rounds_any_value(dtype, monkeypatch):
+    monkeypatch.setenv("LASTBIT_NUM_THREADS", "2")
+    torch.manual_seed(0)
+    size, transfers, dtypes = 2_200_003, Transfers(0), [dtype, *[torch.bfloat16] * 2]
+    sources = [torch.randint(-(2**31), 2**31, (size,), dtype=torch.int32).view(torch.float32) for _ in dtypes]
+    stored = [
+        transfers.round_into(torch.empty(size, dtype=to), x, (3, 4, 5)) for x, to in zip(sources, dtypes, strict=True)
+    ]
+    transfers.finish()
+    copies = [transfers.widen(x) for x in stored]
+    transfers.finish()
+    for x, narrow, wide in zip(sources, stored, copies, strict=True):
+        assert_same_bits(narrow, lb.stochastic_cast(x, narrow.dtype, (3, 4), offset=5))
+        assert_same_bits(wide, narrow.float())
 
 
 def test_memory_that_an_optimizer_keeps_is_not_used_again():

@@ -14,7 +14,7 @@ from .reductions import result_dtype
 from .types import Array, ArrayLike, DType, array_function
 
 Index = tuple[Any, ...] | None
-_COMMON = frozenset(map(np.dtype, FLOATS))
+_COMMON = frozenset(np.dtype(name) for name in FLOATS if name in np.sctypeDict)  # an older ml_dtypes lacks some
 
 
 def _arrange(shape1: Shape, shape2: Shape) -> tuple[tuple[str, str, str], tuple[Index, Index]]:

@@ -108,19 +108,6 @@ def _kernel_and_constants(spec: CastSpec) -> tuple[Callable[..., int], np.ndarra
     return _converter(variant), np.array(target, np.uint64)
 
 
-def convert_memory(spec: CastSpec, x: int, out: int, size: int, key: tuple[int, int], offset: int) -> None:
-    """As `convert_array`, between the addresses of two contiguous arrays."""
-    (run, constants), steps = (
-        _kernel_and_constants(spec),
-        (storage_bits(spec.source) // 8, storage_bits(spec.target) // 8),
-    )
-
-    def piece(start: int, stop: int) -> None:
-        run(x + start * steps[0], out + start * steps[1], 0, 0, stop - start, address(constants), *key, offset + start)
-
-    split(piece, size, thread_count(size))
-
-
 def convert_array(
     spec: CastSpec,
     x: np.ndarray,

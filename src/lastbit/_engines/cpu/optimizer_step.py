@@ -46,7 +46,7 @@ def _key(ops: LlvmOps, scalars: Value) -> tuple[Value, Value]:
     return ops.load(scalars, U64), ops.load(scalars + 8, U64)
 
 
-def _stream(ops: LlvmOps, key: tuple[Value, Value], indices: Value) -> Stream:
+def stream_at(ops: LlvmOps, key: tuple[Value, Value], indices: Value) -> Stream:
     key0, key1, low, high = (ops.resize(x, 32) for x in (*key, indices, indices >> 32))
     return Stream("philox", (key0, key1), low, high)
 
@@ -61,7 +61,7 @@ def _draw_strided(ops: LlvmOps, scalars: Value, index: Value, stride: Value, cou
     """The slow way, with a Philox block for each element."""
 
     def draw(i: Value) -> None:
-        stream = _stream(ops, _key(ops, scalars), index + (i + ops.iota(U64, 4)) * stride)
+        stream = stream_at(ops, _key(ops, scalars), index + (i + ops.iota(U64, 4)) * stride)
         ops.store(buffer + i * 2, ops.resize(stream.digit(ops, ops.constant(0, U32, 4)), 16))
 
     ops.loop(0, count, 4, draw)
@@ -77,7 +77,7 @@ def _copy(ops: LlvmOps, target: Value, source: Value, size: Value) -> None:
     ops.call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, size.raw, cgutils.false_bit)
 
 
-def _widen(ops: LlvmOps, dtype: str, code: Value) -> Value:
+def widen_lanes(ops: LlvmOps, dtype: str, code: Value) -> Value:
     """`widen_code`, by one instruction where the CPU has it."""
     if dtype != "float16" or not has_feature("f16c"):
         return widen_code(ops, dtype, code)
@@ -162,9 +162,11 @@ def _updater(plan: Plan) -> Callable[..., None]:
 
             def later(k: Value) -> Value:
                 indices = index + (i + ops.constant(lanes.order, U64)) * stride
-                return _stream(ops, _key(ops, scalars), indices).digit(ops, k)
+                return stream_at(ops, _key(ops, scalars), indices).digit(ops, k)
 
-            results = optimizer_step.step(ops, plan, codes, coefficients, first, later, partial(_largest, ops), _widen)
+            results = optimizer_step.step(
+                ops, plan, codes, coefficients, first, later, partial(_largest, ops), widen_lanes
+            )
             for each, result in zip(here[1:], results, strict=False):
                 lanes.store(ops, *each, result)
             for place, result in zip(scales, results[len(sizes) - 1 :], strict=True):

@@ -15,7 +15,8 @@ from ...strides import overlapping
 from .. import access
 from ..memory import is_dtensor
 from . import compat
-from .copies import COUNT, NARROW, Copy, Place, Scratch, is_simple
+from .copies import COUNT, Copy, Place
+from .transfers import NARROW, Transfers, is_simple
 
 # The most tensors and elements in one piece, unless a single tensor has more. A CPU's piece stays in its cache, and a
 # GPU's repays the launches.
@@ -40,7 +41,7 @@ class Step:
         self._groups, self._state = optimizer.param_groups, optimizer.state
         self._lists = [list(group["params"]) for group in self._groups]
         self._others = {key: x for key, x in self._state.items() if not isinstance(key, Tensor)}
-        self._scratch = Scratch(max((x.numel() for each in self._lists for x in each if x.is_cpu), default=0))
+        self._transfers = Transfers(0)
         self._places: dict[int, Place] = {}
         for number, parameter in enumerate(x for each in self._lists for x in each):
             self._places.setdefault(id(parameter), Place(number))
@@ -52,6 +53,7 @@ class Step:
         lists = [[x for x in each if x.grad is not None] for each in self._lists]
         shared = self._check([x for each in lists for x in each])
         attributes = dict(vars(self._optimizer))
+        self._transfers = Transfers(max((x.numel() for each in lists for x in each if x.is_cpu), default=0))
         with self._guard():
             for group, parameters in zip(self._groups, lists, strict=True):
                 settings = dict(group)
@@ -73,6 +75,7 @@ class Step:
         """Call `train` or `eval`, with which a schedule-free optimizer moves the weights. No count changes."""
         self._check_whole()
         copies, seen, state = self._copy(self._groups, self._lists)
+        self._transfers.finish()
         with self._showing(self._groups, seen, state):
             result = method()
         with self._guard(), torch.no_grad():
@@ -81,6 +84,7 @@ class Step:
                 copy.store_marks()
                 if own := state.pop(copy.weights, {}):
                     self._state[copy.parameter].update({k: x for k, x in copy.stored_state(own).items() if k != COUNT})
+            self._transfers.finish()
             self._state.update(state)
         return result
 
@@ -155,7 +159,7 @@ class Step:
                         state |= {x: self._state[x]} if x in self._state else {}
                     elif id(x) not in copies:
                         copy = copies[id(x)] = Copy(
-                            x, self._state.get(x, {}), self._places[id(x)], group, self._scratch
+                            x, self._state.get(x, {}), self._places[id(x)], group, self._transfers
                         )
                         state |= {copy.weights: copy.state} if copy.state else {}
         seen = [[copies[id(x)].weights if id(x) in copies else x for x in each] for each in lists]
@@ -177,6 +181,7 @@ class Step:
         def take_gradients() -> None:
             for copy in copies:
                 copy.take_gradient(self._scale)
+            self._transfers.finish()
             for x in wide.values():
                 if self._scale is not None and x.grad is not None:
                     x.grad.div_(self._scale.to(x.device))
@@ -185,6 +190,7 @@ class Step:
             with torch.no_grad():
                 for copy in copies:
                     copy.store_weights()
+                self._transfers.finish()
             with self._showing(self._groups, self._lists, self._state):
                 loss = closure()
             with torch.no_grad():
@@ -203,6 +209,7 @@ class Step:
                 copy.store_weights()
                 copy.store_marks()
                 self._state[copy.parameter] = copy.stored_state(state.pop(copy.weights, {}))
+                self._transfers.finish()
             self._state.update(state)
         return loss
 

@@ -138,7 +138,7 @@ def _outcomes(twin: Any, whole: bool) -> Iterator[list[Any]]:
                     x.grad = None
                 elif step == _OVERFLOW and number == 0:
                     x.grad.view(-1)[:1], x.grad.view(-1)[1:2] = torch.nan, torch.inf
-            asked.clear()
+            asked[:] = [[x.detach().clone() for x in parameters]]
             given = closure if takes_closure else None
             try:
                 Step(twin).whole(given) if whole else Step(twin).in_pieces(given, 1)
@@ -149,5 +149,6 @@ def _outcomes(twin: Any, whole: bool) -> Iterator[list[Any]]:
             groups = [list(group.values()) for group in twin.param_groups]
             states = [twin.state.get(x, {}) for x in parameters]
             states += [x for key, x in twin.state.items() if not isinstance(key, Tensor)]
-            held = [asked, parameters, groups, states, compat.own_attributes(twin) | {"state": None}]
+            # To ignore the closure, as many do, is no different from calling it first.
+            held = [asked[1:] or asked, parameters, groups, states, compat.own_attributes(twin) | {"state": None}]
             yield [x.detach().clone() if isinstance(x, Tensor) else x for x in _contents(held, twin, _own_ids(twin))]

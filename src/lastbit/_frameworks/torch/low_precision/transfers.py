@@ -1,0 +1,76 @@
+"""Copies tensors to float32, and rounds them back. On the CPU, those of one size go through a kernel together."""
+
+import weakref
+from collections import defaultdict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...._engines.cpu.memory import address, new_array
+from ...._operations.rounding import Cast
+from .. import access, operations
+
+NARROW = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+# A smaller tensor is widened by torch, in less time than a call of the kernel takes.
+_LEAST = 1 << 15
+
+Noise = tuple[int, int, int]
+"""A key's two words, and the index of a tensor's first element."""
+
+
+def is_simple(x: Tensor) -> bool:
+    return type(x) in access.PLAIN and x.is_cpu and x.layout is torch.strided and x.is_contiguous()
+
+
+class Transfers:
+    """A result holds its values only after `finish`.
+
+    Copies of up to `largest` elements reuse memory, since fresh memory costs more in page faults than filling it does.
+    """
+
+    def __init__(self, largest: int) -> None:
+        self._largest = largest  # pages that are never touched take no memory
+        self._buffers: list[np.ndarray] = []
+        self._users: list[weakref.ref[np.ndarray]] = []  # each dies with the last tensor on its buffer
+        self._waiting: dict[tuple[int, Noise | None], list[tuple[Tensor, Tensor, int, int]]] = defaultdict(list)
+
+    def widen(self, x: Tensor) -> Tensor:
+        """A float32 copy."""
+        size = x.numel()
+        if not (size >= _LEAST and x.dtype in NARROW and is_simple(x) and (found := access.span(x))):
+            return x.to(torch.float32, copy=True)
+        wide = torch.from_numpy(array := self._room(size, tuple(x.shape)))
+        self._waiting[size, None].append((x, wide, found[0], address(array)))
+        return wide
+
+    def _room(self, size: int, shape: tuple[int, ...]) -> np.ndarray:
+        if size > self._largest:
+            return new_array(shape, np.dtype(np.float32))
+        index = next((index for index, user in enumerate(self._users) if user() is None), len(self._users))
+        if index == len(self._buffers):
+            self._buffers.append(new_array((self._largest,), np.dtype(np.float32)))
+        array = self._buffers[index][:size].reshape(shape)
+        self._users[index : index + 1] = [weakref.ref(array)]
+        return array
+
+    def round_into(self, target: Tensor, x: Tensor, noise: Noise) -> Tensor:
+        """Write what `stochastic_cast` gives for a float32 tensor of the same shape."""
+        if is_simple(target) and (found := access.spans_alike([target, x], (2, 4))):
+            self._waiting[x.numel(), noise].append((target, x, found[0][0], found[0][2]))
+            torch.autograd.graph.increment_version(target)
+        else:
+            cast = Cast(NARROW[target.dtype], "float32", "stochastic", False, "philox")
+            words = torch.tensor([*noise[:2], *divmod(noise[2], 1 << 32)[::-1]], device="cpu")
+            access.write(target, operations.apply(cast, x.detach(), words))
+        return target
+
+    def finish(self) -> None:
+        while self._waiting:
+            from ...._engines.cpu import copies
+
+            (size, noise), pairs = self._waiting.popitem()
+            for start in range(0, len(pairs), copies.MOST):
+                some = pairs[start : start + copies.MOST]
+                dtypes = tuple(NARROW[pair[0].dtype] for pair in some)
+                copies.move(dtypes, [place for pair in some for place in pair[2:]], size, noise)
