@@ -30,7 +30,7 @@ test-lowest: export NUMBA_CACHE_DIR = $(CURDIR)/$(LOWEST)/kernels
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/lastbit audit
 	$(LOWEST)/bin/python -m pytest -q tests/promises --ignore tests/promises/test_public_names_stay.py \
-		-k "not torch and not jax and not keras"
+		--ignore-glob "*/test_torchs_*" -k "not torch and not jax and not keras"
 
 # Needs micromamba, and qemu-aarch64-static from Debian's qemu-user-static.
 test-arm: $(ARM)/.installed
