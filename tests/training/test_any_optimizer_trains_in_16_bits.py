@@ -257,6 +257,15 @@ def test_the_kernel_copies_and_rounds_any_value(dtype, monkeypatch):
         assert_same_bits(wide, narrow.float())
 
 
+def test_an_optimizer_that_needs_every_gradient_steps_in_pieces():
+    class Sign(Lion):
+        def step(self):
+            for x in self.param_groups[0]["params"]:
+                x.data -= x.grad.sign()
+
+    assert not lt.low_precision(Sign(parameters())).whole
+
+
 def test_memory_that_an_optimizer_keeps_is_not_used_again():
     kept = []
 

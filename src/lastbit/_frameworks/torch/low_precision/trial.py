@@ -83,8 +83,11 @@ def is_separable(optimizer: Any) -> bool:
     # An optimizer that fails on a part of its parameters, or on small ones, is given them all.
     twin, separable = optimizer, False
     with suppress(Exception), warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
-        together = list(_outcomes(twin := _miniature(optimizer), True))
-        apart = list(_outcomes(_miniature(optimizer), False))
+        try:
+            together = list(_outcomes(twin := _miniature(optimizer), True, missing := True))
+        except (AttributeError, TypeError):  # it may count on every parameter having a gradient
+            together = list(_outcomes(twin := _miniature(optimizer), True, missing := False))
+        apart = list(_outcomes(_miniature(optimizer), False, missing))
         torch.testing.assert_close(apart, together, rtol=0, atol=0, equal_nan=True)
         separable = True
     _check_no_other_references(twin)  # a step may have made some
@@ -121,7 +124,7 @@ def _miniature(optimizer: Any) -> Any:
     return twin
 
 
-def _outcomes(twin: Any, whole: bool) -> Iterator[list[Any]]:
+def _outcomes(twin: Any, whole: bool, missing: bool) -> Iterator[list[Any]]:
     """After each step, all the numbers that the optimizer holds, and the weights at which it asked for the loss."""
     parameters, asked = _parameters(twin), list[list[Tensor]]()
     takes_closure = len(inspect.signature(compat.bare_step(twin)).parameters) > 1
@@ -134,7 +137,7 @@ def _outcomes(twin: Any, whole: bool) -> Iterator[list[Any]]:
         for step, size in enumerate(_SIZES):
             for number, x in enumerate(parameters):
                 x.grad = _values(x, number + 0.3 * step) * size * (1 + number % 3)
-                if step == _MISSING and number % 2 == 0:
+                if missing and step == _MISSING and number % 2 == 0:
                     x.grad = None
                 elif step == _OVERFLOW and number == 0:
                     x.grad.view(-1)[:1], x.grad.view(-1)[1:2] = torch.nan, torch.inf
