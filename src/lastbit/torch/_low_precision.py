@@ -49,11 +49,6 @@ def low_precision(
     return LowPrecision(optimizer, seed=seed, state_dtype=state_dtype)
 
 
-def _shared(name: str) -> Any:
-    """An attribute that is the wrapped optimizer's."""
-    return property(lambda self: getattr(self.optimizer, name), lambda self, x: setattr(self.optimizer, name, x))
-
-
 class LowPrecision(torch.optim.Optimizer):
     """What `low_precision` returns. Its groups, state, defaults and hooks are those of the optimizer inside.
 
@@ -90,8 +85,6 @@ class LowPrecision(torch.optim.Optimizer):
         self.__setstate__({"optimizer": optimizer, "whole": not trial.is_separable(optimizer)})
         for settings in (self.defaults, *self.param_groups):
             settings.update({f"low_precision_{name}": x for name, x in added.items()})
-
-    param_groups, state, defaults = _shared("param_groups"), _shared("state"), _shared("defaults")
 
     def __getstate__(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer, "whole": self.whole}
