@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
@@ -56,6 +57,10 @@ def _specials(dtype):
     limits = torch.finfo(dtype)
     sizes = [0, limits.tiny * limits.eps, limits.tiny / 3, 0.1, 0.5, 1, 2.5, 3, 77.7, limits.max, torch.inf, torch.nan]
     return torch.tensor([sign * size for size in sizes for sign in (1, -1)], dtype=dtype)
+
+
+# For each set of samples, torch would search the stack for the test that is running. That takes longer than the sweep.
+common_utils.extract_test_fn = lambda: None
 
 
 def from_torch(dtype, most):

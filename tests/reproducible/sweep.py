@@ -188,6 +188,7 @@ def sweep(check, layout):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    torch.manual_seed = torch.default_generator.manual_seed  # torch's own formats the stack for each absent device
     note_the_entries_used()
     fingerprints, problems = sweep("--check" in sys.argv, "--layout" in sys.argv)
     print(json.dumps({"fingerprints": fingerprints, "problems": problems, "unused": sorted(TABLE.keys() - USED)}))
