@@ -27,7 +27,8 @@ def kernel(device: Device) -> Callable[[F], F]:
 
     * "cpu", which each operation needs, takes NumPy arrays.
     * "cuda" takes the GPU engine's `Device` and then tensors, and returns None for those that it cannot take.
-    * "array" takes an `ArrayOps` and then arrays, and writes the operation in a framework's own operations.
+    * "array" takes an `ArrayOps` and then arrays, and writes the operation in a framework's own operations, if the
+      operation `lowers` for their dtypes.
     """
 
     def mark(method: F) -> F:
@@ -89,6 +90,10 @@ class Operation(ABC):
     def kernel_for(self, device: Device) -> Callable[..., Any] | None:
         method = KERNELS.get((type(self), device))
         return method and method.__get__(self)
+
+    def lowers(self, *dtypes: str) -> bool:
+        """Whether it has an "array" kernel for inputs of these dtypes."""
+        return (type(self), "array") in KERNELS
 
     # Results
 

@@ -53,7 +53,7 @@ def _batch_shapes(arrays: Sequence[Any], batch: int) -> list[Shape]:
 
 def _lowers(operation: Operation, arrays: Sequence[Any], batch: int) -> bool:
     size = math.prod(_batch_shapes(arrays, batch)[0])  # positions are 32-bit words
-    return operation.kernel_for("array") is not None and (jax.export.is_symbolic_dim(size) or size < 1 << 32)
+    return operation.lowers(*(x.dtype.name for x in arrays)) and (jax.export.is_symbolic_dim(size) or size < 1 << 32)
 
 
 def _in_jax_operations(

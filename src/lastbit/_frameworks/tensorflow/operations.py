@@ -16,7 +16,8 @@ def _forward(operation: Operation, tensors: Sequence[Any]) -> Sequence[Any]:
     if tf.executing_eagerly():
         return [memory.from_numpy(y, tensors[0].device) for y in as_tuple(operation(*map(memory.to_numpy, tensors)))]
     dtypes, lower = list(map(tf.as_dtype, operation.dtypes)), operation.kernel_for("array")
-    if lower and all(map(can_convert, [*dtypes, tensors[0].dtype])):
+    lowers = operation.lowers(*(memory.numpy_dtype(x).name for x in tensors))
+    if lower and lowers and all(map(can_convert, [*dtypes, tensors[0].dtype])):
         results = as_tuple(lower(TensorFlowOps(), *tensors))
     else:
 
