@@ -29,25 +29,25 @@ def ids(x, numbers):
 
 
 CASES = {
-    "sum": Case(lambda x: lb.sum(x), lambda x: x.sum()),
-    "mean": Case(lambda x: lb.mean(x, 0, keepdims=True), lambda x: x.mean(0, keepdim=True)),
-    "var": Case(lambda x: lb.var(x, 0, correction=1), lambda x: x.var(0)),
-    "std": Case(lambda x: lb.std(x, -1), lambda x: x.std(-1, correction=0)),
-    "norm": Case(lambda x: lb.norm(x, (0, 1)), lambda x: x.norm()),
-    "masked_sum": Case(lambda x: lb.sum(x, 0, where=MASK), lambda x: (x * x.new_tensor(MASK)).sum(0)),
-    "masked_mean": Case(lambda x: lb.mean(x, where=x > 0.2), lambda x: x[x > 0.2].mean()),
-    "masked_std": Case(lambda x: lb.std(x, 1, ddof=1, where=MASK[0]), lambda x: x[:, MASK[0]].std(1)),
-    "vecdot": Case(lambda x: lb.vecdot(x, x[0]), lambda x: x @ x[0]),
-    "dot": Case(lambda x: lb.dot(x[0], x[1]), lambda x: x[0] @ x[1]),
+    "sum": Case(lambda x: lb.sum(x), lambda x: x.sum(), True),
+    "mean": Case(lambda x: lb.mean(x, 0, keepdims=True), lambda x: x.mean(0, keepdim=True), True),
+    "var": Case(lambda x: lb.var(x, 0, correction=1), lambda x: x.var(0), True),
+    "std": Case(lambda x: lb.std(x, -1), lambda x: x.std(-1, correction=0), True),
+    "norm": Case(lambda x: lb.norm(x, (0, 1)), lambda x: x.norm(), True),
+    "masked_sum": Case(lambda x: lb.sum(x, 0, where=MASK), lambda x: (x * x.new_tensor(MASK)).sum(0), True),
+    "masked_mean": Case(lambda x: lb.mean(x, where=x > 0.2), lambda x: x[x > 0.2].mean(), True),
+    "masked_std": Case(lambda x: lb.std(x, 1, ddof=1, where=MASK[0]), lambda x: x[:, MASK[0]].std(1), True),
+    "vecdot": Case(lambda x: lb.vecdot(x, x[0]), lambda x: x @ x[0], True),
+    "dot": Case(lambda x: lb.dot(x[0], x[1]), lambda x: x[0] @ x[1], True),
     "matmul": Case(lambda x: lb.matmul(x[:, :3], x), lambda x: x[:, :3] @ x),
     "shared_weight": Case(
         lambda x: lb.matmul(x[:, None, :3], x[None, :, 3:9]), lambda x: x[:, None, :3] @ x[None, :, 3:9]
     ),
     "cumsum": Case(lambda x: lb.cumsum(x, 0), lambda x: x.cumsum(0)),
     "normalize": Case(lambda x: lb.normalize(x), lambda x: x / x.sum(-1, keepdim=True)),
-    "global_norm": Case(lambda x: lb.global_norm({"a": x[:2], "b": [x[2], None]}), lambda x: x.norm()),
+    "global_norm": Case(lambda x: lb.global_norm({"a": x[:2], "b": [x[2], None]}), lambda x: x.norm(), True),
     "segment_sum": Case(
-        lambda x: lb.segment_sum(x, [2, 0, 2], 4), lambda x: x.new_zeros(4, 40).index_add(0, ids(x, [2, 0, 2]), x)
+        lambda x: lb.segment_sum(x, [2, 0, 2], 4), lambda x: x.new_zeros(4, 40).index_add(0, ids(x, [2, 0, 2]), x), True
     ),
     "exp": Case(lambda x: lb.math.exp(x), lambda x: x.exp()),
     "pow": Case(lambda x: lb.math.pow(x, x[0]), lambda x: x ** x[0]),

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import autograd
 import autograd.numpy as anp
 import jax
@@ -55,7 +57,9 @@ def test_batched(name):
 def test_jax_jit(name):
     case = CASES[name]
     check(jax.jit(case.call)(X), case.call(X))
-    assert ("callback" not in jax.jit(case.call).lower(X).as_text()) == case.on_device
+    export = jax.export.export(jax.jit(case.call), platforms=["cpu", "cuda", "tpu"][: 3 if case.on_device else 1])
+    with nullcontext() if case.on_device else pytest.raises(Exception, match="callback"):
+        export(X)
 
 
 @every_case

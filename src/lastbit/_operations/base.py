@@ -72,6 +72,7 @@ class Operation(ABC):
     dtype: str
 
     stored_name: ClassVar[str]
+    faster_on_host: ClassVar[bool] = False  # whether its "cpu" kernel beats its "array" kernel compiled for a CPU
 
     def __init_subclass__(cls, stored_name: str | None = None) -> None:
         if stored_name is not None:
@@ -144,6 +145,10 @@ class Operation(ABC):
     def index_inputs(self) -> tuple[int, ...]:
         """The numbers of the inputs that hold indices. Derivatives need their values, even if it is `linear`."""
         return ()
+
+    def check_indices(self, indices: np.ndarray) -> None:
+        """Raise if one of the `index_inputs` is out of range, as an "array" kernel cannot."""
+        raise NotImplementedError
 
     @property
     def bilinear(self) -> bool:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._engines.array.reduction_ops import ReductionOps
+from . import lowered_reductions
 from .base import Math, Operation, kernel
 from .reductions import Reduce, Reduction, safe_divide
 from .splitting import Split
@@ -29,6 +31,13 @@ class JointNorm(Reduction, stored_name="global_norm"):
         from .._engines.gpu.reduce import joint_norm
 
         return joint_norm(device, tensors, self.dtype) if tensors[0].ndim == self.ranks[0] else None
+
+    def lowers(self, *dtypes: str) -> bool:
+        return lowered_reductions.takes(self.dtype, dtypes)
+
+    @kernel("array")
+    def lower(self, ops: ReductionOps, *arrays: Any) -> Any:
+        return lowered_reductions.joint_norm(ops, arrays, self.ranks, self.dtype)
 
     @kernel("cpu")
     def run(self, *arrays: np.ndarray) -> np.ndarray:

@@ -8,7 +8,9 @@ import numpy as np
 
 from .._arithmetic.formats import FLOATS
 from .._arithmetic.summation.statistics import STATISTICS
+from .._engines.array.reduction_ops import ReductionOps
 from .._engines.cpu.memory import words
+from . import lowered_reductions
 from .base import Math, kernel
 from .reductions import Reduce, safe_divide
 
@@ -31,6 +33,11 @@ class MaskedReduce(Reduce, stored_name="masked_reduce"):
     def partial(self, *pieces: np.ndarray, rough: bool = False) -> "PartialRows":
         x, lengths = self._pad(pieces[0], pieces[1])
         return self._partial([x], lengths, rough)
+
+    @kernel("array")
+    def lower(self, ops: ReductionOps, *arrays: Any) -> Any:
+        options = self.axes, self.dtype, self.keepdims, self.correction
+        return lowered_reductions.reduce(ops, self.name, arrays[:1], *options, mask=arrays[1])
 
     @kernel("cpu")
     def run(self, *arrays: np.ndarray) -> np.ndarray:

@@ -13,7 +13,9 @@ import numpy as np
 
 from .._arithmetic.formats import INTEGERS
 from .._arithmetic.summation.statistics import STATISTICS
+from .._engines.array.reduction_ops import ReductionOps
 from .._engines.cpu.float_mode import ieee_mode
+from . import lowered_reductions
 from .base import Math, Operation, Shape, is_inexact, kernel
 from .splitting import Split
 
@@ -43,6 +45,8 @@ def safe_divide(xp: Math, x: Any, divisor: Any) -> Any:
 @dataclass(frozen=True)
 class Reduction(Operation):
     """An operation whose change is the sum, over some axes of each input, of a slope times that input's change."""
+
+    faster_on_host = True
 
     @abstractmethod
     def axes_of(self, index: int) -> tuple[int, ...]:
@@ -130,6 +134,13 @@ class Reduce(Reduction, stored_name="reduce"):
         from .._engines.gpu.reduce import reduce_tensor
 
         return reduce_tensor(device, self.name, x, self.axes, self.dtype, self.shapes(tuple(x.shape))[0])
+
+    def lowers(self, *dtypes: str) -> bool:
+        return lowered_reductions.takes(self.dtype, dtypes, self.correction)
+
+    @kernel("array")
+    def lower(self, ops: ReductionOps, *arrays: Any) -> Any:
+        return lowered_reductions.reduce(ops, self.name, arrays, self.axes, self.dtype, self.keepdims, self.correction)
 
     @kernel("cpu")
     def run(self, *arrays: np.ndarray) -> np.ndarray:

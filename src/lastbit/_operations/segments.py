@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from .._arithmetic.formats import INTEGERS
+from .._engines.array.reduction_ops import ReductionOps
 from .._engines.cpu.float_mode import ieee_mode
+from . import lowered_reductions
 from .base import Math, Operation, Shape, kernel
 from .reductions import in_integer_dtype
 from .splitting import Split
@@ -42,6 +44,8 @@ class _ByIds(Operation):
     segments: int
     axis: int
 
+    faster_on_host = True
+
     @property
     def title(self) -> str:
         return "segment_sum"
@@ -53,6 +57,12 @@ class _ByIds(Operation):
     @property
     def index_inputs(self) -> tuple[int, ...]:
         return (1,)
+
+    def lowers(self, *dtypes: str) -> bool:
+        return self.segments > 0 and lowered_reductions.takes(self.dtype, dtypes[:1])
+
+    def check_indices(self, indices: np.ndarray) -> None:
+        self._flat_ids(indices)
 
     def _with_rows(self, entries: Sequence[Any], rows: Any) -> tuple[Any, ...]:
         """A value for each axis, with that of the rows replaced."""
@@ -107,6 +117,10 @@ class SegmentSum(_ByIds, stored_name="segment_sum"):
         self._check_shapes(tuple(x.shape), tuple(ids.shape))
         shape = self.shapes(tuple(x.shape))[0]
         return sum_segments(device, x, ids, self.segments, self.dtype, shape, lambda: self._refuse(ids.cpu().numpy()))
+
+    @kernel("array")
+    def lower(self, ops: ReductionOps, x: Any, ids: Any) -> Any:
+        return lowered_reductions.segment_sum(ops, x, ids, self.segments, self.axis, self.dtype)
 
     @kernel("cpu")
     def run(self, x: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -163,6 +177,10 @@ class Gather(_ByIds, stored_name="gather"):
         from .._engines.gpu.segment_sums import gather_rows
 
         return gather_rows(device, x, ids, self.segments).reshape(self.shapes(tuple(x.shape), tuple(ids.shape))[0])
+
+    @kernel("array")
+    def lower(self, ops: ReductionOps, x: Any, ids: Any) -> Any:
+        return lowered_reductions.gather(ops, x, ids, self.segments, self.axis, self.dtype)
 
     @kernel("cpu")
     def run(self, x: np.ndarray, ids: np.ndarray) -> np.ndarray:

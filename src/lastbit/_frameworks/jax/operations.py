@@ -16,8 +16,9 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ..._operations.base import Operation, Shape, as_tuple, from_tuple
-from . import callbacks, shardings
-from .lowering import JaxOps
+from ..._operations.rounding import Cast
+from . import callbacks, compat, shardings
+from .reduction_lowering import JaxReductionOps
 
 _PRIMITIVE = Primitive("lastbit")
 _PRIMITIVE.multiple_results = True
@@ -52,23 +53,37 @@ def _batch_shapes(arrays: Sequence[Any], batch: int) -> list[Shape]:
 
 
 def _lowers(operation: Operation, arrays: Sequence[Any], batch: int) -> bool:
-    size = math.prod(_batch_shapes(arrays, batch)[0])  # positions are 32-bit words
-    return operation.lowers(*(x.dtype.name for x in arrays)) and (jax.export.is_symbolic_dim(size) or size < 1 << 32)
+    size = math.prod(_batch_shapes(arrays, batch)[0])  # a cast's positions are 32-bit words
+    fits = not isinstance(operation, Cast) or jax.export.is_symbolic_dim(size) or size < 1 << 32
+    return fits and operation.lowers(*(x.dtype.name for x in arrays))
 
 
-def _in_jax_operations(
-    *arrays: Any, operation: Operation, batch: int, call_host: Any = callbacks.by_copy
-) -> Sequence[Any]:
-    def written_out(*arrays: Any) -> list[Any]:
-        if not (_lowers(operation, arrays, batch) and (lower := operation.kernel_for("array"))):
-            shapes = operation.shapes(*_batch_shapes(arrays, batch))
-            results = list(map(jax.ShapeDtypeStruct, shapes, map(np.dtype, operation.dtypes)))
-            return list(call_host(partial(_on_host, operation, batch), results, *arrays))
-        with jax.numpy_rank_promotion("allow"):
-            return list(as_tuple(lower(JaxOps(), *map(jnp.broadcast_to, arrays, _batch_shapes(arrays, batch)))))
+def _written_out(operation: Operation, batch: int, *arrays: Any) -> list[Any]:
+    lower = operation.kernel_for("array")
+    assert lower is not None
+    with jax.numpy_rank_promotion("allow"), jax.enable_x64(True):
+        return list(as_tuple(lower(JaxReductionOps(), *map(jnp.broadcast_to, arrays, _batch_shapes(arrays, batch)))))
 
-    results = _abstract(*map(jax.typeof, arrays), operation=operation, batch=batch)
-    return shardings.left_to_compiler(written_out, [result.sharding for result in results], arrays)
+
+def _called_back(call_host: Any, operation: Operation, batch: int, *arrays: Any) -> list[Any]:
+    shapes = operation.shapes(*_batch_shapes(arrays, batch))
+    results = list(map(jax.ShapeDtypeStruct, shapes, map(np.dtype, operation.dtypes)))
+    return list(call_host(partial(_on_host, operation, batch), results, *arrays))
+
+
+def _lower(context: Any, *operands: Any, operation: Operation, batch: int, cpu: bool = False) -> Any:
+    """Compile the primitive: as JAX's own operations, or as a call back to the host."""
+    lowers, local = _lowers(operation, context.avals_in, batch), cpu and compat.compiles_for_one_device(context)
+    if lowers and not (local and operation.faster_on_host):
+        body = partial(_written_out, operation, batch)
+    else:
+        body = partial(_called_back, callbacks.in_place if cpu else callbacks.by_copy, operation, batch)
+
+    def placed(*arrays: Any) -> Sequence[Any]:
+        results = _abstract(*map(jax.typeof, arrays), operation=operation, batch=batch)
+        return shardings.left_to_compiler(body, [result.sharding for result in results], arrays)
+
+    return mlir.lower_fun(placed, multiple_results=True)(context, *operands)
 
 
 def _on_host(operation: Operation, batch: int, *arrays: Any) -> tuple[np.ndarray, ...]:
@@ -76,7 +91,7 @@ def _on_host(operation: Operation, batch: int, *arrays: Any) -> tuple[np.ndarray
     return as_tuple(operation(*(map(np.broadcast_to, views, _batch_shapes(views, batch)) if batch else views)))
 
 
-_compiled = jax.jit(_in_jax_operations, static_argnames=("operation", "batch"))
+_compiled = jax.jit(_PRIMITIVE.bind, static_argnames=("operation", "batch"))
 
 
 @_PRIMITIVE.def_impl
@@ -84,6 +99,8 @@ def _eager(*operands: Any, operation: Operation, batch: int) -> Sequence[Any]:
     x = shardings.leader(arrays := list(map(_with_jax_dtype, operands)))
     local = not isinstance(x, jax.Array) or (len(x.devices()) == 1 and next(iter(x.devices())).platform == "cpu")
     if not local and _lowers(operation, arrays, batch):
+        for number in operation.index_inputs:
+            operation.check_indices(np.asarray(arrays[number]))
         return list(_compiled(*arrays, operation=operation, batch=batch))
     results = _on_host(operation, batch, *arrays)
     if isinstance(getattr(x, "sharding", None), NamedSharding):
@@ -169,10 +186,8 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, operation: Oper
     return results, [0] * len(results)
 
 
-mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(_in_jax_operations, multiple_results=True))
-mlir.register_lowering(
-    _PRIMITIVE, mlir.lower_fun(partial(_in_jax_operations, call_host=callbacks.in_place), True), "cpu"
-)
+mlir.register_lowering(_PRIMITIVE, _lower)
+mlir.register_lowering(_PRIMITIVE, partial(_lower, cpu=True), "cpu")
 ad.primitive_jvps[_PRIMITIVE] = _jvp
 ad.primitive_transposes[_PRIMITIVE] = _transpose
 batching.primitive_batchers[_PRIMITIVE] = _batch

@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from ..._operations.base import Operation, as_tuple, from_tuple, is_inexact
 from . import compat, memory
-from .lowering import TensorFlowOps, can_convert
+from .lowering import can_convert
+from .reduction_lowering import TensorFlowReductionOps
 
 
 def _forward(operation: Operation, tensors: Sequence[Any]) -> Sequence[Any]:
@@ -17,8 +18,8 @@ def _forward(operation: Operation, tensors: Sequence[Any]) -> Sequence[Any]:
         return [memory.from_numpy(y, tensors[0].device) for y in as_tuple(operation(*map(memory.to_numpy, tensors)))]
     dtypes, lower = list(map(tf.as_dtype, operation.dtypes)), operation.kernel_for("array")
     lowers = operation.lowers(*(memory.numpy_dtype(x).name for x in tensors))
-    if lower and lowers and all(map(can_convert, [*dtypes, tensors[0].dtype])):
-        results = as_tuple(lower(TensorFlowOps(), *tensors))
+    if lower and lowers and all(map(can_convert, [*dtypes, *(x.dtype for x in tensors)])):
+        results = as_tuple(lower(TensorFlowReductionOps(), *tensors))
     else:
 
         def on_host(*arrays: Any) -> Any:
