@@ -61,7 +61,7 @@ CASES = {
         lambda x: lb.quantize(x, "float8_e5m2", rounding="stochastic", random_bits=3, noise=5), same, True
     ),
     "mx": Case(lambda x: lb.quantize(x, "mxfp4"), same, True),
-    "nvfp4": Case(lambda x: lb.quantize(x, "nvfp4", tensor_scale=0.5), same),
+    "nvfp4": Case(lambda x: lb.quantize(x, "nvfp4", tensor_scale="auto"), same, True),
     "to_integer": Case(lambda x: lb.stochastic_cast(x, "int8", (1, 2)), None, True),
     "mx_scales": Case(lambda x: lb.quantize(x, "mxint8", return_parts=True)[0], None, True),
     "mx_elements": Case(lambda x: lb.quantize(x, "mxint8", axis=0, return_parts=True)[1], None, True),

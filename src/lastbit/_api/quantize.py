@@ -10,10 +10,13 @@ from .._arithmetic.casts.rounding import MODES, Rounding
 from .._arithmetic.formats import BLOCKS, FLOATS, GRIDS, Format
 from .._frameworks import Framework, framework_of
 from .._frameworks.tracing import entry
-from .._operations.blocks import CastBlocks, CastScaledBlocks
+from .._operations.blocks import CastBlocks, CastScaledBlocks, TensorScale, checked_tensor_scale
 from .._operations.rounding import Cast, checked_noise
 from .arguments import algorithm, broadcast_to, choice, companion, from_end, name_of, packed_key
 from .types import Algorithm, Array, ArrayLike, ArrayT, DType, NumPyLike, Seed
+
+# TensorFlow counts the blocks of an axis in int32.
+_LONGEST_BLOCK = 1 << 30
 
 
 class _Options(TypedDict, total=False):
@@ -25,18 +28,45 @@ class _Options(TypedDict, total=False):
     random_bits: int | None
     noise: ArrayLike | None
     axis: int
-    tensor_scale: ArrayLike | None
+    block: int | tuple[int, int] | None
+    scale: Literal["standard", "up"]
 
 
-@overload
-def quantize(x: NumPyLike, format: DType, *, return_parts: bool = ..., **options: Unpack[_Options]) -> Any: ...
 @overload
 def quantize(
-    x: ArrayT, format: DType, *, return_parts: Literal[False] = ..., **options: Unpack[_Options]
+    x: NumPyLike,
+    format: DType,
+    *,
+    tensor_scale: ArrayLike | Literal["auto"] | None = ...,
+    return_parts: bool = ...,
+    **options: Unpack[_Options],
+) -> Any: ...
+@overload
+def quantize(
+    x: ArrayT,
+    format: DType,
+    *,
+    tensor_scale: ArrayLike | Literal["auto"] | None = ...,
+    return_parts: Literal[False] = ...,
+    **options: Unpack[_Options],
 ) -> ArrayT: ...
 @overload
 def quantize(
-    x: ArrayT, format: DType, *, return_parts: Literal[True], **options: Unpack[_Options]
+    x: ArrayT,
+    format: DType,
+    *,
+    tensor_scale: Literal["auto"],
+    return_parts: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[ArrayT, ArrayT, ArrayT]: ...
+@overload
+def quantize(
+    x: ArrayT,
+    format: DType,
+    *,
+    tensor_scale: ArrayLike | None = ...,
+    return_parts: Literal[True],
+    **options: Unpack[_Options],
 ) -> tuple[ArrayT, ArrayT]: ...
 @entry
 def quantize(
@@ -51,14 +81,15 @@ def quantize(
     random_bits: int | None = None,
     noise: ArrayLike | None = None,
     axis: int = -1,
-    tensor_scale: ArrayLike | None = None,
+    block: int | tuple[int, int] | None = None,
+    scale: Literal["standard", "up"] = "standard",
+    tensor_scale: ArrayLike | Literal["auto"] | None = None,
     return_parts: bool = False,
 ) -> Any:
     """Round `x` onto a format's grid, and keep its dtype.
 
     Special values and overflow are as for `cast`; a grid point beyond the range of x's dtype counts as overflow.
-    Block formats always saturate, and a block that holds a NaN or an infinity becomes all NaN. The gradient is the
-    identity.
+    A block that holds a NaN or an infinity becomes all NaN. The gradient is the identity.
 
     Args:
         x: A float64, float32, float16 or bfloat16 array.
@@ -66,19 +97,27 @@ def quantize(
             "mxfp6_e2m3" ("mxfp6"), "mxfp6_e3m2", "mxfp4", "mxint8" or "nvfp4".
         rounding: A mode of `cast`, or "stochastic", which needs `seed` or `noise`.
         seed, alg, offset: As for `stochastic_cast`.
-        saturate: Give the largest finite value for overflow and infinities.
+        saturate: Give the largest finite value for overflow and infinities. Standard scales always do.
         random_bits: Use only this many random bits an element, 1 to 32, as hardware does.
         noise: The caller's own bits: integers below `2**random_bits` that broadcast to `x`. The magnitude rounds up
             when adding them to the rounded fraction carries.
         axis: The axis along which blocks run. The last block may be short.
-        tensor_scale: NVFP4's second-level float32 scale; 1 if not given.
-        return_parts: For a block format, return `(scales, elements)` in float32, with no gradient.
+        block: A length in place of the format's own, or `(rows, columns)` for blocks over the last two axes.
+        scale: "standard" is the format's own rule, which may clip a block's largest values, and so biases stochastic
+            rounding. "up" takes the smallest scale that clips nothing. Unless `saturate` is set, a block that no
+            scale can cover then becomes NaN, and a result beyond x's dtype becomes infinite.
+        tensor_scale: NVFP4's float32 scale for the whole tensor; 1 if not given. "auto" fits it to the largest finite
+            magnitude, which keeps small tensors from rounding to zero.
+        return_parts: For a block format, return `(scales, elements)` in float32, with no gradient. With
+            `tensor_scale="auto"`, that scale comes third.
 
     >>> quantize([0.1, 0.3, 5.1], "float4_e2m1fn").tolist()
     [0.0, 0.5, 6.0]
     >>> scales, elements = quantize([0.1, 0.3, 48.0], "mxfp4", return_parts=True)
     >>> scales.tolist(), elements.tolist()
     ([8.0], [0.0, 0.0, 6.0])
+    >>> quantize([7.5], "mxfp4").tolist(), quantize([7.5], "mxfp4", scale="up").tolist()
+    ([6.0], [8.0])
     """
     framework = framework_of(x)
     x = framework.accept(x)
@@ -95,17 +134,47 @@ def quantize(
     elif noise is not None:
         inputs.append(_noise_like(framework, x, noise, bits or 0))
 
-    scaled = grid in BLOCKS and BLOCKS[str(grid)].scale != "float8_e8m0fnu"
-    if tensor_scale is not None and not scaled:
+    up = choice("scale", scale, ("standard", "up")) == "up"
+    two_levels = grid in BLOCKS and BLOCKS[str(grid)].two_levels
+    if tensor_scale is not None and not two_levels:
         raise ValueError("tensor_scale belongs to the format 'nvfp4'; leave it out")
     if grid not in BLOCKS:
-        if return_parts:
-            raise ValueError(f"only block formats have scales and elements; use one of {', '.join(BLOCKS)}")
+        if return_parts or up or block is not None:
+            given = "return_parts" if return_parts else "scale" if up else "block"
+            raise ValueError(f"only block formats take {given}=; leave it out, or use one of {', '.join(BLOCKS)}")
         return framework.apply(Cast(*fields), *inputs)
-    if scaled:
+
+    rank = len(framework.shape(x))
+    axis = from_end(axis, rank)
+    operation = (CastScaledBlocks if two_levels else CastBlocks)(*fields, axis, False, _block(block, axis, rank), up)
+    fitted = []
+    if isinstance(tensor_scale, str):
+        if tensor_scale != "auto":
+            raise ValueError(f"tensor_scale must be 'auto' or one number, not {tensor_scale!r}")
+        fitted.append(framework.apply(TensorScale("float32", source, str(grid), rank, up), x))
+        inputs.append(framework.accept(fitted[0]))
+    elif two_levels:
         inputs.append(_tensor_scale(framework, x, 1.0 if tensor_scale is None else tensor_scale))
-    operation = (CastScaledBlocks if scaled else CastBlocks)(*fields, from_end(axis, len(framework.shape(x))))
-    return framework.apply(replace(operation, dtype="float32", parts=True) if return_parts else operation, *inputs)
+    if not return_parts:
+        return framework.apply(operation, *inputs)
+    return (*framework.apply(replace(operation, dtype="float32", parts=True), *inputs), *fitted)
+
+
+def _block(block: object, axis: int, rank: int) -> int | tuple[int, int] | None:
+    def length(given: Any) -> int:
+        if isinstance(given, bool) or not hasattr(given, "__index__"):
+            raise TypeError(f"block must be a length, or a pair of them such as (16, 16); got {block!r}")
+        if not 1 <= operator.index(given) <= _LONGEST_BLOCK:
+            raise ValueError(f"a block's length must be from 1 to 2**30; got block={block!r}")
+        return operator.index(given)
+
+    if not (isinstance(block, tuple | list) and len(block) == 2):
+        return None if block is None else length(block)
+    if rank < 2:
+        raise ValueError(f"block={block!r} covers two axes, but x has one; pass a single length")
+    if axis != -1:
+        raise ValueError(f"block={block!r} covers the last two axes; leave axis out, and move the axes that you mean")
+    return length(block[0]), length(block[1])
 
 
 def _checked_bits(mode: str, seed: Any, noise: Any, random_bits: int | None) -> int | None:
@@ -133,6 +202,9 @@ def _noise_like(framework: Framework, x: Any, noise: Any, bits: int) -> Any:
 
 
 def _tensor_scale(framework: Framework, x: Any, scale: Any) -> Any:
+    if isinstance(scale, int | float | np.number | np.ndarray) and not np.shape(scale):
+        with np.errstate(over="ignore"):
+            checked_tensor_scale(np.asarray(scale))  # only here, if the operation runs under a compiler or on a GPU
     scale = companion(framework, x, scale, np.float32)
     if framework.shape(scale):
         raise ValueError(f"tensor_scale must be one number, not an array of shape {framework.shape(scale)}")

@@ -186,6 +186,11 @@ class Block:
     scale: str = "float8_e8m0fnu"
     element_shift: int = 0  # an element stands for its value times 2**element_shift
 
+    @property
+    def two_levels(self) -> bool:
+        """Whether the scales are floats, which one scale for the whole tensor multiplies, or just powers of two."""
+        return FLOATS[self.scale].mantissa_bits > 0
+
 
 BLOCKS = {
     "mxfp8_e4m3": Block("float8_e4m3fn"),

@@ -1,41 +1,53 @@
 """Quantization to formats in which each block of elements shares a scale."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from .._arithmetic.casts import conversion
-from .._arithmetic.casts.conversion import CastSpec
-from .._arithmetic.formats import BLOCKS, FLOATS, FORMATS, Block, Format
+from .._arithmetic.casts import blocks
+from .._arithmetic.casts.blocks import BlockSpec
+from .._arithmetic.casts.tiling import Tiling
+from .._arithmetic.formats import BLOCKS, FLOATS
 from .._arithmetic.symbolic import Value
 from .._engines.array.word_ops import ArrayOps
-from .._engines.cpu.memory import words
-from .base import Shape, from_tuple, kernel
-from .rounding import Cast, codes_of, convert_codes, from_codes
+from .base import Math, Operation, Shape, from_tuple, kernel
+from .rounding import Cast, check_keys, check_source, checked_noise, codes_of, convert_codes, from_codes, noise_of
 from .splitting import Split
+
+if TYPE_CHECKING:
+    from .._engines.gpu.compiler import Device, Tensor
 
 
 @dataclass(frozen=True)
 class CastBlocks(Cast, stored_name="mx"):
-    """Round onto an MX format, whose scales are powers of two. With `parts`, give the scales and the elements."""
+    """Round onto an MX format, whose scales are powers of two. With `parts`, give the scales and the elements.
+
+    `block` is a length along `axis`, or a pair of them along the last two axes. With `up`, scales are rounded up.
+    """
 
     axis: int = -1
     parts: bool = False
+    block: int | tuple[int, int] | None = None
+    up: bool = False
 
     @property
     def title(self) -> str:
         return f"quantize to {self.grid}"
 
     @property
-    def block(self) -> Block:
-        return BLOCKS[str(self.grid)]
+    def block_spec(self) -> BlockSpec:
+        options = self.up, self.saturate or not self.up, self.alg, self.random_bits, self.parts
+        return BlockSpec(FLOATS[self.source], BLOCKS[str(self.grid)], *options)
 
     @property
-    def spec(self) -> CastSpec:
-        options = self.mode, True, self.alg, self.random_bits, not self.parts, self.block.element_shift
-        return CastSpec(FORMATS[self.source], FORMATS[self.block.element], *options)
+    def lengths(self) -> dict[int, int]:
+        """A block's length along each of its axes."""
+        if isinstance(self.block, tuple):
+            return dict(zip((-2, -1), self.block, strict=True))
+        return {self.axis: self.block or BLOCKS[str(self.grid)].size}
 
     @property
     def dtypes(self) -> tuple[str, ...]:
@@ -43,8 +55,9 @@ class CastBlocks(Cast, stored_name="mx"):
 
     def shapes(self, *inputs: Shape) -> Sequence[Shape]:
         scales = list(inputs[0])
-        if scales[self.axis] is not None:
-            scales[self.axis] = (scales[self.axis] + self.block.size - 1) // self.block.size
+        for axis, length in self.lengths.items():
+            if scales[axis] is not None:
+                scales[axis] = (scales[axis] + length - 1) // length
         return [tuple(scales), inputs[0]] if self.parts else inputs[:1]
 
     @property
@@ -56,77 +69,175 @@ class CastBlocks(Cast, stored_name="mx"):
         return not self.parts
 
     def split(self, *ranks: int) -> Split:
-        return super().split(*ranks)._replace(steps={self.axis: self.block.size})
+        return super().split(*ranks)._replace(steps=dict(self.lengths.items()))
 
-    def _scales(self, ops: ArrayOps, codes: Value) -> Value:
-        source, element = FLOATS[self.source], FORMATS[self.block.element]
-        top = element._max_exponent if isinstance(element, Format) else element.bits - 2 + self.block.element_shift
-        largest = ops.block_maximum(codes & ((1 << (source.bits - 1)) - 1), self.axis, self.block.size)
-        width = max(32, source.bits)
-        return ops.resize(conversion.block_scale(ops, ops.resize(largest, width), source, width, top), 8)
+    @property
+    def _widen_scales(self) -> Cast:
+        return Cast(self.dtype, BLOCKS[str(self.grid)].scale)
 
-    def _empty(self, x: np.ndarray) -> Any:
-        return from_tuple([np.empty(shape, self.dtype) for shape in self.shapes(x.shape)])
+    def _run(self, outer: np.ndarray | None, x: np.ndarray, random: np.ndarray | None = None) -> Any:
+        from .._engines.cpu.blocks import quantize_array
+
+        shapes = self.shapes(x.shape)
+        if not x.size:
+            return from_tuple([np.empty(shape, self.dtype) for shape in shapes])
+        if random is not None and self.alg:
+            check_keys(random, x.size)
+        elif random is not None:
+            random = checked_noise(random, self.random_bits or 0)
+        scales, result = quantize_array(self.block_spec, self.mode, x, Tiling.of(x.shape, self.lengths), random, outer)
+        if not self.parts:
+            return result
+        return self._widen_scales.run(scales.view(self._widen_scales.source).reshape(shapes[0])), result
+
+    def _run_on_gpu(self, device: "Device", outer: "Tensor | None", x: "Tensor", keys: "Tensor | None" = None) -> Any:
+        from .._engines.gpu.blocks import quantize_tensor
+        from .._engines.gpu.elementwise import convert_tensor
+
+        if keys is not None and self.alg is None:  # the caller's noise is checked on the host
+            return None
+        shapes = self.shapes(tuple(x.shape))
+        if not x.numel():
+            return from_tuple([device.empty(shape, self.dtype) for shape in shapes])
+        tiling = Tiling.of(x.shape, self.lengths)
+        scales, result = quantize_tensor(device, self.block_spec, self.mode, x, tiling, keys, outer)
+        if not self.parts:
+            return result
+        return convert_tensor(device, self._widen_scales.spec, scales.view(shapes[0]), self.dtype), result
+
+    def _lower(self, ops: ArrayOps, outer: Any, x: Any, random: Any = None) -> Any:
+        spec, codes = self.block_spec, codes_of(ops, x, self.source)
+        # A block that is longer than its axis would only be padded.
+        lengths = {
+            axis: max(1, min(length, x.shape[axis])) if isinstance(x.shape[axis], int) else length
+            for axis, length in self.lengths.items()
+        }
+        if outer is not None:
+            outer = outer[(..., *[None] * (len(x.shape) - len(outer.shape)))]
+            outer = ops.resize(codes_of(ops, outer, "float32"), spec.width)
+        largest = blocks.magnitude(spec.source, codes)
+        for axis, length in lengths.items():
+            largest = ops.block_maximum(largest, axis, length)
+        spread = scales = ops.resize(blocks.block_scale(ops, spec, ops.resize(largest, spec.width), outer), 8)
+        for axis, length in lengths.items():
+            spread = ops.spread(spread, axis, length, codes)
+        noise = noise_of(ops, self.alg, self.random_bits, codes, random)
+        codes, spread = ops.resize(codes, spec.width), ops.resize(spread, spec.width)
+        result = blocks.quantize(ops, spec, blocks.element_constants(spec, self.mode), codes, spread, outer, *noise)
+        results = [convert_codes(ops, self._widen_scales.spec, scales), result] if self.parts else [result]
+        return from_tuple([from_codes(ops, part, self.dtype) for part in results])
 
     @kernel("cpu")
     def run(self, *arrays: np.ndarray) -> Any:
-        x, random = arrays[0], arrays[1] if len(arrays) > 1 else None
-        if not x.size:
-            return self._empty(x)
-        ops, block = ArrayOps(), self.block
-        codes = Value(ops, words(x))
-        scales = self._scales(ops, codes)
-        spread = ops.spread(scales, self.axis, block.size, codes).raw
-        if not self.parts:
-            return self._convert(self.spec, self.dtype, x, random, spread)
-        elements = Cast(self.dtype, block.element).run(self._convert(self.spec, block.element, x, random, spread))
-        elements *= 2.0**block.element_shift
-        return Cast(self.dtype, block.scale).run(scales.raw.view(block.scale)), elements
+        return self._run(None, *arrays)
+
+    @kernel("cuda")
+    def run_on_gpu(self, device: "Device", *tensors: "Tensor") -> Any:
+        return self._run_on_gpu(device, None, *tensors)
 
     @kernel("array")
     def lower(self, ops: ArrayOps, *arrays: Any) -> Any:
-        x, random = arrays[0], arrays[1] if len(arrays) > 1 else None
-        block, codes = self.block, codes_of(ops, x, self.source)
-        scales = self._scales(ops, codes)
-        result = convert_codes(ops, self.spec, codes, random, ops.spread(scales, self.axis, block.size, codes))
-        if not self.parts:
-            return from_codes(ops, result, self.dtype)
-        wide_scales, elements = (
-            from_codes(ops, convert_codes(ops, Cast(self.dtype, source).spec, part), self.dtype)
-            for source, part in ((block.scale, scales), (block.element, result))
-        )
-        return wide_scales, elements * 2.0**block.element_shift
+        return self._lower(ops, None, *arrays)
 
 
 @dataclass(frozen=True)
 class CastScaledBlocks(CastBlocks, stored_name="nvfp4"):
     """Round onto NVFP4, whose scales are floats. The last input is the float32 scale of the whole tensor.
 
-    Quotients are formed in float64. That never moves one onto a rounding boundary, because a boundary times the
-    divisor is itself a float64.
+    Only the host can refuse a bad one. Elsewhere, it makes every result NaN.
     """
 
     @kernel("cpu")
     def run(self, *arrays: np.ndarray) -> Any:
-        x, *random, outer = arrays
-        if not (np.isfinite(outer) & (outer > 0)).all():
-            raise ValueError(f"tensor_scale must be positive and finite in float32, not {outer}")
-        if not x.size:
-            return self._empty(x)
-        ops, block, wide = ArrayOps(), self.block, x.astype(np.float64)
-        outer = outer.astype(np.float64).reshape(outer.shape + (1,) * (x.ndim - outer.ndim))
-        to_grid = Cast("float64", "float64", saturate=True, grid=block.scale)
-        with np.errstate(all="ignore"):
-            largest = ops.block_maximum(Value(ops, np.abs(wide)), self.axis, block.size).raw
-            wanted = largest / (FLOATS[block.element].max * outer)
-            scales = to_grid.run(np.maximum(wanted, 2.0 ** FLOATS[block.scale]._min_exponent))
-            scales[~np.isfinite(largest)] = np.nan
-            divisors = ops.spread(Value(ops, scales * outer), self.axis, block.size, Value(ops, x)).raw
-            to_grid = replace(to_grid, mode=self.mode, alg=self.alg, random_bits=self.random_bits, grid=block.element)
-            quotients = wide / divisors
-            # A quotient that underflows must still count as non-zero.
-            quotients = np.where((quotients == 0) & (wide != 0), np.copysign(5e-324, wide), quotients)
-            elements = to_grid.run(quotients, *random)
-            if self.parts:
-                return scales.astype(self.dtype), elements.astype(self.dtype)
-            return Cast(self.dtype, "float64", saturate=True).run(elements * divisors)
+        return self._run(checked_tensor_scale(arrays[-1]), *arrays[:-1])
+
+    @kernel("cuda")
+    def run_on_gpu(self, device: "Device", *tensors: "Tensor") -> Any:
+        return self._run_on_gpu(device, tensors[-1], *tensors[:-1])
+
+    @kernel("array")
+    def lower(self, ops: ArrayOps, *arrays: Any) -> Any:
+        return self._lower(ops, arrays[-1], *arrays[:-1])
+
+
+def checked_tensor_scale(scale: np.ndarray) -> np.ndarray:
+    """Checked by its bits, since the calling thread may flush subnormals."""
+    codes = np.asarray(scale, np.float32).view(np.uint32)
+    if not ((codes > 0) & (codes <= FLOATS["float32"]._max_code)).all():
+        raise ValueError(f"tensor_scale must be positive and finite in float32, not {scale}; or pass 'auto'")
+    return scale
+
+
+class _Largest(NamedTuple):
+    """The largest of some pieces' scales, as codes."""
+
+    codes: np.ndarray
+
+    def merge(self, other: "_Largest") -> "_Largest":
+        return _Largest(np.maximum(self.codes, other.codes))
+
+
+@dataclass(frozen=True)
+class TensorScale(Operation, stored_name="tensor_scale"):
+    """The scale that suits a tensor, which is the last `rank` axes. A whole's is the largest of its pieces'."""
+
+    source: str
+    grid: str
+    rank: int
+    up: bool = False
+
+    @property
+    def title(self) -> str:
+        return "quantize with tensor_scale='auto'"
+
+    @property
+    def block_spec(self) -> BlockSpec:
+        return BlockSpec(FLOATS[self.source], BLOCKS[self.grid], self.up)
+
+    def shapes(self, *inputs: Shape) -> Sequence[Shape]:
+        return [inputs[0][: -self.rank]]
+
+    @kernel("cpu")
+    def run(self, x: np.ndarray) -> np.ndarray:
+        from .._engines.cpu.blocks import tensor_scales
+
+        check_source(x, self.source)
+        [shape] = self.shapes(x.shape)
+        if not (count := math.prod(shape)):
+            return np.empty(shape, self.dtype)
+        return tensor_scales(self.block_spec, x if x.size else np.zeros(count, x.dtype), count).reshape(shape)
+
+    @kernel("cuda")
+    def run_on_gpu(self, device: "Device", x: "Tensor") -> "Tensor":
+        from .._engines.gpu.blocks import tensor_scales
+
+        return tensor_scales(device, self.block_spec, x, self.shapes(tuple(x.shape))[0])
+
+    @kernel("array")
+    def lower(self, ops: ArrayOps, x: Any) -> Any:
+        spec = self.block_spec
+        magnitudes = blocks.finite_magnitude(ops, spec.source, codes_of(ops, x, self.source))
+        largest: Value = ops.resize(ops.largest(magnitudes, self.rank), spec.width)
+        return from_codes(ops, blocks.tensor_scale(ops, spec, largest), self.dtype)
+
+    @property
+    def differentiable(self) -> bool:
+        return False
+
+    def jvp(self, xp: Math, inputs: Sequence[Any], tangents: Sequence[Any]) -> None:
+        return None
+
+    def vjp(self, xp: Math, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        return [None]
+
+    def split(self, *ranks: int) -> Split:
+        return Split([range(-ranks[0], 0)], [range(-ranks[0], -self.rank)])
+
+    def partial(self, *pieces: np.ndarray, rough: bool = False) -> _Largest:
+        return _Largest(self(*pieces).view(np.uint32))
+
+    def partial_on_gpu(self, run: Callable[[Operation], Any], pieces: Sequence[Any]) -> _Largest | None:
+        return None if (scale := run(self)) is None else _Largest(scale.cpu().numpy().view(np.uint32))
+
+    def finish(self, partial: _Largest) -> np.ndarray:
+        return np.asarray(partial.codes).view(np.float32)

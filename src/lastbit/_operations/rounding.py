@@ -43,41 +43,33 @@ class Cast(Operation, stored_name="cast"):
         return CastSpec(FORMATS[self.source], target, *options, back=self.grid is not None)
 
     def __call__(self, *arrays: np.ndarray) -> np.ndarray:
-        # Kernels would read any bytes as the source's. A dtype's name leaves out the byte order, but is slow to get.
-        if (given := arrays[0].dtype) != self.source and given.name != self.source:
-            raise TypeError(f"an array that claimed to be {self.source} holds {given}; convert it to one dtype first")
+        check_source(arrays[0], self.source)
         return super().__call__(*arrays)
 
     @kernel("cuda")
-    def run_on_gpu(self, device: "Device", x: "Tensor", key: "Tensor | None" = None) -> "Tensor | None":
+    def run_on_gpu(self, device: "Device", *tensors: "Tensor") -> "Tensor | None":
         from .._engines.gpu.elementwise import convert_tensor
 
+        x, key = tensors[0], tensors[1] if len(tensors) > 1 else None
         if key is not None and self.alg is None:  # the caller's noise is checked on the host
             return None
         return convert_tensor(device, self.spec, x, self.dtype, key)
 
     @kernel("cpu")
     def run(self, *arrays: np.ndarray) -> np.ndarray:
-        return self._convert(self.spec, self.dtype, *arrays)
-
-    def _convert(
-        self, spec: CastSpec, dtype: str, x: np.ndarray, random: Any = None, scale: np.ndarray | None = None
-    ) -> np.ndarray:
         from .._engines.cpu.convert import convert_array, convert_runs
 
-        out = new_array(x.shape, np.dtype(dtype))
+        spec, x, random = self.spec, arrays[0], arrays[-1]
+        out = new_array(x.shape, np.dtype(self.dtype))
         if spec.alg is None:
-            noise = None if random is None else checked_noise(random, spec.random_bits or 0)
-            convert_array(spec, x, out, scale=scale, noise=noise)
-            return out
-        if random.ndim == 1:
+            convert_array(spec, x, out, noise=checked_noise(random, spec.random_bits) if spec.random_bits else None)
+        elif random.ndim == 1:
             key0, key1, low, high = random.tolist()
             check_indices(low + (high << 32), x.size)
-            convert_array(spec, x, out, (key0, key1), low + (high << 32), scale)
+            convert_array(spec, x, out, (key0, key1), low + (high << 32))
         elif x.size:
-            last = random[..., 2].astype(np.uint64) + (random[..., 3].astype(np.uint64) << 32)
-            check_indices(int(last.max()), x.size // last.size)
-            convert_runs(spec, x, out, random, scale)
+            check_keys(random, x.size)
+            convert_runs(spec, x, out, random)
         return out
 
     @kernel("array")
@@ -132,6 +124,18 @@ def grid_of(grid: str | tuple[Any, ...]) -> Format | Integer:
     )
 
 
+def check_source(x: np.ndarray, source: str) -> None:
+    """Kernels would read any bytes as the source's. A dtype's name leaves out the byte order, but is slow to get."""
+    if x.dtype != source and x.dtype.name != source:
+        raise TypeError(f"an array that claimed to be {source} holds {x.dtype}; convert it to one dtype first")
+
+
+def check_keys(keys: np.ndarray, size: int) -> None:
+    """Of keys that each serve an equal run of some elements."""
+    offsets = keys[..., 2].astype(np.uint64) + (keys[..., 3].astype(np.uint64) << 32)
+    check_indices(int(offsets.max()), size // offsets.size)
+
+
 def checked_noise(noise: np.ndarray, bits: int) -> np.ndarray:
     if noise.size and not 0 <= int(noise.min()) <= int(noise.max()) < 1 << bits:
         raise ValueError(
@@ -145,20 +149,25 @@ def codes_of(ops: ArrayOps, x: Any, dtype: str) -> Value:
     return Value(ops, ops.bitcast(ops.astype(x, dtype), f"uint{storage_bits(FORMATS[dtype])}"))
 
 
-def convert_codes(ops: ArrayOps, spec: CastSpec, codes: Value, random: Any = None, scale: Value | None = None) -> Value:
+def noise_of(
+    ops: ArrayOps, alg: str | None, random_bits: int | None, codes: Value, random: Any
+) -> tuple[Stream | None, Value | None]:
+    """A rule's `stream` and `noise`, from keys or from the caller's noise."""
+    if alg is None:
+        return None, Value(ops, ops.astype(random, "uint32")) & ((1 << random_bits) - 1) if random_bits else None
+    batch = len(random.shape) - 1
+    spread = (None,) * (len(codes.raw.shape) - batch)
+    key0, key1, start, carried = (Value(ops, random[(..., i, *spread)]) for i in range(4))
+    low, high = ops.positions(codes, batch)
+    low = low + start
+    return Stream(alg, (key0, key1), low, high + carried + ops.resize(low < start, 32)), None
+
+
+def convert_codes(ops: ArrayOps, spec: CastSpec, codes: Value, random: Any = None) -> Value:
     """The conversion rule as array operations."""
     variant, target = conversion.prepare(spec)
-    stream = noise = None
-    if spec.alg is not None:
-        batch = len(random.shape) - 1
-        spread = (None,) * (len(codes.raw.shape) - batch)
-        key0, key1, start, carried = (Value(ops, random[(..., i, *spread)]) for i in range(4))
-        low, high = ops.positions(codes, batch)
-        low = low + start
-        stream = Stream(spec.alg, (key0, key1), low, high + carried + ops.resize(low < start, 32))
-    elif spec.random_bits is not None:
-        noise = Value(ops, ops.astype(random, "uint32")) & ((1 << spec.random_bits) - 1)
-    return conversion.convert(ops, variant, target, ops.resize(codes, variant.width), stream, noise, scale)
+    noise = noise_of(ops, spec.alg, spec.random_bits, codes, random)
+    return conversion.convert(ops, variant, target, ops.resize(codes, variant.width), *noise)
 
 
 def from_codes(ops: ArrayOps, codes: Value, dtype: str) -> Any:

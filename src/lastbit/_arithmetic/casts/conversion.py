@@ -5,13 +5,10 @@ from functools import cache
 from typing import NamedTuple
 
 from ..formats import BFLOAT16, FLOAT32, Format, Integer, storage_bits
-from ..ops import Word, WordOps
+from ..ops import Mask, Word, WordOps
 from . import rounding
 from .random import DIGIT_BITS, Stream
-from .rounding import FormatConstants, Parts
-
-# A block's scale is a power of two, stored as e8m0.
-SCALE_BIAS, SCALE_NAN = 127, 255
+from .rounding import FormatConstants, Parts, Place
 
 
 class CastSpec(NamedTuple):
@@ -24,7 +21,6 @@ class CastSpec(NamedTuple):
     alg: str | None = None  # the generator; None if the mode needs none or the caller supplies the noise
     random_bits: int | None = None
     back: bool = False  # store the result in the source's format
-    scale_shift: int | None = None  # if given, divide by the element's scale times 2**scale_shift first
 
 
 class KernelVariant(NamedTuple):
@@ -39,7 +35,6 @@ class KernelVariant(NamedTuple):
     one_digit: bool
     carry: bool  # take the float32 to bfloat16 short cut
     back_from: Format | Integer | None
-    scale_shift: int | None
 
 
 @cache
@@ -52,16 +47,15 @@ def prepare(spec: CastSpec) -> tuple[KernelVariant, FormatConstants]:
         source,
         width,
         stored_bits=storage_bits(source if spec.back else target),
-        normalize=spec.scale_shift is not None or rounding.needs_normalizing(source, target),
+        normalize=rounding.needs_normalizing(source, target),
         alg=spec.alg,
         random_bits=spec.random_bits,
-        one_digit=exact_noise and spec.scale_shift is None and _fraction_bits(source, target) <= DIGIT_BITS,
+        one_digit=exact_noise and _fraction_bits(source, target) <= DIGIT_BITS,
         carry=exact_noise and (source, target) == (FLOAT32, BFLOAT16) and not (spec.saturate or spec.back),
         back_from=target if spec.back else None,
-        scale_shift=spec.scale_shift,
     )
     limit = None
-    if spec.back and spec.scale_shift is None and isinstance(source, Format) and isinstance(target, Format):
+    if spec.back and isinstance(source, Format) and isinstance(target, Format):
         limit = _largest_shared_code(source, target)
     mode = "nearest_even" if spec.mode == "stochastic" else spec.mode
     return variant, rounding.format_constants(target, mode, spec.saturate, width, limit)
@@ -99,7 +93,6 @@ def convert(
     code: Word,
     stream: Stream | None = None,
     noise: Word = None,
-    scale: Word = None,
 ) -> Word:
     """Convert codes, which come and go in words of `variant.width` bits.
 
@@ -112,42 +105,35 @@ def convert(
         return rounding.stochastic_bfloat16(ops, code, noise)
 
     parts = rounding.decode(ops, code, variant.source, variant.width, variant.normalize)
-    if variant.scale_shift is not None:
-        scale = ops.resize(scale, variant.width)
-        parts = parts._replace(exponent=parts.exponent - scale + (SCALE_BIAS - variant.scale_shift))
     where = rounding.place(ops, parts, target)
-    if variant.random_bits is not None:
+    up = takes_upper(ops, parts, where, target, stream, noise, variant.random_bits, variant.one_digit)
+    result = rounding.encode(ops, parts, where, up, target)
+    if variant.back_from is None:
+        return result
+    exactly = rounding.format_constants(variant.source, "toward_zero", False, variant.width)
+    return rounding.round_parts(ops, rounding.decode(ops, result, variant.back_from, variant.width), exactly)
+
+
+def takes_upper(
+    ops: WordOps,
+    parts: Parts,
+    where: Place,
+    target: FormatConstants,
+    stream: Stream | None,
+    noise: Word,
+    random_bits: int | None,
+    one_digit: bool = False,
+) -> Mask:
+    """Whether the magnitude rounds up, in any mode. With a stream, `noise` is its first digits."""
+    if random_bits is not None:
         if stream is not None:
             leading = noise << DIGIT_BITS
-            if variant.random_bits > DIGIT_BITS:
+            if random_bits > DIGIT_BITS:
                 leading = leading | stream.digit(ops, 1)
-            noise = (leading ^ 0xFFFFFFFF) >> (32 - variant.random_bits)
-        up = rounding.rounds_up_few_bits(ops, parts, where, noise, variant.random_bits)
-    elif stream is not None:
-        later = None if variant.one_digit else lambda k: stream.digit(ops, k)
-        up = rounding.rounds_up_stochastic(ops, parts, where, noise, later)
-    else:
-        up = rounding.rounds_up(ops, parts, where, target)
-    result = rounding.encode(ops, parts, where, up, target)
-
-    if variant.back_from is None:
-        return result if scale is None else ops.select(scale == SCALE_NAN, 0, result)
-    return _store_back(ops, variant, rounding.decode(ops, result, variant.back_from, variant.width), scale)
-
-
-def _store_back(ops: WordOps, variant: KernelVariant, rounded: Parts, scale: Word) -> Word:
-    """Rounded values in the source's format. Only a scaled value can lie past its range, and then it saturates."""
-    if variant.scale_shift is not None:
-        exponent = rounded.exponent + scale - (SCALE_BIAS - variant.scale_shift)
-        rounded = rounded._replace(exponent=exponent, nan=scale == SCALE_NAN)
-    return rounding.round_parts(
-        ops, rounded, rounding.format_constants(variant.source, "toward_zero", False, variant.width)
+            noise = (leading ^ 0xFFFFFFFF) >> (32 - random_bits)
+        return rounding.rounds_up_few_bits(ops, parts, where, noise, random_bits)
+    if stream is None:
+        return rounding.rounds_up(ops, parts, where, target)
+    return rounding.rounds_up_stochastic(
+        ops, parts, where, noise, None if one_digit else lambda k: stream.digit(ops, k)
     )
-
-
-def block_scale(ops: WordOps, largest: Word, source: Format, width: int, element_exponent: int) -> Word:
-    """The e8m0 scale of a block, from the code of its largest magnitude, as OCP's MX specification gives it."""
-    parts = rounding.decode(ops, largest, source, width)
-    floor = rounding.EXPONENT_OFFSET + element_exponent - SCALE_BIAS
-    scale = ops.maximum(parts.exponent, floor) - floor
-    return ops.select(parts.nan | parts.infinite, SCALE_NAN, ops.select(scale < SCALE_NAN, scale, SCALE_NAN - 1))

@@ -38,6 +38,7 @@ class Parts(NamedTuple):
     infinite: Mask
     nan: Mask
     width: int
+    tail: Word = None  # the significand's next word, which only the stochastic rules read
 
 
 class FormatConstants(NamedTuple):
@@ -187,8 +188,8 @@ def rounds_up_stochastic(
     def compare(k: Word, drawn: Word) -> tuple[Mask, Mask]:
         used = k * DIGIT_BITS
         wanted = _fraction(ops, parts, where.shift - used) >> (parts.width - DIGIT_BITS)
-        drawn = ops.resize(drawn, parts.width)
-        return (drawn == wanted) & (where.shift > used + DIGIT_BITS), drawn < wanted
+        drawn, length = ops.resize(drawn, parts.width), where.shift if parts.tail is None else where.shift + parts.width
+        return (drawn == wanted) & (length > used + DIGIT_BITS), drawn < wanted
 
     tied, up = compare(0, first)
     if digit is None:
@@ -244,15 +245,23 @@ def _shift_right(ops: WordOps, x: Word, count: Word, width: int) -> Word:
     return ops.select(count < width, x >> count, 0)
 
 
+def _tail(parts: Parts) -> Parts:
+    return parts._replace(significand=parts.tail, tail=None)
+
+
 def _fraction(ops: WordOps, parts: Parts, shift: Word) -> Word:
     """The first word of the fractional part of `significand / 2**shift`."""
+    if parts.tail is not None:
+        return _fraction(ops, parts._replace(tail=None), shift) | _fraction(ops, _tail(parts), shift + parts.width)
     lift = parts.width - shift
     lowered = _shift_right(ops, parts.significand, shift - parts.width, parts.width)
     return ops.select(lift < parts.width, parts.significand << lift, lowered)
 
 
 def _sticky_fraction(ops: WordOps, parts: Parts, shift: Word) -> Word:
-    """A word that compares with 0 and with one half as that fractional part does."""
+    """A word that compares with 0 and with one half as that fractional part does; given a tail, only with one half."""
+    if parts.tail is not None:
+        return _fraction(ops, parts, shift) | ops.resize(_fraction(ops, _tail(parts), shift) != 0, parts.width)
     lift = parts.width - shift
     tiny = ops.resize((shift > parts.width) & (parts.significand != 0), parts.width)
     return ops.select(lift < parts.width, parts.significand << lift, tiny)

@@ -14,12 +14,36 @@ from ..._arithmetic.symbolic import Value
 from . import noise as bulk
 from .compiler import kernel
 from .geometry import integers_at
-from .llvm_ops import U8, U16, U32, U64, LlvmOps, traced, word_type
+from .llvm_ops import U16, U32, U64, LlvmOps, traced, word_type
 from .memory import address, words
 from .threads import split, thread_count
 
-_BLOCK = 512
+CHUNK = 512
 _BUFFER = 1 << 16
+
+
+def chunk_noise(
+    ops: LlvmOps,
+    alg: str | None,
+    random_bits: int | None,
+    noises: Value,
+    key: tuple[Value, Value],
+    offset: Value,
+    start: Value,
+    stop: Value,
+    lanes: int,
+) -> Callable[[Value], tuple[Stream | None, Value | None]]:
+    """What gives a rule its `stream` and `noise`, for the vector at a position among up to `CHUNK` elements."""
+    if alg is None:
+        return lambda i: (None, ops.load(noises + i * 4, U32, lanes, count=stop - i) if random_bits else None)
+    digits = bulk.draw_digits(ops, alg, key, offset + start, stop - start, ops.scratch(2 * CHUNK + bulk.SLACK))
+
+    def draw(i: Value) -> tuple[Stream, Value]:
+        index = offset + i + ops.iota(U64, lanes)
+        key0, key1, low, high = (ops.resize(x, 32) for x in (*key, index, index >> 32))
+        return Stream(alg, (key0, key1), low, high), ops.resize(ops.load(digits + (i - start) * 2, U16, lanes), 32)
+
+    return draw
 
 
 def _block_converter(variant: KernelVariant) -> Any:
@@ -28,31 +52,18 @@ def _block_converter(variant: KernelVariant) -> Any:
 
     @traced
     def block(ops: LlvmOps, *arguments: Value) -> None:
-        x, out, scales, noises, start, stop, constants, key0, key1, offset = arguments
+        x, out, noises, start, stop, constants, key0, key1, offset = arguments
         fields = (
             ops.resize(ops.load(constants + 8 * i, U64), variant.width) for i in range(len(FormatConstants._fields))
         )
         target = FormatConstants._make(ops.splat(field, lanes) for field in fields)
-        if variant.alg:
-            buffer = ops.scratch(2 * _BLOCK + bulk.SLACK)
-            digits = bulk.draw_digits(ops, variant.alg, (key0, key1), offset + start, stop - start, buffer)
+        draw = chunk_noise(ops, variant.alg, variant.random_bits, noises, (key0, key1), offset, start, stop, lanes)
 
         def step(i: Value) -> None:
-            count = stop - i
-            stream = noise = scale = None
-            if variant.alg:
-                index = offset + i + ops.iota(U64, lanes)
-                key = ops.resize(key0, 32), ops.resize(key1, 32)
-                stream = Stream(variant.alg, key, ops.resize(index, 32), ops.resize(index >> 32, 32))
-                noise = ops.resize(ops.load(digits + (i - start) * 2, U16, lanes), 32)
-            elif variant.random_bits:
-                noise = ops.load(noises + i * 4, U32, lanes, count=count)
-            if variant.scale_shift is not None:
-                scale = ops.load(scales + i, U8, lanes, count=count)
-            here = x + i * (source_bits // 8)
-            ops.prefetch(here + _BLOCK * (source_bits // 8))
+            count, here = stop - i, x + i * (source_bits // 8)
+            ops.prefetch(here + CHUNK * (source_bits // 8))
             code = ops.resize(ops.load(here, word_type(source_bits), lanes, count=count), variant.width)
-            result = convert(ops, variant, target, code, stream, noise, scale)
+            result = convert(ops, variant, target, code, *draw(i))
             ops.store(out + i * (variant.stored_bits // 8), ops.resize(result, variant.stored_bits), count=count)
 
         ops.loop(start, stop, lanes, step)
@@ -64,11 +75,9 @@ def _block_converter(variant: KernelVariant) -> Any:
 def _converter(variant: KernelVariant) -> Callable[..., None]:
     block = _block_converter(variant)
 
-    def run(
-        x: int, out: int, scales: int, noises: int, size: int, constants: int, key0: int, key1: int, offset: int
-    ) -> None:
-        for start in range(0, size, _BLOCK):
-            block(x, out, scales, noises, start, min(size, start + _BLOCK), constants, key0, key1, offset)
+    def run(x: int, out: int, noises: int, size: int, constants: int, key0: int, key1: int, offset: int) -> None:
+        for start in range(0, size, CHUNK):
+            block(x, out, noises, start, min(size, start + CHUNK), constants, key0, key1, offset)
 
     return run
 
@@ -77,27 +86,22 @@ def _converter(variant: KernelVariant) -> Callable[..., None]:
 def _run_converter(variant: KernelVariant) -> Callable[..., None]:
     block = _block_converter(variant)
 
-    def run(x: int, out: int, scales: int, keys: int, length: int, constants: int, start: int, stop: int) -> None:
+    def run(x: int, out: int, keys: int, length: int, constants: int, start: int, stop: int) -> None:
         while start < stop:
             which = start // length
             key = integers_at(keys + 32 * which, 4)
-            end = min(stop, start + _BLOCK, (which + 1) * length)
-            block(x, out, scales, 0, start, end, constants, key[0], key[1], key[2] + (key[3] << 32) - which * length)
+            end = min(stop, start + CHUNK, (which + 1) * length)
+            block(x, out, 0, start, end, constants, key[0], key[1], key[2] + (key[3] << 32) - which * length)
             start = end
 
     return run
 
 
-def convert_runs(spec: CastSpec, x: np.ndarray, out: np.ndarray, keys: np.ndarray, scale: np.ndarray | None) -> None:
+def convert_runs(spec: CastSpec, x: np.ndarray, out: np.ndarray, keys: np.ndarray) -> None:
     """As `convert_array`, for equal runs in C order that each have a key: the seed's two words, then the offset's."""
     variant, target = prepare(spec)
     run, constants = _run_converter(variant), np.array(target, np.uint64)
-    operands = (
-        np.ascontiguousarray(x, x.dtype.newbyteorder("=")),
-        out,
-        out if scale is None else np.ascontiguousarray(scale),
-        np.ascontiguousarray(keys, np.int64),
-    )
+    operands = np.ascontiguousarray(x, x.dtype.newbyteorder("=")), out, np.ascontiguousarray(keys, np.int64)
     fixed = *map(address, operands), x.size // (keys.size // 4), address(constants)
     split(lambda start, stop: run(*fixed, start, stop), x.size, thread_count(x.size))
 
@@ -114,15 +118,14 @@ def convert_array(
     out: np.ndarray,
     key: tuple[int, int] = (0, 0),
     offset: int = 0,
-    scale: np.ndarray | None = None,
     noise: np.ndarray | None = None,
 ) -> None:
-    """Convert `x` into the contiguous `out`. `scale` (uint8) and `noise` (uint32) have the shape of `x`."""
+    """Convert `x` into the contiguous `out`. `noise` (uint32) has the shape of `x`."""
     if not x.size:
         return
     run, constants = _kernel_and_constants(spec)
     # An operand that the spec does not read still needs an address.
-    operands = [x, out, out if scale is None else scale, out if noise is None else noise]
+    operands = [x, out, out if noise is None else noise]
     direct = all(a.flags.c_contiguous and a.dtype.isnative for a in operands)
 
     def piece(start: int, stop: int) -> None:
@@ -144,18 +147,9 @@ def convert_array(
             buffersize=_BUFFER,
         )
         chunks.iterrange = start, stop
-        for source, _, scales, noises in chunks:
+        for source, _, noises in chunks:
             result = address(out) + start * out.itemsize
-            run(
-                address(source),
-                result,
-                address(scales),
-                address(noises),
-                source.size,
-                address(constants),
-                *key,
-                offset + start,
-            )
+            run(address(source), result, address(noises), source.size, address(constants), *key, offset + start)
             start += source.size
 
     split(piece, x.size, thread_count(x.size))

@@ -65,6 +65,9 @@ class TensorFlowOps(ArrayOps):
         wide = self.resize(Value(self, index), 64)
         return self.resize(wide, 32), self.resize(wide >> 32, 32)
 
+    def largest(self, x: Value, rank: int) -> Value:
+        return Value(self, tf.reduce_max(x.raw, list(range(-rank, 0))))
+
     def block_maximum(self, x: Value, axis: int, size: int) -> Value:
         axis += x.raw.shape.rank
         shape = tf.shape(x.raw)
@@ -74,4 +77,6 @@ class TensorFlowOps(ArrayOps):
 
     def spread(self, blocks: Value, axis: int, size: int, like: Value) -> Value:
         gathered = tf.gather(blocks.raw, tf.range(tf.shape(like.raw)[axis]) // size, axis=axis + like.raw.shape.rank)
-        return Value(self, tf.ensure_shape(gathered, like.raw.shape))
+        shape = blocks.raw.shape.as_list()
+        shape[axis] = like.raw.shape[axis]
+        return Value(self, tf.ensure_shape(gathered, shape))
