@@ -12,10 +12,15 @@ import lastbit as lb
 from lastbit._arithmetic.casts import blocks as rules
 from lastbit._arithmetic.formats import BLOCKS, FLOATS
 from lastbit._arithmetic.symbolic import Value
+from lastbit._engines.array.reduction_ops import ReductionOps
 from lastbit._engines.array.word_ops import ArrayOps
 from lastbit._operations.base import Operation
 
 NORMAL = np.random.default_rng(0).standard_normal((64, 1024)).astype(np.float32)
+
+
+class NumPyOps(ArrayOps):
+    largest = ReductionOps.largest
 
 
 @pytest.fixture(params=["compiled", "arrays"])
@@ -24,7 +29,7 @@ def engine(request, monkeypatch):
 
     def lowered(operation, *arrays):
         with np.errstate(all="ignore"):
-            return operation.kernel_for("array")(ArrayOps(), *arrays)
+            return operation.kernel_for("array")(NumPyOps(), *arrays)
 
     if request.param == "arrays":
         monkeypatch.setattr(Operation, "__call__", lowered)

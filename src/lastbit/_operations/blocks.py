@@ -11,7 +11,7 @@ from .._arithmetic.casts import blocks
 from .._arithmetic.casts.blocks import BlockSpec
 from .._arithmetic.casts.tiling import Tiling
 from .._arithmetic.formats import BLOCKS, FLOATS
-from .._arithmetic.symbolic import Value
+from .._engines.array.reduction_ops import ReductionOps
 from .._engines.array.word_ops import ArrayOps
 from .base import Math, Operation, Shape, from_tuple, kernel
 from .rounding import Cast, check_keys, check_source, checked_noise, codes_of, convert_codes, from_codes, noise_of
@@ -214,10 +214,10 @@ class TensorScale(Operation, stored_name="tensor_scale"):
         return tensor_scales(device, self.block_spec, x, self.shapes(tuple(x.shape))[0])
 
     @kernel("array")
-    def lower(self, ops: ArrayOps, x: Any) -> Any:
+    def lower(self, ops: ReductionOps, x: Any) -> Any:
         spec = self.block_spec
         magnitudes = blocks.finite_magnitude(ops, spec.source, codes_of(ops, x, self.source))
-        largest: Value = ops.resize(ops.largest(magnitudes, self.rank), spec.width)
+        largest = ops.resize(ops.largest(magnitudes, range(-self.rank, 0)), spec.width)
         return from_codes(ops, blocks.tensor_scale(ops, spec, largest), self.dtype)
 
     @property

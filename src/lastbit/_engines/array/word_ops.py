@@ -90,10 +90,6 @@ class ArrayOps:
         low = Value(self, self.xp.arange(np.prod(shape, dtype=int), dtype="uint32").reshape(shape))
         return low, low & 0
 
-    def largest(self, x: Value, rank: int) -> Value:
-        """The largest word along the last `rank` axes, or 0 if they are empty."""
-        return Value(self, self.xp.max(x.raw, tuple(range(-rank, 0)), initial=0))
-
     def block_maximum(self, x: Value, axis: int, size: int) -> Value:
         """The largest word of each block along an axis; the last block may be short."""
         return Value(self, np.maximum.reduceat(x.raw, np.arange(0, x.raw.shape[axis], size), axis))

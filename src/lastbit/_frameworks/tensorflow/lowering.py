@@ -65,9 +65,6 @@ class TensorFlowOps(ArrayOps):
         wide = self.resize(Value(self, index), 64)
         return self.resize(wide, 32), self.resize(wide >> 32, 32)
 
-    def largest(self, x: Value, rank: int) -> Value:
-        return Value(self, tf.reduce_max(x.raw, list(range(-rank, 0))))
-
     def block_maximum(self, x: Value, axis: int, size: int) -> Value:
         axis += x.raw.shape.rank
         shape = tf.shape(x.raw)
