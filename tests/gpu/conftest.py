@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import warnings
 from contextlib import contextmanager, nullcontext
+from functools import cache
 
 import numpy as np
 import pytest
@@ -121,9 +122,14 @@ def _interpret(queue, kernel, programs, *words):
         start = {"initial": -0.0} if data.dtype.kind == "f" else {}
         return interpreter.ReduceOps(axis, None, False).to_tensor(data.sum(axis, **start), x.dtype)
 
+    def running_sums(x, axis):
+        data = x.handle.data
+        return interpreter.ScanOps(axis, None, False).to_tensor(data.cumsum(axis, data.dtype), x.dtype)
+
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
-        # Without that variable, these two are functions that only the compiler can call.
+        # Without that variable, these three are functions that only the compiler can call.
         patch.setattr(tl, "sum", add)
+        patch.setattr(tl, "cumsum", running_sums)
         patch.setattr(tl, "max", lambda x, axis: tl.reduce(x, axis, tl.standard._elementwise_max))
         # With NumPy 2.4, that of Triton 3.6 cannot read a loop's bound.
         patch.setitem(kernel.function.__globals__, "range", lambda stop: range(stop.handle.data.item()))
@@ -138,3 +144,29 @@ def _interpret(queue, kernel, programs, *words):
 @pytest.fixture
 def gpu():
     return Gpu()
+
+
+@pytest.fixture
+def all_in_doubt(monkeypatch):
+    """Make the fast pass certify nothing but zeros, and leave a wrong code, so that the exact pass must answer."""
+    from lastbit._engines.gpu import passes, reduce
+
+    certify = passes.certify
+
+    def doubt(ops, ball, target):
+        code, certain = certify(ops, ball, target)
+        zero = certain & (ball.high == 0)
+        return ops.select(zero, code, 1), zero
+
+    monkeypatch.setattr(passes, "certify", doubt)
+    for module, name in ((passes, "fast"), (passes, "both"), (passes, "merge"), (reduce, "_one_launch")):
+        monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))
+
+
+@pytest.fixture
+def short_segments(monkeypatch):
+    """Cut rows into several segments even if they are short enough for the interpreter."""
+    from lastbit._engines.gpu import tiling
+
+    monkeypatch.setattr(tiling, "FEWEST_TURNS", 1)
+    monkeypatch.setattr(tiling, "_cut", tiling._cut.__wrapped__)

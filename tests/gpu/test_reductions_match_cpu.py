@@ -1,49 +1,13 @@
 from fractions import Fraction
-from functools import cache
 
 import numpy as np
 import pytest
 import torch
+from gpu.samples import DTYPES, cancelling, normal, scattered
 
 import lastbit as lb
 
 FUNCTIONS = [lb.sum, lb.mean, lb.norm]
-DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
-
-
-def normal(shape, dtype=torch.float32, seed=0):
-    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)).to(dtype)
-
-
-def scattered(shape, dtype, seed=0):
-    """Values from the whole range of the dtype, subnormals included."""
-    info, generator = torch.finfo(dtype), torch.Generator().manual_seed(seed)
-    powers = torch.empty(shape, dtype=torch.float64)
-    powers.uniform_(np.log2(info.tiny) + np.log2(info.eps), np.log2(info.max) - 3, generator=generator)
-    return (normal(shape, torch.float64, seed) * torch.exp2(powers)).to(dtype)
-
-
-def cancelling(rows, pairs, dtype):
-    """Rows in which values of every size cancel, and leave three."""
-    noise, rest = scattered((rows, pairs), dtype), normal((rows, 3), dtype) * scattered((rows, 1), dtype, 1).abs()
-    return torch.cat([noise, rest, -noise.flip(1)], 1)
-
-
-@pytest.fixture
-def all_in_doubt(monkeypatch):
-    """Make the fast pass certify nothing but zeros, and leave a wrong code, so that the exact pass must answer."""
-    from lastbit._engines.gpu import passes
-
-    certify = passes.certify
-
-    def doubt(ops, ball, target):
-        code, certain = certify(ops, ball, target)
-        zero = certain & (ball.high == 0)
-        return ops.select(zero, code, 1), zero
-
-    monkeypatch.setattr(passes, "certify", doubt)
-    for name in ("fast", "merge"):
-        monkeypatch.setattr(passes, name, cache(getattr(passes, name).__wrapped__))
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)

@@ -77,3 +77,20 @@ def segment_sums(x, ids, count, dtype):
     for segment in np.unique(ids):
         out[segment] = reduced("sum", x[np.equal(ids, segment)], dtype, 0)
     return out
+
+
+def shares_of(row, dtype):
+    """The rule that the manual states for `normalize`, in fractions."""
+    on, xs = grid(dtype), values(row)
+    total = sum(map(Fraction, xs))
+    quotients = [Fraction(x) / total for x in xs]
+    result = [round_value(q, on) for q in quotients]
+    reached = sum(map(Fraction, result))
+    direction = "up" if reached < 1 else "down"
+    for i in sorted(range(len(xs)), key=lambda i: -xs[i]):
+        if round_value(reached, on) == 1:
+            break
+        if (quotients[i] > result[i]) == (direction == "up"):
+            other = round_value(quotients[i], on, direction)
+            reached, result[i] = reached + Fraction(other) - Fraction(result[i]), other
+    return result

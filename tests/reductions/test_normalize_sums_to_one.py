@@ -1,30 +1,11 @@
-from fractions import Fraction
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from oracles.grids import WIDE, assert_same, grid, round_value, values
-from oracles.reductions import reduced
+from oracles.grids import WIDE, assert_same, grid, values
+from oracles.reductions import reduced, shares_of
 
 import lastbit as lb
-
-
-def expected(row, dtype):
-    """The rule that the manual states, in fractions."""
-    on, xs = grid(dtype), values(row)
-    total = sum(map(Fraction, xs))
-    quotients = [Fraction(x) / total for x in xs]
-    result = [round_value(q, on) for q in quotients]
-    reached = sum(map(Fraction, result))
-    direction = "up" if reached < 1 else "down"
-    for i in sorted(range(len(xs)), key=lambda i: -xs[i]):
-        if round_value(reached, on) == 1:
-            break
-        if (quotients[i] > result[i]) == (direction == "up"):
-            other = round_value(quotients[i], on, direction)
-            reached, result[i] = reached + Fraction(other) - Fraction(result[i]), other
-    return result
 
 
 def check(x, dtype=None):
@@ -32,7 +13,7 @@ def check(x, dtype=None):
     assert result.dtype == (dtype or x.dtype)
     assert (reduced("sum", result, result.dtype.name, -1) == 1).all()
     for row, shares in zip(x, result, strict=True):
-        assert values(shares) == expected(row, result.dtype.name)
+        assert values(shares) == shares_of(row, result.dtype.name)
 
 
 @pytest.mark.parametrize("dtype", WIDE)

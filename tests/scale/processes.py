@@ -4,8 +4,9 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 
 def run_python(*arguments, **environment):
@@ -26,3 +27,11 @@ def run_python(*arguments, **environment):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
     return process.returncode, output
+
+
+@contextmanager
+def no_pickling():
+    """Fail if a Python object is pickled, as it is in torch's collectives of objects."""
+    refuse = mock.Mock(side_effect=AssertionError("an object was pickled"))
+    with mock.patch("torch.distributed.distributed_c10d._pickler", refuse), mock.patch("pickle.dumps", refuse):
+        yield

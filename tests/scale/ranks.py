@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from oracles.bits import assert_same_bits
 from products import samples as products
+from scale.processes import no_pickling
 from scale.samples import awkward, rational
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -131,6 +132,7 @@ def ddp_hook_gives_the_exact_mean(world):
 
 
 @check
+@no_pickling()
 def reductions_give_the_unsharded_bits(world):
     for seed, (mesh, placements) in enumerate(layouts(world)):
         x = sample((2, 20, 37), seed)
@@ -149,6 +151,7 @@ def reductions_give_the_unsharded_bits(world):
 
 
 @check
+@no_pickling()
 def segment_sums_give_the_unsharded_bits(world):
     ids = torch.arange(45) % 3
     for seed, (mesh, placements) in enumerate(layouts(world)):
@@ -167,6 +170,7 @@ def segment_sums_give_the_unsharded_bits(world):
 
 
 @check
+@no_pickling()
 def products_and_their_gradients_give_the_unsharded_bits(world):
     kinds = [products.near_ties, products.special, products.cancelling, products.signed_zeros]
     for seed, (mesh, placements) in enumerate(layouts(world)):
@@ -201,6 +205,17 @@ def functions_give_the_unsharded_bits_or_are_refused(world):
 
 
 @check
+@no_pickling()
+def sums_of_any_size_travel(world):
+    x = sample((7, 70), 5, torch.float64) * torch.logspace(-140, 140, 7, dtype=torch.float64)[:, None]
+    for function in (lb.sum, lb.std):
+        same(function(spread(x, world.mesh, [Shard(0)]), 0), function(x, 0))
+    whole = torch.tensor([2**62, -(2**63), 2**62 + 1, 2**62])
+    same(lb.sum(spread(whole, world.mesh, [Shard(0)])), torch.tensor(2**62 + 1))
+
+
+@check
+@no_pickling()
 def close_calls_are_settled_exactly(world):
     assert lb.sum(spread(torch.tensor([1e30, 1, 2.0**-24, 1e-30, -1e30]), world.mesh, [Shard(0)])).item() == 1 + 2**-23
     # The first two have a norm of 2**24 + 1 exactly, which is a tie.
@@ -210,6 +225,7 @@ def close_calls_are_settled_exactly(world):
 
 
 @check
+@no_pickling()
 def global_norm_counts_each_element_once(world):
     whole = [sample((2, 8, 5), 4 * seed) for seed, _ in enumerate(layouts(world))]
     parts = [spread(x, *layout) for x, layout in zip(whole, layouts(world), strict=True)]
@@ -218,6 +234,7 @@ def global_norm_counts_each_element_once(world):
 
 
 @check
+@no_pickling()
 def gradients_are_the_unsharded_ones(world):
     def losses(x):
         yield from (lb.sum(function(x, 1)) for function in (lb.sum, lb.mean, lb.std, lb.norm))
@@ -351,6 +368,7 @@ def sharded_network(world, **options):
 
 
 @check
+@no_pickling()
 def fsdp_steps_on_its_own_gradients(world):
     model, optimizer = sharded_network(world)
     alone = network()

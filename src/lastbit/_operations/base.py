@@ -3,13 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar
 
 import numpy as np
 
 from .._arithmetic.formats import FLOATS
 from .._engines.cpu.float_mode import ieee_mode
 from .splitting import Partial, Span, Split
+
+if TYPE_CHECKING:
+    from .._engines.gpu.compiler import Device as Gpu
+    from .._engines.gpu.compiler import Tensor
+    from .._engines.gpu.shards import Ranks
 
 Shape = tuple[Any, ...]  # a length may be unknown or symbolic
 Device = Literal["cpu", "cuda", "array"]
@@ -177,8 +182,11 @@ class Operation(ABC):
         """What some pieces give before rounding. A `rough` one is quicker, but `finish` may find it too coarse."""
         raise NotImplementedError
 
-    def partial_on_gpu(self, run: Callable[["Operation"], Any], pieces: Sequence[Any]) -> Partial | None:
-        """The rough partial of some summands' pieces, if `run(operation)`, a kernel on those pieces, can give it."""
+    def merge_on_gpu(
+        self, device: "Gpu", whole: Shape, groups: Sequence[tuple["Ranks", Sequence["Tensor"]]]
+    ) -> "Tensor | None":
+        """This rank's result, from the pieces that each group of ranks has cut; the first input has the shape `whole`.
+        With None, which all ranks must agree on, they exchange their elements instead, and run the "cuda" kernel."""
         return None
 
     def finish(self, partial: Any) -> Any:

@@ -1,6 +1,6 @@
 """One norm over several arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -8,13 +8,14 @@ import numpy as np
 
 from .._engines.array.reduction_ops import ReductionOps
 from . import lowered_reductions
-from .base import Math, Operation, kernel
+from .base import Math, Operation, Shape, kernel
 from .reductions import Reduce, Reduction, safe_divide
 from .splitting import Split
 
 if TYPE_CHECKING:
     from .._engines.cpu.partial_sums import PartialRows
     from .._engines.gpu.compiler import Device, Tensor
+    from .._engines.gpu.shards import Ranks
 
 
 @dataclass(frozen=True)
@@ -55,15 +56,12 @@ class JointNorm(Reduction, stored_name="global_norm"):
     def summands(self, *ranks: int) -> Sequence[tuple[Operation, Sequence[int]]]:
         return [(Reduce(self.dtype, "norm", self.axes_of(index)), [index]) for index in range(len(ranks))]
 
-    def partial_on_gpu(self, run: Callable[[Operation], Any], pieces: Sequence[Any]) -> "PartialRows | None":
-        """A float64 root errs by a factor of up to 2**-53, so its square by three times that, unless it underflows."""
-        from .._engines.cpu.partial_sums import PartialRows, Sums
+    def merge_on_gpu(
+        self, device: "Device", whole: Shape, groups: Sequence[tuple["Ranks", Sequence["Tensor"]]]
+    ) -> "Tensor | None":
+        from .._engines.gpu.shards import joint_norm_of_shards
 
-        if self.dtype == "float64" or (root := run(JointNorm("float64", tuple(x.ndim for x in pieces)))) is None:
-            return None
-        square = (norm := root.item()) * norm
-        planes = np.array([[square], [0.0], [square * 2.0**-51 + 2.0**-1000 if norm else 0.0]])
-        return PartialRows((), sum(x.numel() for x in pieces), (Sums(planes, {}, False),))
+        return joint_norm_of_shards(device, groups, self.dtype) if len(whole) == self.ranks[0] else None
 
     def finish(self, partial: "PartialRows") -> np.ndarray | None:
         return Reduce(self.dtype, "norm", ()).finish(partial)

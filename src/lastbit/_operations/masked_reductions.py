@@ -16,6 +16,7 @@ from .reductions import Reduce, safe_divide
 
 if TYPE_CHECKING:
     from .._engines.cpu.partial_sums import PartialRows
+    from .._engines.gpu.compiler import Device, Tensor
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class MaskedReduce(Reduce, stored_name="masked_reduce"):
     def lower(self, ops: ReductionOps, *arrays: Any) -> Any:
         options = self.axes, self.dtype, self.keepdims, self.correction
         return lowered_reductions.reduce(ops, self.name, arrays[:1], *options, mask=arrays[1])
+
+    @kernel("cuda")
+    def run_on_gpu(self, device: "Device", *tensors: "Tensor") -> "Tensor | None":
+        return super().run_on_gpu(device, *tensors)
 
     @kernel("cpu")
     def run(self, *arrays: np.ndarray) -> np.ndarray:

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .base import Math, Operation, kernel
 from .reductions import Reduce, working_dtype
 from .splitting import Split, along_axis
+
+if TYPE_CHECKING:
+    from .._engines.gpu.compiler import Device, Tensor
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,12 @@ class Normalize(Operation, stored_name="normalize"):
 
     def split(self, *ranks: int) -> Split:
         return along_axis(ranks[0], self.axis)
+
+    @kernel("cuda")
+    def run_on_gpu(self, device: "Device", x: "Tensor") -> "Tensor | None":
+        from .._engines.gpu.normalize import normalize
+
+        return normalize(device, x, self.axis, self.dtype)
 
     @kernel("cpu")
     def run(self, *arrays: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from .reductions import cannot_overflow, in_integer_dtype
 from .splitting import Split, along_axis
 
 if TYPE_CHECKING:
-    pass
+    from .._engines.gpu.compiler import Device, Tensor
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,12 @@ class PrefixSums(Operation, stored_name="cumsum"):
 
     def split(self, *ranks: int) -> Split:
         return along_axis(ranks[0], self.axis)
+
+    @kernel("cuda")
+    def run_on_gpu(self, device: "Device", x: "Tensor") -> "Tensor | None":
+        from .._engines.gpu.prefix_sums import prefix_sums
+
+        return prefix_sums(device, x, self.axis, self.dtype)
 
     @kernel("cpu")
     def run(self, *arrays: np.ndarray) -> np.ndarray:

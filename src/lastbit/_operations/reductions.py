@@ -3,9 +3,9 @@
 import math
 import operator
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import cache, lru_cache, partial, reduce
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ from .splitting import Split
 if TYPE_CHECKING:
     from .._engines.cpu.partial_sums import PartialRows
     from .._engines.gpu.compiler import Device, Tensor
+    from .._engines.gpu.shards import Ranks
 
 
 @cache
@@ -130,10 +131,8 @@ class Reduce(Reduction, stored_name="reduce"):
         return self.name in ("sum", "mean")
 
     @kernel("cuda")
-    def run_on_gpu(self, device: "Device", x: "Tensor", *others: "Tensor") -> "Tensor | None":
-        from .._engines.gpu.reduce import reduce_tensor
-
-        return reduce_tensor(device, self.name, x, self.axes, self.dtype, self.shapes(tuple(x.shape))[0])
+    def run_on_gpu(self, device: "Device", *tensors: "Tensor") -> "Tensor | None":
+        return _gpu_reducer(self, tensors[0].shape)(device, tensors)
 
     def lowers(self, *dtypes: str) -> bool:
         return lowered_reductions.takes(self.dtype, dtypes, self.correction)
@@ -183,6 +182,15 @@ class Reduce(Reduction, stored_name="reduce"):
             sums = tuple(partial_sums(term, pieces, axes, rough_for) for term in STATISTICS[self.name].exact_terms)
         return PartialRows(shape, lengths if isinstance(lengths, int) else lengths.ravel(), sums)
 
+    def merge_on_gpu(
+        self, device: "Device", whole: Shape, groups: Sequence[tuple["Ranks", Sequence["Tensor"]]]
+    ) -> "Tensor | None":
+        from .._engines.gpu.reduce import Reduction
+        from .._engines.gpu.shards import reduce_shards
+
+        [(ranks, tensors)], reduction = groups, Reduction(self.name, self.dtype, self.correction)
+        return reduce_shards(device, reduction, ranks, tensors, self.axes, whole, self.shapes(tensors[0].shape)[0])
+
     def finish(self, partial: "PartialRows") -> np.ndarray | None:
         dtype = np.dtype(self.dtype)
         with ieee_mode():
@@ -211,6 +219,15 @@ class Reduce(Reduction, stored_name="reduce"):
         x = x - xp.apply(mean, x)
         slope = (x - xp.apply(mean, x)) / (count - self.correction)
         return [2 * slope if self.name == "var" else safe_divide(xp, slope, xp.apply(wide, inputs[0]))]
+
+
+@lru_cache(maxsize=1024)
+def _gpu_reducer(operation: Reduce, shape: Shape) -> Callable[["Device", Sequence["Tensor"]], "Tensor | None"]:
+    """Finding it anew would take longer than a small sum."""
+    from .._engines.gpu.reduce import Reduction, reduce_tensors
+
+    reduction = Reduction(operation.name, operation.dtype, operation.correction)
+    return partial(reduce_tensors, reduction, operation.axes, operation.shapes(shape)[0])
 
 
 def _real(dtype: np.dtype) -> np.dtype:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..casts import rounding
 from ..casts.rounding import EXPONENT_OFFSET, Parts
 from ..formats import Format
-from ..ops import KernelOps, Word
+from ..ops import KernelOps, Mask, Word
 from .statistics import UNIT, Statistic, read_flags
 
 LOW_HALF = 0xFFFFFFFF
@@ -31,19 +31,10 @@ class _Digits(NamedTuple):
     top: Word
 
 
-def round_limbs(
-    ops: KernelOps,
-    statistic: Statistic,
-    target: Format,
-    count: Word,
-    flags: Word,
-    limbs: tuple[Any, Any],
-    limb: Callable[[Word], Word],
-) -> Word:
-    """The code of each row's sum, mean or norm, as `statistics.finish` would give it for a count of at least one.
-
-    `limb(k)` gives a limb of each row's sum, for `k` in `range(*limbs)`, and `flags` are those of a `Total`.
-    """
+def leading_bits(
+    ops: KernelOps, zero: Word, limbs: tuple[Any, Any], limb: Callable[[Word], Word]
+) -> tuple[Mask, Word, Word, Word]:
+    """A sum's sign, two words of its magnitude rounded to odd, and the exponent of their first bit, as in `Parts`."""
 
     def advance(number: Word, value: Word, carry: Word, *fields: Word) -> list[Word]:
         recent, leading = _Digits(*fields[:5]), fields[5:]
@@ -58,7 +49,7 @@ def round_limbs(
         value = limb(number)
         return advance(number, value, *state[:11]) + advance(number, 0 - value, *state[11:])
 
-    state = ops.count(*limbs, step, *[flags & 0] * 22)
+    state = ops.count(*limbs, step, *[zero] * 22)
     negative = state[0] != 0
     digits = _Digits(*(ops.select(negative, *pair) for pair in zip(state[17:], state[6:11], strict=True)))
 
@@ -66,7 +57,23 @@ def round_limbs(
     fifth = digits.fifth << zeros
     high = (digits.high << zeros) | (digits.low >> 1 >> (63 - zeros))
     low = (digits.low << zeros) | (fifth >> 32) | _sticky(ops, digits.rest | (fifth & LOW_HALF))
-    exponent = digits.top * 32 - zeros + (31 - UNIT + EXPONENT_OFFSET)
+    return negative, high, low, digits.top * 32 - zeros + (31 - UNIT + EXPONENT_OFFSET)
+
+
+def round_limbs(
+    ops: KernelOps,
+    statistic: Statistic,
+    target: Format,
+    count: Word,
+    flags: Word,
+    limbs: tuple[Any, Any],
+    limb: Callable[[Word], Word],
+) -> Word:
+    """The code of each row's sum, mean or norm, as `statistics.finish` would give it for a count of at least one.
+
+    `limb(k)` gives a limb of each row's sum, for `k` in `range(*limbs)`, and `flags` are those of a `Total`.
+    """
+    negative, high, low, exponent = leading_bits(ops, flags & 0, limbs, limb)
     if statistic.averaged:
         significand, exponent = _quotient(ops, high, low, exponent, count)
     elif statistic.rooted:

@@ -13,11 +13,9 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from ..._arithmetic.casts import rounding
 from ..._arithmetic.formats import FLOATS, Format, storage_bits
-from ..._arithmetic.summation import error_bounds, scaling
-from ..._arithmetic.summation.certificate import scaled_parts
 from ..._arithmetic.summation.compensated_sum import exact_depth
+from ..._arithmetic.summation.shares import ABOVE, BELOW, UNCERTAIN, UNDEFINED, Divisor, Units
 from ..._arithmetic.summation.statistics import UNIT, ratio, to_units
 from ..._arithmetic.symbolic import Value
 from .compiler import kernel
@@ -34,74 +32,26 @@ from .tile import Tile
 from .transpose import transposed_copy
 
 _LANES = 8
-# What is known of an element: that its true quotient is its float, or above, or below; or neither; or that its row
-# has no result.
-_ABOVE, _BELOW, _UNCERTAIN, _UNDEFINED = 1, 2, 4, 8
 # So many elements of a tile stay in the cache between the passes.
 _CACHED = 1 << 15
 
 
 @kernel
 def _divider(source: Source, target: Format) -> Callable[..., int]:
-    """Round the quotients of the elements `start` to `stop` of some rows. Their sums, over 2**exponent, are in `work`.
-
-    With the element's significand m and the sum's S = high + low, both from 1 to 2, the quotient is g + (m - gS) / S
-    for any g. If g is m / high rounded, m - g * high is exact. Five roundings and neglected terms then each change
-    the correction by at most 2**-53 of its size, and the sum's own error changes it by at most four radii.
-    """
-    out_size, nearest = storage_bits(target) // 8, rounding.format_constants(target, "nearest_even", False, 64)
-    dropped, smallest = 52 - target.mantissa_bits, 1023 + target._min_exponent
+    """Round the quotients of the elements `start` to `stop` of some rows. `work` has their sums, over 2**exponent."""
+    out_size = storage_bits(target) // 8
 
     @traced
     def divide(ops: LlvmOps, *arguments: Value) -> None:
         x, out, sides, work, exponents, rows, length, start, stop = arguments
 
         def one_row(row: Value) -> None:
-            total = error_bounds.tidy(ops, load_ball(ops, work, row, 0))
-            shift = 1023 - (ops.bits_of(total.high) >> 52)
-            # Only the sign of a `low` that is raised can matter, so a radius that leaves it certain stays smaller.
-            high, low = (scaling.scale(ops, part, shift, -500) for part in total[:2])
-            radius = scaling.scale(ops, total.radius, shift, -560)
-            radius = ops.select(total.radius > ops.abs(total.low) * 2.0**-5, radius + 2.0**-490, radius)
-            defined = (total.high > 0) & (total.high < float("inf"))
-            reciprocal = ops.select(defined & (radius < 2.0**-60), 1 / total.high, float("nan"))
-            inverse, lift = 1 / high, shift - ops.load(exponents + row * 8, U64) - (1023 + 64)
-
-            def in_full(value: Value) -> list[Value]:
-                code = scaling.normal_code(ops, value) + (64 << 52)
-                significand = ops.from_bits((code & ((1 << 52) - 1)) | (1023 << 52))
-                guess = significand / high
-                correction = ops.fma(-guess, low, ops.fma(-guess, high, significand)) * inverse
-                doubt = ops.abs(correction) * 2.0**-49 + radius * 8
-                quotient = guess + correction
-                error = correction - (quotient - guess)
-                certain = (doubt == 0) | (ops.abs(error) > doubt)
-                if target.mantissa_bits == 52:
-                    certain = certain & (quotient + (error + ops.select(error < 0, -doubt, doubt) * 2) == quotient)
-                parts = scaled_parts(ops, quotient, error, (code >> 52) + lift)
-                where = rounding.place(ops, parts, nearest)
-                up = rounding.rounds_up(ops, parts._replace(negative=value != value), where, nearest)
-                inexact = (where.shift >= 64) | (parts.significand << (64 - where.shift) != 0)
-                side = ops.select(up, _BELOW, ops.resize(inexact, 64))
-                side = ops.select(value == 0, 0, ops.select(certain & (radius < 2.0**-60), side, _UNCERTAIN))
-                side = ops.select(defined & (value >= 0), side, _UNDEFINED)
-                zero = ops.bits_of(value) >> 63 << (target.bits - 1)
-                return [ops.select(value == 0, zero, where.lower + ops.resize(up, 64)), side]
-
-            def quickly(value: Value) -> list[Value]:
-                """A float64 quotient is within four steps, which usually settles a narrower one in the normal range."""
-                bits, half = ops.bits_of(value * reciprocal), 1 << (dropped - 1)
-                ordinary = bits - (smallest << 52) <= (1023 - smallest) << 52
-                certain = ordinary & ((bits + 8) & (half - 1) > 16)
-                result = ((bits + half) >> dropped) - ((1023 - target.bias) << target.mantissa_bits)
-                usual = [ops.select(certain, x, 0) for x in (result, (bits >> (dropped - 1) & 1) + 1)]
-                doubt = ops.any(~certain & (bits != 0))
-                return ops.branch(doubt, lambda: in_full(value), lambda: usual)
+            divisor = Divisor(ops, load_ball(ops, work, row, 0), ops.load(exponents + row * 8, U64), target)
 
             def step(i: Value) -> None:
                 at, count = row * length + i, stop - i
                 value = load_reals(ops, source, x + at * source.size, _LANES, count=count)
-                result, side = in_full(value) if source.wide or not dropped else quickly(value)
+                result, side = divisor.divide(value, source.wide)
                 ops.store(out + at * out_size, ops.resize(result, 8 * out_size), count=count)
                 ops.store(sides + at, ops.resize(side, 8), count=count)
 
@@ -132,42 +82,31 @@ def _pivot(keys: Any, count: int, level: int) -> int:
 def _adjuster(source: Source, target: Format) -> Callable[..., int]:
     """Bring the sums of some rows to 1, flag in `doubts` those that it leaves, and count them.
 
-    It counts in units of 2**-fraction, modulo 2**64, which is plenty for a sum so near 1. `lost` elements have bits
-    under a unit, so the true sum is more than the count, by less than that many. `scratch` has two words an element.
+    It counts in `Units`. `lost` elements have bits under a unit, so the true sum is more than the count, by less than
+    that many. `scratch` has two words an element.
     """
-    mantissa, source_size, out_size = target.mantissa_bits, source.size, storage_bits(target) // 8
-    fraction = min(mantissa + 61, mantissa - target._min_exponent)
-    one, half_step, nan = (1 << fraction) % (1 << 64), 1 << (fraction - mantissa - 1), target._nan_code
-    lift = fraction - target.bias - mantissa  # from an exponent field to the place of the last bit
+    units, source_size, out_size = Units(target), source.size, storage_bits(target) // 8
+    one, half_step, nan = units.one, units.half_step, target._nan_code
     word = word_type(8 * out_size)
     code_at = traced(lambda ops, at: ops.load(at, word))
     set_code = traced(lambda ops, at, code: ops.store(at, ops.resize(code, 8 * out_size)))
     side_at = traced(lambda ops, at: ops.load(at, U8))
+    move_at = traced(lambda ops, at, side: units.move(ops, ops.resize(ops.load(at, word), 64), side))
     key_at = traced(lambda ops, at: ops.bits_of(load_reals(ops, source, at)))
 
     @traced
     def add_up(ops: LlvmOps, out: Value, sides: Value, length: Value, results: Value) -> None:
         def step(i: Value, total: Value, lost: Value, seen: Value) -> list[Value]:
             code = ops.resize(ops.load(out + i * out_size, word, _LANES, count=length - i), 64)
-            code = ops.select(ops.iota(U64, _LANES) < length - i, code & ((1 << (target.bits - 1)) - 1), 0)
-            field = ops.maximum(code >> mantissa, 1)
-            significand, drop = code - ((field - 1) << mantissa), ops.minimum(-lift - ops.minimum(field, -lift), 63)
-            kept = significand >> drop
-            total = total + (kept << (ops.maximum(field, -lift) + lift))
+            whole, inexact = units.of_share(ops, ops.select(ops.iota(U64, _LANES) < length - i, code, 0))
             seen = seen | ops.load(sides + i, U8, _LANES, count=length - i)
-            return [total, lost + ops.resize(kept << drop != significand, 64), seen]
+            return [total + whole, lost + ops.resize(inexact, 64), seen]
 
         zero = ops.constant(0, U64, _LANES)
         total, lost, seen = ops.loop(0, length, _LANES, step, zero, zero, ops.resize(zero, 8))
         for i, x in enumerate([ops.fold(total, operator.add), ops.fold(lost, operator.add)]):
             ops.store(results + 8 * i, x)
         ops.store(results + 16, ops.resize(ops.fold(seen, operator.or_), 64))
-
-    @traced
-    def move_at(ops: LlvmOps, at: Value, side: Value) -> Value:
-        """How many units the other neighbour is away."""
-        place = ops.maximum((ops.resize(ops.load(at, word), 64) - (side >> 1)) >> mantissa, 1) + lift
-        return ops.select(place < 64, ((place & 0) + 1) << place, 0)
 
     def run(x: int, out: int, sides: int, rows: int, length: int, scratch: int, doubts: int) -> int:
         results, left = integers_at(scratch, 3), 0
@@ -176,17 +115,17 @@ def _adjuster(source: Source, target: Format) -> Callable[..., int]:
             codes, marks = out + row * length * out_size, sides + row * length
             add_up(codes, marks, length, scratch)
             excess, lost, seen = results[0] - one, results[1], results[2]
-            side = _ABOVE if excess < -(half_step // 2) else _BELOW
-            needed = -(half_step // 2) - excess if side == _ABOVE else excess + lost - half_step
-            if seen & _UNDEFINED:
+            side = ABOVE if excess < -(half_step // 2) else BELOW
+            needed = -(half_step // 2) - excess if side == ABOVE else excess + lost - half_step
+            if seen & UNDEFINED:
                 for i in range(length):
                     set_code(codes + i * out_size, nan)
                 continue
-            if needed <= 0 and not seen & _UNCERTAIN:
+            if needed <= 0 and not seen & UNCERTAIN:
                 continue
             # A weighted quickselect finds the last element to move: its key, and its place among equal ones.
             count, last, pivot, level = 0, -1, 0, 0
-            for i in range(0 if seen & _UNCERTAIN else length):
+            for i in range(0 if seen & UNCERTAIN else length):
                 keys[count], places[count] = key_at(x + (row * length + i) * source_size), i
                 count += side_at(marks + i) == side
             while count and last < 0:
@@ -220,16 +159,16 @@ def _adjuster(source: Source, target: Format) -> Callable[..., int]:
 def _finish_exactly(x: np.ndarray, out: np.ndarray, sides: np.ndarray) -> None:
     """Do for one row, in Python's integers, what the kernels could not."""
     total, one = total_rows("sum", [x], (-1,))[0].units, 1 << UNIT
-    for i in np.flatnonzero(sides == _UNCERTAIN):
+    for i in np.flatnonzero(sides == UNCERTAIN):
         units = to_units(float(x[i]))
         out[i] = round_exact([ratio(units, total)], out.dtype)[0]
         gap = units * one - to_units(float(out[i])) * total
-        sides[i] = _ABOVE if gap > 0 else _BELOW if gap < 0 else 0
+        sides[i] = ABOVE if gap > 0 else BELOW if gap < 0 else 0
     excess, half_step = (
         total_rows("sum", [out], (-1,))[0].units - one,
         one >> (FLOATS[out.dtype.name].mantissa_bits + 1),
     )
-    candidates, codes = np.flatnonzero(sides == (_ABOVE if excess < 0 else _BELOW)), words(out)
+    candidates, codes = np.flatnonzero(sides == (ABOVE if excess < 0 else BELOW)), words(out)
     for i in candidates[np.argsort(-x[candidates].astype(np.float64), kind="stable")]:
         if -(half_step // 2) <= excess <= half_step:
             return

@@ -1,212 +1,175 @@
 """The kernels of a reduction: a fast pass that certifies its results, and an exact one for the rows left in doubt.
 
-A program takes one segment of each row of a tile. If rows have one segment, it writes their results. Otherwise it
-writes partial sums, and a second kernel merges them. Exact kernels always run, and return at once if none of their
-rows is in doubt, so the host never has to ask.
+If rows have one segment, a program writes their results. Otherwise it writes partial sums, and a second kernel merges
+them. Exact kernels always run, and return at once if none of their rows is in doubt, so the host never has to ask.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-from ..._arithmetic.formats import BFLOAT16, FLOAT64, Format
-from ..._arithmetic.summation import compensated_sum
-from ..._arithmetic.summation.addends import Addend
+from ..._arithmetic.casts import rounding
+from ..._arithmetic.formats import Format
 from ..._arithmetic.summation.certificate import certify, with_special_values
-from ..._arithmetic.summation.compensated_sum import Cascade, Term
-from ..._arithmetic.summation.error_bounds import Ball
-from ..._arithmetic.summation.long_accumulator import LOW_HALF, carry_of, round_limbs
+from ..._arithmetic.summation.error_bounds import Ball, two_sum
+from ..._arithmetic.summation.exact_ratios import Limbs, spread
+from ..._arithmetic.summation.long_accumulator import round_limbs
 from ..._arithmetic.summation.statistics import NOT_NEGATIVE_ZERO, Statistic, enclose
 from ..._arithmetic.symbolic import Value
+from .balls import Grid, Partial, add_up
 from .compiler import kernel
-from .tables import look_up
-from .triton_ops import F64, U32, U64, TritonOps
-
-# With aligned rows, a thread loads this many adjacent elements at once.
-GROUP = 8
-# A partial sum is a ball and a witness, which is a plain sum that is finite if and only if all the elements are.
-PARTIAL_FIELDS = 4
-_UNROLL = 2
+from .limbs import Cells, Layout, counted, scanned
+from .reading import Segments, Walk, each_program, reads_input
+from .triton_ops import F64, U64, TritonOps
 
 
 class Result(NamedTuple):
     statistic: Statistic
     target: Format
 
-
-class Walk(NamedTuple):
-    """How programs read their elements."""
-
-    source: Format
-    squared: bool
-    # A row's elements are adjacent ("along"), or rows are ("across"), or arrays in a "table" make one row, or a row is
-    # one column of some "listed" lines of a matrix.
-    layout: str
-    aligned: bool
-    rows: int  # of a tile
-    lanes: int
-
-    @property
-    def stride(self) -> int:
-        """How many elements of each row one turn of the loop reads."""
-        return self.lanes * _UNROLL
+    def store(self, ops: TritonOps, out: Value, rows: Value, code: Value, mask: Value) -> None:
+        ops.store(ops.array(out, f"uint{self.target.bits}"), rows, code, mask)
 
 
-class _Segments:
-    """The elements of one program. The input has shape (outer, height, length), or (outer, length, height) if read
-    across, and a segment is `turns` turns of the loop. With a table, `x` and `height` are its address and length.
-
-    If listed, `length` is the longest row's, and `x` is the address of four words: the addresses of a matrix, of a list
-    of its lines, and of where each group starts in that list; and the number of its columns.
-    """
-
-    def __init__(self, ops: TritonOps, walk: Walk, x: Value, height: Value, length: Value, turns: Value) -> None:
-        self.ops, self.walk = ops, walk
-        rows, self._lanes = ops.iota(walk.rows, walk.lanes)
-        outer, self.number = ops.constant(0, U64), ops.program()
-        if walk.layout == "table":
-            segment, field = look_up(ops, x, height, 2)
-            x, length, height = field(0), field(1), outer + 1
-        else:
-            tiles = (height + (walk.rows - 1)) / walk.rows
-            segments = (length + turns * walk.stride - 1) / (turns * walk.stride)
-            rest = self.number / tiles
-            rows, outer = (self.number - rest * tiles) * walk.rows + rows, rest / segments
-            segment = self.number = rest - outer * segments
-        across = walk.layout == "across"
-        if walk.aligned:  # tell the compiler what the host knows
-            height, length = (height / GROUP * GROUP, length) if across else (height, length / GROUP * GROUP)
-        self.rows, self.inside = outer * height + rows, rows < height
-        self._first = segment * turns
-        self._index: Callable[[Value, Value], Value]
-        if walk.layout == "listed":
-            x, length, all_turns = self._follow_list(ops.array(x, U64), rows)
-        else:
-            starts = outer * height * length + rows if across else rows * length
-            self._index = lambda columns, mask: starts + columns * (height if across else 1)
-            all_turns = (length + (walk.stride - 1)) / walk.stride
-        self._array, self._length = ops.array(x, f"uint{walk.source.bits}", walk.aligned), length
-        self.turns = ops.minimum(turns, all_turns - self._first)
-
-    def _follow_list(self, words: Value, rows: Value) -> tuple[Value, Value, Value]:
-        """The matrix's address, the length of each row, and the turn at which this tile can stop."""
-        ops, stride = self.ops, self.walk.stride
-        matrix, lines, starts, width = (ops.load(words, field) for field in range(4))
-        group, listed = rows / width, ops.array(lines, U64)
-        start, stop = (ops.load(ops.array(starts, U64), group + end, self.inside) for end in (0, 1))
-        self._index = lambda columns, mask: ops.load(listed, start + columns, mask) * width + (rows - group * width)
-        longest = ops.resize(ops.largest(ops.resize((stop - start + (stride - 1)) / stride, 32)), 64)
-        return matrix, stop - start, ops.maximum(longest, self._first)
-
-    def scan(self, turns: Value, wanted: Value, step: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
-        """Do `state = step(x, *state)` for each tile of float64 elements. Rows that are not wanted read as −0."""
-        ops, source = self.ops, self.walk.source
-
-        def read(tile: Value) -> Value:
-            columns = tile * self.walk.lanes + self._lanes
-            mask = wanted & (columns < self._length)
-            index, negative_zero = self._index(columns, mask), 1 << (source.bits - 1)
-            if source.bits > 16:
-                return ops.load(self._array, index, mask, negative_zero)
-            # Triton 3.6 turns every other copy of this padding into a NaN when it packs 16-bit words.
-            codes = ops.load(self._array, index, mask)
-            codes = codes if self.walk.squared else ops.select(mask, codes, negative_zero)
-            return ops.resize(codes, 32) << 16 if source == BFLOAT16 else codes
-
-        def turn(number: Value, *carried: Value) -> Sequence[Value]:
-            for codes in [read((self._first + number) * _UNROLL + part) for part in range(_UNROLL)]:
-                carried = tuple(step(ops.to_float(ops.from_bits(codes), F64), *carried))
-            return carried
-
-        return ops.count(0, turns, turn, *state)
-
-
-def _empty(ops: TritonOps, depth: int, shape: tuple[int, int]) -> list[Value]:
-    """A cascade's sums, its magnitude, and a witness."""
-    return [ops.constant(-0.0, F64, shape)] * (depth + 1) + [ops.constant(0, F64, shape)] * 2
-
-
-def fold_lanes(ops: TritonOps, lanes: Cascade, steps: Value) -> Ball:
-    """Add up the lanes of each row, after up to `steps` numbers have entered the last sum of each.
-
-    The order of `row_sums` is unknown. So each sum but the last is first split at a power of two, over twice the
-    row's magnitudes together (Rump, Ogita and Oishi, 2008). The upper parts then add exactly in any order, and the
-    lower ones go down the cascade. In the last sum, a number passes through at most one addition for each lane.
-    """
-    totals = []
-    for level, _ in enumerate(lanes.sums[:-1]):
-        x = lanes.sums[level]
-        binade = ops.bits_of(ops.row_sums(ops.abs(x))) & (0x7FF << 52)
-        splitter = ops.from_bits(ops.maximum(binade, 1 << 52)) * 8
-        upper = ops.select(x == 0, x, (splitter + x) - splitter)
-        totals.append(ops.row_sums(upper))
-        lanes = lanes._enter(ops, x - upper, level + 1)
-    row = Cascade((*totals, ops.row_sums(lanes.sums[-1])), ops.row_sums(lanes.magnitude))
-    shape = row.magnitude.raw.shape
-    start = Ball(*(ops.constant(part, F64, shape) for part in (-0.0, 0, 0)))
-    return row.add_to(ops, start, ops.to_float(steps + lanes.magnitude.raw.shape[1], F64), 1)
-
-
-def _write_results(
-    ops: Any, result: Result, ball: Ball, witness: Value, count: Value, rows: Value, inside: Value, *places: Value
-) -> Value:
-    """Write each row's likely result, and whether it is in doubt, which is also returned."""
-    statistic, target = result
-    zero = ops.constant(0, F64)
-    exact_count = Ball(ops.to_float(count, F64), zero, zero)
-    code, certain = certify(ops, enclose(ops, statistic, [ball], exact_count, None), target)
+def _likely(ops: TritonOps, result: Result, partial: Partial, length: Value, correction: Value) -> tuple[Value, Value]:
+    """Each row's likely code, and whether it is in doubt. The correction is the code of a float64."""
+    (statistic, target), (sums, witness, count) = result, partial
+    count, freedom, nan = ops.to_float(length, F64) if count is None else count, None, float("nan")
+    zero = ops.constant(0, F64, count.raw.shape)
+    if partial.length is not None:  # the sum of nothing is +0, and its mean is NaN
+        sums = [ball._replace(high=ops.select(count == 0, 0, ball.high)) for ball in sums]
+        witness = ops.select(count == 0, nan, witness) if statistic.averaged else witness
+    if statistic.term == "moments":
+        freedom, error = two_sum(count, -ops.from_bits(correction))
+        witness = ops.select(freedom > 0, witness, nan)
+        freedom = ops.select((error == 0) & (freedom > 2.0**-100) & (freedom < 2.0**100), freedom, nan)
+    code, certain = certify(ops, enclose(ops, statistic, sums, Ball(count, zero, zero), freedom), target)
     code, special = with_special_values(ops, code, witness, target)
-    doubtful = inside & ~special & ~certain
-    ops.store(ops.array(places[0], f"uint{target.bits}"), rows, code, inside)
-    ops.store(ops.array(places[1], "uint8"), rows, doubtful, inside)
-    return doubtful
+    return ops.resize(code, 64), ~special & ~certain
 
 
-def _finite(ops: TritonOps, rows: int) -> Value:
-    """The flags of rows in doubt. The fast pass has settled those of special values, and those that are all −0."""
-    return ops.constant(NOT_NEGATIVE_ZERO, U64, (rows, 1))
+def round_sums(ops: TritonOps, result: Result, sums: Limbs, count: Value, shape: tuple[int, int]) -> Value:
+    """The fast pass has settled the sums of special values, and those that are all −0."""
+    flags = ops.constant(NOT_NEGATIVE_ZERO, U64, shape)
+    return round_limbs(ops, *result, count, flags, (sums.first, sums.stop + 2), sums.at)
 
 
-def _in_doubt(ops: TritonOps, doubts: Value, rows: Value, inside: Value) -> Value:
+def _round_cells(ops: TritonOps, result: Result, cells: Cells, count: Value, correction: Value, height: int) -> Value:
+    if result.statistic.term != "moments":
+        return round_sums(ops, result, cells.read(), count, (height, 1))
+    count, rooted = ops.spread(count, (height, 1)), result.statistic.rooted
+    parts = spread(ops, cells.read(0), cells.read(1), count, ops.from_bits(correction), rooted, cells.add_up)
+    return rounding.round_parts(ops, parts, rounding.format_constants(result.target, "nearest_even", False, 64))
+
+
+def _exactly(segments: Segments, result: Result, doubtful: Value, correction: Value, scratch: Value) -> Value:
+    """The codes of whole rows. Only moments need the scratch memory."""
+    ops, walk = segments.ops, segments.walk
+    if walk.term != "moments":
+        count = counted(segments, doubtful) if walk.masked and result.statistic.averaged else segments.length
+        return round_sums(ops, result, scanned(segments, walk.term, doubtful), count, (walk.rows, 1))
+    cells = Cells.own(segments, scratch, doubtful)
+    cells.add_segment(segments)
+    ops.barrier()
+    return _round_cells(ops, result, cells, cells.count() if walk.masked else segments.length, correction, walk.rows)
+
+
+def in_doubt(ops: TritonOps, doubts: Value, rows: Value, inside: Value) -> Value:
     return ops.load(ops.array(doubts, "uint8"), rows, inside) != 0
 
 
+# Rows of one segment
+
+
 @kernel
-def fast(walk: Walk, depth: int, result: Result | None) -> Callable[..., None]:
-    """With no `result`, write partial sums to `out`, in shape (segments, all_rows)."""
-    wide = walk.source == FLOAT64
+def fast(walk: Walk, depth: int, result: Result) -> Callable[..., None]:
+    def body(ops: TritonOps, out: Value, correction: Value, doubts: Value, *words: Value) -> None:
+        segments = Segments(ops, walk, words)
+        code, doubtful = _likely(ops, result, add_up(segments, depth), segments.length, correction)
+        result.store(ops, out, segments.rows, code, segments.inside)
+        ops.store(ops.array(doubts, "uint8"), segments.rows, doubtful, segments.inside)
 
+    return reads_input(body)
+
+
+@kernel
+def exact(walk: Walk, result: Result) -> Callable[..., None]:
     def body(
-        ops: TritonOps, x: Value, height: Value, length: Value, turns: Value, out: Value, doubts: Value, all_rows: Value
+        ops: TritonOps,
+        out: Value,
+        correction: Value,
+        doubts: Value,
+        scratch: Value,
+        programs: Value,
+        launched: Value,
+        *words: Value,
     ) -> None:
-        segments = _Segments(ops, walk, x, height, length, turns)
+        def work(program: Value) -> None:
+            segments = Segments(ops, walk, words, program)
+            doubtful = in_doubt(ops, doubts, segments.rows, segments.inside)
 
-        def step(x: Value, *state: Value) -> list[Value]:
-            *sums, magnitude, witness = state
-            [term] = compensated_sum.terms(ops, "square" if walk.squared else "sum", x, None, depth, wide)
-            added = Cascade(tuple(sums), magnitude).add(ops, term)
-            if wide:  # narrower elements cannot overflow the first sum, which is then a witness as it is
-                witness = ops.fma(ops.abs(x) if walk.squared else x, 2.0**-100, witness)
-            return [*added.sums, added.magnitude, witness]
+            def settle() -> None:
+                result.store(
+                    ops, out, segments.rows, _exactly(segments, result, doubtful, correction, scratch), doubtful
+                )
 
-        empty = _empty(ops, depth, (walk.rows, walk.lanes))
-        *sums, magnitude, witness = segments.scan(segments.turns, segments.inside, step, *empty)
-        witness = ops.row_sums(witness if wide else sums[0])
-        ball = fold_lanes(
-            ops, Cascade(tuple(sums), magnitude), segments.turns * (_UNROLL * (1 + (wide and walk.squared)))
+            ops.branch(ops.any(doubtful), settle)
+
+        each_program(ops, programs, launched, work)
+
+    return reads_input(body)
+
+
+@kernel
+def both(walk: Walk, depth: int, result: Result) -> Callable[..., None]:
+    """`fast` and `exact` in one launch. It takes more registers, which costs nothing if there are few programs."""
+
+    def body(ops: TritonOps, out: Value, correction: Value, scratch: Value, *words: Value) -> None:
+        segments = Segments(ops, walk, words)
+        likely, doubtful = _likely(ops, result, add_up(segments, depth), segments.length, correction)
+        doubtful = doubtful & segments.inside
+
+        def settle() -> list[Value]:
+            return [ops.select(doubtful, _exactly(segments, result, doubtful, correction, scratch), likely)]
+
+        result.store(
+            ops, out, segments.rows, ops.branch(ops.any(doubtful), settle, lambda: [likely])[0], segments.inside
         )
-        if result is not None:
-            _write_results(ops, result, ball, witness, length, segments.rows, segments.inside, out, doubts)
-            return
-        first = (segments.number * all_rows + segments.rows) * PARTIAL_FIELDS
-        for index, field in enumerate((*ball, witness)):
-            ops.store(ops.array(out, F64), first + index, field, segments.inside)
+
+    return reads_input(body)
+
+
+# Rows of several segments
+
+
+@kernel
+def partial_sums(walk: Walk, depth: int, centred: bool) -> Callable[..., None]:
+    def body(ops: TritonOps, partials: Value, all_rows: Value, *words: Value) -> None:
+        segments = Segments(ops, walk, words)
+        place = Grid.of(segments, all_rows).place(segments.number)
+        add_up(segments, depth, centred).store(ops, partials, place, segments.inside)
+
+    return reads_input(body)
+
+
+def _grid(ops: TritonOps, shape: tuple[int, int], all_rows: Value) -> Grid:
+    rows = ops.program() * shape[0] + ops.iota(*shape)[0]
+    return Grid(ops, shape, rows, rows < all_rows, all_rows)
+
+
+@kernel
+def condense(term: str, masked: bool, shape: tuple[int, int]) -> Callable[..., None]:
+    """Merge partial sums into one for each row."""
+
+    def body(ops: TritonOps, partials: Value, segments: Value, all_rows: Value, out: Value) -> None:
+        grid = _grid(ops, shape, all_rows)
+        grid.merge(partials, segments, term, masked).store(ops, out, grid.rows, grid.inside)
 
     return body
 
 
 @kernel
-def merge(result: Result, tile: tuple[int, int], span: range) -> Callable[..., None]:
-    """Merge partial sums into results, and clear the limbs of the rows in doubt."""
+def merge(result: Result, layout: Layout, shape: tuple[int, int]) -> Callable[..., None]:
+    """Merge partial sums into results, and clear the cells."""
 
     def body(
         ops: TritonOps,
@@ -214,96 +177,48 @@ def merge(result: Result, tile: tuple[int, int], span: range) -> Callable[..., N
         segments: Value,
         all_rows: Value,
         count: Value,
+        correction: Value,
         out: Value,
         doubts: Value,
         cells: Value,
     ) -> None:
-        rows, lanes = ops.iota(*tile)
-        rows = ops.program() * tile[0] + rows
-        inside, array = rows < all_rows, ops.array(partials, F64, True)
-
-        def step(turn: Value, *state: Value) -> list[Value]:
-            *sums, magnitude, witness, radius = state
-            segment = turn * tile[1] + lanes
-            first, mask = (segment * all_rows + rows) * PARTIAL_FIELDS, inside & (segment < segments)
-            part = [ops.load(array, first + index, mask, -0.0) for index in range(PARTIAL_FIELDS)]
-            added = Cascade(tuple(sums), magnitude).add(ops, Term(part[0], [part[1]]))
-            return [*added.sums, added.magnitude, witness + part[3], radius + part[2]]
-
-        turns = (segments + (tile[1] - 1)) / tile[1]
-        *sums, magnitude, witness, radius = ops.count(0, turns, step, *_empty(ops, 2, tile), ops.constant(0, F64, tile))
-        ball = fold_lanes(ops, Cascade(tuple(sums), magnitude), turns * 2)
-        ball = ball._replace(radius=ball.radius + ops.row_sums(radius))
-        doubtful = _write_results(ops, result, ball, ops.row_sums(witness), count, rows, inside, out, doubts)
-
-        def clear(turn: Value) -> None:
-            limb = turn * tile[1] + lanes
-            ops.store(ops.array(cells, U64), rows * len(span) + limb, limb & 0, doubtful & (limb < len(span)))
-
-        ops.count(0, -(-len(span) // tile[1]), clear)
+        grid = _grid(ops, shape, all_rows)
+        partial = grid.merge(partials, segments, result.statistic.term, layout.masked)
+        code, doubtful = _likely(ops, result, partial, count, correction)
+        result.store(ops, out, grid.rows, code, grid.inside)
+        ops.store(ops.array(doubts, "uint8"), grid.rows, doubtful, grid.inside)
+        Cells(ops, layout, shape, cells, grid.rows, grid.inside).clear()
 
     return body
 
 
 @kernel
-def exact(walk: Walk, span: range, result: Result | None) -> Callable[..., None]:
-    """Read the elements once for each limb that they touch. With no `result`, add to the limbs at `out`."""
-    shape = walk.rows, walk.lanes
+def exact_sums(walk: Walk, layout: Layout) -> Callable[..., None]:
+    """Add to the cells of the rows in doubt."""
 
-    def body(ops: TritonOps, x: Value, height: Value, length: Value, turns: Value, out: Value, doubts: Value) -> None:
-        segments = _Segments(ops, walk, x, height, length, turns)
-        doubtful = _in_doubt(ops, doubts, segments.rows, segments.inside)
+    def body(ops: TritonOps, cells: Value, doubts: Value, *words: Value) -> None:
+        segments = Segments(ops, walk, words)
+        doubtful = in_doubt(ops, doubts, segments.rows, segments.inside)
+        own = Cells(ops, layout, walk.shape, cells, segments.rows, doubtful)
+        ops.branch(ops.any(doubtful), lambda: own.add_segment(segments))
 
-        def addend(x: Value) -> Addend:
-            return Addend.of(ops, x, walk.source, walk.squared)
-
-        def widen(x: Value, depth: Value, reach: Value) -> list[Value]:
-            term = addend(x)
-            ends = 2**16 - term.lowest, term.lowest + term.bits
-            return [ops.maximum(old, ops.select(x != 0, new, 0)) for old, new in zip((depth, reach), ends, strict=True)]
-
-        def settle() -> None:
-            ends = segments.scan(segments.turns, doubtful, widen, *[ops.constant(0, U32, shape)] * 2)
-            depth, reach = (ops.resize(ops.largest(end), 64) for end in ends)
-            first, stop = (2**16 - depth) >> 5, (reach + 31) >> 5
-
-            def limb(number: Value) -> Value:
-                def add(x: Value, total: Value) -> list[Value]:
-                    return [total + addend(x).limb(ops, number)]
-
-                needed = ops.select(number < stop, segments.turns, 0)
-                return ops.row_sums(segments.scan(needed, doubtful, add, ops.constant(0, U64, shape))[0])
-
-            def publish(number: Value) -> None:
-                total, cell = limb(number), segments.rows * len(span) + (number - span.start)
-                ops.add_atomically(ops.array(out, U64), cell, total & LOW_HALF, doubtful)
-                ops.add_atomically(ops.array(out, U64), cell + 1, carry_of(total), doubtful)
-
-            if result is None:
-                ops.count(first, stop, publish)
-            else:
-                code = round_limbs(ops, *result, length, _finite(ops, walk.rows), (first, stop + 2), limb)
-                ops.store(ops.array(out, f"uint{result.target.bits}"), segments.rows, code, doubtful)
-
-        ops.branch(ops.any(doubtful), settle)
-
-    return body
+    return reads_input(body)
 
 
 @kernel
-def finish(result: Result, height: int, span: range) -> Callable[..., None]:
-    """Turn the limbs of the rows in doubt into results."""
+def finish(result: Result, layout: Layout, shape: tuple[int, int]) -> Callable[..., None]:
+    """Turn the cells of the rows in doubt into results."""
 
-    def body(ops: TritonOps, cells: Value, all_rows: Value, count: Value, out: Value, doubts: Value) -> None:
-        rows = ops.program() * height + ops.iota(height, 1)[0]
-        doubtful = _in_doubt(ops, doubts, rows, rows < all_rows)
-
-        def limb(number: Value) -> Value:
-            return ops.load(ops.array(cells, U64), rows * len(span) + (number - span.start), doubtful)
+    def body(
+        ops: TritonOps, all_rows: Value, count: Value, correction: Value, out: Value, doubts: Value, cells: Value
+    ) -> None:
+        grid = _grid(ops, shape, all_rows)
+        doubtful = in_doubt(ops, doubts, grid.rows, grid.inside)
 
         def settle() -> None:
-            code = round_limbs(ops, *result, count, _finite(ops, height), (span.start, span.stop), limb)
-            ops.store(ops.array(out, f"uint{result.target.bits}"), rows, code, doubtful)
+            own = Cells(ops, layout, shape, cells, grid.rows, doubtful)
+            code = _round_cells(ops, result, own, own.count() if layout.masked else count, correction, shape[0])
+            result.store(ops, out, grid.rows, code, doubtful)
 
         ops.branch(ops.any(doubtful), settle)
 

@@ -19,8 +19,8 @@ from ..._arithmetic.summation.compensated_sum import Cascade, Term
 from ..._arithmetic.summation.long_accumulator import round_limbs
 from ..._arithmetic.summation.statistics import NOT_NEGATIVE_ZERO, STATISTICS
 from ..._arithmetic.symbolic import Value
+from .balls import fold_lanes
 from .compiler import kernel
-from .passes import fold_lanes
 from .triton_ops import F64, U32, U64, TritonOps
 
 # Lines are padded to a multiple of this many steps, with products of −0. A header takes as much room.

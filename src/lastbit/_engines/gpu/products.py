@@ -8,7 +8,8 @@ from ..._arithmetic.products.axes import Labels
 from . import product_passes as passes
 from .compiler import Device, Kernel, Tensor, ceiling
 from .product_passes import PACK_TILES, SIDE, SINGLES, STEPS, line_size
-from .reduce import of_nothing, summable
+from .reduce import of_nothing
+from .tiling import summable
 
 # The most results in one launch, which bounds their scratch memory.
 _RESULTS = 1 << 26

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from ..._arithmetic.formats import FLOATS, Format
-from ..._arithmetic.summation.statistics import STATISTICS
 from .compiler import Device, Tensor, ceiling
-from .passes import Result, Walk
-from .reduce import FEWEST_TURNS, PROGRAMS, TILE, of_nothing, run_passes, summable
+from .reading import Walk
+from .reduce import Reduction, of_nothing, run_passes
+from .tiling import FEWEST_TURNS, PROGRAMS, TILE, Part, summable
 
 # One program adds no more rows of a segment than this, which keeps limbs from overflowing.
 _MOST_ROWS = 1 << 28
@@ -35,7 +35,7 @@ def _codes(device: Device, shape: Sequence[int], like: Tensor) -> Tensor:
 def _cut(source: Format, results: int, columns: int, usual: int, longest: int) -> tuple[Walk, int, int]:
     """A walk for segments of about the usual length, the number of tiles of results, and the turns in a program."""
     lanes = 2 if usual < 16 else 8 if usual < 256 or columns > 4 else 128
-    walk = Walk(source, False, "listed", False, TILE // lanes, lanes)
+    walk = Walk(source, "sum", "listed", False, TILE // lanes, lanes)
     tiles = ceiling(results, walk.rows)
     turns = ceiling(longest, walk.stride * (PROGRAMS // tiles if tiles < PROGRAMS // 4 else 1))
     return walk, tiles, min(max(turns, FEWEST_TURNS), _MOST_ROWS // walk.stride)
@@ -72,11 +72,12 @@ def sum_segments(
     usual = len(order) // len(present)
     walk, tiles, turns = _cut(source, sums.numel(), columns, usual, longest)
     listing = device.upload([device.hold(x), device.hold(order), device.hold(starts), columns])
-    result, words = Result(STATISTICS["sum"], FLOATS[dtype]), (listing, sums.numel(), longest, turns)
-    run_passes(device, result, walk, tiles, words, sums.numel(), sums.data_ptr())
+    pieces = ceiling(longest, turns * walk.stride)
+    part = Part(walk, tiles * pieces, pieces, (listing, sums.numel(), longest, turns, 0, 0))
+    run_passes(device, Reduction("sum", dtype), part, sums.numel(), sums.data_ptr())
 
     codes = out.view(sums.dtype).view(-1, columns)
-    if result.target.zero:
+    if FLOATS[dtype].zero:
         codes.zero_()
     else:
         codes.copy_(of_nothing(device, "sum", (1,), dtype).view(sums.dtype))

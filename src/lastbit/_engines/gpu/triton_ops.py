@@ -163,6 +163,10 @@ class TritonOps:
         """Added in an unspecified order."""
         return self.assign(f"tl.sum({x.raw.name}, 1)[:, None]", x.raw.dtype, (x.raw.shape[0], 1))
 
+    def running_sums(self, x: Value) -> Value:
+        """Each element with those to its left, added in an unspecified order."""
+        return self._apply("tl.cumsum({}, 1)", x)
+
     def row_maxima(self, x: Value) -> Value:
         """Of words."""
         return self.assign(f"tl.max({x.raw.name}, 1)[:, None]", x.raw.dtype, (x.raw.shape[0], 1))

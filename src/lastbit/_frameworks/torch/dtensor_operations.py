@@ -1,27 +1,31 @@
-"""Operations on DTensors, with the bits of the whole tensor. Ranks exchange partial sums, never their elements."""
+"""Operations on DTensors, with the bits of the whole tensor. Ranks exchange unrounded sums, as tensors."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial, reduce
+from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from ..._operations.base import Operation, as_tuple, declared_split, from_tuple
+from ..._arithmetic.formats import FLOATS
+from ..._operations.base import Operation, Shape, as_tuple, declared_split, from_tuple
 from ..._operations.splitting import Partial, Split
-from . import compat, dispatch, gpu_queue, memory
+from . import access, compat, dispatch, gpu_queue, memory
 from .derivatives import gradients, save_inputs
 from .dtensor_layout import local_part, spans_of, split_axes, with_axis
+from .ranks import Ranks, all_have_kernels, merge_all
 
 # With more results than this, rough sums would often leave one of them in doubt, and be wasted.
 _FEW = 64
 
 # For each dimension of a mesh that cuts some inputs: the label of the axes that it cuts, and how.
 Cuts = dict[int, tuple[Hashable, Any]]
+# Summands, each with this rank's pieces of its inputs; and those that each group of ranks has cut.
+Members = list[tuple[Operation, Sequence[Any]]]
+Groups = dict[Ranks, Members]
 
 
 def apply(operation: Operation, *tensors: Any) -> Any:
@@ -82,26 +86,26 @@ class _Function(torch.autograd.Function):
             )
             parts[split.positional] = torch.from_numpy(adapted.astype(np.int64))
         # Summands that are cut in the same way share one exchange.
-        groups, layouts = defaultdict(list), []
+        groups: Groups = defaultdict(list)
+        layouts = []
         for summand, inputs in operation.summands(*ranks):
             own = {index: tensors[index] for index in inputs if isinstance(tensors[index], DTensor)}
             mesh, cuts, merged = next(iter(own.values())).device_mesh, _cuts(split, own), split.merged_labels(inputs)
             dimensions = tuple(i for i, (label, _) in sorted(cuts.items()) if label in merged and mesh.size(i) > 1)
-            groups[mesh, dimensions].append((summand, [parts[index] for index in inputs]))
+            groups[Ranks(mesh, dimensions)].append((summand, [parts[index] for index in inputs]))
             layouts.append((mesh, cuts))
 
-        def attempt(rough: bool) -> Any:
-            totals = (_pool(partial(_partial, operation, own, rough), *group) for group, own in groups.items())
-            return operation.finish(_merge(totals))
-
-        if any(dimensions for _, dimensions in groups):
-            arrays = attempt(rough=math.prod(shapes[0]) <= _FEW)
-            results = [
-                memory.from_numpy(y, parts[0].device) for y in as_tuple(attempt(False) if arrays is None else arrays)
-            ]
-        else:
-            results = list(as_tuple(dispatch.run(operation, parts)))
         mesh, cuts = layouts[0]
+        if not any(group.dimensions for group in groups):
+            results = as_tuple(dispatch.run(operation, parts))
+        elif not (_is_of_floats(operation, parts) and all_have_kernels(tuple(groups), parts[0].device)):
+            results = _merge_on_host(operation, groups, math.prod(shapes[0]) <= _FEW, parts[0].device)
+        elif (found := _merge_on_gpu(operation, groups, tuple(tensors[0].shape), parts[0].device)) is not None:
+            results = (found,)
+        elif len(layouts) == 1:
+            results = (_exchange_elements(operation, split, tensors, cuts, next(iter(groups))),)
+        else:
+            results = _merge_on_host(operation, groups, False, parts[0].device)
         return tuple(map(partial(_assemble, mesh, cuts), results, split.results, shapes))
 
     @staticmethod
@@ -120,32 +124,51 @@ def _assemble(mesh: Any, cuts: Cuts, part: Any, labels: Sequence[Hashable], shap
     return DTensor.from_local(part, mesh, _placements(mesh, cuts, labels), shape=torch.Size(shape), stride=stride)
 
 
-def _merge(partials: Iterable[Partial]) -> Partial:
-    return reduce(lambda a, b: a.merge(b), partials)
+def _merge_on_host(operation: Operation, groups: Groups, rough: bool, device: Any) -> tuple[Any, ...]:
+    def share(members: Members, rough: bool) -> Partial:
+        if device.type != "cpu":
+            gpu_queue.warn_of_host("reduction across ranks", members[0][1][0].dtype, device.type)
+        return merge_all(summand.partial(*map(memory.to_numpy, own), rough=rough) for summand, own in members)
+
+    def attempt(rough: bool) -> Any:
+        return operation.finish(
+            merge_all(ranks.pool(partial(share, own, rough), device) for ranks, own in groups.items())
+        )
+
+    arrays = attempt(rough)
+    return tuple(memory.from_numpy(y, device) for y in as_tuple(attempt(False) if arrays is None else arrays))
 
 
-def _partial(operation: Operation, members: Sequence[tuple[Operation, Sequence[Any]]], rough: bool) -> Partial:
-    """This rank's share of some summands. A GPU may find a rough one itself, so that its tensors stay on it."""
-    parts = [part for _, own in members for part in own]
-    if rough and (found := operation.partial_on_gpu(lambda other: dispatch.run_on_gpu(other, parts), parts)):
-        return found
-    if not parts[0].is_cpu:
-        gpu_queue.warn_of_host("reduction across ranks", parts[0].dtype, parts[0].device.type)
-    return _merge(summand.partial(*map(memory.to_numpy, own), rough=rough) for summand, own in members)
+def _is_of_floats(operation: Operation, parts: Sequence[Any]) -> bool:
+    """Whether it has only real floats, masks and indices."""
+    values = (x for index, x in enumerate(parts) if index not in operation.index_inputs)
+    return operation.dtype in FLOATS and all(x.is_floating_point() or x.dtype == torch.bool for x in values)
 
 
-def _pool(share: Callable[[], Partial], mesh: Any, dimensions: Sequence[int]) -> Partial:
-    """Every rank merges the same sums in the same order, so all agree on whether rough ones are enough. If one
-    refuses its values, as for an id out of range, all raise its error rather than wait for it."""
-    own: Partial | ValueError
+def _merge_on_gpu(operation: Operation, groups: Groups, whole: Shape, device: Any) -> Any:
+    pieces = [
+        (ranks, access.each_readable([x for _, own in members for x in own])) for ranks, members in groups.items()
+    ]
     try:
-        own = share()
-    except ValueError as error:
-        own = error
-    for dimension in dimensions:
-        gathered: list[Any] = [None] * mesh.size(dimension)
-        dist.all_gather_object(gathered, own, mesh.get_group(dimension))
-        own = next((x for x in gathered if isinstance(x, ValueError)), None) or _merge(gathered)
-    if isinstance(own, ValueError):
-        raise own
-    return own
+        return operation.merge_on_gpu(gpu_queue.Queue(device), whole, pieces)
+    except gpu_queue.CompileError:  # going to the host now would leave the other ranks waiting
+        raise RuntimeError(
+            f"Triton could not build a kernel for {operation.title} across ranks, and a warning has said why; "
+            "install the version that torch asks for, or pass x.full_tensor()"
+        ) from None
+
+
+def _exchange_elements(operation: Operation, split: Split, tensors: Sequence[Any], cuts: Cuts, ranks: Ranks) -> Any:
+    """This rank's part of the result, where partial sums would be larger than the inputs, as in a matrix product.
+
+    The ranks cut the result's longest axes in place of the summed ones, so each adds whole rows.
+    """
+    mesh, [labels], [shape] = ranks.mesh, split.results, operation.shapes(*(tuple(x.shape) for x in tensors))
+    staying = {dimension: cut for dimension, cut in cuts.items() if dimension not in ranks.dimensions}
+    free = [label for label in split.kept if label not in dict(staying.values())]
+    free.sort(key=lambda label: -shape[labels.index(label)])
+    moved = staying | {dimension: (label, Shard(0)) for dimension, label in zip(ranks.dimensions, free, strict=False)}
+    pairs = zip(tensors, split.inputs, strict=True)
+    parts = [local_part(x.detach().redistribute(mesh, _placements(mesh, moved, own))) for x, own in pairs]
+    result = _assemble(mesh, moved, dispatch.run(operation, parts), labels, shape)
+    return local_part(result.redistribute(mesh, _placements(mesh, cuts, labels))).contiguous()

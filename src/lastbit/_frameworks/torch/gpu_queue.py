@@ -68,6 +68,19 @@ def _load_kernel(kernel: "Kernel", index: int) -> Any:
     return compiled
 
 
+def can_compile(device: Any) -> bool:
+    """Whether Triton builds a small kernel for this device."""
+    if not available(device.type):
+        return False
+    from ..._engines.gpu.tables import write_words
+
+    try:
+        write_words(Queue(device), [0])
+    except CompileError:
+        return False
+    return True
+
+
 class Queue:
     """The engine's `Device`. torch reuses freed memory in the stream's order, so it need last only until launch."""
 
