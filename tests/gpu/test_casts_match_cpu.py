@@ -119,7 +119,7 @@ def test_gradients(gpu):
 
 @pytest.mark.parametrize(
     "function",
-    [lb.cumsum, lb.var, lambda x: lb.sum(x.long()), lambda x: lb.sum(x * 1j)],
+    [lambda x: lb.cumsum(x.long()), lambda x: lb.var(x.int()), lambda x: lb.sum(x.long()), lambda x: lb.sum(x * 1j)],
 )
 def test_without_a_kernel_the_host_serves_and_warns_once(gpu, function):
     x = torch.linspace(-9, 11, 64)
