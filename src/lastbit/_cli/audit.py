@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,9 @@ from .._tools.checkpoints.selection import Filter
 from .._tools.progress import Progress
 from . import page
 from .terminal import print_json, say, show
+
+# How many tensors of the formats table a terminal gets, unless the table was asked for by name.
+_ROWS = 20
 
 
 def run(
@@ -34,8 +37,13 @@ def run(
         raise UserError(f"{min(absent)} is not installed; run `pip install {min(absent)}`")
     if file is None and (dtype or wanted):
         raise UserError("--dtype, --include and --exclude apply to a file's tensors; name a FILE too")
+    if file is None and "formats" in sections:
+        raise UserError("--section formats measures a checkpoint's tensors; name a FILE too")
+    if set(sections) == {"formats"}:  # it uses no other framework, and importing them takes seconds
+        frameworks = frameworks or ["numpy"]
     skipped: dict[str, str] = {}
-    tensors = None if file is None else tensor_reader(file, dtype, wanted, skipped)
+    lists_tensors = "formats" in (sections or SECTIONS)
+    tensors = None if file is None else tensor_reader(file, dtype, wanted, skipped, lists_tensors)
 
     versions, problems = {}, []
     with Progress() as progress:
@@ -72,7 +80,7 @@ def run(
             results[name] = section
             status = max(status, int(section.failed))
             if not as_json:
-                show(section)
+                show(_first_rows(section) if name == "formats" and not sections else section)
         elif sections:
             problems.append(f"The {name} table has nothing to measure with these frameworks and tensors.")
 
@@ -88,6 +96,15 @@ def run(
         show(notes[0])
     page.write(html, "lastbit audit", subtitle, [*results.values(), *notes])
     return status
+
+
+def _first_rows(section: Section) -> Section:
+    if len(section.rows) <= _ROWS:
+        return section
+    rest = Finding(
+        f"These are the first {_ROWS} of {len(section.rows):,} tensors.", "--section formats lists them all."
+    )
+    return replace(section, rows=section.rows[:_ROWS], findings=[rest, *section.findings])
 
 
 def _check_choices(option: str, given: Sequence[str], allowed: Sequence[str]) -> None:
@@ -124,5 +141,5 @@ def _show_labels(progress: Progress, section: str) -> Iterator[Callable[[str], N
 def _as_json(section: Section) -> dict[str, Any]:
     fields = asdict(section)
     fields["rows"] = [dict(zip(section.columns, row, strict=True)) for row in fields["rows"]]
-    del fields["plots"]
+    del fields["plots"], fields["tall_headings"]
     return fields

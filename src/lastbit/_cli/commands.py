@@ -53,7 +53,7 @@ def audit(
     json: Json = False,
     html: Html = None,
 ) -> None:
-    """Measure the installed frameworks against exact results."""
+    """Measure the installed frameworks against exact results, and what FILE would lose in narrower formats."""
     from .audit import run
 
     _exit_after(

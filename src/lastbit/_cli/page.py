@@ -25,7 +25,7 @@ h1 { margin-bottom: 0; } h2 { margin: 2.5rem 0 0; }
 .table { overflow-x: auto; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 1rem 0; }
 th, td { padding: .2rem .7rem; border-bottom: 1px solid #e2e6ec; text-align: left; }
-th { border-bottom: 2px solid #1c2330; }
+th { border-bottom: 2px solid #1c2330; vertical-align: bottom; }
 td:first-child { overflow-wrap: anywhere; min-width: 7rem; }
 .figure { text-align: right; white-space: nowrap; }
 .good { color: #116329; } .bad { color: #a40e26; background: #fff0f0; font-weight: 600; }
@@ -80,7 +80,9 @@ def _section(section: Section) -> str:
     parts += map(_image, section.plots)
     if section.rows:
         kinds = ["figure" if is_figure(entry) else "" for entry in section.rows[0]]
-        heads = (f'<th class="{kind}">{_text(title)}</th>' for kind, title in zip(kinds, section.columns, strict=True))
+        gap = "<br>" if section.tall_headings else " "
+        titles = (gap.join(_text(title).rsplit(" ", 1)) for title in section.columns)
+        heads = (f'<th class="{kind}">{title}</th>' for kind, title in zip(kinds, titles, strict=True))
         rows = (f"<tr>{''.join(map(_cell, row, kinds))}</tr>" for row in section.rows)
         parts += ['<div class="table"><table><tr>', *heads, "</tr>", *rows, "</table></div>"]
     return "\n".join([*parts, "</section>\n"])
@@ -115,6 +117,8 @@ def _image(plot: Plot) -> str:
     top = max((value for values in plot.series.values() for value in values if math.isfinite(value)), default=0)
     if top > 10:
         axes.set_yscale("symlog", linthresh=1)
+        if top < 1e4:
+            axes.yaxis.set_major_formatter("{x:g}")
     axes.set_ylim(0, 2 * top if top > 10 else 1.1 * top or 1)
     axes.set_title(printable(plot.title), parse_math=False)
     axes.set(xlabel=plot.x_label, ylabel=plot.y_label, axisbelow=True)

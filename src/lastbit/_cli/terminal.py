@@ -47,13 +47,17 @@ def show(section: Section) -> None:
 
 def _lines(section: Section) -> Iterator[Text]:
     """A table's lines. Where the terminal is too narrow, each row's name gets a line of its own."""
-    rows = [[Text(printable(title), "bold") for title in section.columns], *([*map(_text, r)] for r in section.rows)]
+    headings = [section.columns]
+    if section.tall_headings:
+        headings = [[title.rpartition(" ")[part] for title in section.columns] for part in (0, 2)]
+    rows = [[Text(printable(title), "bold") for title in line] for line in headings]
+    rows += ([*map(_text, row)] for row in section.rows)
     widths = [max(text.cell_len for text in column) for column in zip(*rows, strict=True)]
     stacked = sys.stdout.isatty() and sum(widths) + 2 * (len(widths) - 1) > Console().width
     for row in rows:
         for text, width, entry in list(zip(row, widths, section.rows[0], strict=True))[stacked:]:
             text.align("right" if is_figure(entry) else "left", width)
-        if stacked:
+        if stacked and row[0]:
             yield row[0]
         line = Text("  ").join([Text(), *row[1:]] if stacked else row)
         line.rstrip()

@@ -18,30 +18,53 @@ from ..checkpoints.errors import UserError
 from ..checkpoints.folders import open_model
 from ..checkpoints.selection import FILTERED, Filter
 from ..checkpoints.tensor import Tensor
+from ..wording import first_few
 from .implementations import DTYPES
 from .section import Audit, Section, Tensors
 
 # In the order shown.
-SECTIONS = ("reductions", "growth", "order", "edges", "products", "functions", "casts", "optimizers", "gradients")
+SECTIONS = (
+    "reductions",
+    "growth",
+    "order",
+    "edges",
+    "products",
+    "functions",
+    "casts",
+    "optimizers",
+    "gradients",
+    "formats",
+)
 
 
 def run_section(name: str, audit: Audit) -> Section | None:
     return import_module(f"{__package__}.{name}").run(audit)
 
 
-def tensor_reader(file: Path, dtype: str | None, wanted: Filter, skipped: dict[str, str]) -> Tensors:
-    """Reads the float tensors that have exact sums, and notes the other floats and unread files in `skipped`."""
+def tensor_reader(file: Path, dtype: str | None, wanted: Filter, skipped: dict[str, str], name_all: bool) -> Tensors:
+    """Reads the float tensors that have exact sums, and notes the other floats and unread files in `skipped`.
+
+    With `name_all`, for a table that lists each tensor, it also notes integers, empty tensors and unwanted ones.
+    """
     target = None if dtype is None else target_named(dtype, "--dtype", DTYPES)
     model = open_model(file, wanted)
     skipped |= {str(name): f"is not read ({why})" for name, why in model.unread_tensor_files.items()}
     floats: dict[str, Tensor] = {}
+    unwanted: list[str] = []
     for group in model.sets:
         if group.preferred and group.is_copy():
             skipped[str(group.file)] = f"is a copy of {group.preferred.file}"
             continue
         selected, rest = model.select(group, wanted)
-        floats |= {model.name(group, key): t for key, t in selected.items() if t.dtype.name in FLOATS and t.size}
+        for key, tensor in selected.items():
+            if tensor.dtype.name in FLOATS and tensor.size:
+                floats[model.name(group, key)] = tensor
+            elif name_all:
+                skipped[model.name(group, key)] = f"holds {tensor.dtype.name}" if tensor.size else "is empty"
         skipped |= {item.name: f"is not read ({item.reason})" for item in rest if item.reason != FILTERED}
+        unwanted += [item.name for item in rest if item.reason == FILTERED]
+    if unwanted and name_all:
+        skipped[f"Each of {first_few(unwanted)}" if unwanted[1:] else unwanted[0]] = "fails --include or --exclude"
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
         for name, tensor in floats.items():

@@ -63,6 +63,7 @@ class Section:
     """A titled table. A row has an entry for each column: strings for its labels, cells for its measurements.
 
     `note` says how to read the table. `failed` means that lastbit itself was wrong, and makes the command exit with 1.
+    With `tall_headings`, each heading's last word goes on a second line.
     """
 
     title: str
@@ -72,3 +73,4 @@ class Section:
     findings: Sequence[Finding] = ()
     plots: Sequence[Plot] = ()
     failed: bool = False
+    tall_headings: bool = False
