@@ -147,6 +147,8 @@ class CastScaledBlocks(CastBlocks, stored_name="nvfp4"):
     Only the host can refuse a bad one. Elsewhere, it makes every result NaN.
     """
 
+    faster_on_host = True
+
     @kernel("cpu")
     def run(self, *arrays: np.ndarray) -> Any:
         return self._run(checked_tensor_scale(arrays[-1]), *arrays[:-1])
@@ -185,6 +187,8 @@ class TensorScale(Operation, stored_name="tensor_scale"):
     grid: str
     rank: int
     up: bool = False
+
+    faster_on_host = True
 
     @property
     def title(self) -> str:

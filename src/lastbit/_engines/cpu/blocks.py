@@ -1,11 +1,11 @@
 """The loops around the rules of block formats. One pass finds each block's scale, and another rounds the elements."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
-from ..._arithmetic.casts import blocks
+from ..._arithmetic.casts import blocks, blocks_in_floats
 from ..._arithmetic.casts.blocks import BlockSpec
 from ..._arithmetic.casts.division import float64_quotient_in_floats
 from ..._arithmetic.casts.tiling import Tiling
@@ -16,6 +16,7 @@ from .geometry import integers_at
 from .llvm_ops import U8, U64, LlvmOps, traced, word_type
 from .memory import address, new_array
 from .threads import split, thread_count
+from .transpose import copy_into
 
 _LANES = 8
 _MAXIMUM_LANES = 16
@@ -49,10 +50,11 @@ def _find_maxima(
     word, size = word_type(spec.source.bits), spec.source.bits // 8
     zeros = ops.constant(0, word, _MAXIMUM_LANES)
 
+    def magnitudes(codes: Value) -> Value:
+        return blocks.finite_magnitude(ops, spec.source, codes) if finite else blocks.magnitude(spec.source, codes)
+
     def raised(largest: Value, place: Value, count: Value) -> list[Value]:
-        codes = ops.load_padded(place, word, _MAXIMUM_LANES, count)
-        codes = blocks.finite_magnitude(ops, spec.source, codes) if finite else blocks.magnitude(spec.source, codes)
-        return [ops.maximum(largest, codes)]
+        return [ops.maximum(largest, magnitudes(ops.load_padded(place, word, _MAXIMUM_LANES, count)))]
 
     def band(number: Value, first: Value, last: Value) -> None:
         matrix = _divide(ops, number, bands)
@@ -60,28 +62,46 @@ def _find_maxima(
         upper = x + (matrix * rows + top) * stride
         lower, results = upper + ops.minimum(height, rows - top) * stride, out + (number * across - start) * size
 
-        def side_by_side(column: Value) -> None:
-            [largest] = ops.loop(
-                upper, lower, stride, lambda at, m: raised(m, at + column * size, last - column), zeros
-            )
-            ops.store(results + column * size, largest)
-
-        def alone(block: Value) -> None:
-            end = ops.minimum((block + 1) * width, columns)
+        def narrow_blocks(column: Value) -> None:
+            """A lane for each."""
 
             def row(at: Value, largest: Value) -> list[Value]:
-                ops.prefetch(at + (block * width + CHUNK) * size)
-                return ops.loop(
-                    block * width, end, _MAXIMUM_LANES, lambda i, m: raised(m, at + i * size, end - i), largest
-                )
+                ops.prefetch(at + column * size + 128)
+                return raised(largest, at + column * size, last - column)
+
+            ops.store(results + column * size, ops.loop(upper, lower, stride, row, zeros)[0])
+
+        def whole_blocks(block: Value) -> None:
+            """A vector for each of `_LANES`, which are then folded together."""
+
+            def step(at: Value, *largest: Value) -> list[Value]:
+                places = [at + (block + i) * width * size for i in range(_LANES)]
+                for place in places:
+                    ops.prefetch(place + CHUNK * size)
+                codes = (magnitudes(ops.load(place, word, _LANES)) for place in places)
+                return list(map(ops.maximum, largest, codes))
+
+            def row(at: Value, *largest: Value) -> list[Value]:
+                return ops.loop(at, at + width * size, _LANES * size, step, *largest)
+
+            maxima = ops.loop(upper, lower, stride, row, *[ops.constant(0, word, _LANES)] * _LANES)
+            ops.store(results + block * size, reduce(ops.maximum, ops.transpose(maxima)))
+
+        def any_block(block: Value) -> None:
+            begin, end = block * width, ops.minimum((block + 1) * width, columns)
+
+            def row(at: Value, largest: Value) -> list[Value]:
+                return ops.loop(begin, end, _MAXIMUM_LANES, lambda i, m: raised(m, at + i * size, end - i), largest)
 
             ops.store(results + block * size, ops.fold(ops.loop(upper, lower, stride, row, zeros)[0], ops.maximum))
 
-        ops.branch(
-            width == 1,
-            lambda: ops.loop(first, last, _MAXIMUM_LANES, side_by_side),
-            lambda: ops.loop(first, last, 1, alone),
-        )
+        def wide_blocks() -> None:
+            whole = ops.select((width & (_LANES - 1)) == 0, ops.minimum(last, _divide(ops, columns, width)), first)
+            middle = first + ((whole - first) & -_LANES)
+            ops.loop(first, middle, _LANES, whole_blocks)
+            ops.loop(middle, last, 1, any_block)
+
+        ops.branch(width == 1, lambda: ops.loop(first, last, _MAXIMUM_LANES, narrow_blocks), wide_blocks)
 
     _each_row(ops, start, stop, across, band)
 
@@ -138,7 +158,7 @@ def _spread_scales(ops: LlvmOps, scales: Value, layout: list[Value], start: Valu
 
 
 @kernel
-def _quantizer(spec: BlockSpec) -> Callable[..., None]:
+def _quantizer(spec: BlockSpec, short_cut: bool) -> Callable[..., None]:
     size, result_size = spec.source.bits // 8, spec.result.bits // 8
 
     @traced
@@ -160,7 +180,19 @@ def _quantizer(spec: BlockSpec) -> Callable[..., None]:
             ops.prefetch(x + (i + CHUNK) * size)
             code = ops.resize(ops.load(x + i * size, word_type(8 * size), _LANES, count=count), spec.width)
             scale = ops.resize(ops.load(spread + (i - start), U8, _LANES, count=count), spec.width)
-            result = blocks.quantize(ops, spec, target, code, scale, outer, *draw(i), float64_quotient_in_floats)
+            stream, noise = draw(i)
+
+            def in_full() -> list[Value]:
+                return [
+                    blocks.quantize(ops, spec, target, code, scale, outer, stream, noise, float64_quotient_in_floats)
+                ]
+
+            if short_cut:
+                result, doubt = blocks_in_floats.quantize(ops, spec, code, scale, outer, noise)
+                if doubt is not None:
+                    [result] = ops.branch(ops.any(doubt), in_full, lambda: [result])
+            else:
+                [result] = in_full()
             ops.store(out + i * result_size, ops.resize(result, 8 * result_size), count=count)
 
         ops.loop(start, stop, _LANES, step)
@@ -225,7 +257,7 @@ def quantize_array(
     """
     out = new_array(x.shape, np.dtype(spec.result.name))
     if not (x.flags.c_contiguous and x.dtype.isnative) and spec.result == spec.source:
-        np.copyto(out, x)  # each element is read before its result is written
+        copy_into(out, x)  # each element is read before its result is written
         x = out
     x, keys, outers, noise = _native(x), np.zeros(4, np.int64), np.zeros(1, np.int64), out
     if random is not None and spec.alg:
@@ -236,7 +268,8 @@ def quantize_array(
         outers = _native(outer).view(np.uint32).astype(np.int64)
     scales = np.empty(tiling.count(x.size) + _COPY, np.uint8)[:-_COPY]
     _find_scales(spec, False, x, tiling, outers, scales)
-    run, operands = _quantizer(spec), (x, out, scales, _layout(tiling), _thresholds(spec, mode), noise, outers, keys)
+    run = _quantizer(spec, blocks_in_floats.applies(spec, mode))
+    operands = x, out, scales, _layout(tiling), _thresholds(spec, mode), noise, outers, keys
     fixed = *map(address, operands), x.size // outers.size, x.size // (keys.size // 4)
     split(lambda start, stop: run(*fixed, start, stop), x.size, thread_count(x.size))
     return scales, out

@@ -1,6 +1,8 @@
 """Copies that swap two axes, several times as fast as NumPy's."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -46,6 +48,15 @@ def transposed_copy(x: np.ndarray) -> np.ndarray:
     count, height, width = x.shape
     if not x.flags.c_contiguous or min(height, width) < _SIDE:
         return np.ascontiguousarray(x.swapaxes(1, 2))
-    out, copy = new_array((count, width, height), x.dtype), _transposer(x.itemsize)
-    split(lambda start, stop: copy(address(x), address(out), height, width, start, stop), count, thread_count(x.size))
+    copy_into(out := new_array((count, width, height), x.dtype), x.swapaxes(1, 2))
     return out
+
+
+def copy_into(out: np.ndarray, x: np.ndarray) -> None:
+    """As `np.copyto` into a contiguous array of the same shape, but faster if `x` is stored transposed."""
+    if x.ndim < 2 or x.dtype != out.dtype or min(x.shape[-2:]) < _SIDE or not x.swapaxes(-1, -2).flags.c_contiguous:
+        np.copyto(out, x)
+        return
+    *stack, width, height = x.shape
+    copy = partial(_transposer(x.itemsize), address(x), address(out), height, width)
+    split(copy, math.prod(stack), thread_count(x.size))

@@ -51,12 +51,11 @@ class JaxOps(ArrayOps):
         return low, high
 
     def block_maximum(self, x: Value, axis: int, size: int) -> Value:
-        moved = jnp.moveaxis(x.raw, axis, -1)
-        *lead, length = moved.shape
-        count = (length + size - 1) // size
-        return Value(
-            self, jnp.moveaxis(_cut_or_pad(moved, -1, count * size).reshape(*lead, count, size).max(-1), -1, axis)
-        )
+        # After a reshape, XLA would gather a sharded axis unless each device had the same number of whole blocks.
+        window = [1] * x.raw.ndim
+        window[axis] = size
+        padded = _cut_or_pad(x.raw, axis, (x.raw.shape[axis] + size - 1) // size * size)
+        return Value(self, lax.reduce_window(padded, x.raw.dtype.type(0), lax.max, window, window, "VALID"))
 
     def spread(self, blocks: Value, axis: int, size: int, like: Value) -> Value:
         return Value(self, _cut_or_pad(jnp.repeat(blocks.raw, size, axis), axis, like.raw.shape[axis]))
