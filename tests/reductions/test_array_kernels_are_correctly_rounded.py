@@ -40,6 +40,9 @@ class NumPyOps(ReductionOps):
     def gather(self, x, ids):
         return Value(self, x.raw[ids])
 
+    def in_slices(self, function, arrays, axis, size):
+        raise AssertionError("slices were not asked for")
+
 
 class UnknownShapes(NumPyOps):
     def known_length(self, raw, axis):

@@ -1,6 +1,8 @@
 """The reductions' "array" kernels: from arrays to codes for the engine, and back."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from .._arithmetic.formats import FLOATS, FORMATS
@@ -12,6 +14,9 @@ from .._engines.array.terms import Operand
 from .rounding import codes_of, from_codes
 
 
+SLICED_FROM = 1 << 18  # elements
+
+
 def takes(result: str, sources: Sequence[str], correction: float = 0) -> bool:
     """An integer result is left to the host, which can say that it overflows."""
     narrow = all(name in FORMATS and FORMATS[name].bits <= 32 for name in (result, *sources))
@@ -20,7 +25,18 @@ def takes(result: str, sources: Sequence[str], correction: float = 0) -> bool:
 
 def _operand(ops: ReductionOps, x: Any, mask: Any = None) -> Operand:
     source = ops.carrier(ops.dtype(x))
-    return Operand(codes_of(ops, x, source), FORMATS[source], None if mask is None else Value(ops, mask))
+    return Operand(ops.astype(x, source), FORMATS[source], None if mask is None else Value(ops, mask))
+
+
+def _by_slices(
+    ops: ReductionOps, function: Callable[..., Value], arrays: Sequence[Any], kept: Sequence[int], terms: int
+) -> Value:
+    """A result takes up to 256 bytes while it is computed, so results of few `terms` are computed in slices."""
+    lengths = {axis: ops.known_length(arrays[0], axis) or 0 for axis in range(-len(arrays[0].shape), 0)}
+    if not (ops.sliced and kept and terms <= 32 and math.prod(lengths.values()) >= SLICED_FROM):
+        return function(*arrays)
+    axis = max(kept, key=lambda axis: min(lengths[axis], 64))
+    return ops.in_slices(function, arrays, axis, math.ceil(lengths[axis] * terms / 64))
 
 
 def reduce(
@@ -33,11 +49,18 @@ def reduce(
     correction: float,
     mask: Any = None,
 ) -> Any:
-    summand = Summand.over_axes(ops, [_operand(ops, x, mask) for x in arrays], axes)
-    codes = exact_statistic(ops, STATISTICS[name], [summand], FLOATS[dtype], correction)
-    for axis in reversed(axes) if keepdims else ():
-        codes = ops.expand(codes, axis)
-    return from_codes(ops, codes, dtype)
+    def of_slice(*pieces: Any) -> Value:
+        operands = [_operand(ops, x, *pieces[len(arrays) :]) for x in pieces[: len(arrays)]]
+        summands = [Summand.over_axes(ops, operands, axes)]
+        codes = exact_statistic(ops, STATISTICS[name], summands, FLOATS[dtype], correction)
+        for axis in reversed(axes):
+            codes = ops.expand(codes, axis)
+        return codes
+
+    kept = [axis for axis in range(-len(arrays[0].shape), 0) if axis not in axes]
+    terms = math.prod(ops.known_length(arrays[0], axis) or 0 for axis in axes)
+    codes = _by_slices(ops, of_slice, arrays if mask is None else [*arrays, mask], kept, terms)
+    return from_codes(ops, codes if keepdims or not axes else ops.squeeze(codes, axes), dtype)
 
 
 def joint_norm(ops: ReductionOps, arrays: Sequence[Any], ranks: Sequence[int], dtype: str) -> Any:
@@ -48,9 +71,9 @@ def joint_norm(ops: ReductionOps, arrays: Sequence[Any], ranks: Sequence[int], d
 def _checked_ids(ops: ReductionOps, ids: Any, segments: int, axis: int) -> tuple[Any, Value]:
     """Ids that are all in range; and whether any was not, for each item of the batch, with the axes of the rest."""
     wide = Value(ops, ops.astype(ops.astype(ids, "int64"), "uint64"))
-    wrong = ops.largest(ops.resize(wide >= segments, 16), [-1])
+    wrong = ops.largest(ops.resize(wide >= segments, 32), [-1])
     message = f"segment_ids must be at least 0 and less than num_segments={segments}; raise it, or drop those rows"
-    spoiled = ops.resize(ops.require(wrong == 0, message), 16)
+    spoiled = ops.resize(ops.require(wrong == 0, message), 32)
     for _ in range(-axis):
         spoiled = ops.expand(spoiled, -1)
     return ops.astype(ops.select(wide < segments, wide, 0).raw, "int64"), spoiled == 0
@@ -58,13 +81,14 @@ def _checked_ids(ops: ReductionOps, ids: Any, segments: int, axis: int) -> tuple
 
 def segment_sum(ops: ReductionOps, x: Any, ids: Any, segments: int, axis: int, dtype: str) -> Any:
     ids, spoiled = _checked_ids(ops, ids, segments, axis)
-    summand = Summand(
-        [_operand(ops, x)],
-        [axis],
-        lambda words: ops.sum_segments(words, ids, segments),
-        lambda words: ops.largest_of_segments(words, ids, segments),
-    )
-    return from_codes(ops, exact_statistic(ops, STATISTICS["sum"], [summand], FLOATS[dtype], spoiled=spoiled), dtype)
+    joins = [partial(join, ids=ids, segments=segments) for join in (ops.sum_segments, ops.largest_of_segments)]
+
+    def of_slice(piece: Any) -> Value:
+        summands = [Summand([_operand(ops, piece)], [axis], *joins)]
+        return exact_statistic(ops, STATISTICS["sum"], summands, FLOATS[dtype], spoiled=spoiled)
+
+    # A scatter reads its terms from memory, however many a result has.
+    return from_codes(ops, _by_slices(ops, of_slice, [x], range(axis + 1, 0), 8), dtype)
 
 
 def gather(ops: ReductionOps, x: Any, ids: Any, segments: int, axis: int, dtype: str) -> Any:

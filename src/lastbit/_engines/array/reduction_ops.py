@@ -1,7 +1,9 @@
 """The array operations that exact reductions need, beyond those on words."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,23 @@ from .word_ops import ArrayOps
 
 class ReductionOps(ArrayOps, ABC):
     """Axes count from the end. Sums and maxima of integers are the only operations that mix elements, so a compiler may
-    order and shard them as it likes."""
+    order and shard them as it likes.
+
+    Two ways to save memory would make XLA gather a sharded array, and so are options.
+
+    Attributes:
+        sliced: Whether results may be computed a slice at a time.
+        grouped: Whether to join neighbours first, which XLA does on the fly. On a CPU, it writes out whatever it
+            reduces along an axis of over 32 elements.
+    """
+
+    def __init__(self, sliced: bool = False, grouped: bool = False) -> None:
+        self.sliced, self.grouped = sliced, grouped
+
+    def codes(self, raw: Any, step: Value | None = None) -> Value:
+        """An array's bits, in 32-bit words. In a loop, pass its `step`, or XLA stores what follows before the loop."""
+        codes = self.resize(Value(self, self.bitcast(raw, f"uint{self.bits(Value(self, raw))}")), 32)
+        return codes if step is None else codes | (step >> 31)
 
     def dtype(self, raw: Any) -> str:
         return str(raw.dtype.name)
@@ -31,15 +49,41 @@ class ReductionOps(ArrayOps, ABC):
         return Value(self, a.raw // b.raw)
 
     def sum(self, x: Value, axes: Sequence[int]) -> Value:
-        """Modulo the range of a word."""
-        return Value(self, self.xp.sum(x.raw, tuple(axes), x.raw.dtype))
+        """Of 64-bit words, modulo their range."""
+        sums = (self.raw_sum(self.bitcast(piece, "int64"), axes) for piece in self._pieces(x.raw, axes, self.raw_sum))
+        return reduce(operator.add, (Value(self, self.bitcast(raw, "uint64")) for raw in sums))
 
     def largest(self, x: Value, axes: Sequence[int]) -> Value:
-        """Of no elements, 0."""
-        return Value(self, self.xp.max(x.raw, tuple(axes), initial=0))
+        """Of 32-bit words that are under 2**16; or of none, 0."""
+        found = (self.raw_max(self.astype(piece, "uint16"), axes) for piece in self._pieces(x.raw, axes, self.raw_max))
+        return reduce(self.maximum, (self.resize(Value(self, raw), 32) for raw in found))
+
+    def _pieces(self, raw: Any, axes: Sequence[int], join: Callable[[Any, Sequence[int]], Any]) -> list[Any]:
+        """Arrays that reduce to what this one does. A change of dtype must follow, or XLA merges the two steps."""
+        long = [axis for axis in axes if (length := self.known_length(raw, axis)) is None or length > 32]
+        if not (self.grouped and long):
+            return [raw]
+        groups, rest = self.groups(raw, long[-1], 8)
+        return [join(groups, [long[-1]]), *[rest] * (self.known_length(rest, long[-1]) != 0)]
+
+    def groups(self, raw: Any, axis: int, size: int) -> tuple[Any, Any]:
+        """Split an axis in two, of which the second has this length; and what is left over."""
+        shape, count = raw.shape, raw.shape[axis] // size
+        after = (slice(None),) * (-1 - axis)
+        whole, rest = raw[(..., slice(count * size), *after)], raw[(..., slice(count * size, None), *after)]
+        return whole.reshape(*shape[:axis], count, size, *shape[len(shape) + axis + 1 :]), rest
+
+    def raw_sum(self, raw: Any, axes: Sequence[int]) -> Any:
+        return self.xp.sum(raw, tuple(axes), raw.dtype)
+
+    def raw_max(self, raw: Any, axes: Sequence[int]) -> Any:
+        return self.xp.max(raw, tuple(axes), initial=0)
 
     def expand(self, x: Value, axis: int) -> Value:
         return Value(self, self.xp.expand_dims(x.raw, axis))
+
+    def squeeze(self, x: Value, axes: Sequence[int]) -> Value:
+        return Value(self, self.xp.squeeze(x.raw, tuple(axes)))
 
     def item(self, x: Value, index: Value) -> Value:
         """One item along the first axis."""
@@ -67,6 +111,10 @@ class ReductionOps(ArrayOps, ABC):
     @abstractmethod
     def gather(self, x: Value, ids: Any) -> Value:
         """For each id, the row of that number."""
+
+    @abstractmethod
+    def in_slices(self, function: Callable[..., Value], arrays: Sequence[Any], axis: int, size: int) -> Value:
+        """Join what a function gives for slices of the arrays. The axis's length is known, and the result keeps it."""
 
     def require(self, condition: Value, message: str) -> Value:
         """The condition, which raises an error if it is false and the framework can raise one."""

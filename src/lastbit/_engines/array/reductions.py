@@ -42,8 +42,8 @@ class Summand(NamedTuple):
     def over_axes(cls, ops: ReductionOps, operands: Sequence[Operand], axes: Sequence[int]) -> "Summand":
         return cls(operands, axes, lambda x: ops.sum(x, axes), lambda x: ops.largest(x, axes))
 
-    def terms(self, ops: ReductionOps, squared: bool = False) -> Terms:
-        factors = [Terms.of(ops, x) for x in self.operands]
+    def terms(self, ops: ReductionOps, squared: bool, step: Value | None = None) -> Terms:
+        factors = [Terms.of(ops, x, step) for x in self.operands]
         return factors[0].times(ops, factors[-1]) if squared or len(factors) == 2 else factors[0]
 
 
@@ -66,12 +66,12 @@ def _survey(ops: ReductionOps, summands: Sequence[Summand], squared: bool, signe
         terms = summand.terms(ops, squared)
         size = terms.size(ops)
         if signed and terms.negative is not None:
-            negatives.append(summand.largest(ops.resize(ops.select(terms.negative, size, 0), 16)))
+            negatives.append(summand.largest(ops.select(terms.negative, size, 0)))
             size = ops.select(terms.negative, 0, size)
-        positives.append(summand.largest(ops.resize(size, 16)))
-        depths.append(_largest_of_all(ops, ops.resize(ops.select(terms.word == 0, 0, NAN - terms.place), 16)))
+        positives.append(summand.largest(size))
+        depths.append(_largest_of_all(ops, ops.select(terms.word == 0, 0, NAN - terms.place)))
     positive, negative, depth = (
-        ops.resize(reduce(ops.maximum, found or [positives[0] & 0]), 32) for found in (positives, negatives, depths)
+        reduce(ops.maximum, found or [positives[0] & 0]) for found in (positives, negatives, depths)
     )
     size, place = ops.maximum(positive, negative), NAN - depth
     top = _largest_of_all(ops, ops.select(size < INFINITE, size, 0))
@@ -80,7 +80,7 @@ def _survey(ops: ReductionOps, summands: Sequence[Summand], squared: bool, signe
 
 def _count(ops: ReductionOps, summands: Sequence[Summand]) -> tuple[Value, int | None]:
     """How many terms a result can have, and that number if it is known already."""
-    shapes = [[(summand.operands[0].codes.raw, axis) for axis in summand.axes] for summand in summands]
+    shapes = [[(summand.operands[0].array, axis) for axis in summand.axes] for summand in summands]
     known = [[ops.known_length(*axis) for axis in shape] for shape in shapes]
     if all(None not in lengths for lengths in known):
         count = sum(math.prod(n for n in lengths if n is not None) for lengths in known)
@@ -104,8 +104,8 @@ class _Limbs(NamedTuple):
         return self.ops.quotient(self.span + (self.width - 1), self.ops.constant(self.width, 32))
 
     def __call__(self, number: Value) -> Value:
-        place = self.place + number * self.width
-        sums = (x.sum(x.terms(self.ops, self.squared).digit(self.ops, place, self.width)) for x in self.summands)
+        ops, place = self.ops, self.place + number * self.width
+        sums = (x.sum(x.terms(ops, self.squared, number).digit(ops, place, self.width)) for x in self.summands)
         return reduce(operator.add, sums)
 
     def fold(self, step: Callable[..., list[Value]], state: Sequence[Value], carried_bits: int) -> list[Value]:

@@ -1,6 +1,6 @@
 """The terms of an exact sum, as whole arrays of words: elements, their squares, or their products."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._arithmetic.casts import rounding
 from ..._arithmetic.casts.rounding import EXPONENT_OFFSET
@@ -13,9 +13,9 @@ ZERO, INFINITE, NAN = 1, 0xFFFE, 0xFFFF
 
 
 class Operand(NamedTuple):
-    """An array's codes, and which of them count."""
+    """An array, and which of its elements count."""
 
-    codes: Value
+    array: Any
     format: Format | Integer
     chosen: Value | None = None
 
@@ -44,8 +44,8 @@ class Terms(NamedTuple):
     chosen: Value | None
 
     @classmethod
-    def of(cls, ops: ReductionOps, x: Operand) -> "Terms":
-        parts = rounding.decode(ops, ops.resize(x.codes, 32), x.format, 32, normalize=False)
+    def of(cls, ops: ReductionOps, x: Operand, step: Value | None) -> "Terms":
+        parts = rounding.decode(ops, ops.codes(x.array, step), x.format, 32, normalize=False)
         word = parts.significand >> (32 - x.bits)
         word = word if x.chosen is None else ops.select(x.chosen, word, 0)
         return cls(parts.negative, word, parts.exponent - (x.bits - 1), x.bits, parts.infinite, parts.nan, x.chosen)

@@ -3,14 +3,11 @@
 from typing import Any
 
 
-def compiles_for_one_device(context: Any) -> bool:
-    """Whether the code will run in this process, on arrays that are not sharded: so not for `jax.export`.
+def is_for_export(context: Any) -> bool:
+    return context.module_context.lowering_parameters.for_export
 
-    Inside a `shard_map` over the whole mesh, each device has arrays of its own.
-    """
-    module = context.module_context
-    if module.lowering_parameters.for_export:
-        return False
-    if (mesh := getattr(module.axis_context, "mesh", None)) is not None:
-        return set(module.axis_context.manual_axes) >= set(mesh.axis_names)
-    return module.axis_context.num_devices == 1
+
+def is_unsharded(context: Any) -> bool:
+    """Whether the code is for one device, or inside a `shard_map` over the whole mesh."""
+    axes = context.module_context.axis_context
+    return axes.manual_axes >= set(axes.mesh.axis_names) if hasattr(axes, "mesh") else axes.num_devices == 1

@@ -58,11 +58,11 @@ def _lowers(operation: Operation, arrays: Sequence[Any], batch: int) -> bool:
     return fits and operation.lowers(*(x.dtype.name for x in arrays))
 
 
-def _written_out(operation: Operation, batch: int, *arrays: Any) -> list[Any]:
+def _written_out(ops: JaxReductionOps, operation: Operation, batch: int, *arrays: Any) -> list[Any]:
     lower = operation.kernel_for("array")
     assert lower is not None
     with jax.numpy_rank_promotion("allow"), jax.enable_x64(True):
-        return list(as_tuple(lower(JaxReductionOps(), *map(jnp.broadcast_to, arrays, _batch_shapes(arrays, batch)))))
+        return list(as_tuple(lower(ops, *map(jnp.broadcast_to, arrays, _batch_shapes(arrays, batch)))))
 
 
 def _called_back(call_host: Any, operation: Operation, batch: int, *arrays: Any) -> list[Any]:
@@ -73,9 +73,10 @@ def _called_back(call_host: Any, operation: Operation, batch: int, *arrays: Any)
 
 def _lower(context: Any, *operands: Any, operation: Operation, batch: int, cpu: bool = False) -> Any:
     """Compile the primitive: as JAX's own operations, or as a call back to the host."""
-    lowers, local = _lowers(operation, context.avals_in, batch), cpu and compat.compiles_for_one_device(context)
-    if lowers and not (local and operation.faster_on_host):
-        body = partial(_written_out, operation, batch)
+    unsharded = compat.is_unsharded(context)
+    host_is_better = cpu and unsharded and operation.faster_on_host and not compat.is_for_export(context)
+    if _lowers(operation, context.avals_in, batch) and not host_is_better:
+        body = partial(_written_out, JaxReductionOps(sliced=unsharded, grouped=unsharded and cpu), operation, batch)
     else:
         body = partial(_called_back, callbacks.in_place if cpu else callbacks.by_copy, operation, batch)
 

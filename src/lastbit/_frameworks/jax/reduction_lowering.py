@@ -1,6 +1,6 @@
-"""What exact reductions need of JAX's own operations. They must be traced and lowered with 64-bit types on."""
+"""What exact reductions need of JAX's own operations. They must be traced with 64-bit types on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,19 @@ def _for_each_item(function: Callable[[Any, Any], Any], x: Value, ids: Any) -> V
 
 
 class JaxReductionOps(JaxOps, ReductionOps):
+    def codes(self, raw: Any, step: Value | None = None) -> Value:
+        """The barrier spares a copy of the array as integers."""
+        return super().codes(raw if step is None else lax.optimization_barrier((raw, step.raw))[0], step)
+
+    def in_slices(self, function: Callable[..., Value], arrays: Sequence[Any], axis: int, size: int) -> Value:
+        length = arrays[0].shape[axis]
+
+        def at(start: Any) -> Any:
+            return function(*(lax.dynamic_slice_in_dim(x, start, size, x.ndim + axis) for x in arrays)).raw
+
+        *whole, last = lax.map(at, jnp.arange(0, length, size))  # which moves the last slice back, to fit
+        return Value(self, jnp.concatenate([*whole, lax.slice_in_dim(last, -length % size, size, axis=axis)], axis))
+
     def quotient(self, a: Value, b: Value) -> Value:
         return Value(self, lax.div(*jnp.broadcast_arrays(a.raw, b.raw)))
 

@@ -19,7 +19,7 @@ def _forward(operation: Operation, tensors: Sequence[Any]) -> Sequence[Any]:
     dtypes, lower = list(map(tf.as_dtype, operation.dtypes)), operation.kernel_for("array")
     lowers = operation.lowers(*(memory.numpy_dtype(x).name for x in tensors))
     if lower and lowers and all(map(can_convert, [*dtypes, *(x.dtype for x in tensors)])):
-        results = as_tuple(lower(TensorFlowReductionOps(), *tensors))
+        results = as_tuple(lower(TensorFlowReductionOps(sliced=True, grouped=True), *tensors))
     else:
 
         def on_host(*arrays: Any) -> Any:

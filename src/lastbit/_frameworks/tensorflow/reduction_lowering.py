@@ -1,8 +1,10 @@
 """What exact reductions need of TensorFlow's own operations."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from ..._arithmetic.symbolic import Value
@@ -19,14 +21,39 @@ class TensorFlowReductionOps(TensorFlowOps, ReductionOps):
     def quotient(self, a: Value, b: Value) -> Value:
         return Value(self, tf.truncatediv(a.raw, b.raw))
 
-    def sum(self, x: Value, axes: Sequence[int]) -> Value:
-        return Value(self, tf.reduce_sum(x.raw, tf.constant(list(axes), tf.int32)))
+    def groups(self, raw: Any, axis: int, size: int) -> tuple[Any, Any]:
+        axis, shape, known = raw.shape.rank + axis, tf.shape(raw, tf.int64), raw.shape.as_list()
+        count, before = shape[axis] // size, (slice(None),) * axis
+        whole, rest = raw[(*before, slice(count * size))], raw[(*before, slice(count * size, None))]
+        groups = tf.reshape(whole, tf.concat([shape[:axis], [count, size], shape[axis + 1 :]], 0))
+        lengths = (None, None) if known[axis] is None else divmod(known[axis], size)
+        groups.set_shape([*known[:axis], lengths[0], size, *known[axis + 1 :]])
+        rest.set_shape([*known[:axis], lengths[1], *known[axis + 1 :]])
+        return groups, rest
 
-    def largest(self, x: Value, axes: Sequence[int]) -> Value:
-        return Value(self, tf.reduce_max(x.raw, tf.constant(list(axes), tf.int32)))
+    def raw_sum(self, raw: Any, axes: Sequence[int]) -> Any:
+        return tf.reduce_sum(raw, tf.constant(list(axes), tf.int32))
+
+    def raw_max(self, raw: Any, axes: Sequence[int]) -> Any:
+        return tf.reduce_max(raw, tf.constant(list(axes), tf.int32))
 
     def expand(self, x: Value, axis: int) -> Value:
         return Value(self, tf.expand_dims(x.raw, axis))
+
+    def squeeze(self, x: Value, axes: Sequence[int]) -> Value:
+        return Value(self, tf.squeeze(x.raw, axes))
+
+    def in_slices(self, function: Callable[..., Value], arrays: Sequence[Any], axis: int, size: int) -> Value:
+        shape, after = arrays[0].shape.as_list(), (slice(None),) * (-1 - axis)
+        length, shape[axis] = shape[axis], size
+        corners = np.zeros((math.ceil(length / size), len(shape)), np.int64)
+        corners[:, axis] = np.arange(0, length, size).clip(max=length - size)
+
+        def at(corner: Any) -> Any:
+            return function(*(tf.slice(x, corner, tf.constant(shape, tf.int64)) for x in arrays)).raw
+
+        *whole, last = tf.unstack(tf.map_fn(at, corners, fn_output_signature=tf.uint32, parallel_iterations=1))
+        return Value(self, tf.concat([*whole, last[(..., slice(-length % size, None), *after)]], axis))
 
     def item(self, x: Value, index: Value) -> Value:
         return Value(self, tf.gather(x.raw, tf.cast(index.raw, tf.int32)))
