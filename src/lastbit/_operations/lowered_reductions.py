@@ -34,9 +34,10 @@ def _by_slices(
     """A result takes up to 256 bytes while it is computed, so results of few `terms` are computed in slices."""
     lengths = {axis: ops.known_length(arrays[0], axis) or 0 for axis in range(-len(arrays[0].shape), 0)}
     if not (ops.sliced and kept and terms <= 32 and math.prod(lengths.values()) >= SLICED_FROM):
-        return function(*arrays)
+        return ops.as_one_step(function, arrays)
     axis = max(kept, key=lambda axis: min(lengths[axis], 64))
-    return ops.in_slices(function, arrays, axis, math.ceil(lengths[axis] * terms / 64))
+    size = math.ceil(lengths[axis] * terms / 64)
+    return ops.as_one_step(lambda *arrays: ops.in_slices(function, arrays, axis, size), arrays)
 
 
 def reduce(
@@ -64,8 +65,12 @@ def reduce(
 
 
 def joint_norm(ops: ReductionOps, arrays: Sequence[Any], ranks: Sequence[int], dtype: str) -> Any:
-    summands = [Summand.over_axes(ops, [_operand(ops, x)], range(-n, 0)) for x, n in zip(arrays, ranks, strict=True)]
-    return from_codes(ops, exact_statistic(ops, STATISTICS["norm"], summands, FLOATS[dtype]), dtype)
+    def of_all(*arrays: Any) -> Value:
+        pairs = zip(arrays, ranks, strict=True)
+        summands = [Summand.over_axes(ops, [_operand(ops, x)], range(-rank, 0)) for x, rank in pairs]
+        return exact_statistic(ops, STATISTICS["norm"], summands, FLOATS[dtype])
+
+    return from_codes(ops, ops.as_one_step(of_all, arrays), dtype)
 
 
 def _checked_ids(ops: ReductionOps, ids: Any, segments: int, axis: int) -> tuple[Any, Value]:

@@ -27,6 +27,10 @@ class ReductionOps(ArrayOps, ABC):
     def __init__(self, sliced: bool = False, grouped: bool = False) -> None:
         self.sliced, self.grouped = sliced, grouped
 
+    def as_one_step(self, function: Callable[..., Value], arrays: Sequence[Any]) -> Value:
+        """Call a function that reads these arrays many times."""
+        return function(*arrays)
+
     def codes(self, raw: Any, step: Value | None = None) -> Value:
         """An array's bits, in 32-bit words. In a loop, pass its `step`, or XLA stores what follows before the loop."""
         codes = self.resize(Value(self, self.bitcast(raw, f"uint{self.bits(Value(self, raw))}")), 32)

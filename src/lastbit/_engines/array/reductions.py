@@ -74,7 +74,8 @@ def _survey(ops: ReductionOps, summands: Sequence[Summand], squared: bool, signe
         reduce(ops.maximum, found or [positives[0] & 0]) for found in (positives, negatives, depths)
     )
     size, place = ops.maximum(positive, negative), NAN - depth
-    top = _largest_of_all(ops, ops.select(size < INFINITE, size, 0))
+    # One place is spare: a compiler that works the input out twice may round it another way the second time.
+    top = _largest_of_all(ops, ops.select(size < INFINITE, size, 0)) + 1
     return _Survey(positive, negative, place, ops.maximum(top, place) - place)
 
 
@@ -121,7 +122,7 @@ def _spread(limbs: _Limbs, leading: Leading, count: Value, count_bits: int, zero
     """The leading digits of `count * sum(x * x) - sum(x)**2`, at twice the place of `limbs`."""
     ops, width = limbs.ops, limbs.width
     ones, half = (1 << width) - 1, 1 << (width - 1)
-    length = math.ceil(limbs.summands[0].operands[0].span / width) + math.ceil((count_bits + 2) / width)
+    length = math.ceil((limbs.summands[0].operands[0].span + 1) / width) + math.ceil((count_bits + 2) / width)
     numbers = ops.constant(np.arange(length).reshape(-1, *[1] * len(zero.raw.shape)), 32)
 
     def store(number: Value, limb: Value | int, state: Sequence[Value]) -> list[Value]:

@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ..._operations.base import Operation, Shape, as_tuple, from_tuple
 from ..._operations.rounding import Cast
+from ..host_route import warn_of_callback, warn_of_copy
 from . import callbacks, compat, shardings
 from .reduction_lowering import JaxReductionOps
 
@@ -75,7 +76,9 @@ def _lower(context: Any, *operands: Any, operation: Operation, batch: int, cpu: 
     """Compile the primitive: as JAX's own operations, or as a call back to the host."""
     unsharded = compat.is_unsharded(context)
     host_is_better = cpu and unsharded and operation.faster_on_host and not compat.is_for_export(context)
-    if _lowers(operation, context.avals_in, batch) and not host_is_better:
+    if not (lowers := _lowers(operation, context.avals_in, batch)):
+        warn_of_callback(operation.title, context.avals_in[0].dtype.name, "JAX")
+    if lowers and not host_is_better:
         body = partial(_written_out, JaxReductionOps(sliced=unsharded, grouped=unsharded and cpu), operation, batch)
     else:
         body = partial(_called_back, callbacks.in_place if cpu else callbacks.by_copy, operation, batch)
@@ -103,6 +106,8 @@ def _eager(*operands: Any, operation: Operation, batch: int) -> Sequence[Any]:
         for number in operation.index_inputs:
             operation.check_indices(np.asarray(arrays[number]))
         return list(_compiled(*arrays, operation=operation, batch=batch))
+    if not local:
+        warn_of_copy(operation.title, arrays[0].dtype.name)
     results = _on_host(operation, batch, *arrays)
     if isinstance(getattr(x, "sharding", None), NamedSharding):
         return list(map(jax.device_put, results, shardings.of_results(operation, arrays, [y.shape for y in results])))

@@ -19,6 +19,9 @@ def _for_each_item(function: Callable[[Any, Any], Any], x: Value, ids: Any) -> V
 
 
 class JaxReductionOps(JaxOps, ReductionOps):
+    def as_one_step(self, function: Callable[..., Value], arrays: Sequence[Any]) -> Value:
+        return function(*lax.optimization_barrier(tuple(arrays)))
+
     def codes(self, raw: Any, step: Value | None = None) -> Value:
         """The barrier spares a copy of the array as integers."""
         return super().codes(raw if step is None else lax.optimization_barrier((raw, step.raw))[0], step)

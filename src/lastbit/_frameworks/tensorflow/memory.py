@@ -10,6 +10,10 @@ def numpy_dtype(x: Any) -> np.dtype:
     return np.dtype(x.dtype.as_numpy_dtype)
 
 
+def is_on_host(x: Any) -> bool:
+    return "device:CPU" in x.device
+
+
 def to_numpy(x: Any) -> np.ndarray:
     x = tf.convert_to_tensor(x)
     # np.asarray shares memory, but fails on some scalars.

@@ -8,19 +8,28 @@ import numpy as np
 import tensorflow as tf
 
 from ..._operations.base import Operation, as_tuple, from_tuple, is_inexact
+from ..host_route import warn_of_callback, warn_of_copy
 from . import compat, memory
 from .lowering import can_convert
 from .reduction_lowering import TensorFlowReductionOps
 
 
+def _lowers(operation: Operation, tensors: Sequence[Any]) -> bool:
+    dtypes = [*map(tf.as_dtype, operation.dtypes), *(x.dtype for x in tensors)]
+    return operation.lowers(*(memory.numpy_dtype(x).name for x in tensors)) and all(map(can_convert, dtypes))
+
+
 def _forward(operation: Operation, tensors: Sequence[Any]) -> Sequence[Any]:
     if tf.executing_eagerly():
+        if not all(map(memory.is_on_host, tensors)):
+            advice = "; in a tf.function it stays on the device" * _lowers(operation, tensors)
+            warn_of_copy(operation.title, tensors[0].dtype.name, advice)
         return [memory.from_numpy(y, tensors[0].device) for y in as_tuple(operation(*map(memory.to_numpy, tensors)))]
-    dtypes, lower = list(map(tf.as_dtype, operation.dtypes)), operation.kernel_for("array")
-    lowers = operation.lowers(*(memory.numpy_dtype(x).name for x in tensors))
-    if lower and lowers and all(map(can_convert, [*dtypes, *(x.dtype for x in tensors)])):
+    if _lowers(operation, tensors) and (lower := operation.kernel_for("array")):
         results = as_tuple(lower(TensorFlowReductionOps(sliced=True, grouped=True), *tensors))
     else:
+        warn_of_callback(operation.title, tensors[0].dtype.name, "TensorFlow")
+        dtypes = list(map(tf.as_dtype, operation.dtypes))
 
         def on_host(*arrays: Any) -> Any:
             return operation(*map(np.asarray, arrays))
