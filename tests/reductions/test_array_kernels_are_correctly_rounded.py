@@ -53,6 +53,7 @@ class Repeated(NumPyOps):
     """As if each row were repeated many times over."""
 
     def __init__(self, times, known=True):
+        super().__init__()
         self.times, self.known = times, known
 
     def known_length(self, raw, axis):
@@ -61,8 +62,8 @@ class Repeated(NumPyOps):
     def length(self, raw, axis):
         return super().length(raw, axis) * self.times
 
-    def sum(self, x, axes):
-        return super().sum(x, axes) * self.times
+    def sum_limbs(self, x, axes):
+        return super().sum_limbs(x, axes) * self.times
 
 
 def lowered(operation, *arrays, ops=None):
@@ -81,7 +82,7 @@ def check(name, x, dtype, correction=0, y=None, ops=None):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("ops", [NumPyOps(), UnknownShapes()], ids=["known", "unknown"])
+@pytest.mark.parametrize("ops", [NumPyOps(), UnknownShapes(grouped=True)], ids=["known", "unknown"])
 def test_hard_rows(name, dtype, ops):
     for length in (1, 2, 3, 37):
         check(name, hard_rows(dtype, length), dtype, ops=ops)

@@ -13,7 +13,6 @@ from .._engines.array.reductions import Summand, exact_statistic, takes_correcti
 from .._engines.array.terms import Operand
 from .rounding import codes_of, from_codes
 
-
 SLICED_FROM = 1 << 18  # elements
 
 

@@ -53,22 +53,30 @@ class ReductionOps(ArrayOps, ABC):
         return Value(self, a.raw // b.raw)
 
     def sum(self, x: Value, axes: Sequence[int]) -> Value:
-        """Of 64-bit words, modulo their range."""
-        sums = (self.raw_sum(self.bitcast(piece, "int64"), axes) for piece in self._pieces(x.raw, axes, self.raw_sum))
-        return reduce(operator.add, (Value(self, self.bitcast(raw, "uint64")) for raw in sums))
+        """Modulo the range of a word."""
+        return Value(self, self.xp.sum(x.raw, tuple(axes), x.raw.dtype))
 
     def largest(self, x: Value, axes: Sequence[int]) -> Value:
-        """Of 32-bit words that are under 2**16; or of none, 0."""
-        found = (self.raw_max(self.astype(piece, "uint16"), axes) for piece in self._pieces(x.raw, axes, self.raw_max))
-        return reduce(self.maximum, (self.resize(Value(self, raw), 32) for raw in found))
+        """Of no elements, 0."""
+        return Value(self, self.xp.max(x.raw, tuple(axes), initial=0))
 
-    def _pieces(self, raw: Any, axes: Sequence[int], join: Callable[[Any, Sequence[int]], Any]) -> list[Any]:
+    def sum_limbs(self, x: Value, axes: Sequence[int]) -> Value:
+        """The `sum` of 64-bit words."""
+        pieces = (Value(self, self.bitcast(piece.raw, "int64")) for piece in self._pieces(x, axes, self.sum))
+        return reduce(operator.add, (Value(self, self.bitcast(self.sum(p, axes).raw, "uint64")) for p in pieces))
+
+    def largest_size(self, x: Value, axes: Sequence[int]) -> Value:
+        """The `largest` of 32-bit words that are under 2**16."""
+        pieces = (self.resize(piece, 16) for piece in self._pieces(x, axes, self.largest))
+        return reduce(self.maximum, (self.resize(self.largest(piece, axes), 32) for piece in pieces))
+
+    def _pieces(self, x: Value, axes: Sequence[int], join: Callable[[Value, Sequence[int]], Value]) -> list[Value]:
         """Arrays that reduce to what this one does. A change of dtype must follow, or XLA merges the two steps."""
-        long = [axis for axis in axes if (length := self.known_length(raw, axis)) is None or length > 32]
+        long = [axis for axis in axes if (length := self.known_length(x.raw, axis)) is None or length > 32]
         if not (self.grouped and long):
-            return [raw]
-        groups, rest = self.groups(raw, long[-1], 8)
-        return [join(groups, [long[-1]]), *[rest] * (self.known_length(rest, long[-1]) != 0)]
+            return [x]
+        groups, rest = self.groups(x.raw, long[-1], 8)
+        return [join(Value(self, groups), long[-1:]), *[Value(self, rest)] * (self.known_length(rest, long[-1]) != 0)]
 
     def groups(self, raw: Any, axis: int, size: int) -> tuple[Any, Any]:
         """Split an axis in two, of which the second has this length; and what is left over."""
@@ -76,12 +84,6 @@ class ReductionOps(ArrayOps, ABC):
         after = (slice(None),) * (-1 - axis)
         whole, rest = raw[(..., slice(count * size), *after)], raw[(..., slice(count * size, None), *after)]
         return whole.reshape(*shape[:axis], count, size, *shape[len(shape) + axis + 1 :]), rest
-
-    def raw_sum(self, raw: Any, axes: Sequence[int]) -> Any:
-        return self.xp.sum(raw, tuple(axes), raw.dtype)
-
-    def raw_max(self, raw: Any, axes: Sequence[int]) -> Any:
-        return self.xp.max(raw, tuple(axes), initial=0)
 
     def expand(self, x: Value, axis: int) -> Value:
         return Value(self, self.xp.expand_dims(x.raw, axis))

@@ -40,7 +40,7 @@ class Summand(NamedTuple):
 
     @classmethod
     def over_axes(cls, ops: ReductionOps, operands: Sequence[Operand], axes: Sequence[int]) -> "Summand":
-        return cls(operands, axes, lambda x: ops.sum(x, axes), lambda x: ops.largest(x, axes))
+        return cls(operands, axes, lambda x: ops.sum_limbs(x, axes), lambda x: ops.largest_size(x, axes))
 
     def terms(self, ops: ReductionOps, squared: bool, step: Value | None = None) -> Terms:
         factors = [Terms.of(ops, x, step) for x in self.operands]
@@ -57,7 +57,7 @@ class _Survey(NamedTuple):
 
 
 def _largest_of_all(ops: ReductionOps, x: Value) -> Value:
-    return ops.largest(x, range(-len(x.raw.shape), 0))
+    return ops.largest_size(x, range(-len(x.raw.shape), 0))
 
 
 def _survey(ops: ReductionOps, summands: Sequence[Summand], squared: bool, signed: bool) -> _Survey:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ..._operations.base import Operation, Shape, as_tuple, from_tuple
@@ -95,17 +95,15 @@ def _on_host(operation: Operation, batch: int, *arrays: Any) -> tuple[np.ndarray
     return as_tuple(operation(*(map(np.broadcast_to, views, _batch_shapes(views, batch)) if batch else views)))
 
 
-_compiled = jax.jit(_PRIMITIVE.bind, static_argnames=("operation", "batch"))
-
-
 @_PRIMITIVE.def_impl
 def _eager(*operands: Any, operation: Operation, batch: int) -> Sequence[Any]:
     x = shardings.leader(arrays := list(map(_with_jax_dtype, operands)))
     local = not isinstance(x, jax.Array) or (len(x.devices()) == 1 and next(iter(x.devices())).platform == "cpu")
     if not local and _lowers(operation, arrays, batch):
-        for number in operation.index_inputs:
-            operation.check_indices(np.asarray(arrays[number]))
-        return list(_compiled(*arrays, operation=operation, batch=batch))
+        for indices in (arrays[number] for number in operation.index_inputs if arrays[number].size):
+            for extreme in (indices.min(), indices.max()):
+                operation.check_indices(np.asarray(extreme)[None])
+        return list(xla.apply_primitive(_PRIMITIVE, *arrays, operation=operation, batch=batch))
     if not local:
         warn_of_copy(operation.title, arrays[0].dtype.name)
     results = _on_host(operation, batch, *arrays)

@@ -38,11 +38,11 @@ class TensorFlowReductionOps(TensorFlowOps, ReductionOps):
         rest.set_shape([*known[:axis], lengths[1], *known[axis + 1 :]])
         return groups, rest
 
-    def raw_sum(self, raw: Any, axes: Sequence[int]) -> Any:
-        return tf.reduce_sum(raw, tf.constant(list(axes), tf.int32))
+    def sum(self, x: Value, axes: Sequence[int]) -> Value:
+        return Value(self, tf.reduce_sum(x.raw, tf.constant(list(axes), tf.int32)))
 
-    def raw_max(self, raw: Any, axes: Sequence[int]) -> Any:
-        return tf.reduce_max(raw, tf.constant(list(axes), tf.int32))
+    def largest(self, x: Value, axes: Sequence[int]) -> Value:
+        return Value(self, tf.reduce_max(x.raw, tf.constant(list(axes), tf.int32)))
 
     def expand(self, x: Value, axis: int) -> Value:
         return Value(self, tf.expand_dims(x.raw, axis))
