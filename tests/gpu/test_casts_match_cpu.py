@@ -48,7 +48,7 @@ def test_casts(gpu, source, target):
 
 
 @pytest.mark.parametrize("alg", ["philox", "threefry"])
-@pytest.mark.parametrize("offset", [8, 5, 2**32 - 16, 2**35 - 8, 2**56 - 2**21])
+@pytest.mark.parametrize("offset", [8, 5, 2**32 - 16, 2**35 - 8, 2**35 - 62, 2**34 - 9, 2**56 - 2**21])
 def test_noise_follows_the_offset(gpu, alg, offset):
     x = patterns("float32", gpu.size(131, 2**20 + 3))
     gpu.agrees(lambda x: lb.stochastic_cast(x, "bfloat16", (7, 2**32 - 1), alg=alg, offset=offset), x)
@@ -66,6 +66,39 @@ def test_later_digits_settle_ties(gpu, alg, offset):
         below += (rounded(below + 2.0**-bit) == 0) * 2.0**-bit
     assert gpu.agrees(rounded, below).eq(0).all()
     assert gpu.agrees(rounded, below + 2.0**-40).eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("offset", "target"),
+    list(enumerate(["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e4m3fn"] * 2)),
+)
+def test_the_short_cut_to_float8(gpu, offset, target):
+    """Most tiles are in range, so that they take it. The last has values that are not."""
+    info, generator = torch.finfo(getattr(torch, target)), torch.Generator().manual_seed(offset)
+    powers = torch.empty(gpu.size(3072, 2**22)).uniform_(
+        np.log2(info.tiny) - 14, np.log2(info.max), generator=generator
+    )
+    x = torch.exp2(powers).clamp(max=info.max) * torch.randn(powers.shape, generator=generator).sign()
+    x[:5], x[-1] = torch.tensor([0, -0.0, -1e-40, info.max, -info.tiny]), info.max * 1.01
+    x = x.bfloat16().clamp(-224, 224) if offset > 4 else x
+    gpu.agrees(lambda x: lb.stochastic_cast(x, target, 3, offset=offset), x)
+
+
+@pytest.mark.parametrize("offset", [0, 3])
+def test_the_short_cut_leaves_ties_to_later_digits(gpu, offset):
+    def rounded(x):
+        return lb.stochastic_cast(x, "float8_e4m3fn", 5, offset=offset).float()
+
+    below = torch.zeros(128)
+    for bit in range(10, 34):
+        below += (rounded(below + 2.0**-bit) == 0) * 2.0**-bit
+    assert gpu.agrees(rounded, below).eq(0).all()
+    assert gpu.agrees(rounded, below + 2.0**-33).eq(2.0**-9).all()
+    # Each of these lies so little under the next first digit that the short cut rounds it up to that.
+    places = ((below * 2**25).frac() > 31 / 32).nonzero()
+    assert len(places)
+    for place in places:
+        assert gpu.agrees(rounded, below * (torch.arange(len(below)) == place)).eq(0).all()
 
 
 @pytest.mark.parametrize(

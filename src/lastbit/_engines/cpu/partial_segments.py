@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from .float_mode import ieee_mode
-from .partial_words import pack, unpack
 from .segment_sums import sum_segments
 
 _FLOAT64 = np.dtype(np.float64)
@@ -35,13 +34,6 @@ class PartialSegments:
 
     def merge(self, other: "PartialSegments") -> "PartialSegments":
         return self.of(np.concatenate([self.terms, other.terms]), np.concatenate([self.ids, other.ids]), self.shape)
-
-    def to_words(self) -> np.ndarray:
-        return pack([self.terms, self.ids])
-
-    def with_words(self, words: np.ndarray) -> "PartialSegments":
-        terms, ids = unpack(words)
-        return PartialSegments(terms.view(np.float64).reshape(len(ids), self.terms.shape[1]), ids, self.shape)
 
 
 def _condense(x: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

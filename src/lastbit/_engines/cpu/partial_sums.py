@@ -27,7 +27,6 @@ from .fast_pass import TILE, Workspace
 from .float32_block_sum import LANES, LONGEST, stretch_sums
 from .float_mode import ieee_mode
 from .memory import address, new_array
-from .partial_words import pack, pack_totals, unpack, unpack_totals
 from .reduce import Counts, worth_going_deeper
 from .rows import BATCH, Rows
 from .threads import thread_count
@@ -95,18 +94,6 @@ class PartialRows:
         with ieee_mode():
             sums = tuple(a.merge(b) for a, b in zip(self.sums, other.sums, strict=True))
         return PartialRows(self.shape, self.lengths + other.lengths, sums)
-
-    def to_words(self) -> np.ndarray:
-        sums = (x for one in self.sums for x in (one.planes, pack_totals(one.spilled)))
-        return pack([np.asarray(self.lengths, np.int64), *sums])
-
-    def with_words(self, words: np.ndarray) -> "PartialRows":
-        lengths, *rest = unpack(words)
-        sums = tuple(
-            Sums(planes.view(np.float64).reshape(3, -1), unpack_totals(spilled), one.exact)
-            for one, planes, spilled in zip(self.sums, rest[::2], rest[1::2], strict=True)
-        )
-        return PartialRows(self.shape, int(lengths[0]) if isinstance(self.lengths, int) else lengths, sums)
 
     def round(self, statistic: Statistic, dtype: np.dtype, correction: float) -> np.ndarray | None:
         """Each row's statistic; or None if rough sums leave a doubt."""

@@ -1,21 +1,24 @@
 """The loop around the conversion rule, and the tiles that every element-wise loop uses.
 
 Each loop has two kernels. In the grouped one a thread takes eight adjacent elements, with wide loads and one block
-of the generator. The other takes any elements: the last few of an array, and arrays whose groups are out of line.
+of the generator. The other takes any elements: the last few of an array, and arrays whose addresses are out of line.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
 
 from ..._arithmetic.casts.conversion import CastSpec, convert, prepare
-from ..._arithmetic.casts.random import Stream, check_indices
-from ..._arithmetic.formats import storage_bits
+from ..._arithmetic.casts.random import BLOCK_SHIFT, DIGIT_BITS, Stream, block, check_indices
+from ..._arithmetic.formats import BFLOAT16, FLOAT32, FLOATS, Format, storage_bits
 from ..._arithmetic.symbolic import Value
 from .compiler import Device, Tensor, ceiling, kernel
 from .triton_ops import ALIGNMENT, U64, TritonOps
 
 GROUP = 8
 _ROWS = 128
+_FLOAT8 = [format for format in FLOATS.values() if format.bits == 8 and format.signed]
 
 
 def tile_size(grouped: bool) -> int:
@@ -48,27 +51,84 @@ class Tile:
             low = (low & -GROUP) | self._ops.resize(self._column, 32)
         return Stream(alg, (key0, key1), low, high)
 
+    def shifted_stream(self, alg: str, key: Sequence[Value], indices: Value) -> tuple[Stream, Value]:
+        """As `stream`, for groups whose indices are out of line, and with the first digits. A group draws those of the
+        two aligned groups that it overlaps."""
+        ops, shift = self._ops, BLOCK_SHIFT[alg]
+        own, words = indices + self._column, list[Value]()
+        key0, key1, low, high, start = (ops.resize(x, 32) for x in (*key, own, own >> 32, indices))
+        for later in range(2 * GROUP >> shift):
+            number = ((indices & -GROUP) >> shift) + later
+            words += block(ops, alg, (key0, key1), ops.resize(number, 32), ops.resize(number >> 32, 32), start & 0)
+        for step in (2, 1):
+            words = [ops.select(start & 2 * step != 0, b, a) for a, b in zip(words, words[step:], strict=False)]
+        words = [ops.select(start & 1 != 0, (a >> DIGIT_BITS) | (b << DIGIT_BITS), a) for a, b in pairwise(words)]
+        digits, column = (
+            [x for word in words for x in (word & 0xFFFF, word >> DIGIT_BITS)],
+            ops.resize(self._column, 32),
+        )
+        for place in (1, 2, 4):
+            digits = [ops.select(column & place != 0, b, a) for a, b in zip(digits[::2], digits[1::2], strict=True)]
+        return Stream(alg, (key0, key1), low, high), digits[0]
+
 
 def grouped_part(size: int, addresses: Sequence[int], in_line: bool) -> int:
     """How many elements, from the first on, can go in groups."""
     return size - size % GROUP if in_line and math.gcd(*addresses) % ALIGNMENT == 0 else 0
 
 
+def _float8_target(spec: CastSpec) -> Format | None:
+    """The target, if `_stochastic_float8` serves."""
+    target, exact_noise = spec.target, spec.alg and spec.random_bits is None
+    suits = spec.source in (FLOAT32, BFLOAT16) and exact_noise and not spec.back
+    return target if suits and isinstance(target, Format) and target in _FLOAT8 else None
+
+
+def _stochastic_float8(
+    ops: TritonOps, target: Format, codes: Value, first: Value, in_full: Callable[[], Value]
+) -> Value:
+    """The stochastic rule from float32 codes, as a carry. A tile with a tie, or a value out of range, is done in full.
+
+    Adding the smallest normal value to a subnormal lines it up with the normal ones. That may round f up to a whole
+    first digit, so a sum that comes out exactly whole counts as a tie too.
+    """
+    size, smallest = ops.abs(ops.from_bits(codes)), 2.0**target._min_exponent
+    dropped = FLOAT32.mantissa_bits - target.mantissa_bits
+    step = 1 << (dropped - DIGIT_BITS)  # of the first digit
+    fixed = ops.bits_of(size + ops.maximum(size, smallest)) - ((127 + target._min_exponent) << 23)
+    total = fixed + (0xFFFF - first) * step
+    magnitude = total >> dropped
+    signed = magnitude | ((codes >> 24) & 0x80)
+    usual = ops.select(magnitude == 0, 0, signed) if target.specials == "fnuz" else signed
+    nearness = ops.select(size <= target.max, (total - 1) << (32 - dropped), -1)
+    doubt = ops.largest(nearness) >= -(step + 1) << (32 - dropped)
+    return ops.branch(doubt, lambda: [in_full()], lambda: [usual])[0]
+
+
 @kernel
-def _convert(spec: CastSpec, grouped: bool, stored_keys: bool) -> Callable[..., None]:
-    variant, target = prepare(spec)
+def _convert(spec: CastSpec, grouped: bool, stored_keys: bool, shifted: bool = False) -> Callable[..., None]:
+    """If `shifted`, the offset is no multiple of a group."""
+    (variant, target), narrow = prepare(spec), _float8_target(spec)
 
     def body(ops: TritonOps, x: Value, out: Value, size: Value, key0: Value, key1: Value, offset: Value) -> None:
-        tile, stream = Tile(ops, grouped, ops.program(), size), None
+        tile, stream, first = Tile(ops, grouped, ops.program(), size), None, None
         if stored_keys:
             keys, length = ops.array(key0, U64), key1
             run = tile.starts / length
             key0, key1, low, high = (ops.load(keys, run * 4 + index, tile.starts < size) for index in range(4))
             offset = low + (high << 32) - run * length
-        if spec.alg:
+        if spec.alg and shifted:
+            stream, first = tile.shifted_stream(spec.alg, (key0, key1), offset + tile.starts)
+        elif spec.alg:
             stream = tile.stream(spec.alg, (key0, key1), offset + tile.starts)
+            first = stream.digit(ops, 0)
         codes = tile.load(x, storage_bits(spec.source), variant.width)
-        tile.store(out, variant.stored_bits, convert(ops, variant, target, codes, stream))
+        in_full = partial(convert, ops, variant, target, codes, stream, first)
+        if narrow is not None and first is not None:
+            results = _stochastic_float8(ops, narrow, codes << 16 if spec.source == BFLOAT16 else codes, first, in_full)
+        else:
+            results = in_full()
+        tile.store(out, variant.stored_bits, results)
 
     return body
 
@@ -91,10 +151,11 @@ def convert_tensor(device: Device, spec: CastSpec, x: Tensor, dtype: str, keys: 
             )
             return out
     offset = words[2] + (words[3] << 32)
-    part = grouped_part(size, (source, target), offset % GROUP == 0)
+    part = grouped_part(size, (source, target), True)
     for grouped, start, count in ((True, 0, part), (False, part, size - part)):
         if count:
             places = source + start * x.itemsize, target + start * out.itemsize
             programs = ceiling(count, tile_size(grouped))
-            device.launch(_convert(spec, grouped, False), programs, *places, count, *words[:2], offset + start)
+            loop = _convert(spec, grouped, False, grouped and offset % GROUP != 0)
+            device.launch(loop, programs, *places, count, *words[:2], offset + start)
     return out

@@ -11,7 +11,6 @@ from ...._arithmetic.summation.statistics import STATISTICS, Total, finish
 from .. import long_accumulator
 from ..float_mode import ieee_mode
 from ..partial_sums import centre
-from ..partial_words import pack, pack_totals, unpack, unpack_totals
 from ..reduce import reduce_rows
 from ..rows import BATCH
 from . import doubts, passes
@@ -58,15 +57,6 @@ class PartialProducts:
             spilled = {*self.spilled, *other.spilled, *inexact.tolist()}
             totals = {index: self._total(index).merge(other._total(index)) for index in spilled}
         return PartialProducts(planes.reshape(self.planes.shape), totals, self.empty and other.empty)
-
-    def to_words(self) -> np.ndarray:
-        return pack([self.planes, pack_totals(self.spilled), np.array([self.empty], np.int64)])
-
-    def with_words(self, words: np.ndarray) -> "PartialProducts":
-        planes, spilled, empty = unpack(words)
-        return PartialProducts(
-            planes.view(np.float64).reshape(self.planes.shape), unpack_totals(spilled), bool(empty[0])
-        )
 
     def round(self, dtype: np.dtype) -> np.ndarray:
         with ieee_mode():
