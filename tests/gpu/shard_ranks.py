@@ -98,6 +98,7 @@ def elements_in_place_of_sums(rank):
         (ids, Shard(0), Replicate()),
         reads=["__int__", "__bool__"],
     )
+    rank.agrees(lambda x: lb.quantize(x, "nvfp4", tensor_scale="auto"), (normal((5, 16)), Shard(0)))
     with mock.patch("lastbit._engines.gpu.shards._MANY_RESULTS", 6), mock.patch.object(ranks.Ranks, "add", None):
         rank.agrees(lambda x: lb.sum(x, 0), (x, Shard(0), Shard(0)))
 

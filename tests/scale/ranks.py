@@ -210,6 +210,8 @@ def sums_of_any_size_travel(world):
     x = sample((7, 70), 5, torch.float64) * torch.logspace(-140, 140, 7, dtype=torch.float64)[:, None]
     for function in (lb.sum, lb.std):
         same(function(spread(x, world.mesh, [Shard(0)]), 0), function(x, 0))
+    x = sample((5, 16), 1)
+    same(*(lb.quantize(y, "nvfp4", tensor_scale="auto") for y in (spread(x, world.mesh, [Shard(0)]), x)))
     whole = torch.tensor([2**62, -(2**63), 2**62 + 1, 2**62])
     same(lb.sum(spread(whole, world.mesh, [Shard(0)])), torch.tensor(2**62 + 1))
 

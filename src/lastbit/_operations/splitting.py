@@ -46,15 +46,9 @@ def along_axis(rank: int, axis: int) -> Split:
 
 
 class Partial(Protocol):
-    """What some pieces give before rounding. It must pickle, for Dask. Between ranks it travels as words."""
+    """What some pieces give before rounding. It must pickle, for Dask, and suit `partial_words.to_words`, for ranks."""
 
     def merge(self, other: Self) -> Self: ...
-
-    def to_words(self) -> np.ndarray:
-        """A vector of int64s."""
-
-    def with_words(self, words: np.ndarray) -> Self:
-        """What other pieces of the same results gave, from its words and perhaps some padding."""
 
 
 def run_starts(spans: Sequence[Span], whole: Sequence[int]) -> np.ndarray:

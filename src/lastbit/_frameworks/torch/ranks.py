@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ..._engines.cpu.partial_words import from_words, to_words
 from ..._operations.splitting import Partial
 from . import gpu_queue
 
@@ -55,14 +56,14 @@ class Ranks(NamedTuple):
             own, refusal = None, str(error).encode()
         if own is not None and not self.dimensions:
             return own
-        words = np.frombuffer(refusal, np.uint8).astype(np.int64) if own is None else own.to_words()
+        words = np.frombuffer(refusal, np.uint8).astype(np.int64) if own is None else to_words(own)
         sizes = self._gather_words(np.array([len(words), own is None], np.int64), device)
         gathered = self._gather_words(np.pad(words, (0, sizes[:, 0].max() - len(words))), device)
         for (size, refused), row in zip(sizes, gathered, strict=True):
             if refused:
                 raise ValueError(row[:size].astype(np.uint8).tobytes().decode())
         assert own is not None
-        return merge_all(map(own.with_words, gathered))
+        return merge_all(from_words(row, own) for row in gathered)
 
     def _gather_words(self, words: np.ndarray, device: Any) -> np.ndarray:
         out = torch.empty((self.size, len(words)), dtype=torch.int64, device=device)
