@@ -137,6 +137,10 @@ def test_gradients_stay_in_the_graph_too():
     lb.testing.assert_close(ROUTES["jit_compile"](slope, X), np.asarray(expected), rtol=1e-6, atol=1e-8)
 
 
+def test_a_length_that_the_data_decides():
+    check(ROUTES["jit_compile"](lambda x: lb.mean(tf.boolean_mask(x, x[:, 0] > 0)), X), lb.mean(X[X[:, 0] > 0]))
+
+
 def test_a_batch_of_ids_and_a_wrong_id():
     def sums(x, ids):
         return lb.segment_sum(x, ids, 3)

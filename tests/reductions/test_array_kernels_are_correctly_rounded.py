@@ -82,7 +82,7 @@ def check(name, x, dtype, correction=0, y=None, ops=None):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("ops", [NumPyOps(), UnknownShapes(grouped=True)], ids=["known", "unknown"])
+@pytest.mark.parametrize("ops", [NumPyOps(grouped=True), UnknownShapes()], ids=["known", "unknown"])
 def test_hard_rows(name, dtype, ops):
     for length in (1, 2, 3, 37):
         check(name, hard_rows(dtype, length), dtype, ops=ops)

@@ -72,14 +72,14 @@ class ReductionOps(ArrayOps, ABC):
 
     def _pieces(self, x: Value, axes: Sequence[int], join: Callable[[Value, Sequence[int]], Value]) -> list[Value]:
         """Arrays that reduce to what this one does. A change of dtype must follow, or XLA merges the two steps."""
-        long = [axis for axis in axes if (length := self.known_length(x.raw, axis)) is None or length > 32]
+        long = [axis for axis in axes if (self.known_length(x.raw, axis) or 0) > 32]
         if not (self.grouped and long):
             return [x]
         groups, rest = self.groups(x.raw, long[-1], 8)
         return [join(Value(self, groups), long[-1:]), *[Value(self, rest)] * (self.known_length(rest, long[-1]) != 0)]
 
     def groups(self, raw: Any, axis: int, size: int) -> tuple[Any, Any]:
-        """Split an axis in two, of which the second has this length; and what is left over."""
+        """Split an axis of known length in two, of which the second has this length; and what is left over."""
         shape, count = raw.shape, raw.shape[axis] // size
         after = (slice(None),) * (-1 - axis)
         whole, rest = raw[(..., slice(count * size), *after)], raw[(..., slice(count * size, None), *after)]

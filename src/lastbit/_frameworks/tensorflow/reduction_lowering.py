@@ -29,14 +29,10 @@ class TensorFlowReductionOps(TensorFlowOps, ReductionOps):
         return Value(self, tf.truncatediv(a.raw, b.raw))
 
     def groups(self, raw: Any, axis: int, size: int) -> tuple[Any, Any]:
-        axis, shape, known = raw.shape.rank + axis, tf.shape(raw, tf.int64), raw.shape.as_list()
-        count, before = shape[axis] // size, (slice(None),) * axis
-        whole, rest = raw[(*before, slice(count * size))], raw[(*before, slice(count * size, None))]
-        groups = tf.reshape(whole, tf.concat([shape[:axis], [count, size], shape[axis + 1 :]], 0))
-        lengths = (None, None) if known[axis] is None else divmod(known[axis], size)
-        groups.set_shape([*known[:axis], lengths[0], size, *known[axis + 1 :]])
-        rest.set_shape([*known[:axis], lengths[1], *known[axis + 1 :]])
-        return groups, rest
+        shape = [tf.shape(raw)[i] if length is None else length for i, length in enumerate(raw.shape.as_list())]
+        axis, count = len(shape) + axis, shape[axis] // size
+        whole, rest = tf.split(raw, [count * size, shape[axis] % size], axis)
+        return tf.reshape(whole, [*shape[:axis], count, size, *shape[axis + 1 :]]), rest
 
     def sum(self, x: Value, axes: Sequence[int]) -> Value:
         return Value(self, tf.reduce_sum(x.raw, tf.constant(list(axes), tf.int32)))
