@@ -129,15 +129,27 @@ def test_nvfp4_rounds_up_as_often_as_it_should(dtype, value, up):
 
 
 @pytest.mark.parametrize("scale", ["standard", "up"])
-def test_later_digits_settle_ties(engine, scale):
+@pytest.mark.parametrize(("dtype", "digits"), [("float32", 1), ("float64", 3)])
+def test_later_digits_settle_ties(engine, dtype, digits, scale):
     """Each block has one element whose fraction starts as its random number does."""
-    first = [stream.digit("philox", 9, 16 * i + 1, 0) for i in range(60)]
-    x = np.zeros((60, 16), np.float32)
-    x[:, 0], x[:, 1] = 6 * 0.3 * 1.37, (np.array(first) + 0.5) / 65536 * 0.5 * 0.3 * 1.375
-    expected = blocks.quantize(x, "nvfp4", (1, 16), partial(stream.below, "philox", 9), np.float32(0.3), scale == "up")
+    starts = [
+        sum(stream.digit("philox", 9, 16 * i + 1, k) / 65536 ** (k + 1) for k in range(digits)) for i in range(60)
+    ]
+    x, step = np.zeros((60, 16), dtype), 0.5 * 1.375 * float(np.float32(0.3))
+    x[:, 0], x[:, 1] = 6 * 0.3 * 1.37, (np.array(starts) + 0.5 / 65536**digits) * step
+    options = np.float32(0.3), scale == "up", False, Fraction if scale == "up" else in_float64
+    expected = blocks.quantize(x, "nvfp4", (1, 16), partial(stream.below, "philox", 9), *options)
     assert (expected[0] == 1.375).all()
     assert 15 < np.count_nonzero(expected[1][:, 1]) < 45
     assert_same(lb.quantize(x, "nvfp4", rounding="stochastic", seed=9, tensor_scale=0.3, scale=scale), expected[2])
+
+
+@pytest.mark.parametrize("target", ["int8", "int64"])
+def test_later_digits_settle_the_ties_of_a_cast_too(engine, target):
+    x = [-sum(stream.digit("philox", 9, i, k) / 65536 ** (k + 1) for k in range(3)) - 2.0**-49 for i in range(60)]
+    expected = [-stream.below("philox", 9, i)(Fraction(-v)) for i, v in enumerate(x)]
+    assert 15 < -sum(expected) < 45
+    assert lb.stochastic_cast(x, target, 9).tolist() == expected
 
 
 @pytest.mark.parametrize("scale", ["standard", "up"])

@@ -11,10 +11,22 @@ from .._arithmetic.casts import blocks
 from .._arithmetic.casts.blocks import BlockSpec
 from .._arithmetic.casts.tiling import Tiling
 from .._arithmetic.formats import BLOCKS, FLOATS
+from .._arithmetic.symbolic import Value
 from .._engines.array.reduction_ops import ReductionOps
+from .._engines.array.ties import settle_ties
 from .._engines.array.word_ops import ArrayOps
 from .base import Math, Operation, Shape, from_tuple, kernel
-from .rounding import Cast, check_keys, check_source, checked_noise, codes_of, convert_codes, from_codes, noise_of
+from .rounding import (
+    Cast,
+    check_keys,
+    check_source,
+    checked_noise,
+    codes_of,
+    convert_codes,
+    from_codes,
+    noise_of,
+    random_words,
+)
 from .splitting import Split
 
 if TYPE_CHECKING:
@@ -118,12 +130,16 @@ class CastBlocks(Cast, stored_name="mx"):
         largest = blocks.magnitude(spec.source, codes)
         for axis, length in lengths.items():
             largest = ops.block_maximum(largest, axis, length)
-        spread = scales = ops.resize(blocks.block_scale(ops, spec, ops.resize(largest, spec.width), outer), 8)
-        for axis, length in lengths.items():
-            spread = ops.spread(spread, axis, length, codes)
-        noise = noise_of(ops, self.alg, self.random_bits, codes, random)
-        codes, spread = ops.resize(codes, spec.width), ops.resize(spread, spec.width)
-        result = blocks.quantize(ops, spec, blocks.element_constants(spec, self.mode), codes, spread, outer, *noise)
+        scales = ops.resize(blocks.block_scale(ops, spec, ops.resize(largest, spec.width), outer), 8)
+
+        def rule(ops: ArrayOps, codes: Value, spread: Value, random: Value | None) -> Value:
+            target = blocks.element_constants(spec, self.mode)
+            for axis, length in lengths.items():
+                spread = ops.spread(spread, axis, length, codes)
+            words = ops.resize(codes, spec.width), ops.resize(spread, spec.width), outer
+            return blocks.quantize(ops, spec, target, *words, *noise_of(ops, self.alg, self.random_bits, codes, random))
+
+        result = settle_ties(ops, rule, codes, scales, random_words(ops, random))
         results = [convert_codes(ops, self._widen_scales.spec, scales), result] if self.parts else [result]
         return from_tuple([from_codes(ops, part, self.dtype) for part in results])
 

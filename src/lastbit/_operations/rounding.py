@@ -13,6 +13,7 @@ from .._arithmetic.casts.conversion import CastSpec
 from .._arithmetic.casts.random import Stream, check_indices
 from .._arithmetic.formats import FORMATS, GRIDS, Format, Integer, storage_bits
 from .._arithmetic.symbolic import Value
+from .._engines.array.ties import settle_ties
 from .._engines.array.word_ops import ArrayOps
 from .._engines.cpu.memory import new_array
 from .base import Math, Operation, Shape, kernel
@@ -149,15 +150,22 @@ def codes_of(ops: ArrayOps, x: Any, dtype: str) -> Value:
     return Value(ops, ops.bitcast(ops.astype(x, dtype), f"uint{storage_bits(FORMATS[dtype])}"))
 
 
+def random_words(ops: ArrayOps, random: Any) -> Value | None:
+    """Keys or the caller's noise, if there are any."""
+    return None if random is None else Value(ops, ops.astype(random, "uint32"))
+
+
 def noise_of(
-    ops: ArrayOps, alg: str | None, random_bits: int | None, codes: Value, random: Any
+    ops: ArrayOps, alg: str | None, random_bits: int | None, codes: Value, random: Value | None
 ) -> tuple[Stream | None, Value | None]:
     """A rule's `stream` and `noise`, from keys or from the caller's noise."""
+    if random is None:
+        return None, None
     if alg is None:
-        return None, Value(ops, ops.astype(random, "uint32")) & ((1 << random_bits) - 1) if random_bits else None
-    batch = len(random.shape) - 1
+        return None, random & ((1 << (random_bits or 0)) - 1)
+    batch = len(random.raw.shape) - 1
     spread = (None,) * (len(codes.raw.shape) - batch)
-    key0, key1, start, carried = (Value(ops, random[(..., i, *spread)]) for i in range(4))
+    key0, key1, start, carried = (Value(ops, random.raw[(..., i, *spread)]) for i in range(4))
     low, high = ops.positions(codes, batch)
     low = low + start
     return Stream(alg, (key0, key1), low, high + carried + ops.resize(low < start, 32)), None
@@ -166,8 +174,15 @@ def noise_of(
 def convert_codes(ops: ArrayOps, spec: CastSpec, codes: Value, random: Any = None) -> Value:
     """The conversion rule as array operations."""
     variant, target = conversion.prepare(spec)
-    noise = noise_of(ops, spec.alg, spec.random_bits, codes, random)
-    return conversion.convert(ops, variant, target, ops.resize(codes, variant.width), *noise)
+
+    def rule(ops: ArrayOps, codes: Value, random: Value | None) -> Value:
+        noise = noise_of(ops, spec.alg, spec.random_bits, codes, random)
+        return conversion.convert(ops, variant, target, ops.resize(codes, variant.width), *noise)
+
+    # Only an integer can be a word of all ones. A NaN has no payload.
+    fills_word = isinstance(spec.target, Integer) and spec.target.bits == variant.width
+    inputs = codes, random_words(ops, random)
+    return rule(ops, *inputs) if fills_word else settle_ties(ops, rule, *inputs)
 
 
 def from_codes(ops: ArrayOps, codes: Value, dtype: str) -> Any:
