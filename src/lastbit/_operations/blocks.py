@@ -1,7 +1,7 @@
 """Quantization to formats in which each block of elements shares a scale."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -31,6 +31,7 @@ from .splitting import Split
 
 if TYPE_CHECKING:
     from .._engines.gpu.compiler import Device, Tensor
+    from .._engines.gpu.shards import Ranks
 
 
 @dataclass(frozen=True)
@@ -256,8 +257,13 @@ class TensorScale(Operation, stored_name="tensor_scale"):
     def partial(self, *pieces: np.ndarray, rough: bool = False) -> _Largest:
         return _Largest(self(*pieces).view(np.uint32))
 
-    def partial_on_gpu(self, run: Callable[[Operation], Any], pieces: Sequence[Any]) -> _Largest | None:
-        return None if (scale := run(self)) is None else _Largest(scale.cpu().numpy().view(np.uint32))
+    def merge_on_gpu(
+        self, device: "Device", whole: Shape, groups: Sequence[tuple["Ranks", Sequence["Tensor"]]]
+    ) -> "Tensor":
+        [(ranks, [x])] = groups
+        scale = self.run_on_gpu(device, x)
+        ranks.maximize(scale.view(device.empty((0,), "int32").dtype))  # as codes, since a collective may flush floats
+        return scale
 
     def finish(self, partial: _Largest) -> np.ndarray:
         return np.asarray(partial.codes).view(np.float32)
