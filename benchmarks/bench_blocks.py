@@ -46,7 +46,9 @@ row(
 
 tracemalloc.start()
 lb.quantize(x, "nvfp4", tensor_scale="auto", **TRAINING)
-print(f"\nNVFP4's peak memory, with its result, is {tracemalloc.get_traced_memory()[1] / x.nbytes:.2f} times its input.")
+print(
+    f"\nNVFP4's peak memory, with its result, is {tracemalloc.get_traced_memory()[1] / x.nbytes:.2f} times its input."
+)
 tracemalloc.stop()
 
 heading("NVFP4 in JAX on the CPU, 2²² values")

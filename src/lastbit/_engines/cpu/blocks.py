@@ -158,7 +158,7 @@ def _spread_scales(ops: LlvmOps, scales: Value, layout: list[Value], start: Valu
 
 
 @kernel
-def _quantizer(spec: BlockSpec, short_cut: bool) -> Callable[..., None]:
+def _quantizer(spec: BlockSpec, any_mode: bool) -> Callable[..., None]:
     size, result_size = spec.source.bits // 8, spec.result.bits // 8
 
     @traced
@@ -187,8 +187,10 @@ def _quantizer(spec: BlockSpec, short_cut: bool) -> Callable[..., None]:
                     blocks.quantize(ops, spec, target, code, scale, outer, stream, noise, float64_quotient_in_floats)
                 ]
 
-            if short_cut:
-                result, doubt = blocks_in_floats.quantize(ops, spec, code, scale, outer, noise)
+            if blocks_in_floats.applies(spec):
+                result, doubt = blocks_in_floats.quantize(
+                    ops, spec, target if any_mode else None, code, scale, outer, noise
+                )
                 if doubt is not None:
                     [result] = ops.branch(ops.any(doubt), in_full, lambda: [result])
             else:
@@ -268,7 +270,7 @@ def quantize_array(
         outers = _native(outer).view(np.uint32).astype(np.int64)
     scales = np.empty(tiling.count(x.size) + _COPY, np.uint8)[:-_COPY]
     _find_scales(spec, False, x, tiling, outers, scales)
-    run = _quantizer(spec, blocks_in_floats.applies(spec, mode))
+    run = _quantizer(spec, blocks_in_floats.applies(spec) and mode not in ("nearest_even", "stochastic"))
     operands = x, out, scales, _layout(tiling), _thresholds(spec, mode), noise, outers, keys
     fixed = *map(address, operands), x.size // outers.size, x.size // (keys.size // 4)
     split(lambda start, stop: run(*fixed, start, stop), x.size, thread_count(x.size))
