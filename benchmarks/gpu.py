@@ -33,26 +33,26 @@ def compare(name, ours, peer_name, peer, target=None):
 
 def casts(x):
     heading("Casts of 2^28 float32 values")
-    for dtype, target in ((torch.bfloat16, 1.2), (torch.float8_e4m3fn, None)):
+    for dtype, target in ((torch.bfloat16, 1.2), (torch.float8_e4m3fn, 1.5)):
         name = str(dtype).removeprefix("torch.")
         peer = "`.to`", lambda dtype=dtype: x.to(dtype)
         compare(f"stochastic_cast to {name}", lambda dtype=dtype: lb.stochastic_cast(x, dtype, 1), *peer, target)
         compare(f"cast to {name}", lambda dtype=dtype: lb.cast(x, dtype), *peer)
     odd = "stochastic_cast to bfloat16, odd offset"
-    compare(odd, lambda: lb.stochastic_cast(x, "bfloat16", 1, offset=3), "`.to`", lambda: x.bfloat16())
+    compare(odd, lambda: lb.stochastic_cast(x, "bfloat16", 1, offset=3), "`.to`", lambda: x.bfloat16(), 1.5)
 
 
 def reductions(x):
     heading("Reductions of 2^28 values")
 
-    def total(name, x, axis=None, target=None):
+    def total(name, x, axis=None, target=1.2):
         compare(f"sum, {name}", lambda: lb.sum(x, axis), "`torch.sum`", lambda: x.sum(axis), target)
 
-    total("float32", x, target=1.5)
+    total("float32", x)
     total("bfloat16", x.bfloat16())
     total("float64", x.double())
-    compare("mean, float32", lambda: lb.mean(x), "`torch.mean`", x.mean)
-    compare("norm, float32", lambda: lb.norm(x), "`torch.norm`", x.norm)
+    compare("mean, float32", lambda: lb.mean(x), "`torch.mean`", x.mean, 1.2)
+    compare("norm, float32", lambda: lb.norm(x), "`torch.norm`", x.norm, 1.2)
     for length in (4, 128, 4096):
         total(f"float32 rows of {length}", x.view(-1, length), 1)
     total("bfloat16 rows of 4096", x.bfloat16().view(-1, 4096), 1)
@@ -60,8 +60,36 @@ def reductions(x):
         total(f"{columns} float32 columns", x.view(-1, columns), 0)
     total("float32 with a NaN", torch.cat([x[1:], x[:1] * torch.nan]))
     half = x[: SIZE // 2] * torch.exp2(torch.randint_like(x[: SIZE // 2], -40, 40))
-    total("float32 from 2^-40 to 2^40 that cancel", torch.cat([half, -half]))
-    total("float32, only 1000 values", x[:1000])
+    total("float32 from 2^-40 to 2^40 that cancel", torch.cat([half, -half]), target=None)
+    total("float32, only 1000 values", x[:1000], target=2)
+
+
+def spreads_and_dots(x):
+    heading("Variances and dot products of 2^28 values")
+    y, rows, columns = x.flip(0), x.view(-1, 4096), x.view(-1, 16384)
+    cases = [("float32", x, None), ("bfloat16", x.bfloat16(), None), ("float64", x.double(), None)]
+    for name, values, axis in [*cases, ("float32 rows of 4096", rows, 1), ("16384 float32 columns", columns, 0)]:
+        for function in ("var", "std"):
+            ours, theirs = (partial(getattr(module, function), values, axis, correction=1) for module in (lb, torch))
+            compare(f"{function}, {name}", ours, f"`torch.{function}`", theirs, 1.2)
+    compare("dot, float32", partial(lb.dot, x, y), "`torch.dot`", partial(torch.dot, x, y), 1.2)
+    for name, other in (("float32 rows of 4096", y.view(rows.shape)), ("the same, with one vector", y[:4096])):
+        peer = "`torch.linalg.vecdot`", partial(torch.linalg.vecdot, rows, other)
+        compare(f"vecdot, {name}", partial(lb.vecdot, rows, other), *peer, 1.2)
+    mask = y > 0
+    compare("sum with where=", lambda: lb.sum(x, where=mask), "`where` and `sum`", lambda: x.where(mask, 0).sum(), 1.2)
+
+
+def scans(x):
+    heading("Prefix sums and normalize of 2^28 float32 values")
+    sizes = x.abs()
+    for name, shape, axis in (("one row", -1, 0), *((f"rows of {n}", (-1, n), 1) for n in (128, 4096))):
+        values, weights = x.view(shape), sizes.view(shape)
+        compare(
+            f"cumsum, {name}", partial(lb.cumsum, values, axis), "`torch.cumsum`", partial(values.cumsum, axis), 1.2
+        )
+        peer = "`x / x.sum()`", lambda weights=weights, axis=axis: weights / weights.sum(axis, keepdim=True)
+        compare(f"normalize, {name}", partial(lb.normalize, weights, axis), *peer, 1.2)
 
 
 def products():
@@ -129,6 +157,8 @@ def main():
     x = torch.randn(SIZE, device="cuda")
     casts(x)
     reductions(x)
+    spreads_and_dots(x)
+    scans(x)
     products()
     functions(x)
     heading("Training with bfloat16 weights")

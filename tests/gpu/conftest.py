@@ -147,9 +147,16 @@ def gpu():
 
 
 @pytest.fixture
-def all_in_doubt(monkeypatch):
+def no_kept_launches(monkeypatch):
+    from lastbit._operations import reductions
+
+    monkeypatch.setattr(reductions, "_gpu_reducer", reductions._gpu_reducer.__wrapped__)
+
+
+@pytest.fixture
+def all_in_doubt(monkeypatch, no_kept_launches):
     """Make the fast pass certify nothing but zeros, and leave a wrong code, so that the exact pass must answer."""
-    from lastbit._engines.gpu import passes, reduce
+    from lastbit._engines.gpu import passes
 
     certify = passes.certify
 
@@ -159,12 +166,12 @@ def all_in_doubt(monkeypatch):
         return ops.select(zero, code, 1), zero
 
     monkeypatch.setattr(passes, "certify", doubt)
-    for module, name in ((passes, "fast"), (passes, "both"), (passes, "merge"), (reduce, "_one_launch")):
-        monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))
+    for name in ("fast", "both", "merge"):
+        monkeypatch.setattr(passes, name, cache(getattr(passes, name).__wrapped__))
 
 
 @pytest.fixture
-def short_segments(monkeypatch):
+def short_segments(monkeypatch, no_kept_launches):
     """Cut rows into several segments even if they are short enough for the interpreter."""
     from lastbit._engines.gpu import tiling
 

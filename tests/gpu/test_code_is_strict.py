@@ -74,6 +74,29 @@ def test_functions_use_no_approximate_instruction(kernels_of, function, monkeypa
     assert not LOOSE.findall(code)
 
 
+@pytest.mark.parametrize(
+    ("function", "size", "capability"),
+    one_in(
+        4,
+        [
+            (function, size, capability)
+            for capability, size in ((90, 2**15), (80, (600, 1024)), (90, (16, 64)), (80, 2**15))
+            for function in (
+                lb.cumsum,
+                lambda x: lb.vecdot(x, x.bfloat16()),
+                lambda x: lb.cumsum(x.double(), 0, "float16"),
+                lambda x: lb.normalize(x.double(), 0),
+                lambda x: lb.std(x.half(), -1, where=x > 0),
+            )
+        ],
+    ),
+)
+def test_spreads_dots_and_scans_use_no_approximate_instruction(kernels_of, function, size, capability):
+    codes = [ptx(kernel, capability) for kernel in kernels_of(function, size)]
+    assert "ld.global.v" in codes[0]
+    assert not LOOSE.findall("".join(codes))
+
+
 def test_segment_sums_use_no_approximate_instruction(kernels_of):
     code = "".join(ptx(kernel, 90) for kernel in kernels_of(lambda x: lb.segment_sum(x, x.long(), 2), 8))
     assert "add.rn.f64" in code
@@ -122,6 +145,12 @@ def test_only_the_rule_fuses(kernels_of):
 def test_a_group_shares_one_block_of_noise(kernels_of):
     [kernel] = kernels_of(lambda x: lb.stochastic_cast(x, "bfloat16", 0), 8)
     assert 10 < len(re.findall(r"mul\.(?:hi|wide)\.u32", ptx(kernel, 90))) < 30
+
+
+def test_a_group_at_an_odd_offset_shares_two_blocks(kernels_of):
+    [kernel] = kernels_of(lambda x: lb.stochastic_cast(x, "bfloat16", 0, offset=3), 8)
+    assert "ld.global.v4" in (code := ptx(kernel, 90))
+    assert 20 < len(re.findall(r"mul\.(?:hi|wide)\.u32", code)) < 60
 
 
 def test_fusion_would_fail_the_check(kernels_of, monkeypatch):

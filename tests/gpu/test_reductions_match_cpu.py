@@ -147,3 +147,26 @@ def test_global_norm(gpu):
 def test_launches_do_not_grow_with_the_tensors(gpu):
     gpu.agrees(lambda *xs: lb.global_norm(xs), *(normal(8 * n, seed=n) for n in range(1, gpu.size(8, 500))))
     assert len(gpu.launches) == 4
+
+
+def test_a_small_sum_is_one_launch_whose_plan_follows_the_input(gpu):
+    x = normal((2, 17, 16))
+    views = [
+        x[0, :16],
+        x[1, :16],
+        x[0, :16].T,
+        x.view(-1)[1:257].view(16, 16),
+        x.bfloat16()[0, :16],
+        x[0, :1].expand(16, 16),
+    ]
+    for view in views + views[1::2]:
+        gpu.agrees(lambda x: lb.sum(x, 1, "float32"), view)
+    assert len(gpu.launches) == 9
+
+
+def test_many_rows_take_turns_in_the_exact_pass(gpu, monkeypatch, no_kept_launches):
+    monkeypatch.setattr("lastbit._engines.gpu.reduce.PROGRAMS", 2)
+    x = normal((70, 31))
+    x[::33] = cancelling(3, 14, torch.float32)
+    gpu.agrees(lambda x: lb.sum(x, 1), x)
+    assert len(gpu.launches) == 2

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="streams a
 
 def pipeline(x):
     rounded = lb.stochastic_cast(x, "bfloat16", 3)
-    return torch.cat([lb.sum(rounded, 1, "float32"), lb.norm(x, 0), lb.mean(x)[None], lb.matmul(x, x[0])])
+    sums = [lb.sum(rounded, 1, "float32"), lb.norm(x, 0), lb.mean(x)[None], lb.matmul(x, x[0])]
+    spreads = [lb.var(x)[None], lb.std(x, 1, where=x > 0), lb.vecdot(x, x[0])]
+    return torch.cat([*sums, *spreads, lb.cumsum(x), lb.normalize(x.abs()).flatten()])
 
 
 @pytest.mark.parametrize("options", [{}, {"state_dtype": "8bit"}])
@@ -97,6 +99,7 @@ def test_more_than_2_to_the_32_elements(gpu):
     x = torch.zeros(size, dtype=torch.float16, device="cuda")
     x[-len(end) :] = end
     gpu.same(lb.sum(x, dtype="float64"), lb.sum(end, dtype="float64"))
+    gpu.same(lb.dot(x, x, dtype="float64"), lb.dot(end, end, dtype="float64"))
     gpu.same(lb.global_norm([x]), lb.norm(end))
     expected = lb.stochastic_cast(end, "float8_e5m2", 1, offset=size - len(end))
     gpu.same(lb.stochastic_cast(x, "float8_e5m2", 1)[-len(end) :], expected)

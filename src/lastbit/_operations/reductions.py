@@ -3,9 +3,9 @@
 import math
 import operator
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial, reduce
+from functools import cache, lru_cache, reduce
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ from .splitting import Split
 if TYPE_CHECKING:
     from .._engines.cpu.partial_sums import PartialRows
     from .._engines.gpu.compiler import Device, Tensor
+    from .._engines.gpu.reduce import Reducer
     from .._engines.gpu.shards import Ranks
 
 
@@ -222,12 +223,11 @@ class Reduce(Reduction, stored_name="reduce"):
 
 
 @lru_cache(maxsize=1024)
-def _gpu_reducer(operation: Reduce, shape: Shape) -> Callable[["Device", Sequence["Tensor"]], "Tensor | None"]:
-    """Finding it anew would take longer than a small sum."""
-    from .._engines.gpu.reduce import Reduction, reduce_tensors
+def _gpu_reducer(operation: Reduce, shape: Shape) -> "Reducer":
+    from .._engines.gpu.reduce import Reducer, Reduction
 
     reduction = Reduction(operation.name, operation.dtype, operation.correction)
-    return partial(reduce_tensors, reduction, operation.axes, operation.shapes(shape)[0])
+    return Reducer(reduction, operation.axes, operation.shapes(shape)[0])
 
 
 def _real(dtype: np.dtype) -> np.dtype:

@@ -20,7 +20,7 @@ def code_and_side(ops: KernelOps, parts: Parts, target: Format) -> tuple[Word, W
     nearest = rounding.format_constants(target, "nearest_even", False, 64)
     where = rounding.place(ops, parts, nearest)
     up = rounding.rounds_up(ops, parts, where, nearest)
-    inexact = (where.shift >= 64) | (parts.significand << (64 - where.shift) != 0)
+    inexact = ops.select(where.shift < 64, parts.significand << (64 - where.shift), 1) != 0
     return where.lower + ops.resize(up, 64), ops.select(up, BELOW, ops.resize(inexact, 64))
 
 

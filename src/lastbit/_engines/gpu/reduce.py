@@ -2,8 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ..._arithmetic.casts.conversion import CastSpec
@@ -18,6 +17,7 @@ from .limbs import Layout
 from .passes import Result
 from .reading import Walk
 from .tiling import PROGRAMS, TILE, Part, one_row_of_squares, readable_dtypes, rows_of
+from .triton_ops import ALIGNMENT
 
 # So few programs run all at once on a large GPU, however many registers they take.
 FEW_PROGRAMS = 128
@@ -48,40 +48,51 @@ def of_nothing(device: Device, name: str, shape: Sequence[int], dtype: str) -> T
     return convert_tensor(device, CastSpec(FLOAT32, FLOATS[dtype]), values, dtype)
 
 
-def reduce_tensors(
-    reduction: Reduction, axes: tuple[int, ...], shape: Sequence[int], device: Device, tensors: Sequence[Tensor]
-) -> Tensor | None:
-    """A statistic over some axes, in this shape; or None if there is no kernel for it. A second tensor is the other
-    factor of a product, or else a mask."""
-    term = STATISTICS[reduction.name].term
-    dtypes = readable_dtypes(device, term, tensors)
-    if dtypes is None or reduction.dtype not in FLOATS or tensors[0].shape != tensors[-1].shape:
-        return None
-    if not tensors[0].numel():
-        return of_nothing(device, reduction.name, shape, reduction.dtype)
-    out = device.empty(shape, reduction.dtype)
-    run_passes(device, reduction, rows_of(device, term, tensors, dtypes, axes), out.numel(), out.data_ptr())
-    return out
+class Reducer:
+    """A statistic over some axes of inputs of one shape, with a result of another."""
+
+    def __init__(self, reduction: Reduction, axes: tuple[int, ...], shape: Sequence[int]) -> None:
+        self._reduction, self._axes, self._shape = reduction, axes, shape
+        # Planning would take longer than a small sum. So for each kind of input that needs just a launch, keep that.
+        self._launches: dict[Hashable, tuple[Kernel, int, tuple[int, ...]]] = {}
+
+    def __call__(self, device: Device, tensors: Sequence[Tensor]) -> Tensor | None:
+        """The result, or None if there is no kernel for it. A second tensor is the other factor, or else a mask."""
+        reduction, x = self._reduction, tensors[0]
+        address = x.data_ptr()
+        kind = x.dtype, x.stride(), address % ALIGNMENT, len(tensors)
+        if known := self._launches.get(kind):
+            out = device.empty(self._shape, reduction.dtype)
+            device.launch(known[0], known[1], out.data_ptr(), 0, 0, address, *known[2])
+            return out
+        term = STATISTICS[reduction.name].term
+        dtypes = readable_dtypes(device, term, tensors)
+        if dtypes is None or reduction.dtype not in FLOATS or x.shape != tensors[-1].shape:
+            return None
+        if not x.numel():
+            return of_nothing(device, reduction.name, self._shape, reduction.dtype)
+        out, part = device.empty(self._shape, reduction.dtype), rows_of(device, term, tensors, dtypes, self._axes)
+        only = run_passes(device, reduction, part, out.numel(), out.data_ptr())
+        if only and len(tensors) == 1 and term != "moments" and part.words[0] == address:
+            self._launches[kind] = only, part.programs, part.words[1:]
+        return out
 
 
-@lru_cache(maxsize=1024)
-def _one_launch(reduction: Reduction, walk: Walk, length: int) -> Kernel:
-    return passes.both(walk, reduction.depth(walk, length), reduction.result)
-
-
-def run_passes(device: Device, reduction: Reduction, part: Part, rows: int, out: int) -> None:
-    """Queue all the passes over one input."""
+def run_passes(device: Device, reduction: Reduction, part: Part, rows: int, out: int) -> Kernel | None:
+    """Queue all the passes over one input. If one kernel does them all, return it."""
     (walk, programs, segments, words), correction = part, reduction.correction_code
     if segments > 1:
         _in_segments(device, reduction, [part], rows, words[2], out)
-        return
-    cells = part.own_cells(device) if walk.term == "moments" else (0, programs, min(programs, PROGRAMS))
-    if cells[2] == programs <= FEW_PROGRAMS:
-        device.launch(_one_launch(reduction, walk, words[2]), programs, out, correction, cells[0], *words)
-        return
-    result, places = reduction.result, (out, correction, device.scratch(rows))
-    device.launch(passes.fast(walk, reduction.depth(walk, words[2]), result), programs, *places, *words)
-    device.launch(passes.exact(walk, result), cells[2], *places, *cells, *words)
+        return None
+    result, depth = reduction.result, reduction.depth(walk, words[2])
+    scratch, _, launched = part.own_cells(device) if walk.term == "moments" else (0, programs, min(programs, PROGRAMS))
+    if launched == programs <= FEW_PROGRAMS:
+        device.launch(only := passes.both(walk, depth, result), programs, out, correction, scratch, *words)
+        return only
+    places = out, correction, device.scratch(rows)
+    device.launch(passes.fast(walk, depth, result), programs, *places, *words)
+    device.launch(passes.exact(walk, result), launched, *places, scratch, programs, launched, *words)
+    return None
 
 
 def joint_norm(device: Device, tensors: Sequence[Tensor], dtype: str) -> Tensor | None:

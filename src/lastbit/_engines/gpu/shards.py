@@ -46,7 +46,7 @@ def reduce_shards(
     whole: Sequence[int],
     shape: Sequence[int],
 ) -> Tensor | None:
-    """As `reduce_tensors`, of pieces of an input whose shape is `whole`; or None, on every rank, if there is no kernel
+    """As a `Reducer`, of pieces of an input whose shape is `whole`; or None, on every rank, if there is no kernel
     or if the elements would be less to send than their sums."""
     term, count = reduction.result.statistic.term, math.prod(whole[axis] for axis in axes)
     if (dtypes := readable_dtypes(device, term, tensors)) is None:

@@ -1,7 +1,6 @@
 """Runs an operation on real tensors, with the kernel for their device, and records nothing."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from ..._operations.base import Operation, as_tuple, from_tuple
@@ -12,8 +11,10 @@ from .layouts import is_permuted
 def run_on_gpu(operation: Operation, tensors: Sequence[Any]) -> Any:
     """The results, or None if no kernel can give them there."""
     if gpu_queue.available(tensors[0].device.type) and (kernel := operation.kernel_for("cuda")):
-        with suppress(gpu_queue.CompileError):
+        try:
             return kernel(gpu_queue.Queue(tensors[0].device), *access.each_readable(tensors))
+        except gpu_queue.CompileError:
+            return None
     return None
 
 
