@@ -1,4 +1,4 @@
-"""What each of four ranks checks: that the GPU engine gives the CPU's unsharded bits, and the host reads nothing."""
+"""What each rank checks: that the GPU engine gives the CPU's unsharded bits, and the host reads nothing."""
 
 import sys
 from contextlib import contextmanager
@@ -17,6 +17,8 @@ import lastbit as lb
 import lastbit.torch as lt
 from lastbit._frameworks.torch import gpu_queue, memory, ranks
 
+SIZE = 4 if LONG else 2
+
 
 @contextmanager
 def no_reading(*allowed):
@@ -30,7 +32,7 @@ def no_reading(*allowed):
 class Rank:
     def __init__(self):
         self.gpu = Gpu()
-        self.line, self.grid = (init_device_mesh(self.gpu.device, shape) for shape in ((4,), (2, 2)))
+        self.line, self.grid = (init_device_mesh(self.gpu.device, shape) for shape in ((SIZE,), (SIZE // 2, 2)))
 
     def agrees(self, function, *inputs, reads=()):
         """Each input is a tensor and its placements, of which the grid has two."""
@@ -49,7 +51,7 @@ class Rank:
 
 
 def reductions(rank):
-    x, y = normal((5, 40)) + 3, normal((5, 40), torch.bfloat16, 1)  # the last rank has none of five rows
+    x, y = normal((5, 40)) + 3, normal((5, 40), torch.bfloat16, 1)  # five rows are dealt unevenly
     rank.agrees(lambda x: lb.var(x, correction=1), (x, Shard(0)))
     rank.agrees(
         lambda x, y: lb.vecdot(x, y, axis=0, keepdims=True),
@@ -57,7 +59,8 @@ def reductions(rank):
         (y[:, :3], Shard(0), Shard(1)),
     )
     rank.agrees(lambda x, mask: lb.mean(x, where=mask), (x, Shard(1), Shard(0)), (y > 0, Shard(1), Shard(0)))
-    rank.agrees(lambda x: lb.mean(x, 0), (x[:0], Shard(0)))
+    for rows in (0, 1):  # some ranks hold nothing
+        rank.agrees(lambda x: lb.mean(x, 0), (x[:rows, :2], Shard(0)))
     for function in (lb.sum, lb.mean, lb.var, lb.std, lb.norm) if LONG else ():
         for dtype in (torch.float64, torch.float16, torch.float8_e5m2):
             rank.agrees(lambda x, function=function: function(x, 0), (x.to(dtype), Shard(0)))
@@ -108,14 +111,14 @@ def one_rank_without_triton(rank):
     x = distribute_tensor(
         torch.tensor([1e8, 1, -1e8], device=rank.gpu.device), rank.line, [Shard(0)], src_data_rank=None
     )
-    with rank.gpu.engine(warns="ignore"), mock.patch.object(gpu_queue, "can_compile", lambda _: dist.get_rank() != 2):
+    with rank.gpu.engine(warns="ignore"), mock.patch.object(gpu_queue, "can_compile", lambda _: dist.get_rank() != 1):
         assert lb.sum(x).to_local().item() == 1
 
 
 def run(number, folder):
     torch.set_num_threads(1)
-    store = dist.FileStore(f"{folder}/store", 4)
-    dist.init_process_group("gloo", store=store, world_size=4, rank=number, timeout=timedelta(seconds=300))
+    store = dist.FileStore(f"{folder}/store", SIZE)
+    dist.init_process_group("gloo", store=store, world_size=SIZE, rank=number, timeout=timedelta(seconds=300))
     rank = Rank()
     for check in (reductions, close_calls, clipping, elements_in_place_of_sums, one_rank_without_triton):
         check(rank)
@@ -129,4 +132,4 @@ if __name__ == "__main__":
     import triton.runtime.interpreter  # noqa: F401
 
     lb.sum([1.0])
-    torch.multiprocessing.start_processes(run, (sys.argv[1],), nprocs=4, start_method="fork")
+    torch.multiprocessing.start_processes(run, (sys.argv[1],), nprocs=SIZE, start_method="fork")

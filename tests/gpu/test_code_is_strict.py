@@ -77,7 +77,7 @@ def test_functions_use_no_approximate_instruction(kernels_of, function, monkeypa
 @pytest.mark.parametrize(
     ("function", "size", "capability"),
     one_in(
-        4,
+        7,
         [
             (function, size, capability)
             for capability, size in ((90, 2**15), (80, (600, 1024)), (90, (16, 64)), (80, 2**15))

@@ -77,7 +77,7 @@ def test_prefixes_in_segments(gpu):
     check_prefixes(gpu, normal(gpu.size(1100, 2**24), torch.bfloat16), dtype="float64")
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", one_in(3, DTYPES))
 def test_ordinary_shares(gpu, dtype):
     for shape in gpu.size([(32, 11)], [(50_000, 8), (20_000, 40), (5000, 1001), (3, 100_000), (1, 2**22 + 1)]):
         x = normal(shape, dtype).abs()

@@ -170,3 +170,8 @@ def test_many_rows_take_turns_in_the_exact_pass(gpu, monkeypatch, no_kept_launch
     x[::33] = cancelling(3, 14, torch.float32)
     gpu.agrees(lambda x: lb.sum(x, 1), x)
     assert len(gpu.launches) == 2
+
+
+def test_negative_zeros_in_a_format_without_zero(gpu):
+    x = torch.tensor([[-0.0, -0.0, -0.0], [1, 2.0**-60, 2.0**-120]])
+    assert gpu.agrees(lambda x: lb.sum(x, 1, "float8_e8m0fnu"), x).float().isnan().tolist() == [True, False]

@@ -7,7 +7,7 @@ from gpu.samples import DTYPES, cancelling, normal, scattered
 from oracles.bits import as_array
 from oracles.grids import assert_same
 from oracles.reductions import reduced
-from sampling import one_in
+from sampling import LONG, one_in
 
 import lastbit as lb
 
@@ -23,14 +23,14 @@ def check(gpu, name, x, y=None, axis=-1, dtype=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [(name, x) for turn, name in enumerate(["var", "std"]) for x in one_in(2, DTYPES, turn)]
+    ("name", "dtype"), [(name, x) for turn, name in enumerate(["var", "std"]) for x in one_in(4, DTYPES, turn)]
 )
 def test_ordinary_spreads(gpu, name, dtype):
     for shape in gpu.size([(3, 70)], [(50_000, 8), (20_000, 40), (5000, 1001), (3, 100_000), (1, 2**24 + 1)]):
         check(gpu, name, normal(shape, dtype) + 100, correction=1)
 
 
-@pytest.mark.parametrize("dtype", one_in(2, DTYPES, 1))
+@pytest.mark.parametrize("dtype", one_in(4, DTYPES, 3))
 def test_special_spreads(gpu, dtype):
     big = min(torch.finfo(dtype).max, 2.0**130)
     rows = [[-0.0] * 3, [3, 3, 3], [INF, 1, 2], [1, INF, INF], [1, 2, NAN], [big, -big, 0], [big] * 3]
@@ -38,9 +38,7 @@ def test_special_spreads(gpu, dtype):
         check(gpu, "std", torch.tensor(rows, dtype=dtype), correction=correction)
 
 
-@pytest.mark.parametrize(
-    ("name", "power"), one_in(2, [("var", -535), ("std", -1070), ("var", 511), ("std", 1021)], 0)[::-1]
-)
+@pytest.mark.parametrize(("name", "power"), one_in(2, [("var", -535), ("std", -1070), ("std", 1021), ("var", 511)]))
 def test_spreads_at_the_ends_of_float64(gpu, name, power):
     check(gpu, name, (normal((4, 40), torch.float64).clamp(-3, 3) * 2.0 ** (power // 2)) * 2.0 ** (power - power // 2))
 
@@ -56,14 +54,14 @@ def test_spreads_on_and_beside_a_tie(gpu, request, exact_alone):
     assert result.tolist() == [0.5 + n * 2.0**-24 for n in (0, 1, 0, 2, 2, 1)]
 
 
-@pytest.mark.parametrize(("correction", "expected"), [(5e-324, 258), (-5e-324, 256)])
+@pytest.mark.parametrize(("correction", "expected"), one_in(2, [(5e-324, 258), (-5e-324, 256)]))
 def test_the_least_correction_breaks_a_tie(gpu, correction, expected):
     x = torch.tensor([257.0, -257.0] * 20)
     assert gpu.agrees(lambda x: lb.std(x, dtype="bfloat16", correction=correction), x) == expected
 
 
 @pytest.mark.usefixtures("all_in_doubt")
-@pytest.mark.parametrize("seed", one_in(11, range(24), 1))
+@pytest.mark.parametrize("seed", one_in(13, range(24), 1))
 def test_exact_spreads_alone(gpu, seed):
     rng = np.random.default_rng(seed)
     dtype, correction = DTYPES[seed % 4], [0, 1, 0.1, -1e300, 32.999][seed % 5]
@@ -102,7 +100,7 @@ def test_special_dots(gpu, dtype):
     large = [([big, big, big], [big, -big, 0]), ([big, INF, 1], [-big, least, 1]), ([big, big, 0], [big, -2, 0])]
     small = [([-0.0, 0, -1], [1, -1, 0]), ([0.0, 0, 0], [1, -1, 0]), ([least, 0, 0], [-least, 1, 1])]
     special = [([INF, 1, 1], [0, 1, 1]), ([INF, 1, 1], [1, -INF, 1]), ([1, 1, 1], [NAN, 1, 1])]
-    for pairs in (large[:2] + special, large[2:], small):
+    for pairs in [large[1:] + special, small, *([large[:1]] if LONG or dtype == torch.float32 else [])]:
         check(gpu, "vecdot", *(torch.tensor(rows, dtype=dtype) for rows in zip(*pairs, strict=True)))
 
 

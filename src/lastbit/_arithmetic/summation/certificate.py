@@ -41,7 +41,7 @@ def _same(ops: KernelOps, code: Word, other: Word, high: Real, width: Real, targ
     """Whether all that lies between two ends rounds as they do. A format with no infinity has NaN at both extremes."""
     if target.specials not in ("fn", "fnuz"):
         return code == other
-    return (code == other) & ((code != target._nan_code) | (ops.abs(high) > width + width))
+    return (code == other) & ((code != target._nan_code) | (ops.abs(high) >= width + width))
 
 
 def certify_float32(ops: KernelOps, ball: Ball) -> tuple[Word, Mask]:
