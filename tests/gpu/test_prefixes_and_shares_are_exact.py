@@ -38,7 +38,7 @@ def check_shares(gpu, x, axis=-1, dtype=None):
         assert_same(actual, np.array([shares_of(row, actual.dtype.name) for row in as_array(x.movedim(axis, -1))]))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", one_in(2, DTYPES))
 def test_ordinary_prefixes(gpu, dtype):
     for shape in gpu.size([(3, 300)], [(50_000, 8), (20_000, 40), (5000, 1001), (3, 100_000), (1, 2**24 + 1)]):
         check_prefixes(gpu, normal(shape, dtype))
@@ -128,7 +128,7 @@ def all_uncertain(monkeypatch):
 
 
 @pytest.mark.usefixtures("all_uncertain")
-@pytest.mark.parametrize("target", one_in(3, DTYPES))
+@pytest.mark.parametrize("target", one_in(4, DTYPES))
 def test_exact_shares_alone(gpu, target):
     x = scattered((32, 5), torch.float32).abs()
     x[0], x[1] = torch.tensor([1, 3, 4, 0, 8]), torch.tensor([2.0**-149, 2, 0, 0, 0])

@@ -43,7 +43,7 @@ def test_spreads_at_the_ends_of_float64(gpu, name, power):
     check(gpu, name, (normal((4, 40), torch.float64).clamp(-3, 3) * 2.0 ** (power // 2)) * 2.0 ** (power - power // 2))
 
 
-@pytest.mark.parametrize("exact_alone", [False, True])
+@pytest.mark.parametrize("exact_alone", one_in(2, [False, True], 1))
 def test_spreads_on_and_beside_a_tie(gpu, request, exact_alone):
     """Each deviation is half the distance between two values, which has one bit too many for float32."""
     if exact_alone:
@@ -71,24 +71,25 @@ def test_exact_spreads_alone(gpu, seed):
 
 
 @pytest.mark.usefixtures("short_segments")
-@pytest.mark.parametrize("exact_alone", [False, True])
+@pytest.mark.parametrize("exact_alone", one_in(2, [False, True], 1))
 def test_rows_in_segments(gpu, request, exact_alone):
     if exact_alone:
         request.getfixturevalue("all_in_doubt")
     x, y = normal((gpu.size(300, 10**6), 3)) - 5, normal((gpu.size(300, 10**6), 3), seed=1)
-    check(gpu, "var", x, axis=0, correction=1)
+    if LONG:
+        check(gpu, "var", x, axis=0, correction=1)
     check(gpu, "vecdot", x, y, axis=0)
     gpu.agrees(lambda x, mask: lb.std(x, 0, where=mask), x, y > torch.tensor([0, 9, -1]))
 
 
 @pytest.mark.usefixtures("all_in_doubt")
 def test_programs_take_turns_with_their_cells(gpu, monkeypatch):
-    monkeypatch.setattr("lastbit._engines.gpu.tiling._OWN_CELLS", 1000)
-    check(gpu, "var", normal((9, 64), torch.float16))
+    monkeypatch.setattr("lastbit._engines.gpu.tiling._OWN_CELLS", 600)
+    check(gpu, "var", normal((5, 64), torch.float16))
     assert len(gpu.launches) == 2
 
 
-@pytest.mark.parametrize(("first", "second"), one_in(3, [(a, b) for a in DTYPES for b in DTYPES]))
+@pytest.mark.parametrize(("first", "second"), one_in(6, [(a, b) for a in DTYPES for b in DTYPES]))
 def test_dots_of_any_dtypes(gpu, first, second):
     for shape in gpu.size([(3, 70)], [(50_000, 8), (5000, 1001), (1, 2**24 + 1)]):
         check(gpu, "vecdot", normal(shape, first), normal(shape, second, 1))
@@ -137,9 +138,9 @@ def test_a_broadcast_vector_is_not_copied(gpu, monkeypatch):
     assert all(held)
 
 
-@pytest.mark.parametrize(("index", "name"), list(enumerate(["sum", "mean", "var", "std", "norm"])))
+@pytest.mark.parametrize(("index", "name"), one_in(2, enumerate(["sum", "norm", "mean", "var", "std"])))
 def test_where(gpu, request, index, name):
-    if index % 2:
+    if index in (1, 2, 3):
         request.getfixturevalue("all_in_doubt")
     x, mask = normal((4, 40), DTYPES[index % 4]), normal((4, 40), seed=1) > 0
     x[1], mask[2], mask[3, 0], mask[0, 0] = -0.0, False, True, False

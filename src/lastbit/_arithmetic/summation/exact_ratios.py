@@ -145,7 +145,8 @@ def spread(
         def term(k: Word) -> Word:
             return _limb_of_product(sums.digits(k, 1)[0], sums.digits(number + UNIT_LIMB - k, 2))
 
-        return squares.times(count, number) - add_up(sums.first, sums.stop + 2, term)
+        reached = number + UNIT_LIMB - sums.first * 2 < (sums.stop + 2 - sums.first) * 2
+        return squares.times(count, number) - add_up(sums.first, ops.select(reached, sums.stop + 2, sums.first), term)
 
     first = ops.minimum(squares.first, sums.first * 2 - UNIT_LIMB)
     stop = ops.maximum(squares.stop + 5, sums.stop * 2 + (5 - UNIT_LIMB))
