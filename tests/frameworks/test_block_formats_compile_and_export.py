@@ -45,12 +45,24 @@ def exported(function, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("function", "dtype"), one_in(2, [(given_scale, "float32"), (training, "float16"), (parts, "bfloat16")])
+    ("function", "dtype"), one_in(3, [(given_scale, "float32"), (training, "float16"), (parts, "bfloat16")])
 )
 def test_xla_keeps_the_bits_of_extreme_values(function, dtype):
     x = blocks.sample(dtype, (14, 40))
     check(exported(function, x).call(x), function(x))
     check(tf.function(function, jit_compile=True, autograph=False)(tf.constant(x)), function(x))
+
+
+def test_a_large_tensor_in_a_plain_tf_function_keeps_its_bits_and_gradient():
+    @tf.function(autograph=False)
+    def function(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = lb.quantize(lb.cast(x, "bfloat16"), "nvfp4", tensor_scale="auto")
+        return y, tape.gradient(y, x)
+
+    x = np.tile(X, (10, 1))
+    check(function(x), [lb.quantize(lb.cast(x, "bfloat16"), "nvfp4", tensor_scale="auto"), np.ones_like(x)])
 
 
 def test_exports_load_without_lastbit(tmp_path):

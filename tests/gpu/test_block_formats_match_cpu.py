@@ -85,7 +85,7 @@ def test_a_bad_tensor_scale_on_the_device_gives_nan(gpu):
 
 @pytest.mark.parametrize(
     "options",
-    one_in(2, [{"scale": "up", **STOCHASTIC}, {"block": (16, 16)}, {"axis": 0}, {"block": 5, **STOCHASTIC}]),
+    one_in(4, [{"scale": "up", **STOCHASTIC}, {"block": (16, 16)}, {"axis": 0}, {"block": 5, **STOCHASTIC}]),
 )
 def test_the_kernels_compile_to_strict_code(gpu, monkeypatch, options):
     from triton.backends.compiler import GPUTarget

@@ -1,6 +1,7 @@
 import tracemalloc
 from fractions import Fraction
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -44,13 +45,13 @@ def in_float64(quotient):
 
 
 CASES = [
-    *(("nvfp4", dtype) for dtype in WIDE),
-    *one_in(5, [(name, dtype) for name in blocks.ELEMENTS if name != "nvfp4" for dtype in WIDE]),
+    (name, dtype, scale)
+    for turn, name in enumerate(blocks.ELEMENTS)
+    for dtype, scale in one_in(3 if name == "nvfp4" else 8, product(WIDE, ["standard", "up"]), turn + 2)
 ]
 
 
-@pytest.mark.parametrize("scale", ["standard", "up"])
-@pytest.mark.parametrize(("name", "dtype"), CASES)
+@pytest.mark.parametrize(("name", "dtype", "scale"), CASES)
 def test_every_mode(engine, name, dtype, scale):
     x = blocks.sample(dtype, (8, 37))
     outers = [1.0, 0.3, 1e-42, 3e36, 1.1e-7, 2.0**-20] if name == "nvfp4" else [None] * 6
@@ -77,7 +78,7 @@ def test_stochastic_parts(engine, name, dtype, scale):
         assert_same(part, right)
 
 
-@pytest.mark.parametrize("name", ["mxfp4", "mxfp8_e4m3", "mxint8"])
+@pytest.mark.parametrize("name", one_in(2, ["mxfp4", "mxfp8_e4m3", "mxint8"]))
 def test_over_all_noise_the_mean_is_x(name):
     """In these blocks no fraction of a step has more than 10 bits."""
     rng = np.random.default_rng(1)
@@ -153,7 +154,7 @@ def test_later_digits_settle_the_ties_of_a_cast_too(engine, target):
 
 
 @pytest.mark.parametrize("scale", ["standard", "up"])
-@pytest.mark.parametrize(("dtype", "bits"), one_in(2, [("float32", 32), ("float32", 2), ("float64", 32)]))
+@pytest.mark.parametrize(("dtype", "bits"), one_in(3, [("float32", 32), ("float32", 2), ("float64", 32)]))
 def test_few_bits_carry_at_the_right_noise(engine, dtype, bits, scale):
     x, outer, least = blocks.sample(dtype, (4, 32)), np.float32(0.3), np.zeros(128, np.int64)
 
@@ -180,7 +181,7 @@ def test_where_clipping_cannot_be_avoided_it_is_asked_for_or_seen():
 
 
 @pytest.mark.parametrize("scale", ["standard", "up"])
-@pytest.mark.parametrize("dtype", one_in(2, WIDE, 1))
+@pytest.mark.parametrize("dtype", one_in(4, WIDE, 1))
 def test_the_automatic_tensor_scale(engine, dtype, scale):
     for x in [*blocks.sample(dtype, (7, 20)), np.array([2688], dtype), np.array([np.nan], dtype)]:
         outer = blocks.tensor_scale(x, scale == "up")

@@ -118,31 +118,42 @@ class CastBlocks(Cast, stored_name="mx"):
             return result
         return convert_tensor(device, self._widen_scales.spec, scales.view(shapes[0]), self.dtype), result
 
-    def _lower(self, ops: ArrayOps, outer: Any, x: Any, random: Any = None) -> Any:
-        spec, codes = self.block_spec, codes_of(ops, x, self.source)
+    @kernel("array")
+    def lower(self, ops: ArrayOps, *arrays: Any) -> Any:
+        spec, shape = self.block_spec, arrays[0].shape
         # A block that is longer than its axis would only be padded.
         lengths = {
-            axis: max(1, min(length, x.shape[axis])) if isinstance(x.shape[axis], int) else length
+            axis: max(1, min(length, shape[axis])) if isinstance(shape[axis], int) else length
             for axis, length in self.lengths.items()
         }
-        if outer is not None:
-            outer = outer[(..., *[None] * (len(x.shape) - len(outer.shape)))]
-            outer = ops.resize(codes_of(ops, outer, "float32"), spec.width)
-        largest = blocks.magnitude(spec.source, codes)
-        for axis, length in lengths.items():
-            largest = ops.block_maximum(largest, axis, length)
-        scales = ops.resize(blocks.block_scale(ops, spec, ops.resize(largest, spec.width), outer), 8)
 
-        def rule(ops: ArrayOps, codes: Value, spread: Value, random: Value | None) -> Value:
-            target = blocks.element_constants(spec, self.mode)
+        def words(x: Any, *others: Any) -> tuple[Value, Value, Value | None, Value | None]:
+            """The codes of the elements and of their scales, the tensor's scale, and the keys or the noise."""
+            codes, outer = codes_of(ops, x, self.source), None
+            if spec.format.two_levels:
+                spread = others[-1][(..., *[None] * (len(shape) - len(others[-1].shape)))]
+                outer = ops.resize(codes_of(ops, spread, "float32"), spec.width)
+            largest = blocks.magnitude(spec.source, codes)
             for axis, length in lengths.items():
-                spread = ops.spread(spread, axis, length, codes)
-            words = ops.resize(codes, spec.width), ops.resize(spread, spec.width), outer
-            return blocks.quantize(ops, spec, target, *words, *noise_of(ops, self.alg, self.random_bits, codes, random))
+                largest = ops.block_maximum(largest, axis, length)
+            scales = ops.resize(blocks.block_scale(ops, spec, ops.resize(largest, spec.width), outer), 8)
+            return codes, scales, outer, random_words(ops, others[0] if self.mode == "stochastic" else None)
 
-        result = settle_ties(ops, rule, codes, scales, random_words(ops, random))
-        results = [convert_codes(ops, self._widen_scales.spec, scales), result] if self.parts else [result]
-        return from_tuple([from_codes(ops, part, self.dtype) for part in results])
+        def rule(ops: ArrayOps, codes: Value, scales: Value, outer: Value | None, random: Value | None) -> Value:
+            for axis, length in lengths.items():
+                scales = ops.spread(scales, axis, length, codes)
+            operands = ops.resize(codes, spec.width), ops.resize(scales, spec.width), outer
+            noise = noise_of(ops, self.alg, self.random_bits, codes, random)
+            return blocks.quantize(ops, spec, blocks.element_constants(spec, self.mode), *operands, *noise)
+
+        def results(*arrays: Any) -> Value:
+            return Value(ops, from_codes(ops, settle_ties(ops, rule, *words(*arrays)), self.dtype))
+
+        def wide_scales(*arrays: Any) -> Value:
+            codes = convert_codes(ops, self._widen_scales.spec, words(*arrays)[1])
+            return Value(ops, from_codes(ops, codes, self.dtype))
+
+        return from_tuple([ops.fused(part, arrays).raw for part in [wide_scales] * self.parts + [results]])
 
     @kernel("cpu")
     def run(self, *arrays: np.ndarray) -> Any:
@@ -151,10 +162,6 @@ class CastBlocks(Cast, stored_name="mx"):
     @kernel("cuda")
     def run_on_gpu(self, device: "Device", *tensors: "Tensor") -> Any:
         return self._run_on_gpu(device, None, *tensors)
-
-    @kernel("array")
-    def lower(self, ops: ArrayOps, *arrays: Any) -> Any:
-        return self._lower(ops, None, *arrays)
 
 
 @dataclass(frozen=True)
@@ -176,7 +183,7 @@ class CastScaledBlocks(CastBlocks, stored_name="nvfp4"):
 
     @kernel("array")
     def lower(self, ops: ArrayOps, *arrays: Any) -> Any:
-        return self._lower(ops, arrays[-1], *arrays[:-1])
+        return super().lower(ops, *arrays)
 
 
 def checked_tensor_scale(scale: np.ndarray) -> np.ndarray:
@@ -237,9 +244,13 @@ class TensorScale(Operation, stored_name="tensor_scale"):
     @kernel("array")
     def lower(self, ops: ReductionOps, x: Any) -> Any:
         spec = self.block_spec
-        magnitudes = blocks.finite_magnitude(ops, spec.source, codes_of(ops, x, self.source))
-        largest = ops.resize(ops.largest(magnitudes, range(-self.rank, 0)), spec.width)
-        return from_codes(ops, blocks.tensor_scale(ops, spec, largest), self.dtype)
+
+        def scale(x: Any) -> Value:
+            magnitudes = blocks.finite_magnitude(ops, spec.source, codes_of(ops, x, self.source))
+            largest = ops.resize(ops.largest(magnitudes, range(-self.rank, 0)), spec.width)
+            return Value(ops, from_codes(ops, blocks.tensor_scale(ops, spec, largest), self.dtype))
+
+        return ops.fused(scale, [x]).raw
 
     @property
     def differentiable(self) -> bool:

@@ -75,10 +75,13 @@ class Cast(Operation, stored_name="cast"):
 
     @kernel("array")
     def lower(self, ops: ArrayOps, *arrays: Any) -> Any:
-        x, *random = arrays
         source = ops.carrier(self.source)
         spec = self.spec._replace(source=FORMATS[source])
-        return from_codes(ops, convert_codes(ops, spec, codes_of(ops, x, source), *random), self.dtype)
+
+        def results(x: Any, random: Any = None) -> Value:
+            return Value(ops, from_codes(ops, convert_codes(ops, spec, codes_of(ops, x, source), random), self.dtype))
+
+        return ops.fused(results, arrays).raw
 
     @property
     def layout(self) -> Literal["contiguous", "kept", "pointwise"]:

@@ -1,7 +1,7 @@
 """Runs the integer rules as whole-array operations: NumPy's here, and a framework's own in its subclass."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,6 +76,10 @@ class ArrayOps:
 
         start = self.xp.asarray(np.uint32(first)), *(x.raw for x in state)
         return tuple(Value(self, raw) for raw in self.while_loop(lambda s: self.xp.any(s[1]), body, start)[1:])
+
+    def fused(self, function: Callable[..., Value], arrays: Sequence[Any]) -> Value:
+        """Call a function of many cheap operations, which should not each make a pass over memory."""
+        return function(*arrays)
 
     def carrier(self, dtype: str) -> str:
         """The dtype through which this one's values pass, if its bits cannot be reinterpreted; else itself."""

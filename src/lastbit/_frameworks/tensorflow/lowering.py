@@ -1,6 +1,6 @@
 """The integer rules in TensorFlow's own operations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -49,6 +49,13 @@ class TensorFlowOps(ArrayOps):
             return [tf.ensure_shape(new, old.shape) for new, old in zip(body(raws), state, strict=True)]
 
         return tf.while_loop(lambda *raws: test(raws), step, list(state))
+
+    def fused(self, function: Callable[..., Value], arrays: Sequence[Any]) -> Value:
+        """By XLA, unless the arrays are small, or their shapes unknown, since it would compile for each."""
+        sizes = [x.shape.num_elements() for x in arrays]
+        if None in sizes or sum(sizes) < 1 << 16:
+            return function(*arrays)
+        return Value(self, tf.function(lambda *raws: function(*raws).raw, autograph=False, jit_compile=True)(*arrays))
 
     def astype(self, raw: Any, dtype: str) -> Any:
         return tf.cast(raw, dtype)
