@@ -45,7 +45,7 @@ def exported(function, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("function", "dtype"), one_in(3, [(given_scale, "float32"), (training, "float16"), (parts, "bfloat16")])
+    ("function", "dtype"), one_in(3, [(given_scale, "float32"), (training, "float16"), (parts, "bfloat16")], 2)
 )
 def test_xla_keeps_the_bits_of_extreme_values(function, dtype):
     x = blocks.sample(dtype, (14, 40))
