@@ -47,9 +47,10 @@ def show(section: Section) -> None:
 
 def _lines(section: Section) -> Iterator[Text]:
     """A table's lines. Where the terminal is too narrow, each row's name gets a line of its own."""
-    headings = [section.columns]
+    headings = [list(section.columns)]
     if section.tall_headings:
         headings = [[title.rpartition(" ")[part] for title in section.columns] for part in (0, 2)]
+        headings[0][0], headings[1][0] = section.columns[0], ""
     rows = [[Text(printable(title), "bold") for title in line] for line in headings]
     rows += ([*map(_text, row)] for row in section.rows)
     widths = [max(text.cell_len for text in column) for column in zip(*rows, strict=True)]
