@@ -29,7 +29,7 @@ class ReductionOps(ArrayOps, ABC):
 
     def as_one_step(self, function: Callable[..., Value], arrays: Sequence[Any]) -> Value:
         """Call a function that reads these arrays many times."""
-        return function(*arrays)
+        return self.fused(function, arrays)
 
     def codes(self, raw: Any, step: Value | None = None) -> Value:
         """An array's bits, in 32-bit words. In a loop, pass its `step`, or XLA stores what follows before the loop."""

@@ -15,13 +15,6 @@ from .lowering import TensorFlowOps
 class TensorFlowReductionOps(TensorFlowOps, ReductionOps):
     """Operations have no batch here, so ids are always a vector."""
 
-    def as_one_step(self, function: Callable[..., Value], arrays: Sequence[Any]) -> Value:
-        """Under XLA, which is over ten times as fast; but not for unknown shapes, since it would compile for each."""
-        sizes = [x.shape.num_elements() for x in arrays]
-        if None in sizes or sum(sizes) < 1 << 16:
-            return function(*arrays)
-        return Value(self, tf.function(lambda *raws: function(*raws).raw, autograph=False, jit_compile=True)(*arrays))
-
     def length(self, raw: Any, axis: int) -> Value:
         return Value(self, tf.cast(tf.shape(raw, tf.int64)[axis], tf.uint64))
 
