@@ -103,9 +103,20 @@ def test_shares_at_the_ends_of_float64(gpu, power):
 
 
 def test_tiny_shares_decide_whether_a_row_misses(gpu):
-    """The large shares add up to a tie, so one that is far too small to count in units must be noticed."""
-    large = torch.randint(1, 99, (gpu.size(128, 5000), 3), generator=torch.Generator().manual_seed(0)).float()
-    check_shares(gpu, torch.cat([large, torch.full((len(large), 1), 2.0**-100)], 1))
+    """The shares of the first row add up to the tie under 1, but only with their very last bits."""
+    chain = [126 * 2.0**-9, *(255 * 2.0**-power for power in range(17, 89, 8))]
+    rows = [[0.5 + 3 * 2.0**-11, 0.25 + 2.0**-11, *chain, last] for last in (2.0**-81, 2.0**-82)]
+    x = torch.tensor(rows, dtype=torch.float64)
+    check_shares(gpu, x, dtype="bfloat16")
+    assert lb.normalize(x, dtype="bfloat16")[:, 0].tolist() == [0.5, 0.5 + 2.0**-8]
+
+
+def test_float16_shares_that_add_up_to_too_much(gpu):
+    """The subnormal ones all round up, and so do the large ones, by nearly half a step."""
+    large, small = [0.5 + 0.51 * 2.0**-11, 0.25 + 0.51 * 2.0**-12, 0.125 + 0.51 * 2.0**-13], [0.51 * 2.0**-24] * 4000
+    x = torch.tensor([[*large, 1 - sum(large + small), *small]], dtype=torch.float64)
+    check_shares(gpu, x, dtype="float16")
+    assert lb.sum(lb.cast(x, "float16")) > 1
 
 
 def test_many_moves_among_equal_and_close_elements(gpu):

@@ -12,7 +12,6 @@ from ..._arithmetic.summation.addends import Addend
 from ..._arithmetic.summation.compensated_sum import exact_depth
 from ..._arithmetic.summation.error_bounds import Ball
 from ..._arithmetic.summation.exact_ratios import Scaled, share
-from ..._arithmetic.summation.long_accumulator import LOW_HALF
 from ..._arithmetic.summation.shares import ABOVE, BELOW, UNCERTAIN, UNDEFINED, Divisor, Units, code_and_side
 from ..._arithmetic.symbolic import Value
 from .balls import Grid, add_up
@@ -140,7 +139,11 @@ def _is_positive(word: Value) -> Value:
 
 
 def _under_a_unit(shares: _Shares, wanted: Value) -> list[Value]:
-    """The sum of the bits that `Units.of_share` leaves out: its whole units, and 1 if there is more."""
+    """The whole units in the sum of the bits that `Units.of_share` leaves out.
+
+    The fraction that is left could matter only to a sum that is too large. Rounding errs by so much only among
+    float16's subnormals, and no float16 has bits under a unit.
+    """
     ops, units = shares.ops, shares.units
     limbs = ceiling(-units.lift, 32)
 
@@ -152,15 +155,14 @@ def _under_a_unit(shares: _Shares, wanted: Value) -> list[Value]:
     def measure(_: Elements, code: Value, side: Value, *ends: Value) -> list[Value]:
         return widen(ops, addend(code), units.of_share(ops, code)[1], *ends)
 
-    def limb(number: Value, carry: Value, rest: Value) -> list[Value]:
+    def limb(number: Value, carry: Value) -> list[Value]:
         [lanes] = shares.sweep(
             wanted, lambda _, code, side, old: [old + addend(code).limb(ops, number)], *shares.zeros(1)
         )
-        total = ops.row_sums(lanes) + carry
-        return [total >> 32, rest | ops.resize(total & LOW_HALF != 0, 64)]
+        return [(ops.row_sums(lanes) + carry) >> 32]
 
     first = touched(ops, *shares.sweep(wanted, measure, *shares.zeros(2, U32)))[0]
-    return ops.count(first, limbs, limb, *[shares.segments.rows & 0] * 2)
+    return ops.count(first, limbs, limb, shares.segments.rows & 0)
 
 
 def _move_largest(shares: _Shares, wanted: Value, side: Value, needed: Value) -> None:
@@ -218,20 +220,20 @@ def _adjust(walk: Walk, target: Format) -> Callable[..., None]:
         def fill(elements: Elements) -> None:
             ops.store(shares.codes, elements.place, ops.constant(target._nan_code, U64), elements.counted)
 
-        def gaps(total: Value, more: Value) -> tuple[Value, Value, Value]:
+        def gaps(total: Value) -> tuple[Value, Value, Value]:
             """The units by which a sum is too small, and too large; and whether it is either."""
-            under, over = (units.one - units.half_step // 2) - total, total + more - (units.one + units.half_step)
+            under, over = (units.one - units.half_step // 2) - total, total - (units.one + units.half_step)
             return under, over, _is_positive(under) | _is_positive(over)
 
         def adjust() -> None:
             rough = suspect & (lost != 0)
-            whole, more = ops.branch(ops.any(rough), lambda: _under_a_unit(shares, rough), lambda: [lost & 0] * 2)
-            under, over, misses = gaps(total + whole, more)
+            [whole] = ops.branch(ops.any(rough), lambda: _under_a_unit(shares, rough), lambda: [lost & 0])
+            under, over, misses = gaps(total + whole)
             side = ops.select(_is_positive(under), ABOVE, (lost & 0) + BELOW)
             _move_largest(shares, suspect & misses, side, ops.select(side == ABOVE, under, over))
 
         ops.branch(ops.any(undefined != 0), lambda: segments.each_tile(undefined != 0, fill))
-        suspect = segments.inside & (undefined | segments.number == 0) & gaps(total, lost)[2]
+        suspect = segments.inside & (undefined | segments.number == 0) & gaps(total)[2]
         ops.branch(ops.any(suspect), adjust)
 
     return reads_input(body)
