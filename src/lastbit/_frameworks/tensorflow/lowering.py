@@ -51,11 +51,17 @@ class TensorFlowOps(ArrayOps):
         return tf.while_loop(lambda *raws: test(raws), step, list(state))
 
     def fused(self, function: Callable[..., Value], arrays: Sequence[Any]) -> Value:
-        """By XLA, unless the arrays are small, or their shapes unknown, since it would compile for each."""
+        """By XLA, if the arrays are large enough to repay compiling. An unknown shape may be new at each call, so it
+        must be larger."""
         sizes = [x.shape.num_elements() for x in arrays]
-        if None in sizes or sum(sizes) < 1 << 16:
+        if None not in sizes and sum(sizes) < 1 << 16:
             return function(*arrays)
-        return Value(self, tf.function(lambda *raws: function(*raws).raw, autograph=False, jit_compile=True)(*arrays))
+        plain = tf.function(lambda *raws: function(*raws).raw, autograph=False).get_concrete_function(*arrays)
+        compiled = tf.function(lambda *raws: plain(*raws), autograph=False, jit_compile=True)
+        if None not in sizes:
+            return Value(self, compiled(*arrays))
+        large = tf.add_n([tf.size(x, tf.int64) for x in arrays]) >= 1 << 20
+        return Value(self, tf.cond(large, lambda: compiled(*arrays), lambda: plain(*arrays)))
 
     def astype(self, raw: Any, dtype: str) -> Any:
         return tf.cast(raw, dtype)
