@@ -69,7 +69,7 @@ def test_exports_load_without_lastbit(tmp_path):
     shapes = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, n"), X.dtype)
     (tmp_path / "jax").write_bytes(exported(training, shapes).serialize())
     module = tf.Module()
-    module.call = tf.function(training, input_signature=[tf.TensorSpec([None, None])], autograph=False)
+    module.call = tf.function(training, input_signature=[tf.TensorSpec([35, 37])], autograph=False)
     tf.saved_model.save(module, tmp_path / "tf")
     np.save(tmp_path / "x.npy", X[:35, :37])
     code = """

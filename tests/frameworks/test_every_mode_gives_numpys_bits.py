@@ -10,7 +10,7 @@ import tensorflow as tf
 import torch
 from frameworks.cases import CASES, SMOOTH, TANGENT, X
 from oracles.grids import assert_same, every_value, random_codes
-from sampling import one_in
+from sampling import LONG, one_in
 
 import lastbit as lb
 from lastbit._frameworks import framework_of, to_numpy
@@ -18,6 +18,7 @@ from lastbit._operations.base import OPERATIONS, Operation
 
 every_case = pytest.mark.parametrize("name", CASES)
 every_smooth_case = pytest.mark.parametrize("name", SMOOTH)
+SLOW_TO_TRACE = () if LONG else ("std", "masked_std", "masked_sum")  # in TensorFlow, where var and mean stand for them
 BATCH = np.stack([X, X[::-1] * 3])
 
 
@@ -62,7 +63,7 @@ def test_jax_jit(name):
         export(X)
 
 
-@every_case
+@pytest.mark.parametrize("name", [name for name in CASES if name not in SLOW_TO_TRACE])
 def test_tf_function_with_unknown_batch_size(name):
     case = CASES[name]
     for jit in {False, case.on_device}:
@@ -152,7 +153,7 @@ def test_tensorflow_derivatives(name):
         return first, outer.gradient(along, x, unconnected_gradients="zero")
 
     graph = tf.function(both, input_signature=[tf.TensorSpec([None, 40])], autograph=False)
-    for first, curvature in (both(tf.Variable(X)), graph(X)):
+    for first, curvature in [both(tf.Variable(X))] + ([] if name in SLOW_TO_TRACE else [graph(X)]):
         close(first, gradient)
         close(curvature, second)
 
@@ -161,7 +162,8 @@ def test_tensorflow_derivatives(name):
             result = call(x)
         return forward.jvp(result)
 
-    close(tf.function(tangent, autograph=False)(tf.constant(X)), change)
+    if name not in SLOW_TO_TRACE:
+        close(tf.function(tangent, autograph=False)(tf.constant(X)), change)
 
 
 @every_smooth_case

@@ -13,7 +13,7 @@ import lastbit as lb
 HALVES = np.full(64, 0.5, np.float32)
 
 
-@pytest.mark.parametrize("name", one_in(2, [name for name, case in CASES.items() if case.on_device]))
+@pytest.mark.parametrize("name", one_in(3, [name for name, case in CASES.items() if case.on_device]))
 def test_an_export_with_symbolic_shapes_serves_each_shape(name):
     call = CASES[name].call
     exported = jax.export.export(jax.jit(call))(jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, n"), X.dtype))

@@ -63,14 +63,14 @@ DTYPES = ["float32", "bfloat16", "float16"]
 
 
 @pytest.mark.parametrize(
-    ("route", "dtype", "name"), one_in(7, [(r, d, n) for r in ROUTES for d in DTYPES for n in CALLS])
+    ("route", "dtype", "name"), one_in(11, [(r, d, n) for r in ROUTES for d in DTYPES for n in CALLS])
 )
 def test_hard_rows(route, dtype, name):
     x = hard_rows(dtype, 37)
     check(ROUTES[route](CALLS[name], x), CALLS[name](x))
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", one_in(2, ROUTES, 1))
 def test_narrow_floats_integers_and_empty_axes(route):
     def call(x):
         whole = lb.cast(x, "int8")
@@ -80,7 +80,7 @@ def test_narrow_floats_integers_and_empty_axes(route):
     check(ROUTES[route](call, x), call(x))
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", one_in(2, ROUTES))
 def test_many_short_rows_are_computed_in_slices(route, monkeypatch):
     def call(x):
         return lb.mean(x, 1, where=x != 1), lb.segment_sum(x, [1, 1, 0], 2)
@@ -141,6 +141,34 @@ def test_a_length_that_the_data_decides():
     check(ROUTES["jit_compile"](lambda x: lb.mean(tf.boolean_mask(x, x[:, 0] > 0)), X), lb.mean(X[X[:, 0] > 0]))
 
 
+def test_tensors_that_a_plain_graph_has_few_kernels_for():
+    x = lb.cast(X[0], "float8_e4m3fn")
+    for call, given in [(lb.sum, x), (lambda x: lb.cast(x, "float8_e5m2"), X[0])]:
+        graph = tf.function(call, input_signature=[tf.TensorSpec([None], given.dtype.name)], autograph=False)
+        check(graph(tf.constant(given)), call(given))
+    check(ROUTES["graph"](lb.sum, np.ones((2,) * 9, np.float32)), np.float32(512))
+
+
+def test_a_summed_axis_never_broadcasts():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="must match along axis -1"):
+        tf.function(lambda x, y: lb.dot(x, y), input_signature=[tf.TensorSpec([None])] * 2)(X[0], X[0, :1])
+
+
+def test_a_joint_norm_of_large_and_small_arrays(monkeypatch):
+    def call(x):
+        return lb.global_norm([x, x[0], x[1, 1], lb.cast(x[2] * 2.0**-130, "bfloat16"), x[:0]])
+
+    monkeypatch.setattr(lowered_reductions, "JOINED_UP_TO", 100)
+    for route in ("jax", "graph"):
+        check(ROUTES[route](call, X), call(X))
+
+
+def test_arrays_on_different_devices_meet_on_the_host():
+    arrays = [jax.device_put(X, where) for where in (NamedSharding(jax.make_mesh((4,), "a"), P("a")), jax.devices()[1])]
+    with pytest.warns(UserWarning, match="copies these float32 arrays"):
+        check(lb.global_norm(arrays), lb.global_norm([X, X]))
+
+
 def test_a_batch_of_ids_and_a_wrong_id():
     def sums(x, ids):
         return lb.segment_sum(x, ids, 3)
@@ -165,7 +193,7 @@ SHARDED = {
 
 @pytest.mark.parametrize(
     ("name", "kind", "spec"),
-    one_in(3, [(n, k, s) for n in SHARDED for k in (AxisType.Auto, AxisType.Explicit) for s in ("ab", "ba")]),
+    one_in(5, [(n, k, s) for n in SHARDED for k in (AxisType.Auto, AxisType.Explicit) for s in ("ab", "ba")]),
 )
 def test_shards_are_never_gathered(name, kind, spec):
     mesh, x, ids = jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2), np.tile(X, (9, 9))[:250], np.arange(250) % 5

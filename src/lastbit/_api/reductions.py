@@ -196,7 +196,7 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1, dtype: DType = None,
             )
     result = result_dtype(framework, "vecdot", (framework.dtype(x1), framework.dtype(x2)), dtype)
     if shape1 != shape2 or any(n is None for n in shape1):
-        x1, x2 = framework.broadcast_arrays(x1, x2)
+        x1, x2 = framework.broadcast_arrays(framework.with_length_of(x1, x2, axis), x2)
     return framework.apply(Reduce(result, "vecdot", (axis,), bool(keepdims)), x1, x2)
 
 

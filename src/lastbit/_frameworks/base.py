@@ -56,6 +56,10 @@ class Framework(ABC):
     @abstractmethod
     def broadcast_arrays(self, x: Any, y: Any) -> Sequence[Any]: ...
 
+    def with_length_of(self, x: Any, other: Any, axis: int) -> Any:
+        """`x`, with a check that an axis is as long as in the other, if that can be known only when a graph runs."""
+        return x
+
     def compiling(self) -> bool:
         """Whether the calling code is being traced, to be run again later without Python."""
         return False

@@ -1,6 +1,7 @@
 """The reductions' "array" kernels: from arrays to codes for the engine, and back."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from .._engines.array.reductions import Summand, exact_statistic, takes_correcti
 from .._engines.array.terms import Operand
 from .rounding import codes_of, from_codes
 
-SLICED_FROM = 1 << 18  # elements
+SLICED_FROM, JOINED_UP_TO = 1 << 18, 1 << 20  # elements
 
 
 def takes(result: str, sources: Sequence[str], correction: float = 0) -> bool:
@@ -63,10 +64,24 @@ def reduce(
     return from_codes(ops, codes if keepdims or not axes else ops.squeeze(codes, axes), dtype)
 
 
+def _with_small_ones_joined(ops: ReductionOps, arrays: Sequence[Any]) -> list[Any]:
+    """Each array of a joint norm is compiled apart, which for a small one costs far more than a copy."""
+    large, small = [], defaultdict(list)
+    for x in arrays:
+        lengths = [ops.known_length(x, axis) for axis in range(len(x.shape))]
+        if None in lengths or math.prod(x.shape) > JOINED_UP_TO:
+            large.append(x)
+        else:
+            source = ops.carrier(ops.dtype(x))
+            small[source].append(codes_of(ops, x, source).raw)
+    return large + [ops.bitcast(ops.joined(codes), source) for source, codes in small.items()]
+
+
 def joint_norm(ops: ReductionOps, arrays: Sequence[Any], ranks: Sequence[int], dtype: str) -> Any:
     def of_all(*arrays: Any) -> Value:
-        pairs = zip(arrays, ranks, strict=True)
-        summands = [Summand.over_axes(ops, [_operand(ops, x)], range(-rank, 0)) for x, rank in pairs]
+        batch = len(arrays[0].shape) - ranks[0]
+        joined = _with_small_ones_joined(ops, arrays) if ops.sliced and not batch else arrays
+        summands = [Summand.over_axes(ops, [_operand(ops, x)], range(batch - len(x.shape), 0)) for x in joined]
         return exact_statistic(ops, STATISTICS["norm"], summands, FLOATS[dtype])
 
     return from_codes(ops, ops.as_one_step(of_all, arrays), dtype)

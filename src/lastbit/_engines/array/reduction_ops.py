@@ -19,7 +19,7 @@ class ReductionOps(ArrayOps, ABC):
     Two ways to save memory would make XLA gather a sharded array, and so are options.
 
     Attributes:
-        sliced: Whether results may be computed a slice at a time.
+        sliced: Whether arrays may be cut into slices, or joined.
         grouped: Whether to join neighbours first, which XLA does on the fly. On a CPU, it writes out whatever it
             reduces along an axis of over 32 elements.
     """
@@ -90,6 +90,10 @@ class ReductionOps(ArrayOps, ABC):
 
     def squeeze(self, x: Value, axes: Sequence[int]) -> Value:
         return Value(self, self.xp.squeeze(x.raw, tuple(axes)))
+
+    def joined(self, arrays: Sequence[Any]) -> Any:
+        """All the elements in one vector."""
+        return self.xp.concatenate([raw.ravel() for raw in arrays])
 
     def item(self, x: Value, index: Value) -> Value:
         """One item along the first axis."""

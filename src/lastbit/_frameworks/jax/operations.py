@@ -99,7 +99,7 @@ def _on_host(operation: Operation, batch: int, *arrays: Any) -> tuple[np.ndarray
 def _eager(*operands: Any, operation: Operation, batch: int) -> Sequence[Any]:
     x = shardings.leader(arrays := list(map(_with_jax_dtype, operands)))
     local = not isinstance(x, jax.Array) or (len(x.devices()) == 1 and next(iter(x.devices())).platform == "cpu")
-    if not local and _lowers(operation, arrays, batch):
+    if not local and shardings.share_devices(arrays) and _lowers(operation, arrays, batch):
         for indices in (arrays[number] for number in operation.index_inputs if arrays[number].size):
             for extreme in (indices.min(), indices.max()):
                 operation.check_indices(np.asarray(extreme)[None])

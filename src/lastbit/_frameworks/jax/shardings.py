@@ -20,6 +20,12 @@ def leader(arrays: Sequence[Any]) -> Any:
     return next((x for x in arrays if _mesh(x) is not None), arrays[0])
 
 
+def share_devices(arrays: Sequence[Any]) -> bool:
+    """Whether one compiled function can take all these arrays where they lie."""
+    placed = [x for x in arrays if getattr(x, "committed", False)]
+    return len({frozenset(x.devices()) for x in placed}) <= 1 and len({_mesh(x) for x in placed} - {None}) <= 1
+
+
 def _axis_names(entry: Any) -> set[Any]:
     return set(entry) if isinstance(entry, tuple) else {entry} - {None}
 

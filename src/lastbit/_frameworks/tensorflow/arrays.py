@@ -50,6 +50,13 @@ class TensorFlow(Framework):
         shape = tf.broadcast_dynamic_shape(tf.shape(x), tf.shape(y))
         return [operations.broadcast_to(a, shape, known) for a in (x, y)]
 
+    def with_length_of(self, x: Any, other: Any, axis: int) -> Any:
+        if None not in (x.shape[axis], other.shape[axis]):
+            return x
+        lengths = tf.shape(x)[axis], tf.shape(other)[axis]
+        with tf.control_dependencies([tf.debugging.assert_equal(*lengths, f"shapes must match along axis {axis}")]):
+            return tf.identity(x)
+
     def compiling(self) -> bool:
         return not tf.executing_eagerly()
 

@@ -52,14 +52,16 @@ class TensorFlowOps(ArrayOps):
 
     def fused(self, function: Callable[..., Value], arrays: Sequence[Any]) -> Value:
         """By XLA, if the arrays are large enough to repay compiling. An unknown shape may be new at each call, so it
-        must be larger."""
-        sizes = [x.shape.num_elements() for x in arrays]
-        if None not in sizes and sum(sizes) < 1 << 16:
+        must be larger. TensorFlow's own kernels take only so many axes, and its `cond` no float8."""
+        sizes, deep = [x.shape.num_elements() for x in arrays], any(x.shape.rank > 6 for x in arrays)
+        if None not in sizes and sum(sizes) < 1 << 16 and not deep:
             return function(*arrays)
         plain = tf.function(lambda *raws: function(*raws).raw, autograph=False).get_concrete_function(*arrays)
         compiled = tf.function(lambda *raws: plain(*raws), autograph=False, jit_compile=True)
-        if None not in sizes:
+        if None not in sizes or deep:
             return Value(self, compiled(*arrays))
+        if any("float8" in x.dtype.name for x in (*plain.inputs, *plain.outputs)):
+            return Value(self, plain(*arrays))
         large = tf.add_n([tf.size(x, tf.int64) for x in arrays]) >= 1 << 20
         return Value(self, tf.cond(large, lambda: compiled(*arrays), lambda: plain(*arrays)))
 

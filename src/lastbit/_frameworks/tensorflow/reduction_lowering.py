@@ -51,6 +51,9 @@ class TensorFlowReductionOps(TensorFlowOps, ReductionOps):
         *whole, last = tf.unstack(tf.map_fn(at, corners, fn_output_signature=tf.uint32, parallel_iterations=1))
         return Value(self, tf.concat([*whole, last[(..., slice(-length % size, None), *after)]], axis))
 
+    def joined(self, arrays: Sequence[Any]) -> Any:
+        return tf.concat([tf.reshape(raw, [-1]) for raw in arrays], 0)
+
     def item(self, x: Value, index: Value) -> Value:
         return Value(self, tf.gather(x.raw, tf.cast(index.raw, tf.int32)))
 
