@@ -16,9 +16,9 @@ from .statistics import UNIT, Statistic, read_flags
 LOW_HALF = 0xFFFFFFFF
 
 
-def carry_of(limb: Word) -> Word:
-    """The upper half, with its sign."""
-    return ((limb ^ (1 << 63)) >> 32) - (1 << 31)
+def carry_of(limb: Word, width: int = 32) -> Word:
+    """What lies above the lowest `width` bits, with its sign."""
+    return ((limb ^ (1 << 63)) >> width) - (1 << (63 - width))
 
 
 class _Digits(NamedTuple):

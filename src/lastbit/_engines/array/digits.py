@@ -8,13 +8,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._arithmetic.casts.rounding import EXPONENT_OFFSET
+from ..._arithmetic.summation.long_accumulator import carry_of
 from ..._arithmetic.symbolic import Value
 from .reduction_ops import ReductionOps
-
-
-def carry_of(total: Value, width: int) -> Value:
-    """What lies above the lowest digit of a two's-complement 64-bit word, with its sign."""
-    return ((total ^ (1 << 63)) >> width) - (1 << (63 - width))
 
 
 class Number(NamedTuple):

@@ -15,9 +15,10 @@ import numpy as np
 from ..._arithmetic.casts import rounding
 from ..._arithmetic.casts.rounding import EXPONENT_OFFSET, Parts
 from ..._arithmetic.formats import Format
+from ..._arithmetic.summation.long_accumulator import carry_of
 from ..._arithmetic.summation.statistics import Statistic
 from ..._arithmetic.symbolic import Value
-from .digits import Leading, carry_of
+from .digits import Leading
 from .reduction_ops import ReductionOps
 from .terms import INFINITE, NAN, ZERO, Operand, Terms
 

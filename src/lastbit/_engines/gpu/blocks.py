@@ -7,13 +7,12 @@ from typing import Literal
 from ..._arithmetic.casts import blocks
 from ..._arithmetic.casts.blocks import BlockSpec
 from ..._arithmetic.casts.division import float64_quotient_in_floats
-from ..._arithmetic.casts.random import check_indices
 from ..._arithmetic.casts.tiling import Tiling
 from ..._arithmetic.formats import FLOAT32
 from ..._arithmetic.symbolic import Value
 from .compiler import Device, Tensor, ceiling, kernel, with_words
-from .elementwise import GROUP, Tile, grouped_part, tile_size
-from .triton_ops import U32, U64, TritonOps
+from .elementwise import GROUP, Tile, grouped_part, key_words, tile_size
+from .triton_ops import U32, TritonOps
 
 _TILE = 1024
 _MOST_BLOCKS = 128
@@ -85,10 +84,7 @@ def _quantize(spec: BlockSpec, mode: str, grouped: bool, own_scales: bool, store
         scale = ops.resize(ops.load(ops.array(scales, "uint8"), block, inside), spec.width)
         outer = _outer(ops, spec, outers, tile.starts / per_outer, inside)
         if stored_keys:
-            keys, length = ops.array(key0, U64), key1
-            run = tile.starts / length
-            key0, key1, low, high = (ops.load(keys, run * 4 + index, inside) for index in range(4))
-            offset = low + (high << 32) - run * length
+            key0, key1, offset = tile.stored_key(key0, key1)
         if spec.alg:
             stream = tile.stream(spec.alg, (key0, key1), offset + tile.starts)
         codes, target = tile.load(x, spec.source.bits, spec.width), blocks.element_constants(spec, mode)
@@ -142,16 +138,7 @@ def quantize_tensor(
     outers, count = (0, 1) if outer is None else (device.hold(outer), outer.numel())
     _find(device, spec, "block scale", source, tiling, scales, outers, count)
 
-    key, stored = [0, 0, 0], False
-    if keys is not None:
-        length = size // (keys.numel() // 4)
-        if keys.is_cpu:  # reading a key back from the GPU, to check it, would stall the stream
-            words = keys.reshape(-1).tolist()
-            offsets = [low + (high << 32) for low, high in zip(words[2::4], words[3::4], strict=True)]
-            check_indices(max(offsets), length)
-            key = [*words[:2], offsets[0]]
-        if stored := length < size or not keys.is_cpu:
-            key = [device.upload(words) if keys.is_cpu else device.hold(keys.long()), length, 0]
+    key, stored = key_words(device, keys, size)
     lengths = tiling.columns, size // count, key[2], 0 if tiling.width == 1 else tiling.width
     in_line = not stored and math.gcd(*lengths) % GROUP == 0
     grouped = grouped_part(size, (source, out.data_ptr()), in_line) == size

@@ -51,6 +51,12 @@ class Tile:
             low = (low & -GROUP) | self._ops.resize(self._column, 32)
         return Stream(alg, (key0, key1), low, high)
 
+    def stored_key(self, address: Value, length: Value) -> tuple[Value, Value, Value]:
+        """Each row's seed words, and the offset of element 0, from stored keys that each serve `length` elements."""
+        keys, run = self._ops.array(address, U64), self.starts / length
+        key0, key1, low, high = (self._ops.load(keys, run * 4 + index, self._inside) for index in range(4))
+        return key0, key1, low + (high << 32) - run * length
+
     def shifted_stream(self, alg: str, key: Sequence[Value], indices: Value) -> tuple[Stream, Value]:
         """As `stream`, for groups whose indices are out of line, and with the first digits. A group draws those of the
         two aligned groups that it overlaps."""
@@ -75,6 +81,22 @@ class Tile:
 def grouped_part(size: int, addresses: Sequence[int], in_line: bool) -> int:
     """How many elements, from the first on, can go in groups."""
     return size - size % GROUP if in_line and math.gcd(*addresses) % ALIGNMENT == 0 else 0
+
+
+def key_words(device: Device, keys: Tensor | None, size: int) -> tuple[list[int], bool]:
+    """A kernel's three words for keys that serve `size` elements, and whether they are for `Tile.stored_key`.
+
+    One key from the host is passed as its seed's words and its offset. Others are passed as an address and a length.
+    """
+    if keys is None:
+        return [0, 0, 0], False
+    length = size // (keys.numel() // 4)
+    if not keys.is_cpu:  # reading a key back from the GPU, to check it, would stall the stream
+        return [device.hold(keys.long()), length, 0], True
+    words = keys.reshape(-1).tolist()
+    offsets = [low + (high << 32) for low, high in zip(words[2::4], words[3::4], strict=True)]
+    check_indices(max(offsets), length)
+    return ([device.upload(words), length, 0], True) if length < size else ([*words[:2], offsets[0]], False)
 
 
 def _float8_target(spec: CastSpec) -> Format | None:
@@ -113,10 +135,7 @@ def _convert(spec: CastSpec, grouped: bool, stored_keys: bool, shifted: bool = F
     def body(ops: TritonOps, x: Value, out: Value, size: Value, key0: Value, key1: Value, offset: Value) -> None:
         tile, stream, first = Tile(ops, grouped, ops.program(), size), None, None
         if stored_keys:
-            keys, length = ops.array(key0, U64), key1
-            run = tile.starts / length
-            key0, key1, low, high = (ops.load(keys, run * 4 + index, tile.starts < size) for index in range(4))
-            offset = low + (high << 32) - run * length
+            key0, key1, offset = tile.stored_key(key0, key1)
         if spec.alg and shifted:
             stream, first = tile.shifted_stream(spec.alg, (key0, key1), offset + tile.starts)
         elif spec.alg:
@@ -138,24 +157,16 @@ def convert_tensor(device: Device, spec: CastSpec, x: Tensor, dtype: str, keys: 
     out, size = device.empty(x.shape, dtype), x.numel()
     if not size:
         return out
-    source, target, words = device.hold(x), out.data_ptr(), [0] * 4
-    if keys is not None:
-        length = size // (keys.numel() // 4)
-        if keys.is_cpu:  # reading a key back from the GPU, to check it, would stall the stream
-            words = keys.reshape(-1).tolist()
-            check_indices(max(low + (high << 32) for low, high in zip(words[2::4], words[3::4], strict=True)), length)
-        if length < size or not keys.is_cpu:
-            stored = device.upload(words) if keys.is_cpu else device.hold(keys.long())
-            device.launch(
-                _convert(spec, False, True), ceiling(size, tile_size(False)), source, target, size, stored, length, 0
-            )
-            return out
-    offset = words[2] + (words[3] << 32)
+    source, target = device.hold(x), out.data_ptr()
+    (*seed, offset), stored = key_words(device, keys, size)
+    if stored:
+        device.launch(_convert(spec, False, True), ceiling(size, tile_size(False)), source, target, size, *seed, offset)
+        return out
     part = grouped_part(size, (source, target), True)
     for grouped, start, count in ((True, 0, part), (False, part, size - part)):
         if count:
             places = source + start * x.itemsize, target + start * out.itemsize
             programs = ceiling(count, tile_size(grouped))
             loop = _convert(spec, grouped, False, grouped and offset % GROUP != 0)
-            device.launch(loop, programs, *places, count, *words[:2], offset + start)
+            device.launch(loop, programs, *places, count, *seed, offset + start)
     return out
