@@ -1,6 +1,7 @@
 """The public surface may grow, and may never lose or change anything.
 
-v1/public_names.json is what this file printed, run as a script with the source of commit 6e233e1 on the path.
+Each `public_names.json` is what this file printed, run as a script with the source of a release on the path: commit
+6e233e1 for v1, and 9bce100 for v2.
 """
 
 import dataclasses
@@ -9,15 +10,22 @@ import inspect
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.main import get_command
 
 import lastbit as lb
 from lastbit._cli import app
 
-MODULES = ("lastbit", "lastbit.testing", "lastbit.optim", "lastbit.torch", "lastbit.jax", "lastbit.keras")
-LATER = {"lastbit.math"}  # public, but newer than the pinned names
-PINNED = Path(__file__).with_name("v1") / "public_names.json"
+MODULES = ("lastbit", *(f"lastbit.{name}" for name in ("math", "testing", "optim", "torch", "jax", "keras")))
+PARTS = (*MODULES, "results", "commands")
+HERE = Path(__file__).parent
+# The defaults that were changed on purpose: each name's old argument, and today's. The changelog explains each.
+NEW_DEFAULTS = {
+    "lastbit.testing.assert_gradients": {"strict=False": "strict=True"},
+    "lastbit.testing.assert_outputs": {"strict=False": "strict=True"},
+    "lastbit.testing.assert_same_model": {"strict=False": "strict=True"},
+}
 
 
 def arguments(thing):
@@ -55,7 +63,13 @@ def results_surface():
     comparison = lb.compare([1.0], [2.0])
     (row,) = lb.check_gradients(lambda x: 2 * x, [1.0], grad=lambda cotangent, x: cotangent).inputs
     traces = (lb.optim.Trace("sgd", {"learning_rate": 1}, [0], [1], [value], steps=1) for value in (-1, -2))
-    results = comparison, comparison.worst, row, row.failure, lb.optim.explain(*traces).divergence[0]
+    (output,) = lb.check_outputs(lambda x: 2 * x, [1.0], reference=lambda x: x + x).outputs
+    (layer,) = lb.compare_models(lambda x: 2 * x, lambda x: x + x, [np.ones(4)]).layers
+    results = [
+        *(comparison, comparison.worst, comparison.first),
+        *(row, row.failure, lb.numerical_gradient(lambda x: 2 * x, 1.0)),
+        *(lb.optim.explain(*traces).divergence[0], output, layer),
+    ]
     return {name: x for result in results for name, x in members(type(result).__name__, type(result)).items()}
 
 
@@ -84,9 +98,21 @@ def without_additions(today, pinned):
     return by_position + ([] if by_name == ["*"] else by_name)
 
 
-@pytest.mark.parametrize("part", [*MODULES, "results", "commands"])
-def test_names_arguments_and_flags(part):
-    today, pinned = surface(part), json.loads(PINNED.read_bytes())[part]
+def pinned_surface(release, part):
+    """What a release had, with the defaults that have been changed since."""
+    pinned = json.loads((HERE / release / "public_names.json").read_bytes())[part]
+    for name, words in pinned.items():
+        if changes := NEW_DEFAULTS.get(f"{part}.{name}"):
+            pinned[name] = [changes.get(word, word) for word in words]
+    return pinned
+
+
+@pytest.mark.parametrize(
+    ("release", "part"), [*(("v1", x) for x in PARTS if x != "lastbit.math"), *(("v2", x) for x in PARTS)]
+)
+def test_names_arguments_and_flags(release, part):
+    today = surface(part)
+    pinned = pinned_surface(release, part)
     assert pinned
     assert {name: without_additions(today[name], pinned[name]) for name in pinned if name in today} == pinned
 
@@ -107,14 +133,19 @@ def test_only_harmless_additions_pass(today, kept):
     assert (without_additions(arguments(today), ["x", "axis=0"]) == ["x", "axis=0"]) == kept
 
 
+@pytest.mark.parametrize("name", NEW_DEFAULTS)
+def test_the_changelog_has_each_new_default(name):
+    assert name.rpartition(".")[2] in (HERE.parents[1] / "CHANGELOG.md").read_text(encoding="utf-8")
+
+
 def test_every_other_module_is_private():
     package = Path(lb.__file__).parent
     public = {f"lastbit.{path.stem}" for path in package.iterdir() if path.name[0] != "_" and path.name != "py.typed"}
-    assert public == (set(MODULES) - {"lastbit"}) | LATER
+    assert public == set(MODULES) - {"lastbit"}
 
 
 if __name__ == "__main__":
-    parts = {part: surface(part) for part in [*MODULES, "results", "commands"]}
+    parts = {part: surface(part) for part in PARTS}
     rows = {
         part: ",\n".join(f"  {json.dumps(name)}: {json.dumps(x)}" for name, x in names.items())
         for part, names in parts.items()
