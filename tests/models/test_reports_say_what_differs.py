@@ -218,11 +218,11 @@ def test_verdicts_that_are_no_pass():
 
     assert lb.compare_models(noisy, noisy, (X,)).verdict == "inconclusive"
     with pytest.warns(RuntimeWarning, match="does not repeat"):
-        lb.testing.assert_same_model(noisy, noisy, (X,))
+        lb.testing.assert_same_model(noisy, noisy, (X,), strict=False)
     with pytest.raises(AssertionError, match="inconclusive"):
-        lb.testing.assert_same_model(noisy, noisy, (X,), strict=True)
+        lb.testing.assert_same_model(noisy, noisy, (X,))
     with pytest.raises(AssertionError, match="fail at b"):
-        lb.testing.assert_same_model(chain(np.tanh), chain(), (X,))
+        lb.testing.assert_same_model(chain(np.tanh), chain(), (X,), strict=False)
 
     def chaotic(x):
         return np.sin(lb.tap("large", x * np.float32(1e7) + np.float32(0.5)) * 100)

@@ -1,9 +1,9 @@
 """`assert_same_model`."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from ..checks.verdicts import require_pass
 from .compare import run
 
 
@@ -12,23 +12,17 @@ def assert_same_model(
     expected: Any,
     inputs: Any = None,
     *,
-    strict: bool = False,
+    strict: bool = True,
     pairs: Mapping[str, str] | None = None,
     precision: str | None = None,
 ) -> None:
-    """Raise AssertionError, with the report, if `compare_models` finds a layer that differs by more than rounding.
-
-    It also raises if no outputs could be paired.
+    """Raise AssertionError, with the report, unless `compare_models` gives "pass".
 
     Args:
-        strict: Raise on "inconclusive" too. Otherwise that gives a RuntimeWarning.
+        strict: With False, "imprecise" and "inconclusive" give a RuntimeWarning instead.
 
     >>> assert_same_model(lambda x: x + x + x, lambda x: 3 * x, (np.linspace(0, 1, 50),))
     """
     __tracebackhide__ = True
     report = run(actual, expected, inputs, pairs, precision)
-    if report:
-        return
-    if strict or report.verdict != "inconclusive" or report.resolution == float("inf"):
-        raise AssertionError(str(report))
-    warnings.warn(str(report), RuntimeWarning, stacklevel=2)
+    require_pass(report.verdict, str(report), strict=strict)

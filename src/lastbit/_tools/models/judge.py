@@ -6,7 +6,7 @@ from statistics import median
 import numpy as np
 
 from ..checkpoints.selection import FILTERED, Filter
-from ..gradients.report import Verdict
+from ..checks.verdicts import Verdict
 from ..wording import first_few
 from .blame import Blame, with_onset
 from .capture import Capture

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Literal
 
-from ..gradients.report import Verdict
+from ..checks.verdicts import Verdict
 from ..wording import first_few, printable
 
 Status = Literal["agrees", "differs", "undone"]
