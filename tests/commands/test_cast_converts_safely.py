@@ -125,15 +125,6 @@ def test_counters_are_told_from_weights_by_name_and_value(lastbit, save):
     )
 
 
-@pytest.mark.parametrize("scale", ["up.weight_scale", "up.weight_scale_inv", "up.scale_weight", "up.weight.scale"])
-def test_scales_that_are_not_applied_are_named(scale, lastbit, save):
-    save("in.safetensors", {"up.weight": np.ones(2, "float8_e4m3fn"), scale: [0.5], "norm.scale": [1.0]})
-    report = lastbit("cast", "in.safetensors", "a.safetensors", "--to", "bfloat16", "--json").json
-    assert report["scales"] == [scale] and f"without their scales: {scale}." in report["notes"][0]
-    report = lastbit("cast", "in.safetensors", "b.safetensors", "--to", "bf16", "--exclude", "up.*", "--json").json
-    assert report["scales"] == report["notes"] == []
-
-
 def test_excluded_tensors_of_any_kind_are_copied(lastbit):
     packed = torch.tensor([[0x21, 0xF7]], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     save_file({"odd": packed, "w": torch.ones(2)}, "in.safetensors")

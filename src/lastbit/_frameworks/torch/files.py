@@ -24,6 +24,7 @@ _REMAP_BYTES = 1 << 25
 _MAPPED: deque["TorchFile"] = deque(maxlen=4)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FLOAT4 = "float4_e2m1fn_x2"
+_ABSENT = object()
 
 # Plain data, whose constructors run no code of the file's. NumPy's object dtype is not among it.
 _PLAIN_DATA = [
@@ -112,14 +113,29 @@ class TorchFile:
         return (part if dtype.itemsize > 8 else part.view(_INTEGERS[dtype.itemsize])).numpy().view(dtype)
 
     def nest(self, arrays: Mapping[str, Any]) -> Any:
-        """What the file holds, with these for its tensors. A NumPy array stays one, if NumPy has its new dtype."""
+        """What the file holds, with these for its tensors. A NumPy array stays one, if NumPy has its new dtype.
+
+        A tensor of a dict that is not among them is taken out of the dict.
+        """
 
         def replace(keys: Keys, leaf: Any) -> Any:
             if (array := arrays.get(_name(keys))) is None:
-                return leaf
+                return _ABSENT if _name(keys) in self.layouts else leaf
             return array if isinstance(leaf, np.ndarray) and array.dtype.isbuiltin != 2 else _tensor(array)
 
-        return _map(replace, self._contents()[0])
+        tree = _map(replace, self._contents()[0])
+        _remove_absent(tree)
+        return tree
+
+
+def _remove_absent(tree: Any) -> None:
+    entries = vars(tree) if isinstance(tree, Namespace | SimpleNamespace) else tree
+    if isinstance(entries, dict):
+        for key in [key for key, value in entries.items() if value is _ABSENT]:
+            del entries[key]
+        entries = list(entries.values())
+    for child in entries if isinstance(entries, list | tuple) else ():
+        _remove_absent(child)
 
 
 def _load(path: Path, mapped: bool) -> Any:

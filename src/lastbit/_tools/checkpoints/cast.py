@@ -2,10 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +17,10 @@ from ..progress import Progress
 from ..wording import first_few
 from .errors import UserError
 from .folders import Model, TensorSet, open_folder, open_model
+from .quantized import is_activation_scale
 from .saving import holds, names_a_file, save_file
-from .saving_folders import FolderPlan
+from .saving_folders import Conversion, FolderPlan
+from .scaling_plan import ScalingPlan, plan_scaling
 from .selection import FILTERED, Filter, Skipped
 from .tensor import PIECE, Checkpoint, Tensor
 
@@ -106,7 +109,8 @@ class Report:
 
     Attributes:
         counters: The floats that were copied because they count something.
-        scales: The scales that belong to converted float8 or float4 tensors, and were not applied.
+        scales: The scales of converted float8 or float4 weights. They were multiplied in, and the output lacks them.
+        quantized: The floats that were copied because they are scales or packed weights.
         unconverted: Files and tensors that were copied because they can't be read.
         left_out: Files that the output lacks.
     """
@@ -115,6 +119,7 @@ class Report:
     copied: list[str] = field(default_factory=list)
     counters: list[str] = field(default_factory=list)
     scales: list[str] = field(default_factory=list)
+    quantized: list[str] = field(default_factory=list)
     unconverted: list[Skipped] = field(default_factory=list)
     left_out: list[Skipped] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -128,8 +133,11 @@ def cast(source: Path, target: Path, rounding: Rounding, wanted: Filter, force: 
     else:
         sets = [model.main] if model.main else model.sets
         report.left_out = list(_beyond_one_file(model, sets))
-    chosen = {group: _choose(model, group, wanted, rounding.dtype, report, plan is not None) for group in sets}
-    if not any(chosen.values()) and not report.counters:
+    choices = {group: _choose(model, group, wanted, rounding.dtype, report, plan is not None) for group in sets}
+    chosen = {group: choice.tensors for group, choice in choices.items()}
+    if not plan:
+        _check_no_stale_config(choices.values(), target)
+    if not (any(chosen.values()) or report.counters or report.quantized):
         filtered = " pass --include and --exclude; check the patterns" if wanted else " to convert"
         unconverted = "".join(f"; {item.name}: {item.reason}" for item in report.unconverted[:1])
         raise UserError(f"{source}: no floating-point tensors{filtered}{unconverted}")
@@ -137,15 +145,19 @@ def cast(source: Path, target: Path, rounding: Rounding, wanted: Filter, force: 
     with Progress(sum(tensor.size for tensors in chosen.values() for tensor in tensors.values())) as progress:
         results = {}
         for group, tensors in chosen.items():
-            results[group] = replace(group.checkpoint, tensors=dict(group.checkpoint.tensors))
+            stored, applied = group.checkpoint.tensors, choices[group].scaling.applied
+            results[group] = replace(group.checkpoint, tensors={k: x for k, x in stored.items() if k not in applied})
             for key, tensor in tensors.items():
-                report.converted.append(losses := Losses(model.name(group, key), tensor.dtype.name, tensor.size))
+                report.converted.append(losses := Losses(model.name(group, key), stored[key].dtype.name, tensor.size))
                 pieces = partial(rounding.pieces, key, tensor, losses, progress)
                 results[group].tensors[key] = Tensor(rounding.dtype, tensor.shape, pieces)
         if plan:
-            uniform = {group for group, result in results.items() if _is_uniform(group, result, rounding.dtype)}
+            uniform = {
+                group for group in sets if _is_uniform(group, results[group], rounding.dtype, choices[group].scaling)
+            }
             changed = {group: result for group, result in results.items() if chosen[group]}
-            report.notes = plan.save(target, changed, rounding.dtype, uniform, force)
+            dequantized = {group for group, choice in choices.items() if choice.scaling.config}
+            report.notes = plan.save(target, Conversion(changed, rounding.dtype, uniform, dequantized), force)
         else:
             report.notes = save_file(results[model.main] if model.main else model.merge(results), target, force)
 
@@ -171,22 +183,47 @@ def _beyond_one_file(model: Model, kept: list[TensorSet]) -> Iterator[Skipped]:
         yield Skipped("file", str(file), reason)
 
 
+class _Choice(NamedTuple):
+    """The tensors of a set to convert, each times its scale if it has one, and what becomes of the scales."""
+
+    tensors: dict[str, Tensor]
+    scaling: ScalingPlan
+
+
 def _choose(
     model: Model, group: TensorSet, wanted: Filter, dtype: np.dtype, report: Report, keep_format: bool
-) -> dict[str, Tensor]:
-    """The tensors of a set to convert. The others go into the report."""
+) -> _Choice:
+    """The tensors that are not chosen go into the report."""
     selected, skipped = model.select(group, wanted)
     floats = {key: tensor for key, tensor in selected.items() if tensor.dtype.name in FLOATS}
-    chosen = {key: tensor for key, tensor in floats.items() if not _is_counter(key, tensor)}
-    if chosen and keep_format and group is not model.main and not holds(group.checkpoint.format, dtype):
+    counters = [key for key, tensor in floats.items() if _is_counter(key, tensor)]
+    fits = not keep_format or group is model.main or holds(group.checkpoint.format, dtype)
+    if not fits and len(floats) > len(counters):
         skipped.append(Skipped("file", str(group.file), f"its format has no {dtype.name}"))
-        floats = chosen = {}
+        selected, floats, counters = {}, {}, []
+    scaling = plan_scaling(model, group, selected, dtype)
+    unrounded = {*counters, *scaling.kept, *scaling.applied}
+    chosen = {key: tensor for key, tensor in floats.items() if key not in unrounded} | scaling.products
+
+    def names(keys: Iterable[str]) -> list[str]:
+        return [model.name(group, key) for key in keys]
+
     keys = [*group.checkpoint.tensors, *group.checkpoint.unreadable]
-    report.copied += [model.name(group, key) for key in keys if key not in chosen]
-    report.counters += [model.name(group, key) for key in floats if key not in chosen]
-    report.scales += [model.name(group, key) for key in _unapplied_scales(keys, chosen, dtype)]
+    report.copied += names(key for key in keys if key not in chosen and key not in scaling.applied)
+    report.counters += names(counters)
+    report.scales += names(sorted(scaling.applied))
+    report.quantized += names(sorted(scaling.kept & floats.keys()))
     report.unconverted += [item for item in skipped if item.reason != FILTERED]
-    return chosen
+    return _Choice(chosen, scaling)
+
+
+def _check_no_stale_config(choices: Iterable[_Choice], target: Path) -> None:
+    for choice in choices:
+        if (config := choice.scaling.config) and config.parent.resolve() == target.parent.resolve():
+            raise UserError(
+                f"{target}: its weights would be dequantized, but {config} beside it would still call them "
+                "quantized; cast the whole folder, or write the file elsewhere"
+            )
 
 
 def _is_counter(key: str, tensor: Tensor) -> bool:
@@ -197,26 +234,18 @@ def _is_counter(key: str, tensor: Tensor) -> bool:
     return bool(np.isfinite(values).all() and (values == np.round(values)).all())
 
 
-def _unapplied_scales(keys: list[str], chosen: dict[str, Tensor], dtype: np.dtype) -> list[str]:
-    """The scales in the modules of converted narrow floats, or else any scales in the file."""
-    scales = dict.fromkeys(key for key in keys if "scale" in key.lower())
-    narrow = [key for key, t in chosen.items() if t.dtype.itemsize == 1 and t.dtype != dtype and key not in scales]
-    owners = {*narrow, *(key.rpartition(".")[0] for key in narrow)}
-    return [key for key in scales if key.rpartition(".")[0] in owners] or (list(scales) if narrow else [])
-
-
-def _is_uniform(group: TensorSet, result: Checkpoint, dtype: np.dtype) -> bool:
-    """Whether all of a set's floats, counters aside, have this dtype once it is converted."""
+def _is_uniform(group: TensorSet, result: Checkpoint, dtype: np.dtype, scaling: ScalingPlan) -> bool:
+    """Whether all of a set's floats, counters and activations' scales aside, have this dtype once it is converted."""
+    kept = set(filter(is_activation_scale, scaling.kept))
     others = [key for key, t in result.tensors.items() if t.dtype.name in FLOATS and t.dtype != dtype]
-    return all(_is_counter(key, group.checkpoint.tensors[key]) for key in others)
+    return all(key in kept or _is_counter(key, group.checkpoint.tensors[key]) for key in others)
 
 
 def _notes(report: Report) -> Iterator[str]:
     if report.scales:
-        yield (
-            f"Warning: float8 or float4 tensors were converted without their scales: {first_few(report.scales, 6)}."
-            " A loader that does not apply those gets wrong weights. Dequantize with the library that wrote them."
-        )
+        yield f"Weights were multiplied by their scales, so the output has no {first_few(report.scales)}."
+    if report.quantized:
+        yield f"Copied unchanged, as scales or packed weights of a quantized model: {first_few(report.quantized)}."
     if report.counters:
         yield f"Copied unchanged, as counters that rounding would stall: {first_few(report.counters)}."
     for action, items in (("Copied unconverted", report.unconverted), ("Left out", report.left_out)):

@@ -182,12 +182,12 @@ def _add_files(model: Model, folder: PurePosixPath, names: list[str], wanted: Fi
     opened: dict[str, Checkpoint] = {}
     failed: dict[str, Exception] = {}
     shards: set[str] = set()
-    for name in sorted(names, key=lambda name: not (name == index or _is_index(name))):
+    for name in sorted(names, key=lambda name: not (name == index or is_index(name))):
         if name in shards:
             continue
         path = model.path / folder / name
         try:
-            opened[name] = open_index(path) if name == index or _is_index(name) else open_file(path)
+            opened[name] = open_index(path) if name == index or is_index(name) else open_file(path)
             shards |= {shard.path.name for shard in opened[name].shards}
             if opened[name].format == "npz" and not opened[name].tensors and not name.lower().endswith(".npz"):
                 del opened[name]
@@ -217,7 +217,7 @@ def _add_files(model: Model, folder: PurePosixPath, names: list[str], wanted: Fi
             model.sets.append(TensorSet(folder / name, str(own), opened[name], preferred=preferred))
 
 
-def _is_index(name: str) -> bool:
+def is_index(name: str) -> bool:
     """As in model.safetensors.index.json, or model.safetensors.index.fp16.json for a variant."""
     words = name.lower().split(".")[1:]
     return words[-1:] == ["json"] and "index" in words and not {"safetensors", "bin"}.isdisjoint(words)

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from ..._arithmetic.formats import ALIASES, FLOATS
 from ..wording import first_few
 from .atomic import check_destination, write_atomically
+from .dequantize import CONFIG_KEYS
 from .errors import UserError
 from .folders import HIDDEN, NO_TENSORS, Model, TensorSet
 from .formats.opening import read_json
@@ -26,6 +27,22 @@ _SAME_MODEL = re.compile(
     r"(pytorch|tf|flax|rust)_model(-\d+-of-\d+)?\.(bin|h5|msgpack|ot)(\.index\.json)?|model\.safetensors\.index\.json"
 )
 _DTYPE_KEYS = ("dtype", "torch_dtype")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What a cast made of a folder's sets.
+
+    Attributes:
+        changed: The new contents of each set that has any.
+        uniform: The sets whose floats all have `dtype` now.
+        dequantized: The sets that a config calls quantized, and are no longer.
+    """
+
+    changed: dict[TensorSet, Checkpoint]
+    dtype: np.dtype
+    uniform: set[TensorSet]
+    dequantized: set[TensorSet]
 
 
 class FolderPlan:
@@ -62,15 +79,14 @@ class FolderPlan:
                 if reason != NO_TENSORS:
                     self.unconverted.append(Skipped("file", str(file), reason))
 
-    def save(
-        self, path: Path, changed: dict[TensorSet, Checkpoint], dtype: np.dtype, uniform: set[TensorSet], force: bool
-    ) -> list[str]:
-        """Writes the sets that `changed`, and copies the rest. All floats of those in `uniform` have this dtype."""
+    def save(self, path: Path, conversion: Conversion, force: bool) -> list[str]:
+        """Writes the sets that changed, and copies the rest."""
+        changed, dtype = conversion.changed, conversion.dtype
         source, folders = self.model.path, self.model.folders or []
         shards = dict(item for group, result in changed.items() for item in _shards(group, result))
         writers = {file: writer_for(shard, shard.format, path / file) for file, shard in shards.items()}
         documents = {group.file: _index(result) for group, result in changed.items() if result.shards}
-        notes = self._update_configs(documents, set(changed), dtype, uniform)
+        notes = self._update_configs(documents, conversion)
         files = {*self.copied, *(file for group in self.sets for file in group.files)}
 
         check_destination(path, force=force, folder=True)
@@ -94,20 +110,21 @@ class FolderPlan:
             notes.append(f"Named for another dtype, but converted to {dtype.name} too: {first_few(misnamed, 20)}.")
         return notes
 
-    def _update_configs(
-        self, documents: dict[PurePosixPath, Any], changed: set[TensorSet], dtype: np.dtype, uniform: set[TensorSet]
-    ) -> list[str]:
+    def _update_configs(self, documents: dict[PurePosixPath, Any], conversion: Conversion) -> list[str]:
         """Loaders round every weight to the dtype in config.json, so it changes only when all of them have."""
+        dtype = conversion.dtype
         kept = []
         for file in self.copied:
             sets = self._described_by(file) if file.name.lower() == "config.json" else []
-            if changed.isdisjoint(sets):
+            if conversion.changed.keys().isdisjoint(sets):
                 continue
             config = read_json(self.model.path / file)
+            if conversion.dequantized.issuperset(sets):
+                documents[file] = config = _without_quantization(config)
             updated = _with_dtype(config, dtype.name, top=True)
             if json.dumps(updated) == json.dumps(config):
                 continue
-            if dtype.itemsize > 1 and uniform.issuperset(sets):
+            if dtype.itemsize > 1 and conversion.uniform.issuperset(sets):
                 documents[file] = updated
             else:
                 kept.append(str(file))
@@ -122,7 +139,7 @@ class FolderPlan:
 
 def _shards(group: TensorSet, result: Checkpoint) -> Iterator[tuple[PurePosixPath, Checkpoint]]:
     for shard in result.shards or [result]:
-        tensors = {name: result.tensors[name] for name in shard.tensors}
+        tensors = {name: result.tensors[name] for name in shard.tensors if name in result.tensors}
         yield group.file.with_name(shard.path.name), replace(shard, tensors=tensors)
 
 
@@ -130,7 +147,10 @@ def _index(checkpoint: Checkpoint) -> dict[str, Any]:
     index = read_json(checkpoint.path)
     size = sum(t.nbytes for t in [*checkpoint.tensors.values(), *(entry.data for entry in checkpoint.raw.values())])
     metadata = index.get("metadata")
-    return index | {"metadata": {**(metadata if isinstance(metadata, dict) else {}), "total_size": size}}
+    metadata = {**(metadata if isinstance(metadata, dict) else {}), "total_size": size}
+    held = {*checkpoint.tensors, *checkpoint.unreadable}
+    places = {name: file for name, file in index["weight_map"].items() if name in held}
+    return index | {"metadata": metadata, "weight_map": places}
 
 
 def _variant(file: PurePosixPath) -> str | None:
@@ -138,6 +158,12 @@ def _variant(file: PurePosixPath) -> str | None:
     return next(
         filter(FLOATS.__contains__, (ALIASES.get(word, word) for word in file.name.lower().split(".")[1:])), None
     )
+
+
+def _without_quantization(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    return {key: _without_quantization(value) for key, value in node.items() if key not in CONFIG_KEYS}
 
 
 def _with_dtype(node: Any, dtype: str, top: bool = False) -> Any:
