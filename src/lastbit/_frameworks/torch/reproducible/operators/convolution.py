@@ -75,6 +75,8 @@ def _windows(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> Windows:
     """Over the input; or for a transposed convolution, over the result."""
     *spacing, transposed, extra, groups = settings
     kernel, channels = weight.shape[2:], len(weight) if transposed else weight.shape[1] * groups
+    if x.ndim not in (3, 4, 5) or (0 in x.shape[2:] and 0 not in x.shape[:2]):
+        raise ValueError(f"an input of {x.shape} does not have one to three spatial axes, with values along each")
     if x.ndim != weight.ndim or x.shape[1] != channels or groups < 1 or len(weight) % groups:
         raise ValueError(f"a weight of {weight.shape} in {groups} groups does not fit an input of {x.shape}")
     stride, padding, dilation, extra = (each_axis(values, len(kernel)) for values in (*spacing, extra))
@@ -94,7 +96,9 @@ def _layout(x: Tensor, weight: Tensor) -> torch.memory_format:
 @in_float32
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, settings: Sequence[Any]) -> Tensor:
     out = (_spread if settings[3] else _convolve)(x, weight, _windows(x, weight, settings), settings[5])
-    return out if bias is None else out.add_(along(bias.expand(out.shape[1]), 1, out.ndim))
+    if bias is not None and bias.shape != out.shape[1:2]:
+        raise ValueError(f"a bias of {bias.shape} does not have one value for each of {out.shape[1]} channels")
+    return out if bias is None else out.add_(along(bias, 1, out.ndim))
 
 
 @formula("convolution _convolution.default")

@@ -15,6 +15,8 @@ from ..table import formula, rounded, route
 from .common import composite, dtype_name, in_float32, kernel, narrow, pointwise, positive_zeros, widen
 
 _product = lru_cache(Product)
+# About the most bytes of a matrix that are copied to float64 at once. No result depends on it.
+_WIDENED = 1 << 20
 
 
 def _multiply(x: Tensor, y: Tensor, labels: tuple[str, str, str], dtype: torch.dtype | None = None) -> Tensor:
@@ -43,14 +45,19 @@ def _plus(
     beta: float = 1,
     alpha: float = 1,
 ) -> Tensor:
-    """`linear` takes no factors, so with those the product may stay in float32. With a beta of 0 the term may be
-    NaN."""
+    """`linear` takes no factors, so with those the product may stay in float32. With a beta of 0 the term may be NaN,
+    and as in BLAS, with an alpha of 0 a product of matrices may be."""
     if x.dtype is not y.dtype or term.dtype not in (x.dtype, dtype):
         raise ValueError(f"cannot add {term.dtype} to a product of {x.dtype} and {y.dtype}")
     if alpha == 1 and beta == 1 and dtype is None:
         return multiply(x, y).add_(term)
-    total = multiply(widen(x), widen(y)).mul_(alpha)
-    return narrow(total.add_(widen(term), alpha=beta) if beta else total, dtype or x.dtype)
+    total = multiply(widen(x), widen(y))
+    term = widen(term).expand_as(total)
+    if alpha == 0 and multiply is not torch.outer:
+        total.nan_to_num_(0)
+    if x.shape[-1]:  # a sum of no terms is 0, whatever its factor
+        total.mul_(alpha)
+    return narrow(total.add_(term, alpha=beta) if beta else total, dtype or x.dtype)
 
 
 def _summed_over_batch(x: Tensor, y: Tensor) -> Tensor:
@@ -67,6 +74,20 @@ for _name, _function in {
 }.items():
     formula(_name)(partial(_plus, _function))
 pointwise("addr")(partial(_plus, torch.outer))
+
+
+@rounded("_int_mm", integers=True, exact_if=lambda x, y, **_: not x.is_cpu)
+def _product_of_bytes(x: Tensor, y: Tensor) -> Tensor:
+    """On a CPU without VNNI instructions, torch's kernel saturates. float64 holds each partial sum exactly."""
+    if x.dtype not in (torch.int8, torch.uint8) or y.dtype is not torch.int8:
+        raise ValueError(f"cannot multiply {x.dtype} by {y.dtype} as bytes")
+    out = x.new_empty(len(x), y.shape[-1], dtype=torch.int32)
+    rows = x.double()
+    step = max(_WIDENED // max(len(y), 1), 1)
+    for start in range(0, max(y.shape[-1], 1), step):
+        columns = slice(start, start + step)
+        out[:, columns] = torch.mm(rows, y[:, columns].double()).long()
+    return out
 
 
 @formula("linalg_solve_triangular")
@@ -111,6 +132,10 @@ def _grouped_product(
         else:
             out[:, group] = torch.mm(matrix, y[:, group])
     return out
+
+
+# transformers' stand-in for it on older GPUs, which is a loop over `mm`
+composite("transformers::grouped_mm_fallback transformers::grouped_mm_fallback_backward")
 
 
 # For these, torch picks a method or an order of products by the operands' shapes and layouts.
