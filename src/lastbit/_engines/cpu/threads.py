@@ -2,14 +2,16 @@
 
 import os
 import threading
+from _thread import start_new_thread
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from functools import cache
-from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from contextlib import contextmanager, suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Generic, NamedTuple, TypeVar
 
 from .float_mode import in_ieee_mode
+from .interrupts import followed_by
 
 T = TypeVar("T")
 
@@ -22,7 +24,8 @@ class Team(NamedTuple):
 
     Attributes:
         size: How many to use, unless LASTBIT_NUM_THREADS is set.
-        run: Calls a function on up to some number of them at once, and waits. With None, lastbit's own do the work.
+        run: Calls a function on up to some number of them at once, the caller among them, and waits. With None,
+            lastbit's own do the work.
     """
 
     size: Callable[[], int]
@@ -51,70 +54,109 @@ def thread_count(work: int) -> int:
     return min(work // GRAIN, int(setting) if setting else _THREAD.team.size() if _THREAD.team else _cores())
 
 
+def borrowed() -> Team | None:
+    return _THREAD.team
+
+
+def borrow(team: Team | None) -> None:
+    """From now on, the calling thread's work goes to another library's threads, or with None to lastbit's own."""
+    _THREAD.team = team
+
+
 @contextmanager
 def borrowing(team: Team) -> Iterator[None]:
-    """Within this context, the calling thread's work goes to another library's threads."""
-    before, _THREAD.team = _THREAD.team, team
+    before = borrowed()
     try:
+        borrow(team)
         yield
     finally:
-        _THREAD.team = before
+        borrow(before)
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(
-        _cores(), thread_name_prefix="lastbit", initializer=setattr, initargs=(_THREAD, "pooled", True)
-    )
+class _Pool:
+    """lastbit's own threads. Ctrl-C can leave a lock of `concurrent.futures` held, so this uses none written in
+    Python."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._size = 0
+
+    def _serve(self) -> None:
+        while True:
+            self._calls.get()()
+
+    def run(self, work: Callable[[], None], count: int) -> None:
+        """Returns when the caller's own call does. A thread that is slow to wake may make its call later."""
+        with suppress(RuntimeError):  # the interpreter is exiting, and starts no more threads
+            while self._size < min(count - 1, _cores()):
+                start_new_thread(self._serve, ())
+                self._size += 1
+        for _ in range(min(count - 1, self._size)):
+            self._calls.put(work)
+        work()
 
 
+_POOL = _Pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_POOL.forget)
 
 
-def _submit(task: Callable[[int, int], T], start: int, stop: int) -> "Future[T]":
-    try:
-        return _pool().submit(in_ieee_mode, task, start, stop)
-    except RuntimeError:  # the interpreter is exiting, and starts no more threads
-        done: Future[T] = Future()
-        done.set_result(task(start, stop))
-        return done
+class _Job(Generic[T]):
+    """Each thread takes parts until none is left, since there may be fewer threads than were asked for."""
 
+    def __init__(self, task: Callable[[int, int], T], size: int, parts: int) -> None:
+        self._task: Callable[[int, int], T] | None = task
+        self._bounds = [size * part // parts for part in range(parts + 1)]
+        self._waiting = deque(range(parts))  # which threads may share with no GIL, as they may not an iterator
+        self._busy: deque[threading.RLock] = deque()  # each other thread holds one while it takes parts
+        self._caller = threading.get_ident()
+        self.results: dict[int, T] = {}
+        self.errors: list[BaseException] = []
 
-def _share(
-    run: Callable[[Callable[[], None], int], None], task: Callable[[int, int], T], ranges: list[tuple[int, int]]
-) -> list[T]:
-    """Each of a team's threads takes ranges until none is left, since there may be fewer threads than were asked
-    for."""
-    waiting, results, errors = iter(ranges), dict[tuple[int, int], T](), list[BaseException]()
+    def _take_parts(self) -> None:
+        _THREAD.pooled = True
+        while True:
+            try:
+                part = self._waiting.popleft()
+            except IndexError:
+                return
+            assert self._task is not None
+            self.results[part] = in_ieee_mode(self._task, self._bounds[part], self._bounds[part + 1])
 
-    def work() -> None:
-        try:
-            _THREAD.pooled = True
-            for bounds in waiting:
-                results[bounds] = in_ieee_mode(task, *bounds)
-        except BaseException as error:  # it cannot pass through the other library's code
-            errors.append(error)
-        finally:
-            _THREAD.pooled = False
+    def work(self) -> None:
+        if threading.get_ident() == self._caller:
+            self._take_parts()
+            return
+        with (busy := threading.RLock()):
+            self._busy.append(busy)
+            try:
+                self._take_parts()
+            except BaseException as error:  # it is the caller's to raise
+                self.errors.append(error)
 
-    run(work, len(ranges))
-    if errors:
-        raise errors[0]
-    return [results[bounds] for bounds in ranges]
+    def finish(self) -> None:
+        """Kernels hold bare addresses, so none may outlive the caller's arrays."""
+        _THREAD.pooled = False
+        self._waiting.clear()
+        while self._busy:
+            self._busy[0].acquire()
+            self._busy.popleft()
+        self._task = None
 
 
 def split(task: Callable[[int, int], T], size: int, parts: int) -> list[T]:
     """The results of `task(start, stop)` on up to `parts` ranges that cover `range(size)`, run at once."""
     parts = min(parts, size)
-    if parts <= 1 or _THREAD.pooled:  # a worker that waited for other workers could wait for ever
+    if parts <= 1 or _THREAD.pooled:  # the other threads are busy with the rest of this task's own split
         return [task(0, size)]
-    first, *others = pairwise(size * part // parts for part in range(parts + 1))
+    team = _THREAD.team
     # OpenMP hangs after a fork, so torch gives a forked worker one thread.
-    if _THREAD.team and _THREAD.team.run and parts <= _THREAD.team.size():
-        return _share(_THREAD.team.run, task, [first, *others])
-    futures = [_submit(task, *bounds) for bounds in others]
-    try:
-        return [task(*first), *(future.result() for future in futures)]
-    finally:
-        wait(futures)  # kernels hold bare addresses, so none may outlive the caller's arrays
+    run = team.run if team and team.run and parts <= team.size() else _POOL.run
+    job = _Job(task, size, parts)
+    followed_by(partial(run, job.work, parts), job.finish)
+    if job.errors:
+        raise job.errors.pop(0)
+    return [job.results.pop(part) for part in range(parts)]

@@ -8,17 +8,30 @@ from collections.abc import Callable
 
 import torch
 
+from ...._engines.cpu.interrupts import followed_by
 from ...._engines.cpu.threads import Team
 from . import compat
 
 _BODY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-# What GCC compiles a parallel region into. Builds of torch by other compilers may lack it.
-_parallel = getattr(ctypes.CDLL(compat.EXTENSION), "GOMP_parallel", None)
+_OPENMP = ctypes.CDLL(compat.EXTENSION)
+# What GCC compiles a parallel region into. Builds of torch by other compilers may lack them.
+_NEEDED = "GOMP_parallel_start", "GOMP_parallel_end", "omp_get_level"
 
 
 def _run(work: Callable[[], None], count: int) -> None:
-    assert _parallel is not None
-    _parallel(_BODY(lambda _: work()), None, ctypes.c_uint(count), ctypes.c_uint(0))
+    """The caller does its share in no callback, since ctypes would swallow a Ctrl-C that arrived in one."""
+    body = _BODY(lambda _: work())
+    level = _OPENMP.omp_get_level()
+
+    def region() -> None:
+        _OPENMP.GOMP_parallel_start(body, None, ctypes.c_uint(count))
+        work()
+
+    def end() -> None:
+        if _OPENMP.omp_get_level() > level:
+            _OPENMP.GOMP_parallel_end()
+
+    followed_by(region, end)
 
 
-TEAM = Team(torch.get_num_threads, _parallel and _run)
+TEAM = Team(torch.get_num_threads, _run if all(hasattr(_OPENMP, name) for name in _NEEDED) else None)
