@@ -12,24 +12,12 @@ import torch.nn.functional as F
 import transformers
 from oracles.bits import assert_same_bits
 from reproducible import models
+from reproducible.probes import X, inside, restored
 from torch.utils.flop_counter import FlopCounterMode
 
 import lastbit as lb
 from lastbit._engines.cpu import threads
 from lastbit.torch import reproducible
-
-X = torch.tensor([1e8, 1, -1e8])
-
-
-def inside():
-    """Whether the table is in force; the routes must be too, or not."""
-    routed = "NativeDropout" in F.dropout(torch.ones(1, requires_grad=True)).grad_fn.name()
-    assert routed == bool(X.sum())
-    return routed
-
-
-def restored():
-    return not inside() and torch.backends.mha.get_fastpath_enabled()
 
 
 def test_an_error_names_the_operator_and_the_line():
@@ -111,6 +99,35 @@ def test_wrong_arguments_get_torchs_own_error_and_change_nothing(call):
     assert str(found.value) == str(expected.value) and (x == 1).all()
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x.chunk(2),
+        lambda x: x.narrow(0, 1, 1),
+        lambda x: x.reshape(-1),
+        lambda x: x.tensor_split(2),
+        lambda x: x.T.contiguous(),
+    ],
+)
+def test_inference_mode_views_tensors_from_outside_as_torch_does(call):
+    def facts(x):
+        with torch.inference_mode():
+            found = call(x)
+        parts = found if isinstance(found, tuple) else [found]
+        return [(part.tolist(), part._base is x, part.is_inference(), part.requires_grad) for part in parts]
+
+    for x in (torch.eye(4), torch.eye(4).requires_grad_()):
+        assert reproducible()(facts)(x) == facts(x)
+
+
+def test_attention_layers_give_the_same_bits_in_inference_mode(mode):
+    layer, queries, keys = torch.nn.MultiheadAttention(8, 2), torch.randn(3, 2, 8), torch.randn(5, 2, 8)
+    for values in (keys, keys + 1):
+        with torch.inference_mode():
+            found = layer(queries, keys, values)[0]
+        assert_same_bits(found, layer(queries, keys, values)[0].detach())
+
+
 def test_a_mask_cannot_enlarge_attentions_result(mode):
     with pytest.raises(RuntimeError, match=r"\[4, 1, 1\]"):
         F.scaled_dot_product_attention(X[None], X[None], X[None], torch.zeros(4, 1, 1))
@@ -149,7 +166,7 @@ def test_scopes_may_end_in_any_order():
     assert asyncio.run(both()) == [True, True] and restored()
 
 
-def test_each_thread_enters_for_itself_and_they_leave_in_any_order():
+def test_threads_that_enter_for_themselves_leave_in_any_order():
     entered, left = threading.Event(), threading.Event()
 
     @reproducible()
@@ -160,7 +177,6 @@ def test_each_thread_enters_for_itself_and_they_leave_in_any_order():
 
     with ThreadPoolExecutor(1) as pool:
         with reproducible():
-            assert not pool.submit(inside).result()
             later = pool.submit(stays)
             entered.wait(60)
         left.set()
@@ -182,21 +198,6 @@ def test_kernels_share_torchs_threads(monkeypatch):
     finally:
         torch.set_num_threads(before)
     assert found[0] == found[1]
-
-
-class Sums(torch.utils.data.Dataset):
-    def __len__(self):
-        return 2
-
-    def __getitem__(self, index):
-        return X.sum()
-
-
-def test_forked_workers_are_in_the_mode_if_they_start_in_it():
-    loader = torch.utils.data.DataLoader(Sums(), 2, num_workers=1, multiprocessing_context="fork", timeout=120)
-    with reproducible():
-        assert X.sum() == 1 and [batch.tolist() for batch in loader] == [[1, 1]]
-    assert [batch.tolist() for batch in loader] == [[0, 0]]
 
 
 def test_a_forked_worker_leaves_torchs_threads_alone(monkeypatch):

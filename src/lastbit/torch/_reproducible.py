@@ -1,10 +1,10 @@
 """The reproducible mode's public face."""
 
 import inspect
-import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+
+from .._frameworks.torch.reproducible import statement
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -12,7 +12,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 class reproducible:
     """Within this context, torch gives the same bits on any batch, layout, thread count, processor or device.
 
-    It covers all the torch code that this thread runs: set-up, inference, the backward pass and the optimizer's step.
+    It covers set-up, inference, the backward pass and the optimizer's step. It reaches threads that start meanwhile,
+    DataLoader workers, and the backward pass of what it recorded, even after it has ended.
     It is also a decorator, and it nests. [Reproducible models](../reproducible.md) has the promise and its limits.
 
     Args:
@@ -33,28 +34,25 @@ class reproducible:
             advice = "write @reproducible(), with the parentheses" if callable(strict) else "pass True or False"
             raise TypeError(f"strict is {strict!r}; {advice}")
         self._strict = strict
-        self._scopes: dict[int, list[AbstractContextManager[None]]] = {}
         self.uncovered: dict[str, str] = {}
 
     def __enter__(self) -> Self:
-        from .._frameworks.torch.reproducible.scope import scope
-
-        (entered := scope(self._strict, self.uncovered)).__enter__()
-        self._scopes.setdefault(threading.get_ident(), []).append(entered)
+        statement.enter(self, self._strict, self.uncovered)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._scopes[threading.get_ident()].pop().__exit__(None, None, None)
+        statement.leave_last(self)
+
+    if not TYPE_CHECKING:
+        __exit__ = statement.Exit(__exit__)
 
     def __call__(self, function: F) -> F:
         """Run a function in the mode. A generator is in it only while it runs, and not between its items."""
-        from .._frameworks.torch.reproducible.compat import context_decorator
-
         if inspect.isclass(function) or inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(
                 "reproducible() decorates plain functions and generators; use `with reproducible():` inside"
             )
-        return cast("F", context_decorator(lambda: self, function))
+        return cast("F", statement.decorate(function, self._strict, self.uncovered))
 
     def __repr__(self) -> str:
         return f"reproducible(strict={self._strict}, uncovered={self.uncovered})"

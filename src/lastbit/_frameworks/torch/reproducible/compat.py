@@ -1,23 +1,31 @@
 """The private names of torch that the mode needs. The mode's tests fail if one changes its meaning."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
+from ...._engines.cpu.interrupts import followed_by
+from .blocks import Block, Visits
+
 try:
     from torch._decomp import decomposition_table as DECOMPOSITIONS  # noqa: F401
-    from torch.utils._contextlib import context_decorator  # noqa: F401
     from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _mode_stack
 
     push_mode, pop_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
     without_modes = torch._C._DisableTorchDispatch
-    including_key = torch._C._IncludeDispatchKeyGuard
+    with_callers_keys = torch._C._RestorePythonTLSSnapshot
+    _mode_count, _mode_at = torch._C._len_torch_dispatch_stack, torch._C._get_dispatch_stack_at
     # torch keeps this key, above autocast and autograd, for a mode that a thread switches on. It uses it for nothing.
     ROUTING = "TESTING_ONLY_GenericMode"
     ROUTING_KEY = torch._C._parse_dispatch_key(ROUTING)
+    is_routing = partial(torch._C._dispatch_tls_is_dispatch_key_included, ROUTING_KEY)
+    set_routing = partial(torch._C._dispatch_tls_set_dispatch_key_included, ROUTING_KEY)
+    without_routes: Callable[[], AbstractContextManager[None]] = partial(
+        torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(ROUTING_KEY)
+    )
     _KEYS, _has_kernel = torch._C.DispatchKey, torch._C._dispatch_has_kernel_for_dispatch_key
     EXTENSION = torch._C.__file__
 except (AttributeError, ImportError) as error:
@@ -25,6 +33,7 @@ except (AttributeError, ImportError) as error:
         f"torch {torch.__version__} lacks a name that lastbit needs ({error}); upgrade lastbit, or use torch 2.13"
     ) from error
 
+T = TypeVar("T")
 Operator = Any
 """One overload of one of torch's operators, such as `torch.ops.aten.add.Tensor`."""
 
@@ -32,20 +41,82 @@ Operator = Any
 class Mode(TorchDispatchMode):
     """The base of the dispatcher's class."""
 
+    def __init__(self, visits: Visits) -> None:
+        super().__init__()
+        self.visits = visits
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Dynamo is off while the mode is on (process.py), so the guard against it would only cost time
 
 
+def modes() -> list[TorchDispatchMode]:
+    """This thread's dispatch modes, from the outermost."""
+    return [_mode_at(place) for place in range(_mode_count())]
+
+
+def set_modes(wanted: Sequence[TorchDispatchMode]) -> None:
+    """Change this thread's dispatch modes. Those that torch's tracers keep below all others must stay."""
+    while (found := modes()) != wanted[: len(found)]:
+        pop_mode(None)
+    for mode in wanted[len(found) :]:
+        push_mode(mode)
+
+
 def current_mode() -> Any:
-    """This thread's dispatcher, or None."""
-    return next((mode for mode in _mode_stack() if isinstance(mode, Mode)), None)
+    """This thread's dispatcher, or None. It may be idle."""
+    for place in range(_mode_count()):
+        if isinstance(mode := _mode_at(place), Mode):
+            return mode
+    return None
+
+
+def current_block() -> Block | None:
+    """The innermost block that this thread is in."""
+    mode: Mode | None = current_mode()
+    return mode.visits.innermost() if mode else None
+
+
+def call_in(mode: Mode, function: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any]) -> T:
+    """Call a function with one more dispatch mode. It is as safe as `followed_by`, which would slow each operator."""
+    count = _mode_count()
+    try:
+        try:
+            push_mode(mode)
+            result = function(*args, **kwargs)
+            pop_mode(None)
+            return result
+        except BaseException:
+            _pop_down_to(count)
+            raise
+    except BaseException:
+        _pop_down_to(count)
+        raise
+
+
+def _pop_down_to(count: int) -> None:
+    while _mode_count() > count:
+        pop_mode(None)
+
+
+def below_other_modes(work: Callable[[], T]) -> T:
+    """Hide some work from the dispatch modes that were entered after this thread's dispatcher."""
+    before = modes()
+    mode = current_mode()
+    if mode is None or mode is before[-1]:
+        return work()
+
+    def hidden() -> T:
+        set_modes(before[: before.index(mode) + 1])
+        return work()
+
+    return followed_by(hidden, partial(set_modes, before))
 
 
 @contextmanager
 def without_modes_above(mode: Mode | None) -> Iterator[None]:
     """Hide operators from the dispatch modes that were entered after this one."""
-    stack = _mode_stack()
+    stack = modes()
     above = [pop_mode(None) for _ in stack[stack.index(mode) + 1 :]] if mode in stack else []
     try:
         yield
@@ -70,6 +141,11 @@ def has_autocast(keys: Any) -> bool:
 
 def has_autocast_rule(operator: Operator, cuda: bool) -> bool:
     return bool(_has_kernel(operator.name(), "AutocastCUDA" if cuda else "AutocastCPU"))
+
+
+def tracks_own_views(operator: Operator) -> bool:
+    """Whether the operator has a kernel that marks its results as views, or counts its writes."""
+    return bool(_has_kernel(operator.name(), "ADInplaceOrView"))
 
 
 def is_dispatched(operator: Operator) -> bool:

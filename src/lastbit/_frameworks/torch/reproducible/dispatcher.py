@@ -1,57 +1,33 @@
 """Receives each operator that torch runs, below autograd, and runs its entry in the table."""
 
-import sys
-import sysconfig
-import traceback
-import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import nullcontext, suppress
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import enable_reentrant_dispatch
 
 from .. import compat as torch_compat
 from . import compat, operators  # noqa: F401  (they fill the table)
 from .arguments import is_inexact, map_tensors, require_ordinary, tensors_in
+from .blocks import Refusal, Visits
 from .compat import Operator
 from .table import Entry, NotCovered
 from .variants import COMPOSITE, entry_for, name_of
 
 _TINY = 5e-324
-_INTERNAL = str(Path(torch.__file__).parent), str(Path(__file__).parents[3])
-_LIBRARIES = *_INTERNAL, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_IS_META = attrgetter("is_meta")
 # An operator's hash is computed in Python, and it lives as long as torch does.
 _ENTRIES: dict[int, Entry | None] = {}
 
 
-def users_line() -> str | None:
-    """The innermost line of the user's own code; and of a library's, if that made the call."""
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe(1))]
-    outside = [(file, line) for file, line in frames if not file.startswith(_INTERNAL) and "<frozen" not in file]
-    own = [(file, line) for file, line in outside if file.startswith("<") or not file.startswith(_LIBRARIES)]
-    places = [f"{file}:{line}" for file, line in dict.fromkeys(own[:1] + outside[:1])]
-    return ", by way of ".join(places) or None
-
-
-@dataclass(eq=False)
-class Scope:
-    """One `reproducible()` that is in force: whether it refuses what is not covered, and where it first met each."""
-
-    strict: bool
-    uncovered: dict[str, str]
-
-
 class Dispatcher(compat.Mode):
-    """One thread's mode, which autograd's threads share. A twin of it receives the operators that formulas call."""
+    """Runs the table. scope.py's subclass is a thread's mode, and a twin of it receives the operators of formulas."""
 
-    def __init__(self, scopes: list[Scope], in_formula: bool = False) -> None:
-        super().__init__()
-        self.scopes, self.cleanup = scopes, ExitStack()
-        self._for_formulas: Dispatcher = self if in_formula else Dispatcher(scopes, True)
+    def __init__(self, visits: Visits, in_formula: bool = False) -> None:
+        super().__init__(visits)
+        self._for_formulas: Dispatcher = self if in_formula else Dispatcher(visits, True)
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
@@ -72,12 +48,12 @@ class Dispatcher(compat.Mode):
         try:
             return self._run(operator, entry, args, kwargs)
         except NotCovered as cause:
-            self._report(f"{operator} {cause}".strip())
+            self.visits.report(f"{operator} {cause}".strip())
         return operator(*args, **kwargs)
 
     def _run(self, operator: Operator, entry: Entry | None, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = list(tensors_in([*args, *kwargs.values()] if kwargs else args))
-        on_meta = any(x.is_meta for x in tensors) or getattr(kwargs.get("device"), "type", None) == "meta"
+        on_meta = any(map(_IS_META, tensors)) or ("device" in kwargs and str(kwargs["device"]).startswith("meta"))
         if on_meta or torch_compat.in_fake_mode():
             return operator(*args, **kwargs)
         if entry is COMPOSITE and self._for_formulas is not self and torch.is_inference_mode_enabled():
@@ -105,53 +81,42 @@ class Dispatcher(compat.Mode):
 
     def _as_the_caller(self, operator: Operator, cuda: bool, args: Any, kwargs: dict[str, Any]) -> Any:
         """Autograd takes a composite operator apart while autocast is still on. With no autograd it arrives whole."""
-        compat.push_mode(self)
-        try:
-            with nullcontext() if compat.has_autocast_rule(operator, cuda) else enable_reentrant_dispatch():
-                return compat.run_composite(operator, *args, **kwargs)
-        finally:
-            compat.pop_mode(None)
+        # Its own kernel for views would see a result that the operators within had already made a view.
+        below = compat.has_autocast_rule(operator, cuda) or compat.tracks_own_views(operator)
+        with nullcontext() if below else compat.with_callers_keys():
+            return compat.call_in(self, compat.run_composite, (operator, *args), kwargs)
 
     def _call(self, entry: Entry, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if not entry.in_mode:
             return function(*args, **kwargs)
-        compat.push_mode(self._for_formulas)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            compat.pop_mode(None)
-
-    def _report(self, name: str) -> None:
-        place = users_line() or "the backward pass"
-        if not self.scopes or self.scopes[-1].strict:
-            raise Refusal(
-                f"reproducible() does not cover {name}, called at {place}. Its bits may differ between machines: "
-                "use another operation, move it outside the mode, or pass strict=False to run it with a warning"
-            ) from None
-        new = name not in self.scopes[-1].uncovered
-        for scope in self.scopes:
-            scope.uncovered.setdefault(name, place)
-        if new:
-            warnings.warn(f"{name}, called at {place}, is not covered, so its bits may vary", RuntimeWarning, 1)
-
-
-class Refusal(NotImplementedError):
-    """The error for an operator that is not covered."""
+        return compat.call_in(self._for_formulas, function, args, kwargs)
 
 
 def raise_as_torch(error: Exception, operator: Operator, args: Any, kwargs: dict[str, Any]) -> NoReturn:
-    """For wrong arguments, raise the error that torch would, since it is in the user's terms. Else raise this one."""
+    """For wrong arguments, raise the error that torch would, since it is in the user's terms. Else raise this one.
+
+    torch's operator runs on the CPU, as a bad index in a CUDA kernel would end all use of the card. Another library's
+    is never run, as it may be a collective that the other ranks do not join.
+    """
     if not isinstance(error, Refusal | torch.OutOfMemoryError):
-        if compat.schema(operator).is_mutable:
-            args, kwargs = _copies(args), dict(zip(kwargs, _copies(kwargs.values()), strict=True))
-        try:
-            with compat.without_modes(), suppress(NotImplementedError):
-                operator(*args, **kwargs)
-        except Exception as own:  # whatever type torch chose
-            raise own from None
+        if operator.namespace == "aten":
+            copy = compat.schema(operator).is_mutable
+            try:
+                with compat.without_modes(), compat.without_routes(), suppress(NotImplementedError):
+                    operator(*_on_the_cpu(args, copy), **{name: _on_the_cpu(x, copy) for name, x in kwargs.items()})
+            except Exception as own:  # whatever type torch chose
+                raise own from None
         error.add_note(f"This came from reproducible()'s form of {name_of(operator)}.")
     raise error
 
 
-def _copies(values: Any) -> list[Any]:
-    return map_tensors(Tensor.clone, values)
+def _on_the_cpu(value: Any, copy: bool) -> Any:
+    if isinstance(value, list | tuple):
+        return [_on_the_cpu(x, copy) for x in value]
+    if isinstance(value, Tensor):
+        return value.cpu() if value.is_cuda else value.clone() if copy else value
+    if isinstance(value, torch.device) and value.type == "cuda":
+        return torch.device("cpu")
+    if isinstance(value, torch.Generator) and value.device.type == "cuda":
+        return torch.Generator()
+    return value

@@ -1,71 +1,61 @@
-"""The mode's settings that torch keeps for the whole process. They hold while any thread is in the mode."""
+"""The mode's changes to the whole process. `reach/` adds more of them."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from . import compat, routes
-
-
-@contextmanager
-def _no_fused_transformers() -> Iterator[None]:
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
+from . import compat, reach_compat
+from .settings import Changes, Setting
 
 
-@contextmanager
-def _one_form_of_optimizers() -> Iterator[None]:
+class _Switched(NamedTuple):
+    group: dict[str, Any]
+    foreach: bool | None
+
+
+class _OneFormOfOptimizers:
     """torch's optimizers take their `foreach` form on CUDA alone, and some then arrange their arithmetic otherwise."""
-    changed: dict[int, list[tuple[dict[str, Any], Any]]] = {}
 
-    def restore(key: int) -> None:
-        for group, setting in changed.pop(key, ()):
-            group["foreach"] = setting
+    _KEY = -1  # torch numbers other hooks from 0
 
-    def before_step(optimizer: Any, *_: Any) -> None:
-        if compat.current_mode():
-            groups = [group for group in optimizer.param_groups if group.get("foreach", False) is not False]
-            changed.setdefault(id(optimizer), []).extend((group, group["foreach"]) for group in groups)
-            for group in groups:
-                group["foreach"] = False
+    def __init__(self) -> None:
+        self._switched: dict[int, list[_Switched]] = {}
 
-    with (
-        register_optimizer_step_pre_hook(before_step),
-        register_optimizer_step_post_hook(lambda optimizer, *_: restore(id(optimizer))),
-    ):
-        try:
-            yield
-        finally:
-            for key in list(changed):  # of steps that raised
-                restore(key)
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if compat.current_block():
+            for group in optimizer.param_groups:
+                if group.get("foreach", False) is not False:
+                    self._switched.setdefault(id(optimizer), []).append(_Switched(group, group["foreach"]))
+                    group["foreach"] = False
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._restore(id(optimizer))
+
+    def _restore(self, key: int) -> None:
+        for group, foreach in self._switched.get(key, ()):
+            group["foreach"] = foreach
+        self._switched.pop(key, None)
+
+    def make(self) -> None:
+        reach_compat.STEP_PRE_HOOKS[self._KEY] = self._before_step
+        reach_compat.STEP_POST_HOOKS[self._KEY] = self._after_step
+
+    def undo(self) -> None:
+        reach_compat.STEP_PRE_HOOKS.pop(self._KEY, None)
+        reach_compat.STEP_POST_HOOKS.pop(self._KEY, None)
+        for key in self._switched.copy():  # of steps that raised
+            self._restore(key)
 
 
-_LOCK, _SETTINGS = threading.Lock(), ExitStack()
-_users = 0
-
-
-@contextmanager
-def settings() -> Iterator[None]:
-    global _users
-    with _LOCK:
-        if not _users:
-            routes.register()
-            _SETTINGS.enter_context(torch.compiler.set_stance("force_eager"))
-            _SETTINGS.enter_context(_no_fused_transformers())
-            _SETTINGS.enter_context(_one_form_of_optimizers())
-        _users += 1
-    try:
-        yield
-    finally:
-        with _LOCK:
-            _users -= 1
-            if not _users:
-                _SETTINGS.close()
+# While any thread is in the mode.
+WHILE_ON = Changes(
+    [
+        Setting(reach_compat.stance, reach_compat.set_stance, reach_compat.EAGER),
+        Setting(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False),
+        _OneFormOfOptimizers(),
+    ]
+)
+# While any thread has a dispatcher, even an idle one.
+WHILE_VISITED = Changes()
+# From the first block on, since graphs and workers outlive the block that made them.
+FOR_GOOD = Changes()

@@ -13,29 +13,23 @@ from .. import compat as torch_compat
 from . import compat
 from .arguments import is_ordinary, tensors_in
 from .compat import Operator
-from .dispatcher import Refusal
+from .dispatcher import raise_as_torch
 from .table import TABLE
 from .variants import entry_for
 
 
 def _run(operator: Operator, function: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    """Autocast casts the arguments and calls the operator anew. For wrong ones, torch's own route has the best
-    error."""
+    """Autocast casts the arguments and calls the operator anew."""
     own_route = partial(operator.redispatch, keys.remove(compat.ROUTING_KEY), *args, **kwargs)
     ordinary = all(is_ordinary(x) and not x.is_complex() for x in tensors_in(args))
     if not ordinary or compat.has_autocast(keys) or torch_compat.recording() or torch_compat.in_fake_mode():
         return own_route()
+    if compat.current_block() is None:  # the block that this thread joined has ended
+        return own_route()
     try:
         result = function(*args, **kwargs)
     except (RuntimeError, ValueError, IndexError) as error:
-        if not isinstance(error, Refusal | torch.OutOfMemoryError):
-            try:
-                own_route()
-            except Refusal:
-                pass
-            except (RuntimeError, ValueError, IndexError) as own:
-                raise own from None
-        raise
+        raise_as_torch(error, operator, args, kwargs)
     return own_route() if result is NotImplemented else result
 
 

@@ -1,36 +1,180 @@
-"""Enters and leaves the mode on one thread. Scopes may end in any order, as those of generators and coroutines do."""
+"""Enters and leaves the mode on one thread.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+Visits may end in any order, as those of generators and coroutines do. Ctrl-C may cut short either `enter` or `leave`,
+and `leave` is right after any part of them.
+"""
 
-from ...._engines.cpu.threads import borrowing
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from ...._engines.cpu import threads
+from ...._engines.cpu.interrupts import followed_by
 from . import compat, process
-from .dispatcher import Dispatcher, Scope
+from .arguments import tensors_in
+from .blocks import Block, Visit, Visits
+from .compat import Operator
+from .dispatcher import Dispatcher
+from .recorder import Recorder
 from .team import TEAM
 
-
-def _remove(dispatcher: Dispatcher) -> None:
-    with compat.without_modes_above(dispatcher):
-        compat.pop_mode(None)
+T = TypeVar("T")
 
 
-def _start() -> Dispatcher:
-    dispatcher = Dispatcher([])
-    for setting in (process.settings(), compat.including_key(compat.ROUTING_KEY), borrowing(TEAM)):
-        dispatcher.cleanup.enter_context(setting)
-    compat.push_mode(dispatcher)
-    dispatcher.cleanup.callback(_remove, dispatcher)
-    return dispatcher
+class ThreadMode(Dispatcher):
+    """One thread's mode, which autograd's threads share. It stays until the thread's last visit ends.
+
+    Only a thread itself can change its modes. So a guest's stays after the block has ended, and is then idle.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(Visits())
+        self.recorder = Recorder()
+        self.thread = threading.get_ident()
+        self._routing_before = compat.is_routing()
+        self._team_before = threads.borrowed()
+
+    def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.recorder.waiting:
+            self.recorder.mark()
+        block = self.visits.innermost()
+        if block is None:
+            return operator(*args, **kwargs or {})
+        result = Dispatcher.__torch_dispatch__(self, operator, types, args, kwargs)
+        if torch.is_grad_enabled():
+            if result is NotImplemented and _records_subclass(args):  # whose result would not come back this way
+                result = compat.call_in(self._for_formulas, operator, args, kwargs or {})
+            self.recorder.waiting[threading.get_ident()] = result, block
+        return result
+
+    def ignore_compile_internals(self) -> bool:
+        """Otherwise `torch.compile` would stay off on a thread that outlives its block."""
+        return self.visits.innermost() is None
+
+    def switch_on(self) -> None:
+        compat.push_mode(self)
+        compat.set_routing(True)
+        threads.borrow(TEAM)
+
+    def hide(self) -> None:
+        compat.set_routing(self._routing_before)
+        compat.set_modes([mode for mode in compat.modes() if mode is not self])
+
+    def switch_off(self) -> None:
+        self.hide()
+        threads.borrow(self._team_before)
 
 
-@contextmanager
-def scope(strict: bool, uncovered: dict[str, str]) -> Iterator[None]:
-    """A thread's scopes share one dispatcher, which stays until the last of them ends."""
-    dispatcher, own = compat.current_mode() or _start(), Scope(strict, uncovered)
-    dispatcher.scopes.append(own)
-    try:
-        yield
-    finally:
-        dispatcher.scopes.remove(own)
-        if not dispatcher.scopes:
-            dispatcher.cleanup.close()
+def _records_subclass(args: Sequence[Any]) -> bool:
+    """Whether autograd may be recording, and a second call would go straight to the subclass's dispatch."""
+    tensors = list(tensors_in(args))
+    return any(x.requires_grad for x in tensors) and not torch.overrides.has_torch_function(tensors)
+
+
+# Every visit in the process, and its thread's mode.
+_VISITS: dict[Visit, ThreadMode] = {}
+_lock = threading.RLock()
+
+
+def thread_mode() -> ThreadMode | None:
+    return next((mode for mode in compat.modes() if isinstance(mode, ThreadMode)), None)
+
+
+def _change_process() -> None:
+    _lock.acquire()
+    visits = _VISITS.copy()
+    process.FOR_GOOD.set(True)
+    process.WHILE_ON.set(any(not visit.block.ended for visit in visits))
+    process.WHILE_VISITED.set(bool(visits))
+
+
+def _unlock() -> None:
+    with suppress(RuntimeError):  # if this thread does not hold it
+        _lock.release()
+
+
+def enter(visit: Visit) -> None:
+    """If this raises, call `leave`."""
+    found = thread_mode()
+    mode = _VISITS[visit] = found or ThreadMode()
+    followed_by(_change_process, _unlock)
+    mode.recorder.mark()
+    mode.recorder.restart()
+    mode.visits.append(visit)
+    if found is None:
+        mode.switch_on()
+
+
+def leave(visit: Visit) -> None:
+    if visit.last:
+        visit.block.ended = True
+    if mode := _VISITS.get(visit):
+        mode.recorder.mark()
+        mode.recorder.mark_all()
+        with suppress(ValueError):
+            mode.visits.remove(visit)
+        if not mode.visits and mode.thread == threading.get_ident():
+            mode.switch_off()
+        del _VISITS[visit]
+    followed_by(_change_process, _unlock)
+
+
+def end(block: Block) -> None:
+    """End a block that no thread is hosting."""
+    leave(Visit(block, last=True))
+
+
+def run_in(visits: Sequence[Visit], work: Callable[[], T]) -> T:
+    def entered() -> T:
+        for visit in visits:
+            enter(visit)
+        return work()
+
+    return followed_by(entered, partial(_leave_all, visits))
+
+
+def _leave_all(visits: Sequence[Visit]) -> None:
+    for visit in reversed(visits):
+        leave(visit)
+
+
+def leave_ended_blocks() -> None:
+    """Take away an idle mode. Call this outside `torch.inference_mode`, whose end would bring back half of it."""
+    if mode := thread_mode():
+        _leave_all([visit for visit in mode.visits if visit.block.ended])
+
+
+def own_blocks() -> list[Block]:
+    """The blocks that this thread is in, from the outermost."""
+    mode: compat.Mode | None = compat.current_mode()
+    return [visit.block for visit in mode.visits.copy() if visit.in_force()] if mode else []
+
+
+def open_blocks() -> list[Block]:
+    """The blocks that any thread is hosting, and last those that this one is in."""
+    own = own_blocks()
+    return [visit.block for visit in _VISITS.copy() if visit.host and visit.block not in own] + own
+
+
+def mark_last_results() -> None:
+    for mode in _VISITS.copy().values():
+        mode.recorder.mark_all()
+
+
+def _after_fork() -> None:
+    """Only the thread that forked lives on."""
+    global _lock
+    _lock = threading.RLock()
+    for visit, mode in _VISITS.copy().items():
+        if mode.thread != threading.get_ident():
+            del _VISITS[visit]
+    followed_by(_change_process, _unlock)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
