@@ -3,6 +3,7 @@ import hashlib
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import lastbit as lb
 
@@ -69,3 +70,63 @@ def test_what_it_cannot_read_is_named():
         lb.fingerprint({"a": [X, object()]})
     with pytest.raises(ValueError, match="meta"):
         lb.fingerprint(torch.nn.Linear(2, 2, device="meta"))
+
+
+SMALL = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 9}
+MODELS = {
+    "LlamaForCausalLM": SMALL,
+    "MistralForCausalLM": SMALL | {"sliding_window": 3, "num_key_value_heads": 1},
+    "MambaForCausalLM": SMALL,
+    "T5ForConditionalGeneration": {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "vocab_size": 9},
+}
+IDS = torch.tensor([[3, 4, 5, 6]])
+
+
+def small_model(kind):
+    model = getattr(transformers, kind)
+    return model(model.config_class(**MODELS[kind])).eval()
+
+
+def tensors_in(holder):
+    if isinstance(holder, torch.Tensor):
+        return [holder] if holder.is_floating_point() and holder.numel() else []
+    values = holder.values() if isinstance(holder, dict) else holder if isinstance(holder, list) else None
+    values = getattr(holder, "__dict__", {}).values() if values is None else values
+    return [x for value in values if not isinstance(value, type) for x in tensors_in(value)]
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@torch.no_grad()
+def test_a_models_output_counts_with_all_of_its_cache(kind):
+    model = small_model(kind)
+    inputs = {"input_ids": IDS} | ({"decoder_input_ids": IDS} if "T5" in kind else {})
+    output = model(**inputs, use_cache=True)
+    seen = [lb.fingerprint(output)]
+    assert seen == [lb.fingerprint(model(**inputs, use_cache=True))]
+    (cache,) = [x for x in output.values() if isinstance(x, transformers.Cache)]
+    for x in tensors_in(cache):
+        x[(0,) * x.ndim] += 1
+        seen.append(lb.fingerprint(output))
+    assert len(set(seen)) == len(seen) > 4
+
+
+def test_a_cache_counts_as_its_keys_and_values_alone():
+    model = small_model("LlamaForCausalLM")
+    for cache in (transformers.DynamicCache(), transformers.StaticCache(model.config, max_cache_len=6)):
+        assert lb.fingerprint(cache) == lb.fingerprint({})
+        model(IDS, cache=cache)
+        lists = {"key_cache": [x.keys for x in cache.layers], "value_cache": [x.values for x in cache.layers]}
+        assert lb.fingerprint(cache) == lb.fingerprint(lists)
+
+
+def test_an_object_that_holds_arrays_counts_as_its_attributes():
+    class Gaussian:
+        def __init__(self, **attributes):
+            vars(self).update(attributes)
+
+    x = Gaussian(mean=X, deterministic=False, device=torch.device("cpu"))
+    assert lb.fingerprint({"latent": x}) == lb.fingerprint({"latent": {"mean": X, "deterministic": False}})
+    x.itself = x
+    for unreadable, words in ((x, r"Gaussian at \.itself"), (Gaussian(mean=X, act=len), "act"), (Gaussian(n=1), "")):
+        with pytest.raises(TypeError, match=f"cannot fingerprint .*{words}"):
+            lb.fingerprint(unreadable)

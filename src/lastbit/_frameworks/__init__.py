@@ -73,6 +73,11 @@ def framework_of(x: Any) -> Framework:
     return framework_named("numpy")
 
 
+def is_array(x: Any) -> bool:
+    """Whether it is an array of any framework, and no list or Python number."""
+    return isinstance(x, np.ndarray | np.number) or framework_of(x).name != "numpy"
+
+
 def common_framework(arrays: Iterable[Any]) -> Framework:
     """The one framework of all these arrays."""
     first, *others = dict.fromkeys(map(framework_of, arrays))

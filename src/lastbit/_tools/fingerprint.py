@@ -9,25 +9,44 @@ from typing import Any, cast
 import numpy as np
 
 from .._arithmetic.formats import FORMATS
-from .._frameworks import framework_of
+from .._frameworks import framework_of, is_array
 from .._frameworks.tracing import eager
-from .._tree import Path, format_path, leaves
+from .._tree import Field, Path, descend, format_path, leaves
+from .caches import cache_contents, is_cache
 
 # Users store fingerprints, so nothing that is hashed may change without a new version, and a way to ask for this one.
 _VERSION = b"lastbit fingerprint 1"
 _CHUNK = 1 << 20
 
 
-def _named_values(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    for place, leaf in leaves(tree, path):
-        if callable(getattr(type(leaf), "state_dict", None)):
-            yield from _named_values(leaf.state_dict(), place)
-        elif isinstance(leaf, Iterator | MappingView):
-            yield from _named_values(list(cast("Iterable[Any]", leaf)), place)
-        elif hasattr(type(leaf), "variables"):  # Keras numbers its layers' names across the whole process
-            yield from _named_values(list(leaf.variables), place)
-        else:
-            yield place, leaf
+def _named_values(tree: Any, path: Path = (), parents: tuple[Any, ...] = ()) -> Iterator[tuple[Path, Any]]:
+    # A cache comes before the frameworks' registries, which have it only once something has been exported.
+    if is_cache(tree):
+        yield from _named_values(cache_contents(tree), path)
+        return
+    node, inside = descend(tree, parents)
+    if node is not None:
+        for key, child in node.items:
+            yield from _named_values(child, (*path, key), inside)
+    elif callable(getattr(type(tree), "state_dict", None)):
+        yield from _named_values(tree.state_dict(), path)
+    elif isinstance(tree, Iterator | MappingView):
+        yield from _named_values(list(cast("Iterable[Any]", tree)), path)
+    elif hasattr(type(tree), "variables"):  # Keras numbers its layers' names across the whole process
+        yield from _named_values(list(tree.variables), path)
+    elif _holds_arrays(tree) and not any(tree is parent for parent in parents):
+        attributes = {Field(name): x for name, x in vars(tree).items() if type(x).__name__.lower() != "device"}
+        yield from _named_values(attributes, path, (*parents, tree))
+    else:
+        yield path, tree
+
+
+def _holds_arrays(x: Any) -> bool:
+    """Whether it is a plain object with arrays among its attributes, as a VAE's distribution is."""
+    if not isinstance(getattr(x, "__dict__", None), dict) or callable(x) or isinstance(x, Enum) or is_array(x):
+        return False
+    is_array_like = any(hasattr(x, name) for name in ("__array__", "__array_interface__", "__getitem__"))
+    return not is_array_like and any(is_array(leaf) or is_cache(leaf) for _, leaf in leaves(vars(x)))
 
 
 def _array_digest(x: np.ndarray) -> str:
@@ -67,8 +86,9 @@ def fingerprint(tree: Any) -> str:
 
     Args:
         tree: An array, a model, an optimizer, or any nesting of them and of numbers and strings. An object that has a
-            `state_dict()` counts as that, and a Keras model as the list of its variables. With DTensors among them,
-            every rank must make the call.
+            `state_dict()` counts as that, a Keras model as the list of its variables, a cache of transformers' as its
+            arrays, and any other object that holds arrays as its attributes. With DTensors among them, every rank
+            must make the call.
 
     >>> fingerprint({"w": np.float32([1, 2])})
     '0d332f3188724ebc'

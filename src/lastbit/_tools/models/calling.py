@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._frameworks import framework_named, framework_of
+from ..._frameworks import framework_named, framework_of, is_array
 from ..._frameworks.layers import Inputs, Site, watchers_for
 from ..._tree import leaves, map_leaves
 from .layer import TAP, is_float
-from .recording import Mover, Recorder, is_array, outputs_of
+from .recording import Mover, Recorder, outputs_of
 from .tap import LISTENERS
 
 _ONE_AT_A_TIME = threading.RLock()  # hooks and wrapped methods are the whole process's

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._frameworks import framework_of
+from ..._frameworks import framework_of, is_array
 from ..._frameworks.layers import Site, Watcher
 from ..._tree import Path, leaves, map_with_paths
 from .layer import OUTPUT, Layer, coarser, is_float, unit
@@ -15,10 +15,6 @@ from .sums import Sums, sums
 
 _DEEPEST = 3
 _OUTLIER = 20  # times a layer's root mean square
-
-
-def is_array(x: Any) -> bool:
-    return isinstance(x, np.ndarray | np.number) or framework_of(x).name != "numpy"
 
 
 def outputs_of(result: Any, path: Path = (), depth: int = 0) -> Iterator[tuple[str, Any]]:
