@@ -169,27 +169,58 @@ SOFTMAX = np.full(4096, 2**-12, "bfloat16")
 
 
 @pytest.mark.parametrize(
-    ("actual", "expected", "words"),
+    ("actual", "expected"),
     [
-        (0 * SOFTMAX, SOFTMAX, "default tolerance would pass zeros, as"),
-        ({"loss": 2.0, "grad": np.float32([-3e-7])}, {"loss": 2.0, "grad": np.float32([3e-7])}, r"zeros at \['grad'"),
-        ([0.0, -np.inf], [1e-9, -np.inf], "would pass zeros"),
-        (np.full(3, np.nan), np.full(3, np.nan), "all NaN"),
-        (None, None, "neither side holds an array"),
-        ({}, {}, "neither side holds an array"),
+        (0 * SOFTMAX, SOFTMAX),
+        (np.array([0.5, 0, 0, 0], "bfloat16"), np.array([0.5, 0.009, 0.009, 0.009], "bfloat16")),
+        (np.float16([0, 0, 0, 0, 0]), np.float16([0, 0, 0, 0, 1e-4])),
+        ({"loss": 2.0, "grad": np.float32([-3e-7])}, {"loss": 2.0, "grad": np.float32([3e-7])}),
+        ([0.0, -np.inf], [1e-9, -np.inf]),
+        (np.r_[np.zeros(70_000), 1.0], np.r_[np.full(70_000, 1e-9), 1.0]),
+        ([0j], [1e-200j]),
     ],
 )
-def test_a_pass_that_shows_little_warns(actual, expected, words):
-    with pytest.warns(RuntimeWarning, match=words):
+def test_small_values_do_not_hide_under_the_default(actual, expected):
+    assert not lb.compare(actual, expected)
+    with pytest.raises(AssertionError, match="differ by more than"):
         assert_close(actual, expected)
-    assert "note: " in str(lb.compare(actual, expected))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float16", 1e-3), ("bfloat16", 1e-2)])
+@pytest.mark.parametrize("median", [1e3, 1, 0.25, 0.2, 0.01, 1e-3])
+def test_the_default_atol_follows_the_median_below_a_quarter(dtype, tolerance, median):
+    expected = np.array([0, 0, 0, 0, median / 50, median, 50 * median])
+    least, most = (tolerance, tolerance) if median >= 0.25 else (2 * median * tolerance, 4 * median * tolerance)
+    actual = expected.astype(dtype)
+    actual[:2] = 0.95 * least, 1.05 * most
+    report = lb.compare(actual, expected)
+    assert (report.count, report.worst.index) == (1, (1,))
+
+
+def test_the_default_passes_rounding_at_any_scale():
+    rng = np.random.default_rng(0)
+    tiny = rng.standard_normal(1000) * 1e-6
+    assert_close(tiny.astype(np.float16), tiny)
+    for dtype in (np.float32, np.float64):
+        q = np.linalg.qr(rng.standard_normal((16, 16)))[0].astype(dtype)
+        assert_close(np.eye(16, dtype=dtype), q.T @ q)  # most expected values are what rounding left of a zero
+
+
+@pytest.mark.parametrize(
+    ("both", "words"),
+    [(np.full(3, np.nan), "all NaN"), (None, "neither side holds an array"), ({}, "neither side holds an array")],
+)
+def test_a_comparison_of_nothing_is_no_pass(both, words):
+    with pytest.raises(AssertionError, match=words):
+        assert_close(both, both)
+    report = lb.compare(both, both)
+    assert report and words in str(report)
 
 
 def test_other_passes_are_silent():
     with warnings.catch_warnings(action="error"):
         assert_close(0 * SOFTMAX, SOFTMAX, atol=0.01)
         assert_close(SOFTMAX, 0 * SOFTMAX)
-        assert_close(*[np.r_[np.full(70_000, 1e-9), 1.0]] * 2)
         assert_close([1.0, np.nan], [1.0, np.nan])
         assert_close(np.empty(0), np.empty(0))
         assert_close({"a": 1.0, "b": None}, {"a": 1.0, "b": None})

@@ -1,6 +1,5 @@
 """Assertions for test suites."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,8 +30,7 @@ def assert_close(
 ) -> None:
     """Raise `AssertionError`, with a report, unless `lastbit.compare` finds everything within the tolerance.
 
-    A pass that shows little gives a RuntimeWarning: if the default tolerance would also pass zeros, if an array is
-    all NaN on both sides, or if there is no array at all.
+    It also raises where there was nothing to measure: if an array is all NaN on both sides, or if there is no array.
 
     >>> assert_close([0.1 + 0.2], [0.3], max_ulps=1)
     """
@@ -42,5 +40,6 @@ def assert_close(
     )
     if not report:
         raise AssertionError(str(report))
-    for doubt in report._doubts:
-        warnings.warn(f"assert_close passed, but {doubt}", RuntimeWarning, stacklevel=2)
+    if report._doubts:
+        doubts = ", and ".join(report._doubts)
+        raise AssertionError(f"{doubts}, so nothing was measured there. If that is meant, assert lastbit.compare(...)")

@@ -78,8 +78,9 @@ def compare(
 
     Shapes must match exactly. NaN equals NaN, and an infinity only itself. An element passes if it is within
     `max_ulps` (see `ulp_distance`), or if `|actual - expected| <= atol + rtol * |expected|`. Of `rtol` and `atol`, one
-    that is left out is 0. With no tolerance at all, the looser dtype sets `rtol = atol`: 1e-6 for float64 and float32,
-    1e-3 for float16 and 1e-2 for bfloat16; narrower floats get one ULP, and integers must be equal.
+    that is left out is 0. With no tolerance at all, the looser dtype sets both: 1e-6 for float64 and float32, 1e-3 for
+    float16 and 1e-2 for bfloat16. Where an array's expected values are typically under 0.25, its `atol` shrinks with
+    them. Narrower floats get one ULP, and integers must be equal.
 
     `strip_prefix` is taken off the keys of both sides before they are paired. `transpose` has patterns, such as
     `"*.weight"`, for leaves' keys joined with dots. Such a leaf of `actual` has its last two axes swapped, if it then
@@ -103,16 +104,13 @@ def compare(
     alignment = Alignment(strip_prefix, transpose)
     absent: list[Path] = []
     undefined: list[Path] = []
-    tiny: list[Path] = []
 
     def visit(path: Path, _: Any, x: np.ndarray, y: np.ndarray) -> None:
         nonlocal worst
         dtype = narrower(x.dtype, y.dtype)
-        tolerance = given.for_dtype(dtype)
+        tolerance: Tolerance | None = None  # the default takes a pass over the values, which equal arrays don't need
         if x.size > 1 and _all_nan(x) and _all_nan(y):
             undefined.append(path)
-        if tolerance is not given and tolerance.passes_zeros(y):
-            tiny.append(path)
         norms, same, count, farthest = Norms(), [], 0, 0.0
         for start, a, e in chunks(x, y):
             if a.dtype == e.dtype and a.tobytes() == e.tobytes():
@@ -123,6 +121,7 @@ def compare(
             steps = steps_between(a, e)
             farthest = max(farthest, _count(steps.max()))
             statistics.add(a.size, ulps := as_floats(steps))
+            tolerance = tolerance or given.or_default(dtype, y)
             excess = tolerance.excess(a, e, steps, ulps)
             count += int(np.count_nonzero(excess))
             if excess[i := int(excess.argmax())] > worst:
@@ -145,11 +144,6 @@ def compare(
         walker.walk(actual, expected)
     report.size, report.suggestions = statistics.size, alignment.suggestions()
     report.histogram = dict(zip(BINS.values(), statistics.histogram(list(BINS)), strict=True))
-    if tiny:
-        report._doubts.append(
-            f"the default tolerance would pass zeros{places(tiny)}, as every expected value is that small; "
-            "pass rtol= or max_ulps=, or an atol= that suits these values"
-        )
     if undefined:
         report._doubts.append(f"both sides are all NaN{places(undefined)}")
     if not report.leaves and not report.mismatches:

@@ -64,9 +64,9 @@ class Comparison:
     mismatches: list[str] = field(default_factory=list)
     """Differences of shape, keys or length."""
     notes: list[str] = field(default_factory=list)
-    """Where agreement means little: arrays that are all NaN or below the default tolerance, and pairs of None."""
+    """Where agreement means little: arrays that are all NaN, and pairs of None."""
     _doubts: list[str] = field(default_factory=list, repr=False)
-    """The notes that `assert_close` warns of."""
+    """The notes for which `assert_close` raises, as nothing was measured there."""
     leaves: list[Leaf] = field(default_factory=list, repr=False)
     """Each pair of arrays, in the order of `actual`."""
     suggestions: list[str] = field(default_factory=list)

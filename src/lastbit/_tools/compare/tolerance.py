@@ -1,7 +1,9 @@
 """Which elements pass, for `compare` and `lastbit diff` alike."""
 
+import math
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from ..._arithmetic.formats import FLOATS
@@ -9,6 +11,13 @@ from ..._engines.cpu.float_mode import ieee_mode
 from .ulps import FAR, as_floats, chunks, narrower, steps_between, to_double
 
 _DEFAULTS = {"float64": 1e-6, "float32": 1e-6, "float16": 1e-3, "bfloat16": 1e-2}
+_NEAR_ONE = -1
+"""The exponent, as `frexp` gives it, from which values count as near 1. So they start at 0.25."""
+_LEAST_EXPONENT = -1074
+_EXPONENTS = 2100
+_RESIDUE_BITS = 21
+_FLOAT64_RESIDUE_BITS = 40
+"""A value this many binary digits below the largest may be what rounding left of a zero."""
 
 
 class Tolerance(NamedTuple):
@@ -16,12 +25,17 @@ class Tolerance(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
 
-    def for_dtype(self, name: str) -> "Tolerance":
+    def or_default(self, dtype: str, expected: np.ndarray) -> "Tolerance":
+        """This tolerance, or if it is empty, the one that suits the dtype and the size of the expected values."""
         if self != (None, None, None):
             return self
-        if name in _DEFAULTS:
-            return Tolerance(None, _DEFAULTS[name], _DEFAULTS[name])
-        return Tolerance(int(name in FLOATS), None, None)
+        if dtype not in _DEFAULTS:
+            return Tolerance(int(dtype in FLOATS), None, None)
+        rtol = _DEFAULTS[dtype]
+        residue_bits = _FLOAT64_RESIDUE_BITS if dtype == "float64" else _RESIDUE_BITS
+        halvings = max(_NEAR_ONE - _typical_exponent(expected, residue_bits), 0)
+        finest_step = float(ml_dtypes.finfo(dtype).smallest_subnormal)
+        return Tolerance(None, rtol, max(math.ldexp(rtol, -halvings), finest_step))
 
     def excess(self, actual: np.ndarray, expected: np.ndarray, steps: np.ndarray, ulps: np.ndarray) -> np.ndarray:
         """Zero for each element that passes, or else how many times too far off it is. `ulps` is `steps` as floats."""
@@ -49,21 +63,23 @@ class Tolerance(NamedTuple):
                 count += int(np.count_nonzero(self.excess(a, e, steps, as_floats(steps))))
         return count
 
-    def passes_zeros(self, expected: np.ndarray) -> bool:
-        """Whether zeros would pass for the finite values of `expected`, though these aren't all zero."""
-        if not self.atol:
-            return False
-        nonzero = False
-        for _, values, _ in chunks(expected, expected):
-            sizes = np.abs(to_double(values))
-            largest = sizes.max(initial=0.0, where=np.isfinite(sizes))
-            if largest > self.atol + (self.rtol or 0) * largest:
-                return False
-            nonzero |= bool(largest)
-        return nonzero
-
     def __str__(self) -> str:
         limits = [] if self.max_ulps is None else [f"max_ulps={self.max_ulps}"]
         if self.rtol is not None or self.atol is not None:
             limits.append(f"rtol={self.rtol or 0:g}, atol={self.atol or 0:g}")
         return " and ".join(limits)
+
+
+def _typical_exponent(x: np.ndarray, residue_bits: int) -> int:
+    """The exponent of the median magnitude, leaving out zeros, residues and what isn't finite. It is 0 if all are."""
+    counts = np.zeros(_EXPONENTS, np.int64)
+    for _, values, _ in chunks(x, x):
+        sizes = np.abs(to_double(values))
+        exponents = np.frexp(sizes[np.isfinite(sizes) & (sizes != 0)])[1]
+        counts += np.bincount(exponents - _LEAST_EXPONENT, minlength=_EXPONENTS)
+    if not counts.any():
+        return 0
+    largest = np.flatnonzero(counts)[-1]
+    counts[: max(largest - residue_bits + 1, 0)] = 0
+    median = np.searchsorted(counts.cumsum(), counts.sum() // 2, side="right")
+    return int(median) + _LEAST_EXPONENT
