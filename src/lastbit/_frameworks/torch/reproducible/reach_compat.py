@@ -21,6 +21,7 @@ try:
     next_node_number = torch._C._autograd._get_sequence_nr
     EAGER = _eval_frame.DynamoStance("force_eager")
     set_stance = _eval_frame._set_stance
+    _skip_code = _eval_frame.skip_code
     _eval_frame._stance, _transforms._vjp_with_argnums, torch.autograd.Variable._execution_engine  # noqa: B018
 except (AttributeError, ImportError) as error:
     raise ImportError(
@@ -34,6 +35,11 @@ ENGINE = torch.autograd.Variable, "_execution_engine"
 VJP = _transforms, "_vjp_with_argnums"
 RECOMPUTATION = _CheckpointFrame, "recompute_fn"
 NEXT_BATCH = _BaseDataLoaderIter, "__next__"
+
+
+def never_compile(function: Callable[..., object]) -> None:
+    """Have Dynamo pass over this function's frames, as it does over torch's own, and not over those that it calls."""
+    _skip_code(function.__code__)
 
 
 def stance() -> Any:

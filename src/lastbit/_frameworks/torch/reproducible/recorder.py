@@ -37,9 +37,14 @@ class Recorder:
         self.waiting: dict[int, tuple[Any, Block]] = {}
         self._expected: dict[int, int] = {}  # the number of the next node, if none is missed
 
-    def restart(self) -> None:
-        """The nodes that this thread has made since the last mark are not the mode's."""
-        self._expected[get_ident()] = next_node_number()
+    def catch_up(self, block: Block | None) -> None:
+        """Call this as the thread changes sides. The nodes that it has made since the last mark are this block's."""
+        self.mark()
+        number = next_node_number()
+        expected = self._expected.get(get_ident(), number)
+        if block and number > expected:
+            block.gaps.append(range(expected, number))
+        self._expected[get_ident()] = number
 
     def mark(self) -> None:
         """Mark this thread's last result, and let go of it."""

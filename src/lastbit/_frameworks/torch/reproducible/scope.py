@@ -77,7 +77,7 @@ def _records_subclass(args: Sequence[Any]) -> bool:
 
 
 # Every visit in the process, and its thread's mode.
-_VISITS: dict[Visit, ThreadMode] = {}
+VISITS: dict[Visit, ThreadMode] = {}
 _lock = threading.RLock()
 
 
@@ -87,7 +87,7 @@ def thread_mode() -> ThreadMode | None:
 
 def _change_process() -> None:
     _lock.acquire()
-    visits = _VISITS.copy()
+    visits = VISITS.copy()
     process.FOR_GOOD.set(True)
     process.WHILE_ON.set(any(not visit.block.ended for visit in visits))
     process.WHILE_VISITED.set(bool(visits))
@@ -101,26 +101,26 @@ def _unlock() -> None:
 def enter(visit: Visit) -> None:
     """If this raises, call `leave`."""
     found = thread_mode()
-    mode = _VISITS[visit] = found or ThreadMode()
+    mode = VISITS[visit] = found or ThreadMode()
     followed_by(_change_process, _unlock)
-    mode.recorder.mark()
-    mode.recorder.restart()
+    mode.recorder.catch_up(mode.visits.innermost())
     mode.visits.append(visit)
     if found is None:
         mode.switch_on()
 
 
 def leave(visit: Visit) -> None:
-    if visit.last:
-        visit.block.ended = True
-    if mode := _VISITS.get(visit):
-        mode.recorder.mark()
+    if mode := VISITS.get(visit):
+        if mode.thread == threading.get_ident():
+            mode.recorder.catch_up(mode.visits.innermost())
         mode.recorder.mark_all()
         with suppress(ValueError):
             mode.visits.remove(visit)
         if not mode.visits and mode.thread == threading.get_ident():
             mode.switch_off()
-        del _VISITS[visit]
+        del VISITS[visit]
+    if visit.last:
+        visit.block.ended = True
     followed_by(_change_process, _unlock)
 
 
@@ -158,11 +158,11 @@ def own_blocks() -> list[Block]:
 def open_blocks() -> list[Block]:
     """The blocks that any thread is hosting, and last those that this one is in."""
     own = own_blocks()
-    return [visit.block for visit in _VISITS.copy() if visit.host and visit.block not in own] + own
+    return [visit.block for visit in VISITS.copy() if visit.host and visit.block not in own] + own
 
 
 def mark_last_results() -> None:
-    for mode in _VISITS.copy().values():
+    for mode in VISITS.copy().values():
         mode.recorder.mark_all()
 
 
@@ -170,9 +170,9 @@ def _after_fork() -> None:
     """Only the thread that forked lives on."""
     global _lock
     _lock = threading.RLock()
-    for visit, mode in _VISITS.copy().items():
+    for visit, mode in VISITS.copy().items():
         if mode.thread != threading.get_ident():
-            del _VISITS[visit]
+            del VISITS[visit]
     followed_by(_change_process, _unlock)
 
 

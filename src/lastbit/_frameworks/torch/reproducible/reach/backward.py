@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
@@ -90,7 +91,7 @@ def _run_pass(nodes: dict[Node, Block | None], work: Callable[[], T]) -> T:
         for node, block in nodes.items():
             if block is None:
                 hooks.append(node.register_prehook(_step_outside))
-                hooks.append(node.register_hook(lambda *_: mode.recorder.restart()))
+                hooks.append(node.register_hook(lambda *_: mode.recorder.catch_up(None)))
         return work()
 
     def remove_hooks() -> None:
@@ -115,7 +116,7 @@ def _outside(work: Callable[[], T]) -> T:
     def restore() -> None:
         compat.set_modes(before)
         compat.set_routing(routing)
-        mode.recorder.restart()
+        mode.recorder.catch_up(None)
 
     return followed_by(hidden, restore)
 
@@ -131,12 +132,20 @@ class _Engine(reach_compat.Engine):
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         work = partial(super().run_backward, *args, **kwargs)
-        if _is_hosting():
+        if not (recorder.MARKING or scope.VISITS):
             return work()
-        scope.mark_last_results()
-        if not recorder.MARKING:
-            return _outside(work)
-        return _run_pass(_recorded(_graph(args[0] if args else kwargs.get("tensors", ()))), work)
+        return _run_backward(args[0] if args else kwargs.get("tensors", ()), work)
+
+
+reach_compat.never_compile(_Engine.run_backward)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run_backward(roots: Iterable[Tensor | GradientEdge], work: Callable[[], T]) -> T:
+    if _is_hosting():
+        return work()
+    scope.mark_last_results()
+    return _run_pass(_recorded(_graph(roots)) if recorder.MARKING else {}, work)
 
 
 def _making_function(make: Callable[..., None]) -> Callable[..., None]:

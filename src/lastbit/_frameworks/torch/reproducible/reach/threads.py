@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from .. import scope
 from ..blocks import Block, Visit
 from ..settings import Patch
+from . import batching
 
 T = TypeVar("T")
 _POOL_METHODS = "apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"
@@ -26,7 +27,9 @@ def _starting_thread(start: Callable[[Thread], None]) -> Callable[[Thread], None
     def start_in_mode(thread: Thread) -> None:
         blocks = scope.open_blocks()
         if blocks and thread.ident is None:
-            run, own = thread.run, "run" in vars(thread)
+            batching.prepare()
+            run = thread.run
+            own = "run" in vars(thread)
 
             def run_in_mode() -> None:
                 vars(thread).pop("run", None)  # which would keep the thread alive
