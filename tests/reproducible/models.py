@@ -42,6 +42,18 @@ def mixtral():
     return hf.MixtralForCausalLM(hf.MixtralConfig(num_local_experts=4, output_router_logits=True, **_DECODER))
 
 
+def mamba2():
+    sizes = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 2, "chunk_size": 16}
+    return hf.Mamba2ForCausalLM(hf.Mamba2Config(vocab_size=WORDS, num_hidden_layers=2, **sizes))
+
+
+def qwen3_next():
+    linear = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    layers = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8, "linear_num_value_heads": 4}
+    return hf.Qwen3NextForCausalLM(hf.Qwen3NextConfig(**linear, **experts, **layers, **_DECODER))
+
+
 def vit():
     settings = {"image_size": 16, "patch_size": 4, "num_labels": 5, "hidden_dropout_prob": 0.1}
     return hf.ViTForImageClassification(hf.ViTConfig(**settings, **_ENCODER))

@@ -47,6 +47,23 @@ def test_language_models(mode, build, dtype, kernel, autocast):
         assert_same_bits(torch.cat(parts), alone)
 
 
+@pytest.mark.parametrize(("build", "chunk"), [(models.mamba2, 16), (models.qwen3_next, 64)])
+@torch.no_grad()
+def test_a_model_that_scans_in_chunks_depends_only_on_where_they_start(mode, build, chunk):
+    def logits(before, after):
+        real = F.pad(torch.ones_like(ids), (before, after))
+        positions = (real.cumsum(1) - 1).clamp(min=0)
+        out = model(F.pad(ids, (before, after)), attention_mask=real, position_ids=positions, use_cache=False)
+        return out.logits[0, before : before + ids.shape[1]]
+
+    torch.manual_seed(0)
+    model, ids = build().eval(), torch.randint(models.WORDS, (1, 70))
+    alone = logits(0, 0)
+    assert_same_bits(logits(0, 5), alone)
+    assert_same_bits(logits(chunk, 5), alone)
+    assert not torch.equal(logits(5, 0), alone)
+
+
 @pytest.mark.parametrize("build", [models.bert, models.t5, models.vit, models.resnet])
 @torch.no_grad()
 def test_other_models(mode, build):
@@ -114,6 +131,66 @@ def test_attention_is_the_formula_written_out_with_its_dropout(mode):
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         expected = F.scaled_dot_product_attention(q, k, v)
     assert_same_bits(torch.vmap(F.scaled_dot_product_attention)(q, k, v).detach(), expected.detach())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("way", ["once", "for higher derivatives", "torch.func"])
+def test_shared_heads_have_the_gradients_of_repeated_ones(mode, dtype, way):
+    """transformers shares them in a batch with no padding, and repeats them in one with some."""
+
+    def shared(k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    def repeated(k, v):
+        k, v = (x[:, :, None].expand(2, 2, 3, 9, 4).flatten(1, 2) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, torch.ones(9, 9).tril() > 0)
+
+    def gradients(function):
+        if way == "torch.func":
+            return torch.func.grad(lambda *x: function(*x).square().sum(), (0, 1))(k, v)
+        with torch.autocast("cpu", enabled=way == "autocast"):
+            out = function(k, v)
+        return torch.autograd.grad(out.square().sum(), [k, v], create_graph=way == "for higher derivatives")
+
+    torch.manual_seed(0)
+    q = torch.randn(2, 6, 9, 4).to(dtype)
+    k, v = (torch.randn(2, 2, 9, 4).to(dtype).requires_grad_() for _ in range(2))
+    for found, expected in zip(gradients(shared), gradients(repeated), strict=True):
+        assert_same_bits(found.detach(), expected.detach())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_padding_changes_no_gradient(mode, dtype):
+    def gradients(length):
+        real = (torch.arange(length) < 9).expand(2, -1)
+        loss = model(ids[:, :length], attention_mask=real.long(), labels=ids[:, :length].masked_fill(~real, -100)).loss
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    torch.manual_seed(0)
+    model, ids = models.llama().to(dtype).eval(), torch.randint(models.WORDS, (2, 14))
+    for found, expected in zip(gradients(14), gradients(9), strict=True):
+        assert_same_bits(found, expected)
+
+
+def test_attentions_dropout_follows_the_randomness_of_vmap(mode):
+    def dropped(function, randomness):
+        torch.manual_seed(3)
+        return torch.vmap(function, randomness=randomness)(q.expand(3, -1, -1, -1))
+
+    def fused(q):
+        return F.scaled_dot_product_attention(q, q, q, dropout_p=0.4, scale=1)
+
+    def written(q):
+        return F.dropout((q @ q.mT).softmax(-1), 0.4) @ q
+
+    q = torch.randn(2, 70, 4)
+    same, different = dropped(fused, "same"), dropped(fused, "different")
+    torch.manual_seed(3)
+    assert_same_bits(same, fused(q).expand_as(same))
+    assert_same_bits(different, dropped(written, "different"))
+    assert not torch.equal(different[0], different[1])
+    with pytest.raises(RuntimeError, match="randomness"):
+        dropped(fused, "error")
 
 
 def test_a_later_token_that_overflowed_spoils_no_earlier_one(mode):

@@ -1,7 +1,7 @@
 """The private names of torch that the mode needs. The mode's tests fail if one changes its meaning."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -111,18 +111,6 @@ def below_other_modes(work: Callable[[], T]) -> T:
         return work()
 
     return followed_by(hidden, partial(set_modes, before))
-
-
-@contextmanager
-def without_modes_above(mode: Mode | None) -> Iterator[None]:
-    """Hide operators from the dispatch modes that were entered after this one."""
-    stack = modes()
-    above = [pop_mode(None) for _ in stack[stack.index(mode) + 1 :]] if mode in stack else []
-    try:
-        yield
-    finally:
-        for other in reversed(above):
-            push_mode(other)
 
 
 def schema(operator: Operator) -> Any:

@@ -18,6 +18,7 @@ from ...._engines.cpu.interrupts import followed_by
 from . import compat, process
 from .arguments import tensors_in
 from .blocks import Block, Visit, Visits
+from .builds import constructors
 from .compat import Operator
 from .dispatcher import Dispatcher
 from .recorder import Recorder
@@ -60,6 +61,7 @@ class ThreadMode(Dispatcher):
         compat.push_mode(self)
         compat.set_routing(True)
         threads.borrow(TEAM)
+        constructors.watch()
 
     def hide(self) -> None:
         compat.set_routing(self._routing_before)
@@ -68,6 +70,7 @@ class ThreadMode(Dispatcher):
     def switch_off(self) -> None:
         self.hide()
         threads.borrow(self._team_before)
+        constructors.stop_watching()
 
 
 def _records_subclass(args: Sequence[Any]) -> bool:

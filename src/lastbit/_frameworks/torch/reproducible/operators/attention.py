@@ -40,7 +40,8 @@ class _Attention:
     causal: bool
     scale: float
     dropout: float
-    random_key: int
+    draw: int | Tensor
+    """Dropout's key, or its whole mask."""
 
     def __post_init__(self) -> None:
         self._heads = math.prod(self.keys.shape[:-2])
@@ -62,7 +63,15 @@ class _Attention:
         return torch.bmm(self._by_head(x), matrices).view(*x.shape[:-1], matrices.shape[-1])
 
     def _summed_over_queries(self, x: Tensor, y: Tensor) -> Tensor:
-        return torch.bmm(self._by_head(x).transpose(1, 2), self._by_head(y))
+        """A matrix for each head of queries."""
+        x, y = (widen(each).reshape(-1, *each.shape[-2:]) for each in (x, y))
+        return torch.bmm(x.transpose(1, 2), y)
+
+    def _summed_over_group(self, gradients: Tensor) -> Tensor:
+        """As for keys or values that were repeated: each head's gradient is rounded, and then they are added up."""
+        if len(gradients) == self._heads:
+            return gradients
+        return narrow(gradients, self.keys.dtype).unflatten(0, (self._heads, -1)).sum(1)
 
     def _cuts(self, length: int, across: int, blocks: int = 1) -> list[slice]:
         step = max(blocks * _SCORES[self.queries.is_cpu] // (math.prod(self._lead) * across), _LINES)
@@ -86,9 +95,11 @@ class _Attention:
         """The part of the mask that dropout would draw for all the weights."""
         if not self.dropout:
             return None
+        if isinstance(self.draw, Tensor):
+            return self.draw[..., rows, columns]
         lines = torch.arange(math.prod(self._lead), device=self.queries.device)[:, None] * self._rows
         starts = (lines + torch.arange(rows.start, rows.stop, device=lines.device)) * self._columns + columns.start
-        words = rows_of_words(self.random_key, starts.view(-1), columns.stop - columns.start)
+        words = rows_of_words(self.draw, starts.view(-1), columns.stop - columns.start)
         return below(words, 1 - self.dropout).view(*self._lead, rows.stop - rows.start, -1)
 
     def _dropped(self, x: Tensor, kept: Tensor | None) -> Tensor:
@@ -107,6 +118,20 @@ class _Attention:
                 empty = scores.amax(-1, True) == -math.inf
                 parts.append(self._without_zero_weights(weights.masked_fill(empty, 0), values))
         return torch.cat(parts, -2) if parts[1:] else parts[0]
+
+    def _has_fused_kernel(self) -> bool:
+        """Whether torch would use one."""
+        tensors = self.queries, self.keys, self.values
+        regular = all(x.ndim == 4 and x.stride(-1) == 1 and x.shape[-1] == self.queries.shape[-1] for x in tensors)
+        learned_mask = self.mask is not None and self.mask.requires_grad
+        return regular and not (self.queries.is_cpu and (self.dropout or learned_mask))
+
+    def result(self) -> Tensor:
+        """A fused kernel gives it the queries' layout, so that swapping heads and positions back needs no copy."""
+        out = self.forward(True)
+        if not self.queries.is_contiguous() and self._has_fused_kernel():
+            return torch.empty_like(self.queries).copy_(out)
+        return narrow(out, self.queries.dtype)
 
     def _without_zero_weights(self, weights: Tensor, values: Tensor) -> Tensor:
         """The product, where a weight of zero takes nothing from a value that is not finite."""
@@ -151,8 +176,9 @@ class _Attention:
             rows = slice(columns.start * self.causal, self._rows)
             if blocks[1:]:
                 weights, of_scores, _ = self._score_gradients(gradient, rows, columns, [x[..., rows, :] for x in whole])
-            of_keys[:, columns] = self._summed_over_queries(of_scores, self.queries[..., rows, :]).mul_(self.scale)
-            of_values[:, columns] = self._summed_over_queries(weights, gradient[..., rows, :])
+            of_each_head = self._summed_over_queries(of_scores, self.queries[..., rows, :]).mul_(self.scale)
+            of_keys[:, columns] = self._summed_over_group(of_each_head)
+            of_values[:, columns] = self._summed_over_group(self._summed_over_queries(weights, gradient[..., rows, :]))
             if of_mask is not None and of_mask.shape[-1] > 1:
                 part = of_mask[..., rows if of_mask.shape[-2] > 1 else slice(None), columns]
                 part.copy_(of_scores.sum_to_size(part.shape))
@@ -161,11 +187,17 @@ class _Attention:
         return [torch.cat(of_queries, -2), of_keys.view(self.keys.shape), of_values.view(self.values.shape), of_mask]
 
 
-def _in_layout_of(queries: Tensor, out: Tensor) -> Tensor:
-    """As torch's fused kernels give it, so that swapping the heads and the positions back needs no copy."""
-    if out.shape == queries.shape and not queries.is_contiguous():
-        return torch.empty_like(queries).copy_(out)
-    return narrow(out, queries.dtype)
+def _for_each_head(queries: Tensor, x: Tensor) -> Tensor:
+    """Keys or values, repeated if heads of queries share them."""
+    if x.ndim < 3 or x.shape[-3] == queries.shape[-3]:
+        return x
+    return x.repeat_interleave(queries.shape[-3] // x.shape[-3], -3)
+
+
+def _step_by_step(queries: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
+    """For autograd or a transform to follow."""
+    attention = _Attention(queries, _for_each_head(queries, keys), _for_each_head(queries, values), *rest)
+    return attention.forward(False).to(queries.dtype)
 
 
 class _Function(torch.autograd.Function):
@@ -175,8 +207,8 @@ class _Function(torch.autograd.Function):
     def forward(ctx: Any, settings: tuple[Any, ...], *tensors: Any) -> Tensor:
         ctx.save_for_backward(*tensors)
         ctx.settings = settings
-        with compat.without_modes_above(compat.current_mode()):  # selective checkpointing would keep the scores
-            out = _in_layout_of(tensors[0], _Attention(*tensors, *settings).forward(True))
+        # Selective checkpointing would keep the scores.
+        out = compat.below_other_modes(_Attention(*tensors, *settings).result)
         return out.clone() if torch_compat.is_view(out) else out
 
     @staticmethod
@@ -189,7 +221,7 @@ class _Function(torch.autograd.Function):
             higher = torch.is_grad_enabled()
             with torch.enable_grad():
                 tensors = [x if x is None else x.view_as(x) for x in tensors]
-                out = _Attention(*tensors, *ctx.settings).forward(False).to(gradient.dtype)
+                out = _step_by_step(*tensors, *ctx.settings)
             inputs = [x for x, flag in zip(tensors, wanted, strict=True) if flag]
             found = iter(torch.autograd.grad(out, inputs, gradient, create_graph=higher))
         return None, *(next(found) if flag else None for flag in wanted)
@@ -215,26 +247,36 @@ def _attention(
     if keys.shape[-2] != values.shape[-2]:
         raise ValueError(f"attention got {keys.shape[-2]} keys but {values.shape[-2]} values; give each key one value")
     scale = 1 / math.sqrt(queries.shape[-1]) if scale is None else scale
-    settings: tuple[Any, ...] = causal, scale, dropout, draw_key() if dropout else 0
     tensors: tuple[Any, ...] = (
         *_broadcast(queries, keys, values, enable_gqa),
         None if mask is None else torch.atleast_2d(mask),
     )
     if mask is not None:
         mask.expand(*tensors[0].shape[:-1], keys.shape[-2])  # which checks its shape
+    settings: tuple[Any, ...] = causal, scale, dropout, _draw(tensors[0], keys, dropout)
     given = [x for x in tensors if x is not None]
     if torch_compat.in_functorch() or torch_compat.in_forward_mode() or any(type(x) not in PLAIN for x in given):
-        return _Attention(*tensors, *settings).forward(False).to(queries.dtype)
+        return _step_by_step(*tensors, *settings)
     if torch.is_grad_enabled() and any(x.requires_grad for x in given):
         return _Function.apply(settings, *tensors)
-    return _in_layout_of(tensors[0], _Attention(*tensors, *settings).forward(True))
+    return _Attention(*tensors, *settings).result()
+
+
+def _draw(queries: Tensor, keys: Tensor, dropout: float) -> int | Tensor:
+    """Under `vmap`, only a random operator follows its `randomness`. It keeps the same weights as its key would."""
+    if not dropout:
+        return 0
+    if not torch_compat.in_functorch():
+        return draw_key()
+    weights = torch.empty(*queries.shape[:-1], keys.shape[-2], dtype=torch.bool, device=queries.device)
+    return torch.bernoulli(weights, 1 - dropout)
 
 
 def _broadcast(queries: Tensor, keys: Tensor, values: Tensor, grouped: bool) -> list[Tensor]:
     if grouped and any(queries.shape[-3] % x.shape[-3] for x in (keys, values)):
         raise ValueError("the heads of keys and of values must each divide those of the queries")
     if grouped and keys.shape[-3] != values.shape[-3]:
-        keys, values = (x.repeat_interleave(queries.shape[-3] // x.shape[-3], -3) for x in (keys, values))
+        keys, values = (_for_each_head(queries, x) for x in (keys, values))
     tensors, own = [queries, keys, values], 3 if grouped else 2
     if len(leads := {x.shape[:-own] for x in tensors}) == 1:
         return tensors

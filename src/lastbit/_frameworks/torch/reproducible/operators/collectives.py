@@ -14,6 +14,7 @@ from ...training.link import Link
 from .. import compat
 from ..table import NotCovered, exact, rounded
 from .common import dtype_name, positive_zeros
+from .narrowing import converting, of_out
 
 # Those that only move values
 exact(
@@ -24,8 +25,10 @@ exact(
     "_c10d_functional::all_gather_into_tensor_out _c10d_functional::all_gather_into_tensor_coalesced "
     "_c10d_functional::all_to_all_single _c10d_functional::isend _c10d_functional::irecv "
     "_c10d_functional::batch_p2p_ops _c10d_functional::wait_tensor _c10d_functional::_wrap_tensor_autograd "
-    "_dtensor::shard_dim_alltoall fsdp::all_gather_copy_in fsdp::split_with_sizes_copy fsdp::chunk_cat fsdp::copy_"
+    "_dtensor::shard_dim_alltoall fsdp::all_gather_copy_in fsdp::_all_gather_copy_out_ fsdp::split_with_sizes_copy "
+    "fsdp::copy_ fsdp::record_grad_output_stream"
 )
+converting("fsdp::chunk_cat fsdp::chunk_cat_mixed_dtype", of_out)
 # The functional forms call the others.
 rounded(
     "_c10d_functional::all_reduce _c10d_functional::all_reduce_ _c10d_functional::all_reduce_coalesced "

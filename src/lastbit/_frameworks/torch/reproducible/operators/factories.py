@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..arguments import is_inexact
 from ..compat import Operator
 from ..table import NotCovered, formula
 from .common import composite, widen
@@ -24,12 +25,15 @@ def _arange(operator: Operator, *ends: float, **options: Any) -> Tensor:
     return out.copy_(_multiples(out.numel(), step, out.device).add_(start).to(widen(out[:0]).dtype))
 
 
-def _spaced(start: Tensor | float, end: Tensor | float, count: int, device: torch.device | None) -> Tensor:
-    """Each from the nearer end."""
+def _spaced(start: Tensor | float, end: Tensor | float, out: Tensor) -> Tensor:
+    """Each from the nearer end. For integers, torch first drops the ends' fractions."""
     if any(torch.as_tensor(x).is_complex() for x in (start, end)):
         raise NotCovered("on complex numbers")
     start, end = float(start), float(end)
-    distances = _multiples(count, (end - start) / max(count - 1, 1), device)
+    if not is_inexact(out):
+        start, end = float(int(start)), float(int(end))
+    count = len(out)
+    distances = _multiples(count, (end - start) / max(count - 1, 1), out.device)
     half = max(count // 2, 1)
     return torch.cat([distances[:half] + start, end - distances.flip(0)[half:]])
 
@@ -37,13 +41,13 @@ def _spaced(start: Tensor | float, end: Tensor | float, count: int, device: torc
 @formula("linspace", integers=True)
 def _linspace(start: Tensor | float, end: Tensor | float, count: int, **options: Any) -> Tensor:
     out = torch.empty(count, **options)
-    return out.copy_(_spaced(start, end, count, out.device))
+    return out.copy_(_spaced(start, end, out))
 
 
 @formula("logspace", integers=True)
 def _logspace(start: Tensor | float, end: Tensor | float, count: int, base: float = 10, **options: Any) -> Tensor:
     out = torch.empty(count, **options)
-    return out.copy_(torch.pow(base, _spaced(start, end, count, out.device)))
+    return out.copy_(torch.pow(base, _spaced(start, end, out)))
 
 
 composite("hann_window hamming_window blackman_window bartlett_window fft_fftfreq fft_rfftfreq")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +13,44 @@ from ..table import formula, route
 from .common import along, composite, in_float32
 
 Gradients = tuple[Tensor | None, ...]
+# After these factors, the square of the gap between any two finite values is finite.
+_SHRINK = {torch.float32: 2.0**-66, torch.float64: 2.0**-514}
 
 
-def _centre(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """The deviations from the mean, the mean, and the variance."""
+class _Centred(NamedTuple):
+    """The deviations times the factor are the normalized values. The scale is 1 / √(variance + eps)."""
+
+    deviations: Tensor
+    factor: Tensor
+    mean: Tensor
+    variance: Tensor
+    scale: Tensor
+
+
+def _all_finite(variance: Tensor) -> bool:
+    with compat.without_modes():
+        return not variance.numel() or variance.max().item() < math.inf
+
+
+def _centre(x: Tensor, dims: Sequence[int], eps: float) -> _Centred:
+    """Where a square overflows, the deviations are made smaller, and the factor larger."""
     mean = x.mean(dims, True)
     deviations = x - mean
-    return deviations, mean, (deviations * deviations).mean(dims, True)
+    variance = (deviations * deviations).mean(dims, True)
+    scale = (variance + eps).rsqrt()
+    if _all_finite(variance):
+        return _Centred(deviations, scale, mean, variance, scale)
+    shrink, overflowed = _SHRINK[x.dtype], variance.isinf()
+    small = x * shrink - mean * shrink
+    small_variance = (small * small).mean(dims, True)
+    factor = (small_variance + eps * shrink * shrink).rsqrt()
+    return _Centred(
+        deviations=torch.where(overflowed, small, deviations),
+        factor=torch.where(overflowed, factor, scale),
+        mean=mean,
+        variance=torch.where(overflowed, small_variance / shrink / shrink, variance),
+        scale=torch.where(overflowed, factor * shrink, scale),
+    )
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -50,9 +81,8 @@ def _layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Te
     if not shape or x.shape[-len(shape) :] != tuple(shape):
         raise ValueError(f"shape {x.shape} does not end with {shape}")
     _check_shapes(shape, weight, bias)
-    deviations, mean, variance = _centre(x.contiguous(), [*range(-len(shape), 0)])
-    scale = variance.add_(eps).rsqrt()
-    return _affine(deviations.mul_(scale), weight, bias), mean, scale
+    centred = _centre(x.contiguous(), [*range(-len(shape), 0)], eps)
+    return _affine(centred.deviations.mul_(centred.factor), weight, bias), centred.mean, centred.scale
 
 
 @formula("native_layer_norm_backward")
@@ -86,10 +116,10 @@ def _group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, size: int, groups: int, eps: float
 ) -> Any:
     _check_shapes([channels], weight, bias)
-    deviations, mean, variance = _centre(x.reshape(batch, groups, channels // groups, size), (2, 3))
-    scale = variance.add_(eps).rsqrt()
-    out = _affine(deviations.mul_(scale).reshape(x.shape), _by_channel(weight, x), _by_channel(bias, x))
-    return out, mean.view(batch, groups), scale.view(batch, groups)
+    centred = _centre(x.reshape(batch, groups, channels // groups, size), (2, 3), eps)
+    normalized = centred.deviations.mul_(centred.factor).reshape(x.shape)
+    out = _affine(normalized, _by_channel(weight, x), _by_channel(bias, x))
+    return out, centred.mean.view(batch, groups), centred.scale.view(batch, groups)
 
 
 @formula("native_group_norm_backward")
@@ -114,8 +144,21 @@ def _group_norm_backward(
 
 
 @route("batch_norm")
-def _batch_norm_without_cudnn(x: Tensor, *args: Any) -> Tensor:
-    return compat.run_composite(torch.ops.aten.batch_norm.default, x, *args[:-1], False)
+def _batch_norm_without_cudnn(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn: bool,
+) -> Tensor:
+    """torch ignores the last argument, and takes cuDNN whenever it can. An empty input reaches no kernel."""
+    if x.ndim < 2 or not x.numel() or (not training and (running_mean is None or running_variance is None)):
+        return NotImplemented
+    return torch.native_batch_norm(x, weight, bias, running_mean, running_variance, training, momentum, eps)[0]
 
 
 @formula("native_batch_norm _native_batch_norm_legit.default")
@@ -134,19 +177,29 @@ def _batch_norm(
     out, mean, variance, scale = _normalize_channels(x, weight, bias, *given, eps)
     if not training:
         return out, scale.new_empty(0), scale.new_empty(0)
-    count = math.prod(x.shape[2:]) * len(x)
-    for running, new in ((running_mean, mean), (running_variance, variance * count / (count - 1))):
+    unbiased = _unbiased(variance, math.prod(x.shape[2:]) * len(x))
+    for running, new in ((running_mean, mean), (running_variance, unbiased)):
         if running is not None:
             running.copy_(running.to(new.dtype) * (1 - momentum) + new.view(-1) * momentum)
     return out, mean.view(-1), scale.view(-1)
 
 
+def _unbiased(variance: Tensor, count: int) -> Tensor:
+    result = variance * count / (count - 1)
+    return result if _all_finite(result) else torch.where(result.isinf(), variance / (count - 1) * count, result)
+
+
 @in_float32
 def _normalize_channels(x: Tensor, *vectors_and_eps: Any) -> tuple[Tensor, ...]:
     weight, bias, mean, variance = (_by_channel(vector, x) for vector in vectors_and_eps[:4])
-    deviations, mean, variance = _centre(x, _all_but_channels(x)) if mean is None else (x - mean, mean, variance)
-    scale = (variance + vectors_and_eps[4]).rsqrt()
-    return _affine(deviations, scale if weight is None else scale * weight, bias), mean, variance, scale
+    eps = vectors_and_eps[4]
+    if mean is None or variance is None:
+        centred = _centre(x, _all_but_channels(x), eps)
+    else:
+        scale = (variance + eps).rsqrt()
+        centred = _Centred(x - mean, scale, mean, variance, scale)
+    out = _affine(centred.deviations, centred.factor if weight is None else centred.factor * weight, bias)
+    return out, centred.mean, centred.variance, centred.scale
 
 
 @formula("native_batch_norm_backward")

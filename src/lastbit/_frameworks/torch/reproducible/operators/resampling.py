@@ -128,6 +128,8 @@ def _taps(name: str, old: tuple[int, ...], new: tuple[int, ...], *settings: Any)
     if min(*old, *new) < 1:
         raise ValueError(f"cannot resize {old} to {new}")
     axes = zip(old, new, [*factors, *[None] * (len(new) - len(factors))], strict=True)
+    if name == "upsample_nearest2d":  # here alone, torch ignores the factor of an axis that keeps its length
+        return [_RULES[name](m, n, aligned, None if m == n else factor) for m, n, factor in axes]
     return [_RULES[name](m, n, aligned, factor) for m, n, factor in axes]
 
 
