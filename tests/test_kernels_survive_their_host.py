@@ -35,6 +35,26 @@ def test_work_that_a_worker_splits_again_ends():
     assert sum(split(inner, 64000, 64)) == 64000
 
 
+@pytest.mark.parametrize("parts", [2, 7])
+def test_each_part_runs_once(parts):
+    """With no GIL, threads that shared an iterator would not see to that."""
+    from lastbit._engines.cpu.threads import Team, borrowing, split
+
+    def run_at_once(work, count):
+        others = [pool.submit(work) for _ in range(count - 1)]
+        work()
+        for other in others:
+            other.result()
+
+    with ThreadPoolExecutor(parts) as pool:
+        for team in (Team(lambda: parts, None), Team(lambda: parts, run_at_once)):
+            for _ in range(500):
+                starts = []
+                with borrowing(team):
+                    results = split(lambda start, stop, starts=starts: starts.append(start) or stop, parts, parts)
+                assert sorted(starts) == [*range(parts)] and results == [*range(1, parts + 1)]
+
+
 def test_import_loads_no_framework_and_no_compiler():
     loaded = python("import sys, lastbit; print(*sys.modules)").split()
     assert not {"torch", "jax", "tensorflow", "keras", "dask", "numba", "autograd", "rich", "typer"} & set(loaded)

@@ -180,16 +180,17 @@ import signal, sys, threading, time, torch
 from lastbit.torch import reproducible
 
 def interrupt_the_import(event, arguments):
-    if event == "import" and arguments[0].endswith("operators.losses"):
+    if event == "import" and arguments[0].endswith(("operators.losses", "numba.core.types.misc", "numba.np.linalg")):
         signal.raise_signal(signal.SIGINT)
 
 x = torch.tensor([1e8, 1, -1e8])
 sys.addaudithook(interrupt_the_import)
-try:
-    with reproducible():
-        print("entered")
-except KeyboardInterrupt:
-    print(x.sum().item())
+for _ in range(2):  # as the mode loads, and as its first kernel does
+    try:
+        with reproducible():
+            print("whole", x.sum())
+    except KeyboardInterrupt:
+        print(x.sum().item())
 reproducible().__enter__()
 kept = reproducible()
 kept.__enter__()
@@ -200,7 +201,7 @@ print(x.clone().requires_grad_().sum().item())
 
 def test_the_first_entry_may_be_interrupted_and_the_last_need_never_end():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
-    assert (done.stdout.split(), done.returncode) == (["0.0", "1.0"], 0), done.stderr
+    assert (done.stdout.split(), done.returncode) == (["0.0", "0.0", "1.0"], 0), done.stderr
     assert "Error" not in done.stderr and "Exception" not in done.stderr
 
 

@@ -1,28 +1,5 @@
 """Keeps a signal's handler from running while weights, state and counts disagree."""
 
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import FrameType
+from .._engines.cpu.interrupts import defer_signals
 
-# Ctrl-C, and the signals on which timeouts raise and preempted jobs save a checkpoint.
-_NAMES = "SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2"
-_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-
-
-@contextmanager
-def defer_signals() -> Iterator[None]:
-    """Run Python's handlers for these signals only after the block. A mask would not do, as it covers one thread."""
-    on_main = threading.current_thread() is threading.main_thread()  # no other thread runs handlers
-    handlers = {number: handler for number in _SIGNALS if on_main and callable(handler := signal.getsignal(number))}
-    received: dict[int, FrameType | None] = {}
-    try:
-        for number in handlers:
-            signal.signal(number, received.__setitem__)
-        yield
-    finally:
-        for number in reversed(handlers):
-            signal.signal(number, handlers[number])
-        for number, frame in received.items():
-            handlers[number](number, frame)
+__all__ = ["defer_signals"]

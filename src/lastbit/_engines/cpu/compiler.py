@@ -9,6 +9,7 @@ from typing import Any
 import numba
 from llvmlite import binding
 
+from .interrupts import defer_signals
 from .numba_compat import keep_on_disk
 
 _PACKAGE = Path(__file__).parents[2]
@@ -38,6 +39,7 @@ def kernel(build: Callable[..., Callable[..., Any]]) -> Callable[..., Callable[.
     """
 
     @cache
+    @defer_signals()  # Numba loads its parts as it compiles, and cannot load again one that was cut short
     def compiled(*spec: Any) -> Callable[..., int]:
         if numba.config.DISABLE_JIT:
             raise RuntimeError("lastbit's kernels exist only as compiled code; unset NUMBA_DISABLE_JIT, or set it to 0")

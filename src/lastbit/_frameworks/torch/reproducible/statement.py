@@ -1,7 +1,6 @@
 """`with reproducible():` and its decorator, made safe from Ctrl-C. The mode itself loads at the first entry."""
 
 import inspect
-import signal
 import threading
 import weakref
 from collections.abc import Callable, Generator
@@ -10,7 +9,7 @@ from functools import cache, partial, wraps
 from types import ModuleType
 from typing import Any
 
-from ...._engines.cpu.interrupts import followed_by
+from ...._engines.cpu.interrupts import defer_signals
 from .blocks import Block, Visit
 
 
@@ -38,25 +37,10 @@ _ENTRIES: list[_Entry] = []
 
 @cache
 def _scope() -> ModuleType:
-    """Import the mode. This takes seconds, and neither it nor Dynamo can be imported again if it is cut short."""
-    handler = signal.getsignal(signal.SIGINT)
-    held = callable(handler) and threading.current_thread() is threading.main_thread()
-    arrived: list[int] = []
-
-    def load() -> None:
-        if held:
-            signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
-        from . import reach  # noqa: F401
-
-    def restore() -> None:
-        if held:
-            signal.signal(signal.SIGINT, handler)
-
-    followed_by(load, restore)
-    if arrived:
-        signal.raise_signal(signal.SIGINT)
-    from . import scope
-
+    """Import the mode. This takes seconds, and it, Dynamo and Numba cannot be imported again if it is cut short."""
+    with defer_signals():
+        from ...._engines.cpu import compiler  # noqa: F401
+        from . import reach, scope  # noqa: F401
     return scope
 
 

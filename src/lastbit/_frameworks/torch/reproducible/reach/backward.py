@@ -140,7 +140,7 @@ class _Engine(reach_compat.Engine):
 reach_compat.never_compile(_Engine.run_backward)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def _run_backward(roots: Iterable[Tensor | GradientEdge], work: Callable[[], T]) -> T:
     if _is_hosting():
         return work()
