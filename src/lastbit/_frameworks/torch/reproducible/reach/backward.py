@@ -3,6 +3,7 @@
 A pass that meets a marked node runs in the mode, with its hooks. Its other nodes step outside, one at a time.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial, wraps
@@ -61,10 +62,14 @@ def _graph(roots: Iterable[Tensor | GradientEdge]) -> dict[Node, list[Node]]:
 def _recorded(graph: dict[Node, list[Node]]) -> dict[Node, Block | None]:
     """The block that recorded each node. A leaf, and so its hooks, goes with any of the nodes that use it."""
     nodes = {node: recorder.block_of(node) for node in graph}
-    unmarked = {node: reach_compat.node_number(node) for node, block in nodes.items() if block is None}
-    for block in dict.fromkeys(filter(None, nodes.values())):
-        unseen = {number for gap in block.gaps.copy() for number in gap}
-        nodes.update((node, block) for node, number in unmarked.items() if number in unseen)
+    unmarked = [node for node, block in nodes.items() if block is None and not isinstance(node, AccumulateGrad)]
+    if unmarked:
+        unmarked.sort(key=reach_compat.node_number)
+        numbers = list(map(reach_compat.node_number, unmarked))
+        for block in dict.fromkeys(filter(None, nodes.values())):
+            for gap in block.gaps.copy():
+                found = unmarked[bisect_left(numbers, gap.start) : bisect_left(numbers, gap.stop)]
+                nodes.update(dict.fromkeys(found, block))
     for node, parents in graph.items():
         if nodes[node]:
             nodes.update((parent, nodes[node]) for parent in parents if isinstance(parent, AccumulateGrad))
@@ -89,7 +94,7 @@ def _run_pass(nodes: dict[Node, Block | None], work: Callable[[], T]) -> T:
         mode = scope.thread_mode()
         assert mode is not None
         for node, block in nodes.items():
-            if block is None:
+            if block is None and not isinstance(node, AccumulateGrad):  # which other passes may be running
                 hooks.append(node.register_prehook(_step_outside))
                 hooks.append(node.register_hook(lambda *_: mode.recorder.catch_up(None)))
         return work()
