@@ -17,7 +17,7 @@ forms.
 
 These are covered too, and need no entry:
 
-- views, and operations on integers and booleans alone;
+- views, and operations on integers and booleans alone, but for those below;
 - the operators that torch defines by calls to others, such as `linear`, `matmul`, `einsum`, `conv2d`, `layer_norm` and
   `cross_entropy`.
 

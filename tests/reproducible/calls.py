@@ -43,6 +43,14 @@ KEPT = (
         "torch.ops.aten._safe_softmax",
     ),
 )
+# They break ties by a rule of their own, which test_ties_and_repeats.py checks.
+TIED = ("sort", "argsort", "msort", "topk", "mode", "median", "nanmedian", "kthvalue", "masked.median")
+# The results after the first are statistics, which stay in float32.
+WIDE_STATISTICS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
+
+
+def is_covered(name):
+    return name.startswith(KEPT) or not name.startswith(LEFT_OUT)
 
 
 class Call(NamedTuple):
@@ -67,11 +75,11 @@ def from_torch(dtype, most):
     """For each name: some of its samples, and for an element-wise function, a call on all kinds of special values."""
     for info in op_db:
         name = info.full_name
-        if dtype not in info.dtypes or (name.startswith(LEFT_OUT) and not name.startswith(KEPT)):
+        if dtype not in info.dtypes or not is_covered(name):
             continue
         torch.manual_seed(0)
         samples = list(islice(info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd), 7 * most))
-        forms = info.inplace_variant, info.supports_out and name not in ("nonzero", "complex")
+        forms = info.inplace_variant, info.supports_out and name not in ("nonzero", "complex", *WIDE_STATISTICS)
         chosen = samples[:: -max(len(samples) // most, 1)][:most]
         special = None
         if isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo) and isinstance(samples[0].input, torch.Tensor):
@@ -310,6 +318,9 @@ OWN = {
             F.dropout(x.clone(), 0.3, inplace=True),
         ],
         (37,),
+    ),
+    "product of bytes": _of(
+        lambda x, y: torch._int_mm(*((t.detach() * 127).to(torch.int8) for t in (x, y))), (5, 33), (33, 7)
     ),
     "lastbit's own": _of(lambda x: lb.sum(x, 0), (5, 3)),
 }

@@ -38,19 +38,9 @@ BY_STRIDES = (
     "take_along_dim",
     "conv_tbc",
 )
-# They break ties by a rule of their own, which test_ties_and_repeats.py checks.
-TIED = ("sort", "argsort", "msort", "topk", "mode", "median", "nanmedian", "kthvalue", "masked.median")
-# Their samples' gradients cancel to almost nothing, so that two right results differ widely.
-CANCELLING = (
-    "cov",
-    "corrcoef",
-    "native_layer_norm",
-    "nn.functional.layer_norm",
-    "grid_sampler_2d",
-    "torch.ops.aten._safe_softmax.default",
-)
-# The results after the first are statistics, which stay in float32.
-WIDE_STATISTICS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
+# Their samples' gradients cancel to almost nothing, which leaves the float32 roundings of terms of up to 9.
+CANCELLING = ("cov", "corrcoef", "native_layer_norm", "nn.functional.layer_norm", "grid_sampler_2d")
+CANCELLING += ("torch.ops.aten._safe_softmax.default",)
 USED = set()
 
 
@@ -125,20 +115,21 @@ def faults(name, call, dtype, ours, drew, special):
         yield f"{len(ours)} results for {len(stock)}"
     truths = stock if drew else run(call, *arguments(call, dtype, torch.float64))
     for index, (x, theirs, truth) in enumerate(zip(ours, stock, truths, strict=False)):
-        if x.shape != theirs.shape or (x.dtype != theirs.dtype and not (index and name in WIDE_STATISTICS)):
+        if x.shape != theirs.shape or (x.dtype != theirs.dtype and not (index and name in calls.WIDE_STATISTICS)):
             yield f"result {index} is {x.dtype} {x.shape}, and not {theirs.dtype} {theirs.shape}"
-        elif x.numel() and x.shape == truth.shape and not (drew or (name in TIED and (index or name == "argsort"))):
+        elif (
+            x.numel() and x.shape == truth.shape and not (drew or (name in calls.TIED and (index or name == "argsort")))
+        ):
             inexact = x.is_floating_point() or x.is_complex()
             steps = torch.finfo(x.dtype).eps * (500 if dtype is torch.float64 else 4) if inexact else 0
             sizes = error(torch.zeros_like(truth), truth).nan_to_num(0, 0)
+            cancelled = 9 * min(steps, 4 * torch.finfo(torch.float32).eps) if index and name in CANCELLING else 0
             if special:  # element by element
                 wrong = error(x, truth) > 2 * error(theirs, truth) + steps * sizes + torch.finfo(dtype).tiny
                 if (wrong := wrong & (error(x, theirs) > 0)).any():
                     place = wrong.flatten().nonzero()[0].item()
                     yield f"{[t[place].item() for t in tensors(call.args)]} gives {x[place].item()}, not {truth[place]}"
-            elif error(x, truth).max() > 2 * error(theirs, truth).max() + steps * sizes.max().clamp(
-                min=name in CANCELLING and 9
-            ):
+            elif error(x, truth).max() > 2 * error(theirs, truth).max() + steps * sizes.max() + cancelled:
                 yield f"result {index} errs by {error(x, truth).max():.3g}, not {error(theirs, truth).max():.3g}"
 
 

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 STORED = json.loads(Path(__file__).with_name("operators.json").read_bytes())
 # They need a GPU. The collectives are tested in tests/scale.
 NOT_RUN_HERE = ("_pin_memory", "record_stream", "_cudnn_rnn_flatten_weight", "c10d::", "_c10d_functional::")
-NOT_RUN_HERE += ("_dtensor::", "fsdp::")
+NOT_RUN_HERE += ("_dtensor::", "fsdp::", "transformers::")
 
 
 @pytest.fixture(scope="module")

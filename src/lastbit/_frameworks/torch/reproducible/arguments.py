@@ -1,6 +1,6 @@
 """What the mode must know of an operator's arguments before it chooses how to run it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,17 +9,23 @@ from torch import Tensor
 from .table import NotCovered
 
 
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
     for value in values:
         if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
 
 
 def is_ordinary(x: Tensor) -> bool:
     """Whether it is dense, and on a type of device whose arithmetic the table describes."""
     return bool((x.is_cpu or x.is_cuda) and x.layout is torch.strided and not (x.is_nested or x.is_quantized))
+
+
+def is_ordinary_and_real(x: Tensor) -> bool:
+    return is_ordinary(x) and not x.is_complex()
 
 
 def is_inexact(x: Tensor) -> bool:

@@ -154,3 +154,13 @@ def run_composite(operator: Operator, *args: Any, **kwargs: Any) -> Any:
         _KEYS.CompositeExplicitAutogradNonFunctional,
     )
     return operator._op_dk(next(key for key in keys if _has_kernel(operator.name(), key)), *args, **kwargs)
+
+
+def counting_writes() -> AbstractContextManager[None]:
+    """A dispatch mode runs below the layer that raises a written tensor's version. This brings that layer back."""
+    return torch._C._SetExcludeDispatchKeyGuard(_KEYS.ADInplaceOrView, False)
+
+
+def is_autocast_on() -> bool:
+    """For any type of device."""
+    return torch._C._is_any_autocast_enabled()

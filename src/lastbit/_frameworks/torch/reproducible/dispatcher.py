@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .. import compat as torch_compat
 from . import compat, operators  # noqa: F401  (they fill the table)
-from .arguments import is_inexact, map_tensors, require_ordinary, tensors_in
+from .arguments import is_inexact, is_ordinary, is_ordinary_and_real, map_tensors, require_ordinary, tensors_in
 from .blocks import Refusal, Visits
 from .compat import Operator
 from .table import Entry, NotCovered
@@ -52,7 +53,7 @@ class Dispatcher(compat.Mode):
         return operator(*args, **kwargs)
 
     def _run(self, operator: Operator, entry: Entry | None, args: Any, kwargs: dict[str, Any]) -> Any:
-        tensors = list(tensors_in([*args, *kwargs.values()] if kwargs else args))
+        tensors = tensors_in([*args, *kwargs.values()] if kwargs else args)
         on_meta = any(map(_IS_META, tensors)) or ("device" in kwargs and str(kwargs["device"]).startswith("meta"))
         if on_meta or torch_compat.in_fake_mode():
             return operator(*args, **kwargs)
@@ -67,9 +68,15 @@ class Dispatcher(compat.Mode):
             args = map_tensors(lambda x: x.to(first.dtype), args)
         if entry is None:
             raise NotCovered
-        if not (entry.in_mode and entry.complex):
+        ordinary = all(map(is_ordinary if entry.complex else is_ordinary_and_real, tensors))
+        if not (ordinary or (entry.in_mode and entry.complex)):
             for x in tensors:
                 require_ordinary(x, entry.complex)
+        if entry.rehearsals is None or self._for_formulas is self or not ordinary:
+            return self._compute(operator, entry, args, kwargs)
+        return entry.rehearsals.run(partial(self._compute, operator, entry, args, kwargs), args, kwargs, tensors)
+
+    def _compute(self, operator: Operator, entry: Entry, args: Any, kwargs: dict[str, Any]) -> Any:
         assert entry.run is not None
         try:
             result = self._call(entry, entry.run, (operator, *args) if entry.takes_operator else args, kwargs)
@@ -89,7 +96,7 @@ class Dispatcher(compat.Mode):
     def _call(self, entry: Entry, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if not entry.in_mode:
             return function(*args, **kwargs)
-        return compat.call_in(self._for_formulas, function, args, kwargs)
+        return compat.call_in(self if entry.as_the_caller else self._for_formulas, function, args, kwargs)
 
 
 def raise_as_torch(error: Exception, operator: Operator, args: Any, kwargs: dict[str, Any]) -> NoReturn:

@@ -6,7 +6,10 @@ A name covers all of an operator's overloads, unless it names one, as "max.dim" 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+if TYPE_CHECKING:
+    from .rehearsal import Rehearsals
 
 F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["exact", "rounded", "formula"]
@@ -26,6 +29,10 @@ class Entry:
         integers: Whether `run` is needed even when no argument or result is a float.
         complex: Whether `run` takes complex tensors.
         route: Whether `run` comes before autograd, and so takes the place of the backward pass too (routes.py).
+        under_autocast: For a route, what runs before autocast casts the arguments. It may return NotImplemented.
+        as_the_caller: Whether `run` only makes calls that the user might have made. Each then gets torch's checks and
+            strides (rehearsal.py), and the whole needs none.
+        rehearsals: What torch has said of the operator. variants.py sets it.
     """
 
     kind: Kind
@@ -37,6 +44,9 @@ class Entry:
     integers: bool = False
     complex: bool = False
     route: bool = False
+    under_autocast: Callable[..., Any] | None = None
+    as_the_caller: bool = False
+    rehearsals: "Rehearsals | None" = None
 
 
 TABLE: dict[str, Entry] = {}
@@ -71,5 +81,5 @@ def formula(names: str, **options: Any) -> Callable[[F], F]:
     return enter(names, "formula", **{"in_mode": True, **options})
 
 
-def route(names: str) -> Callable[[F], F]:
-    return formula(names, route=True)
+def route(names: str, **options: Any) -> Callable[[F], F]:
+    return formula(names, route=True, **options)

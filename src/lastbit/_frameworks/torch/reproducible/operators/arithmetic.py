@@ -15,20 +15,29 @@ from ..table import NotCovered, enter, formula
 from .common import WIDE, pointwise, promoted
 
 Operand: TypeAlias = Tensor | float
+# With this exponent any fraction overflows float64, and with its negative it rounds to zero.
+_BEYOND_RANGE = 1100
 
 
-def _is_one_operation(x: Operand, y: Operand, alpha: float = 1, **_: Any) -> bool:
-    if alpha != 1 or not isinstance(x, Tensor) or not is_ordinary(x):
+def _narrows(x: Tensor, out: Tensor | None) -> bool:
+    """Whether torch's kernel would take float64 to 16 bits, which only some do by way of float32."""
+    return out is not None and out.itemsize < 4 and x.dtype is torch.float64
+
+
+def _is_one_operation(x: Operand, y: Operand, alpha: float = 1, out: Tensor | None = None, **_: Any) -> bool:
+    if alpha != 1 or not isinstance(x, Tensor) or not is_ordinary(x) or (out is not None and _narrows(x, out)):
         return False
     if not isinstance(y, Tensor):
         return x.dtype in WIDE and type(y) is not complex
     if x.dtype is y.dtype:
         return not x.is_complex() and is_ordinary(y)
+    if _narrows(y, out) or (x.is_floating_point() and _narrows(y, x)):  # the second may be in place
+        return False
     return torch.result_type(x, y) in WIDE and is_ordinary(y)
 
 
-def _is_one_division(x: Operand, y: Operand, rounding_mode: str | None = None, **_: Any) -> bool:
-    if rounding_mode or not _is_one_operation(x, y):
+def _is_one_division(x: Operand, y: Operand, rounding_mode: str | None = None, out: Tensor | None = None) -> bool:
+    if rounding_mode or not _is_one_operation(x, y, 1, out):
         return False
     assert isinstance(x, Tensor)
     return bool(x.is_cpu or (isinstance(y, Tensor) and y.is_cuda))
@@ -45,6 +54,10 @@ def _parts(x: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ..
     return torch.view_as_real(torch.as_tensor(x, dtype=dtype, device=device).resolve_conj()).unbind(-1)
 
 
+def _is_complex(x: Operand) -> bool:
+    return x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex)
+
+
 def _binary(names: str, exact_if: Callable[..., bool] | None, of_parts: Callable[..., Any]) -> Callable[[Any], Any]:
     """Enter a formula for real numbers, with one for the parts of two complex numbers."""
 
@@ -56,8 +69,9 @@ def _binary(names: str, exact_if: Callable[..., bool] | None, of_parts: Callable
             tensors = [value for value in (x, y) if isinstance(value, Tensor)]
             for tensor in tensors:
                 require_ordinary(tensor, True)
-            if not (dtype := torch.result_type(x, y)).is_complex:
+            if not (_is_complex(x) or _is_complex(y)):
                 return real(x, y, *args, **kwargs)
+            dtype = torch.result_type(x, y)
             if kwargs.get("rounding_mode") or any(type(value) is complex for value in (*args, *kwargs.values())):
                 raise NotCovered("on complex tensors")
             device = max(tensors, key=lambda tensor: not tensor.is_cpu).device
@@ -93,10 +107,13 @@ def _multiply(x: Operand, y: Operand) -> Tensor:
 
 
 def _complex_quotient(a: Tensor, b: Tensor, c: Tensor, d: Tensor, rounding_mode: None = None) -> tuple[Tensor, Tensor]:
+    """As in torch, a divisor with one infinite part gives zeros, and a divisor of zero divides each part by +0."""
     size = torch.maximum(c.abs(), d.abs())
-    c, d = c / size, d / size
+    infinite = c.isinf() != d.isinf()
+    c, d = (torch.where(infinite & part.isinf(), part.sign(), part / size) for part in (c, d))
     divisor = (c * c + d * d) * size
-    return (a * c + b * d) / divisor, (b * c - a * d) / divisor
+    real = torch.where(size == 0, a / size, (a * c + b * d) / divisor)
+    return real, torch.where(size == 0, b / size, (b * c - a * d) / divisor)
 
 
 @_binary("div", _is_one_division, _complex_quotient)
@@ -107,7 +124,13 @@ def _divide(x: Operand, y: Operand, rounding_mode: str | None = None) -> Tensor:
     return quotient.trunc() if rounding_mode else quotient
 
 
-@enter("reciprocal", "exact", exact_if=lambda x, **_: not x.is_complex(), in_mode=True, complex=True)
+@enter(
+    "reciprocal",
+    "exact",
+    exact_if=lambda x, out=None: not (x.is_complex() or _narrows(x, out)),
+    in_mode=True,
+    complex=True,
+)
 def _reciprocal(x: Tensor) -> Tensor:
     return torch.ones_like(x) / x
 
@@ -186,10 +209,31 @@ def _interpolate(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return gap.mul_(weight).add_(start) if abs(weight) < 0.5 else gap.mul_(weight - 1).add_(end)
 
 
-@pointwise("ldexp", torch.float64)
-def _times_power_of_two(x: Tensor, exponent: Tensor) -> Tensor:
+def _power_of_two(exponent: Tensor) -> Tensor:
+    """For whole exponents of normal float64s."""
+    return ((exponent.long() + 1023) << 52).view(torch.float64)
+
+
+def times_power_of_two(x: Tensor, exponent: Tensor) -> Tensor:
+    """In float64, for whole exponents of any size. Only the last multiplication rounds."""
+    fraction, own = x.frexp()
+    total = (exponent + own).clamp(-_BEYOND_RANGE, _BEYOND_RANGE)
+    half = (total / 2).trunc()
+    return fraction * _power_of_two(half) * _power_of_two(total - half)
+
+
+def _times_any_power(x: Tensor, exponent: Tensor) -> Tensor:
     half = (exponent.clamp(-2000, 2000) / 2).trunc()
     return x * half.exp2() * (exponent - half).exp2()
+
+
+@formula("ldexp", integers=True)
+def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    """As in torch, a float for the exponent need not be whole, and a power of it that overflows makes NaN of 0."""
+    if exponent.is_floating_point():
+        return promoted(_times_any_power, torch.float64)(x, exponent)
+    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    return promoted(times_power_of_two, torch.float64)(x, exponent)
 
 
 pointwise("deg2rad")(lambda x: x * (torch.pi / 180))

@@ -38,7 +38,10 @@ def widen(x: Tensor) -> Tensor:
 
 
 def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype is dtype else x.to(dtype)
+    """Outside the mode too, float64 reaches a float of under 32 bits by way of float32 (narrowing.py)."""
+    if x.dtype is dtype:
+        return x
+    return (x.float() if x.dtype is torch.float64 and dtype.is_floating_point and dtype.itemsize < 4 else x).to(dtype)
 
 
 def in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,7 +98,7 @@ def pointwise(names: str, least: torch.dtype = torch.float32, **options: Any) ->
 
 def composite(names: str) -> None:
     """Operators whose kernel in torch only calls other operators, whatever the device."""
-    formula(names, takes_operator=True, integers=True, complex=True)(compat.run_composite)
+    formula(names, takes_operator=True, integers=True, complex=True, as_the_caller=True)(compat.run_composite)
 
 
 def decomposed(names: str) -> None:
@@ -106,13 +109,17 @@ def decomposed(names: str) -> None:
 
 def axes_of(x: Tensor, dims: Dims) -> tuple[int, ...]:
     """Counted from the end, as lastbit's operations take them. None or an empty list means all."""
-    rank, listed = x.ndim, [dims] if isinstance(dims, int) else dims
+    return _axes(x.ndim, (dims,) if isinstance(dims, int) else tuple(dims or ()))
+
+
+@cache
+def _axes(rank: int, listed: tuple[int, ...]) -> tuple[int, ...]:
     if not listed:
         return tuple(range(-rank, 0))
     bound = max(rank, 1)
     axes = {dim % bound - bound for dim in listed if -bound <= dim < bound}
     if len(axes) < len(listed):
-        raise IndexError(f"the dimensions {listed} repeat, or are out of range for {rank}")
+        raise IndexError(f"the dimensions {list(listed)} repeat, or are out of range for {rank}")
     return tuple(sorted(axes)) if rank else ()
 
 

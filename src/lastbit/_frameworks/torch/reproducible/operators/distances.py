@@ -35,13 +35,19 @@ def _differences(x: Tensor, y: Tensor) -> Iterator[tuple[slice, Tensor]]:
         yield rows, x[..., rows, None, :] - y[..., None, :, :]
 
 
+def _lengths(gaps: Tensor, order: float) -> Tensor:
+    """A norm of order 0 counts a NaN, but a distance of torch's keeps it."""
+    lengths = torch.linalg.vector_norm(gaps, order, -1)
+    return lengths if order else lengths.masked_fill_(gaps.isnan().any(-1), math.nan)
+
+
 @formula("_cdist_forward")
 @in_float32
 def _forward(x: Tensor, y: Tensor, order: float, _: Any) -> Tensor:
     if order < 0 or x.shape[-1] != y.shape[-1]:
         raise ValueError(f"shapes {x.shape} and {y.shape} have no distances of order {order}")
     order = order if x.shape[-1] else 2
-    return torch.cat([torch.linalg.vector_norm(gaps, order, -1) for _, gaps in _differences(x, y)], -2)
+    return torch.cat([_lengths(gaps, order) for _, gaps in _differences(x, y)], -2)
 
 
 @formula("_cdist_backward")

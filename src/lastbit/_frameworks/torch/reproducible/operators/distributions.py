@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from ..table import NotCovered, formula
+from ..table import formula
 from .common import composite, in_float32, narrow, widen
 from .random import Draws, below, draw_key
 
@@ -18,6 +18,8 @@ sampler = partial(formula, integers=True)
 _CHUNK = {True: 1 << 17, False: 1 << 24}
 # Each round of a rejection method has positions of its own, this far apart.
 _ROUND = 1 << 44
+# If fewer of the 2**63 draws than this lie past the last whole multiple of a range, they are not drawn again.
+_NEGLIGIBLE = 1 << 31
 
 
 def _fill(x: Tensor, generator: Generator | None, values: Callable[[Draws], Tensor]) -> Tensor:
@@ -49,7 +51,8 @@ def _uniforms(like: Tensor, generator: Generator | None, shape: Any = None) -> T
 def _uniform(x: Tensor, low: float = 0, high: float = 1, generator: Generator | None = None) -> Tensor:
     """A value that rounds up to `high` becomes `low`."""
     dtype = _working_dtype(x)
-    _require(low <= high)
+    most = torch.finfo(x.dtype).max
+    _require(-most <= low <= high <= most and high - low <= most)
 
     def values(draws: Draws) -> Tensor:
         found = narrow(draws.uniform(dtype).mul_(high - low).add_(low), x.dtype)
@@ -119,22 +122,52 @@ def _bernoulli(x: Tensor, p: Tensor | float = 0.5, generator: Generator | None =
     return x.copy_(words.double() < (p.to(x.device, torch.float64) * 2.0**32).round_().sub_(2.0**31))
 
 
+@sampler("bernoulli.out", every_form=True)
+def _bernoulli_into(p: Tensor, generator: Generator | None = None, *, out: Tensor) -> Tensor:
+    return out.resize_(p.shape).bernoulli_(p, generator=generator)
+
+
 @sampler("random_.from")
 def _integers(x: Tensor, low: int, high: int | None, generator: Generator | None = None) -> Tensor:
-    """From 63 random bits, so a range of n is uneven by n / 2**63 at most."""
+    """Uniform to within 2**-32 in all. A float that is too coarse for the range stays inside it all the same."""
     least, most = _whole_range(x.dtype)
-    span = (most + 1 if high is None else high) - low
-    _require(span > 0 and (x.is_floating_point() or least <= low <= low + span - 1 <= most))
-    if 2**63 < span < 2**64:
-        raise NotCovered("on a range of over 2**63 integers")
-    if span == 2**64:
-        return _fill(x, generator, Draws.integers)
+    last = most if high is None else high - 1
+    _require(low <= last and (x.is_floating_point() or least <= low <= last <= most))
+    _fill(x, generator, partial(_in_range, low, last))
+    if x.is_floating_point() and not least <= low <= last <= most:
+        x.clamp_(_towards_inside(low, 1, most), _towards_inside(last, -1, most))
+    return x
 
-    def values(draws: Draws) -> Tensor:
-        found = draws.integers() & (2**63 - 1)
-        return (found if span == 2**63 else found % span) + low
 
-    return _fill(x, generator, values)
+def _in_range(low: int, last: int, draws: Draws) -> Tensor:
+    """The remainder of 63 random bits; or for a range that needs them, all 64."""
+    span = last - low + 1
+    if span > 2**63:
+        return _between(low, last, draws, Draws.integers)
+    if span == 2**63:
+        return _natural(draws) + low
+    excess = 2**63 % span
+    found = _natural(draws) if excess <= _NEGLIGIBLE else _between(0, 2**63 - 1 - excess, draws, _natural)
+    return found % span + low
+
+
+def _natural(draws: Draws) -> Tensor:
+    return draws.integers() & (2**63 - 1)
+
+
+def _between(low: int, last: int, draws: Draws, values: Callable[[Draws], Tensor]) -> Tensor:
+    """Each element's first value that is in a range."""
+    found = values(draws)
+    while (outside := (found < low) | (found > last)).any():
+        draws = draws.moved(_ROUND)
+        found = torch.where(outside, values(draws), found)
+    return found
+
+
+def _towards_inside(end: int, direction: int, most: int) -> float:
+    """The nearest whole number in a direction, of a float that holds all those up to `most`."""
+    spacing = 1 << max(abs(end).bit_length() - most.bit_length() + 1, 0)
+    return float(end + direction * (-direction * end % spacing))
 
 
 def _whole_range(dtype: torch.dtype) -> tuple[int, int]:

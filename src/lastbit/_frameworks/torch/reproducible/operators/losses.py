@@ -16,7 +16,7 @@ _NONE, _MEAN, _SUM = range(3)
 # The logarithm of a probability of zero. −∞ would give NaN gradients.
 _NEVER = -1e30
 
-decomposed("mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward")
+decomposed("mse_loss_backward huber_loss_backward binary_cross_entropy_backward")
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -34,6 +34,14 @@ def _huber(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1) 
 
 for _name in ("mse_loss", "smooth_l1_loss"):
     pointwise(_name)(compat.DECOMPOSITIONS[getattr(torch.ops.aten, _name).default])
+
+
+@formula("smooth_l1_loss_backward")
+@in_float32
+def _smooth_l1_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
+    """torch's decomposition would give 0 for a NaN, and its kernels give NaN."""
+    slopes = compat.DECOMPOSITIONS[torch.ops.aten.smooth_l1_loss_backward.default](gradient, x, target, reduction, beta)
+    return slopes.masked_fill((x - target).isnan(), math.nan)
 
 
 @formula("binary_cross_entropy_with_logits")
@@ -97,6 +105,11 @@ def _negative_log_likelihood_backward(
     return x.new_zeros(x.shape).scatter_(axis, classes, slopes.to(x.dtype))
 
 
+def _hinge(margins: Tensor) -> Tensor:
+    """Unlike `relu`, and like torch's kernels for these losses, it gives 0 for NaN."""
+    return torch.where(margins > 0, margins, 0)
+
+
 @route("multi_margin_loss")
 @in_float32
 def _multi_margin(
@@ -106,7 +119,7 @@ def _multi_margin(
         raise ValueError("p must be 1 or 2, and the input a vector or a matrix")
     rows = torch.atleast_2d(x)
     classes = target.reshape(len(rows), 1)
-    losses = (margin - rows.gather(1, classes) + rows).relu().scatter(1, classes, 0).pow(power).mean(1)
+    losses = _hinge(margin - rows.gather(1, classes) + rows).scatter(1, classes, 0).pow(power).mean(1)
     losses = losses if weight is None else losses * weight.view(rows.shape[1])[classes[:, 0]]
     return _reduced(losses.reshape(target.shape), reduction)
 
@@ -120,7 +133,7 @@ def _multilabel_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Ten
     listed = (labels < 0).cumsum(1) == 0
     labels = labels * listed
     wrong = torch.zeros_like(labels).scatter_add_(1, labels, listed.long()) == 0
-    margins = (1 - rows.gather(1, labels)[:, :, None] + rows[:, None]).relu()
+    margins = _hinge(1 - rows.gather(1, labels)[:, :, None] + rows[:, None])
     losses = torch.where(listed[:, :, None] & wrong[:, None], margins, 0).sum((1, 2)) / rows.shape[1]
     return _reduced(losses.reshape(x.shape[:-1]), reduction)
 

@@ -35,6 +35,10 @@ class Draws:
     def __init__(self, key: int, start: int, count: int, device: torch.device) -> None:
         self._key, self._start, self._count, self._device = key, start, count, device
 
+    def moved(self, distance: int) -> "Draws":
+        """Other numbers for the same elements."""
+        return Draws(self._key, self._start + distance, self._count, self._device)
+
     def _words(self, each: int, extra: int = 0) -> Tensor:
         starts = torch.full((1,), self._start * each, dtype=torch.int64, device=self._device)
         return rows_of_words(self._key, starts, (self._count + extra) * each)[0]
@@ -44,7 +48,11 @@ class Draws:
 
     def integers(self) -> Tensor:
         """Any int64, from two words."""
-        return self._words(2).view(torch.int64)
+        return self._integers()
+
+    def _integers(self, extra: int = 0) -> Tensor:
+        words = self._words(2, extra)
+        return words.view(torch.int64) if self._count else words.long()  # torch cannot view an empty one
 
     def uniform(self, dtype: torch.dtype) -> Tensor:
         """Multiples of 2**-24 or of 2**-53, from 0 up to but not including 1."""
@@ -59,7 +67,7 @@ class Draws:
     def normal(self, dtype: torch.dtype) -> Tensor:
         """Box and Muller's method: each pair of positions gives a radius and an angle, and gets the two coordinates."""
         if dtype is torch.float64:
-            first, turn = _inside(self._words(2, self._count % 2).view(torch.int64)).view(-1, 2).unbind(1)
+            first, turn = _inside(self._integers(self._count % 2)).view(-1, 2).unbind(1)
         else:
             words = self._words(1, self._count % 2).view(-1, 2)
             first, turn = (

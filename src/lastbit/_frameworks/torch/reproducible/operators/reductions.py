@@ -9,16 +9,26 @@ from torch import Tensor
 
 from ....._operations.prefix_sums import PrefixSums
 from ....._operations.reductions import Reduce
-from ..table import formula, rounded
+from ..table import NotCovered, formula, rounded
+from .arithmetic import times_power_of_two
 from .common import Dims, axes_of, composite, dtype_name, in_float32, kernel, narrow, positive_zeros, widen
 from .functions import power
 
 _reduction = lru_cache(512)(Reduce)
+# A little inside float64's range of normal numbers.
+_SAFE_EXPONENT = 1000
 
 
 def _converted(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     """What `dtype=` does to the input first, unless that changes no value."""
     return x if dtype is None or (dtype.is_floating_point and dtype.itemsize > x.itemsize) else narrow(x, dtype)
+
+
+def _integers(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """For a `dtype=` that is no real float. With integers, torch's own kernel is exact."""
+    if dtype.is_complex:
+        raise NotCovered("on complex tensors")
+    return x.to(dtype)
 
 
 def _statistic(
@@ -55,7 +65,13 @@ def _trace(x: Tensor) -> Tensor:
 
 
 def _spread(name: str, x: Tensor, dims: Dims = None, correction: float | None = None, keepdim: bool = False) -> Tensor:
-    return _statistic(name, x, dims, keepdim, None, 1 if correction is None else correction)
+    """As in torch, a correction that leaves no degrees of freedom gives ∞, or NaN where all values are equal."""
+    correction = 1 if correction is None else correction
+    if x.numel() and correction >= math.prod(x.shape[axis] for axis in axes_of(x, dims)):
+        least, most = (extreme(dims or (), keepdim) for extreme in (x.amin, x.amax))
+        differ = (least < most) & least.isfinite() & most.isfinite()
+        return torch.full_like(most, math.nan).masked_fill_(differ, math.inf)
+    return _statistic(name, x, dims, keepdim, None, correction)
 
 
 def _spread_and_mean(
@@ -105,42 +121,82 @@ def _renorm(x: Tensor, order: float, dim: int, most: float) -> Tensor:
 @rounded("cumsum")
 def _cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     if dtype is not None and not dtype.is_floating_point:
-        return x.to(dtype).cumsum(dim, dtype=dtype)
+        return _integers(x, dtype).cumsum(dim, dtype=dtype)
     rows = torch.atleast_1d(_converted(x, dtype))
     return positive_zeros(kernel(PrefixSums(dtype_name(dtype or x.dtype), *axes_of(rows, dim)), rows)).view(x.shape)
 
 
-def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
-    """In float64, by doubling. Each result's steps depend only on its distance from each element, and not on the
-    length."""
-    totals = torch.atleast_1d(x).to(torch.float64, copy=True).movedim(dim, -1)
+def _scan(combine: Callable[[Tensor, Tensor], Tensor], totals: Tensor) -> Tensor:
+    """Along the last axis, in place, by doubling. Each result's steps depend only on its distance from each element,
+    and not on the length."""
     for step in (1 << k for k in range(max(totals.shape[-1] - 1, 0).bit_length())):
         totals[..., step:] = combine(totals[..., :-step], totals[..., step:])
-    return totals.movedim(-1, dim).to(x.dtype).reshape(x.shape).contiguous()
+    return totals
 
 
-@formula("cumprod")
+def _rows(x: Tensor, dim: int) -> Tensor:
+    """A float64 copy, with that axis last."""
+    return torch.atleast_1d(x).to(torch.float64, copy=True).movedim(dim, -1)
+
+
+def _from_rows(rows: Tensor, like: Tensor, dim: int) -> Tensor:
+    return narrow(rows.movedim(-1, dim), like.dtype).reshape(like.shape).contiguous()
+
+
+def _stays_normal(factors: Tensor) -> bool:
+    """Whether no product of some of a row's factors can overflow or underflow in float64. If so, both routes give the
+    same bits, so this need not be exact."""
+    return bool((factors.abs().log2_().abs_().nan_to_num_(0, 0).sum(-1) < _SAFE_EXPONENT).all())
+
+
+def _split(x: Tensor) -> Tensor:
+    """The fractions and the exponents, along a new first axis. Products in this form have no limits of range."""
+    fraction, exponent = x.frexp()
+    return torch.stack([fraction, exponent.double()])
+
+
+def _multiply_split(x: Tensor, y: Tensor) -> Tensor:
+    product = _split(x[0] * y[0])
+    product[1] += x[1] + y[1]
+    return product
+
+
+def _products(walk: Callable[..., Tensor], factors: Tensor) -> Tensor:
+    if _stays_normal(factors):
+        return walk(torch.mul, factors)
+    return times_power_of_two(*walk(_multiply_split, _split(factors)))
+
+
+def _pairwise(combine: Callable[[Tensor, Tensor], Tensor], factors: Tensor) -> Tensor:
+    """The last result of `_scan`, without the others."""
+    while (length := factors.shape[-1]) > 1:
+        odd = length % 2
+        pairs = combine(factors[..., odd::2], factors[..., odd + 1 :: 2])
+        factors = torch.cat([factors[..., :1], pairs], -1) if odd else pairs
+    return factors
+
+
+@formula("cumprod", in_mode=False)
 def _cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    x = x.to(dtype or x.dtype)
-    return _scan(torch.mul, x, dim) if x.is_floating_point() else x.cumprod(dim, dtype=dtype)
+    if dtype is not None and not dtype.is_floating_point:
+        return _integers(x, dtype).cumprod(dim, dtype=dtype)
+    x = narrow(x, dtype or x.dtype)
+    return _from_rows(_products(_scan, _rows(x, dim)), x, dim)
 
 
 @formula("logcumsumexp")
 def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    return _scan(torch.logaddexp, x, dim)
+    return _from_rows(_scan(torch.logaddexp, _rows(x, dim)), x, dim)
 
 
-@formula("prod")
+@formula("prod", in_mode=False)
 def _prod(x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
-    """The last result of `cumprod`, without the others."""
     dtype = dtype or x.dtype
-    if not dtype.is_floating_point:
-        return x.to(dtype).prod(*(() if dim is None else (dim, keepdim)), dtype=dtype)
-    factors = (x.flatten() if dim is None or not x.ndim else x.movedim(dim, -1)).to(dtype).to(torch.float64, copy=True)
-    while (length := factors.shape[-1]) != 1:
-        factors = torch.constant_pad_nd(factors, [length % 2 if length else 2, 0], 1)
-        factors = factors[..., ::2] * factors[..., 1::2]
-    return (factors.movedim(-1, dim) if keepdim and x.ndim else factors[..., 0]).to(dtype).contiguous()
+    if not dtype.is_floating_point or not x.numel():
+        return _integers(x, dtype).prod(*(() if dim is None else (dim, keepdim)), dtype=dtype)
+    x = narrow(x, dtype)
+    products = _products(_pairwise, _rows(x.flatten(), 0) if dim is None else _rows(x, dim))
+    return narrow(products.movedim(-1, dim) if keepdim and x.ndim else products[..., 0], dtype).contiguous()
 
 
 composite("dist")

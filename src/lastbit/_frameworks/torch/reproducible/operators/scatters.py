@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ....._operations.segments import SegmentSum
 from ..table import formula, rounded
-from .common import along, dtype_name, kernel, positive_zeros, widen
+from .common import along, dtype_name, kernel, narrow, positive_zeros, widen
 
 overwriting = partial(formula, in_mode=False, integers=True, complex=True)
 # A table with an entry for each place costs less than a sort, while there are no more places than this for each id.
@@ -133,11 +133,15 @@ def element_ids(shape: Sequence[int], dim: int, index: Tensor) -> Tensor:
     return ids.reshape(-1)
 
 
+def _number(value: float, like: Tensor) -> Tensor:
+    return narrow(like.new_full((), value, dtype=torch.float64), like.dtype)
+
+
 def scatter(x: Tensor, dim: int, index: Tensor, source: Tensor | float, how: str | None, own: bool = True) -> Tensor:
     if index.numel():
         target, index = torch.atleast_1d(x), torch.atleast_1d(index)
         target.gather(dim, index)  # which checks the shapes
-        source = torch.atleast_1d(source) if isinstance(source, Tensor) else x.new_full(index.shape, source)
+        source = torch.atleast_1d(source) if isinstance(source, Tensor) else _number(source, x).expand(index.shape)
         values = source[tuple(map(slice, index.shape))].reshape(index.numel())
         _update(target, target.ndim, element_ids(target.shape, dim, index), values, how, own)
     return x
@@ -224,13 +228,25 @@ def _bincount(ids: Tensor, weights: Tensor, least: int = 0) -> Tensor:
     return segment_sum(weights, ids.long(), len(ids.bincount(minlength=least)), dtype)
 
 
+def _places(values: Tensor, bins: int, low: Tensor, high: Tensor) -> Tensor:
+    return (values - low) * values.new_full((), bins, dtype=torch.float64).to(values.dtype) / (high - low)
+
+
 @formula("histc", integers=True)
 def _histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
-    values = x.double().flatten()
+    """As in torch, the ends of the range and each step of finding a bin are rounded to the dtype. So 0.7 is in the bin
+    that starts at 0.7, though its float32 is a little less."""
+    values = x.flatten() if x.is_floating_point() else x.flatten().double()
     if low == high and x.numel():
         low, high = map(float, values.aminmax())
     low, high = (low - 1, high + 1) if low == high else (low, high)
-    if not (bins > 0 and -math.inf < low < high < math.inf):
+    if not (bins > 0 and -math.inf < low <= high < math.inf):
         raise ValueError(f"cannot cut {low} to {high} into {bins} bins")
-    places = (values[(values >= low) & (values <= high)] - low) * bins / (high - low)
-    return places.long().clamp_(max=bins - 1).bincount(minlength=bins).to(x.dtype)
+    exact_ends = torch.tensor([low, high], dtype=torch.float64, device=x.device)
+    ends = exact_ends.to(values.dtype)
+    values = values[(values >= ends[0]) & (values <= ends[1]) & values.isfinite()]
+    places = _places(values, bins, *ends)
+    overflowed = ~(places.isfinite() & (ends[1] - ends[0]).isfinite())
+    if overflowed.any():
+        places = torch.where(overflowed, _places(values.double(), bins, *exact_ends).nan_to_num(bins // 2), places)
+    return places.clamp(0, bins).long().clamp_(max=bins - 1).bincount(minlength=bins).to(x.dtype)
