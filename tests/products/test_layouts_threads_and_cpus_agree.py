@@ -1,11 +1,11 @@
 """Shapes, strides, threads, floating-point modes, instruction sets and memory."""
 
 import os
+import pickle
 import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 from oracles.bits import assert_same_bits
 from products import samples
+from products.routes import each_dtype
 from products.samples import KINDS, LONG, by_vecdot, check_by_vecdot, operands
 
 import lastbit as lb
@@ -25,10 +26,6 @@ from lastbit._operations.products import Product
 def tying(shape, seed=0):
     """Whole numbers whose sums of products often tie in float32, and are exact in float64."""
     return np.random.default_rng(seed).integers(-5000, 5000, shape).astype(np.float32)
-
-
-def rounded(exact):
-    return np.asarray(exact, np.float32)
 
 
 @st.composite
@@ -44,17 +41,20 @@ def laid_out(draw, x):
     return view
 
 
-@settings(max_examples=3000 if LONG else 150)
-@given(mutually_broadcastable_shapes(signature=np.matmul.signature, max_dims=3, max_side=5), st.data())
-def test_numpys_shapes_in_any_layout(shapes, data):
+@each_dtype("float32")
+@settings(max_examples=1000 if LONG else 50)
+@given(shapes=mutually_broadcastable_shapes(signature=np.matmul.signature, max_dims=3, max_side=5), data=st.data())
+def test_numpys_shapes_in_any_layout(dtype, shapes, data):
     longer = {3: data.draw(st.sampled_from([3, 0, 19, 33]))}
-    x, y = (tying([longer.get(n, n) for n in shape], seed) for seed, shape in enumerate(shapes.input_shapes))
+    x, y = (
+        tying([longer.get(n, n) for n in shape], seed).astype(dtype) for seed, shape in enumerate(shapes.input_shapes)
+    )
     if max(x.size, y.size) < 10**5:
         actual = lb.matmul(data.draw(laid_out(x)), data.draw(laid_out(y)))
-        assert_same_bits(actual + np.float32(0), rounded(x.astype(float) @ y.astype(float)) + np.float32(0))
+        assert_same_bits(actual.astype(float) + 0, lb.cast(x.astype(float) @ y.astype(float), dtype).astype(float) + 0)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@each_dtype("float32", "float64")
 def test_batches_whose_items_need_different_passes(dtype):
     for shape in ((9, 21, 26), (1, 40, 17)):
         x, y = map(np.stack, zip(*(operands(kind, *shape, dtype) for kind in KINDS * 3), strict=True))
@@ -63,8 +63,9 @@ def test_batches_whose_items_need_different_passes(dtype):
         check_by_vecdot(x[5], y)
 
 
-def test_broadcast_unaligned_and_byte_swapped_operands():
-    x, y = operands(samples.near_ties, 9, 20, 30)
+@each_dtype("float32")
+def test_broadcast_unaligned_and_byte_swapped_operands(dtype):
+    x, y = operands(samples.near_ties, 9, 20, 30, dtype)
     check_by_vecdot(np.broadcast_to(x[:1], x.shape), np.broadcast_to(y[:, :1], y.shape))
     check_by_vecdot(np.broadcast_to(x[:, :1], x.shape), np.broadcast_to(y[:1], y.shape))
     check_by_vecdot(np.frombuffer(b"." + x.tobytes(), x.dtype, offset=1).reshape(x.shape), y)
@@ -76,7 +77,7 @@ def test_an_empty_sum_is_zero_and_two_vectors_give_a_scalar():
     assert_same_bits(lb.matmul([1e300, 1, -1e300], [1e300, 2, 1e300]), np.float64(2))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@each_dtype("float32", "float64")
 @pytest.mark.parametrize("shape", [(1, 3, 500, 700), (1, 150, 300, 170), (40, 30, 90, 50), (1, 1100, 9, 2100)])
 def test_any_thread_count(shape, dtype, monkeypatch):
     pairs = [operands(KINDS[(i + 5) % len(KINDS)], *shape[1:], dtype, i) for i in range(shape[0])]
@@ -90,14 +91,15 @@ def test_any_thread_count(shape, dtype, monkeypatch):
         assert_same_bits(results[-1], results[0])
 
 
-def test_calls_from_several_threads_at_once():
-    pairs = [operands(kind, 60, 300, 70) for kind in KINDS]
+@each_dtype("float32")
+def test_calls_from_several_threads_at_once(dtype):
+    pairs = [operands(kind, 60, 300, 70, dtype) for kind in KINDS]
     with ThreadPoolExecutor(4) as pool:
         for pair, actual in zip(pairs, pool.map(lb.matmul, *zip(*pairs, strict=True)), strict=True):
             assert_same_bits(actual, lb.matmul(*pair))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@each_dtype("float32", "float64")
 def test_flush_to_zero_changes_nothing(dtype, monkeypatch):
     monkeypatch.setenv("LASTBIT_NUM_THREADS", "2")
     pairs = [operands(samples.subnormal, *shape, dtype) for shape in ((1, 40, 30), (9, 9, 9), (200, 200, 200))]
@@ -112,20 +114,22 @@ def test_flush_to_zero_changes_nothing(dtype, monkeypatch):
 
 
 def test_a_cpu_with_no_wide_vectors_and_no_fma(tmp_path):
-    shapes = [(17, 270, 29, "float32"), (1, 70, 21, "float32")] + [(17, 270, 29, "float64")] * LONG
+    shapes = [(17, 270, 29, "float32"), (1, 70, 21, "float32"), (17, 270, 29, "bfloat16")] + [
+        (17, 270, 29, "float64")
+    ] * LONG
     pairs = [operands(kind, *shape) for shape in shapes for kind in KINDS]
-    np.savez(tmp_path / "operands", *(z for pair in pairs for z in pair))
+    (tmp_path / "operands").write_bytes(pickle.dumps(pairs))
     code = """
-import numpy as np, lastbit as lb
+import pathlib, pickle, lastbit as lb
 from lastbit._engines.cpu.products.vectors import LANES
 assert LANES == 4
-arrays = list(np.load("operands.npz").values())
-np.savez("results", *map(lb.matmul, arrays[::2], arrays[1::2]))
+pairs = pickle.loads(pathlib.Path("operands").read_bytes())
+pathlib.Path("results").write_bytes(pickle.dumps([lb.matmul(*pair) for pair in pairs]))
 """
     subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True
     )
-    for pair, actual in zip(pairs, np.load(Path(tmp_path, "results.npz")).values(), strict=True):
+    for pair, actual in zip(pairs, pickle.loads((tmp_path / "results").read_bytes()), strict=True):
         assert_same_bits(actual, lb.matmul(*pair))
 
 
@@ -161,6 +165,20 @@ def test_memory_beyond_the_result(labels, x, y, dtype, monkeypatch):
     finally:
         tracemalloc.stop()
     assert size <= peak <= size + 64e6
+
+
+@pytest.mark.parametrize("length", [30_000, 100_000])
+def test_memory_where_the_chains_give_up(length, monkeypatch):
+    monkeypatch.setenv("LASTBIT_NUM_THREADS", "1")
+    x, y = operands(samples.cancelling, 5, length, 8, "bfloat16")
+    x, y = np.tile(x, (20, 1)), np.tile(y, (1, 7))
+    lb.matmul(x, y)
+    monkeypatch.setattr(Workspace, "_free", [])
+    tracemalloc.start()
+    try:
+        assert lb.matmul(x, y).nbytes <= tracemalloc.get_traced_memory()[1] <= 64e6
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

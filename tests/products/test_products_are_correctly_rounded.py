@@ -6,18 +6,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles.grids import NARROW, WIDE, assert_same, every_value
 from products import samples
+from products.routes import each_dtype
 from products.samples import KINDS, LONG, cast, check_by_fractions, check_by_vecdot, operands
 
 import lastbit as lb
 from lastbit._engines.cpu.products.multiply import _Worker
 from lastbit._engines.cpu.products.workspace import MOST_DOUBTS
 
-DTYPES = WIDE if LONG else ["float64", "float32", "bfloat16"]
+DTYPES = ["float64", "float32"] + ["float16"] * LONG
 each_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
 
 
 @each_kind
-@pytest.mark.parametrize("dtype", DTYPES)
+@each_dtype(*DTYPES)
 def test_against_fractions(kind, dtype):
     for seed in range(10 if LONG else 1):
         check_by_fractions(*operands(kind, 9, 11, 10, dtype, seed))
@@ -25,23 +26,25 @@ def test_against_fractions(kind, dtype):
 
 
 @each_kind
-@pytest.mark.parametrize("dtype", DTYPES)
+@each_dtype(*DTYPES)
 def test_against_vecdot_across_tiles_and_pieces(kind, dtype):
     for seed, shape in enumerate([(33, 300, 53), (70, 5, 61), (1, 530, 201)] + [(300, 700, 600), (4, 9000, 99)] * LONG):
         check_by_vecdot(*operands(kind, *shape, dtype, seed))
 
 
 @each_kind
-@pytest.mark.parametrize("rows", [1, 2, 3, 4] if LONG else [1, 3])
-def test_few_rows_by_a_weight_in_either_order(kind, rows):
-    x, y = operands(kind, rows, 77, 45)
+@each_dtype("float32")
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5] if LONG else [1, 3, 5])
+def test_few_rows_by_a_weight_in_either_order(kind, rows, dtype):
+    x, y = operands(kind, rows, 77, 45, dtype)
     expected = check_by_vecdot(x, y)
     assert_same(lb.matmul(x, np.asfortranarray(y)), expected)
     assert_same(lb.matmul(y.T, x.T), expected.T)
 
 
-@settings(max_examples=3000 if LONG else 100)
-@given(st.sampled_from(KINDS), st.sampled_from(DTYPES if LONG else DTYPES[:2]), st.integers(0, 999), st.data())
+@each_dtype(*DTYPES)
+@settings(max_examples=1000 if LONG else 40)
+@given(kind=st.sampled_from(KINDS), seed=st.integers(0, 999), data=st.data())
 def test_any_shape(kind, dtype, seed, data):
     sizes = st.sampled_from([1, 3, 4, 5, 8, 9, 23, 24, 25, 40, 49, 100])
     shape = data.draw(sizes), data.draw(sizes | st.integers(250, 530)), data.draw(sizes)
@@ -51,9 +54,10 @@ def test_any_shape(kind, dtype, seed, data):
 
 @pytest.mark.parametrize("kind", [samples.normal, samples.near_ties, samples.signed_zeros, samples.special])
 @pytest.mark.parametrize("rows", [1, 5])
-def test_a_summed_axis_long_enough_to_set_sums_aside(kind, rows):
+@each_dtype("float32")
+def test_a_summed_axis_long_enough_to_set_sums_aside(kind, rows, dtype):
     for length in (16_384, 16_640, 16_648, 33_025):
-        check_by_vecdot(*operands(kind, rows, length, 6))
+        check_by_vecdot(*operands(kind, rows, length, 6, dtype))
 
 
 @pytest.mark.parametrize("rows", [1, 8])
@@ -72,29 +76,30 @@ def test_whole_numbers_one_bit_too_long_for_float64():
     assert (lb.matmul(x, y) == 2.0**53 + 2.0**30).all()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"] + ["float8_e8m0fnu"] * LONG)
+@each_dtype("float32", "float64", *["float8_e8m0fnu"] * LONG)
 def test_more_doubts_than_the_list_holds(dtype, monkeypatch):
     monkeypatch.setattr(_Worker, "_worth_going_deeper", lambda *_: False)
-    x, y = operands(samples.normal, 200, 2, 260, "float64" if dtype == "float64" else "float32")
+    x, y = operands(samples.normal, 200, 2, 260, "float32" if dtype == "float8_e8m0fnu" else dtype)
     x, y = np.hstack([x * 2.0**100, x, x * -(2.0**100), x * 0]), np.vstack([y] * 4)
+    x = x.astype(y.dtype)
     y[-1, 0] = np.nan
     assert len(x) * y.shape[1] > MOST_DOUBTS
     check_by_vecdot(x, y, dtype)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@each_dtype("float32", "float64")
 def test_a_matrix_by_its_inverse(dtype):
     q = np.linalg.qr(np.random.default_rng(0).standard_normal((70, 70)))[0].astype(dtype)
     check_by_vecdot(q.T.copy(), q)
 
 
-@pytest.mark.parametrize("dtype", ["float16", *(NARROW if LONG else ["float8_e4m3fn"])])
+@each_dtype("float16", *(NARROW if LONG else ["float8_e4m3fn"]))
 def test_narrow_floats(dtype):
     for kind in KINDS:
         check_by_fractions(*operands(kind, 5, 7, 9, dtype), dtype)
 
 
-@pytest.mark.parametrize("dtype", [*NARROW, "float8_e8m0fnu", "float16", "bfloat16"] if LONG else ["float8_e4m3fn"])
+@each_dtype(*[*NARROW, "float8_e8m0fnu", "float16"] if LONG else ["float8_e4m3fn"])
 def test_every_value_is_read_and_written(dtype):
     x = every_value(dtype)[:, None]
     check_by_vecdot(np.hstack([x, x[::-1]]), cast([[1, 1, 2, 0.5, 3], [0.5, 1, 1, 0.25, 1.5]], dtype), dtype)

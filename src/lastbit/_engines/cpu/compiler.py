@@ -48,7 +48,8 @@ def kernel(build: Callable[..., Callable[..., Any]]) -> Callable[..., Callable[.
         function.__name__ = function.__qualname__ = f"{build.__name__}_{identity}"
         dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
         keep_on_disk(dispatcher)
-        entry = dispatcher.compile((numba.int64,) * function.__code__.co_argcount)
+        integers = (numba.int64,) * function.__code__.co_argcount
+        entry = dispatcher.compile(vars(function).get("argument_types", integers))
         _KEEP_ALIVE.append(dispatcher)
         return entry
 

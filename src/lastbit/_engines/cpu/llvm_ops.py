@@ -144,6 +144,12 @@ class LlvmOps:
     def leading_zeros(self, x: Value) -> Value:
         return self._call("ctlz", x, flags=[cgutils.false_bit])
 
+    def trailing_zeros(self, x: Value) -> Value:
+        return self._call("cttz", x, flags=[cgutils.false_bit])
+
+    def count_ones(self, x: Value) -> Value:
+        return self._call("ctpop", x)
+
     def multiply_wide(self, x: Value, constant: int) -> tuple[Value, Value]:
         """Also takes 32-bit numbers in 64-bit lanes, whose upper halves hold anything; that saves all repacking."""
         product = (self.resize(x, 64) & 0xFFFFFFFF) * constant
@@ -176,6 +182,11 @@ class LlvmOps:
 
     def from_bits(self, x: Value) -> Value:
         return self._convert("bitcast", x, F32 if _element(x).width == 32 else F64)
+
+    def regroup(self, x: Value, bits: int) -> Value:
+        """The same bits, as a vector of words of another width."""
+        lanes = lanes_of(x) * _width(_element(x)) // bits
+        return Value(self, self.builder.bitcast(x.raw, ir.VectorType(ir.IntType(bits), lanes)))
 
     def swap_bytes(self, x: Value) -> Value:
         return self._call("bswap", x)
@@ -269,6 +280,13 @@ class LlvmOps:
         else:
             self.builder.store(x.raw, self._pointer(address, x.raw.type), align=1)
 
+    def gather(self, addresses: Value, element: Any) -> Value:
+        """Read from each lane's address."""
+        raw = _vector_type(element, lanes_of(addresses))(ir.Undefined)
+        for index in range(lanes_of(addresses)):
+            raw = self.builder.insert_element(raw, self.load(self.lane(addresses, index), element).raw, U32(index))
+        return Value(self, raw)
+
     def load_padded(self, address: Value, element: Any, lanes: int, count: Value, padding: int = 0) -> Value:
         """Read adjacent lanes, and pad from `count` on. It beats `load` where a short vector is no rarity."""
 
@@ -345,6 +363,13 @@ class LlvmOps:
 
     def count(self, start: Any, stop: Any, body: Callable[..., Any], *state: Value) -> list[Value]:
         return self.loop(start, stop, 1, body, *state)
+
+    def all_of(self, stop: Value, step: int, body: Callable[[Value], Value]) -> Value:
+        """As `all(body(i) for i in range(0, stop, step))`."""
+        start, going = self.constant(0, U64), self.constant(1, word_type(1))
+        return self._while(
+            lambda i, going: going & (i < stop), lambda i, _: [i + step, body(i)], start, going, rare=False
+        )[1]
 
     def repeat(self, step: Callable[..., tuple[Any, ...]], first: int, *state: Value) -> tuple[Any, ...]:
         def advance(k: Value, *carried: Value) -> list[Value]:

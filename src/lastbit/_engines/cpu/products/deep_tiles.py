@@ -15,9 +15,9 @@ from ...._arithmetic.symbolic import Value
 from ..compiler import kernel
 from ..llvm_ops import F64, U64, LlvmOps, traced
 from .results import Results, size_of
+from .strips import KEY, SHIFT, SUMS, X_LINES, X_SIZES, X_STRIPS, Y_LINES, Y_SIZES, Y_STRIPS, strip_size
 from .tiles import plain_sums
 from .vectors import LANES, VECTOR, filled, first_lanes, load, when, whole_vectors
-from .workspace import KEY, SHIFT, SUMS, X_LINES, X_SIZES, X_STRIPS, Y_LINES, Y_SIZES, Y_STRIPS, strip_size
 
 # The radius of a result that is not wanted.
 UNWANTED = -1.0

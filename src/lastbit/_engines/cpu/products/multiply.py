@@ -1,6 +1,6 @@
-"""Correctly rounded products: certify plain sums, go deeper where many are in doubt, and redo the rest singly."""
+"""Correctly rounded products: take the quickest route, go deeper where many are in doubt, and redo the rest singly."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import islice
 
@@ -9,17 +9,20 @@ import numpy as np
 from ..memory import address, words
 from ..threads import split, thread_count
 from . import doubts, passes
-from .plan import Block, Plan
+from .chains.route import ChainRoute
+from .plan import Block, Plan, Size
 from .results import VECTOR_IN_DOUBT
-from .vectors import LANES, whole_vectors
-from .workspace import MOST_DOUBTS, SUMS, Workspace
+from .route import Route
+from .workspace import ARENA, MOST_DOUBTS, Workspace
 
-# Nanoseconds for each step along the summed axis: to redo one result by a compensated sum of adjacent or strided
-# elements, or by an exact one; to pack a line; and to redo a tile at each depth. Starts and ends count as more steps.
-_ADJACENT, _STRIDED, _EXACT, _PACK, _TILE = 0.4, 1.5, 12, 1, {1: LANES * 1.3, 2: LANES * 4}
+# Nanoseconds for each step along the summed axis, to redo one result by a compensated sum of adjacent or strided
+# elements, or by an exact one. Starts and ends count as more steps.
+_ADJACENT, _STRIDED, _EXACT = 0.4, 1.5, 12
 _EXTRA_STEPS = 100
 # This many doubts never pay for another pass.
 _FEW = 8
+# If the list overflows, the results are searched for marks, this many at a time. A block of several items is small.
+_SEARCHED = Size(MOST_DOUBTS, 256, 512)
 
 
 Starts = tuple[int, int, int]
@@ -29,10 +32,11 @@ def starts_of(plan: Plan, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> Star
     return (address(y), address(x), address(out)) if plan.swapped else (address(x), address(y), address(out))
 
 
-def share_blocks(plan: Plan, starts: Starts, run: Callable[[Iterable[Block]], None]) -> None:
+def share_blocks(route: Route, starts: Starts, run: Callable[[Iterable[Block]], None]) -> None:
     """Call `run` on each thread, with its share of the blocks."""
+    plan = route.plan
     threads = thread_count(plan.work)
-    shape = plan.block_shape(plan.depth, threads)
+    shape = plan.for_threads(route.largest, threads)
 
     def share(first: int, stop: int) -> None:
         run(islice(plan.blocks(*starts, shape), first, None, 1 if stop - first == threads else threads))
@@ -41,13 +45,21 @@ def share_blocks(plan: Plan, starts: Starts, run: Callable[[Iterable[Block]], No
 
 
 class Multiplier:
-    """A plan and its kernels. Calling it fills `out`, which is contiguous and not empty."""
+    """A plan and its routes. Calling it fills `out`, which is contiguous and not empty."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.plain_pass = None if plan.depth else (passes.StreamPass if plan.streams else passes.TilePass)(plan)
+        self.first = ChainRoute(plan) if ChainRoute.suits(plan) else self.in_float64
+        self._one_block = not plan.outer and self.first.largest == plan.size
         adjacent = plan.summed[1:3] == tuple(source.size for source in plan.sources)
-        self.single_cost = _EXACT if plan.depth else _ADJACENT if adjacent else _STRIDED
+        self.single_cost = _EXACT if plan.wide else _ADJACENT if adjacent else _STRIDED
+
+    @cached_property
+    def in_float64(self) -> Route:
+        """The route that gives nothing up."""
+        if self.plan.wide:
+            return passes.DeepRoute(self.plan, depth=1, only_doubts=False)
+        return passes.StreamRoute(self.plan) if self.plan.streams else passes.TileRoute(self.plan)
 
     @cached_property
     def compensate(self) -> Callable[..., int]:
@@ -56,10 +68,10 @@ class Multiplier:
     def __call__(self, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
         plan = self.plan
         starts = starts_of(plan, x, y, out)
-        if plan.only_block and thread_count(plan.work) == 1:
-            _Worker(self, starts, out).run([Block(*starts, *plan.only_block)])
+        if self._one_block and thread_count(plan.work) == 1:
+            _Worker(self, starts, out).run([Block(*starts, *plan.size)])
         else:
-            share_blocks(plan, starts, lambda blocks: _Worker(self, starts, out).run(blocks))
+            share_blocks(self.first, starts, lambda blocks: _Worker(self, starts, out).run(blocks))
 
 
 class _Worker:
@@ -70,46 +82,41 @@ class _Worker:
         self._work = Workspace.take()
 
     def run(self, blocks: Iterable[Block]) -> None:
+        multiplier = self._multiplier
         for block in blocks:
-            self._run_pass(block, self._plan.depth, False)
+            for rest in self._take(multiplier.first, block):
+                for part in self._plan.cut(rest, multiplier.in_float64.largest):
+                    self._take(multiplier.in_float64, part)
         self._settle_listed()
         self._work.give_back()
 
-    def _run_pass(self, block: Block, depth: int, only_doubts: bool) -> None:
-        plan, work, plain_pass = self._plan, self._work, self._multiplier.plain_pass
+    def _take(self, route: Route, block: Block) -> Sequence[Block]:
+        """Run a route, and see to its doubts. Returns the parts that it gave up."""
+        plan, work = self._plan, self._work
         before = int(work.doubts[0])
-        if plain_pass and not depth:
-            plain_pass(work, block)
-        else:
-            passes.deep_pass(plan, work, block, depth, only_doubts)
+        given_up = route.run(work, block)
         vectors, listed = divmod(int(work.doubts[0]), VECTOR_IN_DOUBT)
-        if not vectors:
-            return
-        if (
-            depth < 2
-            and listed - before > _FEW
-            and self._worth_going_deeper(block, depth + 1, listed - before, vectors)
-        ):
+        if listed == before:
+            return given_up
+        if route.deeper and self._worth_going_deeper(route.deeper, block, listed - before, vectors):
             work.doubts[0] = before
-            for part in plan.cut(block, plan.block_shape(depth + 1)):
+            for part in plan.cut(block, route.deeper.largest):
                 if self._in_doubt(part).any():
-                    self._run_pass(part, depth + 1, True)
+                    self._take(route.deeper, part)
         elif listed > MOST_DOUBTS:
             work.doubts[0] = before
-            for part in plan.cut(block, plan.block_shape(1)):
+            for part in plan.cut(block, _SEARCHED):
                 offsets = np.dot(np.argwhere(self._in_doubt(part)), plan.strides)
                 self._settle(offsets + part.out)
         else:
             work.doubts[0] = listed
             if listed > MOST_DOUBTS // 2:
                 self._settle_listed()
+        return given_up
 
-    def _worth_going_deeper(self, block: Block, depth: int, count: int, vectors: int) -> bool:
-        rows, columns, length = whole_vectors(block.rows), whole_vectors(block.columns), self._plan.length
-        tiles = min(vectors, block.items * rows * columns // LANES**2)
-        deeper = (tiles * _TILE[depth] + block.items * (rows + columns) * _PACK) * (length + 16)
-        singly = count * self._multiplier.single_cost * (length + _EXTRA_STEPS)
-        return deeper + block.items * rows * columns + 20_000 < singly
+    def _worth_going_deeper(self, deeper: Route, block: Block, count: int, vectors: int) -> bool:
+        singly = count * self._multiplier.single_cost * (self._plan.length + _EXTRA_STEPS)
+        return count > _FEW and deeper.cost(block, vectors) < singly
 
     def _in_doubt(self, block: Block) -> np.ndarray:
         codes = words(self._out)
@@ -124,8 +131,8 @@ class _Worker:
 
     def _settle(self, addresses: np.ndarray) -> None:
         plan, (x, y, out), count = self._plan, self._starts, len(addresses)
-        if not plan.depth:
-            listed = address(addresses), count, self._work.address + SUMS
+        if not plan.wide:
+            listed = address(addresses), count, self._work.address + ARENA
             count = self._multiplier.compensate(x, y, out, address(plan.table), plan.length, *listed)
         if count:
             doubts.settle_exactly(plan, x, y, self._out.reshape(-1), (addresses[:count] - out) // self._out.itemsize)

@@ -9,6 +9,7 @@ from ...._arithmetic.symbolic import Value
 from ..compiler import kernel
 from ..elements import Source, load_codes, reals_of
 from ..llvm_ops import U64, LlvmOps, traced
+from .strips import KEY, NORM, SHIFT, SIZE, strip_size
 from .vectors import (
     LANES,
     VECTOR,
@@ -21,7 +22,6 @@ from .vectors import (
     prefetch_far,
     whole_vectors,
 )
-from .workspace import KEY, NORM, SHIFT, SIZE, strip_size
 
 
 def layout_of(source: Source, line_stride: int, stride: int) -> str:

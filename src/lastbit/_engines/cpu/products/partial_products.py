@@ -16,8 +16,9 @@ from ..rows import BATCH
 from . import doubts, passes
 from .multiply import share_blocks, starts_of
 from .plan import Block, Plan
+from .strips import SUMS
 from .vectors import LANES, whole_vectors
-from .workspace import SUMS, Workspace
+from .workspace import Workspace
 
 _NUMPY: Any = np  # as the operations that expansions need
 
@@ -100,7 +101,7 @@ def partial_products(plan: Plan, x: np.ndarray, y: np.ndarray, shape: tuple[int,
             add_up(work, block)
         work.give_back()
 
-    share_blocks(plan, starts, run)
+    share_blocks(passes.DeepRoute(plan, depth=1, only_doubts=False), starts, run)
     planes, inexact = _exact_planes(expansions.reshape(4, -1))
     spilled: dict[int, Total] = {}
     for first in range(0, len(inexact), BATCH):

@@ -1,19 +1,28 @@
-"""Runs one pass over a block: packs its operands a cache-sized piece at a time, and calls the kernels."""
+"""The float64 routes. Each packs a block's operands a cache-sized piece at a time, and calls its kernels."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import numpy as np
 
 from ...._arithmetic.products.offset_sum import WINDOW
 from . import deep_tiles, packing, streaming, tiles
-from . import plan as sizes
-from .plan import Block, Piece, Plan, even_part
+from .plan import FEW_ROWS, Block, Piece, Plan, Size, even_part
+from .route import Route
 from .streaming import STEPS_ACROSS, Stream
+from .strips import MOST_LINES, SHIFT, SIZE, SUMS, X_LINES, X_STRIPS, Y_LINES, Y_STRIPS
 from .tiles import WIDTH
 from .vectors import LANES, whole_vectors
-from .workspace import SHIFT, SIZE, SUMS, X_LINES, X_STRIPS, Y_LINES, Y_STRIPS, Workspace
+from .workspace import Workspace
 
+# The most steps along the summed axis that a kernel takes at once.
+_TILE_STEPS, _STREAM_STEPS = 256, 8192
+# Packed columns stay in the second-level cache if they have at most this many elements.
+_CACHED = 240 * 256
+_MOST_ROWS, _MOST_COLUMNS = 1024, 2064
+_DEEP_ROWS, _DEEP_COLUMNS = 256, 512
+# Nanoseconds for each step along the summed axis: to pack a line, and to redo a tile at each depth. And for a call.
+_PACK, _TILE, _CALL = 1, {1: LANES * 1.3, 2: LANES * 4}, 20_000
 # Plain sums are set aside after this many pieces, so that the bound grows slowly however long the summed axis is.
 _PIECES = 64
 
@@ -52,27 +61,46 @@ class _Packer:
         )
 
 
-class _FirstPass:
+def _tile_steps(plan: Plan) -> int:
+    return even_part(plan.summed.size, _TILE_STEPS, LANES)
+
+
+def _with_items(plan: Plan, rows: int, columns: int, cached: int) -> Size:
+    """A block of as many items as can have `cached` elements packed at once."""
+    lines = whole_vectors(rows) + whole_vectors(columns)
+    results = whole_vectors(rows) * whole_vectors(columns)
+    items = min(cached // (lines * (_tile_steps(plan) + LANES)), MOST_LINES // lines, 4 * _CACHED // results)
+    return Size(max(1, min(items, plan.items.size)), rows, columns)
+
+
+class _PlainRoute(Route):
     """Writes the results of a block that plain sums settle. It is prepared once, to spare small products."""
 
     def __init__(self, plan: Plan, steps: int) -> None:
-        self._plan, self._steps, self._count = plan, steps, plan.piece_count(steps)
+        super().__init__(plan)
+        self.deeper = DeepRoute(plan, depth=1, only_doubts=True)
+        self._steps = steps
+        self._count = plan.piece_count(steps)
         self._few_pieces = list(plan.pieces(steps)) if self._count <= _PIECES else None
 
     def _pieces(self) -> Iterable[tuple[int, Piece]]:
-        return enumerate(self._few_pieces or self._plan.pieces(self._steps))
+        return enumerate(self._few_pieces or self.plan.pieces(self._steps))
 
 
-class TilePass(_FirstPass):
+class TileRoute(_PlainRoute):
+    """For many rows and columns."""
+
     def __init__(self, plan: Plan) -> None:
-        super().__init__(plan, plan.steps(0))
+        super().__init__(plan, _tile_steps(plan))
+        rows = even_part(plan.rows.size, _MOST_ROWS, LANES)
+        self.largest = _with_items(plan, rows, even_part(plan.columns.size, _MOST_COLUMNS, WIDTH), _CACHED)
         self._pack, self._multiply = _Packer(plan), tiles.multiplier(plan.target)
         self._additions = self._steps + min(self._count - 1, _PIECES) + self._count // _PIECES
-        self._most_columns = sizes.CACHED // (whole_vectors(self._steps) + 1) // WIDTH * WIDTH + WIDTH
+        self._most_columns = _CACHED // (whole_vectors(self._steps) + 1) // WIDTH * WIDTH + WIDTH
 
-    def __call__(self, work: Workspace, block: Block) -> None:
+    def run(self, work: Workspace, block: Block) -> Sequence[Block]:
         _, _, out, items, rows, columns = block
-        at, pieces, strides = work.address, self._count, self._plan.strides
+        at, pieces, strides = work.address, self._count, self.plan.strides
         width, height = even_part(columns, self._most_columns, WIDTH), whole_vectors(rows)
         aside = _SetAside(work, items * height * whole_vectors(columns)) if pieces > _PIECES + 1 else None
         for number, piece in self._pieces():
@@ -84,16 +112,33 @@ class TilePass(_FirstPass):
             for first in range(0, columns, width):
                 count = min(width, columns - first)
                 self._pack.columns(at, block, piece, not number, first, count)
-                sums = at + SUMS + 8 * first * height * (pieces > 1)
-                place = at, at + Y_LINES + 8 * first, sums, out + first * strides[2]
-                self._multiply(*place, items, rows, count, piece.length, *strides[:2], restart, self._additions * last)
+                job = tiles.Job(
+                    work=at,
+                    measures=at + Y_LINES + 8 * first,
+                    sums=at + SUMS + 8 * first * height * (pieces > 1),
+                    out=out + first * strides[2],
+                    items=items,
+                    rows=rows,
+                    columns=count,
+                    length=piece.length,
+                    item_stride=strides[0],
+                    row_stride=strides[1],
+                    first=restart,
+                    additions=self._additions if last else 0,
+                )
+                self._multiply(job)
+        return ()
 
 
-class StreamPass(_FirstPass):
+class StreamRoute(_PlainRoute):
     """For a few rows."""
 
     def __init__(self, plan: Plan) -> None:
-        super().__init__(plan, even_part(plan.summed.size, sizes.STREAM_STEPS, STEPS_ACROSS))
+        super().__init__(plan, even_part(plan.summed.size, _STREAM_STEPS, STEPS_ACROSS))
+        columns = even_part(plan.columns.size, MOST_LINES // 2, LANES)
+        length = min(plan.summed.size, _STREAM_STEPS) + 16
+        items = min(MOST_LINES // whole_vectors(columns), 2 * _CACHED // (FEW_ROWS * length))
+        self.largest = Size(max(1, min(items, plan.items.size)), plan.rows.size, columns)
         along, self._height = plan.layouts[1] == "along", plan.rows.size + (plan.rows.size == 3)
         self._widen, self._finish = streaming.widener(plan.sources[0]), streaming.finisher(plan.target)
         self._streamer = cache(lambda units: streaming.streamer(Stream(plan.sources[1], along, self._height, units)))
@@ -103,7 +148,7 @@ class StreamPass(_FirstPass):
         # If the columns have as few bits as this too, finding their units costs less than redoing each tie.
         self._few_bits = plan.target.mantissa_bits // 2 + (6 if along else 8)
 
-    def __call__(self, work: Workspace, block: Block) -> None:
+    def run(self, work: Workspace, block: Block) -> Sequence[Block]:
         x, y, out, items, rows, columns = block
         at, height = work.address, self._height
         aside = _SetAside(work, items * height * whole_vectors(columns)) if self._count > 1 else None
@@ -116,7 +161,31 @@ class StreamPass(_FirstPass):
             stream(y + y_at, at, items, columns, length, *self._y_strides, not number)
         if aside:
             aside.give_back()
-        self._finish(at, out, items, rows, columns, *self._plan.strides, height, self._additions)
+        self._finish(at, out, items, rows, columns, *self.plan.strides, height, self._additions)
+        return ()
+
+
+class DeepRoute(Route):
+    """Keeps the errors of the additions, to a depth of 1 or 2. It may find only the results that are marked."""
+
+    def __init__(self, plan: Plan, depth: int, only_doubts: bool) -> None:
+        super().__init__(plan)
+        self._depth, self._only_doubts = depth, only_doubts
+        self.deeper = DeepRoute(plan, depth=2, only_doubts=True) if depth == 1 else None
+        rows = even_part(plan.rows.size, _DEEP_ROWS, LANES)
+        self.largest = _with_items(plan, rows, even_part(plan.columns.size, _DEEP_COLUMNS, LANES), _CACHED // 2)
+
+    def run(self, work: Workspace, block: Block) -> Sequence[Block]:
+        scaled = deep_sums(self.plan, work, block, self._depth, self._only_doubts)
+        deep_tiles.finisher(self.plan.target, scaled)(work.address, *block[2:], *self.plan.strides)
+        return ()
+
+    def cost(self, block: Block, vectors: int) -> float:
+        rows, columns = whole_vectors(block.rows), whole_vectors(block.columns)
+        results = block.items * rows * columns
+        tiles = min(vectors, results // LANES**2)
+        step = tiles * _TILE[self._depth] + block.items * (rows + columns) * _PACK
+        return step * (self.plan.length + 16) + results + _CALL
 
 
 def deep_sums(plan: Plan, work: Workspace, block: Block, depth: int, only_doubts: bool) -> bool:
@@ -130,16 +199,10 @@ def deep_sums(plan: Plan, work: Workspace, block: Block, depth: int, only_doubts
     return _add_deeply(plan, work, block, depth, True)
 
 
-def deep_pass(plan: Plan, work: Workspace, block: Block, depth: int, only_doubts: bool) -> None:
-    """Write the results that sums of this depth settle."""
-    scaled = deep_sums(plan, work, block, depth, only_doubts)
-    deep_tiles.finisher(plan.target, scaled)(work.address, *block[2:], *plan.strides)
-
-
 def _deep_pieces(plan: Plan, block: Block) -> tuple[int, list[tuple[int, int]]]:
     """The steps in a piece, and the first column and the number of columns in each."""
-    steps = plan.steps(1)
-    width = even_part(block.columns, sizes.CACHED // 2 // (whole_vectors(steps) + 1) // LANES * LANES + LANES, LANES)
+    steps = _tile_steps(plan)
+    width = even_part(block.columns, _CACHED // 2 // (whole_vectors(steps) + 1) // LANES * LANES + LANES, LANES)
     return steps, [(first, min(width, block.columns - first)) for first in range(0, block.columns, width)]
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -13,17 +12,17 @@ from ...._arithmetic.products.axes import SINGLE, Axis, Matrices, as_matrices
 from .. import geometry
 from ..elements import Source
 from .packing import layout_of
-from .tiles import WIDTH
-from .vectors import LANES, whole_vectors
-from .workspace import MOST_LINES
+from .vectors import LANES
 
-# The most steps along the summed axis that a kernel takes at once.
-TILE_STEPS, DEEP_STEPS, STREAM_STEPS = 256, 256, 8192
-# Packed columns stay in the second-level cache if they have at most this many elements.
-CACHED = 240 * 256
 FEW_ROWS = 4
-MOST_ROWS, MOST_COLUMNS = 1024, 2064
-_DEEP_ROWS, _DEEP_COLUMNS = 256, 512
+
+
+class Size(NamedTuple):
+    """Of a block."""
+
+    items: int
+    rows: int
+    columns: int
 
 
 class Block(NamedTuple):
@@ -35,6 +34,10 @@ class Block(NamedTuple):
     items: int
     rows: int
     columns: int
+
+    @property
+    def size(self) -> Size:
+        return Size(self.items, self.rows, self.columns)
 
 
 class Piece(NamedTuple):
@@ -62,8 +65,8 @@ class Plan:
 
     Attributes:
         swapped: Whether the operands change places. All else describes them after that.
-        depth: That of the first pass; zero for plain sums.
-        streams: Whether the first pass streams the columns past a few rows.
+        wide: Whether plain float64 sums are too coarse for it.
+        streams: Whether it has so few rows that the columns are best read where they lie.
         summed: The summed axis that kernels walk along. A gradient may have more, which are `outer_summed`.
         length: The number of products in each result.
         table: The result's axes and the summed ones, as the reductions' kernels read them.
@@ -71,7 +74,7 @@ class Plan:
 
     def __init__(self, kept: list[Axis], summed: list[Axis], sources: tuple[Source, Source], dtype: np.dtype) -> None:
         self.dtype, self.target = dtype, FLOATS[dtype.name]
-        self.depth = int(self.target == FLOAT64 or any(source.wide for source in sources))
+        self.wide = self.target == FLOAT64 or any(source.wide for source in sources)
         matrices = as_matrices(kept, summed[-1])
         streamed = [self._can_stream(matrices, sources[1]), self._can_stream(matrices.swap(), sources[0])]
         self.streams = any(streamed)
@@ -85,58 +88,35 @@ class Plan:
             layout_of(sources[0], self.rows.x, self.summed.x),
             layout_of(sources[1], self.columns.y, self.summed.y),
         )
+        self.size = Size(self.items.size, self.rows.size, self.columns.size)
         self.strides = self.items.out, self.rows.out, self.columns.out
         self.table = geometry.table(*([geometry.Axis(*axis[:3]) for axis in own] for own in (kept or [SINGLE], summed)))
         # Tiles write adjacent results, and waste most of their work on a deep pass over one or two lines.
-        thin = min(self.rows.size, self.columns.size) <= 2 * self.depth or self.rows.size == self.columns.size == 1
+        thin = min(self.rows.size, self.columns.size) <= 2 * self.wide or self.rows.size == self.columns.size == 1
         self.suits_kernels = not thin and (self.streams or self.columns.out == dtype.itemsize)
         # In the time that a reduction takes over one element.
         lines = self.rows.size + self.columns.size
         results = self.rows.size * self.columns.size
-        step = (lines + results) // 8 if self.streams else lines + results * (1 + 4 * self.depth) // 12
+        step = (lines + results) // 8 if self.streams else lines + results * (1 + 4 * self.wide) // 12
         self.work = math.prod(axis.size for axis in matrices.batch) * (self.length * step + results)
-
-    @cached_property
-    def only_block(self) -> tuple[int, int, int] | None:
-        """The shape of the whole product, if it makes one block for one thread."""
-        whole = self.items.size, self.rows.size, self.columns.size
-        return whole if not self.outer and self.block_shape(self.depth) == whole else None
 
     def _can_stream(self, matrices: Matrices, source: Source) -> bool:
         _, rows, columns, summed = matrices
         few = rows.size <= min(FEW_ROWS, columns.size) and columns.size * summed.size >= 256
-        return few and not self.depth and layout_of(source, columns.y, summed.y) != "strided"
+        return few and not self.wide and layout_of(source, columns.y, summed.y) != "strided"
 
-    def block_shape(self, depth: int, threads: int = 1) -> tuple[int, int, int]:
-        """The most items, rows and columns in a block."""
-        rows, columns = self.rows.size, self.columns.size
-        if self.streams and not depth:
-            length = min(self.summed.size, STREAM_STEPS) + 16
-            columns = even_part(columns, MOST_LINES // 2, LANES)
-            items = min(MOST_LINES // whole_vectors(columns), 2 * CACHED // (FEW_ROWS * length))
-        else:
-            rows = even_part(rows, _DEEP_ROWS if depth else MOST_ROWS, LANES)
-            columns = even_part(columns, _DEEP_COLUMNS if depth else MOST_COLUMNS, LANES if depth else WIDTH)
-            lines, length = whole_vectors(rows) + whole_vectors(columns), self.steps(depth) + LANES
-            results = whole_vectors(rows) * whole_vectors(columns)
-            items = min(CACHED // (1 + bool(depth)) // (lines * length), MOST_LINES // lines, 4 * CACHED // results)
-        return self._for_threads([max(1, min(items, self.items.size)), rows, columns], threads)
-
-    def _for_threads(self, shape: list[int], threads: int) -> tuple[int, int, int]:
+    def for_threads(self, largest: Size, threads: int) -> Size:
         """Cut the blocks further, until the threads can have about equal shares."""
-        totals, outer = (self.items.size, self.rows.size, self.columns.size), math.prod(a.size for a in self.outer)
+        shape = list(largest)
+        outer = math.prod(axis.size for axis in self.outer)
         while True:
-            parts = [-(-total // size) for total, size in zip(totals, shape, strict=True)]
+            parts = [-(-total // size) for total, size in zip(self.size, shape, strict=True)]
             count = outer * math.prod(parts)
             axis = 0 if shape[0] > 1 else 1 if shape[1] > shape[2] else 2
             multiple = 1 if axis == 0 else LANES
             if -count % threads <= count // 8 or shape[axis] <= multiple:
-                return shape[0], shape[1], shape[2]
-            shape[axis] = even_part(totals[axis], (shape[axis] - 1) // multiple * multiple, multiple)
-
-    def steps(self, depth: int) -> int:
-        """How many steps along the summed axis a tile takes at once."""
-        return even_part(self.summed.size, DEEP_STEPS if depth else TILE_STEPS, LANES)
+                return Size(*shape)
+            shape[axis] = even_part(self.size[axis], (shape[axis] - 1) // multiple * multiple, multiple)
 
     def piece_count(self, steps: int) -> int:
         return self.length // self.summed.size * -(-self.summed.size // steps)
@@ -148,22 +128,25 @@ class Plan:
             for start in range(0, size, steps):
                 yield Piece(x + start * x_stride, y + start * y_stride, min(steps, size - start))
 
-    def blocks(self, x: int, y: int, out: int, shape: tuple[int, int, int]) -> Iterator[Block]:
+    def blocks(self, x: int, y: int, out: int, largest: Size) -> Iterator[Block]:
         """The whole product."""
         for x_at, y_at, out_at in _offsets(self.outer):
-            whole = Block(x + x_at, y + y_at, out + out_at, self.items.size, self.rows.size, self.columns.size)
-            yield from self.cut(whole, shape)
+            yield from self.cut(Block(x + x_at, y + y_at, out + out_at, *self.size), largest)
 
-    def cut(self, block: Block, shape: tuple[int, int, int]) -> Iterator[Block]:
+    def cut(self, block: Block, largest: Size) -> Iterator[Block]:
+        for item in range(0, block.items, largest.items):
+            for row in range(0, block.rows, largest.rows):
+                for column in range(0, block.columns, largest.columns):
+                    yield self.part(block, item, row, column, largest)
+
+    def part(self, block: Block, item: int, row: int, column: int, largest: Size) -> Block:
+        """The largest part of a block that starts at this item, row and column."""
         items, rows, columns = self.items, self.rows, self.columns
-        for item in range(0, block.items, shape[0]):
-            for row in range(0, block.rows, shape[1]):
-                for column in range(0, block.columns, shape[2]):
-                    yield Block(
-                        block.x + item * items.x + row * rows.x,
-                        block.y + item * items.y + column * columns.y,
-                        block.out + item * items.out + row * rows.out + column * columns.out,
-                        min(shape[0], block.items - item),
-                        min(shape[1], block.rows - row),
-                        min(shape[2], block.columns - column),
-                    )
+        return Block(
+            block.x + item * items.x + row * rows.x,
+            block.y + item * items.y + column * columns.y,
+            block.out + item * items.out + row * rows.out + column * columns.out,
+            min(largest.items, block.items - item),
+            min(largest.rows, block.rows - row),
+            min(largest.columns, block.columns - column),
+        )

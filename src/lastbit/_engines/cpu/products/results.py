@@ -10,8 +10,9 @@ from ...._arithmetic.formats import Format, storage_bits
 from ...._arithmetic.products import plain_sum
 from ...._arithmetic.symbolic import Value
 from ..llvm_ops import F64, U64, LlvmOps, word_type
+from .strips import KEY, NORM
 from .vectors import LANES, either, first_lanes, load, load_words, multiply_add, store_words, when
-from .workspace import DOUBTS, KEY, MOST_DOUBTS, NORM
+from .workspace import DOUBTS, MOST_DOUBTS
 
 # Each doubt adds one to the count, and each vector with any adds this, which tells how closely they lie together.
 VECTOR_IN_DOUBT = 1 << 32

@@ -15,8 +15,8 @@ from ..elements import Source, load_codes, reals_of
 from ..llvm_ops import F64, U64, LlvmOps, lanes_of, traced
 from .packing import measure
 from .results import Results, plain_writer, size_of
+from .strips import KEY, NORM, SIZE, SUMS, X_LINES, X_STRIPS, Y_LINES
 from .vectors import LANES, filled, first_lanes, fold_each, load, load_words, multiply_add, whole_vectors
-from .workspace import KEY, NORM, SIZE, SUMS, X_LINES, X_STRIPS, Y_LINES
 
 STEPS_ACROSS = 8
 _AHEAD = 512

@@ -1,14 +1,17 @@
 """The kernel of the first pass: plain sums over tiles of one strip of rows and three of columns, in registers."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ...._arithmetic.formats import Format
+from ...._arithmetic.ops import Word
 from ...._arithmetic.symbolic import Value
 from ..compiler import kernel
-from ..llvm_ops import F64, LlvmOps, traced
+from ..llvm_ops import F64, LlvmOps
+from ..records import taking
 from .results import Results, plain_writer, size_of
+from .strips import X_LINES, X_STRIPS, Y_STRIPS, strip_size
 from .vectors import LANES, VECTOR, either, filled, load, multiply_add, prefetch_far, when, whole_vectors
-from .workspace import X_LINES, X_STRIPS, Y_STRIPS, strip_size
 
 STRIPS = 3
 WIDTH = STRIPS * LANES
@@ -44,19 +47,39 @@ def plain_sums(
     return ops.loop(most, length * VECTOR, VECTOR, step, *sums)
 
 
+class Job(NamedTuple):
+    """The product of the packed rows and columns, over `length` steps.
+
+    Attributes:
+        measures: The address of the first column's measures.
+        sums: The address of the sums of earlier steps. They are added to, unless these steps are the `first`.
+        additions: Zero, unless these steps are the last. Then it is the most that any product has met, and the results
+            are rounded and written.
+    """
+
+    work: Word
+    measures: Word
+    sums: Word
+    out: Word
+    items: Word
+    rows: Word
+    columns: Word
+    length: Word
+    item_stride: Word
+    row_stride: Word
+    first: Word
+    additions: Word
+
+
 @kernel
 def multiplier(target: Format) -> Callable[..., int]:
-    """Multiply the packed rows by the packed columns, over `length` steps.
-
-    The sums are added to those at `sums`, unless these steps are the `first`. If they are the last, `additions` is the
-    most that any product has met, and the results are rounded and written. Otherwise it is zero.
-    """
     size = size_of(target)
 
-    @traced
-    def multiply(ops: LlvmOps, work: Value, measures: Value, sums: Value, out: Value, *sizes: Value) -> None:
-        items, rows, columns, length, item_stride, row_stride, first, additions = sizes
-        stride, last = strip_size(length), additions != 0
+    @taking(Job)
+    def multiply(ops: LlvmOps, job: Job) -> None:
+        work, measures, sums, out, items, rows, columns, length, item_stride, row_stride, first, additions = job
+        stride = strip_size(length)
+        last = additions != 0
         advance = ops.select(last & (first != 0), first & 0, _SQUARE)
 
         def strip(base: int, number: Value) -> Value:
@@ -113,21 +136,4 @@ def multiplier(target: Format) -> Callable[..., int]:
 
         ops.loop(0, items, 1, one_item, sums)
 
-    def run(
-        work: int,
-        measures: int,
-        sums: int,
-        out: int,
-        items: int,
-        rows: int,
-        columns: int,
-        length: int,
-        item_stride: int,
-        row_stride: int,
-        first: int,
-        additions: int,
-    ) -> int:
-        multiply(work, measures, sums, out, items, rows, columns, length, item_stride, row_stride, first, additions)
-        return 0
-
-    return run
+    return multiply

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from ...._arithmetic.symbolic import Value
 from ..compiler import has_feature
-from ..elements import Source, load_codes
+from ..elements import Source
 from ..llvm_ops import F64, U32, LlvmOps, lanes_of, word_type
 
 # Four lanes are one register of AVX2's sixteen, or two of NEON's thirty-two.
@@ -50,10 +50,8 @@ def load_words(ops: LlvmOps, address: Value, size: int, mask: Value) -> Value:
 
 def gather(ops: LlvmOps, source: Source, addresses: Value) -> Value:
     """The code at each lane's address."""
-    raw = ops.constant(0, word_type(8 * source.size), LANES).raw
-    for lane in range(LANES):
-        raw = ops.builder.insert_element(raw, load_codes(ops, source, ops.lane(addresses, lane)).raw, U32(lane))
-    return Value(ops, raw)
+    codes = ops.gather(addresses, word_type(8 * source.size))
+    return ops.swap_bytes(codes) if source.swapped else codes
 
 
 def store_words(ops: LlvmOps, address: Value, words: Value, mask: Value) -> None:

@@ -6,17 +6,21 @@ input, rounds the sum over channels for each place in the kernel, and adds those
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import product as combinations
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..table import formula
-from .common import along, each_axis, in_float32, memory_format
+from .common import along, each_axis, in_float32, memory_format, narrow, widen
+from .convolution_products import has_chains, product, product_in_segments
 from .windows import Windows
 
 # About the most elements of windows that are copied at once. No result depends on it.
 _COLUMNS = 1 << 22
+# With fewer channels in a group, a product for each phase would be mostly padding.
+_FEW_CHANNELS = 32
 
 
 def _pieces(length: int, cost: int) -> Iterator[slice]:
@@ -36,7 +40,8 @@ def _as_rows(images: Tensor, groups: int) -> Tensor:
     return images.transpose(0, 1).reshape(groups, images.shape[1] // groups, len(images) * math.prod(images.shape[2:]))
 
 
-def _convolve(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tensor:
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Windows, groups: int) -> Tensor:
+    bias = None if bias is None else bias.reshape(groups, -1)
     out, elements = x.new_empty(len(x), len(weight), *windows.counts), windows.of(x.contiguous())
     matrices, first = weight.reshape(groups, len(weight) // groups, -1), 2 + len(windows.kernel)
     size = math.prod(elements.shape[1:])
@@ -44,12 +49,19 @@ def _convolve(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tenso
         for rows in _pieces(windows.counts[0], size // windows.counts[0]):
             part = out[images, :, rows].transpose(0, 1)
             columns = _as_columns(elements[(images, *[slice(None)] * (first - 1), rows)], groups)
-            part.copy_(torch.bmm(matrices, columns).view(part.shape))
+            part.copy_(product(matrices, columns, bias).view(part.shape))
     return out
 
 
-def _spread(y: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tensor:
+def _spread(y: Tensor, weight: Tensor, bias: Tensor | None, windows: Windows, groups: int) -> Tensor:
     """The transpose of `_convolve`."""
+    if has_chains(y) and min(len(weight) // groups, weight.shape[1]) >= _FEW_CHANNELS and weight.isfinite().all():
+        return _spread_by_phases(y, weight, bias, windows, groups)
+    out = _spread_and_add(widen(y), widen(weight), windows, groups)
+    return narrow(out if bias is None else out.add_(along(widen(bias), 1, out.ndim)), y.dtype)
+
+
+def _spread_and_add(y: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tensor:
     channels, rank = weight.shape[1] * groups, len(windows.kernel)
     out = y.new_empty(len(y), channels, *windows.lengths)
     matrices = weight.reshape(groups, len(weight) // groups, -1).transpose(1, 2)
@@ -57,6 +69,30 @@ def _spread(y: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tensor:
         columns = torch.bmm(matrices, _as_rows(y[images], groups)).view(channels, *windows.kernel, -1, *windows.counts)
         out[images] = windows.add_up(columns.movedim(rank + 1, 0))
     return out
+
+
+def _spread_by_phases(y: Tensor, weight: Tensor, bias: Tensor | None, windows: Windows, groups: int) -> Tensor:
+    """The same sums, but with all of a result's terms in one product, so that no float32 value need be found.
+    Each place in the kernel is a segment. The zeros around `y` add nothing, since the weights are finite."""
+    out = y.new_empty(len(y), weight.shape[1] * groups, *windows.lengths)
+    padded = windows.with_margins(y).transpose(0, 1).unflatten(0, (groups, -1))
+    for phase in windows.phases():
+        results = out[..., *phase.positions].transpose(0, 1)
+        if not all(phase.taps):
+            results[...] = 0 if bias is None else along(bias + 0, 0, out.ndim)
+            continue
+        taps = list(combinations(*phase.taps))
+        places = [weight[..., *(tap.place for tap in each)].unflatten(0, (groups, -1)) for each in taps]
+        matrices = _stacked(places).movedim(-1, 1)
+        for images in _pieces(len(y), len(taps) * math.prod(y.shape[1:])):
+            columns = _stacked([padded[:, :, images, *(tap.windows for tap in each)] for each in taps]).flatten(3)
+            found = product_in_segments(matrices, columns, None if bias is None else bias.reshape(groups, -1))
+            results[:, images] = found.view(results[:, images].shape)
+    return out
+
+
+def _stacked(segments: list[Tensor]) -> Tensor:
+    return torch.stack(segments, 1) if len(segments) > 1 else segments[0].unsqueeze(1).contiguous()
 
 
 def _weight_gradient(x: Tensor, y: Tensor, windows: Windows, groups: int) -> Tensor:
@@ -67,7 +103,7 @@ def _weight_gradient(x: Tensor, y: Tensor, windows: Windows, groups: int) -> Ten
         for channels in _pieces(out.shape[2], size):
             part = out[some, :, channels]
             columns = _as_columns(elements[:, some, channels].flatten(1, 2), len(part))
-            part.copy_(torch.bmm(rows[some], columns.transpose(1, 2)).view(part.shape))
+            part.copy_(product(rows[some], columns.transpose(1, 2)).view(part.shape))
     return out.flatten(0, 1)
 
 
@@ -93,36 +129,32 @@ def _layout(x: Tensor, weight: Tensor) -> torch.memory_format:
     return memory_format(weight if x.is_contiguous() else x)
 
 
-@in_float32
-def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, settings: Sequence[Any]) -> Tensor:
-    out = (_spread if settings[3] else _convolve)(x, weight, _windows(x, weight, settings), settings[5])
-    if bias is not None and bias.shape != out.shape[1:2]:
-        raise ValueError(f"a bias of {bias.shape} does not have one value for each of {out.shape[1]} channels")
-    return out if bias is None else out.add_(along(bias, 1, out.ndim))
-
-
 @formula("convolution _convolution.default")
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     """The settings are the stride, padding and dilation, whether it is transposed, its output's padding, and the
     groups."""
     if any(other is not None and other.dtype is not x.dtype for other in (weight, bias)):
         raise ValueError("the input, the weight and the bias differ in dtype")
-    return _forward(x, weight, bias, settings[:6]).contiguous(memory_format=_layout(x, weight))
+    windows, transposed, groups = _windows(x, weight, settings[:6]), settings[3], settings[5]
+    channels = weight.shape[1] * groups if transposed else len(weight)
+    if bias is not None and bias.shape != (channels,):
+        raise ValueError(f"a bias of {bias.shape} does not have one value for each of {channels} channels")
+    out = (_spread if transposed else _convolve)(x, weight, bias, windows, groups)
+    return out.contiguous(memory_format=_layout(x, weight))
 
 
 @formula("convolution_backward")
-@in_float32
 def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *rest: Any) -> tuple[Tensor | None, ...]:
     *settings, wanted = rest
     windows, transposed, groups = _windows(x, weight, settings), settings[3], settings[5]
     results = [None] * 3
     if wanted[0]:
-        found = (_convolve if transposed else _spread)(gradient, weight, windows, groups)
+        found = (_convolve if transposed else _spread)(gradient, weight, None, windows, groups)
         results[0] = found.contiguous(memory_format=_layout(x, weight))
     if wanted[1]:
         results[1] = _weight_gradient(*((gradient, x) if transposed else (x, gradient)), windows, groups)
     if wanted[2]:
-        results[2] = gradient.sum([0, *range(2, gradient.ndim)])
+        results[2] = narrow(widen(gradient).sum([0, *range(2, gradient.ndim)]), gradient.dtype)
     return tuple(results)
 
 

@@ -1,11 +1,25 @@
 """Sliding windows over the last axes of a tensor, for convolution and pooling."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Tap(NamedTuple):
+    """Along one axis: a place in the kernel, and the windows that have a phase's positions at that place."""
+
+    place: int
+    windows: slice
+
+
+class Phase(NamedTuple):
+    """Positions that lie a stride apart, and so have the same taps. Each field has an entry for each spatial axis."""
+
+    positions: tuple[slice, ...]
+    taps: tuple[list[Tap], ...]
 
 
 class Windows(NamedTuple):
@@ -57,6 +71,33 @@ class Windows(NamedTuple):
         ]
         flat = [pad for pair in reversed(pads) for pad in pair]
         return self._view(torch.constant_pad_nd(x, flat) if any(flat) else x)
+
+    def _margins(self) -> list[tuple[int, int]]:
+        """How many more windows it would take, before and after, for each position to be at each of its taps."""
+        return [
+            (max(-((p - d * (k - 1)) // s), 0), max((n - 1 + p) // s + 1 - c, 0))
+            for n, c, k, s, p, d in zip(*self, strict=True)
+        ]
+
+    def with_margins(self, values: Tensor) -> Tensor:
+        """A value for each window, with zeros for those that `phases` counts beyond the ends."""
+        flat = [margin for pair in reversed(self._margins()) for margin in pair]
+        return torch.constant_pad_nd(values, flat) if any(flat) else values
+
+    def phases(self) -> Iterator[Phase]:
+        def along_axis(axis: int) -> Iterator[tuple[slice, list[Tap]]]:
+            stride, length = self.stride[axis], self.lengths[axis]
+            margin, _ = self._margins()[axis]
+            for first in range(min(stride, length)):
+                count, taps = len(range(first, length, stride)), []
+                for place in range(self.kernel[axis]):
+                    window, rest = divmod(first + self.padding[axis] - place * self.dilation[axis], stride)
+                    if not rest:
+                        taps.append(Tap(place, slice(margin + window, margin + window + count)))
+                yield slice(first, None, stride), taps
+
+        for axes in product(*map(along_axis, range(len(self.kernel)))):
+            yield Phase(*zip(*axes, strict=True))
 
     def add_up(self, elements: Tensor) -> Tensor:
         """The reverse of `of`: each position gets the sum of its elements, in the kernel's order."""
