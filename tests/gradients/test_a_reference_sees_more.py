@@ -76,7 +76,7 @@ def test_parameters_pair_by_name_or_order_and_keep_their_grad():
             (name, "pass") for name in ("input", "fn.weight", "fn.bias")
         ]
     assert reference.weight.grad is None and kernel.weight.grad is None
-    with pytest.warns(RuntimeWarning, match="Not checked: fn.weight"):
+    with pytest.raises(AssertionError, match=r"Not checked: fn\.weight"):
         lb.testing.assert_gradients(kernel, x, reference=lambda x: reference(x))
     kernel.forward = lambda x: F.linear(x, kernel.weight, kernel.bias.detach())
     (failure,) = lb.check_gradients(kernel, x, reference=reference).failures
@@ -102,7 +102,7 @@ def test_complex_gradients_agree_across_conventions():
 
 
 def test_the_assertion_takes_a_reference():
-    lb.testing.assert_gradients(F.silu, draw(30), reference=F.silu, strict=True)
+    lb.testing.assert_gradients(F.silu, draw(30), reference=F.silu)
     with pytest.raises(AssertionError, match=r"1\.0[67]\d* times"):
         lb.testing.assert_gradients(with_gradient_times(F.silu, 1.07), draw(30), reference=F.silu)
     with pytest.raises(ValueError, match="leave out one"):

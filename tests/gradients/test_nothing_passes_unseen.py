@@ -86,9 +86,9 @@ class Cached:
         (lambda x: torch.ones(3), X, "No input has any effect"),
     ],
 )
-def test_arrays_out_of_reach_are_named_and_warned_of(fn, inputs, words):
-    assert lb.check_gradients(fn, inputs)
-    with pytest.warns(RuntimeWarning, match=words):
+def test_arrays_out_of_reach_are_named_and_rule_out_a_pass(fn, inputs, words):
+    assert lb.check_gradients(fn, inputs).verdict == "inconclusive"
+    with pytest.raises(AssertionError, match=words):
         assert_gradients(fn, inputs)
 
 
@@ -194,5 +194,5 @@ def test_atol_excuses_values_only():
     loose = custom(torch.sin, lambda g, x: g.clamp(-100, 100) * (x.cos() + 1e-3))
     with pytest.raises(AssertionError, match="not linear"):
         assert_gradients(loose, X[:4], atol=0.01)
-    with pytest.warns(RuntimeWarning, match="could not judge"):
+    with pytest.raises(AssertionError, match="could not judge"):
         assert_gradients(lambda x: x**1.5, torch.tensor([0.0, 1.0]), atol=0.01)

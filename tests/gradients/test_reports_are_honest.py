@@ -147,15 +147,15 @@ def test_bad_arguments_are_explained(fn, inputs, options, words):
         lb.check_gradients(fn, inputs, **options)
 
 
-def test_assert_gradients_raises_or_warns():
-    assert_gradients(torch.sin, X, strict=True)
+def test_assert_gradients_raises_on_all_but_a_pass():
+    assert_gradients(torch.sin, X)
     with pytest.raises(AssertionError, match="sign is wrong"):
-        assert_gradients(torch.sin, X, grad=lambda u, x: -u * x.cos())
+        assert_gradients(torch.sin, X, grad=lambda u, x: -u * x.cos(), strict=False)
     saturated = torch.tensor([4.0], dtype=torch.bfloat16)
     with pytest.warns(RuntimeWarning, match="imprecise"):
-        assert_gradients(torch.tanh, saturated)
+        assert_gradients(torch.tanh, saturated, strict=False)
     with pytest.raises(AssertionError, match="imprecise"):
-        assert_gradients(torch.tanh, saturated, strict=True)
+        assert_gradients(torch.tanh, saturated)
 
 
 def test_atol_alone_decides_when_it_is_given():

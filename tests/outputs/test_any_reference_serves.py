@@ -25,13 +25,13 @@ def normal(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
-def assert_tells_apart(fn, inputs, reference, error=0.03, opaque=False):
+def assert_tells_apart(fn, inputs, reference, error=0.03, opaque=False, **options):
     """`fn` passes, and fails once it is a little too large."""
-    report = lb.check_outputs(fn, inputs, reference=reference)
+    report = lb.check_outputs(fn, inputs, reference=reference, **options)
     assert report.verdict == "pass", report
     assert ("one by one" in str(report)) == opaque, report
     assert report.calls <= 34
-    assert lb.check_outputs(lambda *x: fn(*x) * (1 + error), inputs, reference=reference).verdict == "fail"
+    assert lb.check_outputs(lambda *x: fn(*x) * (1 + error), inputs, reference=reference, **options).verdict == "fail"
 
 
 def numpy_softmax(x):
@@ -97,18 +97,19 @@ def test_a_module_may_hold_weights_of_any_dtype_and_is_left_alone(weights):
     assert lb.check_outputs(kernel, x, reference=reference).verdict == "fail"
 
 
-def test_a_model_of_token_ids_is_judged_in_its_outputs_dtype():
+def test_a_model_of_token_ids_is_judged_in_its_weights_dtype():
     torch.manual_seed(0)
     reference = torch.nn.Sequential(torch.nn.Embedding(50, 32), torch.nn.RMSNorm(32), torch.nn.Linear(32, 50))
     assert_tells_apart(copy.deepcopy(reference).bfloat16(), torch.randint(50, (12,)), reference)
 
 
-def test_autocast_passes_when_its_output_is_narrow():
+def test_autocast_passes_at_its_stated_precision():
     def kernel(a, b):
         with torch.autocast("cpu", torch.bfloat16):
             return a @ b
 
-    assert_tells_apart(kernel, (torch.tensor(normal(8, 64)), torch.tensor(normal(64, 8))), torch.matmul)
+    inputs = torch.tensor(normal(8, 64)), torch.tensor(normal(64, 8))
+    assert_tells_apart(kernel, inputs, torch.matmul, precision=torch.bfloat16)
 
 
 def test_inference_mode_and_recurrent_modules_are_seen_through():

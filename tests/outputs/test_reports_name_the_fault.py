@@ -99,10 +99,9 @@ def test_sums_of_equal_terms_and_scattered_sums_may_run_in_order():
 
 
 def test_stochastic_rounding_passes_and_truncation_is_imprecise():
-    assert lb.check_outputs(lambda x: lb.stochastic_cast(x, "bfloat16", 0), A, reference=lambda x: x).verdict == "pass"
-    report = lb.check_outputs(
-        lambda x: (x.view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16), A, reference=np.copy
-    )
+    options = {"reference": np.copy, "precision": "bfloat16"}
+    assert lb.check_outputs(lambda x: lb.stochastic_cast(x, "bfloat16", 0), A, **options).verdict == "pass"
+    report = lb.check_outputs(lambda x: (x.view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16), A, **options)
     assert (report.verdict, report.outputs[0].pattern) == ("imprecise", "truncated")
 
 
@@ -193,19 +192,20 @@ def test_arrays_out_of_reach_are_named():
     def kernel(x):
         return x, torch.distributions.Normal(x, 1.0)
 
-    with pytest.warns(RuntimeWarning, match=r"Not checked: output\[1\]\.scale"):
+    with pytest.raises(AssertionError, match=r"Not checked: output\[1\]\.scale"):
         lb.testing.assert_outputs(kernel, torch.ones(3), reference=kernel)
 
 
-def test_the_assertion_raises_warns_or_is_silent():
-    lb.testing.assert_outputs(np.matmul, (A, B), reference=np.matmul, strict=True)
+def test_the_assertion_raises_on_all_but_a_pass():
+    lb.testing.assert_outputs(np.matmul, (A, B), reference=np.matmul)
     with pytest.raises(AssertionError, match="all zeros"):
-        lb.testing.assert_outputs(np.zeros_like, A, reference=np.exp)
-    stalls = {"fn": np.cumsum, "inputs": np.ones(400, BFLOAT16), "reference": np.cumsum}
-    with pytest.warns(RuntimeWarning, match="imprecise"):
-        lb.testing.assert_outputs(**stalls)
-    with pytest.raises(AssertionError, match="imprecise"):
-        lb.testing.assert_outputs(**stalls, strict=True)
+        lb.testing.assert_outputs(np.zeros_like, A, reference=np.exp, strict=False)
+    for verdict, x in (("imprecise", np.ones(400, BFLOAT16)), ("inconclusive", np.zeros(9))):
+        with pytest.raises(AssertionError, match=verdict):
+            lb.testing.assert_outputs(np.cumsum, x, reference=np.cumsum)
+        with pytest.warns(RuntimeWarning, match=verdict) as caught:
+            lb.testing.assert_outputs(np.cumsum, x, reference=np.cumsum, strict=False)
+        assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(
@@ -214,6 +214,7 @@ def test_the_assertion_raises_warns_or_is_silent():
         ({"reference": A}, TypeError, "use lastbit.compare"),
         ({"fn": None}, TypeError, "fn must be a function"),
         ({"seed": -1}, ValueError, "seed"),
+        ({"precision": "int8"}, ValueError, "precision must be one of float64"),
         ({"reference": lambda x: (x, x)}, ValueError, r"fn gives output, but the reference gives output\[0\]"),
         ({"fn": lambda x: None, "reference": lambda x: "text"}, ValueError, "nothing to compare"),
         ({"reference": lambda x, y: x}, TypeError, "must take the arguments that fn takes"),

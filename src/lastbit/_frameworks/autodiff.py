@@ -55,6 +55,10 @@ class Generators:
     def restore(self) -> None:
         """Put the generators back."""
 
+    def follows_layout(self) -> bool:
+        """Whether numbers were drawn since the last replay, by a generator that fills arrays in memory order."""
+        return False
+
 
 class Storage:
     """How arrays are handed to a function under test. These defaults suit immutable arrays without strides."""
@@ -74,6 +78,24 @@ class Storage:
         """Whether `x` is a weight that training would update, as far as the array itself says."""
         return False
 
+    def is_writable(self, x: Any) -> bool:
+        """Whether a function could overwrite `x`."""
+        return self.mutable
+
+    def may_share_memory(self, x: Any, y: Any) -> bool:
+        return True
+
+    def is_contiguous(self, x: Any) -> bool:
+        return True
+
+    def laid_out(self, x: Any, order: Sequence[int]) -> Any:
+        """A dense copy of `x`, whose axes run through memory in this order. Only mutable arrays have layouts."""
+        raise NotImplementedError
+
+    def without_recompiling(self) -> AbstractContextManager[Any]:
+        """A context in which a compiled function does not spend its allowance of compilations on new inputs."""
+        return nullcontext()
+
     def is_module(self, x: Any) -> bool:
         """Whether `modules` can reach the arrays inside `x`."""
         return False
@@ -86,9 +108,9 @@ class Storage:
         """The places of the outputs that the tape did not record."""
         return []
 
-    def declares_constants(self, call: Callable[[], Any]) -> bool:
-        """Whether an operation in this call declares one of its floating-point outputs non-differentiable."""
-        return False
+    def declared_constants(self, call: Callable[[], list[Any]]) -> list[int]:
+        """The places of the call's results that come from an output which an operation declares non-differentiable."""
+        return []
 
     def copy(self, x: Any, like: Any) -> Any:
         """A differentiable copy of `x`, laid out as `like` is, which a function may overwrite."""
@@ -115,5 +137,8 @@ class Storage:
         raise NotImplementedError
 
     def modules(self, candidates: dict[str, Any]) -> tuple[dict[str, Any], Callable[..., Any]]:
-        """The arrays inside any modules among `candidates`, by name, and a way to run with others in their place."""
+        """The arrays inside any modules among `candidates`, by name, and a way to run with others in their place.
+
+        If the call gives a module a new buffer, that takes the old one's place in the dict.
+        """
         return {}, lambda state, call: call()

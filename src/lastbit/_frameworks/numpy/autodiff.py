@@ -65,6 +65,15 @@ class _Arrays(Storage):
     def copy(self, x: Any, like: Any) -> Any:
         return _copy(x, like)
 
+    def may_share_memory(self, x: Any, y: Any) -> bool:
+        return np.may_share_memory(x, y)
+
+    def is_contiguous(self, x: Any) -> bool:
+        return x.flags.c_contiguous
+
+    def laid_out(self, x: Any, order: Sequence[int]) -> Any:
+        return x.transpose(order).copy().transpose(np.argsort(order))
+
     def contents(self, x: Any) -> Any:
         return getval(x)
 

@@ -23,6 +23,9 @@ class _Tensors(Storage):
     def cast(self, x: Any, like: Any) -> Any:
         return tf.cast(x, like.dtype)
 
+    def is_writable(self, x: Any) -> bool:
+        return isinstance(x, tf.Variable)
+
     def is_trainable(self, x: Any) -> bool:
         return isinstance(x, tf.Variable) and x.trainable
 

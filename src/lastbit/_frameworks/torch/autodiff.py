@@ -1,8 +1,9 @@
 """Derivatives of PyTorch functions."""
 
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
@@ -130,6 +131,20 @@ class _Tensors(Storage):
     def is_trainable(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor) and x.requires_grad
 
+    def may_share_memory(self, x: Any, y: Any) -> bool:
+        return x.layout == y.layout == torch.strided and x.untyped_storage() is y.untyped_storage()
+
+    def is_contiguous(self, x: Any) -> bool:
+        return x.is_contiguous()
+
+    def laid_out(self, x: Any, order: Sequence[int]) -> Any:
+        copy = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x.detach())
+        return copy.requires_grad_(x.requires_grad)
+
+    def without_recompiling(self) -> AbstractContextManager[Any]:
+        """Past Dynamo's limit a function runs eagerly for good, and later tests would not reach its kernel."""
+        return torch.compiler.set_stance("eager_on_recompile") if "torch._dynamo" in sys.modules else nullcontext()
+
     def is_module(self, x: Any) -> bool:
         return isinstance(x, torch.nn.Module)
 
@@ -141,8 +156,8 @@ class _Tensors(Storage):
     def off_tape(self, outputs: Sequence[Any]) -> list[int]:
         return [i for i, y in enumerate(outputs) if not self.is_trainable(y)]
 
-    def declares_constants(self, call: Callable[[], Any]) -> bool:
-        """A marked tensor looks like a detached one afterwards, so the marking itself is watched."""
+    def declared_constants(self, call: Callable[[], list[Any]]) -> list[int]:
+        """A marked tensor looks like a detached one afterwards, so the marking itself is watched, and followed."""
         declared: list[Any] = []
         mark = FunctionCtx.mark_non_differentiable
 
@@ -150,17 +165,23 @@ class _Tensors(Storage):
             declared.extend(tensors)
             mark(ctx, *tensors)
 
+        def is_declared(x: Any) -> bool:
+            is_float = isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+            return is_float and not x.requires_grad and any(self.may_share_memory(x, y) for y in declared)
+
         def see(inputs: list[Any], outputs: list[Any]) -> None:
             if any(y.requires_grad for y in outputs):  # a built-in operation, such as native_layer_norm
                 declared.extend(y for y in outputs if not (y.requires_grad or is_view(y) or id(y) in map(id, inputs)))
+            elif any(map(is_declared, inputs)):
+                declared.extend(outputs)
 
         FunctionCtx.mark_non_differentiable = note_marks
         try:
             with _Observer(see):
-                call()
+                results = call()
         finally:
             FunctionCtx.mark_non_differentiable = mark
-        return any(y.is_floating_point() or y.is_complex() for y in declared)
+        return [place for place, y in enumerate(results) if is_declared(y)]
 
     def copy(self, x: Any, like: Any) -> Any:
         if x.layout != torch.strided or like.is_contiguous() or overlaps_itself(like.shape, like.stride(), 1):
@@ -193,7 +214,10 @@ class _Tensors(Storage):
         named = {f"{prefixes[key.partition('.')[0]]}.{key.partition('.')[2]}": x for key, x in tensors.items()}
 
         def run(state: dict[str, Any], call: Callable[[], Any]) -> Any:
-            return torch.func.functional_call(holder, dict(zip(tensors, state.values(), strict=True)), (call,))
+            swapped = dict(zip(tensors, state.values(), strict=True))
+            result = torch.func.functional_call(holder, swapped, (call,))
+            state.update({name: swapped[key] for name, key in zip(state, tensors, strict=True)})
+            return result
 
         return named, run
 
@@ -205,6 +229,10 @@ class RandomState(Generators):
     def __init__(self, seed: int) -> None:
         self._cpu = torch.get_rng_state()
         self._gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+    def follows_layout(self) -> bool:
+        now = RandomState(0)
+        return not all(map(torch.equal, [self._cpu, *self._gpus], [now._cpu, *now._gpus]))
 
     def restore(self) -> None:
         torch.set_rng_state(self._cpu)

@@ -7,6 +7,9 @@ from typing import Literal
 Verdict = Literal["pass", "fail", "imprecise", "inconclusive"]
 SEVERITY: tuple[Verdict, ...] = ("pass", "inconclusive", "imprecise", "fail")
 
+MOST_LEFT_OUT = 0.9
+"""An output of which a larger part is NaN, or at a tie, has not been measured."""
+
 _USERS_FRAME = 3
 """The stack level of the test, seen from `require_pass` inside an assertion."""
 

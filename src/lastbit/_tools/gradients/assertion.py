@@ -1,15 +1,15 @@
 """`assert_gradients`, which may judge each entry of the Jacobian by an absolute tolerance."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .check import NO_EFFECT, run_check
+from ..checks.verdicts import Verdict, require_pass, worst
+from .check import run_check
 from .flat_function import entry
 from .numerical import jacobian_column, repeatable_function, widest
-from .report import UNCHECKED, Failure
+from .report import Failure
 from .user_function import UserFunction
 
 _MOST_ENTRIES = 10_000_000
@@ -17,15 +17,13 @@ _SIZELESS = ("layout", "nonlinear", "overwrites", "shape")
 
 
 def assert_gradients(
-    fn: Callable[..., Any], inputs: Any, *, strict: bool = False, atol: float | None = None, **options: Any
+    fn: Callable[..., Any], inputs: Any, *, strict: bool = True, atol: float | None = None, **options: Any
 ) -> None:
-    """Raise AssertionError if `check_gradients(fn, inputs, **options)` fails.
-
-    A pass gives a RuntimeWarning if some arrays were out of reach, or if no input had any effect.
+    """Raise AssertionError, with the report, unless `check_gradients(fn, inputs, **options)` gives "pass".
 
     Args:
         options: Those of `check_gradients`, such as `reference`.
-        strict: Raise on "imprecise" and "inconclusive" too. Otherwise they give a RuntimeWarning.
+        strict: With False, "imprecise" and "inconclusive" give a RuntimeWarning instead.
         atol: Judge by each entry of the Jacobian instead, and raise if one is further than this from the numerical
             one's margin of error. That takes dozens of calls for each input element, and more for each output.
     """
@@ -34,24 +32,20 @@ def assert_gradients(
         raise ValueError(f"atol must be zero or more, not {atol!r}")
     if atol is not None and options.get("reference") is not None:
         raise ValueError("atol= judges by numerical derivatives, and reference= by its own; leave out one of them")
-    report, user_fn = run_check(fn, inputs, exhaustive=atol is not None, **options)
+    report, user_fn, has_doubts = run_check(fn, inputs, exhaustive=atol is not None, **options)
+    verdict = report.verdict
+    message = str(report)
     # `atol` replaces the verdict on reverse mode's values. Faults of other kinds have no size to compare with it.
     other = [r for r in report.inputs if r.failure and (r.mode != "reverse" or r.failure.pattern in _SIZELESS)]
-    failed, doubt = report.verdict == "fail", "" if report else str(report)
     if atol is not None and report.inputs and not other:
         failure, blind = _largest_difference(user_fn, options.get("seed", 0), atol)
         if failure:
             raise AssertionError(f"Gradient check: fail\n{failure}")
-        settled_by_atol = [r for r in report.inputs if r.verdict != "pass" and r.mode == "reverse"]
-        failed = False
-        if settled_by_atol and all(r.verdict == "pass" for r in report.inputs if r.mode != "reverse"):
-            doubt = ""
+        floor: Verdict = "inconclusive" if has_doubts or blind else "pass"
+        verdict = worst([floor, *(row.verdict for row in report.inputs if row.mode != "reverse")])
         if blind:
-            doubt += f"\natol= could not judge {blind:,} entries of the Jacobian, which have no numerical value."
-    if failed or (strict and doubt):
-        raise AssertionError(doubt.strip())
-    if doubt or any(note.startswith((UNCHECKED, NO_EFFECT)) for note in report.notes):
-        warnings.warn(doubt.strip() or str(report), RuntimeWarning, stacklevel=2)
+            message = f"atol= could not judge {blind:,} entries, which have no numerical value.\n{message}"
+    require_pass(verdict, message, strict=strict)
 
 
 def _largest_difference(user_fn: UserFunction, seed: int, atol: float) -> tuple[Failure | None, int]:
@@ -59,7 +53,7 @@ def _largest_difference(user_fn: UserFunction, seed: int, atol: float) -> tuple[
 
     It is held a block of columns at a time.
     """
-    worst, failure, blind = atol, None, 0
+    largest, failure, blind = atol, None, 0
     with user_fn.replay_randomness(seed):
         own = repeatable_function(user_fn)
         if own.x.size * own.y.size > _MOST_ENTRIES:
@@ -80,8 +74,8 @@ def _largest_difference(user_fn: UserFunction, seed: int, atol: float) -> tuple[
                     differences = np.nan_to_num(np.abs(g - block[:, row]), nan=np.inf, posinf=np.inf)
                     differences[differences <= atol + margin[:, row]] = 0
                     k = int(differences.argmax())
-                    if differences[k] > worst:
-                        worst, detail = differences[k], f"They differ by {differences[k]:.3g}, and atol is {atol:g}"
+                    if differences[k] > largest:
+                        largest, detail = differences[k], f"They differ by {differences[k]:.3g}, and atol is {atol:g}"
                         where = entry(own, places[k], row)
                         failure = Failure(
                             slot.name, None, detail, **where, analytic=float(g[k]), numerical=float(block[k, row])

@@ -1,7 +1,7 @@
 """Holds a function's gradients to a reference's, by the method of `check_outputs`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,63 +11,98 @@ from ..._frameworks.base import Framework
 from ..._tree import format_path, leaves, replace_leaves
 from ..outputs.allowance import is_repeatable, measure
 from ..outputs.judge import judge
+from ..outputs.precision import kernel_precision
 from ..outputs.reference import NOT_REPEATABLE, Randomness, Reference, is_data
 from ..outputs.report import OutputResult
+from ..outputs.unmeasured import judge_and_confirm
+from ..outputs.variations import Variations
 from ..wording import first_few
 from .flat_function import FlatFunction, Slot
 from .report import UNCHECKED, Failure, InputReport, element_name
 from .shared_gradients import SharedGradients
 from .unchecked import is_differentiable
 
+_PASS_A_MODULE = "Pass a module with the same parameters as the reference."
+
+
+class Standard(NamedTuple):
+    """A reference, and the options of `check_outputs` that go with it."""
+
+    reference: Callable[..., Any]
+    precision: str | None
+    strided: bool
+
 
 def compare_with_reference(
-    shared: SharedGradients, reference: Callable[..., Any], seed: int
+    shared: SharedGradients, standard: Standard, seed: int
 ) -> tuple[list[InputReport], list[str], int]:
     """A row for each input, and for any output that differs; notes; and how many times the reference was run."""
     function, user_fn = shared.function, shared.function.user_fn
-    pullback = _Pullback(function, reference)
+    pullback = _Pullback(function, standard.reference)
     cotangents = [user_fn.framework.from_numpy(slot.array(shared.u[slot.span])) for slot in function.outputs]
     gradients = [slot.array(shared.g[slot.span]) for slot in pullback.slots]
     outputs = [slot.array(function.y[slot.span]) for slot in function.outputs]
-    notes = [f"{UNCHECKED}{first_few(names, 4)}, which the reference lacks." for names in [pullback.unpaired] if names]
+    notes = []
+    if pullback.unpaired:
+        notes.append(f"{UNCHECKED}{first_few(pullback.unpaired, 4)}, which the reference lacks. {_PASS_A_MODULE}")
+    given = [to_numpy(x).dtype for x in user_fn.named_leaves.values() if is_data(x)]
+    given += [slot.dtype for slot in function.inputs]
+    dtypes = [y.dtype for y in (*gradients, *outputs)]
+    precision = kernel_precision(standard.precision, given, dtypes, weights=list)
+    names = [*pullback.names, *(f"the incoming gradient of {slot.name}" for slot in function.outputs)]
+    arrays = [*pullback.arrays, *cotangents]
+    rng = np.random.default_rng(seed)
     user_fn.rewind()
     with Randomness(seed) as randomness:
-        dtypes = [y.dtype for y in (*gradients, *outputs)]
         try:
-            ready = Reference(pullback.build, [*pullback.arrays, *cotangents], dtypes, user_fn.framework, randomness)
+            ready = Reference(pullback.build, arrays, precision, user_fn.framework, randomness)
         except Exception as error:
             error.add_note("Its framework must be able to differentiate it. For NumPy, use `autograd.numpy`.")
             raise
         if not is_repeatable(ready):
             rows = [InputReport(s.name, "reverse", "inconclusive", np.inf, np.inf, None, ()) for s in pullback.slots]
             return rows, [*notes, NOT_REPEATABLE], ready.calls
-        spreads = measure(ready, range(len(dtypes)), np.random.default_rng(seed), user_fn.progress)
-    rows = []
-    for slot, actual, spread in zip(pullback.slots, gradients, spreads, strict=False):
-        if slot.name in pullback.unused and slot.name in pullback.closed_over:
-            notes.append(f"{UNCHECKED}{slot.name}, which the reference does not use.")
-        elif slot.size:
-            result, allowance = judge(slot.name, actual, spread)
-            rows.append(_row(function, slot, result, allowance, spread.flat))
+        spreads = measure(ready, range(len(dtypes)), rng, user_fn.progress)
+        unused = pullback.unused & pullback.closed_over
+        values = {name: np.asarray(to_numpy(x)) for name, x in zip(names, arrays, strict=True)}
+        variations = Variations(ready, values, rng)
+        rows = []
+        for place, slot in enumerate(pullback.slots):
+            if slot.name in unused:
+                notes.append(f"{UNCHECKED}{slot.name}, which the reference does not use. {_PASS_A_MODULE}")
+            elif slot.size:
+                result, allowance = judge_and_confirm(slot.name, gradients[place], spreads[place], place, variations)
+                rows.append(_row(function, slot, result, allowance, spreads[place].flat))
     for slot, actual, spread in zip(function.outputs, outputs, spreads[len(gradients) :], strict=True):
-        if (result := judge(slot.name, actual, spread)[0]).verdict == "fail":
-            place = element_name(slot.name, result.index)
-            values = f": {place} is {result.actual:.6g}, not {result.expected:.6g}" * (result.index is not None)
-            detail = f"The function's own output differs from the reference's{values}. See check_outputs"
-            failure = Failure(slot.name, "outputs", detail, output=slot.name, output_index=result.index)
-            rows.append(InputReport(slot.name, "reverse", "fail", np.inf, np.inf, failure, ()))
-    return rows, notes + ready.notes(user_fn.framework, passed=False), ready.calls
+        result = judge(slot.name, actual, spread).row
+        if result.verdict in ("fail", "imprecise"):
+            rows.append(_output_row(result))
+    return rows, notes + ready.notes(user_fn.framework), ready.calls
+
+
+def _output_row(result: OutputResult) -> InputReport:
+    if result.verdict == "imprecise":
+        return InputReport(result.name, "reverse", "imprecise", np.inf, np.inf, None, _remark(result))
+    place = element_name(result.name, result.index)
+    values = "" if result.index is None else f": {place} is {result.actual:.6g}, not {result.expected:.6g}"
+    advice = result.detail or "See check_outputs"
+    detail = f"The function's own output differs from the reference's{values}. {advice}"
+    failure = Failure(result.name, "outputs", detail, output=result.name, output_index=result.index)
+    return InputReport(result.name, "reverse", "fail", np.inf, np.inf, failure, ())
+
+
+def _remark(result: OutputResult) -> tuple[str, ...]:
+    return (result.detail[0].lower() + result.detail[1:],) if result.detail else ()
 
 
 def _row(
     function: FlatFunction, slot: Slot, result: OutputResult, allowance: np.ndarray, truth: np.ndarray
 ) -> InputReport:
-    remark = (result.detail[:1].lower() + result.detail[1:],) * bool(result.detail)
     if result.verdict != "fail":
         largest = np.abs(truth[np.isfinite(truth)]).max(initial=0.0)
         element = float(allowance[np.isfinite(allowance)].max(initial=0.0) / largest) if largest else np.inf
         resolutions = (result.resolution, element) if result.verdict == "pass" else (np.inf, np.inf)
-        return InputReport(slot.name, "reverse", result.verdict, *resolutions, None, remark + result.notes)
+        return InputReport(slot.name, "reverse", result.verdict, *resolutions, None, _remark(result) + result.notes)
     pattern, detail = result.pattern, result.detail
     if slot.name in function.missing:
         pattern, detail = "missing", "There is no gradient for this input, but the output depends on it"
@@ -101,7 +136,7 @@ class _Pullback:
     """The reference's gradients and outputs, as a function of the inputs, its parameters and the cotangents.
 
     Attributes:
-        arrays: The arrays among the inputs, and then the parameters.
+        names, arrays: The arrays among the inputs, and then the parameters.
         slots: The checked arrays of the function under test that have a partner among them.
         unpaired: The names of those that have none.
         closed_over: The names of parameters that the reference can use only by reaching into the function's module.
@@ -120,9 +155,9 @@ class _Pullback:
         self.slots = [slot for slot in function.inputs if slot.name in partners]
         self.unpaired = [slot.name for slot in function.inputs if slot.name not in partners]
         self._parameters = [name for name in partners.values() if name not in given]
-        names = [*given, *self._parameters]
-        self.arrays = [(given | self._state)[name] for name in names]
-        self._checked = [names.index(partners[slot.name]) for slot in self.slots]
+        self.names = [*given, *self._parameters]
+        self.arrays = [(given | self._state)[name] for name in self.names]
+        self._checked = [self.names.index(partners[slot.name]) for slot in self.slots]
         self._storage = user_fn.storage
         self.unused: set[str] = set()
 

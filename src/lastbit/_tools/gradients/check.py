@@ -4,28 +4,52 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._frameworks import framework_of
 from ..._frameworks.autodiff import NoSecondOrder
 from ..._tree import map_leaves
+from ..checks.layouts import RANDOM_KERNEL
+from ..checks.verdicts import MOST_LEFT_OUT, worst
+from ..outputs.precision import precision_name
 from ..wording import first_few
-from .by_reference import compare_with_reference
+from .by_reference import Standard, compare_with_reference
 from .flat_function import FlatFunction, Slot, norm, typical
 from .linearity import Departure, forward_nonlinearities, nonlinearities
-from .report import SEVERITY, Failure, GradientReport, InputReport, Mode, Verdict
+from .report import UNCHECKED, Failure, GradientReport, InputReport, Mode
 from .search import Search, SearchResult
 from .shared_gradients import SharedGradients, random_weights
-from .side_effects import layout_failure, make_repeatable, overwritten_inputs
+from .side_effects import (
+    MOST_VARIATION,
+    input_layout_failure,
+    layout_failure,
+    make_repeatable,
+    overwritten_by_backward,
+    overwritten_inputs,
+)
 from .unchecked import is_differentiable
 from .user_function import Backward, MalformedGradient, UserFunction, check_seed
+from .zero_gradients import responds_to_inputs, search_elsewhere
 
 _MISSHAPEN = re.compile("invalid gradient at index|bwd rule.*shape|could not be broadcast|non-broadcastable output")
 """How torch, JAX and autograd refuse a gradient of the wrong shape."""
 
-NO_EFFECT = "No input has any effect here. Does fn use its arguments, and not arrays it closes over?"
+_NO_EFFECT = (
+    "No input has any effect here. Does fn use its arguments, and not arrays it closes over? "
+    "Does it return a constant, such as the sum of a softmax?"
+)
+_MEASURED_ELSEWHERE = "the gradient is zero at these inputs, so that was measured at random ones"
+_ZERO_ONLY_HERE = "the gradient is zero at these inputs, and did not pass at random ones; choose other inputs"
+
+
+class CheckResult(NamedTuple):
+    """A report, the function as it was called, and whether something besides the report's rows rules out a pass."""
+
+    report: GradientReport
+    user_fn: UserFunction
+    has_doubts: bool
 
 
 def check_gradients(
@@ -38,6 +62,8 @@ def check_gradients(
     forward: bool = False,
     order: int = 1,
     reference: Callable[..., Any] | None = None,
+    precision: object = None,
+    strided: bool = True,
 ) -> GradientReport:
     """Compare the derivatives of `fn(*inputs)` with numerical ones. There are no tolerances to choose.
 
@@ -55,6 +81,7 @@ def check_gradients(
         order: With 2, check the derivatives of the gradient too.
         reference: A plain implementation of `fn`, in any framework. Its gradients replace the numerical ones of
             reverse mode, with an allowance for each element as in `check_outputs`. That sees far more in 16 bits.
+        precision, strided: With a reference, as for `check_outputs`.
 
     Returns:
         A report whose `verdict` is "pass", "fail", "imprecise" or "inconclusive". Print it for the details, and for
@@ -67,9 +94,8 @@ def check_gradients(
     >>> check_gradients(np.sin, (x,), grad=lambda u, x: -u * np.cos(x)).failures[0].pattern
     'sign'
     """
-    return run_check(
-        fn, inputs, grad=grad, compile=compile, seed=seed, forward=forward, order=order, reference=reference
-    )[0]
+    options: dict[str, Any] = {"reference": reference, "precision": precision, "strided": strided}
+    return run_check(fn, inputs, grad=grad, compile=compile, seed=seed, forward=forward, order=order, **options).report
 
 
 def run_check(
@@ -84,8 +110,10 @@ def run_check(
     forward: bool = False,
     order: int = 1,
     reference: Callable[..., Any] | None = None,
-) -> tuple[GradientReport, UserFunction]:
-    """`check_gradients`, and the function as it was called.
+    precision: object = None,
+    strided: bool = True,
+) -> CheckResult:
+    """`check_gradients`, with what an assertion needs besides.
 
     `exhaustive` goes on to the other checks after reverse mode's values have failed. `quiet` shows no progress.
     """
@@ -96,29 +124,34 @@ def run_check(
         raise ValueError("grad= supplies reverse mode only; leave out forward=True, or leave out grad=")
     if reference is not None and not callable(reference):
         raise TypeError(f"reference must be a function, not {type(reference).__name__}")
+    if reference is None and precision is not None:
+        raise ValueError("precision= sets the allowances for reference=; pass a reference, or leave out precision=")
+    standard = None if reference is None else Standard(reference, precision_name(precision), strided)
     user_fn = UserFunction(fn, inputs, grad, compile)
     user_fn.progress.enabled &= not quiet
     with user_fn.replay_randomness(int(seed)):
         function = FlatFunction(user_fn)
         home = framework_of(function.results[0])
         if user_fn.framework.name != "numpy" or home.name == "numpy" or grad is not None:
-            return _Check(function, int(seed), reference).run(forward, order, exhaustive), user_fn
+            return _Check(function, int(seed), standard).run(forward, order, exhaustive)
     # JAX and TensorFlow functions take NumPy arrays, but it is their own that they can differentiate.
     converted = map_leaves(lambda x: home.from_numpy(np.asarray(x)) if is_differentiable(x) else x, user_fn.inputs)
-    options: dict[str, Any] = {"seed": seed, "forward": forward, "order": order, "reference": reference}
+    options: dict[str, Any] = {"seed": seed, "forward": forward, "order": order}
+    options |= {"reference": reference, "precision": precision, "strided": strided}
     return run_check(fn, converted, exhaustive=exhaustive, quiet=quiet, compile=compile, **options)
 
 
 class _Check:
-    def __init__(self, function: FlatFunction, seed: int, reference: Callable[..., Any] | None) -> None:
+    def __init__(self, function: FlatFunction, seed: int, standard: Standard | None) -> None:
         self._function, self._seed, self._rng = function, seed, np.random.default_rng(seed)
-        self._reference, self._reference_calls = reference, 0
+        self._standard = standard
+        self._reference_calls = 0
         self._functions = [function]
         self._rows: list[InputReport] = []
         self._notes = list(function.user_fn.notes)
-        self._at_least: Verdict = "pass"
+        self._has_doubts = False
 
-    def run(self, forward: bool, order: int, exhaustive: bool) -> GradientReport:
+    def run(self, forward: bool, order: int, exhaustive: bool) -> CheckResult:
         try:
             shared = self._check_side_effects()
         except MalformedGradient as error:
@@ -128,27 +161,27 @@ class _Check:
                 self._compare_reverse(shared)
                 self._run_further_checks(shared, forward, order, exhaustive)
         function = self._function
-        verdict = max([self._at_least, *(row.verdict for row in self._rows)], key=SEVERITY.index)
-        if verdict == "pass" and all(row.resolution == np.inf for row in self._rows):
-            self._notes.append(NO_EFFECT)
-            if function.user_fn.closes_over_input:
-                verdict = "inconclusive"
+        is_flat = self._rows and all(row.verdict == "pass" and row.resolution == np.inf for row in self._rows)
+        if is_flat and (function.user_fn.closes_over_input or not responds_to_inputs(function, self._rng)):
+            self._doubt(_NO_EFFECT)
+        self._has_doubts |= any(note.startswith(UNCHECKED) for note in self._notes)
+        verdict = worst(["inconclusive" if self._has_doubts else "pass", *(row.verdict for row in self._rows)])
         if detached := [f.output for row in self._rows if (f := row.failure) and f.output in function.user_fn.off_tape]:
             self._notes.append(
                 f"{detached[0]} is off the tape. If it isn't meant to have a gradient, leave it out of what fn returns."
             )
         dtypes = ", ".join(dict.fromkeys(slot.dtype.name for slot in function.inputs))
         calls = 1 + self._reference_calls + sum(s.calls for s in self._functions)
-        return GradientReport(
-            verdict, tuple(self._rows), tuple(self._notes), function.user_fn.framework.name, dtypes, calls
-        )
+        user_fn = function.user_fn
+        report = GradientReport(verdict, tuple(self._rows), tuple(self._notes), user_fn.framework.name, dtypes, calls)
+        return CheckResult(report, user_fn, self._has_doubts)
 
     def _fail(self, failure: Failure) -> None:
         self._rows = [row for row in self._rows if row.name != failure.input]
         self._rows.append(InputReport(failure.input, "reverse", "fail", np.inf, np.inf, failure, ()))
 
     def _doubt(self, note: str) -> None:
-        self._at_least = "inconclusive"
+        self._has_doubts = True
         self._notes.append(note)
 
     def _has_failed(self) -> bool:
@@ -160,7 +193,7 @@ class _Check:
         written = dict(overwritten_inputs(user_fn))
         function, variation = make_repeatable(function)
         self._function = self._functions[0] = function
-        if variation > 8 * function.eps:
+        if variation > MOST_VARIATION * function.eps:
             self._doubt(
                 f"The function is non-deterministic: its outputs vary by {variation:.1g} of their size, with the "
                 "global random state replayed. Seed any generator of its own inside it."
@@ -172,9 +205,7 @@ class _Check:
             problem = "No output is finite" if function.y.size else "The output is empty"
             self._doubt(f"{problem} at these inputs, so there is nothing to check; choose others.")
             return None
-        lost = [(out, ~np.isfinite(out.array(function.y[out.span]))) for out in function.outputs]
-        if counts := [f"{mask.sum()} of {mask.size} in {out.name}" for out, mask in lost if mask.any()]:
-            self._notes.append(f"Output elements that are NaN or infinite are left out: {first_few(counts, 4)}.")
+        self._note_lost_outputs()
         shared = self._shared_gradients(function)
         for name, recorded in (dict(overwritten_inputs(user_fn)) | written).items():
             if recorded:
@@ -182,7 +213,23 @@ class _Check:
             else:
                 writer = "function" if name in written else "backward pass"
                 self._fail(Failure(name, "overwrites", f"The {writer} overwrites its input {name}"))
+        if not self._has_failed() and (failure := overwritten_by_backward(function, shared)):
+            self._fail(failure)
         return None if self._has_failed() else shared
+
+    def _note_lost_outputs(self) -> None:
+        function = self._function
+        counts = []
+        for out in function.outputs:
+            values = out.array(function.y[out.span])
+            lost = ~np.isfinite(values)
+            if lost.any() and (lost.all() or np.isnan(values).mean() > MOST_LEFT_OUT):
+                extent = "all" if lost.all() else "nearly all"
+                self._doubt(f"{out.name} is {extent} NaN or infinite, so it was not checked; choose other inputs.")
+            elif lost.any():
+                counts.append(f"{lost.sum()} of {lost.size} in {out.name}")
+        if counts:
+            self._notes.append(f"Output elements that are NaN or infinite are left out: {first_few(counts, 4)}.")
 
     def _shared_gradients(self, function: FlatFunction) -> SharedGradients:
         try:
@@ -212,6 +259,8 @@ class _Check:
             self._record(nonlinearities(function, shared, rng), "reverse")
         if sound() and (failure := layout_failure(function, shared, self._rng)):
             self._fail(failure)
+        if sound() and self._standard and self._standard.strided:
+            self._try_input_layouts(shared)
         if forward and sound():
             self._compare(shared, "forward")
         if forward and sound():
@@ -225,6 +274,12 @@ class _Check:
             else:
                 self._functions.append(second)
                 self._compare(self._shared_gradients(second), "second order")
+
+    def _try_input_layouts(self, shared: SharedGradients) -> None:
+        if self._function.user_fn.draws_by_layout():
+            self._notes.append(RANDOM_KERNEL)
+        elif failure := input_layout_failure(self._function, shared):
+            self._fail(failure)
 
     def _record(self, departures: Iterator[Departure], mode: Mode) -> None:
         """Each input's row takes its first departure from linearity, if that is worse than what it holds."""
@@ -240,13 +295,30 @@ class _Check:
                     self._rows[i] = InputReport(row.name, mode, "imprecise", np.inf, np.inf, None, (note,))
 
     def _compare_reverse(self, shared: SharedGradients) -> None:
-        if self._reference is None:
-            return self._compare(shared, "reverse")
-        rows, notes, self._reference_calls = compare_with_reference(shared, self._reference, self._seed)
+        if self._standard is None:
+            self._compare(shared, "reverse")
+            return self._measure_zero_gradients()
+        rows, notes, self._reference_calls = compare_with_reference(shared, self._standard, self._seed)
         self._rows += rows
         self._notes += notes
         if not rows:
             self._doubt("The reference has none of the arrays that are checked, so nothing was compared.")
+
+    def _measure_zero_gradients(self) -> None:
+        """Random values may be outside the function's domain, so a failure there proves nothing, but leaves a doubt."""
+        flat = [row.name for row in self._rows if row.verdict == "pass" and row.resolution == np.inf]
+        if not flat or self._has_failed():
+            return
+        results = search_elsewhere(self._function.user_fn, flat, np.random.default_rng(self._seed))
+        for i, row in enumerate(self._rows):
+            if (result := results.get(row.name)) is None:
+                continue
+            if result.verdict == "pass":
+                resolutions = result.resolution, result.element_resolution
+                self._rows[i] = InputReport(row.name, row.mode, "pass", *resolutions, None, (_MEASURED_ELSEWHERE,))
+            else:
+                self._rows[i] = replace(row, verdict="inconclusive", notes=(_ZERO_ONLY_HERE,))
+                self._has_doubts = True
 
     def _compare(self, shared: SharedGradients, mode: Mode) -> None:
         own = shared.function

@@ -8,7 +8,7 @@ import numpy as np
 
 from .finite_differences import FiniteDifferences, Slopes
 from .flat_function import Direction, FlatFunction, Slot, norm, product
-from .side_effects import make_repeatable
+from .side_effects import MOST_VARIATION, make_repeatable
 from .user_function import UserFunction
 
 _MOST_ELEMENTS = 100_000
@@ -16,7 +16,7 @@ _MOST_ELEMENTS = 100_000
 
 def repeatable_function(user_fn: UserFunction) -> FlatFunction:
     function, variation = make_repeatable(FlatFunction(user_fn))
-    if variation > 8 * function.eps:
+    if variation > MOST_VARIATION * function.eps:
         raise ValueError(
             "fn is non-deterministic, so its differences mean nothing; seed any generator of its own inside it"
         )

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Verdict = Literal["pass", "fail", "imprecise", "inconclusive"]
+from ..checks.verdicts import Verdict
+
 Mode = Literal["reverse", "forward", "second order"]
-SEVERITY: tuple[Verdict, ...] = ("pass", "inconclusive", "imprecise", "fail")
 
 UNCHECKED = "Not checked: "
-"""Starts each note on arrays that the user passed or returned, but that the check could not reach."""
+"""Starts each note on arrays that the user passed or returned, but that the check could not reach. Such a note
+rules out a pass."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from .shared_gradients import SharedGradients, random_weights
 
 _SIGMAS = 3
 _MOST_MEASUREMENTS = 8
+_NUDGE = 1 / 16
+"""A move, as a part of an element, that any dtype shows."""
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Search:
         self._slack = max(3 * function.eps, 5e-7, 8 * self._noise if self._noise < 2**-6 else 0.0)
         self._outcomes: list[Outcome] = []
         self._agreed = False
+        self._is_hidden_by_nan = False
         self._faintest = np.inf
         self._worst_parts: list[np.ndarray] = []
         self._salt = np.uint64(2 * int(rng.integers(2**62)) + 1)
@@ -70,6 +73,11 @@ class Search:
         resolved = self._agreed and result.resolution <= 0.3
         if result.failure:
             result.verdict = "fail"
+        elif self._is_hidden_by_nan:
+            result.notes.append(
+                "the gradient is NaN where finite outputs depend on this input, perhaps because of the other outputs; "
+                "choose inputs at which all are finite"
+            )
         elif Outcome.UNCLEAR in self._outcomes:
             result.notes.append("the gradient and the differences disagree, but by too little to rule out rounding")
         elif Outcome.FLAT in self._outcomes:
@@ -108,7 +116,17 @@ class Search:
                         function, self.slot, self._g, place, differences.central(), v[place]
                     )
                 return
+        if not np.isfinite(function.y).all() and self._moves_finite_outputs(places[np.isnan(self._g[places])]):
+            self._is_hidden_by_nan = True
+            return
         self.result.notes.append(f"left out {places.size} of its elements, where the function has no finite slope")
+
+    def _moves_finite_outputs(self, places: np.ndarray) -> bool:
+        function = self.function
+        v = np.zeros(self.slot.size)
+        v[places] = random_weights(self.rng, places.size) * function.sizes()[self.slot.span][places] * _NUDGE
+        change = function.value(Direction(self.slot.span, v)) - function.y
+        return bool(change[np.isfinite(change)].any())
 
     def _random(self, sizes: np.ndarray) -> Direction:
         return Direction(self.slot.span, 1.5 * random_weights(self.rng, sizes.size) * sizes)

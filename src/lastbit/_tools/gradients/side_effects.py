@@ -5,10 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..._frameworks import to_numpy
-from .flat_function import FlatFunction, entry, norm, slot_at
+from ..checks.layouts import LAYOUT_ADVICE, other_layouts
+from .flat_function import FlatFunction, as_vector, entry, norm, slot_at
 from .report import Failure
 from .shared_gradients import SharedGradients
 from .user_function import UserFunction
+
+MOST_VARIATION = 8
+"""How many roundings a repeatable function's outputs may vary by."""
 
 
 def make_repeatable(function: FlatFunction) -> tuple[FlatFunction, float]:
@@ -31,14 +35,62 @@ def _variation(function: FlatFunction) -> float:
     return worst
 
 
-def overwritten_inputs(user_fn: UserFunction) -> Iterator[tuple[str, bool]]:
-    """Each checked input that the latest call changed, and whether the tape knows of the write."""
+def overwritten_inputs(user_fn: UserFunction, checked: bool = True) -> Iterator[tuple[str, bool]]:
+    """Each checked input, or each held one, that the latest call changed, and whether the tape knows of the write."""
     storage = user_fn.storage
     for argument, (handed, history) in zip(user_fn.arguments, user_fn.handed, strict=True):
-        if storage.mutable and argument.checked:
+        if storage.mutable and argument.checked == checked:
             values = to_numpy(storage.contents(handed))
             if values.tobytes() != argument.values.tobytes():
                 yield argument.name, storage.history(handed) is not history
+
+
+def overwritten_by_backward(function: FlatFunction, shared: SharedGradients) -> Failure | None:
+    """A write to an incoming gradient, an output or a held input. The caller may still need any of them."""
+    user_fn = function.user_fn
+    if not user_fn.storage.mutable:
+        return None
+    function.value()
+    written_by_forward = dict(overwritten_inputs(user_fn, checked=False))
+    cotangents = function.cotangents(shared.u)
+    function.pull(cotangents)
+    victims = [
+        f"its input {name}" for name, _ in overwritten_inputs(user_fn, checked=False) if name not in written_by_forward
+    ]
+    originals = function.cotangents(shared.u)
+    for out, cotangent, original, y in zip(function.outputs, cotangents, originals, user_fn.returned, strict=True):
+        if to_numpy(cotangent).tobytes() != to_numpy(original).tobytes():
+            victims.append(f"the incoming gradient of {out.name}, which other operations may share")
+        finite = np.isfinite(function.y[out.span])
+        change = (as_vector(to_numpy(user_fn.storage.contents(y))) - function.y[out.span])[finite]
+        if not norm(change) <= 2 * MOST_VARIATION * function.eps * norm(function.y[np.isfinite(function.y)]):
+            victims.append(f"its {out.name}")
+    if not victims:
+        return None
+    return Failure(function.inputs[0].name, "overwrites", f"The backward pass overwrites {victims[0]}")
+
+
+def input_layout_failure(function: FlatFunction, shared: SharedGradients) -> Failure | None:
+    """Pass each input in other layouts, and compare the gradients. The function may refuse them."""
+    user_fn = function.user_fn
+    for name, x in user_fn.own_arrays().items():
+        for layout in other_layouts(x):
+            try:
+                with user_fn.laid_out_as(name, layout.array), user_fn.storage.without_recompiling():
+                    g = function.gradient(shared.u)
+            except Exception:
+                continue
+            place = _worst_difference(function, shared, g, shared.g)
+            if place is not None:
+                return Failure(
+                    slot_at(function.inputs, place).name,
+                    "layout",
+                    f"The gradient changes when {name} is {layout.words}. {LAYOUT_ADVICE}",
+                    **entry(function, place),
+                    analytic=float(g[place]),
+                    numerical=float(shared.g[place]),
+                )
+    return None
 
 
 def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[str, list[int]]]:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from .unchecked import arrays_within, dtype_of, is_array, is_differentiable, is_
 
 _DELAY = 2.0  # seconds before any progress is shown
 _OPAQUE = "out of reach. Hold arrays in the fields of a dataclass, in a dict, or in a registered tree."
+_CLOSE_OVER = "If an array needs no gradient, let fn close over it."
 
 
 class MalformedGradient(ValueError):
@@ -89,6 +90,7 @@ class UserFunction:
     Attributes:
         named_leaves: The leaves of the inputs. `holders` adds `fn`, as all that may hold parameters.
         notes: What is held constant or cannot be reached. The outputs add theirs at the first call.
+        handed, returned: The arrays that the latest call was given, each with its history; and its checked outputs.
         off_tape: The outputs that are checked, though the tape did not record them.
         closes_over_input: Whether `fn` holds one of the checked arrays itself, as well as being passed it.
     """
@@ -139,8 +141,10 @@ class UserFunction:
                     why = "{} held constant: buffers and frozen parameters have no gradient."
             elif is_differentiable(x):
                 why = f"{{}} held constant: NumPy arrays have no gradient in {self.framework.name}."
+            elif is_floating(x) and (inner or selective) and not storage.is_trainable(x):
+                why = "{} held constant: sparse or narrow arrays that require no gradient."
             elif is_floating(x):
-                why = UNCHECKED + f"{{}} sparse, or too narrow for differences ({dtype_of(x)})."
+                why = UNCHECKED + f"{{}} sparse, or too narrow for differences ({dtype_of(x)}). {_CLOSE_OVER}"
             elif isinstance(x, float):
                 why = "{} held constant: pass Python's floats as arrays to have them checked."
             if why:
@@ -161,6 +165,7 @@ class UserFunction:
         self.thorough = False
         self.output_names: list[str] = []
         self.handed: list[tuple[Any, Any]] = []
+        self.returned: list[Any] = []
         self._generators: list[Generators] = []
         self._picked: list[int] = []
         self.off_tape: list[str] = []
@@ -211,6 +216,35 @@ class UserFunction:
         for generator in self._generators:
             generator.replay(self.thorough)
 
+    def draws_by_layout(self) -> bool:
+        """Whether the latest call drew random numbers that an array's layout reorders."""
+        return any(generator.follows_layout() for generator in self._generators)
+
+    def own_arrays(self) -> dict[str, Any]:
+        """The arrays among the inputs that belong to the function's framework."""
+        return {name: x for (name, x), own in zip(self.named_leaves.items(), self._own, strict=False) if own}
+
+    @contextmanager
+    def laid_out_as(self, name: str, copy: Any) -> Iterator[None]:
+        """Within this, an input is passed in the layout of this copy of it."""
+        position = list(self.named_leaves).index(name)
+        original = self._leaves[position]
+        self._leaves[position] = copy
+        try:
+            yield
+        finally:
+            self._leaves[position] = original
+
+    @contextmanager
+    def at(self, values: Sequence[np.ndarray]) -> Iterator[None]:
+        """Within this, the arguments have these values."""
+        original = self.arguments
+        self.arguments = [replace(a, values=x) for a, x in zip(original, values, strict=True)]
+        try:
+            yield
+        finally:
+            self.arguments = original
+
     def _invoke(self, fn: Callable[..., Any], arrays: Sequence[Any], *first: Any) -> Any:
         values = list(self._leaves)
         for position, array in zip(self._positions, arrays, strict=True):
@@ -223,7 +257,8 @@ class UserFunction:
         count = len(self._paths)
         arguments = refill(self.inputs, values[:count]) if self._nested else values[:count]
         if not self._picked:
-            self._note(UNCHECKED + f"{{}} {_OPAQUE}", self._hidden_arrays(arguments, [*values, *self._leaves[count:]]))
+            hidden = self._hidden_arrays(arguments, [*values, *self._leaves[count:]])
+            self._note(UNCHECKED + f"{{}} {_OPAQUE} {_CLOSE_OVER}", hidden)
         self._calls += 1
         self.progress.name(f"Checking gradients, {self._calls:,} calls: {self._stage}")
         self.rewind()
@@ -246,11 +281,11 @@ class UserFunction:
         self._note(UNCHECKED + f"{{}} {_OPAQUE}", opaque)
         off = [self._picked[i] for i in self.storage.off_tape([found[i] for i in self._picked])] if self._taped else []
         if 0 < len(off) < len(self._picked):
-            if self.storage.declares_constants(lambda: self._invoke(self._plain, arrays)):
-                self._picked = [i for i in self._picked if i not in off]
-                self._note("{} left out, as marked non-differentiable.", [names[i] for i in off])
-            else:
-                self.off_tape = [names[i] for i in off]
+            places = self.storage.declared_constants(lambda: _unzip(leaves(self._invoke(self._plain, arrays)))[1])
+            marked = [i for i in off if i in places]
+            self._picked = [i for i in self._picked if i not in marked]
+            self._note("{} left out, as marked non-differentiable.", [names[i] for i in marked])
+            self.off_tape = [names[i] for i in off if i not in marked]
         self.output_names = [names[i] for i in self._picked]
 
     def call(self, arrays: Sequence[Any]) -> list[Any]:
@@ -259,7 +294,8 @@ class UserFunction:
         if not self._picked:
             self._pick_outputs(result, arrays)
         found = [y for _, y in leaves(result)]
-        return [found[i] for i in self._picked]
+        self.returned = [found[i] for i in self._picked]
+        return list(self.returned)
 
     def _of_checked(self, arrays: Sequence[Any]) -> tuple[Callable[[list[Any]], list[Any]], list[Any]]:
         def fn(checked: list[Any]) -> list[Any]:

@@ -1,6 +1,8 @@
 """The check of a kernel's outputs against a reference, with an allowance for rounding that it derives for each element.
 
-`reference` finds how to run the reference in float64. `allowance` runs it again under `roundings`, which moves each
-operation's result at random. `comparison` sets an output beside the spread of those runs, `judge` gives the verdict,
-and `patterns` describes a fault.
+`calling` runs the kernel, and `reference` finds how to run the reference in float64. `pairing` matches their results.
+`allowance` runs the reference again under `roundings`, which moves each operation's result at random, by as much as
+`precision` allows. `comparison` sets an output beside the spread of those runs, or beside its `ties`. `judge` gives
+the verdict, and `patterns` describes a fault. A pass must then stand at `other_calls`, and `unmeasured` and `blanks`
+make sure that the inputs hid nothing.
 """

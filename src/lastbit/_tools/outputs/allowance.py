@@ -1,16 +1,19 @@
 """Runs a reference under random roundings, and measures how far each element of its results moves."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from ..._frameworks.interception import Value, holds_floats
+from ..._frameworks.interception import Value, holds_floats, widen
 from ..progress import Progress
 from .reference import Reference
 from .roundings import GAIN, RandomRoundings, is_mask, root_mean_square
+from .ties import Candidates
 
 RUNS = 24
+_FURTHER_RUNS = 96
+"""The most that are added, in search of an index that the kernel gave."""
 _SAMPLE = 2**16
 
 
@@ -25,11 +28,24 @@ class Spread:
         jumps, ranked: Whether comparisons, or a ranking, may make an element jump.
         scaled: Whether a kernel might round some factor, and so err the same way in every element.
         native: The reference's own result on the inputs as they are, if it takes them.
+        dtypes: Those that are wide enough for the kernel's result.
+        candidates: For integers, the values that each element takes.
+        further_runs: Gives more results, on demand.
     """
 
-    def __init__(self, truth: np.ndarray, unit: float, native: np.ndarray | None, rng: np.random.Generator) -> None:
-        self.truth, self.unit, self.native = truth, unit, native
-        self.flat = as_real(truth)
+    def __init__(self, reference: Reference, place: int, rng: np.random.Generator) -> None:
+        attempt = reference.attempt
+        self.truth, precision = attempt.truth[place]
+        self.unit = precision.unit if precision else reference.working
+        self.dtypes = list(reference.precision.dtypes)
+        self.native = None
+        if attempt.native and len(attempt.native) == len(attempt.truth):
+            self.native = widen(attempt.native[place])
+            self.dtypes.append(attempt.native[place].dtype)
+        lengths = {length for x in reference.values for length in np.shape(x.data)}
+        self.candidates = Candidates(self.truth, lengths) if self.truth.dtype.kind in "iu" else None
+        self.further_runs: Iterator[np.ndarray] = iter(())
+        self.flat = as_real(self.truth)
         finite = np.flatnonzero(np.isfinite(self.flat))
         chosen = finite if finite.size <= _SAMPLE else finite[rng.integers(finite.size, size=_SAMPLE)]
         self.sample = chosen[np.unique(self.flat[chosen], return_index=True)[1]]  # equal values may err together
@@ -54,6 +70,8 @@ class Spread:
     def add(self, result: np.ndarray) -> None:
         if result.shape != self.truth.shape or (result.dtype.kind == "c") != (self.truth.dtype.kind == "c"):
             return
+        if self.candidates and self.ranked:
+            self.candidates.add(result)
         moved = as_real(result)
         moves = moved - self.flat
         odd = np.flatnonzero(~np.isfinite(moves))
@@ -86,29 +104,46 @@ def is_repeatable(reference: Reference) -> bool:
 @np.errstate(all="ignore")
 def measure(reference: Reference, places: Sequence[int], rng: np.random.Generator, progress: Progress) -> list[Spread]:
     """The spreads of the reference's results at these places."""
-    attempt, spreads = reference.attempt, []
-    for place in places:
-        truth, precision = attempt.truth[place]
-        unit = precision.unit if precision else reference.working
-        native = attempt.native[place] if attempt.native and len(attempt.native) == len(attempt.truth) else None
-        spreads.append(Spread(truth, unit, native, rng))
-    terms = _terms(reference, places, rng) if attempt.opaque else []
-    for run in range(RUNS):
-        progress.done, progress.total = run, RUNS
+    opaque = reference.attempt.opaque
+    spreads = [Spread(reference, place, rng) for place in places]
+    terms = _terms(reference, places, rng) if opaque else []
+
+    def run(arithmetic: RandomRoundings) -> list[np.ndarray]:
+        values = _moved_inputs(reference, arithmetic)
+        if opaque:
+            return _run_opaque(reference, arithmetic, values, places, terms)
+        everything = reference.run(arithmetic, values)
+        return [everything[place].data for place in places]
+
+    def further_runs(index: int) -> Iterator[np.ndarray]:
+        for _ in range(_FURTHER_RUNS):
+            with suppress(Exception):
+                yield run(reference.arithmetic(rng))[index]
+
+    for count in range(RUNS):
+        progress.done, progress.total = count, RUNS
         progress.name("Running the reference with random roundings")
         arithmetic = reference.arithmetic(rng)
         with suppress(Exception):  # moved values may leave its domain
-            if attempt.opaque:
-                results = _run_opaque(reference, arithmetic, places, terms)
-            else:
-                everything = reference.run(arithmetic, reference.values)
-                results = [everything[place].data for place in places]
-            for spread, result in zip(spreads, results, strict=True):
+            for spread, result in zip(spreads, run(arithmetic), strict=True):
+                spread.jumps |= arithmetic.has_steps or opaque
+                spread.scaled |= arithmetic.has_factors or opaque
+                spread.ranked |= arithmetic.has_ranking or opaque
                 spread.add(result)
-                spread.jumps |= arithmetic.has_steps or attempt.opaque
-                spread.scaled |= arithmetic.has_factors or attempt.opaque
-                spread.ranked |= arithmetic.has_ranking or attempt.opaque
+    for index, spread in enumerate(spreads):
+        spread.further_runs = further_runs(index)
     return spreads
+
+
+def _moved_inputs(reference: Reference, arithmetic: RandomRoundings) -> list[Value]:
+    """The inputs, as a kernel of 8-bit precision might round them first."""
+    unit = reference.precision.input_unit
+    return [
+        Value(arithmetic.move(x.data, unit), x.precision._replace(roundings=1))
+        if unit and x.precision and _movable(x.data)
+        else x
+        for x in reference.values
+    ]
 
 
 def _movable(x: np.ndarray) -> bool:
@@ -137,7 +172,11 @@ def _terms(reference: Reference, places: Sequence[int], rng: np.random.Generator
 
 
 def _run_opaque(
-    reference: Reference, arithmetic: RandomRoundings, places: Sequence[int], terms: Sequence[int]
+    reference: Reference,
+    arithmetic: RandomRoundings,
+    values: Sequence[Value],
+    places: Sequence[int],
+    terms: Sequence[int],
 ) -> list[np.ndarray]:
     """Only the inputs and the results move. The whole reference counts as one sum, with a few roundings around it."""
     long = arithmetic.accumulator * np.sqrt(max(terms, default=1) / 2)
@@ -145,7 +184,7 @@ def _run_opaque(
         Value(arithmetic.move(x.data, np.hypot(x.precision.unit, long)), x.precision)
         if x.precision and _movable(x.data)
         else x
-        for x in reference.values
+        for x in values
     ]
     everything, results, unit = reference.run(arithmetic, values), [], arithmetic.working
     for place, count in zip(places, terms, strict=True):

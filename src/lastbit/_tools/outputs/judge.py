@@ -1,11 +1,13 @@
 """The verdict on one output: each element is held to its own allowance, and then all are together."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
-from ..._frameworks.interception import widen
-from ..gradients.report import Verdict
+from ..._frameworks.interception import holds_floats, widen
+from ..checks.verdicts import MOST_LEFT_OUT, Verdict
 from . import patterns
 from .allowance import RUNS, Spread, as_real
 from .comparison import Comparison, Fit
@@ -16,24 +18,36 @@ _Finding = tuple[Verdict, str | None, str]
 
 _AS_THE_REFERENCE = (
     "The reference gives the same on these dtypes, but not in float64. "
-    "Either both lose precision, or it depends on the dtype, through finfo or random numbers"
+    "Either both lose precision, or it depends on the dtype, through finfo or random numbers. "
+    "If the loss is meant, pass precision="
 )
 
 
+class Judgement(NamedTuple):
+    """An output's row of the report, and each element's allowance."""
+
+    row: OutputResult
+    allowance: np.ndarray
+
+
 @np.errstate(all="ignore")
-def judge(name: str, actual: np.ndarray, spread: Spread) -> tuple[OutputResult, np.ndarray]:
-    """The row of the report, and each element's allowance."""
+def judge(name: str, actual: np.ndarray, spread: Spread) -> Judgement:
+    if row := _by_form(name, actual, spread):
+        return Judgement(row, np.zeros(0))
+    c = Comparison(actual, spread)
+    return Judgement(_row(name, c), c.allowance)
+
+
+def _by_form(name: str, actual: np.ndarray, spread: Spread) -> OutputResult | None:
+    """The row of an output that has no elements to compare."""
     truth = spread.truth
     if actual.shape != truth.shape:
         detail = f"Its shape is {actual.shape}, and the reference's is {truth.shape}"
-        return OutputResult(name, "fail" if spread.runs == RUNS else "inconclusive", "shape", detail), np.zeros(0)
+        return OutputResult(name, "fail" if spread.runs == RUNS else "inconclusive", "shape", detail)
     if (actual.dtype.kind == "c") != (truth.dtype.kind == "c"):
         detail = f"{'It' if actual.dtype.kind == 'c' else 'The reference'} is complex, and the other is real"
-        return OutputResult(name, "fail", "shape", detail), np.zeros(0)
-    if not actual.size:
-        return OutputResult(name, "pass"), np.zeros(0)
-    c = Comparison(actual, spread)
-    return _row(name, c), c.allowance
+        return OutputResult(name, "fail", "shape", detail)
+    return None if actual.size else OutputResult(name, "pass")
 
 
 def _row(name: str, c: Comparison) -> OutputResult:
@@ -41,7 +55,7 @@ def _row(name: str, c: Comparison) -> OutputResult:
     # Among elements that are infinitely far off, the largest error is the worst.
     worst = int(np.where(c.ratios == c.ratios.max(), np.abs(c.errors), -1).argmax())
     place = worst // (c.truth.size // size)
-    left_out = {"are left out, as a rounding may change them": ~c.judged}
+    left_out = {"are at near ties, where a rounding may change them": ~c.judged}
     left_out["are NaN in both"] = np.isnan(c.truth) & np.isnan(c.actual)
     row = OutputResult(
         name,
@@ -67,21 +81,33 @@ def _row(name: str, c: Comparison) -> OutputResult:
 def _verdict(c: Comparison) -> _Finding:
     if c.spread.runs < RUNS // 2 and c.errors.any():
         return "inconclusive", None, "The reference raises, or changes shape, when its values move by a rounding"
-    if c.beyond.any():
-        return _fault(c)
-    if c.floating and (finding := _shared_error(c)):
-        return finding
-    if np.count_nonzero(~c.judged) > 0.9 * c.truth.size and c.errors.any():
-        return "inconclusive", None, "A rounding may change most of its elements; choose inputs without near ties"
-    if np.isnan(c.truth).all():
-        return "inconclusive", None, "It is all NaN in both, so nothing was compared; choose other inputs"
-    known = c.judged & np.isfinite(c.truth)
-    size, error = (float(root_mean_square(x[known])) for x in (c.truth, c.errors))
-    # A result that is zero but for rounding, as when terms cancel by design, has no digits to lose.
-    if c.floating and error > size / 10 and size > root_mean_square(c.scale[known]) / 64 > 1e-300:
-        detail = f"It is off by {error / size:.0%} of its norm, but rounding in this formula could explain that"
-        return "inconclusive", None, f"{detail}; check it in a wider dtype, or at other inputs"
+    finding = _fault(c) if c.beyond.any() else _shared_error(c) if c.floating else None
+    if finding:
+        return _too_narrow(c) or finding
+    if c.unconfirmed.any() or (c.vague.mean() > MOST_LEFT_OUT and c.errors.any()):
+        return "inconclusive", None, "A rounding may change its elements in too many ways; choose inputs without ties"
+    if c.floating and (words := _out_of_range(c)):
+        return "inconclusive", None, f"It is {words} in both, so too little was compared; choose other inputs"
     return "pass", None, ""
+
+
+def _too_narrow(c: Comparison) -> _Finding | None:
+    """The likely cause of any fault in an output whose dtype has too few digits."""
+    dtype = c.given.dtype
+    if c.floating and not holds_floats(c.given):
+        return "fail", "dtype", f"It is {dtype.name}, and the reference's is floating-point"
+    if c.floating and unit_of(dtype) > unit_of(c.grid):
+        detail = f"It is {dtype.name}, where the inputs call for {c.grid.name}"
+        return "fail", "dtype", f"{detail}. If that is meant, pass precision={dtype.name!r}"
+    return None
+
+
+def _out_of_range(c: Comparison) -> str:
+    """Words for an output that has too few numbers. Infinities may be meant, as in a mask, if any number remains."""
+    if (undefined := np.isnan(c.truth).mean()) > MOST_LEFT_OUT:
+        return "all NaN" if undefined == 1 else "nearly all NaN"
+    in_range = np.abs(c.truth) <= float(ml_dtypes.finfo(c.grid).max)
+    return "" if in_range.any() else f"beyond the range of {c.grid.name}"
 
 
 def _fault(c: Comparison) -> _Finding:
@@ -161,7 +187,7 @@ def _shared_error(c: Comparison) -> _Finding | None:
     noise, limit = c.noise()
     if noise > limit:
         return _noisy(c, noise, mild=True)
-    if c.given.itemsize <= 2 and c.sampled[0].size >= 200:
+    if c.grid.itemsize <= 2 and c.sampled[0].size >= 200:
         return next(filter(None, (_below_a_rounding(c, fit) for fit in c.fits if fit.form != "bias")), None)
     return None
 
@@ -169,7 +195,7 @@ def _shared_error(c: Comparison) -> _Finding | None:
 def _below_a_rounding(c: Comparison, fit: Fit) -> _Finding | None:
     """A kernel that rounds just once, at its end, shows errors far smaller than that rounding."""
     by_one_number = abs(fit.value) < 3 * fit.sigma and (c.spread.scaled or fit.sigma > c.spread.unit / 5)
-    if by_one_number or abs(fit.value) < unit_of(c.given.dtype) / 16:
+    if by_one_number or abs(fit.value) < unit_of(c.grid) / 16:
         return None
     if finding := _truncation(c):
         return finding

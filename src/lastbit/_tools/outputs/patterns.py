@@ -23,7 +23,7 @@ def noise(size: float, multiple: float) -> str:
     times = f"{multiple:.1f}" if multiple < 10 else f"{float(f'{multiple:.2g}'):,.0f}"
     return (
         f"The errors are spread throughout: {amount(size)} of the norm, or {times} times what rounding gives. "
-        "Look for a lost term, a narrow accumulator, a cast or TF32"
+        "Look for a lost term, a narrow accumulator, a cast or TF32. If that is meant, pass precision="
     )
 
 

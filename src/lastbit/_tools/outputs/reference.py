@@ -14,7 +14,9 @@ from ..._frameworks import NAMES, framework_named, framework_of, part, to_numpy
 from ..._frameworks.autodiff import Flat, Generators
 from ..._frameworks.base import Framework
 from ..._frameworks.interception import Arithmetic, Precision, Runner, Value, holds_floats, is_inexact, widen
+from ..checks.verdicts import Verdict
 from ..gradients.unchecked import dtype_of, is_array
+from .precision import KernelPrecision
 from .roundings import RandomRoundings, unit_of
 
 NOT_REPEATABLE = (
@@ -37,6 +39,10 @@ class Randomness:
             self._generators[name] = part(name, "autodiff").RandomState(self._seed)
         for generator in self._generators.values():
             generator.replay(True)
+
+    def follows_layout(self) -> bool:
+        """Whether numbers were drawn since the last replay, of a kind that an array's layout reorders."""
+        return any(generator.follows_layout() for generator in self._generators.values())
 
     def __enter__(self) -> "Randomness":
         return self
@@ -61,7 +67,7 @@ class Attempt:
     """The reference, as a function of one framework's arrays.
 
     Attributes:
-        native: Its results on the inputs as they are, if it takes them.
+        native: Its results on the inputs as they are, in their own dtypes, if it takes them.
         opaque: Whether its operations are out of sight, so that only its inputs and results can be moved.
         dtype: What its floating-point inputs are in these runs, or None for their own dtypes.
     """
@@ -89,21 +95,18 @@ class Reference:
         self,
         build: Callable[[Framework], Flat],
         arrays: Sequence[Any],
-        result_dtypes: Sequence[np.dtype],
+        precision: KernelPrecision,
         home: Framework,
         randomness: Randomness,
     ) -> None:
         """`build` gives the reference as a function of `arrays` in a framework. `home` is tried first."""
         self._build, self._arrays, self._randomness, self.calls = build, arrays, randomness, 0
         given = [np.asarray(to_numpy(x)) for x in arrays]
-        inputs, outputs = _units([x.dtype for x in given]), _units(result_dtypes)
-        self._finest_output = min(outputs, default=0.0)
-        self.working = max([*inputs, self._finest_output]) or unit_of(_SINGLE)
-        # A kernel whose outputs are all narrower than its inputs may round those first, as autocast does.
-        floor = self.working if max(inputs, default=0.0) < self.working else 0.0
+        self.precision = precision
+        self.working = precision.unit
         constant = self.arithmetic().join([])
         self.values = [
-            Value(widen(x), Precision(max([floor, *_units([x.dtype])]) or self.working, True))
+            Value(widen(x), Precision(precision.unit_of_input(x.dtype), True))
             if holds_floats(x)
             else Value(x, constant)
             for x in given
@@ -113,7 +116,7 @@ class Reference:
         self.attempt = self._choose(home)
 
     def arithmetic(self, rng: np.random.Generator | None = None) -> RandomRoundings:
-        return RandomRoundings(self.working, self._finest_output, rng)
+        return RandomRoundings(self.working, self.precision.finest_output, rng)
 
     def run(self, arithmetic: Arithmetic, values: Sequence[Value], attempt: Attempt | None = None) -> list[Value]:
         attempt = attempt or self.attempt
@@ -121,7 +124,7 @@ class Reference:
         with self._calling(attempt.framework):
             return [Value(widen(np.asarray(y.data)), y.precision) for y in attempt.runner(arithmetic, values)]
 
-    def notes(self, home: Framework, passed: bool) -> list[str]:
+    def notes(self, home: Framework, verdict: Verdict | None = None) -> list[str]:
         """What a report should say of how the reference was run."""
         attempt, notes = self.attempt, []
         if attempt.framework is not home:
@@ -134,7 +137,7 @@ class Reference:
                 "The reference's operations could not be run one by one, so the allowances come from moving its "
                 f"inputs and results, and are looser for small elements.{dtype}"
             )
-        if passed and self.working > 2.0**-20:
+        if verdict == "pass" and self.working > unit_of(_SINGLE):
             notes.append("In 16 bits a slightly wrong constant or formula can hide in rounding; check float32 too.")
         return notes
 
@@ -186,7 +189,7 @@ class Reference:
                 results = attempt.flat(part(framework.name, "interception").copies(attempt.examples))
                 if {framework_of(y).name for y in results} - {framework.name, "numpy"}:
                     return None
-                attempt.native = [widen(np.asarray(to_numpy(y))) for y in results]
+                attempt.native = [np.array(to_numpy(y)) for y in results]
         return attempt
 
     def _intercepts(self, attempt: Attempt) -> bool:
@@ -215,8 +218,3 @@ def _widest(own: np.dtype, dtype: np.dtype | None) -> np.dtype:
     if dtype is None or not is_inexact(own):
         return own
     return np.promote_types(own, dtype) if own.itemsize > 2 else dtype
-
-
-def _units(dtypes: Sequence[np.dtype]) -> list[float]:
-    """Nobody computes in 8 bits, so those dtypes have none."""
-    return [unit_of(dtype) for dtype in dtypes if is_inexact(dtype) and dtype.itemsize > 1]

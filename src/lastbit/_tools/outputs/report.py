@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..gradients.report import Verdict, amount, element_name
+from ..checks.verdicts import Verdict
+from ..gradients.report import amount, element_name
 from ..wording import printable
 
 
@@ -12,7 +13,8 @@ class OutputResult:
 
     Attributes:
         pattern: "zeros", "zero_tail", "nan", "factor", "sign", "row_factors", "bias", "isolated", "slices",
-            "tile_edges", "edges", "triangle", "permuted", "noise", "truncated" or "shape". None if it has no such form.
+            "tile_edges", "edges", "triangle", "permuted", "noise", "truncated", "shape", "dtype", "layout", "state",
+            "unwritten" or "overwrites". None if it has no such form.
         detail: The pattern in words.
         index, actual, expected, allowance: The element that is furthest off for its allowance, its two values, and
             the error that rounding explains there. They are None if no element could be compared.
