@@ -40,7 +40,8 @@ def weights_of(shapes, dtype):
 
 
 def compare(name, kind, shapes, target=1.5, rounds=3):
-    ours, theirs = lt.low_precision(kind(weights_of(shapes, torch.bfloat16))), kind(weights_of(shapes, torch.float32))
+    ours = lt.low_precision(kind(weights_of(shapes, torch.bfloat16)), state_dtype=torch.bfloat16, whole=False)
+    theirs = kind(weights_of(shapes, torch.float32))
     for _ in range(5 * (kind is torch.optim.RAdam)):  # its first steps are plain ones with momentum
         ours.step(), theirs.step()
     row(name, ours.step, "float32", theirs.step, target, rounds=rounds)

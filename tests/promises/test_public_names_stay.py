@@ -22,6 +22,10 @@ PARTS = (*MODULES, "results", "commands")
 HERE = Path(__file__).parent
 # The defaults that were changed on purpose: each name's old argument, and today's. The changelog explains each.
 NEW_DEFAULTS = {
+    "lastbit.jax.low_precision": {"state_dtype='bfloat16'": "state_dtype=None"},
+    "lastbit.torch.ExponentialAverage": {"dtype=torch.bfloat16": "dtype=None"},
+    "lastbit.torch.LowPrecision": {"state_dtype=torch.bfloat16": "state_dtype=None"},
+    "lastbit.torch.low_precision": {"state_dtype=torch.bfloat16": "state_dtype=None"},
     "lastbit.testing.assert_gradients": {"strict=False": "strict=True"},
     "lastbit.testing.assert_outputs": {"strict=False": "strict=True"},
     "lastbit.testing.assert_same_model": {"strict=False": "strict=True"},

@@ -12,10 +12,12 @@ import torch
 from oracles.bits import assert_same_bits
 from oracles.stream import philox
 from torch import nn
+from transformers.optimization import Adafactor
 
 import lastbit as lb
 import lastbit.torch as lt
 from lastbit._frameworks.torch.low_precision import step as stepping
+from lastbit._frameworks.torch.low_precision.known import KNOWN
 from lastbit._frameworks.torch.low_precision.transfers import Transfers
 
 SHAPES = (9, 7), (5, 6), (3, 11), (4, 4), (2, 8), (6, 3)
@@ -89,6 +91,7 @@ SEPARABLE = {
     "no closure": Plain,
     "Muon": torch.optim.Muon,
     "Adafactor": torch.optim.Adafactor,
+    "transformers' Adafactor": Adafactor,
     "RAdam": partial(torch.optim.RAdam, betas=(0.9, 0.7)),
     "foreach NAdam": partial(torch.optim.NAdam, foreach=True),
     "fused AdamW": partial(torch.optim.AdamW, fused=True),
@@ -135,8 +138,8 @@ def train(optimizer, weights, steps):
 def test_each_step_is_the_float32_one_rounded_stochastically(name, dtype):
     weights = parameters(dtype)
     wide, counts = [nn.Parameter(x.detach().float()) for x in weights], [0] * len(weights)
-    optimizer, reference = lt.low_precision(KINDS[name](grouped(weights)), seed=5), KINDS[name](grouped(wide))
-    assert optimizer.whole == (name in COUPLED)
+    optimizer = lt.low_precision(KINDS[name](grouped(weights)), seed=5, state_dtype="bfloat16", whole=name in COUPLED)
+    reference = KINDS[name](grouped(wide))
     for step in range(8):
         for each, run in ((weights, optimizer), (wide, reference)):
             give_gradients(each, step, dtype)
@@ -147,7 +150,9 @@ def test_each_step_is_the_float32_one_rounded_stochastically(name, dtype):
             assert_same_bits(x.detach(), lb.stochastic_cast(y.detach(), dtype, key))
             y.data.copy_(x)
             for slot, value in reference.state[y].items():
-                if value.numel() > 1:
+                if not isinstance(value, torch.Tensor):
+                    assert optimizer.state[x][slot] == value
+                elif value.numel() > 1:
                     rounded = lb.stochastic_cast(value, "bfloat16", key)
                     assert_same_bits(optimizer.state[x][slot], rounded)
                     value.copy_(rounded)
@@ -220,14 +225,13 @@ def test_only_a_few_tensors_are_copied_at_a_time():
             return group["lr"]
 
     weights = parameters(shapes=[(1100, 1000), (600, 500), *[(8, 8)] * 20])
-    optimizer = lt.low_precision(Watching(weights))
-    sizes.clear()
+    optimizer = lt.low_precision(Watching(weights), state_dtype="bfloat16", whole=False)
     train(optimizer, weights, range(2))
     assert (max(map(len, sizes)), max(map(sum, sizes))) == (4, 1_100_000)
     assert {state["momentum"].dtype for state in optimizer.state.values()} == {torch.bfloat16}
 
 
-@pytest.mark.parametrize("name", stepping.ELEMENTWISE.split())
+@pytest.mark.parametrize("name", [path.split(".")[-1] for path, traits in KNOWN.items() if traits.elementwise])
 @pytest.mark.parametrize("state_dtype", ["bfloat16", "float32"])
 def test_slices_of_a_tensor_give_the_bits_of_the_whole(name, state_dtype, monkeypatch):
     monkeypatch.setattr(stepping, "_CPU_PIECE", (1, 1))
@@ -257,15 +261,6 @@ def test_the_kernel_copies_and_rounds_any_value(dtype, monkeypatch):
         assert_same_bits(wide, narrow.float())
 
 
-def test_an_optimizer_that_needs_every_gradient_steps_in_pieces():
-    class Sign(Lion):
-        def step(self):
-            for x in self.param_groups[0]["params"]:
-                x.data -= x.grad.sign()
-
-    assert not lt.low_precision(Sign(parameters())).whole
-
-
 def test_memory_that_an_optimizer_keeps_is_not_used_again():
     kept = []
 
@@ -275,7 +270,7 @@ def test_memory_that_an_optimizer_keeps_is_not_used_again():
             return group["lr"]
 
     weights = parameters(shapes=[(600, 500)] * 3)
-    train(lt.low_precision(Keeping(weights)), weights, [0])
+    train(lt.low_precision(Keeping(weights), whole=False), weights, [0])
     assert lb.fingerprint(kept) == lb.fingerprint([x.grad[0].float() for x in weights])
 
 
@@ -410,18 +405,12 @@ def test_a_step_that_raises_leaves_the_optimizer_whole():
 
 
 def test_refusals():
-    class Caching(Lion):
-        def step(self, closure=None):
-            self.cache = getattr(self, "cache", None) or [*self.param_groups[0]["params"]]
-            return super().step(closure)
-
     weights = parameters()
     named, outer = Lion(weights), Lion(weights)
     named.names, outer.base = {id(x): "weight" for x in weights}, Lion(weights)
     for optimizer, text in (
         (named, r"in \.names"),
         (outer, r"in \.base"),
-        (Caching(weights), r"in \.cache"),
         (Lion, "create it first"),
         (lt.AdamW(weights), "already"),
     ):
@@ -429,6 +418,8 @@ def test_refusals():
             lt.low_precision(optimizer)
     with pytest.raises(ValueError, match="state_dtype"):
         lt.low_precision(Lion(weights), state_dtype=torch.float16)
+    with pytest.raises(ValueError, match="whole must be"):
+        lt.low_precision(Lion(weights), whole="no")
     with pytest.raises(ValueError, match="differentiable"):
         lt.low_precision(torch.optim.SGD(weights, differentiable=True))
 
@@ -456,7 +447,7 @@ class LooksAhead(Lion):
 
 
 class WarmsUp(Lion):
-    """Its count matters only later than any trial would see."""
+    """Its count is in an object of its own."""
 
     def __init__(self, params):
         super().__init__(params)
@@ -475,16 +466,100 @@ class FirstRate(Lion):
         return self.param_groups[0]["lr"]
 
 
-class Asserting(Lion):
-    def rate(self, group):
-        assert all(x.grad is None or x.grad.isfinite().all() for x in group["params"])
-        return group["lr"]
+class MixesLater(torch.optim.SGD):
+    """From its eleventh step on, it divides all its gradients by their joint norm."""
+
+    count = 0
+
+    def step(self, closure=None):
+        self.count += 1
+        if self.count > 10:
+            nn.utils.clip_grad_norm_([x for group in self.param_groups for x in group["params"]], 1.0)
+        super().step()
 
 
-@pytest.mark.parametrize("kind", [SkipsBadSteps, DecaysAll, LooksAhead, WarmsUp, FirstRate, Asserting])
-def test_the_trial_sees_what_ordinary_steps_hide(kind):
+class Centering(torch.optim.RMSprop):
+    """Its groups do not say so."""
+
+    def step(self, closure=None):
+        for x in (x for group in self.param_groups for x in group["params"] if x.grad is not None):
+            mean = self.state[x].setdefault("mean", torch.zeros_like(x)).lerp_(x.grad, 0.1)
+            square = self.state[x].setdefault("square", torch.zeros_like(x)).lerp_(x.grad**2, 0.1)
+            x.data.addcdiv_(x.grad, (square - mean**2).sqrt() + 1e-8, value=-0.01)
+
+
+Namesake = type("SGD", (MixesLater,), {"__module__": "torch.optim"})
+
+
+@pytest.mark.parametrize(
+    "kind", [MixesLater, Namesake, Centering, SkipsBadSteps, DecaysAll, LooksAhead, WarmsUp, FirstRate, SharedCount]
+)
+def test_an_unknown_class_takes_its_float32_steps_on_its_float32_state(kind):
     weights = parameters()
-    assert lt.low_precision(kind([{"params": weights[:2]}, {"params": weights[2:]}])).whole == (kind is not Asserting)
+    wide = [nn.Parameter(x.detach().float()) for x in weights]
+    optimizer, reference = lt.low_precision(kind(grouped(weights))), kind(grouped(wide))
+    for step in range(14):
+        for each, run in ((weights, optimizer), (wide, reference)):
+            give_gradients(each, step)
+            if step == 4 and kind is SkipsBadSteps:
+                each[0].grad[0, 0] = torch.nan
+            run.step()
+        for number, (x, y) in enumerate(zip(weights, wide, strict=True)):
+            assert_same_bits(x.detach(), lb.stochastic_cast(y.detach(), x.dtype, key_of(0, number, step + 1)))
+            y.data.copy_(x)
+            for slot, value in reference.state[y].items():
+                assert_same_bits(optimizer.state[x][slot], value)
+
+
+def state_dtypes(optimizer):
+    """For each group."""
+    states = ([optimizer.state[x] for x in group["params"]] for group in optimizer.param_groups)
+    return [{x.dtype for state in each for x in state.values() if getattr(x, "ndim", 0)} for each in states]
+
+
+@pytest.mark.parametrize("name", ["Muon", "Adafactor", "transformers' Adafactor", "RAdam", "Adagrad", "fused AdamW"])
+def test_a_known_class_steps_in_pieces_with_bfloat16_state(name):
+    weights = parameters()
+    train(optimizer := lt.low_precision(KINDS[name](weights)), weights, [0])
+    assert not optimizer.whole
+    assert state_dtypes(optimizer) == [{torch.bfloat16}]
+
+
+@pytest.mark.parametrize(("name", "setting"), [("RMSprop", "centered"), ("Adam", "amsgrad"), ("AdamW", "amsgrad")])
+@pytest.mark.parametrize("ours", [False, True])
+def test_each_groups_settings_decide_its_state_however_it_gets_them(name, setting, ours):
+    def make(groups):
+        return getattr(lt, name)(groups) if ours else lt.low_precision(getattr(torch.optim, name)(groups))
+
+    weights = parameters()
+    optimizer = make([{"params": weights[:2]}, {"params": weights[2:3], setting: True}, {"params": weights[3:4]}])
+    optimizer.param_groups[2][setting] = True
+    optimizer.add_param_group({"params": weights[4:], setting: True})
+    train(optimizer, weights, [0])
+    assert state_dtypes(optimizer) == [{torch.bfloat16}, *[{torch.float32}] * 3]
+
+    train(plain := getattr(torch.optim, name)(weights, **{setting: True}), weights, [1])
+    train(optimizer := make(weights), weights, [1])
+    optimizer.load_state_dict(plain.state_dict())
+    train(optimizer, weights, [3])
+    assert state_dtypes(optimizer) == [{torch.float32}]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize(
+    ("place", "key"), [("cache", lambda x: x), ("cache", torch.Tensor.data_ptr), ("state", lambda x: (id(x),))]
+)
+def test_an_optimizer_that_keeps_its_copies_is_refused_before_any_weight_changes(whole, place, key):
+    class Caching(Lion):
+        def step(self, closure=None):
+            for x in self.param_groups[0]["params"]:
+                vars(self).setdefault(place, {}).setdefault(key(x), {})
+            return super().step(closure)
+
+    weights = parameters()
+    with pytest.raises(TypeError, match=rf"in \.{place}"):
+        train(lt.low_precision(Caching(weights, lr=1.0), whole=whole), weights, [0])
+    assert lb.fingerprint(weights) == lb.fingerprint(parameters())
 
 
 def test_other_ways_to_hold_parameters_are_refused():

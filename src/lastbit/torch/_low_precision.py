@@ -8,9 +8,11 @@ import torch
 
 from .. import _tree
 from .._api.arguments import name_of, seed_words
-from .._arithmetic.optimizers.planner import StateDtype
-from .._frameworks.torch.low_precision import compat, trial
+from .._arithmetic.optimizers.planner import StateDtype, check_state_dtype
+from .._frameworks.torch.low_precision import compat
 from .._frameworks.torch.low_precision.copies import COUNT
+from .._frameworks.torch.low_precision.known import traits_of
+from .._frameworks.torch.low_precision.references import check_not_held, parameters_of
 from .._frameworks.torch.low_precision.step import Step
 from .._optimizers.signals import defer_signals
 from ._optimizer import Optimizer
@@ -19,24 +21,29 @@ from ._optimizer import Optimizer
 _VERSION = 1
 # The wrapper's own attributes, with those that GradScaler sets.
 _OWN = "optimizer", "whole", "grad_scale", "found_inf"
+# In `defaults` this is None unless the user has chosen. A group gets a dtype when it is first used or saved.
+_STATE_DTYPE = "low_precision_state_dtype"
 
 
 def low_precision(
     optimizer: torch.optim.Optimizer,
     *,
     seed: int | tuple[int, int] = 0,
-    state_dtype: torch.dtype | StateDtype = torch.bfloat16,
+    state_dtype: torch.dtype | StateDtype | None = None,
+    whole: bool | None = None,
 ) -> "LowPrecision":
-    """Make any torch optimizer step in float32, and store 16-bit weights and their state by stochastic rounding.
+    """Make any torch optimizer step in float32, and store 16-bit weights by stochastic rounding.
 
-    Use the result in its place. It holds float32 copies of only a few tensors at a time, unless the optimizer needs
-    all its parameters at once. Parameters of other dtypes step as they did.
-    [Training](../training.md#any-other-optimizer) has the details.
+    Use the result in its place. Parameters of other dtypes step as they did.
+    [Training](../training.md#any-other-optimizer) lists the classes that are known to need less memory.
 
     Args:
         optimizer: Any `torch.optim.Optimizer` that holds its parameters only in `param_groups`.
         seed: Decides the noise. Replicas of a model must share it.
-        state_dtype: bfloat16, or float32 to round no state. State of one element always keeps its precision.
+        state_dtype: bfloat16 or float32. By default it is float32, unless the optimizer's state is known to bear
+            bfloat16. State of one element always keeps its precision.
+        whole: Whether a step copies all the parameters to float32 at once, or only a few at a time. By default it
+            copies all, unless the optimizer is known to step each parameter alone.
 
     >>> weights = torch.ones(10_000, dtype=torch.bfloat16)
     >>> weights.grad = torch.ones_like(weights)
@@ -46,7 +53,7 @@ def low_precision(
     >>> round(weights.float().mean().item(), 3)  # torch's own step leaves 1.0
     0.995
     """
-    return LowPrecision(optimizer, seed=seed, state_dtype=state_dtype)
+    return LowPrecision(optimizer, seed=seed, state_dtype=state_dtype, whole=whole)
 
 
 class LowPrecision(torch.optim.Optimizer):
@@ -54,7 +61,7 @@ class LowPrecision(torch.optim.Optimizer):
 
     Attributes:
         optimizer: That optimizer. Its other public attributes can be read and set through this one too.
-        whole: Whether a step copies all the parameters at once. It is set by a trial, and may be set by hand.
+        whole: Whether a step copies all the parameters at once. It may be changed between steps.
     """
 
     def __init__(
@@ -62,7 +69,8 @@ class LowPrecision(torch.optim.Optimizer):
         optimizer: torch.optim.Optimizer,
         *,
         seed: int | tuple[int, int] = 0,
-        state_dtype: torch.dtype | StateDtype = torch.bfloat16,
+        state_dtype: torch.dtype | StateDtype | None = None,
+        whole: bool | None = None,
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(
@@ -71,8 +79,9 @@ class LowPrecision(torch.optim.Optimizer):
             )
         if isinstance(optimizer, Optimizer | LowPrecision):
             raise TypeError(f"lastbit's {type(optimizer).__name__} steps in float32 already; use it as it is")
-        if (dtype := name_of(state_dtype)) not in ("bfloat16", "float32"):
-            raise ValueError(f"state_dtype must be bfloat16 or float32, whose range state needs; got {dtype}")
+        dtype = None if state_dtype is None else check_state_dtype(name_of(state_dtype))
+        if whole not in (None, True, False):
+            raise ValueError(f"whole must be True, False or None, not {whole!r}")
         if any(group.get("differentiable") for group in optimizer.param_groups):
             raise ValueError("a step on copies cannot be differentiated; leave out differentiable=True")
         if compat.has_replaced_step(optimizer):
@@ -80,9 +89,11 @@ class LowPrecision(torch.optim.Optimizer):
                 "this optimizer's step has been replaced, and low_precision would run its class's instead; "
                 "replace the step of the result, or use a subclass or a hook"
             )
+        check_not_held(optimizer, parameters_of(optimizer))
         low, high = seed_words(seed)
         added = {"version": _VERSION, "seed": low | high << 32, "state_dtype": dtype}
-        self.__setstate__({"optimizer": optimizer, "whole": not trial.is_separable(optimizer)})
+        whole = not traits_of(optimizer).separable if whole is None else bool(whole)
+        self.__setstate__({"optimizer": optimizer, "whole": whole})
         for settings in (self.defaults, *self.param_groups):
             settings.update({f"low_precision_{name}": x for name, x in added.items()})
 
@@ -107,8 +118,14 @@ class LowPrecision(torch.optim.Optimizer):
         else:
             setattr(self.optimizer, name, value)
 
+    def _choose_state_dtypes(self) -> None:
+        for group in self.param_groups:
+            if group[_STATE_DTYPE] is None:
+                group[_STATE_DTYPE] = traits_of(self.optimizer).state_dtype(group)
+
     @torch.compiler.disable
     def _switch_mode(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._choose_state_dtypes()
         with torch.inference_mode(False), torch.no_grad():
             return Step(self.optimizer, None, defer_signals).switch_mode(partial(method, *args, **kwargs))
 
@@ -135,6 +152,7 @@ class LowPrecision(torch.optim.Optimizer):
         # GradScaler sets these two attributes for the length of a step.
         if vars(self).get("found_inf"):
             return None
+        self._choose_state_dtypes()
         # State that was made in inference mode could not be written outside it.
         recording = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(recording):
@@ -150,10 +168,11 @@ class LowPrecision(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """The optimizer's own."""
         self.optimizer.add_param_group(param_group)
-        self.whole = self.whole or not trial.is_separable(self.optimizer)
+        check_not_held(self.optimizer, parameters_of(self.optimizer))
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's own. It also holds the seed and the counts, so a resumed run draws the same noise."""
+        self._choose_state_dtypes()
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -169,7 +188,9 @@ class LowPrecision(torch.optim.Optimizer):
             for own, theirs in zip(self.param_groups, groups, strict=True):
                 if (version := theirs.get("low_precision_version", _VERSION)) != _VERSION:
                     raise ValueError(f"this state has version {version!r}, not {_VERSION}; upgrade lastbit to load it")
-                merged.append({name: x for name, x in own.items() if name.startswith("low_precision_")} | theirs)
+                added = {name: x for name, x in own.items() if name.startswith("low_precision_")}
+                added[_STATE_DTYPE] = self.defaults[_STATE_DTYPE]  # the saved settings may call for another
+                merged.append(added | theirs)
                 for parameter, key in zip(own["params"], theirs["params"], strict=True):
                     if key in state and parameter.dtype in (torch.bfloat16, torch.float16):
                         restored[parameter] = _placed(state.pop(key), parameter, theirs)

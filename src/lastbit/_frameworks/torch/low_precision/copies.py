@@ -19,11 +19,6 @@ def is_dense(x: Any) -> bool:
     return isinstance(x, Tensor) and x.layout is torch.strided and (not access.is_wrapper(x) or memory.is_dtensor(x))
 
 
-def marks_for(copy: Tensor, parameter: Tensor) -> dict[str, Any]:
-    """The attributes that a user or an optimizer has put on a parameter."""
-    return {name: x for name, x in vars(parameter).items() if not hasattr(copy, name)}
-
-
 class Place(NamedTuple):
     """Which noise a tensor gets: its parameter's position across all groups, and its first element's index in that."""
 
@@ -42,7 +37,8 @@ class Copy:
     ) -> None:
         self._transfers = transfers
         self.parameter, self.weights = parameter, transfers.widen(parameter).requires_grad_(parameter.requires_grad)
-        vars(self.weights).update(marks_for(self.weights, parameter))
+        # The attributes that a user or an optimizer has put on the parameter.
+        vars(self.weights).update({name: x for name, x in vars(parameter).items() if not hasattr(self.weights, name)})
         self._marks = dict(vars(self.weights))
         self._count = int(state.get(COUNT, 0)) + 1
         key = noise_key(divmod(group["low_precision_seed"], 1 << 32)[::-1], self._count, place.number)
@@ -91,10 +87,12 @@ class Copy:
 
     def _store_leaf(self, x: Any) -> Any:
         """A single number, such as a count, keeps its precision."""
-        if not (self._rounds_state and is_dense(x) and x.dtype is torch.float32 and x.numel() > 1):
+        if not (is_dense(x) and x.dtype is torch.float32 and x.numel() > 1):
             return x
         home = self._homes.get(id(x), (x, x))[1]
         x = _summed(x)
+        if not self._rounds_state:
+            return x
         if home.dtype is not torch.bfloat16 or _form(home) != _form(x):
             home = torch.empty_like(x, dtype=torch.bfloat16)
         return self._transfers.round_into(home, x, self._noise)
@@ -105,7 +103,7 @@ def _form(x: Tensor) -> tuple[object, ...]:
 
 
 def _summed(x: Any) -> Any:
-    """A sum over a DTensor's sharded axis, as in factored moments, waits in parts. Only its total can be rounded."""
+    """A sum over a DTensor's sharded axis, as in factored moments, waits in parts. Only its total can be stored."""
     if not (memory.is_dtensor(x) and any(each.is_partial() for each in x.placements)):
         return x
     from torch.distributed.tensor import Replicate

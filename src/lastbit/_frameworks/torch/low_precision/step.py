@@ -16,13 +16,14 @@ from .. import access
 from ..memory import is_dtensor
 from . import compat
 from .copies import COUNT, Copy, Place
+from .known import UNKNOWN, traits_of
+from .references import check_not_held
 from .transfers import NARROW, Transfers, is_simple
 
 # The most tensors and elements in one piece, unless a single tensor has more. A CPU's piece stays in its cache, and a
 # GPU's repays the launches.
 _CPU_PIECE, _GPU_PIECE = (4, 1 << 18), (64, 1 << 24)
-# torch's optimizers that treat each element alone. On the CPU they get a large tensor in slices of at most this size.
-ELEMENTWISE = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
+# On the CPU, an element-wise optimizer gets a large tensor in slices of at most this size.
 _SLICE = 1 << 19
 
 Closure = Callable[[], Any]
@@ -38,6 +39,7 @@ class Step:
         guard: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         self._optimizer, self._scale, self._guard = optimizer, scale, guard
+        self._traits = traits_of(optimizer)
         self._groups, self._state = optimizer.param_groups, optimizer.state
         self._lists = [list(group["params"]) for group in self._groups]
         self._others = {key: x for key, x in self._state.items() if not isinstance(key, Tensor)}
@@ -46,7 +48,7 @@ class Step:
         for number, parameter in enumerate(x for each in self._lists for x in each):
             self._places.setdefault(id(parameter), Place(number))
 
-    def in_pieces(self, closure: Closure | None, most_tensors: int | None = None) -> Any:
+    def in_pieces(self, closure: Closure | None) -> Any:
         """Each piece finds the optimizer and its group as they were, so that their counters advance once."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -57,7 +59,7 @@ class Step:
         with self._guard():
             for group, parameters in zip(self._groups, lists, strict=True):
                 settings = dict(group)
-                for piece in _pieces(parameters, shared, most_tensors):
+                for piece in _pieces(parameters, shared):
                     _reset(vars(self._optimizer), attributes)
                     _reset(group, settings)
                     if len(piece) == 1 and self._can_slice(piece[0]):
@@ -78,6 +80,7 @@ class Step:
         self._transfers.finish()
         with self._showing(self._groups, seen, state):
             result = method()
+            self._check_none_kept(copies)
         with self._guard(), torch.no_grad():
             for copy in copies:
                 access.write(copy.parameter, copy.weights.detach().to(copy.parameter.dtype))
@@ -112,8 +115,12 @@ class Step:
         keys = list(spans)
         return {keys[index] for index in overlapping([end for found in spans.values() for end in found])}
 
+    def _check_none_kept(self, copies: Sequence[Copy]) -> None:
+        if copies and self._traits is UNKNOWN:
+            check_not_held(self._optimizer, [copy.weights for copy in copies])
+
     def _can_slice(self, x: Tensor) -> bool:
-        if x.numel() <= _SLICE or x.dtype not in NARROW or not is_torchs(self._optimizer, ELEMENTWISE):
+        if x.numel() <= _SLICE or x.dtype not in NARROW or not self._traits.elementwise:
             return False
         held = [each for each in self._state.get(x, {}).values() if isinstance(each, Tensor) and each.ndim]
         return all(is_simple(each) and each.shape == x.shape for each in (x, x.grad, *held))
@@ -204,6 +211,7 @@ class Step:
             args = evaluate if callable(closure) else closure, *args
         with self._showing(groups, seen, state):
             loss = compat.bare_step(self._optimizer)(self._optimizer, *args, **kwargs or {})
+            self._check_none_kept(copies)
         with guard(), torch.no_grad():
             for copy in copies:
                 copy.store_weights()
@@ -232,24 +240,19 @@ class Step:
                 group["params"][:] = parameters
 
 
-def is_torchs(optimizer: Any, names: str) -> bool:
-    """Whether it is one of these classes of `torch.optim`, and not a subclass."""
-    return (name := type(optimizer).__name__) in names.split() and type(optimizer) is getattr(torch.optim, name, None)
-
-
 def _reset(mapping: dict[str, Any], values: dict[str, Any]) -> None:
     mapping.clear()
     mapping.update(values)
 
 
-def _pieces(parameters: Sequence[Tensor], shared: set[int], most_tensors: int | None) -> Iterator[list[Tensor]]:
+def _pieces(parameters: Sequence[Tensor], shared: set[int]) -> Iterator[list[Tensor]]:
     """At least one, so that a group's counters advance. They are the same on every rank of a DTensor."""
     piece: list[Tensor] = []
     size = 0
     for x in parameters:
         tensors, elements = _CPU_PIECE if x.is_cpu else _GPU_PIECE
         size += (own := x.numel() * (x.dtype in NARROW))
-        if piece and (len(piece) == (most_tensors or tensors) or size > elements or id(x) in shared):
+        if piece and (len(piece) == tensors or size > elements or id(x) in shared):
             yield piece
             piece, size = [], own
         piece.append(x)
