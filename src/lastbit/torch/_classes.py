@@ -20,8 +20,9 @@ class AdamW(Optimizer):
             Replicas of a model must share it.
         dialect: Whose update rule to follow, as in `lastbit.optim`. The defaults stay torch's.
         rounding: "stochastic", or "kahan", which draws no noise and keeps what each weight's rounding left over.
-        state_dtype: bfloat16 or float32. By default, 16-bit weights have bfloat16 state, or float32 with "kahan".
-            Adam, AdamW and SGD also take "8bit": a byte for each element, and one more for each block of 32.
+        state_dtype: bfloat16 or float32. By default, 16-bit weights have bfloat16 state, or float32 with "kahan",
+            `amsgrad` or `centered`. Adam, AdamW and SGD also take "8bit": a byte for each element, and one more for
+            each block of 32.
 
     >>> import torch
     >>> weights = torch.ones(10_000, dtype=torch.bfloat16)

@@ -104,6 +104,7 @@ class Optimizer(torch.optim.Optimizer):
         if planner.settings.nesterov and (planner.settings.momentum == 0 or planner.settings.dampening != 0):
             raise ValueError("nesterov=True needs a momentum above 0 and no dampening")
         group.update(_plain_values(planner))
+        _widen_for_amsgrad(group)
         self.param_groups.append(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -121,6 +122,9 @@ class Optimizer(torch.optim.Optimizer):
         if getattr(self, "found_inf", None):
             return
         scale = getattr(self, "grad_scale", None)
+        for group in self.param_groups:
+            if group.get("amsgrad") and not any("max_exp_avg_sq" in self.state.get(x, ()) for x in group["params"]):
+                _widen_for_amsgrad(group)  # it may just have been switched on
         with _update_mode():
             groups = [self._group(group, None if scale is None else float(scale)) for group in self.param_groups]
             if "_stepper" not in vars(self):  # copies and pickles leave it behind
@@ -171,13 +175,14 @@ class Optimizer(torch.optim.Optimizer):
             groups = []
             for own, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
                 groups.append(group := self._merge_group(own, theirs))
+                torchs = "lastbit_version" not in theirs
                 as_saved, current = self._planner(group), self._planner(own)
                 if current.state_dtype == EIGHT_BITS:
                     group.update(state_dtype=EIGHT_BITS, lastbit_version=_VERSION_WITH_8_BITS)
                 planner = self._planner(group)
                 for parameter, key in zip(own["params"], group["params"], strict=True):
                     if saved["state"].get(key):
-                        check_complete(as_saved, current, parameter, saved["state"][key], key)
+                        check_complete(as_saved, current, parameter, saved["state"][key], key, torchs)
                         restored[parameter] = restore_state(planner, parameter, saved["state"][key])
             return {**saved, "param_groups": groups, "state": {}}
 
@@ -198,7 +203,15 @@ class Optimizer(torch.optim.Optimizer):
         merged = {**kept, **saved, **({"differentiable": False} if "differentiable" in saved else {})}
         if "capturable" in own or "capturable" in saved:
             merged["capturable"] = self._is_capturable(own)
+        if "lastbit_version" not in saved:
+            _widen_for_amsgrad(merged)
         return merged
+
+
+def _widen_for_amsgrad(group: dict[str, Any]) -> None:
+    """Unless the user has chosen a dtype. A running maximum keeps the peaks of rounding noise, and so runs high."""
+    if group.get("amsgrad") and group.get("state_dtype") is None:
+        group["state_dtype"] = "float32"
 
 
 def _plain_values(planner: Planner) -> dict[str, Any]:

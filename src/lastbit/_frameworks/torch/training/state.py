@@ -176,11 +176,13 @@ def _state_arguments(planner: Planner) -> dict[str, object]:
     }
 
 
-def check_complete(planner: Planner, current: Planner, parameter: Any, saved: dict[str, Any], key: Any) -> None:
+def check_complete(
+    planner: Planner, current: Planner, parameter: Any, saved: dict[str, Any], key: Any, torchs: bool
+) -> None:
     """Raise if a saved state lacks what its own settings, in `planner`, call for. `current` has the optimizer's.
 
     torch.distributed.checkpoint reads all the settings, but only the tensors that the optimizer already has, and in
-    their dtypes.
+    their dtypes. `torchs` means that torch.optim saved it, in whatever dtypes it had.
     """
     saved = {name: x for name, x in saved.items() if x is not None}
     needed, own = (state_dtypes(_own_layout(each, parameter)) for each in (planner, current))
@@ -188,7 +190,7 @@ def check_complete(planner: Planner, current: Planner, parameter: Any, saved: di
     # Momentum may have been switched on since the last step.
     of_rule = *planner.initial_state, *planner.initial_carried
     missing = [name for name in of_rule if name != "momentum_buffer" and not holds(saved, name)]
-    if held == own:
+    if held == own and not torchs:
         # `state_dict` saves a state in 8 bits if and only if its group says so.
         missing += [name for name in needed if name not in saved and f"{name}_codes" in saved]
         missing += [name for name in needed if name not in (*own, *of_rule, *saved)]
