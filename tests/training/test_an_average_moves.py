@@ -38,13 +38,31 @@ def test_version_1_and_its_noise():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
 def test_it_follows_float64_where_rounding_to_nearest_stalls(dtype):
     weights = torch.ones(4000, dtype=dtype)
-    average, nearest = lt.ExponentialAverage(weights, 0.999), weights.bfloat16().clone()
+    average, nearest = lt.ExponentialAverage(weights, 0.999, dtype="bfloat16"), weights.bfloat16().clone()
     weights.fill_(1.5)
     for _ in range(300):
         average.update()
         nearest.lerp_(weights.bfloat16(), 0.001)
     assert nearest.mean() == 1
     assert average.averages["0"].double().mean() == pytest.approx(1.5 - 0.5 * 0.999**300, abs=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
+def test_by_default_it_is_as_precise_as_its_parameters(dtype):
+    model = model_of(dtype)
+    model[1].float()
+    average = lt.ExponentialAverage(model, 0.5)
+    exact = {name: x.detach().double().clone() for name, x in model.named_parameters()}
+    for step in range(5):
+        move(model, step)
+        average.update()
+        exact = {name: (exact[name] + x.detach().double()) / 2 for name, x in model.named_parameters()}
+    resumed = lt.ExponentialAverage(model_of())
+    resumed.load_state_dict(average.state_dict())
+    for name, x in model.named_parameters():
+        assert average.averages[name].dtype == x.dtype
+        assert (average.averages[name] - exact[name]).abs().max() < 6 * torch.finfo(x.dtype).eps
+        assert_same_bits(resumed.averages[name], average.averages[name])
 
 
 def test_its_noise_is_not_the_optimizers():

@@ -24,7 +24,7 @@ _VERSION = 1
 
 
 class ExponentialAverage:
-    """An exponential moving average of a model's weights, computed in float32 and stored by stochastic rounding.
+    """An exponential moving average of a model's weights, stored by stochastic rounding if it has 16 bits.
 
     It starts from the weights as they are. Call `update` after each step of the optimizer.
 
@@ -33,7 +33,7 @@ class ExponentialAverage:
             names.
         decay: The share of the average that each update keeps. It may be changed between updates.
         seed: Decides the noise, which is independent of that of an optimizer with the same seed.
-        dtype: bfloat16, or float32 for no noise.
+        dtype: bfloat16 or float32, in place of each parameter's own dtype.
 
     Attributes:
         averages: Each average, by its parameter's name.
@@ -54,16 +54,20 @@ class ExponentialAverage:
         decay: float = 0.999,
         *,
         seed: int | tuple[int, int] = 0,
-        dtype: torch.dtype | StateDtype = torch.bfloat16,
+        dtype: torch.dtype | StateDtype | None = None,
     ) -> None:
-        if (name := name_of(dtype)) not in ("bfloat16", "float32"):
-            raise ValueError(f"dtype must be bfloat16 or float32, not {name}")
+        name = None if dtype is None else name_of(dtype)
+        if name not in (None, "bfloat16", "float32"):
+            raise ValueError(f"dtype must be bfloat16 or float32, not {name}; leave it out for the parameters' own")
         self._module = model if isinstance(model, torch.nn.Module) else None
         self._weights, self.decay = _named(model), _checked_decay(decay)
         low, high = seed_words(seed)
         self._seed, self._count, self._applied = low | high << 32, 0, False
         with torch.inference_mode(False):
-            self.averages = {key: x.detach().to(getattr(torch, name), copy=True) for key, x in self._weights.items()}
+            self.averages = {
+                key: x.detach().to(getattr(torch, name) if name else _dtype_like(x), copy=True)
+                for key, x in self._weights.items()
+            }
 
     @torch.compiler.disable
     def update(self, model: Weights | None = None) -> None:
@@ -78,7 +82,10 @@ class ExponentialAverage:
             batch, plans = Batch(), {}
             for number, (name, average) in enumerate(self.averages.items()):
                 x = weights[name].detach().to(average.device)
-                x = x if x.dtype in FLOAT_NAMES and x.dtype != torch.float64 else x.float()
+                if average.dtype == torch.float64:
+                    x = x.double()
+                elif x.dtype == torch.float64 or x.dtype not in FLOAT_NAMES:
+                    x = x.float()
                 if (kind := (FLOAT_NAMES[average.dtype], FLOAT_NAMES[x.dtype])) not in plans:
                     plans[kind] = planner.plan(planner.layout(*kind), 1, {})
                 plan, coefficients, _ = plans[kind]
@@ -119,8 +126,7 @@ class ExponentialAverage:
         saved, loaded = self._matching(averages), {}
         with torch.inference_mode(False), torch.no_grad():
             for name, own in self.averages.items():
-                dtype = torch.bfloat16 if saved[name].dtype == torch.bfloat16 else torch.float32
-                loaded[name] = torch.empty_like(own, dtype=dtype).copy_(saved[name])
+                loaded[name] = torch.empty_like(own, dtype=_dtype_like(saved[name])).copy_(saved[name])
         self.decay, self._seed, self._count, self.averages = _checked_decay(decay), seed, count, loaded
 
     def _matching(self, model: Weights | None) -> dict[str, Tensor]:
@@ -143,6 +149,11 @@ class ExponentialAverage:
                     f"{tuple(found[name].shape)}; pass the same model"
                 )
         return {name: found[name] for name in self.averages}
+
+
+def _dtype_like(x: Tensor) -> torch.dtype:
+    """Its own, unless that is too narrow for an average, as float8 is."""
+    return x.dtype if x.dtype in FLOAT_NAMES else torch.float32
 
 
 def _checked_decay(decay: float) -> float:
