@@ -11,6 +11,7 @@ from ._api.casts import cast, stochastic_cast
 from ._arithmetic.optimizers.optimizer_step import first_key, noise_key
 from ._arithmetic.optimizers.planner import StateDtype, check_state_dtype
 from ._arithmetic.symbolic import Value
+from ._frameworks.jax.known_state import narrow_known
 from ._frameworks.jax.lowering import JaxOps
 from ._frameworks.versions import require
 
@@ -84,7 +85,7 @@ def apply_updates(params: optax.Params, updates: optax.Updates, seed: Any) -> op
 
 
 def low_precision(
-    inner: optax.GradientTransformation, seed: Any = 0, *, state_dtype: StateDtype | type | jnp.dtype = "bfloat16"
+    inner: optax.GradientTransformation, seed: Any = 0, *, state_dtype: StateDtype | type | jnp.dtype | None = None
 ) -> optax.GradientTransformationExtraArgs:
     """Run an optax transformation in float32, and keep its state in low precision by stochastic rounding.
 
@@ -96,15 +97,18 @@ def low_precision(
     Args:
         inner: Any `optax.GradientTransformation`. Leave its own `mu_dtype` and the like unset.
         seed: An integer, a pair of integers or a JAX key. It is kept in the state.
-        state_dtype: bfloat16, or float32 to round no state.
+        state_dtype: bfloat16 to round all the state, or float32 to round none. By default, only the state that is
+            [known to bear it](../training.md#jax) has bfloat16.
     """
-    inner, dtype = optax.with_extra_args_support(inner), check_state_dtype(name_of(state_dtype))
+    inner = optax.with_extra_args_support(inner)
+    dtype = "bfloat16" if state_dtype is None else check_state_dtype(name_of(state_dtype))
 
     def narrow_state(x: Any) -> Any:
         return cast(x, dtype) if isinstance(x, jax.Array) and x.dtype == jnp.float32 and x.size > 1 else x
 
     def init(params: Any) -> LowPrecisionState:
-        state = jax.tree.map(narrow_state, inner.init(_widen(params)))
+        state = inner.init(_widen(params))
+        state = narrow_known(inner, state, narrow_state) if state_dtype is None else jax.tree.map(narrow_state, state)
         return LowPrecisionState(jnp.uint32(_VERSION), jnp.uint32(0), _first_key(seed), state)
 
     def update(updates: Any, state: LowPrecisionState, params: Any = None, **extra: Any) -> tuple[Any, Any]:

@@ -124,6 +124,62 @@ def test_lbfgs_and_its_line_searches_find_a_minimum(search):
     np.testing.assert_allclose(x.astype("float32"), 3, atol=0.04)
 
 
+def narrow_fields(transformation, **options):
+    state = jax.eval_shape(low_precision(transformation, **options).init, {"w": jnp.ones((128, 128), BF16)})
+    paths = [path for path, x in jax.tree.leaves_with_path(state) if x.dtype == BF16]
+    return " ".join(sorted({[key.name for key in path if hasattr(key, "name")][-1] for path in paths}))
+
+
+ADAM = optax.adam(0.1)
+DEFAULTS = [
+    *((getattr(optax, name)(0.1), "mu nu") for name in ("adamw", "adamax", "nadam", "radam", "lamb", "yogi")),
+    (optax.sgd(0.1, 0.9), "trace"),
+    (optax.rmsprop(0.1), "nu"),
+    (optax.rmsprop(0.1, bias_correction=True), "nu"),
+    (optax.adagrad(0.1), "sum_of_squares"),
+    (optax.adadelta(0.1), "e_g e_x"),
+    (optax.adafactor(0.1, momentum=0.9), "ema v_col v_row"),
+    (optax.lion(0.1), "mu"),
+    (optax.novograd(0.1), "mu"),
+    (optax.rprop(0.1), "prev_updates step_sizes"),
+    (optax.contrib.adopt(0.1), "mu nu"),
+    (optax.contrib.muon(0.1), "mu"),  # and not its coefficients
+    (optax.contrib.schedule_free_adamw(0.1), "nu"),
+    (optax.MultiSteps(ADAM, 4), "mu nu"),
+    (optax.apply_if_finite(ADAM, 4), "mu nu"),
+    (optax.partition({"all": ADAM}, {"w": "all"}), "mu nu"),
+    (optax.named_chain(("first", optax.clip(1.0)), ("second", ADAM)), "mu nu"),
+    (optax.inject_hyperparams(optax.adam)(0.1, b1=optax.constant_schedule(0.9)), "mu nu"),
+    (optax.chain(optax.scale_by_amsgrad(), optax.stateless(lambda x, _: x), optax.trace(0.9)), "trace"),
+    *((getattr(optax, name)(0.1), "") for name in ("amsgrad", "adabelief", "adan", "sm3", "lbfgs")),
+    (optax.rmsprop(0.1, centered=True), ""),
+    (optax.GradientTransformation(ADAM.init, lambda *arguments: ADAM.update(*arguments)), ""),
+    (optax.GradientTransformation(lambda params: params, lambda updates, state, params: (updates, state)), ""),
+]
+
+
+@pytest.mark.parametrize(("transformation", "narrow"), DEFAULTS)
+def test_only_known_state_has_16_bits_by_default(transformation, narrow):
+    assert narrow_fields(transformation) == narrow
+    assert narrow_fields(transformation, state_dtype="float32") == ""
+
+
+def test_the_user_may_round_any_state():
+    assert narrow_fields(optax.amsgrad(0.1), state_dtype="bfloat16") == "mu nu nu_max"
+
+
+@pytest.mark.parametrize("inner", [optax.rmsprop(1e-4, 0.99, centered=True), optax.amsgrad(1e-4)])
+def test_state_that_16_bits_cannot_bear_is_that_of_float32s_run(inner):
+    def gradient(x, i):
+        return (1 + 0.1 * jax.random.normal(jax.random.key(i), x.shape)).astype(BF16).astype(x.dtype)
+
+    params, state = trained(low_precision(inner), jnp.zeros(1000, BF16), gradient, 800)
+    wide_params, wide_state = trained(inner, jnp.zeros(1000), gradient, 800, stochastic=False)
+    for ours, theirs in zip(jax.tree.leaves(state.inner_state), jax.tree.leaves(wide_state), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+    assert float(params.astype("float32").mean()) == pytest.approx(float(wide_params.mean()), rel=0.01)
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="bfloat16 or float32"):
         low_precision(optax.adam(1e-3), state_dtype=jnp.float16)

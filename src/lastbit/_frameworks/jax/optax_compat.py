@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..recording import shortest_decimal
@@ -59,6 +59,39 @@ def _closures(function: Any, seen: set[int]) -> Iterator[_Closure]:
         for key, value in variables.items():
             if key not in ("step_size_fn", "inner_factory"):
                 yield from _closures(value, seen)
+
+
+def is_optaxs(definition: object) -> bool:
+    """Whether optax defines this function or class."""
+    return str(getattr(definition, "__module__", "")).partition(".")[0] == "optax"
+
+
+def own_stages(transformation: Any) -> set[str]:
+    """The names of optax's functions that made its stages. Other code may use any state, so is not entered."""
+    found: set[str] = set()
+    seen: dict[int, object] = {}
+    waiting = [transformation]
+    while waiting:
+        x = waiting.pop()
+        if id(x) in seen:
+            continue
+        seen[id(x)] = x  # so that the id stays its own
+        if isinstance(x, tuple | list | dict):
+            waiting += x.values() if isinstance(x, dict) else x
+        elif inspect.ismethod(x) and is_optaxs(type(x.__self__)):  # as of MultiSteps
+            waiting += vars(x.__self__).values()
+        elif inspect.isfunction(x) and is_optaxs(x):
+            variables = inspect.getclosurevars(x).nonlocals
+            closure = _Closure(x.__qualname__.partition(".")[0], x, dict(variables))
+            found |= {closure.factory} if closure.updates else set()
+            waiting += [_injected(variables)] if "numeric_hps" in variables else variables.values()
+    return found
+
+
+def _injected(variables: Mapping[str, Any]) -> Any:
+    """The chain that `inject_hyperparams` builds for the first step."""
+    scheduled = {name: schedule(schedule.init()) for name, schedule in variables["sched_hps"].items()}
+    return variables["inner_factory"](**variables["other_hps"], **variables["numeric_hps"], **scheduled)
 
 
 def describe(optimizer: Any) -> tuple[str, dict[str, Any]]:
