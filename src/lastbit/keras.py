@@ -1,16 +1,17 @@
 """Train bfloat16 variables with float32's results: drop-in replacements for two of Keras 3's optimizers."""
 
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 from keras import ops
 
-from ._api.arguments import seed_words
+from ._api.arguments import name_of, seed_words
 from ._api.casts import stochastic_cast
 from ._arithmetic.optimizers.dialects import rule_for
 from ._arithmetic.optimizers.dialects.keras3 import adam_coefficients
 from ._arithmetic.optimizers.optimizer_step import NARROW, noise_key
+from ._arithmetic.optimizers.planner import StateDtype, check_state_dtype
 from ._arithmetic.optimizers.rule import Ops, Options, Settings
 from ._frameworks.tensorflow import keras_compat
 from ._frameworks.versions import require
@@ -19,8 +20,8 @@ require("keras")
 
 __all__ = ["SGD", "AdamW"]
 
-# Covers the layout of the state and the mapping from seeds to noise.
-_VERSION = 1
+# These cover the layout of the state and the mapping from seeds to noise. A config has the lowest that holds it.
+_VERSION, _VERSION_WITH_FLOAT32_STATE = 1, 2
 _Named = dict[str, Any]
 
 
@@ -50,8 +51,20 @@ def _dense(x: Any) -> Any:
     return ops.convert_to_tensor(x, sparse=False)
 
 
-class _Stochastic(keras_compat.DecaysInItsStep, keras.optimizers.Optimizer):
+def _widened(x: Any) -> Any:
+    if x is None or _dtype(x) not in NARROW:
+        return x
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        return tf.cast(x, tf.float32)  # which leaves an Embedding's gradient sparse
+    return ops.cast(x, "float32")
+
+
+class _Stochastic(keras_compat.DecaysInItsStep, keras_compat.AveragesByItself, keras.optimizers.Optimizer):
     """Replaces the step of the Keras optimizer that follows it among a class's bases."""
+
+    state_dtype = "bfloat16"  # that of 16-bit variables
 
     def __init__(
         self, *args: Any, seed: int | tuple[int, int] = 0, lastbit_version: int = _VERSION, **kwargs: Any
@@ -66,18 +79,43 @@ class _Stochastic(keras_compat.DecaysInItsStep, keras.optimizers.Optimizer):
         return {**super().get_config(), "seed": self.seed, "lastbit_version": _VERSION}
 
     def build(self, variables: Any) -> None:
-        if self.use_ema and any(_dtype(x) in NARROW for x in variables):
-            raise ValueError(
-                "Keras's average of 16-bit variables would stall, and then replace them; leave use_ema=False"
-            )
+        if self.built:
+            return
         super().build(variables)
+        # Keras copies and swaps its averages with the variables, so they must keep that dtype. These run beside them.
+        self._wide_averages = [
+            self.add_variable_from_reference(x, "wide_average") if self.use_ema and _dtype(x) in NARROW else None
+            for x in variables
+        ]
 
     def add_variable(self, shape: Any, initializer: Any = "zeros", dtype: Any = None, **kwargs: Any) -> Any:
-        # State would underflow in float16. Keras adds its accumulators to gradients, so they must keep their dtype.
-        underflows = dtype is not None and keras.backend.standardize_dtype(dtype) == "float16"
-        if underflows and not str(kwargs.get("name")).endswith("gradient_accumulator"):
-            dtype = "bfloat16"
+        name = str(kwargs.get("name"))
+        if dtype is not None and keras.backend.standardize_dtype(dtype) in NARROW:
+            if name.endswith(("_gradient_accumulator", "_wide_average")):
+                dtype = "float32"
+            elif not name.endswith("_average"):
+                dtype = self.state_dtype  # float16 would underflow
         return super().add_variable(shape, initializer, dtype, **kwargs)
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        """Keras unscales, accumulates and clips gradients in their own dtype, so it gets them in float32."""
+        clips = self.clipnorm or self.global_clipnorm or self.clipvalue
+        if clips or self.gradient_accumulation_steps or self.loss_scale_factor is not None:
+            grads = [_widened(x) for x in grads]
+        super().apply(grads, trainable_variables)
+
+    def update_averages(self, variables: Any, averages: Any) -> None:
+        """As Keras does for `use_ema`, but in float32 at least. The first step copies the variables."""
+        for variable, average, wide in zip(variables, averages, self._wide_averages, strict=True):
+            if average is None:
+                continue
+            running = average if wide is None else wide
+            momentum = ops.multiply(ops.cast(ops.not_equal(self.iterations, 0), running.dtype), self.ema_momentum)
+            fresh = ops.multiply(ops.subtract(1, momentum), ops.cast(variable, running.dtype))
+            new = ops.stop_gradient(ops.add(ops.multiply(momentum, running), fresh))
+            running.assign(new)
+            if wide is not None:
+                average.assign(ops.cast(new, average.dtype))
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         number = keras_compat.variable_index(self, variable)
@@ -115,7 +153,31 @@ class AdamW(_Stochastic, keras.optimizers.AdamW):
     """`keras.optimizers.AdamW`, computed in float32. 16-bit variables and their state are stored without bias.
 
     It takes Keras's arguments, and `seed=0`, which decides the rounding noise and is saved with the model.
+    `state_dtype` is that of 16-bit variables' state: bfloat16 by default, or float32 with `amsgrad`, whose maximum
+    would keep the peaks of the noise.
     """
+
+    def __init__(
+        self,
+        *args: Any,
+        seed: int | tuple[int, int] = 0,
+        lastbit_version: int = _VERSION,
+        state_dtype: StateDtype | None = None,
+        **kwargs: Any,
+    ) -> None:
+        version = _VERSION if lastbit_version == _VERSION_WITH_FLOAT32_STATE else lastbit_version
+        super().__init__(*args, seed=seed, lastbit_version=version, **kwargs)
+        default = "float32" if self.amsgrad else "bfloat16"
+        self.state_dtype = default if state_dtype is None else check_state_dtype(name_of(state_dtype))
+
+    def get_config(self) -> dict[str, Any]:
+        wide = {"state_dtype": "float32", "lastbit_version": _VERSION_WITH_FLOAT32_STATE}
+        return super().get_config() | (wide if self.state_dtype == "float32" else {})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        implied = {"state_dtype": "bfloat16"} if config.get("lastbit_version") == _VERSION else {}
+        return super().from_config(implied | config, custom_objects)
 
     def _terms(self, number: int, lr: Any, step: Any) -> tuple[str, _Named, _Named, _Named]:
         first, second = (ops.power(ops.cast(beta, _dtype(lr)), step) for beta in (self.beta_1, self.beta_2))

@@ -149,11 +149,61 @@ def test_a_variable_weight_decay_is_read_at_each_step(kind):
     assert values(variable).tolist() == [0.75] * 3
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_gradients_accumulate_in_float32(dtype):
+    """In either dtype, 2048 + 1 rounds back to 2048."""
+    variable = keras.Variable(np.zeros(3), dtype=dtype)
+    optimizer = lk.SGD(1.0, gradient_accumulation_steps=4)
+    for term in (2048, 1, 1, -2048):
+        optimizer.apply([keras.ops.full((3,), term, dtype)], [variable])
+    assert values(variable).tolist() == [-0.5] * 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rate", "term"),
+    [
+        ({"clipnorm": 1.0}, 1.0, 512),
+        ({"global_clipnorm": 1.0}, 1.0, 512),
+        ({"loss_scale_factor": 2**15}, 2.0**26, 2**-12),
+    ],
+)
+def test_float16_gradients_are_clipped_and_unscaled_in_float32(arguments, rate, term):
+    """In float16, the squares would overflow and the quotient underflow, and either way the gradient would be 0."""
+    variable = keras.Variable(np.zeros(4), dtype="float16")
+    lk.SGD(rate, **arguments).apply([keras.ops.full((4,), term, "float16")], [variable])
+    assert values(variable).tolist() == [-0.5] * 4
+
+
+def test_an_average_of_16_bit_variables_moves():
+    variables = [keras.Variable(np.ones(3), dtype=dtype) for dtype in ("bfloat16", "float16", "float32")]
+    optimizer = lk.SGD(0.0, use_ema=True, ema_momentum=0.998)
+    for _ in range(20):
+        optimizer.apply([keras.ops.zeros(3, x.dtype) for x in variables], variables)
+        for x in variables:
+            x.assign(keras.ops.full((3,), 2, x.dtype))
+    optimizer.finalize_variable_values(variables)
+    for x in variables:
+        np.testing.assert_allclose(values(x), np.array(2 - 0.998**19).astype(x.dtype).astype("float32"), rtol=1e-5)
+
+
+def test_amsgrad_keeps_float32s_state_through_a_save(stalling, tmp_path):
+    start, x, y, _ = stalling
+    model = network(start, "bfloat16", lk.AdamW(amsgrad=True, use_ema=True, ema_overwrite_frequency=2))
+    model.fit(x, y, batch_size=512, validation_data=(x, y), callbacks=[keras.callbacks.SwapEMAWeights()], verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    for ours, theirs in zip(loaded.optimizer.variables, model.optimizer.variables, strict=True):
+        np.testing.assert_array_equal(values(ours), values(theirs))
+    assert [x.dtype for x in loaded.optimizer.variables if "velocity" in x.name] == ["float32"] * 4
+    assert lk.AdamW.from_config(lk.AdamW(amsgrad=True, state_dtype="bfloat16").get_config()).state_dtype == "bfloat16"
+
+
 def test_what_would_go_wrong_is_refused():
-    with pytest.raises(ValueError, match="use_ema=False"):
-        lk.AdamW(use_ema=True).build([keras.Variable(np.ones(3), dtype="bfloat16")])
-    with pytest.raises(ValueError, match="upgrade"):
-        lk.SGD.from_config({**lk.SGD().get_config(), "lastbit_version": 2})
+    with pytest.raises(ValueError, match="state_dtype"):
+        lk.AdamW(state_dtype="float16")
+    for kind, version in ((lk.SGD, 2), (lk.AdamW, 3)):
+        with pytest.raises(ValueError, match="upgrade"):
+            kind.from_config({**kind().get_config(), "lastbit_version": version})
 
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
@@ -164,6 +214,8 @@ tests = runpy.run_path({__file__!r})
 assert tests["keras"].backend.backend() == {backend!r}
 tests["test_weights_have_the_documented_noise"]()
 tests["test_an_embeddings_sparse_gradient_works_compiled"]()
+tests["test_gradients_accumulate_in_float32"]("bfloat16")
+tests["test_an_average_of_16_bit_variables_moves"]()
 """
     result = subprocess.run(
         [sys.executable, "-c", script], env={**os.environ, "KERAS_BACKEND": backend}, capture_output=True, text=True

@@ -15,6 +15,18 @@ class DecaysInItsStep:
         pass
 
 
+class AveragesByItself:
+    """Sends Keras's update of its moving averages to `update_averages`. It precedes Keras's class."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if not hasattr(super(), "_update_model_variables_moving_average"):
+            raise RuntimeError("this Keras updates its averages where lastbit cannot see; upgrade lastbit")
+        super().__init__(*args, **kwargs)
+
+    def _update_model_variables_moving_average(self: Any, variables: Any) -> None:
+        self.update_averages(variables, self._model_variables_moving_average)
+
+
 def decays(optimizer: Any, variable: Any) -> bool:
     return optimizer._use_weight_decay(variable)
 
