@@ -1,5 +1,6 @@
 """The checks of `exact_gradients`, and of collectives in the reproducible mode, that each rank of a real group runs."""
 
+import copy
 import os
 import runpy
 import sys
@@ -24,7 +25,7 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -157,6 +158,70 @@ def ddp_gives_the_total_with_or_without_no_sync(rank, ranks):
                     wrapped([stack[number] for stack in terms]).backward()
             terms = [torch.cat([x, torch.zeros_like(x[:1])]) if step == 2 else x for x in terms]
             assert_totals(model, terms, ranks if op == "mean" else 1)
+
+
+@check
+def ddp_is_exact_without_attach(rank, ranks):
+    """Whichever comes first, and again when the model is wrapped anew, or the sums are removed and asked for anew."""
+    terms = terms_of(3 * ranks)
+
+    def assert_exact(wrapped, divisor=ranks):
+        wrapped.zero_grad()
+        for turn in range(3):
+            with wrapped.no_sync() if turn == 0 else nullcontext():
+                wrapped([stack[rank + turn * ranks] for stack in terms]).backward()
+        assert_totals(wrapped, terms, divisor)
+
+    for options in ({}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}):
+        model = Model()
+        gradients = lt.exact_gradients(model.parameters())
+        assert_exact(DistributedDataParallel(model, **options))
+        assert_exact(wrapped := DistributedDataParallel(model, **options))
+        gradients.remove()
+        gradients = lt.exact_gradients(model.parameters())
+        assert_exact(wrapped)
+        gradients.attach(wrapped, "sum")
+        assert_exact(wrapped, 1)
+        assert len(list(copy.deepcopy(wrapped).parameters())) == len(SHAPES)
+
+    wrapped = DistributedDataParallel(Model())
+    lt.exact_gradients(wrapped.parameters())
+    with Join([wrapped]):  # in which the first rank has no data at all
+        if rank:
+            wrapped([stack[rank] for stack in terms]).backward()
+            assert_totals(wrapped, [stack[1:ranks] for stack in terms], ranks)
+
+
+@check
+def what_would_round_in_silence_raises(rank, ranks):
+    terms = [stack[0] for stack in terms_of(1)]
+    lt.exact_gradients((model := Model()).parts[0].parameters())
+    with pytest.raises(ValueError, match=r"parts\.1\.weight; pass all"):
+        DistributedDataParallel(model)(terms)
+
+    lt.exact_gradients((wrapped := DistributedDataParallel(Model())).parameters())
+    wrapped.register_comm_hook(None, lt.all_reduce_hook)
+    with wrapped.no_sync():
+        wrapped(terms).backward()
+    with pytest.raises(RuntimeError, match="has a communication hook"):
+        wrapped(terms)
+
+    lt.exact_gradients((model := Model()).parameters())
+    named = list(model.named_parameters())
+    delayed = {"delay_all_reduce_named_params": named[:1], "param_to_hook_all_reduce": named[1][1]}
+    with pytest.raises(ValueError, match="leave out delay_all_reduce"):
+        DistributedDataParallel(model, **delayed)(terms)
+
+    lt.exact_gradients((model := Model()).parameters())
+    with pytest.raises(RuntimeError, match="after any fully_shard"):
+        fully_shard(model, mesh=meshes(ranks)[0])(terms).backward()
+
+    flatten = partial(FullyShardedDataParallel, device_id=torch.device("cpu"), use_orig_params=True)
+    with pytest.raises(TypeError, match="use fully_shard"):
+        lt.exact_gradients(flatten(Model()).parameters())
+    lt.exact_gradients((model := Model()).parameters())
+    with pytest.raises(TypeError, match="use fully_shard"):
+        flatten(model)
 
 
 @check
@@ -298,10 +363,12 @@ def state_may_be_a_sum_over_shards(rank, ranks):
 
     mesh, whole = init_device_mesh("cpu", (ranks,)), torch.arange(18.0).view(6, 3).bfloat16()
     weights = distribute_tensor(whole, mesh, [Shard(0)], src_data_rank=None)
-    optimizer, weights.grad = lt.low_precision(Columns([weights])), weights.clone()
-    for _ in range(2):
-        optimizer.step()
-        same(optimizer.state[weights]["columns"], whole.sum(0))
+    weights.grad = weights.clone()
+    for state_dtype, dtype in ((None, torch.float32), ("bfloat16", torch.bfloat16)):
+        optimizer = lt.low_precision(Columns([weights]), state_dtype=state_dtype)
+        for _ in range(2):
+            optimizer.step()
+            same(optimizer.state[weights]["columns"].to_local(), whole.sum(0, dtype=dtype))
 
 
 @check
@@ -324,11 +391,14 @@ def an_average_reaches_the_weights_that_fsdp_has_gathered(rank, ranks):
 def dtensors_accumulate_where_they_lie(rank, ranks):
     mesh, terms = meshes(ranks)[0], terms_of(4)[0]
     spread = partial(distribute_tensor, device_mesh=mesh, src_data_rank=None)
-    weights = nn.Parameter(spread(terms[0].clone(), placements=[Shard(0)]))
-    lt.exact_gradients([weights])
-    for term, placement in zip(terms, [Shard(0), Shard(0), Replicate(), Shard(1)], strict=True):
-        weights.backward(spread(term.clone(), placements=[placement]))
-    same(weights.grad, exactly(terms))
+    placements = [Shard(0), Shard(0), Replicate(), Shard(1)]
+    for order in (placements, placements[::-1], placements[2:] + placements[:2]):
+        weights = nn.Parameter(spread(terms[0].clone(), placements=[Shard(0)]))
+        lt.exact_gradients([weights])
+        for term, placement in zip(terms, order, strict=True):
+            weights.backward(spread(term.clone(), placements=[placement]))
+            assert weights.grad.placements == weights.placements
+        same(weights.grad, exactly(terms))
 
 
 @check

@@ -232,6 +232,47 @@ def test_a_thread_waits_for_the_first_term_of_another():
     assert weights.grad.tolist() == [258] * 3
 
 
+@pytest.mark.parametrize("where", ["before", "after"])
+def test_a_thread_waits_for_no_pass_that_has_raised(where):
+    weights, _ = tracked(3)
+    node = torch.autograd.graph.get_gradient_edge(weights).node
+    feed(weights, torch.ones_like(weights))
+    weights.grad = None
+    register = node.register_prehook if where == "before" else weights.register_post_accumulate_grad_hook
+    with register(lambda _: 1 / 0), pytest.raises(ZeroDivisionError) as _kept_with_its_frames:
+        feed(weights, torch.ones_like(weights))
+    other = threading.Thread(target=feed, args=(weights, torch.full_like(weights, 4)), daemon=True)
+    other.start()
+    other.join(120)
+    assert weights.grad.tolist() == [4 if where == "before" else 5] * 3
+
+
+def test_a_parameter_whose_contents_are_swapped_stays_exact():
+    """`Module.to` converts DTensors and other subclasses in this way."""
+    weights, _ = tracked(3, dtype=torch.float32)
+    torch.utils.swap_tensors(weights, torch.zeros(3, dtype=torch.bfloat16, requires_grad=True))
+    for value in (256, 1, 1):
+        feed(weights, torch.full_like(weights, value))
+    assert weights.grad.tolist() == [258] * 3
+
+
+def test_a_replaced_parameter_is_not_trained_in_silence():
+    model = nn.Linear(2, 2)
+    gradients = lt.exact_gradients(model.parameters())
+    model.load_state_dict(nn.Linear(2, 2).state_dict(), assign=True)
+    with pytest.raises(RuntimeError, match="has been replaced"):
+        model(torch.ones(2)).sum().backward()
+    again = lt.exact_gradients(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    again.remove()
+    gradients.remove()
+    model.zero_grad()
+    model(torch.ones(2)).sum().backward()
+    assert model.bias.grad.tolist() == [1, 1]
+    with pytest.raises(ValueError, match="meta device"):
+        lt.exact_gradients(nn.Linear(2, 2, device="meta").parameters())
+
+
 def test_a_gradient_scaler_skips_an_overflow_and_then_steps():
     weights = torch.zeros(3, requires_grad=True)
     optimizer, scaler = torch.optim.SGD([weights], 1), torch.amp.GradScaler("cpu", 4.0)

@@ -17,6 +17,7 @@ def exact_gradients(parameters: Iterable[torch.Tensor] | torch.Tensor) -> "Exact
 
     Call it once, before the training loop. Clearing `.grad`, or any other write to it, starts the sum again from what
     it then holds. NaN and infinities come through as in `lastbit.sum`. Sparse gradients are refused.
+    `DistributedDataParallel` gets the mean of the ranks' unrounded sums, and FSDP2 needs `attach`.
     [Exact gradients](../accumulation.md) has the details.
 
     >>> weight = torch.zeros((), dtype=torch.bfloat16, requires_grad=True)
@@ -33,9 +34,13 @@ class ExactGradients:
     """What `exact_gradients` returns. The sums stay exact until `remove`, whether or not this object is kept."""
 
     def __init__(self, parameters: Iterable[torch.Tensor] | torch.Tensor) -> None:
+        from .._frameworks.torch.accumulation import compat, lookout
         from .._frameworks.torch.accumulation.accumulator import Accumulator
 
         found = _checked([parameters] if isinstance(parameters, torch.Tensor) else parameters)
+        if any(map(compat.is_flattened, found.values())):
+            raise TypeError(lookout.FLATTENED)
+        lookout.start()
         self._accumulators: dict[int, Accumulator] = {id(x): Accumulator.of(x, name) for name, x in found.items()}
         self._reducers: list[Any] = []
 
@@ -57,14 +62,14 @@ class ExactGradients:
         _require_group()
         if dist.get_world_size(group) < 0:
             raise ValueError("this rank is not in the group; call all_reduce only on the ranks that are")
-        if any(each.attached == "FSDP" for each in accumulators):
+        if any(each.attached for each in accumulators):
             raise ValueError("FSDP joins these gradients during the backward pass; leave out the call to all_reduce")
         all_reduce(accumulators, op, group)
 
     def attach(self, model: torch.nn.Module, op: Literal["sum", "mean"] = "mean") -> None:
         """Make DistributedDataParallel or FSDP2 join the ranks' unrounded sums, in place of its own reduction.
 
-        Call it on every rank, before the first backward pass.
+        Call it on every rank, before the first backward pass. DistributedDataParallel needs it only for `"sum"`.
 
         Args:
             model: A `DistributedDataParallel`, or a module on which, or on whose parts, `fully_shard` was called.
@@ -83,7 +88,7 @@ class ExactGradients:
                     "pass all of model.parameters() to exact_gradients, after any fully_shard"
                 )
             if found and found.attached:
-                raise ValueError(f"the model's {name} is attached to {found.attached} already; call attach once")
+                raise ValueError(f"the model's {name} is attached to FSDP already; call attach once")
         _require_group()
         from .._frameworks.torch.accumulation import ddp, fsdp
 
@@ -131,6 +136,8 @@ def _checked(parameters: Iterable[Any]) -> dict[str, torch.Tensor]:
             raise TypeError(f"parameter {number} is a {type(x).__name__}, not a tensor; pass model.parameters()")
         if torch.nn.parameter.is_lazy(x):
             raise ValueError(f"parameter {number} has no shape yet; run the lazy module once first")
+        if x.is_meta:
+            raise ValueError(f"parameter {number} is on the meta device, so it will be replaced; load the model first")
         if not x.is_leaf:
             raise ValueError(f"parameter {number} was computed from others, so it gets no .grad; pass those instead")
         if (x.is_floating_point() or x.is_complex()) and not x.is_inference():

@@ -20,8 +20,8 @@ from ..training.batch import FLOAT_NAMES
 from . import compat, kernels
 from .sums import Spill, Sums
 
-# Seconds to wait for another thread's first term, which never comes if one of its hooks has raised.
-_PATIENCE = 5.0
+# Seconds between looks at whether another thread has stored the first term.
+_PAUSE = 1e-4
 
 
 @contextmanager
@@ -81,6 +81,18 @@ class _Kept(NamedTuple):
     checksum: int
 
 
+class _Storing:
+    """Says that a thread's first term is on its way to `.grad`. Only that thread's backward pass holds it, as a
+    callback, so it goes when the pass does, even if a hook has raised."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        compat.at_end_of_backward(self)
+
+    def __call__(self) -> None:
+        pass
+
+
 class Accumulator:
     """A sum is a vector in the order of the parameter's memory, with a complex number as two.
 
@@ -90,34 +102,47 @@ class Accumulator:
     Attributes:
         by_value: Whether only the checksum counts, because DDP moves the gradient between its buckets.
         copies: How many times this rank counts a `.grad` that was written, so that ranks which share it count it right.
-        attached: The name of the wrapper whose reduction is exact for this parameter, if any.
+        attached: Whether FSDP's reduction is exact for this parameter.
+        hooks: Those that the last `release` removes.
     """
 
     def __init__(self, parameter: Tensor, name: str) -> None:
         self.parameter, self.name = parameter, name
-        self.by_value, self.copies, self.attached = False, 1, ""
+        self.by_value = False
+        self.copies = 1
+        self.attached = False
         self._kept: _Kept | None = None
-        self._storing: int | None = None
+        self._storing: weakref.ref[_Storing] | None = None
         self._users, self._arrived, self._lock = 1, False, threading.RLock()
         with thawed(parameter):
-            self._hooks = [parameter.register_hook(self._on_gradient)]
+            self.hooks = [parameter.register_hook(self._on_gradient)]
             if is_dtensor(parameter):
-                self._hooks.append(parameter.register_post_accumulate_grad_hook(self._check_source))
+                self.hooks.append(parameter.register_post_accumulate_grad_hook(self._check_dtensor))
+
+    @staticmethod
+    def find(parameter: Tensor) -> "Accumulator | None":
+        """The parameter's one accumulator, if it has one."""
+        for hook in compat.hooks_of(parameter):
+            if isinstance(found := getattr(hook, "__self__", None), Accumulator):
+                return found
+        return None
 
     @staticmethod
     def of(parameter: Tensor, name: str) -> "Accumulator":
-        """The parameter's one accumulator. Each call needs its own `release`."""
-        for hook in compat.hooks_of(parameter):
-            if isinstance(found := getattr(hook, "__self__", None), Accumulator):
-                found._users += 1
-                return found
-        return Accumulator(parameter, name)
+        """That one, or a new one. Each call needs its own `release`."""
+        if found := Accumulator.find(parameter):
+            found._users += 1
+        return found or Accumulator(parameter, name)
+
+    @property
+    def released(self) -> bool:
+        return not self._users
 
     def release(self) -> None:
         self._users -= 1
         if not self._users:
             self.forget()
-            for hook in self._hooks:
+            for hook in self.hooks:
                 hook.remove()
 
     # Autograd
@@ -143,12 +168,11 @@ class Accumulator:
             check_dense(term, self.name)
         with self._lock:
             # Autograd stores the first term itself, with no copy. Another thread's may be on its way there.
-            deadline = time.monotonic() + _PATIENCE
-            while self._storing not in (None, threading.get_ident()) and time.monotonic() < deadline:
-                time.sleep(1e-4)
+            while self._storing_thread() not in (None, threading.get_ident()):
+                time.sleep(_PAUSE)
             if (held := self.parameter.grad) is None:
                 self.forget()
-            self._storing = threading.get_ident() if held is None else None
+            self._storing = weakref.ref(_Storing()) if held is None else None
         if term is None or held is None:
             return None
         if torch.is_grad_enabled():
@@ -156,8 +180,10 @@ class Accumulator:
                 f"backward(create_graph=True) would add to the gradient of {self.name}, and an exact sum has no graph; "
                 "use torch.autograd.grad, or set the gradients to None first"
             )
-        if is_dtensor(term) and term.placements != held.placements:
-            term = term.redistribute(placements=held.placements)
+        if is_dtensor(term):
+            held = _place_gradient(self.parameter)
+            if term.placements != held.placements:
+                term = term.redistribute(placements=held.placements)
         term = local(term)
         with self._lock, plain_work():
             term = access.readable(term, f"the gradient of {self.name}") if term.numel() else term
@@ -165,19 +191,26 @@ class Accumulator:
             self.copies = 1
         return (None,)
 
+    def _storing_thread(self) -> int | None:
+        reference = self._storing
+        storing = reference and reference()
+        return storing.thread if storing else None
+
     @torch.compiler.disable
     def _after(self, *_: object) -> None:
-        if self._storing == threading.get_ident():
+        if self._storing_thread() == threading.get_ident():
             self._storing = None
 
     @torch.compiler.disable
-    def _check_source(self, parameter: Tensor) -> None:
+    def _check_dtensor(self, parameter: Tensor) -> None:
         arrived, self._arrived = self._arrived, False
         if not (arrived or self.attached):
             raise RuntimeError(
                 f"FSDP has reduced and rounded the gradient of {self.name} by itself; "
                 "call gradients.attach(model) before the first backward pass"
             )
+        if parameter.grad is not None:
+            _place_gradient(parameter)
 
     # Layout
 
@@ -241,12 +274,12 @@ class Accumulator:
         if high is None and sums.low is None and sums.spill is None:
             self._kept = None
             return
-        gradient = weakref.ref(self.parameter.grad, None if self.by_value else self._drop)
+        gradient = weakref.ref(self.parameter.grad, self._drop)
         stamp = gradient, self._version(), self._form(vector), checksum or kernels.checksum(vector)
         self._kept = _Kept(high, sums.low, sums.spill, *stamp)
 
     def _drop(self, gradient: "weakref.ref[Tensor]") -> None:
-        if (kept := self._kept) and kept.gradient is gradient:
+        if (kept := self._kept) and kept.gradient is gradient and not self.by_value:
             self._kept = None
 
     def take(self, vector: Tensor) -> Sums:
@@ -277,6 +310,17 @@ class Accumulator:
         checksum = sums.add(other, keep_rest=sums.low is not None or other.low is not None or not _is_zero(vector))
         self.show(vector)
         self.keep(sums, vector, checksum)
+
+
+def _place_gradient(parameter: Any) -> Any:
+    """Give a DTensor's `.grad` the shards of its parameter. Autograd leaves it as the first term came, and torch 2.11
+    replicates one whose shards are uneven. A replicated parameter may keep its gradient in parts."""
+    held = parameter.grad
+    pairs = zip(held.placements, parameter.placements, strict=True)
+    wanted = tuple(has if has.is_partial() and own.is_replicate() else own for has, own in pairs)
+    if held.placements != wanted:
+        parameter.grad = held.redistribute(placements=wanted)
+    return parameter.grad
 
 
 def _is_zero(vector: Tensor) -> bool:

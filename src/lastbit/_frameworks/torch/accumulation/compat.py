@@ -1,6 +1,7 @@
 """The private names of torch that `exact_gradients` needs. Its tests fail if one changes its meaning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ except (AttributeError, ImportError) as error:
     raise ImportError(
         f"torch {torch.__version__} lacks a name that lastbit needs ({error}); upgrade lastbit, or use torch 2.13"
     ) from error
+
+Watcher = Callable[..., None]
 
 
 def in_backward() -> bool:
@@ -35,6 +38,11 @@ def hooks_of(x: Tensor) -> list[Callable[..., Any]]:
     return list((x._backward_hooks or {}).values())
 
 
+def own_parameter(module: torch.nn.Module, name: str) -> Tensor | None:
+    """Without running any property of that name."""
+    return module._parameters.get(name)
+
+
 def run_first_after_accumulating(x: Tensor, handle: Any) -> None:
     """Put a post-accumulate hook ahead of the others, as FSDP calls them."""
     x._post_accumulate_grad_hooks.move_to_end(handle.id, last=False)
@@ -43,6 +51,73 @@ def run_first_after_accumulating(x: Tensor, handle: Any) -> None:
 def local_tensor(x: Any) -> Tensor:
     """A DTensor's own part, as the same object each time."""
     return x._local_tensor
+
+
+def _watch(owner: Any, name: str, before: Watcher | None = None, after: Watcher | None = None) -> None:
+    """Make a class's or module's function pass its arguments to these too. torch has no hook for such calls."""
+    function = getattr(owner, name)
+
+    @wraps(function)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if before:
+            before(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if after:
+            after(*args, **kwargs)
+        return result
+
+    setattr(owner, name, watched)
+
+
+def after_swapping(function: Callable[[Tensor], None]) -> None:
+    """Call it with any tensor whose contents are swapped for another's, as `Module.to` does to a DTensor."""
+
+    def notify(t1: Tensor, t2: Tensor) -> None:
+        function(t1)
+        function(t2)
+
+    _watch(torch.utils, "swap_tensors", after=notify)
+
+
+def reconnect_hooks(x: Tensor) -> None:
+    """A swapped tensor still lists its hooks, but autograd calls them only once they are assigned again."""
+    x._backward_hooks = x._backward_hooks
+    if x._post_accumulate_grad_hooks is not None:
+        x._post_accumulate_grad_hooks = x._post_accumulate_grad_hooks
+
+
+def before_ddp_pass(function: Callable[[Any], None]) -> None:
+    """Call it with any DistributedDataParallel that begins a pass, or stands in for one under `Join`."""
+
+    @torch.compiler.disable
+    def notify(wrapper: Any, /, *_: Any, **__: Any) -> None:
+        function(wrapper)
+
+    for name in ("_pre_forward", "_match_all_reduce_for_bwd_pass"):
+        _watch(torch.nn.parallel.DistributedDataParallel, name, before=notify)
+
+
+def ddp_bypasses_hook(wrapper: Any) -> bool:
+    """Whether it reduces any gradient outside its buckets."""
+    return bool(wrapper._use_python_reducer or wrapper._delay_all_reduce_params)
+
+
+def after_sharding(function: Callable[[Tensor, Tensor], None]) -> None:
+    """Call it with any parameter that `fully_shard` replaces, and with the replacement."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    _watch(FSDPParam, "__init__", after=lambda self, param, *_, **__: function(param, self.sharded_param))
+
+
+def before_flattening(function: Callable[[Sequence[Tensor]], None]) -> None:
+    """Call it with the parameters that any FullyShardedDataParallel, the first FSDP, takes over."""
+    from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+    _watch(FlatParamHandle, "__init__", before=lambda self, params, *_, **__: function(params))
+
+
+def is_flattened(x: Tensor) -> bool:
+    return hasattr(x, "_fsdp_flattened") or hasattr(x, "_is_flat_param")
 
 
 class FsdpParameter(NamedTuple):

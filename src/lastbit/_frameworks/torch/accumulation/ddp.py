@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -18,27 +19,55 @@ from .accumulator import Accumulator, plain_work
 from .by_hand import describe
 from .sums import Sums
 
+# DDP takes one hook and cannot give it up, so each wrapper has one reducer for life.
+_REDUCERS: "WeakKeyDictionary[DistributedDataParallel, Reducer]" = WeakKeyDictionary()
+
 
 class Reducer:
-    """On the CPU, one thread exchanges the buckets in turn while the backward pass goes on."""
+    """On the CPU, one thread exchanges the buckets in turn while the backward pass goes on.
 
-    def __init__(self, model: Any, accumulators: Mapping[int, Accumulator], op: str) -> None:
-        named = model.module.named_parameters()
-        held = [id(x) for name, x in named if name not in model.parameters_to_ignore and id(x) in accumulators]
-        self._accumulators, self._op, self._group = {key: accumulators[key] for key in held}, op, model.process_group
+    Attributes:
+        asked: Whether the user has called `attach`, and has not undone that.
+    """
+
+    def __init__(self, model: Any) -> None:
+        if compat.ddp_bypasses_hook(model):
+            raise ValueError(
+                "this DistributedDataParallel rounds gradients where exact_gradients cannot reach; "
+                "leave out delay_all_reduce_named_params, and torch.compile's python_reducer"
+            )
+        self.asked = False
+        self.op = "mean"
+        self._accumulators: dict[int, Accumulator] = {}
+        self._group = model.process_group
         self._worker = ThreadPoolExecutor(1, "lastbit-gradients")
         self._own: list[tuple[Accumulator, Sums | None]] = []
         self._failure: Exception | None = None
-        self._attached = True
-        model.register_comm_hook(self, _hook)
+        try:
+            model.register_comm_hook(self, _hook)
+        except RuntimeError as error:
+            raise RuntimeError(
+                "this DistributedDataParallel has a communication hook, which would get rounded gradients; "
+                "leave out that hook or exact_gradients"
+            ) from error
+        _REDUCERS[model] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """DDP lists its hook's state among its attributes, though a copy or pickle of it has no hook."""
+        return tuple, ()
+
+    @property
+    def is_exact(self) -> bool:
+        """After `remove`, the hook goes on with the gradients as they are rounded."""
+        return not any(each.released for each in self._accumulators.values())
+
+    def cover(self, model: Any, accumulators: Mapping[int, Accumulator]) -> None:
+        self._accumulators = {id(x): accumulators[id(x)] for x in _reduced(model).values() if id(x) in accumulators}
         for each in self._accumulators.values():
-            each.attached, each.by_value = "DDP", model.gradient_as_bucket_view
+            each.by_value = model.gradient_as_bucket_view
 
     def detach(self) -> None:
-        """DDP cannot give up a hook, so this one goes on, with the gradients as they are rounded."""
-        self._attached = False
-        for each in self._accumulators.values():
-            each.attached, each.by_value = "", False
+        self.asked = False
 
     @torch.compiler.disable
     def reduce(self, bucket: Any) -> Any:
@@ -52,12 +81,12 @@ class Reducer:
             for each in accumulators:
                 # Outside a backward pass, `Join` is standing in for a rank that has run out of data.
                 sums.append(_take(each) if compat.in_backward() and each.parameter.grad is not None else None)
-        if self._attached and compat.in_backward():
-            self._own += zip(accumulators, sums, strict=True)
+        if compat.in_backward():
+            self._own += [(each, own) for each, own in zip(accumulators, sums, strict=True) if not each.released]
             if bucket.is_last():  # DDP writes the totals in a callback that it has yet to queue
                 compat.at_end_of_backward(partial(compat.at_end_of_backward, partial(self._keep, link.rank)))
         done = torch.futures.Future(devices=None if buffer.is_cpu else [buffer.device])
-        work = partial(self._exchange, link, describe(accumulators, self._op), sums, outs)
+        work = partial(self._exchange, link, describe(accumulators, self.op), sums, outs)
         if not (link.is_gloo and buffer.is_cpu):  # NCCL needs one order of all its calls, and so one thread
             work()
             done.set_result(buffer)
@@ -83,7 +112,7 @@ class Reducer:
     def _exchange(self, link: Link, description: list[str], sums: list[Sums | None], outs: list[Tensor]) -> None:
         with plain_work():
             agreement = exchange.agree(link, description, sums)
-            exchange.all_reduce(link, agreement, sums, outs, link.ranks if self._op == "mean" else 1)
+            exchange.all_reduce(link, agreement, sums, outs, link.ranks if self.op == "mean" else 1)
 
     @torch.compiler.disable
     def _keep(self, rank: int) -> None:
@@ -93,13 +122,47 @@ class Reducer:
                 if each.parameter.grad is not None:
                     vector = each.vector()
                     each.keep(sums or Sums(torch.full_like(vector, -0.0)), vector)
-                    each.copies = int(self._op == "mean" or rank == 0)
+                    each.copies = int(self.op == "mean" or rank == 0)
 
 
 def plan(model: Any, accumulators: Mapping[int, Accumulator], op: str) -> list[Callable[[], Any]]:
     """What makes the reducer of each DistributedDataParallel in a model."""
     wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
-    return [partial(Reducer, wrapper, accumulators, op) for wrapper in wrappers]
+    if any(wrapper in _REDUCERS and _REDUCERS[wrapper].asked for wrapper in wrappers):
+        raise ValueError("the model is attached to DDP already; call attach once")
+    return [partial(_attach, wrapper, accumulators, op) for wrapper in wrappers]
+
+
+def _attach(model: Any, accumulators: Mapping[int, Accumulator], op: str) -> Reducer:
+    reducer = _REDUCERS.get(model) or Reducer(model)
+    reducer.cover(model, accumulators)
+    reducer.op = op
+    reducer.asked = True
+    return reducer
+
+
+def make_exact(model: Any) -> None:
+    """Before a pass whose gradients DDP will join, see that it joins any exact ones unrounded, or raise."""
+    reducer = _REDUCERS.get(model)
+    if (reducer and reducer.is_exact) or not (torch.is_grad_enabled() and model.require_backward_grad_sync):
+        return
+    found = {id(x): each for x in model.parameters() if (each := Accumulator.find(x))}
+    if not found:
+        return
+    reduced = _reduced(model)
+    if not (any(id(x) in found for x in reduced.values()) or compat.ddp_bypasses_hook(model)):
+        return
+    for name, x in reduced.items():
+        if x.requires_grad and id(x) not in found:
+            raise ValueError(
+                f"DistributedDataParallel would round the exact gradients as it joins them with that of {name}; "
+                "pass all of model.parameters() to exact_gradients"
+            )
+    (reducer or Reducer(model)).cover(model, found)
+
+
+def _reduced(model: Any) -> dict[str, Tensor]:
+    return {name: x for name, x in model.module.named_parameters() if name not in model.parameters_to_ignore}
 
 
 def _take(accumulator: Accumulator) -> Sums:

@@ -103,13 +103,14 @@ class Reducer:
         self._undo += [module.register_forward_pre_hook(self._watch).remove for module in modules]
         self._watch()
         for shard in self._shards:
-            shard.accumulator.attached = "FSDP"
+            shard.accumulator.attached = True
 
     def detach(self) -> None:
         for undo in self._undo:
             undo()
         for shard in self._shards:
-            shard.accumulator.attached, shard.waiting = "", None
+            shard.accumulator.attached = False
+            shard.waiting = None
             while shard.hooks:
                 shard.hooks.pop().remove()
 
