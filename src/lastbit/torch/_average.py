@@ -13,9 +13,9 @@ from .._arithmetic.optimizers.dialects import rule_for
 from .._arithmetic.optimizers.optimizer_step import noise_key
 from .._arithmetic.optimizers.planner import Planner, StateDtype
 from .._engines.cpu.float_mode import ieee_mode
+from .._engines.cpu.interrupts import defer_signals
 from .._frameworks.torch import access
 from .._frameworks.torch.training.batch import FLOAT_NAMES, Batch
-from .._optimizers.signals import defer_signals
 
 Weights: TypeAlias = torch.nn.Module | Mapping[str, Tensor] | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 

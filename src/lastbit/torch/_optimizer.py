@@ -12,13 +12,13 @@ from .._api.arguments import choice, name_of, seed_words
 from .._arithmetic.optimizers.dialects import rule_for
 from .._arithmetic.optimizers.planner import EIGHT_BITS, Planner
 from .._engines.cpu.float_mode import ieee_mode
+from .._engines.cpu.interrupts import defer_signals
 from .._frameworks.torch import gpu_queue
 from .._frameworks.torch.optimizers import settings_of
 from .._frameworks.torch.training.batch import FLOAT_NAMES
 from .._frameworks.torch.training.counts import Group
 from .._frameworks.torch.training.state import check_complete, convert_blocks, has_codes, restore_state
 from .._frameworks.torch.training.step import Stepper
-from .._optimizers.signals import defer_signals
 
 Rounding = Literal["stochastic", "kahan"]
 EightBits = Literal["8bit"]
