@@ -512,6 +512,12 @@ def wrappers(rank, ranks):
     same(partial_sums, exactly(terms[0]))
 
 
+def is_installed_collective(name):
+    """The table also lists other libraries' operators, and those of other releases of torch."""
+    space, _, operator = name.rpartition("::")
+    return space not in ("", "lastbit", "transformers") and hasattr(getattr(torch.ops, space), operator)
+
+
 @check
 def the_modes_collectives_are_correctly_rounded(rank, ranks):
     called, dispatch = set(), dispatcher.Dispatcher.__torch_dispatch__
@@ -523,7 +529,7 @@ def the_modes_collectives_are_correctly_rounded(rank, ranks):
     with mock.patch.object(dispatcher.Dispatcher, "__torch_dispatch__", noting), lt.reproducible():
         for part in (reductions, moves, wrappers) if ranks > 1 else (reductions,):
             part(rank, ranks)
-    listed = {name for name in TABLE if "::" in name and not name.startswith("lastbit")}
+    listed = {name for name in TABLE if is_installed_collective(name)}
     assert ranks == 1 or not listed - called, listed - called
 
 
