@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lastbit as lb
 from lastbit._engines.cpu import threads
+from lastbit._frameworks.torch.reproducible import dispatcher
 from lastbit.torch import reproducible
 
 
@@ -229,6 +230,37 @@ def test_compiled_functions_run_eagerly():
     with reproducible():
         assert total(X) == 1 and len(graphs) == 1
     assert total(X) == 7
+
+
+def test_entering_inside_a_compiled_function_is_refused():
+    def total(x):
+        with reproducible():
+            return x.sum()
+
+    for function in (total, reproducible()(lambda x: x.sum())):
+        with pytest.raises(RuntimeError, match="enter it around the call"):
+            torch.compile(function, backend="eager")(X)
+        assert restored()
+        with reproducible():
+            assert torch.compile(function, backend="eager")(X) == 1
+
+
+def test_torchs_own_error_is_not_looked_up_on_a_gpu():
+    """A bad index in a CUDA kernel would end all use of the card."""
+
+    class OnAGpu(torch.Tensor):
+        is_cuda = True
+
+        def cpu(self):
+            return X
+
+        @classmethod
+        def __torch_function__(cls, *_):
+            pytest.fail("a kernel ran on the GPU")
+
+    arguments = X.as_subclass(OnAGpu), 0, torch.tensor([3]), X[:1]
+    with pytest.raises(IndexError, match="index out of range"):
+        dispatcher.raise_as_torch(ValueError(), torch.ops.aten.index_add.default, arguments, {})
 
 
 def test_flushing_subnormals_is_refused():

@@ -156,6 +156,19 @@ def test_an_older_pool_of_multiprocessings():
         assert pool.apply(bare)
 
 
+def test_an_older_pools_callbacks_are_in_it():
+    """joblib submits most of its tasks from them."""
+    answers, added = queue.SimpleQueue(), threading.Event()
+    with ThreadPool(1) as pool, ThreadPoolExecutor(1) as executor:
+        waiting = executor.submit(added.wait, 60)
+        with reproducible():
+            waiting.add_done_callback(lambda _: answers.put(inside()))
+            added.set()
+            pool.apply_async(int, callback=lambda _: answers.put(inside()))
+            assert answers.get(timeout=60) and answers.get(timeout=60)
+            assert executor.submit(dict, func=1, callback=2).result() == {"func": 1, "callback": 2}
+
+
 def test_threads_share_their_blocks_strictness_and_list():
     with ThreadPoolExecutor(1) as pool, reproducible() as outer:
         with pytest.raises(NotImplementedError, match=__file__):

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from ...._engines.cpu.interrupts import defer_signals
+from ..compat import get_eval_frame_callback
 from .blocks import Block, Visit
 
 
@@ -76,8 +77,14 @@ def _tie_to_statement(entry: _Entry) -> None:
         entry.watch = weakref.ref(bound, lambda _: _leave(entry))
 
 
+def _scope_to_enter() -> ModuleType:
+    if get_eval_frame_callback() not in (None, False):
+        raise RuntimeError("reproducible() was entered inside a compiled function; enter it around the call instead")
+    return _scope()
+
+
 def enter(owner: object, strict: bool, uncovered: dict[str, str]) -> None:
-    scope = _scope()
+    scope = _scope_to_enter()
     entry = _Entry(owner, threading.get_ident(), Visit(Block(strict, uncovered), host=True, last=True))
     try:
         _tie_to_statement(entry)
@@ -112,13 +119,13 @@ def leave_last(owner: object) -> None:
 
 def decorate(function: Callable[..., Any], strict: bool, uncovered: dict[str, str]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        scope = _scope()
+        scope = _scope_to_enter()
         visit = Visit(Block(strict, uncovered), host=True, last=True)
         return scope.run_in([visit], partial(function, *args, **kwargs))
 
     def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         """One block lasts as long as the generator, so that a thread which it starts stays in between its items."""
-        scope = _scope()
+        scope = _scope_to_enter()
         block = Block(strict, uncovered)
         generator = function(*args, **kwargs)
         resume = partial(generator.send, None)

@@ -2,7 +2,7 @@
 
 import _thread
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial, wraps
 from multiprocessing.pool import ThreadPool
 from threading import Thread
@@ -15,6 +15,7 @@ from . import batching
 
 T = TypeVar("T")
 _POOL_METHODS = "apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"
+_POOL_FUNCTIONS = "func", "callback", "error_callback"
 
 
 def _as_guest(blocks: list[Block], function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -65,14 +66,29 @@ def _submitting(submit: Callable[..., T]) -> Callable[..., T]:
         blocks = scope.own_blocks()
         if args:
             args = partial(_run_task, blocks, args[0]), *args[1:]
-        elif "func" in kwargs:
-            kwargs["func"] = partial(_run_task, blocks, kwargs["func"])
+        if isinstance(pool, ThreadPool):  # an executor's keywords are the task's own
+            kwargs |= {name: partial(_run_task, blocks, kwargs[name]) for name in _POOL_FUNCTIONS if kwargs.get(name)}
         return submit(pool, *args, **kwargs)
 
     return submit_in_mode
 
 
-WHILE_ON = [Patch(Thread, "start", _starting_thread), Patch(_thread, "start_new_thread", _starting_bare_thread)]
+def _adding_callback(add: Callable[[Future[T], Callable[..., object]], None]) -> Callable[..., None]:
+    """A callback runs on the pool's thread, and may submit the next task."""
+
+    @wraps(add)
+    def add_in_mode(future: Future[T], fn: Callable[..., object]) -> None:
+        blocks = scope.own_blocks()
+        add(future, partial(_as_guest, blocks, fn) if blocks else fn)
+
+    return add_in_mode
+
+
+WHILE_ON = [
+    Patch(Thread, "start", _starting_thread),
+    Patch(_thread, "start_new_thread", _starting_bare_thread),
+    Patch(Future, "add_done_callback", _adding_callback),
+]
 WHILE_VISITED = [
     Patch(ThreadPoolExecutor, "submit", _submitting),
     *(Patch(ThreadPool, name, _submitting) for name in _POOL_METHODS),

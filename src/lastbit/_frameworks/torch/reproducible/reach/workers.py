@@ -52,7 +52,7 @@ def _taking(take: Callable[[object], T]) -> Callable[[object], T]:
     def take_in_mode(iterator: object) -> T:
         if compat.current_block() and any(worker not in _IN_MODE for worker in reach_compat.workers_of(iterator)):
             name = "a DataLoader whose workers were started outside it"
-            compat.current_mode().visits.report(name, "call iter(loader) inside the mode")
+            compat.current_mode().visits.report(name, "create the loader and call iter(loader) inside the mode")
         return take(iterator)
 
     return take_in_mode
