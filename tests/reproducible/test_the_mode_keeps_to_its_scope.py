@@ -167,6 +167,16 @@ def test_scopes_may_end_in_any_order():
     assert asyncio.run(both()) == [True, True] and restored()
 
 
+def test_a_block_may_begin_and_end_under_different_inference_modes():
+    @torch.inference_mode()  # which ends at each item, and begins anew
+    def items():
+        with reproducible():
+            yield inside()
+            yield inside()
+
+    assert list(items()) == [True, True] and restored()
+
+
 def test_threads_that_enter_for_themselves_leave_in_any_order():
     entered, left = threading.Event(), threading.Event()
 

@@ -12,8 +12,7 @@ from multiprocessing.pool import ThreadPool
 
 import pytest
 import torch
-import transformers
-from reproducible import models
+from reproducible import generation
 from reproducible.probes import Probes, X, bare, inside, restored
 from sampling import LONG
 from torch.utils.data import DataLoader
@@ -248,33 +247,18 @@ class Late(list):
 
 
 def test_generate_batch_samples_the_same_however_its_threads_are_timed(mode):
-    torch.manual_seed(0)
-    model, prompts = models.llama().eval(), [[5, 6, 7], [8, 9], [3, 1, 4, 1, 5]]
-
-    def sample(kind):
-        torch.manual_seed(0)
-        sampling = transformers.GenerationConfig(do_sample=True, top_k=0, max_new_tokens=4, eos_token_id=-1)
-        batching = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32, return_logprobs=True)
-        results = model.generate_batch([kind(prompt) for prompt in prompts], sampling, batching).values()
-        return [(result.generated_tokens, result.logprobs) for result in results]
-
-    samples = sample(list)
-    assert sample(Late) == samples
-    for prompt, (tokens, logprobs) in zip(prompts, samples, strict=True):
+    model = generation.llama()
+    samples = generation.in_a_batch(model)
+    assert generation.in_a_batch(model, [Late(prompt) for prompt in generation.PROMPTS]) == samples
+    for prompt, (tokens, logprobs) in zip(generation.PROMPTS, samples, strict=True):
         logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-        assert logits.softmax(-1)[range(4), tokens].log().tolist() == logprobs
+        assert logits.softmax(-1)[range(generation.TOKENS), tokens].log().tolist() == logprobs
 
 
-def test_a_streaming_thread_samples_as_its_starter_does(mode):
-    torch.manual_seed(0)
-    model, found = models.llama().eval(), []
+def test_a_generating_thread_samples_as_its_starter_does(mode):
+    model = generation.llama()
+    assert generation.on_a_thread(model) == generation.alone(model)
 
-    def sample():
-        torch.manual_seed(0)
-        settings = {"do_sample": True, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-        result = model.generate(torch.tensor([[5, 6, 7]]), **settings)
-        found.append(lb.fingerprint([result.sequences, result.logits]))
 
-    sample()
-    on_a_thread(sample)
-    assert found[0] == found[1]
+def test_threads_sample_the_same_on_an_older_cpu(run_module):
+    assert run_module("generation", older=True) == generation.fingerprints()

@@ -63,6 +63,13 @@ def set_modes(wanted: Sequence[TorchDispatchMode]) -> None:
         push_mode(mode)
 
 
+def restore_keys(routing: bool) -> None:
+    """Set the dispatch keys that send this thread's operators to the routes, and to its modes if it has any."""
+    set_routing(routing)
+    for key in (_KEYS.Python, _KEYS.PythonTLSSnapshot):
+        torch._C._dispatch_tls_set_dispatch_key_included(key, _mode_count() > 0)
+
+
 def current_mode() -> Any:
     """This thread's dispatcher, or None. It may be idle."""
     for place in range(_mode_count()):

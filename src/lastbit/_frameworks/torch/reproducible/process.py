@@ -1,11 +1,13 @@
 """The mode's changes to the whole process. `reach/` adds more of them."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
 
 from . import compat, reach_compat
-from .settings import Changes, Setting
+from .settings import Changes, Patch, Setting
 
 
 class _Switched(NamedTuple):
@@ -47,6 +49,20 @@ class _OneFormOfOptimizers:
             self._restore(key)
 
 
+def _leaving_inference(leave: Callable[..., None]) -> Callable[..., None]:
+    """`inference_mode` puts back all the dispatch keys that it found, though a block may have begun or ended since."""
+
+    @wraps(leave)
+    def leave_but_keep_keys(*args: object) -> None:
+        routing = compat.is_routing()
+        leave(*args)
+        if compat.is_routing() != routing:
+            compat.restore_keys(routing)
+
+    reach_compat.never_compile(leave_but_keep_keys)
+    return leave_but_keep_keys
+
+
 # While any thread is in the mode.
 WHILE_ON = Changes(
     [
@@ -58,4 +74,4 @@ WHILE_ON = Changes(
 # While any thread has a dispatcher, even an idle one.
 WHILE_VISITED = Changes()
 # From the first block on, since graphs and workers outlive the block that made them.
-FOR_GOOD = Changes()
+FOR_GOOD = Changes([Patch(torch.inference_mode, "__exit__", _leaving_inference)])

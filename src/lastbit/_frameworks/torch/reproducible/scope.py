@@ -147,7 +147,7 @@ def _leave_all(visits: Sequence[Visit]) -> None:
 
 
 def leave_ended_blocks() -> None:
-    """Take away an idle mode. Call this outside `torch.inference_mode`, whose end would bring back half of it."""
+    """Take away an idle mode. No operator may be running, as torch would then put it back."""
     if mode := thread_mode():
         _leave_all([visit for visit in mode.visits if visit.block.ended])
 

@@ -36,12 +36,14 @@ def _iterating(iterate: Callable[[DataLoader[Any]], T]) -> Callable[[DataLoader[
 
     @wraps(iterate)
     def iterate_in_mode(loader: DataLoader[Any]) -> T:
-        inside = compat.current_block() is not None
-        workers = reach_compat.workers_of(reach_compat.kept_iterator(loader))
-        if any((worker in _IN_MODE) != inside for worker in workers):
-            reach_compat.drop_kept_iterator(loader)
+        if reach_compat.kept_iterator(loader) is not None:
+            inside = compat.current_block() is not None
+            workers = reach_compat.workers_of(reach_compat.kept_iterator(loader))
+            if any((worker in _IN_MODE) != inside for worker in workers):
+                reach_compat.drop_kept_iterator(loader)
         return iterate(loader)
 
+    reach_compat.never_compile(iterate_in_mode)
     return iterate_in_mode
 
 
