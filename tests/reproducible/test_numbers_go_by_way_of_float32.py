@@ -75,6 +75,11 @@ OPERATORS = {
     "threshold": lambda x, v: F.threshold(x, 0.5, v),
     "nextafter": lambda x, v: torch.nextafter(x + 1, wide(v)),
     "add": lambda x, v: x + v,
+    "add_ of a tensor": lambda x, v: x.add_(wide(v, 1)),
+    "mul, out": lambda x, v: torch.mul(wide(v, 1), wide(1, 1), out=x),
+    "sum": lambda x, v: wide(v, 1).sum(dtype=x.dtype),
+    "cumsum": lambda x, v: wide(v, 1).cumsum(0, dtype=x.dtype),
+    "scatter_ that adds": lambda x, v: x.scatter_(0, FIRST, v, reduce="add"),
     "eq": lambda x, v: x + 1 == v,
     "eq of a tensor": lambda x, v: x + 1 == wide(v),
     "ne": lambda x, v: ~(x + 1 != v),
@@ -111,7 +116,8 @@ class NoDirectConversion(TorchDispatchMode):
         given = tree_leaves((args, kwargs))
         has_number = any(map(self.is_the_number, given))
         result = operator(*args, **kwargs or {})
-        has_narrow = any(getattr(x, "dtype", None) is self.dtype for x in [*given, result])
+        involved = [result] if "dtype" in (kwargs or {}) else [*given, result]
+        has_narrow = any(getattr(x, "dtype", None) is self.dtype for x in involved)
         assert not (has_number and has_narrow) or operator is torch.ops.aten.arange.start, operator
         return result
 

@@ -132,3 +132,18 @@ def test_a_value_at_a_bound_gets_all_of_the_gradient(mode):
     assert torch.vmap(torch.func.grad(lambda x: x.clip(0, 1)))(x).tolist() == [1, 1, 1, 0]
     (slope,) = torch.autograd.grad(x.clamp(0, 1).square().sum(), x, create_graph=True)
     assert torch.autograd.grad(slope.sum(), x)[0].tolist() == [2, 2, 2, 0]
+
+
+@pytest.mark.parametrize("name", ["quantile", "nanquantile"])
+@pytest.mark.parametrize("method", ["linear", "lower", "higher", "nearest", "midpoint"])
+def test_quantiles_are_torchs_own_formula(mode, name, method):
+    torch.manual_seed(0)
+    x = torch.randn(3, 1, 41).round(decimals=1)
+    x[0, 0, :3] = torch.nan
+    x.requires_grad_()
+    for shares, dim, keepdim in itertools.product([0.3, torch.tensor([0.7, 0, 1])], [None, 0, -1], [False, True]):
+        operator = getattr(getattr(aten, name), "scalar" if isinstance(shares, float) else "default")
+        ours, theirs = (partial(f, interpolation=method) for f in (operator, operator.decompose))
+        assert_same_results(ours, theirs, x, shares, dim, keepdim)
+    with pytest.raises(RuntimeError, match="range"):
+        getattr(torch, name)(x, torch.tensor(1.01), interpolation=method)

@@ -134,7 +134,7 @@ def test_attention_is_the_formula_written_out_with_its_dropout(mode):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("way", ["once", "for higher derivatives", "torch.func"])
+@pytest.mark.parametrize("way", ["once", "for higher derivatives", "torch.func", "autocast"])
 def test_shared_heads_have_the_gradients_of_repeated_ones(mode, dtype, way):
     """transformers shares them in a batch with no padding, and repeats them in one with some."""
 
@@ -159,11 +159,13 @@ def test_shared_heads_have_the_gradients_of_repeated_ones(mode, dtype, way):
         assert_same_bits(found.detach(), expected.detach())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_padding_changes_no_gradient(mode, dtype):
+@pytest.mark.parametrize(("dtype", "autocast"), [(torch.float32, False), (torch.bfloat16, False), (torch.float32, True)])
+def test_padding_changes_no_gradient(mode, dtype, autocast):
     def gradients(length):
         real = (torch.arange(length) < 9).expand(2, -1)
-        loss = model(ids[:, :length], attention_mask=real.long(), labels=ids[:, :length].masked_fill(~real, -100)).loss
+        labels = ids[:, :length].masked_fill(~real, -100)
+        with torch.autocast("cpu", enabled=autocast):
+            loss = model(ids[:, :length], attention_mask=real.long(), labels=labels).loss
         return torch.autograd.grad(loss, list(model.parameters()))
 
     torch.manual_seed(0)

@@ -14,15 +14,16 @@ from . import compat
 from .arguments import is_ordinary, tensors_in
 from .compat import Operator
 from .dispatcher import raise_as_torch
-from .table import TABLE
+from .table import TABLE, Entry
 from .variants import entry_for
 
 
-def _run(operator: Operator, function: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+def _run(operator: Operator, entry: Entry, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """Autocast casts the arguments and calls the operator anew."""
     own_route = partial(operator.redispatch, keys.remove(compat.ROUTING_KEY), *args, **kwargs)
+    function = entry.under_autocast if compat.has_autocast(keys) else entry.run
     ordinary = all(is_ordinary(x) and not x.is_complex() for x in tensors_in(args))
-    if not ordinary or compat.has_autocast(keys) or torch_compat.recording() or torch_compat.in_fake_mode():
+    if function is None or not ordinary or torch_compat.recording() or torch_compat.in_fake_mode():
         return own_route()
     if compat.current_block() is None:  # the block that this thread joined has ended
         return own_route()
@@ -43,5 +44,5 @@ def register() -> list[Any]:
             packet, overload = getattr(torch.ops.aten, name.partition(".")[0]), name.partition(".")[2]
             for operator in (getattr(packet, each) for each in ([overload] if overload else packet.overloads())):
                 if compat.is_dispatched(operator) and (found := entry_for(operator)):
-                    aten.impl(operator, partial(_run, operator, found.run), compat.ROUTING, with_keyset=True)
+                    aten.impl(operator, partial(_run, operator, found), compat.ROUTING, with_keyset=True)
     return [others, aten]

@@ -227,7 +227,20 @@ class _Function(torch.autograd.Function):
         return None, *(next(found) if flag else None for flag in wanted)
 
 
-@route("scaled_dot_product_attention")
+def _repeating_first(
+    queries: Tensor, keys: Tensor, values: Tensor, *args: Any, enable_gqa: bool = False, **options: Any
+) -> Tensor:
+    """If autocast casts shared heads, the sum of their gradients is rounded. That of repeated heads is not."""
+    dtype = torch.get_autocast_dtype(queries.device.type)
+    learns = torch.is_grad_enabled() and any(x.requires_grad and x.dtype is not dtype for x in (keys, values))
+    if not (enable_gqa and learns):
+        return NotImplemented
+    _check_groups(queries, keys, values)
+    repeated = (_for_each_head(queries, x) for x in (keys, values))
+    return torch.nn.functional.scaled_dot_product_attention(queries, *repeated, *args, **options)
+
+
+@route("scaled_dot_product_attention", under_autocast=_repeating_first)
 def _attention(
     queries: Tensor,
     keys: Tensor,
@@ -272,9 +285,14 @@ def _draw(queries: Tensor, keys: Tensor, dropout: float) -> int | Tensor:
     return torch.bernoulli(weights, 1 - dropout)
 
 
-def _broadcast(queries: Tensor, keys: Tensor, values: Tensor, grouped: bool) -> list[Tensor]:
-    if grouped and any(queries.shape[-3] % x.shape[-3] for x in (keys, values)):
+def _check_groups(queries: Tensor, keys: Tensor, values: Tensor) -> None:
+    if any(not x.shape[-3] or queries.shape[-3] % x.shape[-3] for x in (keys, values)):
         raise ValueError("the heads of keys and of values must each divide those of the queries")
+
+
+def _broadcast(queries: Tensor, keys: Tensor, values: Tensor, grouped: bool) -> list[Tensor]:
+    if grouped:
+        _check_groups(queries, keys, values)
     if grouped and keys.shape[-3] != values.shape[-3]:
         keys, values = (_for_each_head(queries, x) for x in (keys, values))
     tensors, own = [queries, keys, values], 3 if grouped else 2

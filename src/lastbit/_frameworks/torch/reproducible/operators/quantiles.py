@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...compat import in_functorch
 from ..table import route
 from .common import WIDE
 
@@ -31,10 +32,16 @@ def _at_ranks(rows: Tensor, ranks: Tensor, method: str) -> Tensor:
     return below.lerp(rows.gather(-1, ranks.ceil().long()), weights)
 
 
-def _are_shares(shares: Tensor, like: Tensor) -> bool:
-    """As torch does, this looks at the values only on the CPU."""
-    fitting = shares.ndim < 2 and shares.numel() and (shares.dtype, shares.device) == (like.dtype, like.device)
-    return bool(fitting and (not shares.is_cpu or ((shares >= 0) & (shares <= 1)).all()))
+def _checked(shares: Tensor | float, x: Tensor) -> Tensor:
+    """torch checks a tensor's values on the CPU, but not under a dispatch mode."""
+    if not isinstance(shares, Tensor):
+        in_range = 0 <= shares <= 1
+        shares = torch.scalar_tensor(shares, dtype=x.dtype, device=x.device)
+    else:
+        in_range = not shares.is_cpu or in_functorch() or bool(((shares >= 0) & (shares <= 1)).all())
+    if not in_range:
+        raise ValueError("a quantile must be from 0 to 1")
+    return shares
 
 
 def _quantile(
@@ -47,11 +54,8 @@ def _quantile(
 ) -> Tensor:
     if x.dtype not in WIDE or not x.numel() or interpolation not in _METHODS:
         return NotImplemented
-    if not isinstance(shares, Tensor):
-        if not 0 <= shares <= 1:
-            return NotImplemented
-        shares = torch.scalar_tensor(shares, dtype=x.dtype, device=x.device)
-    elif not _are_shares(shares, x):
+    shares = _checked(shares, x)
+    if shares.ndim > 1 or not shares.numel() or (shares.dtype, shares.device) != (x.dtype, x.device):
         return NotImplemented
     rows = x.flatten() if dim is None else torch.atleast_1d(x).movedim(dim, -1)
     if rows.shape[-1] > _MOST:
