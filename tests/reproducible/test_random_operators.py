@@ -118,3 +118,24 @@ def test_activation_checkpointing_draws_the_same_masks(mode, reentrant):
         return x.grad
 
     assert_same_bits(gradient(lambda x: checkpoint(layer, x, use_reentrant=reentrant)), gradient(layer))
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 3 * 2**61), (-(2**62), 2**63 - 1), (-(2**63), 2**63 - 1), (7, 10**18)])
+def test_a_huge_range_of_integers_is_uniform(mode, low, high):
+    torch.manual_seed(0)
+    values = torch.randint(low, high, (N,)).tolist()
+    assert low <= min(values) and max(values) < high
+    assert stats.kstest([(value - low) / (high - low) for value in values], "uniform").statistic < 2.7 / N**0.5
+
+
+@pytest.mark.parametrize("span", [10, 2**31 - 1, 2**62, 2**63 - 1])
+def test_a_range_that_nearly_divides_63_bits_takes_their_remainder(mode, span):
+    torch.manual_seed(0)
+    bits = torch.empty(99, dtype=torch.int64).random_().tolist()
+    torch.manual_seed(0)
+    assert torch.randint(span, (99,)).tolist() == [value % span for value in bits]
+
+
+def test_a_coarse_float_stays_inside_its_range_of_integers(mode):
+    values = torch.randint(1001, 1024, (N,), dtype=torch.bfloat16).unique()
+    assert values.tolist() == [1004, 1008, 1012, 1016, 1020]

@@ -108,8 +108,10 @@ def raise_as_torch(error: Exception, operator: Operator, args: Any, kwargs: dict
     if not isinstance(error, Refusal | torch.OutOfMemoryError):
         if operator.namespace == "aten":
             copy = compat.schema(operator).is_mutable
+            # The CPU may lack a kernel that CUDA has.
+            lacking = [NotImplementedError] if any(x.is_cuda for x in tensors_in(args)) else []
             try:
-                with compat.without_modes(), compat.without_routes(), suppress(NotImplementedError):
+                with compat.without_modes(), compat.without_routes(), suppress(*lacking):
                     operator(*_on_the_cpu(args, copy), **{name: _on_the_cpu(x, copy) for name, x in kwargs.items()})
             except Exception as own:  # whatever type torch chose
                 raise own from None

@@ -18,7 +18,7 @@ from . import compat
 from .arguments import map_tensors, tensors_in
 from .compat import Operator
 from .kinds import axes_in_memory, describe, kind_of
-from .operators.common import narrow
+from .operators.common import narrow, widen
 
 _MOST_REMEMBERED = 1024
 # On a GPU, these stop the process for a value that is out of range.
@@ -29,19 +29,19 @@ _MULTIPLYING = ("aten::conv", "aten::_conv", "aten::lstm", "aten::gru", "aten::r
 
 @dataclass(frozen=True)
 class Form:
-    """One result of torch's: its dtype, and its axes from the innermost in memory to the outermost."""
+    """One result of torch's: its dtype if that is known, and its axes from the innermost in memory to the outermost."""
 
-    dtype: torch.dtype
+    dtype: torch.dtype | None
     axes: tuple[int, ...]
 
 
 Forms = tuple[Form | None, ...]
-"""One for each result. There are none if torch has no answer, as for a dtype that its own kernel lacks."""
+"""One for each result. There are none if torch has no answer, as for a 16-bit dtype that its own kernel lacks."""
 
 
-def _forms_of(results: Any, dtype: torch.dtype | None = None) -> Forms:
+def _forms_of(results: Any) -> Forms:
     each = results if isinstance(results, tuple) else [results]
-    return tuple(Form(dtype or y.dtype, axes_in_memory(y)) if isinstance(y, Tensor) else None for y in each)
+    return tuple(Form(y.dtype, axes_in_memory(y)) if isinstance(y, Tensor) else None for y in each)
 
 
 @lru_cache(_MOST_REMEMBERED)
@@ -76,12 +76,13 @@ def _with_own_memory(targets: list[Tensor], values: list[Any]) -> list[Any]:
     tensors = tensors_in(values)
     copies: dict[int, Tensor] = {}
     for target in targets:
-        sharing = [x for x in tensors if x is not target and _overlap(target, x)]
-        if not sharing:
-            copies[id(target)] = target.new_empty_strided(target.shape, target.stride()).zero_()
+        memory = target.untyped_storage()
+        sharing = [x for x in tensors if x.untyped_storage() is memory and _overlap(target, x)]
+        if len(sharing) < 2:
+            copies[id(target)] = target.new_empty_strided(target.shape, target.stride())
         elif id(target) not in copies:
-            memory = target.untyped_storage().clone()
-            for x in (target, *sharing):
+            memory = memory.clone()
+            for x in sharing:
                 copies[id(x)] = x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
     return map_tensors(lambda x: copies.get(id(x), x), values)
 
@@ -91,10 +92,12 @@ def _harmless(x: Tensor) -> Tensor:
     return torch.zeros_like(x) if not x.is_cpu and x.dtype in (torch.int32, torch.int64) else x.detach()
 
 
-def _has_no_answer(error: Exception) -> bool:
+def _has_no_answer(error: Exception, tensors: list[Tensor]) -> bool:
     """Whether torch's kernel fails for a reason that is no fault of the call."""
+    if isinstance(error, NotImplementedError):  # the mode has 16-bit forms that a device's kernel may lack
+        return any(x.is_floating_point() and x.itemsize < 4 for x in tensors)
     refused = torch.are_deterministic_algorithms_enabled() and "deterministic" in str(error)
-    return refused or isinstance(error, NotImplementedError | torch.OutOfMemoryError)
+    return refused or isinstance(error, torch.OutOfMemoryError)
 
 
 class Rehearsals:
@@ -148,7 +151,7 @@ class Rehearsals:
             with compat.without_modes(), compat.without_routes():
                 return self._run_own_kernel(given)
         except Exception as error:  # whatever type torch chose
-            if self._backward or _has_no_answer(error):
+            if self._backward or _has_no_answer(error, tensors):
                 return ()
             raise
 
@@ -159,10 +162,10 @@ class Rehearsals:
         targets = tensors_in(given.get(name) for name in self._written)
         values = map_tensors(_harmless, _with_own_memory(targets, list(given.values())))
         dtypes = {x.dtype for x in tensors_in(values) if x.is_floating_point()}
-        if self._multiplies and dtypes in ({torch.float16}, {torch.bfloat16}):
+        if (self._multiplies and len(dtypes) == 1) or (self._backward and len(dtypes) > 1):
             with suppress(RuntimeError):  # so that the error names the user's dtypes
-                wide = map_tensors(lambda x: x.float() if x.is_floating_point() else x, values)
-                return _forms_of(self._operator(**dict(zip(given, wide, strict=True))), *dtypes)
+                results = self._operator(**dict(zip(given, map_tensors(widen, values), strict=True)))
+                return tuple(form and Form(None, form.axes) for form in _forms_of(results))
         return _forms_of(self._operator(**dict(zip(given, values, strict=True))))
 
     def run(self, compute: Callable[[], Any], args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
@@ -175,7 +178,7 @@ class Rehearsals:
         results = compute()
         if isinstance(results, Tensor):
             form = forms[0]
-            return _laid_out(results if form is None else narrow(results, form.dtype), form)
+            return _laid_out(narrow(results, form.dtype) if form and form.dtype else results, form)
         return tuple(map(_laid_out, results, forms)) if isinstance(results, tuple) else results
 
     def run_route(self, route: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

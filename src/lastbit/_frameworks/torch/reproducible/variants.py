@@ -100,13 +100,17 @@ def _needs_rehearsal(operator: Operator, entry: Entry) -> bool:
     if entry.run is None or entry.as_the_caller or (entry.every_form and entry.takes_operator):
         return False
     name = name_of(operator)
-    return not name.startswith("_fused_") and (name.removesuffix("_") not in _COSTLY or bool(_outputs(operator)))
+    if name.startswith("_fused_") or (name.endswith("_") and torch.Tag.nondeterministic_seeded in operator.tags):
+        return False  # they work in place, in less memory than a rehearsal takes, and check their own arguments
+    return name.removesuffix("_") not in _COSTLY or bool(_outputs(operator))
 
 
 def _find(operator: Operator) -> Entry | None:
     name, overload = name_of(operator), compat.schema(operator).overload_name
     outputs, in_place = _outputs(operator), name.endswith("_") and not name.endswith("__")
     if own := _listed(name, overload):
+        if outputs and compat.is_composite(operator) and not (own.route or compat.tracks_own_views(operator)):
+            return COMPOSITE  # whose parts count the write
         if own.run is None or own.every_form or not outputs:
             return own
     elif compat.is_composite(operator):

@@ -55,9 +55,11 @@ def _forward(x: Tensor, y: Tensor, order: float, _: Any) -> Tensor:
 def _backward(gradient: Tensor, x: Tensor, y: Tensor, order: float, distances: Tensor) -> Tensor:
     parts = []
     for rows, gaps in _differences(x, y):
-        if order == math.inf and gaps.numel():
+        if order == 0:
+            sizes = torch.zeros_like(gaps)
+        elif order == math.inf and gaps.numel():
             sizes = gaps.abs() == gaps.abs().amax(-1, True)
         else:
-            sizes = (gaps.abs() / distances[..., rows, :, None]).pow(order - 1) * (order != 0)
+            sizes = (gaps.abs() / distances[..., rows, :, None]).pow(order - 1)
         parts.append(torch.where(gaps == 0, 0, gaps.sign() * sizes * gradient[..., rows, :, None]).sum(-2))
     return torch.cat(parts, -2)

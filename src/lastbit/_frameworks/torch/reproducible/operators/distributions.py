@@ -132,11 +132,12 @@ def _integers(x: Tensor, low: int, high: int | None, generator: Generator | None
     """Uniform to within 2**-32 in all. A float that is too coarse for the range stays inside it all the same."""
     least, most = _whole_range(x.dtype)
     last = most if high is None else high - 1
-    _require(low <= last and (x.is_floating_point() or least <= low <= last <= most))
-    _fill(x, generator, partial(_in_range, low, last))
-    if x.is_floating_point() and not least <= low <= last <= most:
-        x.clamp_(_towards_inside(low, 1, most), _towards_inside(last, -1, most))
-    return x
+    if least <= low <= last <= most:
+        return _fill(x, generator, partial(_in_range, low, last))
+    _require(x.is_floating_point() and max(-low, last) <= torch.finfo(x.dtype).max)
+    ends = _towards_inside(low, 1, most), _towards_inside(last, -1, most)
+    _require(ends[0] <= ends[1])
+    return _fill(x, generator, partial(_in_range, low, last)).clamp_(*ends)
 
 
 def _in_range(low: int, last: int, draws: Draws) -> Tensor:

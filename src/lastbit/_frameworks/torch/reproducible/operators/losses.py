@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +11,22 @@ from torch import Tensor
 from .. import compat
 from ..arguments import map_tensors
 from ..table import formula, route
-from .common import decomposed, in_float32, pointwise, widen
+from .common import in_float32, pointwise, widen
 
 _NONE, _MEAN, _SUM = range(3)
 # The logarithm of a probability of zero. −∞ would give NaN gradients.
 _NEVER = -1e30
 
-decomposed("mse_loss_backward huber_loss_backward binary_cross_entropy_backward")
+
+def _slopes(name: str, gradient: Tensor, x: Tensor, target: Tensor, *settings: Any) -> Tensor:
+    """By torch's decomposition, which cannot take the mean of nothing."""
+    if not x.numel():
+        return x + target
+    return compat.DECOMPOSITIONS[getattr(torch.ops.aten, name).default](gradient, x, target, *settings)
+
+
+for _name in ("mse_loss_backward", "huber_loss_backward", "binary_cross_entropy_backward"):
+    formula(_name)(in_float32(partial(_slopes, _name)))
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -40,7 +50,7 @@ for _name in ("mse_loss", "smooth_l1_loss"):
 @in_float32
 def _smooth_l1_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
     """torch's decomposition would give 0 for a NaN, and its kernels give NaN."""
-    slopes = compat.DECOMPOSITIONS[torch.ops.aten.smooth_l1_loss_backward.default](gradient, x, target, reduction, beta)
+    slopes = _slopes("smooth_l1_loss_backward", gradient, x, target, reduction, beta)
     return slopes.masked_fill((x - target).isnan(), math.nan)
 
 
@@ -155,6 +165,8 @@ def _connectionist_temporal(
     times, lengths = (torch.as_tensor(x, device=device).long().view(batch, 1) for x in (input_lengths, target_lengths))
     if times.max() > len(steps) or min(times.min(), lengths.min()) < 0:
         raise ValueError("a length is out of range")
+    heard = torch.arange(len(steps), device=device)[:, None] < times.T
+    steps = steps.masked_fill(~heard[:, :, None], 0)  # padding may hold anything
     inside = torch.arange(int(lengths.max()), device=device) < lengths
     states = torch.full((batch, 2 * inside.shape[1] + 1), blank, device=device)
     targets = targets.to(device).long()
@@ -170,8 +182,10 @@ def _connectionist_temporal(
     ends = torch.constant_pad_nd(paths, [1, 0], _NEVER).gather(1, torch.cat([2 * lengths, 2 * lengths + 1], 1))
     losses = -ends.logsumexp(1)
     # torch's gradient also has that of the probabilities' sum, which a log_softmax before it cancels.
-    mass = (steps.exp().sum(2) * (torch.arange(len(steps), device=device)[:, None] < times.T)).sum(0)
-    losses = torch.where(losses > _NEVER / -2, 0 if zero_infinity else math.inf, losses + (mass - mass.detach()))
+    mass = (steps.exp().sum(2) * heard).sum(0)
+    losses = torch.where(
+        losses > _NEVER / -2, 0 if zero_infinity else math.inf, losses + (mass - mass.detach()).nan_to_num(0)
+    )
     if reduction == _MEAN:
         losses = losses / lengths[:, 0].clamp(min=1)
     return _reduced(losses.reshape(logarithms.shape[1:-1]), reduction)

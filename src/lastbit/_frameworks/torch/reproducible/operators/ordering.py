@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat import in_functorch
 from ..compat import Operator
-from ..table import formula, route
+from ..table import formula
 from .common import positive_zeros
 
 ordering = partial(formula, in_mode=False, integers=True)
@@ -78,14 +77,6 @@ def _ranked(operator: Operator, x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 @ordering("median.default nanmedian.default", takes_operator=True)
 def _median(operator: Operator, x: Tensor) -> Tensor:
     return positive_zeros(operator(x))
-
-
-@route("quantile.default nanquantile.default")
-def _quantile(x: Tensor, shares: Tensor, *_: Any, **__: Any) -> Any:
-    """Under a dispatch mode, torch's own formula skips this check."""
-    if shares.is_cpu and not in_functorch() and not ((shares >= 0) & (shares <= 1)).all():
-        raise ValueError("a quantile must be from 0 to 1")
-    return NotImplemented
 
 
 @ordering("mode")
