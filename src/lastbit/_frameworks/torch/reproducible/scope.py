@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch import is_grad_enabled
 
 from ...._engines.cpu import threads
 from ...._engines.cpu.interrupts import followed_by
@@ -35,6 +36,7 @@ class ThreadMode(Dispatcher):
 
     def __init__(self) -> None:
         super().__init__(Visits())
+        self.last_block: Block | None = None  # a short cut to the innermost, while it has not ended
         self.recorder = Recorder()
         self.thread = threading.get_ident()
         self._routing_before = compat.is_routing()
@@ -43,11 +45,13 @@ class ThreadMode(Dispatcher):
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.recorder.waiting:
             self.recorder.mark()
-        block = self.visits.innermost()
-        if block is None:
-            return operator(*args, **kwargs or {})
+        block = self.last_block
+        if block is None or block.ended:
+            block = self.visits.innermost()
+            if block is None:
+                return operator(*args, **kwargs or {})
         result = Dispatcher.__torch_dispatch__(self, operator, types, args, kwargs)
-        if torch.is_grad_enabled():
+        if is_grad_enabled():
             if result is NotImplemented and _records_subclass(args):  # whose result would not come back this way
                 result = compat.call_in(self._for_formulas, operator, args, kwargs or {})
             self.recorder.waiting[threading.get_ident()] = result, block
@@ -56,6 +60,11 @@ class ThreadMode(Dispatcher):
     def ignore_compile_internals(self) -> bool:
         """Otherwise `torch.compile` would stay off on a thread that outlives its block."""
         return self.visits.innermost() is None
+
+    def note_last_block(self) -> None:
+        """Only a plain visit has one block throughout."""
+        last = self.visits[-1] if self.visits else None
+        self.last_block = last.block if type(last) is Visit else None
 
     def switch_on(self) -> None:
         compat.push_mode(self)
@@ -108,6 +117,7 @@ def enter(visit: Visit) -> None:
     followed_by(_change_process, _unlock)
     mode.recorder.catch_up(mode.visits.innermost())
     mode.visits.append(visit)
+    mode.note_last_block()
     if found is None:
         mode.switch_on()
 
@@ -119,6 +129,7 @@ def leave(visit: Visit) -> None:
         mode.recorder.mark_all()
         with suppress(ValueError):
             mode.visits.remove(visit)
+        mode.note_last_block()
         if not mode.visits and mode.thread == threading.get_ident():
             mode.switch_off()
         del VISITS[visit]
