@@ -159,7 +159,9 @@ def test_shared_heads_have_the_gradients_of_repeated_ones(mode, dtype, way):
         assert_same_bits(found.detach(), expected.detach())
 
 
-@pytest.mark.parametrize(("dtype", "autocast"), [(torch.float32, False), (torch.bfloat16, False), (torch.float32, True)])
+@pytest.mark.parametrize(
+    ("dtype", "autocast"), [(torch.float32, False), (torch.bfloat16, False), (torch.float32, True)]
+)
 def test_padding_changes_no_gradient(mode, dtype, autocast):
     def gradients(length):
         real = (torch.arange(length) < 9).expand(2, -1)

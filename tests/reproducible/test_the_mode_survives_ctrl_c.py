@@ -159,6 +159,7 @@ def test_each_real_signal_arrives(two_threads):
         raise KeyboardInterrupt
 
     before = signal.signal(signal.SIGALRM, handler)
+    gc.disable()  # Python swallows what is raised in other libraries' finalizers
     try:
         with reproducible():
             x.sum()
@@ -173,6 +174,7 @@ def test_each_real_signal_arrives(two_threads):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
+        gc.enable()
 
 
 SCRIPT = """
