@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from statistics import median
 
+from . import constants
 from .hints import REARRANGED, Hint, hint_for
 from .measure import Measurement
 from .pairing import Pair
@@ -54,7 +55,9 @@ class Blame:
 
     def hint(self, k: int) -> Hint | None:
         if k not in self._hints:
-            self._hints[k] = hint_for(self.pairs[k], self.found[k])
+            pair, found = self.pairs[k], self.found[k]
+            by_constants = found.unstable and constants.dominate(pair.actual)
+            self._hints[k] = constants.HINT if by_constants else hint_for(pair, found)
         return self._hints[k]
 
     def _form(self, k: int) -> str | None:
@@ -102,6 +105,8 @@ class Blame:
         large = found.excess > _FADES or found.difference > _GROSS
         if pair.layout is None or self._is_folded_norm(k):
             return True
+        if found.difference < _GROSS and (constants.dominate(pair.actual) or constants.dominate(pair.expected)):
+            return False  # waves that drift apart keep the same values, and so look like a permutation
         if same_layer(pair.actual, pair.expected):
             return self._form(k) is not None and (large or self._form(k) == "permutation")
         if large or (found.difference > _COINCIDENCE and not self._corresponds(pair)):

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,17 @@ import numpy as np
 
 from ..checkpoints.errors import brief
 from ..wording import first_few
-from . import storage
+from . import constants, storage
 from .calling import Caller, TapError
-from .layer import Circumstances, Layer
+from .layer import Circumstances, Layer, is_16_bit
 from .noise import amplitude, noise_of
-from .recording import Mover, Recorder
-from .sums import sums
+from .recording import Held, Mover, Recorder
+from .sums import Sums, sums
 
 _PRECISIONS = ("float64", "float32", "tf32", "float16", "bfloat16")
 _DRIFT = 1000  # roundings, by which a model that sums in no fixed order may differ from itself
 _SMALL = 32  # elements, below which one run says too little of a layer's noise
+COMPILED = "the layers come from a run without compiled or fused code, and the outputs from an ordinary one"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -53,8 +55,7 @@ Capture.__module__ = "lastbit"
 def capture(model: Any, inputs: Any, *, precision: str | None = None) -> Capture:
     """Record a model's activations, to compare them with another's later, or on another machine.
 
-    The model runs three times, or five if a layer has fewer than 32 elements. It is left as it was, and so are its
-    inputs, gradients and the random generators.
+    The model runs three to six times. It is left as it was, and so are its inputs, gradients and the random generators.
 
     Args:
         model: A torch module, a Keras model, a Flax module, or a function that calls them or `tap`.
@@ -67,7 +68,7 @@ def capture(model: Any, inputs: Any, *, precision: str | None = None) -> Capture
     {'twice': array([0., 2., 4.]), 'output': array([1., 3., 5.])}
     >>> taken.save("run.safetensors")
     """
-    return take(model, inputs, precision, "the model", 3)
+    return take(model, inputs, precision, "the model", 3, for_16_bits=True)
 
 
 def load(path: Path) -> Capture:
@@ -81,17 +82,17 @@ def check_precision(precision: Any) -> str:
     return name
 
 
-def take(model: Any, inputs: Any, precision: Any, who: str, stacklevel: int) -> Capture:
-    """`capture`. `who` names the model in errors and warnings."""
+def take(model: Any, inputs: Any, precision: Any, who: str, stacklevel: int, *, for_16_bits: bool) -> Capture:
+    """`capture`. `who` names the model in errors and warnings, and `for_16_bits` says the other may be in those."""
     precision, call, notes = check_precision(precision), Caller(model, inputs), []
-    recorder, watched = Recorder(call.watchers, precision), None
+    recorder, watched = Recorder(call.watchers, precision, {}), None
     try:
         watched = call(recorder, recorder.outputs)
     except (TapError, MemoryError):
         raise
     except Exception as error:  # if the model fails by itself, the next call says so
         notes.append(f"no layers were seen, since it failed when run with hooks and uncompiled ({brief(error)})")
-        recorder = Recorder(call.watchers, recorder.precision)
+        recorder = Recorder(call.watchers, recorder.precision, {})
     # Hooks switch off compilers and fused paths, so the outputs come from a run without them.
     outputs = call(None, recorder.outputs)
     if not outputs:
@@ -99,11 +100,11 @@ def take(model: Any, inputs: Any, precision: Any, who: str, stacklevel: int) -> 
         raise ValueError(f"{who} returned no array to compare{reasons}; make it return its result")
     repeatable = True
     if watched is not None:
-        _measure_noise(call, precision, recorder.layers + watched, notes)
+        for_16_bits |= is_16_bit(recorder.precision)
+        notes += _measure_noise(call, precision, {}, recorder.layers + watched, for_16_bits)
         if not _alike(watched, outputs, 0):
             repeatable = _alike(watched, outputs, _DRIFT) or _alike(outputs, call(None, recorder.outputs), _DRIFT)
-            compiled = "the layers come from a run without compiled or fused code, and the outputs from an ordinary one"
-            notes.append(compiled if repeatable else "two runs on the same input gave different outputs")
+            notes.append(COMPILED if repeatable else "two runs on the same input gave different outputs")
         by_name = {layer.name: layer for layer in watched}
         for layer in outputs:
             if (twin := by_name.get(layer.name)) and twin.values.shape == layer.values.shape:
@@ -124,6 +125,23 @@ def take(model: Any, inputs: Any, precision: Any, who: str, stacklevel: int) -> 
     return Capture(recorder.layers + outputs, Circumstances(notes, repeatable, call.summary(), call.padded()))
 
 
+def take_holding(model: Any, inputs: Any, precision: Any, first: Capture, held: Held) -> Capture | None:
+    """The model of the `first` capture again, going on with `held` in place of its own choices. None if it does not."""
+    precision = check_precision(precision)
+    call = Caller(model, inputs)
+    recorder = Recorder(call.watchers, precision, held)
+    try:
+        outputs = call(recorder, recorder.outputs)
+    except Exception:  # it ran with its own choices, so the first capture stands
+        return None
+    layers = recorder.layers + outputs
+    before = {layer.label: layer.values for layer in first._layers}
+    if all(x.values.tobytes() == before.get(x.label, np.empty(0)).tobytes() for x in layers if x.is_float):
+        return None
+    notes = [*first._run.notes, *_measure_noise(call, precision, held, layers, for_16_bits=True)]
+    return Capture(layers, replace(first._run, notes=list(dict.fromkeys(notes))))
+
+
 def _alike(first: list[Layer], second: list[Layer], roundings: float) -> bool:
     """Whether two runs' outputs are within this many roundings, or 5%, of each other."""
     if [layer.values.shape for layer in first] != [layer.values.shape for layer in second]:
@@ -140,17 +158,36 @@ def _alike(first: list[Layer], second: list[Layer], roundings: float) -> bool:
     return True
 
 
-def _measure_noise(call: Caller, precision: str, layers: list[Layer], notes: list[str]) -> None:
-    runs, owners = [], {id(layer.values): layer for layer in reversed(layers)}
+def _measure_noise(call: Caller, precision: str, held: Held, layers: list[Layer], for_16_bits: bool) -> Iterator[str]:
+    """Gives each layer its noise, and yields a note on any trouble."""
+    owners = {id(layer.values): layer for layer in reversed(layers)}
     distinct = [layer for layer in layers if owners[id(layer.values)] is layer]
-    for seed in range(3 if any(layer.values.size < _SMALL and layer.is_float for layer in layers) else 1):
-        mover = Mover(call.watchers, precision, distinct, seed)
-        runs.append(mover.changes)
-        try:
+    count = 3 if any(layer.values.size < _SMALL and layer.is_float for layer in layers) else 1
+    movers = [Mover(call.watchers, precision, held, distinct, seed, constants=True) for seed in range(count)]
+    try:
+        for mover in movers:
             call(mover, mover.outputs)
-        except Exception as error:
-            notes.append(f"it failed when its values were moved by a rounding ({brief(error)})")
-            break
+    except Exception as error:
+        yield f"it failed when its values were moved by a rounding ({brief(error)})"
+        for_16_bits = False
+    for layer in distinct:
+        layer.noise = noise_of([mover.changes[layer.index] for mover in movers if layer.index in mover.changes])
+    if for_16_bits and movers[0].moved_constants:
+        without = Mover(call.watchers, precision, held, distinct, 0, constants=False)
+        _bound_constants(call, distinct, movers[0].changes, without)
     for layer in layers:
-        index = owners[id(layer.values)].index
-        layer.noise = noise_of([run[index] for run in runs if index in run])
+        layer.noise = owners[id(layer.values)].noise
+
+
+def _bound_constants(call: Caller, layers: list[Layer], changes: dict[int, Sums], without: Mover) -> None:
+    """Where a layer's noise is beyond the bound, one more run shows how much of it the constants caused."""
+    bounds = {
+        layer: constants.bound(layer, changes[layer.index].whole[2]) for layer in layers if layer.index in changes
+    }
+    noisy = {layer: layer.noise for layer in bounds if layer.noise and layer.noise.square > bounds[layer]}
+    if noisy:
+        call(without, without.outputs)
+    for layer, noise in noisy.items():
+        if layer.index in without.changes:
+            counted = (bounds[layer] + without.changes[layer.index].whole[0]) / noise.square
+            layer.noise = replace(noise, counted=min(1.0, float(counted)))

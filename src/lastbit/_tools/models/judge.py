@@ -1,52 +1,61 @@
 """From two captures to a report."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
 from ..checkpoints.selection import FILTERED, Filter
 from ..checks.verdicts import Verdict
 from ..wording import first_few
+from . import constants
 from .blame import Blame, with_onset
-from .capture import Capture
+from .capture import COMPILED, Capture
+from .hints import Hint
 from .layer import Layer, coarser, is_16_bit
 from .measure import Measurement, measure
 from .padding import without_padding
 from .pairing import Pair, Pairing, pair_layers
 from .report import LayerReport, ModelReport, Status, figure
+from .ties import fault_beyond, is_choice, is_tie, may_be_a_tie
 
-_FEW = 0.1  # the share of discrete choices that near ties may explain
+_LOST_DIGITS = ("precision", "unstable")
 
 
-def judge(actual: Capture, expected: Capture, given: Mapping[str, str], selection: Filter | None = None) -> ModelReport:
+def judge(
+    actual: Capture,
+    expected: Capture,
+    given: Mapping[str, str],
+    selection: Filter | None = None,
+    held: Container[str] = (),
+) -> ModelReport:
+    """`held` has the labels of the actual layers whose choices were replaced by the expected ones."""
     pairing = pair_layers(actual._layers, expected._layers, given)
-    pairs, found, unpadded = pairing.pairs, [measure(pair) for pair in pairing.pairs], []
-    if padded := expected._run.padded or actual._run.padded:
-        for k, pair in enumerate(pairs):
-            if found[k].differs and (rest := without_padding(pair, np.array(padded))):
-                if not (again := measure(rest)).differs:
-                    unpadded.append(pair.expected.label)
-                pairs[k], found[k] = rest, again
+    pairs = pairing.pairs
+    padded = expected._run.padded or actual._run.padded
+    found, unpadded = _measure_all(pairs, padded)
+    tied = [k for k, pair in enumerate(pairs) if pair.actual.label in held and found[k].differs and is_tie(pairs, k)]
+    for k in tied:
+        found[k] = replace(found[k], excess=0.0)
     found = with_onset(found)
     wanted = [k for k, p in enumerate(pairs) if not selection or selection.passes(p.expected.label, p.actual.label)]
     blame = Blame(pairs, found, wanted)
-    first = blame.first
-    hint = None if first is None else blame.hint(first)
+    verdict, first, hint, excused = _conclusion(blame, wanted, actual._run.repeatable and expected._run.repeatable)
+    if first is None and (costly := _beyond_constants(pairs, found, wanted, padded)):
+        found = [costly.get(k, one) for k, one in enumerate(found)]
+        verdict, first, hint = "imprecise", min(costly), constants.HINT
+
     outputs = [one for pair, one in zip(pairs, found, strict=True) if pair.expected.is_output or pair.actual.is_output]
     resolution = max((one.resolution for one in outputs), default=float("inf"))
     precision = coarser(*(layer.precision for side in (actual, expected) for layer in side._layers))
-
-    verdict: Verdict = "pass"
     doubts = list(_doubts(actual, expected, pairing, outputs, resolution))
-    if first is not None:
-        verdict = "imprecise" if hint and hint.pattern in ("precision", "unstable") else "fail"
-        if _may_be_a_tie(pairs[first], found[:first]):
-            verdict = "inconclusive"
-            doubts.append("A few discrete choices differ, as they may where rounding decides a near tie.")
-        elif not (actual._run.repeatable and expected._run.repeatable) and found[first].unstable:
-            verdict = "inconclusive"
-    elif doubts:
+    if tied and COMPILED in actual._run.notes:
+        doubts.append("A near tie changed the outputs of its compiled code, so only its uncompiled code was compared.")
+    if verdict == "inconclusive" and first is not None and is_choice(pairs[first]):
+        doubts.append("A few discrete choices differ, as they may where rounding decides a near tie.")
+    if verdict == "pass" and doubts:
         verdict = "inconclusive"
 
     def status(k: int) -> Status:
@@ -68,6 +77,13 @@ def judge(actual: Capture, expected: Capture, given: Mapping[str, str], selectio
     notes = [*([] if first is None else _around(first, pairing, found, bool(hint))), *doubts]
     if verdict == "pass":
         notes += _coverage(found, resolution, precision)
+    if excused is not None:
+        notes.append(
+            f"{rows[excused].expected} differs earlier, by a near tie or lost digits, which cannot explain this."
+        )
+    if tied:
+        where = first_few(rows[k].expected for k in tied)
+        notes.append(f"Rounding decided near ties in {where}. The later layers were compared on the expected choices.")
     if unpadded:
         notes.append(
             f"Not counted: differences at the positions that attention_mask leaves out, in {first_few(unpadded)}."
@@ -89,11 +105,48 @@ def judge(actual: Capture, expected: Capture, given: Mapping[str, str], selectio
     )
 
 
-def _may_be_a_tie(pair: Pair, before: list[Measurement]) -> bool:
-    if pair.layout is None or pair.actual.is_float or pair.expected.is_float:
-        return False
-    unequal = pair.layout.arrange(pair.actual.values, pair.expected.values.shape) != pair.expected.values
-    return bool(unequal.mean() <= _FEW) and any(one.difference for one in before)
+def _measure_all(pairs: list[Pair], padded: list[list[bool]]) -> tuple[list[Measurement], list[str]]:
+    """Each pair's measurement, and the layers that differ only where they are padded. Those lose their padding."""
+    found, unpadded = [measure(constants.with_wide_side_bounded(pair)) for pair in pairs], []
+    for k, pair in enumerate(pairs):
+        if padded and found[k].differs and (rest := without_padding(pair, np.array(padded))):
+            pairs[k] = rest
+            found[k] = measure(constants.with_wide_side_bounded(rest))
+            if not found[k].differs:
+                unpadded.append(pair.expected.label)
+    return found, unpadded
+
+
+class _Conclusion(NamedTuple):
+    """`first` is the pair to name. `excused` is an earlier one, whose difference is no fault and cannot explain it."""
+
+    verdict: Verdict
+    first: int | None = None
+    hint: Hint | None = None
+    excused: int | None = None
+
+
+def _conclusion(blame: Blame, wanted: list[int], repeatable: bool) -> _Conclusion:
+    if (first := blame.first) is None:
+        return _Conclusion("pass")
+    hint = blame.hint(first)
+    verdict: Verdict = "imprecise" if hint and hint.pattern in _LOST_DIGITS else "fail"
+    if blame.found[first].unstable and not repeatable:
+        return _Conclusion("inconclusive", first, hint)
+    if may_be_a_tie(blame.pairs, blame.found, first):
+        verdict = "inconclusive"
+    if verdict != "fail" and (later := fault_beyond(blame.pairs, blame.found, first, wanted)) is not None:
+        return _Conclusion("fail", later, blame.hint(later), first)
+    return _Conclusion(verdict, first, hint)
+
+
+def _beyond_constants(
+    pairs: list[Pair], found: list[Measurement], wanted: list[int], padded: list[list[bool]]
+) -> dict[int, Measurement]:
+    """The pairs that agree only because a model's constants are in 16 bits, measured without that excuse."""
+    bounded = {k: pair for k in wanted if not found[k].differs and (pair := constants.with_both_bounded(pairs[k]))}
+    again, _ = _measure_all(list(bounded.values()), padded)
+    return {k: one for k, one in zip(bounded, again, strict=True) if one.differs and one.difference > one.rounding}
 
 
 def _doubts(
@@ -105,10 +158,23 @@ def _doubts(
         yield "No outputs could be paired: actual has {}, and expected {}.".format(*shapes)
     elif resolution >= 1 and any(one.difference for one in outputs):
         yield "Rounding alone changes the outputs so much that anything would agree. Compare in a wider dtype."
+    elif all(_is_blank(layer) for layer in expected._layers if layer.is_output):
+        yield "The outputs hold no finite value but zero, as a wrong model's might. Use real weights and inputs."
+    actual_main, main = _main_output(actual), _main_output(expected)
+    if outputs and actual_main in pairing.actual and main in pairing.expected:
+        yield f"Neither model's first output has a partner: {actual_main.values.shape} and {main.values.shape}."
     if not (actual._run.repeatable and expected._run.repeatable):
         yield "A model does not repeat its own outputs, so rounding cannot be measured. Switch off its randomness."
     if nans := sum(one.nans for one in outputs):
         yield f"{nans:,} elements of the outputs are NaN in both models."
+
+
+def _is_blank(layer: Layer) -> bool:
+    return layer.is_float and not (np.isfinite(layer.values) & (layer.values != 0)).any()
+
+
+def _main_output(capture: Capture) -> Layer:
+    return next(layer for layer in capture._layers if layer.is_output)
 
 
 def _around(first: int, pairing: Pairing, found: list[Measurement], has_form: bool) -> Iterator[str]:

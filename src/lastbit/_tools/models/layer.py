@@ -38,6 +38,7 @@ class Noise:
         largest: The largest change of an element.
         slope: The size of the part of the change that is a factor on the whole layer.
         slices: For each axis longer than 1, the mean square in each slice along it; or nothing if slices are small.
+        counted: The part of the squares that counts in 16 bits. The rest is the moved constants', beyond their bound.
     """
 
     square: float
@@ -45,6 +46,7 @@ class Noise:
     slope: float
     slices: tuple[np.ndarray, ...]
     runs: int = 1
+    counted: float = 1.0
 
 
 @dataclass(frozen=True)

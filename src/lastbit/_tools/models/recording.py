@@ -1,7 +1,7 @@
 """The observers of a model's runs: one that keeps each layer's result, and one that moves each by a rounding."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from .sums import Sums, sums
 
 _DEEPEST = 3
 _OUTLIER = 20  # times a layer's root mean square
+
+Held = Mapping[str, np.ndarray]
+"""Discrete choices, by the label of the layer that makes them."""
 
 
 def outputs_of(result: Any, path: Path = (), depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -35,10 +38,11 @@ def as_real(values: np.ndarray) -> np.ndarray:
 
 
 class _Run:
-    """Names each array that the watchers show, and reads it."""
+    """Names each array that the watchers show, and reads it. The model goes on with `held` in place of its own."""
 
-    def __init__(self, watchers: list[Watcher], precision: str) -> None:
+    def __init__(self, watchers: list[Watcher], precision: str, held: Held) -> None:
         self.watchers, self.given, self.precision = watchers, precision, precision
+        self._held = held
         self.training: list[str] = []
         self.unread: dict[str, str] = {}
         self.calls: Counter[tuple[str, str]] = Counter()
@@ -62,7 +66,18 @@ class _Run:
         if (call := self.calls[site.name, site.part]) > 1:
             site = site._replace(name=f"{site.name}#{call}")
         values = self.read(site.name + site.part, x)
-        return x if values is None else self.take(site, x, values)
+        if values is None:
+            return x
+        x = self.take(site, x, values)
+        choices = self._held.get(site.name + site.part)
+        if choices is None or choices.shape != values.shape:
+            return x
+        new = framework_of(x).from_numpy(np.array(choices, values.dtype, order="C"), x)
+        self._lineage(new, self._lineage(x) or 0)
+        return new
+
+    def _lineage(self, x: Any, add: int = 0) -> int | None:
+        return next((bits for watcher in self.watchers if (bits := watcher.lineage(x, add)) is not None), None)
 
     def read(self, label: str, x: Any) -> np.ndarray | None:
         """The values of `x`, unless it has none, or they are no numbers."""
@@ -97,8 +112,8 @@ class _Run:
 class Recorder(_Run):
     """Keeps a copy of each distinct result."""
 
-    def __init__(self, watchers: list[Watcher], precision: str) -> None:
-        super().__init__(watchers, precision)
+    def __init__(self, watchers: list[Watcher], precision: str, held: Held) -> None:
+        super().__init__(watchers, precision, held)
         self.layers: list[Layer] = []
         self._by_sample: dict[tuple[Any, ...], list[Layer]] = {}
 
@@ -109,9 +124,6 @@ class Recorder(_Run):
     def _same(self, values: np.ndarray) -> Layer | None:
         bits = f"u{min(values.itemsize, 8)}"
         return next((old for old in self._alike(values) if (old.values.view(bits) == values.view(bits)).all()), None)
-
-    def _lineage(self, x: Any, add: int = 0) -> int | None:
-        return next((bits for watcher in self.watchers if (bits := watcher.lineage(x, add)) is not None), None)
 
     def take(self, site: Site, x: Any, values: np.ndarray) -> Any:
         values = as_real(values)
@@ -145,8 +157,12 @@ class Recorder(_Run):
 class Mover(_Run):
     """Measures how far each result is from the recorded one, and then moves it by a rounding."""
 
-    def __init__(self, watchers: list[Watcher], precision: str, layers: list[Layer], seed: int) -> None:
-        super().__init__(watchers, precision)
+    def __init__(
+        self, watchers: list[Watcher], precision: str, held: Held, layers: list[Layer], seed: int, constants: bool
+    ) -> None:
+        super().__init__(watchers, precision, held)
+        self._moves_constants = constants
+        self.moved_constants = False
         self.changes: dict[int, Sums] = {}
         self._layers = {(layer.label, layer.is_output): layer for layer in layers}
         # A result is rounded to the format of the layer that takes it, as a float32 norm's is under autocast.
@@ -172,10 +188,15 @@ class Mover(_Run):
         return x if values is None else self._moved(x, values, self._taken_in[0] if values.ndim > 1 else self.given)
 
     def move(self, table: Any) -> Any:
+        if not self._moves_constants:
+            return table
         precision, values = self.precision, self.read("", table)
         self.precision = precision
         if values is None or not is_float(values.dtype) or values.itemsize < 2:
             return table
+        if unit(values.dtype.name) > unit(self._taken_in[-1]):
+            return table  # it is narrower than all that the model computes, so its rounding is no excuse
+        self.moved_constants = True
         return framework_of(table).from_numpy(moved_table(values, values.dtype.name, self._rng), table)
 
     def _moved(self, x: Any, values: np.ndarray, precision: str, outliers: float | None = None) -> Any:

@@ -107,7 +107,10 @@ def counts(report: ModelReport) -> str:
 
 
 def first_row(report: ModelReport) -> int | None:
-    return next((k for k, row in enumerate(report.layers) if row.status == "differs"), None)
+    """The row of the layer that the report names. Its results' labels start with its name."""
+    differing = [k for k, row in enumerate(report.layers) if row.status == "differs"]
+    named = (k for k in differing if report.layers[k].expected.startswith(report.first or ""))
+    return next(named, next(iter(differing), None))
 
 
 def remark(report: ModelReport, row: LayerReport) -> str:

@@ -98,5 +98,5 @@ def _layer(entry: dict[str, Any], index: int, arrays: dict[str, np.ndarray]) -> 
         if any(axis.shape not in ((0,), (length,)) for axis, length in lengths):
             raise ValueError(f"the noise of {layer.label} has another shape")
         square, largest, slope = (float(noise[key]) for key in ("square", "largest", "slope"))
-        layer.noise = Noise(square, largest, slope, slices, max(1, int(noise["runs"])))
+        layer.noise = Noise(square, largest, slope, slices, max(1, int(noise["runs"])), float(noise.get("counted", 1)))
     return layer

@@ -1,0 +1,98 @@
+"""Discrete choices, such as a router's, that rounding may decide either way."""
+
+from collections.abc import Container, Sequence
+from math import prod
+
+import numpy as np
+
+from .measure import Measurement
+from .pairing import Pair
+from .sums import finite_parts
+
+_FEW = 0.1  # the share of choices that may be near ties, if no layer shows their scores
+_LOOK_BACK = 6  # pairs, among which the scores of a choice are sought
+_GROSS, _JUMP = 0.25, 4  # what an earlier difference cannot explain in an output: its size, and its growth in one layer
+_FEWEST = 32  # elements in an output, for its difference to say anything
+
+
+def arranged(pair: Pair) -> np.ndarray:
+    """The actual values, in the expected layer's layout."""
+    assert pair.layout is not None
+    return pair.layout.arrange(pair.actual.values, pair.expected.values.shape)
+
+
+def is_choice(pair: Pair) -> bool:
+    return pair.layout is not None and not (pair.actual.is_float or pair.expected.is_float)
+
+
+def is_tie(pairs: Sequence[Pair], k: int) -> bool:
+    """Whether these are indices that differ only where an earlier layer gives both nearly the same score."""
+    pair = pairs[k]
+    if not is_choice(pair) or not all(x.values.dtype.kind in "iu" for x in (pair.actual, pair.expected)):
+        return False
+    return any(_are_tied(arranged(pair), pair.expected.values, scores) for scores in pairs[max(0, k - _LOOK_BACK) : k])
+
+
+def _are_tied(actual: np.ndarray, expected: np.ndarray, scores: Pair) -> bool:
+    """If each model ranks its own scores, two that change places are within twice the largest change in their row."""
+    if scores.layout is None or not scores.expected.is_float or not scores.expected.values.ndim:
+        return False
+    options = scores.expected.values.shape[-1]
+    rows = scores.expected.values.size // options
+    in_range = all(indices.min() >= 0 and indices.max() < options for indices in (actual, expected))
+    if not in_range or rows not in (expected.size, prod(expected.shape[:-1])):
+        return False
+    x, y, _ = finite_parts(scores.expected.values.reshape(rows, -1), arranged(scores).reshape(rows, -1), masks=True)
+    one, other = (np.take_along_axis(x, k.reshape(rows, -1).astype(np.intp), 1) for k in (actual, expected))
+    return bool((abs(one - other) <= 2 * abs(x - y).max(1, keepdims=True)).all())
+
+
+def may_be_a_tie(pairs: Sequence[Pair], found: Sequence[Measurement], k: int) -> bool:
+    if not is_choice(pairs[k]):
+        return False
+    few = (arranged(pairs[k]) != pairs[k].expected.values).mean() <= _FEW
+    return is_tie(pairs, k) or (bool(few) and any(one.difference for one in found[:k]))
+
+
+def choices_to_hold(pairs: Sequence[Pair], held: Container[str]) -> dict[str, np.ndarray]:
+    """The expected model's choices by the actual layers' labels, if the first to differ that is not held is a tie."""
+    inner = [k for k, pair in enumerate(pairs) if is_choice(pair) and not pair.actual.is_output]
+    free = [k for k in inner if pairs[k].actual.label not in held]
+    first = next((k for k in free if (arranged(pairs[k]) != pairs[k].expected.values).any()), None)
+    if first is None or not is_tie(pairs, first):
+        return {}
+    return {
+        pair.actual.label: pair.layout.swapped().arrange(pair.expected.values, pair.actual.values.shape)
+        for pair in (pairs[k] for k in free)
+        if pair.layout
+    }
+
+
+def fault_beyond(pairs: Sequence[Pair], found: Sequence[Measurement], first: int, wanted: Sequence[int]) -> int | None:
+    """The layer of an output that is too wrong for a tie, or a loss of digits, at `first` to explain."""
+    for k in wanted:
+        output = pairs[k].expected
+        if k <= first or not (output.is_output and output.is_float and found[k].differs):
+            continue
+        own = next(n for n, pair in enumerate(pairs) if pair.expected.values is output.values)
+        own = own if own > first and found[own].differs else k
+        lost = found[k].test == "finite" or not pairs[k].actual.values.any()
+        grew = is_choice(pairs[first]) or found[own].difference > _JUMP * found[first].difference
+        if output.values.size >= _FEWEST and (lost or (grew and _jumps(pairs, found, own))):
+            return own
+    return None
+
+
+def _jumps(pairs: Sequence[Pair], found: Sequence[Measurement], k: int) -> bool:
+    """Whether a layer is far more wrong than the last that it is computed from, with no changed choice between."""
+    layer = pairs[k].expected
+    sources = [
+        n
+        for n, pair in enumerate(pairs[:k])
+        if not pair.expected.is_output and (layer.ancestors is None or layer.ancestors >> pair.expected.index & 1)
+    ]
+    if not sources or pairs[k].layout is None or not pairs[sources[-1]].expected.is_float:
+        return False
+    before = found[sources[-1]]
+    gain = max(1, found[k].rounding / (before.rounding or 1))
+    return found[k].difference > max(_GROSS, _JUMP * gain * before.difference)
