@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from lastbit.optim import AdamW, Trace, explain, record
+from lastbit.optim import SGD, AdamW, Trace, explain, record
+from lastbit.testing import assert_same_optimizer
 
 RNG = np.random.default_rng(0)
 START = RNG.standard_normal((5, 8), np.float32) / 10
@@ -59,6 +60,18 @@ def test_late_decay_is_named_even_at_the_default_settings():
     assert "kind of decay, probably: in the run, weight decay is decoupled, and applied after" in str(late)
     coarse = record(Port([torch.zeros(1)], mistake="after"), START + 3, GRADIENTS)
     assert "not ruled out" in str(explain(coarse)) and "probably" not in str(explain(coarse))
+
+
+def test_the_assertion_passes_only_what_the_traces_show():
+    right, late = run(Port), run(Port, mistake="after")
+    assert_same_optimizer(right, record(AdamW(1e-3), START, GRADIENTS))
+    assert_same_optimizer(late, late)
+    with pytest.raises(AssertionError, match="kind of decay, probably"):
+        assert_same_optimizer(right, late)
+    for gradient in (0.0, np.nan):
+        runs = [record(kind(1e-3, weight_decay=0), [1.0], [[gradient]]) for kind in (AdamW, SGD)]
+        with pytest.raises(AssertionError, match="no weight moved"):
+            assert_same_optimizer(*runs)
 
 
 KINDS = [x for x in vars(torch.optim).values() if isinstance(x, type) and x is not torch.optim.Optimizer]

@@ -21,6 +21,7 @@ TraceOrPath = Trace | str | os.PathLike[str]
 
 # A dialect that misses fewer values than this may be the true one, and another's match luck.
 _DECISIVE = 5
+_PROBABLY = "kind of decay, probably"
 _TOPICS = {
     "epsilon_place": "where epsilon sits",
     "bias": "bias correction",
@@ -53,12 +54,21 @@ def explain(a: TraceOrPath, b: TraceOrPath | None = None) -> Explanation:
 def assert_same_optimizer(a: TraceOrPath, b: TraceOrPath, *, exact: bool = False) -> None:
     """Raise `AssertionError`, with the explanation, unless two traces differ in rounding at most.
 
-    With `exact`, they must be identical. `lastbit.optim.record` makes traces.
+    With `exact`, they must be identical. It also raises if the traces show too little: if no weight moved to a finite
+    value, or if one of them probably decays its weights after the step. `lastbit.optim.record` makes traces.
     """
     __tracebackhide__ = True
-    explanation = explain(_trace(a), _trace(b))
-    if explanation.verdict not in (("identical",) if exact else ("identical", "rounding")):
+    first = _trace(a)
+    explanation = explain(first, _trace(b))
+    in_doubt = sum(cause.startswith(_PROBABLY) for cause in explanation.causes) == 1
+    if in_doubt or explanation.verdict not in (("identical",) if exact else ("identical", "rounding")):
         raise AssertionError(str(explanation))
+    rows = first._value_rows
+    if not (np.isfinite(rows) & (rows != first.start.reshape(-1))).any():
+        raise AssertionError(
+            "no weight moved to a finite value, so any two optimizers would agree; "
+            "record them with finite gradients that are not zero, and steps that the dtype can hold"
+        )
 
 
 def _trace(given: Any) -> Trace:
@@ -202,7 +212,7 @@ def _order_of_decay(who: str, found: Diagnosis) -> list[str]:
         return []
     size = f"{max(rates) * formula['weight_decay']:.2g}"
     words = {
-        "likely": f"kind of decay, probably: in {who}, {SWITCHES['decay']['after']}. Its steps are shorter by the "
+        "likely": f"{_PROBABLY}: in {who}, {SWITCHES['decay']['after']}. Its steps are shorter by the "
         f"{size} that this gives, but rounded constants can do as much",
         "possible": f"not ruled out: in {who}, weight decay may come before or after the step, which changes the step "
         f"by only {size} of its size",
