@@ -158,3 +158,14 @@ def test_threads_that_share_a_generator_never_share_noise():
     with ThreadPoolExecutor(4) as pool:
         results = set(pool.map(lambda _: noise.stochastic_cast(X, "bfloat16").tobytes(), range(40)))
     assert len(results) == 40
+
+
+def test_a_generator_refuses_a_cuda_graph_that_would_replay_its_noise(monkeypatch):
+    import torch
+
+    noise = lb.Generator(7)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        noise.stochastic_cast(torch.ones(4), "bfloat16")
+    assert noise.state_dict()["offset"] == 0

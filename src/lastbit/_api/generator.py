@@ -45,10 +45,10 @@ class Generator:
     @overload
     def stochastic_cast(self, x: ArrayT, dtype: DType, *, saturate: bool = ...) -> ArrayT: ...
     def stochastic_cast(self, x: Any, dtype: DType, *, saturate: bool = False) -> Any:
-        """As `lastbit.stochastic_cast`. It refuses to be compiled, which would freeze its noise."""
-        if compiling():
+        """As `lastbit.stochastic_cast`. It refuses to be compiled or captured, which would freeze its noise."""
+        if compiling() or framework_of(x).capturing():
             raise RuntimeError(
-                "a Generator cannot advance inside a compiled function, so each call would repeat its noise; "
+                "a Generator cannot advance inside a compiled function or a CUDA graph, so its noise would repeat; "
                 "pass a seed that changes, such as the step, to lastbit.stochastic_cast(x, dtype, seed)"
             )
         framework = framework_of(x)

@@ -64,6 +64,10 @@ class Framework(ABC):
         """Whether the calling code is being traced, to be run again later without Python."""
         return False
 
+    def capturing(self) -> bool:
+        """Whether the device's work is going into a graph, to be replayed with the same arguments."""
+        return False
+
     def is_symbolic(self, x: Any) -> bool:
         """Whether the values of `x` cannot be read now."""
         return False

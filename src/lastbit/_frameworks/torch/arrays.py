@@ -64,6 +64,9 @@ class Torch(Framework):
     def compiling(self) -> bool:
         return compat.compiling()
 
+    def capturing(self) -> bool:
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
     def is_symbolic(self, x: Any) -> bool:
         return compat.compiling() or not operations.is_plain(x)
 
