@@ -8,17 +8,29 @@ A value is a vector or a scalar; a scalar that meets a vector is repeated. Addre
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
 from ..._arithmetic.symbolic import Value
 from .numba_compat import cgutils
 
+binding.initialize_native_asmparser()
+
 F32, F64 = ir.FloatType(), ir.DoubleType()
 U8, U16, U32, U64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
-_INTEGER = {"+": "add", "-": "sub", "*": "mul", "&": "and_", "|": "or_", "^": "xor", "<<": "shl", ">>": "lshr"}
+_INTEGER = {
+    "+": "add",
+    "-": "sub",
+    "*": "mul",
+    "/": "udiv",
+    "&": "and_",
+    "|": "or_",
+    "^": "xor",
+    "<<": "shl",
+    ">>": "lshr",
+}
 _FLOAT = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
 
 
@@ -102,6 +114,10 @@ class LlvmOps:
         """Call an LLVM intrinsic on raw values."""
         signature = ir.FunctionType(result, [raw.type for raw in raws])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), raws)
+
+    def opaque(self, word: Value) -> Value:
+        """The same 64-bit word, but hidden from LLVM's optimizer."""
+        return Value(self, self.builder.asm(ir.FunctionType(U64, [U64]), "", "=r,0", [word.raw], side_effect=False))
 
     @staticmethod
     def _is_float(*operands: Any) -> bool:
@@ -287,6 +303,15 @@ class LlvmOps:
             raw = self.builder.insert_element(raw, self.load(self.lane(addresses, index), element).raw, U32(index))
         return Value(self, raw)
 
+    def look_up(self, table: Value, indices: Value, element: Any) -> Value:
+        """An entry for each 32-bit lane, by the CPU's own gather if it has one."""
+        lanes = lanes_of(indices)
+        addresses = self.resize(indices, 64) * (_width(element) // 8) + table
+        pointers = self.builder.inttoptr(addresses.raw, ir.VectorType(element.as_pointer(), lanes))
+        zeros, every = self.constant(0, element, lanes).raw, self.constant(1, word_type(1), lanes).raw
+        name = f"llvm.masked.gather.{_suffix(zeros.type)}.v{lanes}p0"
+        return Value(self, self.call(name, zeros.type, pointers, U32(1), every, zeros))
+
     def load_padded(self, address: Value, element: Any, lanes: int, count: Value, padding: int = 0) -> Value:
         """Read adjacent lanes, and pad from `count` on. It beats `load` where a short vector is no rarity."""
 
@@ -301,7 +326,9 @@ class LlvmOps:
         """The reverse of `load_padded`."""
 
         def some() -> None:
-            operands = x.raw, self._pointer(address, x.raw.type), U32(1), self._first_lanes(count, lanes_of(x))
+            # If it knows that the count is 1, LLVM 22 may store a word as wide as it was before `resize` narrowed it.
+            wanted = self._first_lanes(self.opaque(count), lanes_of(x))
+            operands = x.raw, self._pointer(address, x.raw.type), U32(1), wanted
             self.call(f"llvm.masked.store.{_suffix(x.raw.type)}.p0", ir.VoidType(), *operands)
 
         self.branch(count < lanes_of(x), some, lambda: self.store(address, x))

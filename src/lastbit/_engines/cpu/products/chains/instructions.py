@@ -5,17 +5,15 @@ Both take their operands in 32-bit words. A word holds a pair of bfloat16s, or o
 
 from typing import NamedTuple
 
-from llvmlite import binding, ir
+from llvmlite import ir
 
 from ....._arithmetic.symbolic import Value
 from ...compiler import has_feature
-from ...llvm_ops import U32, U64, LlvmOps
+from ...llvm_ops import U32, LlvmOps
 from ..vectors import LANES
 
 WORDS = 2 * LANES  # in a vector
 HEIGHT = LANES  # the rows of a tile
-
-binding.initialize_native_asmparser()
 
 
 class Instructions(NamedTuple):
@@ -57,11 +55,6 @@ class Instructions(NamedTuple):
 def float32_multiply_add(ops: LlvmOps, a: Value, b: Value, c: Value) -> Value:
     """Fused only if the CPU can."""
     return Value(ops, ops.call(f"llvm.fmuladd.v{WORDS}f32", c.raw.type, a.raw, b.raw, c.raw))
-
-
-def opaque(ops: LlvmOps, word: Value) -> Value:
-    """The same word, but hidden from LLVM's optimizer."""
-    return Value(ops, ops.builder.asm(ir.FunctionType(U64, [U64]), "", "=r,0", [word.raw], side_effect=False))
 
 
 def load_words(ops: LlvmOps, address: Value) -> Value:

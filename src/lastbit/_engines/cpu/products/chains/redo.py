@@ -11,7 +11,7 @@ from ....._arithmetic.summation.certificate import with_special_values
 from ....._arithmetic.symbolic import Value
 from ...llvm_ops import F32, F64, U16, U32, U64, LlvmOps
 from ..vectors import LANES, VECTOR, filled, fold_each, load, multiply_add
-from .instructions import WORDS, Instructions, load_words, opaque
+from .instructions import WORDS, Instructions, load_words
 from .job import CODE, Group, Job
 from .packing import CACHE_LINE, STEP, Packed
 
@@ -57,7 +57,7 @@ class _Batch:
         together = _ACCUMULATORS // each
 
         # Conversions keep the adders busy, so FMAs do the sums. LLVM must not know that this is one.
-        one = ops.from_bits(opaque(ops, ops.bits_of(ops.constant(1, F64))))
+        one = ops.from_bits(ops.opaque(ops.bits_of(ops.constant(1, F64))))
 
         def widen(singles: Sequence[Value]) -> list[Value]:
             return [ops.to_float64(ops.shuffle(x, range(at, at + LANES))) for x in singles for at in (0, LANES)]

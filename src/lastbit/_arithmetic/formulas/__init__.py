@@ -1,0 +1,1 @@
+"""Formulas as small graphs, which each engine turns into one kernel."""

@@ -1,0 +1,97 @@
+"""Emits a graph's nodes for one vector of elements, and reads and writes them."""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+from ...._arithmetic.formulas import steps
+from ...._arithmetic.formulas.graph import BOOL, FLOAT32, FLOAT64, NARROW, Graph, Node
+from ...._arithmetic.symbolic import Value
+from ..llvm_ops import F32, F64, LlvmOps, word_type
+
+SIZES = {BOOL: 1, **dict.fromkeys(NARROW, 2), FLOAT32: 4, FLOAT64: 8}
+_AHEAD = 1024  # bytes
+
+
+class Vector(NamedTuple):
+    """Some elements that lie side by side.
+
+    Attributes:
+        places: For each input and output, the address of the first; and last, its row's number.
+        steps: For each of those, how far it is to the next element. In an input that is zero, or its size.
+        count: How many of the lanes there are, if that is not more than all of them.
+    """
+
+    places: Sequence[Value]
+    steps: Sequence[Value]
+    count: Value
+
+
+class Emitter:
+    """What stays the same throughout a kernel."""
+
+    def __init__(
+        self, ops: LlvmOps, graph: Graph, lanes: int, numbers: Sequence[Value], tables: Sequence[Value]
+    ) -> None:
+        self.ops, self.graph, self.lanes = ops, graph, lanes
+        self._numbers, self._tables = numbers, tables
+
+    def evaluate(self, wanted: Iterable[int], known: dict[int, Value], vector: Vector | None) -> "Values":
+        """Some nodes, from those that are known, among which are the reductions that they need."""
+        values, doubts = dict(known), []
+
+        def value_of(number: int) -> Value:
+            if number not in values:
+                node = self.graph.nodes[number]
+                values[number], doubt = self._emit(node, [value_of(n) for n in node.operands], vector)
+                if doubt is not None:
+                    doubts.append(doubt)
+            return values[number]
+
+        for number in wanted:
+            value_of(number)
+        return Values(values, reduce(or_, doubts) if doubts else None)
+
+    def _emit(self, node: Node, operands: list[Value], vector: Vector | None) -> steps.Result:
+        ops = self.ops
+        if operands:
+            return steps.apply(ops, node, operands, self.graph.nodes[node.operands[0]].dtype)
+        if node.step == "constant":
+            return steps.Result(ops.constant(float.fromhex(str(node.detail)), F64, self.lanes))
+        if node.step == "number":
+            assert isinstance(node.detail, int)
+            return steps.Result(ops.splat(ops.from_bits(self._numbers[node.detail]), self.lanes))
+        assert vector is not None
+        if isinstance(node.detail, tuple):
+            source, table = node.detail
+            return steps.Result(ops.look_up(self._tables[table], ops.resize(self._codes(source, vector), 32), F32))
+        assert isinstance(node.detail, int)
+        return steps.Result(steps.from_code(ops, node.dtype, self._codes(node.detail, vector)))
+
+    def _codes(self, input: int, vector: Vector) -> Value:
+        """One kernel serves inputs that broadcast and those that don't. The branch always goes the same way."""
+        ops, place = self.ops, vector.places[input]
+        element = word_type(8 * SIZES[self.graph.inputs[input]])
+
+        def adjacent() -> list[Value]:
+            for line in range(0, self.lanes * element.width // 8, 64):
+                ops.prefetch(place + (_AHEAD + line))
+            return [ops.load_padded(place, element, self.lanes, vector.count)]
+
+        return ops.branch(
+            vector.steps[input] == 0, lambda: [ops.splat(ops.load(place, element), self.lanes)], adjacent
+        )[0]
+
+    def write(self, slot: int, values: "Values", place: Value, count: Value) -> None:
+        """Store one of the graph's outputs."""
+        number = self.graph.outputs[slot]
+        code = steps.to_code(self.ops, self.graph.nodes[number].dtype, values.of[number])
+        self.ops.store_some(place, code, count)
+
+
+class Values(NamedTuple):
+    """Of some nodes, by number; and the lanes in which one of those just found is in doubt, if any can be."""
+
+    of: dict[int, Value]
+    doubt: Value | None
