@@ -89,7 +89,7 @@ class _OnlyAllocation(TorchDispatchMode):
 @contextmanager
 def _cpu_as_gpu(patch):
     from lastbit._frameworks.torch import gpu_queue
-    from lastbit._frameworks.torch.training import engines
+    from lastbit._torch.optimizers import engines
 
     patch.setattr(gpu_queue.Queue, "_copy_in", lambda queue, table: table.clone())
     patch.setattr(gpu_queue, "available", lambda device_type: True)

@@ -113,8 +113,8 @@ def test_products_use_tensor_cores_and_no_approximate_instruction(kernels_of, mo
 
 @pytest.mark.parametrize("dtype", one_in(4, [torch.bfloat16, torch.float16, torch.float32, torch.float64]), ids=str)
 def test_exact_gradients_use_no_approximate_instruction(kernels_of, dtype):
-    from lastbit._frameworks.torch.accumulation import kernels
-    from lastbit._frameworks.torch.accumulation.sums import Sums
+    from lastbit._torch.gradients import kernels
+    from lastbit._torch.gradients.sums import Sums
 
     def every_kernel(x):
         sums = Sums(x.to(dtype))

@@ -11,7 +11,7 @@ import lastbit as lb
 import lastbit.torch as lt
 from lastbit._engines.gpu.compiler import Kernel
 from lastbit._frameworks.torch import gpu_queue
-from lastbit._frameworks.torch.training import engines
+from lastbit._torch.optimizers import engines
 
 
 @pytest.fixture

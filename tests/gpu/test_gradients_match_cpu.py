@@ -5,7 +5,7 @@ import torch
 from scale.terms import DTYPES, awkward_terms, exactly, feed
 
 import lastbit.torch as lt
-from lastbit._frameworks.torch.accumulation.sums import Sums
+from lastbit._torch.gradients.sums import Sums
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

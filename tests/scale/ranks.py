@@ -29,7 +29,7 @@ from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
 import lastbit as lb
 import lastbit.torch as lt
 from lastbit._frameworks import to_numpy
-from lastbit._frameworks.torch.training.batch import Batch
+from lastbit._torch.optimizers.batch import Batch
 
 CHECKS = {}
 
@@ -73,7 +73,7 @@ def all_reduce_is_correctly_rounded(world):
 
 @check
 def all_reduce_takes_any_shape_and_dtype(world):
-    with mock.patch("lastbit._frameworks.torch.training.all_reduce._SLICE", 16):
+    with mock.patch("lastbit._torch.distributed.all_reduce._SLICE", 16):
         for dtype in (torch.float32, torch.bfloat16):
             for shape in ((), (0,), (2,), (6,), (17, 19)):
                 for op in ("sum", "mean"):

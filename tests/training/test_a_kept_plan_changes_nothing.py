@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from training.test_torch_memory_is_checked import NOT_STEPPED, SAME_VALUES, normal, values, zero_tensor
 
 import lastbit.torch as lt
-from lastbit._frameworks.torch.training.batch import Batch
+from lastbit._torch.optimizers.batch import Batch
 
 BF16 = torch.bfloat16
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:Sparse CSR")
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ign
 
 @pytest.fixture(autouse=True, scope="module")
 def counts_go_to_the_kernel():
-    with mock.patch("lastbit._frameworks.torch.training.counts._MANY", 1):
+    with mock.patch("lastbit._torch.optimizers.counts._MANY", 1):
         yield
 
 

@@ -16,9 +16,9 @@ from transformers.optimization import Adafactor
 
 import lastbit as lb
 import lastbit.torch as lt
-from lastbit._frameworks.torch.low_precision import step as stepping
-from lastbit._frameworks.torch.low_precision.known import KNOWN
-from lastbit._frameworks.torch.low_precision.transfers import Transfers
+from lastbit._torch.low_precision import step as stepping
+from lastbit._torch.low_precision.known import KNOWN
+from lastbit._torch.low_precision.transfers import Transfers
 
 SHAPES = (9, 7), (5, 6), (3, 11), (4, 4), (2, 8), (6, 3)
 

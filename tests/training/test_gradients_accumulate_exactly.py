@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 import lastbit as lb
 import lastbit.torch as lt
-from lastbit._frameworks.torch.accumulation import kernels
-from lastbit._frameworks.torch.accumulation.sums import Sums
+from lastbit._torch.gradients import kernels
+from lastbit._torch.gradients.sums import Sums
 
 
 def tracked(*shape, dtype=torch.bfloat16):

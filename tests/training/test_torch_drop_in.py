@@ -10,7 +10,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import lastbit.torch as lt
-from lastbit._frameworks.torch.training import batch, engines
+from lastbit._torch.optimizers import batch, engines
 
 BF16 = torch.bfloat16
 NAMES = ["AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam"]

@@ -16,7 +16,7 @@ import lastbit.optim
 import lastbit.torch as lt
 from lastbit._frameworks.strides import overlapping, overlaps_itself
 from lastbit._frameworks.torch import access
-from lastbit._frameworks.torch.training import batch, engines
+from lastbit._torch.optimizers import batch, engines
 
 BF16 = torch.bfloat16
 

@@ -9,8 +9,8 @@ from .._api.arguments import choice
 from .._api.reductions import result_dtype
 from .._frameworks import framework_named
 from .._frameworks.torch import access, memory
-from .._frameworks.torch.training.all_reduce import reduce_across_ranks
 from .._operations.reductions import Reduce
+from .._torch.distributed.all_reduce import reduce_across_ranks
 
 # DistributedDataParallel checks a hook's annotations, and a torch that was built without it has no such class.
 _Bucket: Any = getattr(dist, "GradBucket", Any)

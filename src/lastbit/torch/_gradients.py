@@ -9,7 +9,7 @@ import torch.distributed as dist
 from .._api.arguments import choice
 
 if TYPE_CHECKING:
-    from .._frameworks.torch.accumulation.accumulator import Accumulator
+    from .._torch.gradients.accumulator import Accumulator
 
 
 def exact_gradients(parameters: Iterable[torch.Tensor] | torch.Tensor) -> "ExactGradients":
@@ -34,8 +34,8 @@ class ExactGradients:
     """What `exact_gradients` returns. The sums stay exact until `remove`, whether or not this object is kept."""
 
     def __init__(self, parameters: Iterable[torch.Tensor] | torch.Tensor) -> None:
-        from .._frameworks.torch.accumulation import compat, lookout
-        from .._frameworks.torch.accumulation.accumulator import Accumulator
+        from .._torch.gradients import compat, lookout
+        from .._torch.gradients.accumulator import Accumulator
 
         found = _checked([parameters] if isinstance(parameters, torch.Tensor) else parameters)
         if any(map(compat.is_flattened, found.values())):
@@ -55,7 +55,7 @@ class ExactGradients:
             ValueError: On every rank, if their parameters or `op` differ. No gradient has changed.
             RuntimeError: If a rank dies, or does not make this call within the group's timeout.
         """
-        from .._frameworks.torch.accumulation.by_hand import all_reduce
+        from .._torch.gradients.by_hand import all_reduce
 
         choice("op", op, ("sum", "mean"))
         accumulators = self._live()
@@ -90,7 +90,7 @@ class ExactGradients:
             if found and found.attached:
                 raise ValueError(f"the model's {name} is attached to FSDP already; call attach once")
         _require_group()
-        from .._frameworks.torch.accumulation import ddp, fsdp
+        from .._torch.gradients import ddp, fsdp
 
         if not (makers := ddp.plan(model, self._accumulators, op) or fsdp.plan(model, self._accumulators, op)):
             raise TypeError(

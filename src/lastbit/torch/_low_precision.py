@@ -10,11 +10,11 @@ from .. import _tree
 from .._api.arguments import name_of, seed_words
 from .._arithmetic.optimizers.planner import StateDtype, check_state_dtype
 from .._engines.cpu.interrupts import defer_signals
-from .._frameworks.torch.low_precision import compat
-from .._frameworks.torch.low_precision.copies import COUNT
-from .._frameworks.torch.low_precision.known import traits_of
-from .._frameworks.torch.low_precision.references import check_not_held, parameters_of
-from .._frameworks.torch.low_precision.step import Step
+from .._torch.low_precision import compat
+from .._torch.low_precision.copies import COUNT
+from .._torch.low_precision.known import traits_of
+from .._torch.low_precision.references import check_not_held, parameters_of
+from .._torch.low_precision.step import Step
 from ._optimizer import Optimizer
 
 # Covers the keys that are added to the groups and the state, and the mapping from seeds to noise.

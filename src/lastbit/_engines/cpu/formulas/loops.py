@@ -106,7 +106,7 @@ class _Loops:
                 ops.store(listed + ops.minimum(count, MOST_DOUBTS) * 8 + 8, vector.places[-1] + lane * vector.steps[-1])
                 return [count + (flags >> lane & 1)]
 
-            ops.store(listed, ops.count(0, ops.minimum(vector.count, self._lanes), one, ops.load(listed, U64))[0])
+            ops.store(listed, ops.count(0, ops.minimum(vector.width, self._lanes), one, ops.load(listed, U64))[0])
 
         ops.branch(ops.any(doubt), append, tuple)
 
@@ -126,7 +126,7 @@ class _Loops:
         """Find a pass's values for one vector, and write its outputs."""
         values = self._emitter.evaluate(self._targets(turn), known, vector)
         for slot in turn.outputs:
-            self._emitter.write(slot, values, vector.places[len(self._graph.inputs) + slot], vector.count)
+            self._emitter.write(slot, values, vector.places[len(self._graph.inputs) + slot], vector.width)
         self._list(values.doubt, vector)
         return values.of
 
@@ -134,7 +134,7 @@ class _Loops:
         slots = [slot for slot, n in enumerate(self._graph.outputs) if not self._by_element[n]]
         values = self._emitter.evaluate([self._graph.outputs[slot] for slot in slots], known, None)
         for slot in slots:
-            self._emitter.write(slot, values, vector.places[len(self._graph.inputs) + slot], vector.count)
+            self._emitter.write(slot, values, vector.places[len(self._graph.inputs) + slot], vector.width)
         self._list(values.doubt, vector)
 
 
@@ -171,10 +171,10 @@ class _Along(_Loops):
                     terms = [values[each.operand] for each in reducers]
 
                     def padded() -> list[Value]:
-                        inside = self._inside(vector.count)
+                        inside = self._inside(vector.width)
                         return [ops.select(inside, x, each.padding) for x, each in zip(terms, reducers, strict=True)]
 
-                    whole = ops.branch(vector.count < self._lanes, padded, lambda: terms)
+                    whole = ops.branch(vector.width < self._lanes, padded, lambda: terms)
                     parts = zip(reducers, shaped_like(runs, flat), whole, strict=True)
                     return flatten([each.add(run, term) for each, run, term in parts])
 

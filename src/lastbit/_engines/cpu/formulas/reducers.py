@@ -75,8 +75,8 @@ class _Sum(Reducer):
         return Tally(zero, zero, zero, self._ops.constant(tally.NO_TERMS, U32, self._lanes))
 
     def start_run(self, state: State) -> State:
-        zeros = (self._ops.constant(0, element, self._lanes) for element in (F64, F32))
-        return Run(*zeros, key=Tally(*state).key)
+        total, size = (self._ops.constant(0, element, self._lanes) for element in (F64, F32))
+        return Run(total, size, Tally(*state).key)
 
     def add(self, run: State, term: Value) -> State:
         return Run(*run).add(self._ops, term)

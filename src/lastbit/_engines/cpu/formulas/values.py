@@ -20,12 +20,12 @@ class Vector(NamedTuple):
     Attributes:
         places: For each input and output, the address of the first; and last, its row's number.
         steps: For each of those, how far it is to the next element. In an input that is zero, or its size.
-        count: How many of the lanes there are, if that is not more than all of them.
+        width: How many elements are left, which may be more than the lanes.
     """
 
     places: Sequence[Value]
     steps: Sequence[Value]
-    count: Value
+    width: Value
 
 
 class Emitter:
@@ -77,7 +77,7 @@ class Emitter:
         def adjacent() -> list[Value]:
             for line in range(0, self.lanes * element.width // 8, 64):
                 ops.prefetch(place + (_AHEAD + line))
-            return [ops.load_padded(place, element, self.lanes, vector.count)]
+            return [ops.load_padded(place, element, self.lanes, vector.width)]
 
         return ops.branch(
             vector.steps[input] == 0, lambda: [ops.splat(ops.load(place, element), self.lanes)], adjacent

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ....._operations.reductions import Reduce
+from ....._torch.distributed.all_reduce import reduce_across_ranks, reduce_stack
+from ....._torch.distributed.link import Link
 from ... import access
-from ...training.all_reduce import reduce_across_ranks, reduce_stack
-from ...training.link import Link
 from .. import compat
 from ..table import NotCovered, exact, rounded
 from .common import dtype_name, positive_zeros

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ...._arithmetic.optimizers.optimizer_step import Plan, Updates
-from .. import access, gpu_queue
+from ..._arithmetic.optimizers.optimizer_step import Plan, Updates
+from ..._frameworks.torch import access, gpu_queue
 
 Engine = Callable[[Plan, Sequence[Any], Updates, np.ndarray], None]
 """Runs a plan's updates in place, given their tensors in the order of the addresses, and their `pack_scalars`."""
 
 
 def update_on_cpu(plan: Plan, tensors: Sequence[Any], updates: Updates, scalars: np.ndarray) -> None:
-    from ...._engines.cpu.optimizer_step import update
+    from ..._engines.cpu.optimizer_step import update
 
     update(plan, updates, scalars)
 
@@ -36,7 +36,7 @@ def queue_on_gpu(
     plan: Plan, device: Any, updates: Updates, scalars: Callable[[gpu_queue.Queue], np.ndarray | int]
 ) -> None:
     """`scalars` may queue work that leaves them on the device. After a `CompileError`, nothing has been written."""
-    from ...._engines.gpu.optimizer_step import update
+    from ..._engines.gpu.optimizer_step import update
 
     queue = gpu_queue.Queue(device, deferred=True)
     rows = scalars(queue)

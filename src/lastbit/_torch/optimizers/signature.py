@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, UntypedStorage
 
-from ...strides import overlapping
-from .. import access, compat
-from ..memory import is_dtensor
+from ..._frameworks.strides import overlapping
+from ..._frameworks.torch import access, compat
+from ..._frameworks.torch.memory import is_dtensor
 
 _SHARDING = attrgetter("placements", "device_mesh", "shape", "dtype")
 _NESTED = attrgetter("is_nested")

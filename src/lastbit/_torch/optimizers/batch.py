@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...._arithmetic.optimizers.block_state import block_axis, scales_shape
-from ...._arithmetic.optimizers.optimizer_step import Placement, Plan, Updates, in_rows, pack_scalars, placement
-from ...strides import overlapping
-from .. import access, compat
-from ..access import span
-from ..gpu_queue import Queue
+from ..._arithmetic.optimizers.block_state import block_axis, scales_shape
+from ..._arithmetic.optimizers.optimizer_step import Placement, Plan, Updates, in_rows, pack_scalars, placement
+from ..._frameworks.strides import overlapping
+from ..._frameworks.torch import access, compat
+from ..._frameworks.torch.access import span
+from ..._frameworks.torch.gpu_queue import Queue
 from .engines import engine_for, queue_on_gpu
 from .local_parts import locate, locate_scales
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ...._arithmetic.optimizers.block_state import ELEMENTS, has_blocks
-from ...._arithmetic.optimizers.optimizer_step import Plan, Slot, noise_key
-from ...._arithmetic.optimizers.planner import EIGHT_BITS, Planner
-from .. import access
+from ..._arithmetic.optimizers.block_state import ELEMENTS, has_blocks
+from ..._arithmetic.optimizers.optimizer_step import Plan, Slot, noise_key
+from ..._arithmetic.optimizers.planner import EIGHT_BITS, Planner
+from ..._frameworks.torch import access
 from . import eight_bits
 from .batch import FLOAT_NAMES
 

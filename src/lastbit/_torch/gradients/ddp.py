@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..training.link import Link
+from ..distributed.link import Link
 from . import compat, exchange
 from .accumulator import Accumulator, plain_work
 from .by_hand import describe

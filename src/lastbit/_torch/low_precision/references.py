@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import access
+from ..._frameworks.torch import access
 from . import compat
 
 

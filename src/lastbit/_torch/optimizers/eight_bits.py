@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from ...._arithmetic.optimizers.block_state import SWAP, block_axis, format_for, scales_shape
-from ...._arithmetic.optimizers.optimizer_step import Plan, Slot
-from ...._arithmetic.optimizers.rule import Options
-from .. import access
-from ..memory import is_dtensor
+from ..._arithmetic.optimizers.block_state import SWAP, block_axis, format_for, scales_shape
+from ..._arithmetic.optimizers.optimizer_step import Plan, Slot
+from ..._arithmetic.optimizers.rule import Options
+from ..._frameworks.torch import access
+from ..._frameworks.torch.memory import is_dtensor
 from .batch import Batch
 from .local_parts import scales_placements
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...._engines.cpu.memory import address, new_array
-from ...._operations.rounding import Cast
-from .. import access, operations
+from ..._engines.cpu.memory import address, new_array
+from ..._frameworks.torch import access, operations
+from ..._operations.rounding import Cast
 
 NARROW = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 # A smaller tensor is widened by torch, in less time than a call of the kernel takes.
@@ -67,7 +67,7 @@ class Transfers:
 
     def finish(self) -> None:
         while self._waiting:
-            from ...._engines.cpu import copies
+            from ..._engines.cpu import copies
 
             (size, noise), pairs = self._waiting.popitem()
             for start in range(0, len(pairs), copies.MOST):

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...._engines.cpu.threads import borrowing
-from .. import access
-from ..compat import is_view
-from ..layouts import is_permuted
-from ..memory import is_dtensor
-from ..reproducible.team import TEAM
-from ..training.batch import FLOAT_NAMES
+from ..._engines.cpu.threads import borrowing
+from ..._frameworks.torch import access
+from ..._frameworks.torch.compat import is_view
+from ..._frameworks.torch.layouts import is_permuted
+from ..._frameworks.torch.memory import is_dtensor
+from ..._frameworks.torch.reproducible.team import TEAM
+from ..optimizers.batch import FLOAT_NAMES
 from . import compat, kernels
 from .sums import Spill, Sums
 

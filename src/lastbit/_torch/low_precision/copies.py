@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .... import _tree
-from ...._arithmetic.optimizers.optimizer_step import noise_key
-from .. import access, memory
+from ... import _tree
+from ..._arithmetic.optimizers.optimizer_step import noise_key
+from ..._frameworks.torch import access, memory
 from .transfers import NARROW, Transfers
 
 COUNT = "low_precision_step"

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...._operations.reductions import Reduce
-from .. import access, dispatch, memory
+from ..._frameworks.torch import access, dispatch, memory
+from ..._operations.reductions import Reduce
 
 # Elements that a rank sums at a time. This bounds the buffers, and lets one slice travel while another is summed.
 _SLICE = 1 << 19
@@ -84,7 +84,7 @@ def _wait(messages: list[Any]) -> None:
 def reduce_stack(operation: Reduce, stack: Any) -> Any:
     """Down the rows of a contiguous matrix, of which there are at least two."""
     if stack.is_cpu and stack.is_floating_point() and stack.itemsize <= 4:
-        from ...._engines.cpu import column_sum
+        from ..._engines.cpu import column_sum
 
         return memory.from_numpy(column_sum.reduce_stack(operation.name, memory.to_numpy(stack)))
     return dispatch.run(operation, [stack])

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...strides import overlapping
-from .. import access
-from ..memory import is_dtensor
+from ..._frameworks.strides import overlapping
+from ..._frameworks.torch import access
+from ..._frameworks.torch.memory import is_dtensor
 from . import compat
 from .copies import COUNT, Copy, Place
 from .known import UNKNOWN, traits_of

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..training.link import Link
+from ..distributed.link import Link
 from . import exchange
 from .accumulator import Accumulator, local, plain_work
 

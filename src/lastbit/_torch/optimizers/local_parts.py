@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from ...._arithmetic.optimizers.block_state import BLOCK, block_axis
-from ..memory import is_dtensor
+from ..._arithmetic.optimizers.block_state import BLOCK, block_axis
+from ..._frameworks.torch.memory import is_dtensor
 
 
 def locate(x: Any, like: Any) -> tuple[Any, int, tuple[int, ...] | None]:
@@ -16,7 +16,7 @@ def locate(x: Any, like: Any) -> tuple[Any, int, tuple[int, ...] | None]:
     """
     if not (is_dtensor(x) or is_dtensor(like)):
         return x, 0, None
-    from ..dtensor_layout import local_part, spans_of
+    from ..._frameworks.torch.dtensor_layout import local_part, spans_of
 
     if not (is_dtensor(x) and is_dtensor(like)):
         raise TypeError("got both a DTensor and a plain tensor; shard the model before creating its optimizer")
@@ -36,7 +36,7 @@ def scales_placements(parameter: Any) -> tuple[Any, ...]:
     """How the scales of a DTensor's 8-bit state are placed. Every rank refuses if any shard would cut a block."""
     from torch.distributed.tensor import Replicate
 
-    from ..dtensor_layout import split_axes
+    from ..._frameworks.torch.dtensor_layout import split_axes
 
     shape, blocks = parameter.shape, block_axis(parameter.shape)
     axes = [-1 if axis is None else axis + len(shape) for axis in split_axes(parameter)]
@@ -54,7 +54,7 @@ def locate_scales(scales: Any, parameter: Any) -> Any:
     """The local part of the scales of a parameter's 8-bit state."""
     if not (is_dtensor(scales) and is_dtensor(parameter)):
         return locate(scales, parameter)[0]
-    from ..dtensor_layout import local_part
+    from ..._frameworks.torch.dtensor_layout import local_part
 
     if (scales.device_mesh, scales.placements) != (parameter.device_mesh, wanted := scales_placements(parameter)):
         raise ValueError(

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...._arithmetic.optimizers.optimizer_step import Plan
-from .. import access, gpu_queue
-from ..compat import is_zero_tensor
+from ..._arithmetic.optimizers.optimizer_step import Plan
+from ..._frameworks.torch import access, gpu_queue
+from ..._frameworks.torch.compat import is_zero_tensor
 from .batch import Batch, Launch, refuse_recording
 from .counts import COUNT, CountAddresses, DeviceCounts, Group, HostCounts, Part
 from .signature import Signature

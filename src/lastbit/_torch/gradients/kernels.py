@@ -5,9 +5,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ...._arithmetic.summation.elementwise_sums import OPERANDS, Job
-from ...._engines.cpu import elementwise_sums as cpu
-from .. import gpu_queue
+from ..._arithmetic.summation.elementwise_sums import OPERANDS, Job
+from ..._engines.cpu import elementwise_sums as cpu
+from ..._frameworks.torch import gpu_queue
 
 
 def run(job: Job, *operands: Tensor | None, divisor: int = 1) -> tuple[Tensor | None, int | None]:
@@ -21,7 +21,7 @@ def run(job: Job, *operands: Tensor | None, divisor: int = 1) -> tuple[Tensor | 
     if not size:
         return None, None
     if gpu_queue.available(kind := device.type):
-        from ...._engines.gpu import elementwise_sums as gpu
+        from ..._engines.gpu import elementwise_sums as gpu
 
         queue = gpu_queue.Queue(device, deferred=True)
         queue.refuse_capture("asks the GPU whether any sum needs more room, as exact_gradients does")
@@ -48,7 +48,7 @@ def checksum(x: Tensor) -> int:
     if not x.numel():
         return 0
     if gpu_queue.available(x.device.type):
-        from ...._engines.gpu import elementwise_sums as gpu
+        from ..._engines.gpu import elementwise_sums as gpu
 
         queue, out = gpu_queue.Queue(x.device), torch.zeros(1, dtype=torch.int64, device=x.device)
         queue.refuse_capture("asks the GPU whether a gradient was written, as exact_gradients does")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..training.link import Link
+from ..distributed.link import Link
 from .sums import LIMB_ROWS, LOW_DTYPES, Spill, Sums
 
 # Elements that all the ranks together sum at a time, and the fewest that one does. This bounds the buffers, and lets

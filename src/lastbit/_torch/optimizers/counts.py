@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...._arithmetic.optimizers.optimizer_step import Plan, noise_key, pack_scalars
-from ...._arithmetic.optimizers.planner import Planner
-from ...._arithmetic.optimizers.step_tables import Formulas, tabulate
-from ...._operations.functions import Power
-from .. import access
-from ..compat import add_to_each
-from ..gpu_queue import Queue
+from ..._arithmetic.optimizers.optimizer_step import Plan, noise_key, pack_scalars
+from ..._arithmetic.optimizers.planner import Planner
+from ..._arithmetic.optimizers.step_tables import Formulas, tabulate
+from ..._frameworks.torch import access
+from ..._frameworks.torch.compat import add_to_each
+from ..._frameworks.torch.gpu_queue import Queue
+from ..._operations.functions import Power
 from .state import State, is_scalar_on, scalar
 
 COUNT = itemgetter("step")
@@ -87,7 +87,7 @@ class HostCounts:
         self.scalars = np.concatenate(rows) if len(rows) > 1 else rows[0]
 
     def _add(self, amount: int) -> np.ndarray:
-        from ...._engines.cpu.optimizer_step import add_to_counts
+        from ..._engines.cpu.optimizer_step import add_to_counts
 
         assert self._addresses is not None
         return add_to_counts(self._addresses, amount)
@@ -142,7 +142,7 @@ class DeviceCounts:
         self._earlier, self._tables = self._tables, {}
 
     def table(self, device: torch.device, planner: Planner, working: str) -> _Table:
-        from ...._engines.gpu.step_counts import column_words
+        from ..._engines.gpu.step_counts import column_words
 
         key = device, planner.rule, tuple(vars(planner.settings).items()), planner.loss_scale, working
         queue = Queue(device)
@@ -159,7 +159,7 @@ class DeviceCounts:
         self, queue: Queue, plan: Plan, parts: Sequence[Part], groups: Sequence[Group], states: Sequence[State]
     ) -> int:
         """Queue the work, and return the address at which it leaves the launch's scalars."""
-        from ...._engines.gpu.step_counts import advance
+        from ..._engines.gpu.step_counts import advance
 
         row_size = 8 * (2 + len(plan.coefficients))
         out = queue.scratch(row_size * len(states))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..training.link import Link
+from ..distributed.link import Link
 from . import compat, exchange
 from .accumulator import Accumulator, accumulating_node, check_dense, local, plain_work, thawed
 from .by_hand import describe

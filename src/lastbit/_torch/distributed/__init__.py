@@ -1,0 +1,1 @@
+"""Exact sums across the ranks of a process group."""
