@@ -1,4 +1,4 @@
-"""Exact matrix products beside torch's. Any arguments choose the tables whose titles contain them."""
+"""Exact matrix products beside torch's and NumPy's. Any arguments choose the tables whose titles contain them."""
 
 import sys
 import tracemalloc
@@ -8,6 +8,7 @@ from harness import heading, row, use_threads
 
 use_threads(1)
 
+import numpy as np  # noqa: E402
 import torch  # noqa: E402
 
 import lastbit as lb  # noqa: E402
@@ -41,7 +42,13 @@ def large():
     for name, shape, rounds in (("2048³", (2048,) * 3, 5), ("512 × 576 × 1536", LAYER, 25)):
         x, y = operands(*shape)
         beside_torch(f"{name}, float32", x, y, 2.6, rounds=rounds)
-        beside_torch(f"{name}, bfloat16", x, y, 2.6, torch.bfloat16, rounds=rounds)
+        row(
+            f"{name}, float32",
+            partial(lb.matmul, x, y),
+            "NumPy",
+            partial(np.matmul, x.numpy(), y.numpy()),
+            rounds=rounds,
+        )
         beside_torch(f"{name}, `x @ W.T`", x, transposed(y), 2.6, rounds=rounds)
     beside_torch("16 batches of 512 × 64 × 512", *operands(512, 64, 512, (16,)), 3, rounds=15)
     beside_torch("256 × 16,384 × 256", *operands(256, 16384, 256), 3.5, rounds=15)
@@ -68,8 +75,7 @@ def models():
     for n, k in ((576, 576), (192, 576), (1536, 576), (576, 1536), (49152, 576)):
         x, weight = torch.randn(256, k), (torch.randn(n, k) / 30).bfloat16().float()
         for rows, timing in ((1, {"calls": 1 + 10**7 // (n * k)}), (256, {"rounds": 3 if n > 2000 else 15})):
-            for name, dtype in (("float32", None), ("bfloat16", torch.bfloat16)):
-                beside_torch(f"{rows} × {k} × {n}, `x @ W.T`, {name}", x[:rows], weight.T, None, dtype, **timing)
+            beside_torch(f"{rows} × {k} × {n}, `x @ W.T`", x[:rows], weight.T, **timing)
     x, g, weight = torch.randn(256, 576), torch.randn(256, 1536), torch.randn(1536, 576)
     beside_torch("1536 × 256 × 576, `g.T @ x`", g.T, x, rounds=15)
     for rows in (1, 256):

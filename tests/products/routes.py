@@ -13,7 +13,8 @@ from lastbit._operations import products
 CHAINS = {"short FMA chains": Instructions(1, 8), "long FMA chains": Instructions(1, 16)}
 if has_feature("avx512bf16"):
     CHAINS["dot chains"] = DOT
-# The usual choice gives up on hard operands. The others are given credit enough to go on.
+# The usual choice gives up on hard operands.
+# The others have credit to go on, unless nearly all of a large group is in doubt.
 ROUTES = ["the usual choice", "float64", *CHAINS]
 
 

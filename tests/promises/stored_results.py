@@ -52,6 +52,11 @@ def kinds(dtype):
 DATA = {dtype: kinds(dtype) for dtype in ("float64", "float32", "bfloat16")}
 
 
+def windows(x):
+    """Many rows from a few."""
+    return np.concatenate([x[:, start : start + 150] for start in range(0, 50, 5)])
+
+
 def each(dtype, function, *args, **kwargs):
     """The row that applies a function to each kind of data."""
     return lambda: [function(x, *args, **kwargs) for x in DATA[dtype]]
@@ -93,6 +98,8 @@ RESULTS = {
     "matmul of one row, float32": each("float32", lambda x: lb.matmul(x[2], DATA["float32"][1].T)),
     "matmul that cancels, float32": each("float32", lambda x: lb.matmul(x, np.abs(DATA["float32"][1]).T)),
     "matmul, bfloat16": each("bfloat16", lambda x: lb.matmul(x, DATA["bfloat16"][0].T)),
+    "matmul of many lines, bfloat16": each("bfloat16", lambda x: lb.matmul(windows(x), windows(DATA["bfloat16"][0]).T)),
+    "matmul across many lines, bfloat16": each("bfloat16", lambda x: lb.matmul(windows(x).T, windows(x))),
     "matmul, float64": each("float64", lambda x: lb.matmul(x, np.abs(DATA["float64"][1]).T)),
     "global_norm, float32": each("float32", lambda x: lb.global_norm([x[:2], x[2:]])),
     "cumsum, float32": each("float32", lb.cumsum, -1),

@@ -19,7 +19,7 @@ _ACROSS = 192  # columns to pack at once, if adjacent elements lie across them; 
 _MOST_PADDED = 2  # times the summed axis's length; more padding would cost what the chains save
 _FEWEST_COLUMNS = 8
 # The credit at the start, as a share of the results. It lets a few lines be all in doubt, and bounds the time lost.
-_ADVANCE = 0.125
+_ADVANCE = 1 / 32
 
 # The arena holds a `Progress`, the packed rows, and then the packed columns.
 _PACKED = ARENA + 64

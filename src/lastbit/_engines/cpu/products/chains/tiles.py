@@ -19,6 +19,8 @@ PIECE = 512
 # Redoing one result in this many costs what the chains saved. One that is still in doubt costs as much as this many.
 BREAK_EVEN = 5
 _LEFT_OVER = 8
+# So many doubts in one group show that the values cancel, or are out of float32's range.
+_HOPELESS = GROUP * WIDTH * 3 // 4
 _AHEAD = 2 * STEP
 _USUAL_DOUBTS = 2  # in a row of a tile
 
@@ -196,7 +198,7 @@ def multiplier(instructions: Instructions, by_float32: bool) -> Callable[..., in
             cost = divided(first_pass(group) - doubts, DOUBT_SIZE)
             credit = ops.load(job.progress, U64) + group.rows * group.columns
             has_room = ops.load(job.listed, U64) + cost <= MOST_DOUBTS
-            affordable = (cost * BREAK_EVEN <= credit) & has_room
+            affordable = (cost * BREAK_EVEN <= credit) & (cost <= _HOPELESS) & has_room
 
             def pay() -> None:
                 left_over = redo(ops, instructions, by_float32, job, x, y, group, doubts, cost)
