@@ -79,6 +79,20 @@ def test_zero_weights_hide_no_fault():
 
 
 @pytest.mark.parametrize("use_reference", [False, True])
+def test_a_fresh_layer_passes_only_if_it_is_right_with_other_weights(use_reference):
+    def scale(x, w):
+        return x.sin() * w
+
+    options = {"reference": scale} if use_reference else {}
+    forgets_w = custom(scale, lambda g, x, w: (g * x.cos(), (g * x.sin()).sum(0)))
+    assert_gradients(scale, (X, torch.ones(6)), **options)
+    with pytest.raises(AssertionError, match="may hide a fault"):
+        assert_gradients(forgets_w, (X, torch.ones(6)), **options)
+    relu = {"reference": torch.relu} if use_reference else {}
+    assert lb.check_gradients(custom(torch.relu, lambda g, x: g), X.abs(), **relu).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("use_reference", [False, True])
 def test_a_gradient_that_is_zero_by_design_passes_unless_it_is_the_only_one(use_reference):
     def check(fn, *inputs):
         return lb.check_gradients(fn, inputs, reference=fn if use_reference else None).verdict

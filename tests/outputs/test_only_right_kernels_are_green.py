@@ -72,6 +72,12 @@ def test_a_narrow_output_fails_in_each_framework(framework):
     assert outcome(kernel, x, tanh, precision=kernel(x).dtype) == "pass"
 
 
+def test_a_narrow_input_excuses_only_what_comes_from_it():
+    inputs = randn(30).bfloat16(), randn(30, seed=1)
+    assert outcome(lambda x, s: (x + s).bfloat16(), inputs, torch.add) == "pass"
+    assert outcome(lambda x, s: (3 * x, s.exp().bfloat16()), inputs, lambda x, s: (3 * x, s.exp())) == "fail: dtype"
+
+
 def test_float16_has_too_little_range_for_bfloat16_inputs():
     x = (4 * randn(200) + 4).bfloat16()
     assert outcome(lambda x: x.float().exp().half(), x, torch.exp).startswith("fail")
@@ -152,10 +158,14 @@ X, ZEROS, ONES = randn(6, 8), torch.zeros(8, 8), torch.ones(8)
         (lambda x: x, X, lambda x: x.clamp(-100, 100), "copy of x"),
         (lambda x, n: x, (X, torch.zeros(6, 1, dtype=torch.long)), rotate, "copy of x"),
         (lambda p, g: p, ((X.abs() + 1).bfloat16(), X.bfloat16()), lambda p, g: p - 1e-4 * g, "copy of p"),
-        (lambda x, w: x.tanh(), (X, ONES), lambda x, w: x.tanh() * w, "ignore w"),
-        (lambda x, b: x.tanh(), (X, 0 * ONES), lambda x, b: x.tanh() + b, "ignore b"),
-        (lambda x, s: x.tanh(), (X, torch.tensor(1.0)), lambda x, s: x.tanh() / s, "ignore s"),
-        (partial(adapter, scale=1), (X, randn(8, 8), randn(8, 2), ZEROS[:2]), adapter, "do not depend on down"),
+        (lambda x, w: x.tanh(), (X, ONES), lambda x, w: x.tanh() * w, "ones in w may hide"),
+        (lambda x, b: x.tanh(), (X, 0 * ONES), lambda x, b: x.tanh() + b, "ones in b may hide"),
+        (lambda x, b: x.tanh() - b, (X, 0 * ONES), lambda x, b: x.tanh() + b, "ones in b may hide"),
+        (lambda x, out: out.copy_(x * x), (X, 0 * X), lambda x, out: out.add_(x * x), "ones in out may hide"),
+        (lambda x, m: x.exp(), (X, ONES.bool()), lambda x, m: x.exp() * m, "ones in m may hide"),
+        (lambda a, b: a @ b.T, (1 + ZEROS, 1 + ZEROS), torch.matmul, "ones in a, b may hide"),
+        (lambda x, s: x.tanh(), (X, torch.tensor(1.0)), lambda x, s: x.tanh() / s, "ones in s may hide"),
+        (partial(adapter, scale=1), (X, randn(8, 8), randn(8, 2), ZEROS[:2]), adapter, "ones in up may hide"),
         (lambda x: torch.zeros_like(x, dtype=bool), X - 9, lambda x: x > 0, "result is zero"),
         (lambda x: x.exp(), (X + 30).half(), lambda x: (2 * x).exp(), "beyond the range of float16"),
         (lambda x: x.sqrt(), X - X.max() + 0.01, torch.sqrt, "nearly all NaN"),
@@ -182,6 +192,7 @@ def test_zero_weights_are_inconclusive_in_each_framework(framework):
         (lambda x, residual: (x.tanh() + residual, x), (X, 0 * X)),
         (lambda x, w, b: F.layer_norm(x, (8,), w, b), (X, ONES, 0 * ONES)),
         (lambda x, w, out: torch.mm(x, w, out=out), (X, randn(8, 8), 0 * X)),
+        (adapter, (X, randn(8, 8), randn(8, 2), ZEROS[:2])),
         (lambda x: x.argmax(), torch.tensor([3.0, 1, 2])),
         (lambda x: torch.where(x > 0, 0.0, -torch.inf), X),
     ],
@@ -190,8 +201,25 @@ def test_copies_zeros_and_fresh_weights_that_hide_nothing_pass(function, inputs)
     assert outcome(function, inputs, function) == "pass"
 
 
-def test_a_mask_of_ones_may_be_read_as_booleans():
+def test_a_kernel_may_rely_on_a_mask_being_one_and_on_a_zeroed_buffer():
     assert outcome(lambda x, m: x.exp() * m.bool(), (X, ONES), lambda x, m: x.exp() * m) == "pass"
+    hides = {"inputs": (X, 0 * ONES), "reference": lambda x, m: softmax(x + m)}
+    assert outcome(lambda x, m: softmax(x.masked_fill(m < 0, -torch.inf)), **hides) == "pass"
+    assert outcome(lambda x, out: out.add_(x * x), (X, 0 * X), lambda x, out: out.copy_(x * x)) == "pass"
+
+
+def test_a_mask_times_a_huge_number_widens_no_allowance():
+    options = {"inputs": (X, (randn(8) > 0).float()), "reference": lambda x, m: softmax(x + (1 - m) * -1e9)}
+    assert outcome(lambda x, m: softmax(x.masked_fill(m == 0, -torch.inf)), **options) == "pass"
+    assert outcome(lambda x, m: softmax(1.001 * x.masked_fill(m == 0, -torch.inf)), **options).startswith("fail")
+
+
+def test_one_unmeasured_matrix_in_a_batch_is_no_pass():
+    def reference(a):
+        return torch.linalg.pinv(a @ a.mT)
+
+    batch = torch.stack([torch.eye(3) + randn(3, 3) / 9, randn(3, 1) * torch.tensor([9.0, 0, 0])])
+    assert outcome(lambda a: reference(a) * torch.tensor([1, 0]).view(2, 1, 1), batch, reference) == "inconclusive"
 
 
 def test_a_fresh_module_hides_a_weight_that_is_ignored():
@@ -199,7 +227,7 @@ def test_a_fresh_module_hides_a_weight_that_is_ignored():
     kernel = copy.deepcopy(reference)
     assert outcome(kernel, X, reference) == "pass"
     kernel.forward = lambda x: F.layer_norm(x, (8,), bias=kernel.bias)
-    assert "ignore fn.weight" in str(lb.check_outputs(kernel, X, reference=reference))
+    assert "fn.weight, fn.bias may hide" in str(lb.check_outputs(kernel, X, reference=reference))
     assert (kernel.weight == 1).all() and (reference.weight == 1).all()
 
 
@@ -302,6 +330,24 @@ def test_a_unit_stride_in_the_last_axis_is_not_enough():
 
     assert outcome(kernel, randn(3, 4, 8), softmax) == "fail: layout"
     assert outcome(kernel, randn(4, 8), softmax) == "pass"
+
+
+def test_a_kernel_must_keep_to_its_view():
+    def triple(x, out, tile=1):
+        whole_tiles = (len(x) + -len(x) % tile,)
+        if out.untyped_storage().nbytes() > out.nbytes:
+            out = out.as_strided(whole_tiles, (1,))
+        out[...] = F.pad(3 * x, (0, len(out) - len(x)))
+
+    x = randn(50)
+    for out in (randn(50, seed=1), randn(99)[:50]):
+        assert outcome(triple, (x, out), lambda x, out: 3 * x) == "pass"
+        assert outcome(partial(triple, tile=16), (x, out), lambda x, out: 3 * x) == "fail: overwrites"
+    assert outcome(lambda x: x.as_strided(x.shape, x.stride(), 0).exp(), x, torch.exp) == "fail: layout"
+
+
+def test_outputs_pair_by_name_wherever_they_can():
+    assert outcome(lambda x: {"a": x.sin(), "c": x.cos()}, X, lambda x: {"b": x.cos(), "a": x.sin()}) == "pass"
 
 
 def test_dropout_is_not_taken_for_a_fault_of_layout():

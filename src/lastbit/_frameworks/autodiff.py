@@ -92,6 +92,14 @@ class Storage:
         """A dense copy of `x`, whose axes run through memory in this order. Only mutable arrays have layouts."""
         raise NotImplementedError
 
+    def padded(self, x: Any) -> Any:
+        """A contiguous copy of `x` in the middle of a larger buffer, or None if kernels are handed no such thing."""
+        return None
+
+    def written_around(self, copies: Sequence[Any], originals: Sequence[Any]) -> list[int]:
+        """The places of the copies whose memory differs from the original's in a part that none of them views."""
+        return []
+
     def without_recompiling(self) -> AbstractContextManager[Any]:
         """A context in which a compiled function does not spend its allowance of compilations on new inputs."""
         return nullcontext()

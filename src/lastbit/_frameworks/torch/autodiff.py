@@ -23,6 +23,10 @@ allow_float64 = nullcontext
 
 _REENTRANT = re.compile(r"compatible\s+with \.grad\(\)")
 """How a reentrant checkpoint refuses `torch.autograd.grad`."""
+_MARGIN = 1024
+"""The elements to each side of a padded copy. That keeps its alignment, and covers a tile."""
+_FILLER = -6.0
+"""What the margins of floats hold. Those of integers hold 0, which is a safe index."""
 
 
 def vjp(fn: Flat, primals: Sequence[Any], *, differentiable: bool = False) -> tuple[list[Any], Pullback]:
@@ -112,6 +116,11 @@ def compile_function(fn: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(FunctionType(call.__code__.replace(), globals(), closure=call.__closure__), dynamic=False)
 
 
+def _memory(x: Any) -> Any:
+    """All the bytes of a tensor's storage."""
+    return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
+
+
 class _Holder(torch.nn.Module):
     """Lets `functional_call` swap the tensors of several modules around any call."""
 
@@ -140,6 +149,28 @@ class _Tensors(Storage):
     def laid_out(self, x: Any, order: Sequence[int]) -> Any:
         copy = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x.detach())
         return copy.requires_grad_(x.requires_grad)
+
+    def padded(self, x: Any) -> Any:
+        buffer = torch.full((x.numel() + 2 * _MARGIN,), _FILLER if x.is_floating_point() else 0, device=x.device)
+        view = buffer.to(x.dtype)[_MARGIN:-_MARGIN].view(x.shape).copy_(x.detach())
+        return view.requires_grad_(x.requires_grad)
+
+    def written_around(self, copies: Sequence[Any], originals: Sequence[Any]) -> list[int]:
+        tensors = {place: x for place, x in enumerate(copies) if isinstance(x, torch.Tensor)}
+        places = []
+        for place, x in tensors.items():
+            after = _memory(x)
+            before = _memory(originals[place])
+            if (x.is_contiguous() and x.nbytes == len(after)) or len(after) != len(before):
+                continue
+            changed = after != before
+            for view in (y for y in tensors.values() if self.may_share_memory(x, y)):
+                size = view.itemsize
+                strides = [size * stride for stride in view.stride()]
+                changed.as_strided((*view.shape, size), (*strides, 1), size * view.storage_offset()).fill_(False)
+            if changed.any():
+                places.append(place)
+        return places
 
     def without_recompiling(self) -> AbstractContextManager[Any]:
         """Past Dynamo's limit a function runs eagerly for good, and later tests would not reach its kernel."""

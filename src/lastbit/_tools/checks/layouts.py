@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from ..._frameworks import framework_of, part
 
 RANDOM_KERNEL = "Other layouts were not tried, since torch's random numbers follow the layout."
-LAYOUT_ADVICE = "Heed its strides, make it contiguous first, or refuse it"
+_STRIDES = "Heed its strides, make it contiguous first, or refuse it"
+_OFFSET = "a view into a larger buffer. Look for an ignored offset, or a load without a mask"
 
 
 class Layout(NamedTuple):
-    """The same values elsewhere in memory. `words` complete "when x is …"."""
+    """The same values elsewhere in memory. `words` complete "when x is …", and give advice."""
 
     words: str
     array: Any
@@ -19,6 +20,8 @@ class Layout(NamedTuple):
 def other_layouts(x: Any) -> Iterator[Layout]:
     """None has gaps, so a kernel that takes it for contiguous stays inside its memory."""
     storage = part(framework_of(x).name, "autodiff").STORAGE
+    if (padded := storage.padded(x)) is not None:
+        yield Layout(_OFFSET, padded)
     long_axes = sum(length > 1 for length in x.shape)
     if not storage.mutable or long_axes < 2 or 0 in x.shape:
         return
@@ -29,4 +32,4 @@ def other_layouts(x: Any) -> Iterator[Layout]:
     if not storage.is_contiguous(x):
         orders["contiguous"] = axes
     for words, order in orders.items():
-        yield Layout(words, storage.laid_out(x, order))
+        yield Layout(f"{words}. {_STRIDES}", storage.laid_out(x, order))

@@ -10,6 +10,7 @@ from ..._frameworks.autodiff import Flat
 from ..._frameworks.base import Framework
 from ..._tree import format_path, leaves, replace_leaves
 from ..outputs.allowance import is_repeatable, measure
+from ..outputs.calling import like
 from ..outputs.judge import judge
 from ..outputs.precision import kernel_precision
 from ..outputs.reference import NOT_REPEATABLE, Randomness, Reference, is_data
@@ -75,7 +76,8 @@ def compare_with_reference(
                 rows.append(_row(function, slot, result, allowance, spreads[place].flat))
     for slot, actual, spread in zip(function.outputs, outputs, spreads[len(gradients) :], strict=True):
         result = judge(slot.name, actual, spread).row
-        if result.verdict in ("fail", "imprecise"):
+        is_shared = result.pattern is None  # an imprecision that the reference has too
+        if result.verdict == "fail" or (result.verdict == "imprecise" and not is_shared):
             rows.append(_output_row(result))
     return rows, notes + ready.notes(user_fn.framework), ready.calls
 
@@ -156,7 +158,9 @@ class _Pullback:
         self.unpaired = [slot.name for slot in function.inputs if slot.name not in partners]
         self._parameters = [name for name in partners.values() if name not in given]
         self.names = [*given, *self._parameters]
-        self.arrays = [(given | self._state)[name] for name in self.names]
+        arrays = given | self._state
+        replaced = {partners.get(name, name): values for name, values in user_fn.replaced.items()}
+        self.arrays = [like(replaced[name], arrays[name]) if name in replaced else arrays[name] for name in self.names]
         self._checked = [self.names.index(partners[slot.name]) for slot in self.slots]
         self._storage = user_fn.storage
         self.unused: set[str] = set()

@@ -11,6 +11,7 @@ import numpy as np
 from ..._frameworks import framework_of
 from ..._frameworks.autodiff import NoSecondOrder
 from ..._tree import map_leaves
+from ..checks.blanks import Arrays
 from ..checks.layouts import RANDOM_KERNEL
 from ..checks.verdicts import MOST_LEFT_OUT, worst
 from ..outputs.precision import precision_name
@@ -18,6 +19,7 @@ from ..wording import first_few
 from .by_reference import Standard, compare_with_reference
 from .flat_function import FlatFunction, Slot, norm, typical
 from .linearity import Departure, forward_nonlinearities, nonlinearities
+from .other_inputs import confirm_trivial_gradients, hidden_by_blanks, responds_to_inputs
 from .report import UNCHECKED, Failure, GradientReport, InputReport, Mode
 from .search import Search, SearchResult
 from .shared_gradients import SharedGradients, random_weights
@@ -31,7 +33,6 @@ from .side_effects import (
 )
 from .unchecked import is_differentiable
 from .user_function import Backward, MalformedGradient, UserFunction, check_seed
-from .zero_gradients import responds_to_inputs, search_elsewhere
 
 _MISSHAPEN = re.compile("invalid gradient at index|bwd rule.*shape|could not be broadcast|non-broadcastable output")
 """How torch, JAX and autograd refuse a gradient of the wrong shape."""
@@ -40,8 +41,6 @@ _NO_EFFECT = (
     "No input has any effect here. Does fn use its arguments, and not arrays it closes over? "
     "Does it return a constant, such as the sum of a softmax?"
 )
-_MEASURED_ELSEWHERE = "the gradient is zero at these inputs, so that was measured at random ones"
-_ZERO_ONLY_HERE = "the gradient is zero at these inputs, and did not pass at random ones; choose other inputs"
 
 
 class CheckResult(NamedTuple):
@@ -159,6 +158,7 @@ class _Check:
         else:
             if shared:
                 self._compare_reverse(shared)
+                self._try_other_inputs(shared)
                 self._run_further_checks(shared, forward, order, exhaustive)
         function = self._function
         is_flat = self._rows and all(row.verdict == "pass" and row.resolution == np.inf for row in self._rows)
@@ -296,29 +296,35 @@ class _Check:
 
     def _compare_reverse(self, shared: SharedGradients) -> None:
         if self._standard is None:
-            self._compare(shared, "reverse")
-            return self._measure_zero_gradients()
+            return self._compare(shared, "reverse")
         rows, notes, self._reference_calls = compare_with_reference(shared, self._standard, self._seed)
         self._rows += rows
         self._notes += notes
         if not rows:
             self._doubt("The reference has none of the arrays that are checked, so nothing was compared.")
 
-    def _measure_zero_gradients(self) -> None:
-        """Random values may be outside the function's domain, so a failure there proves nothing, but leaves a doubt."""
-        flat = [row.name for row in self._rows if row.verdict == "pass" and row.resolution == np.inf]
-        if not flat or self._has_failed():
+    def _try_other_inputs(self, shared: SharedGradients) -> None:
+        if worst(row.verdict for row in self._rows) != "pass":
             return
-        results = search_elsewhere(self._function.user_fn, flat, np.random.default_rng(self._seed))
-        for i, row in enumerate(self._rows):
-            if (result := results.get(row.name)) is None:
-                continue
-            if result.verdict == "pass":
-                resolutions = result.resolution, result.element_resolution
-                self._rows[i] = InputReport(row.name, row.mode, "pass", *resolutions, None, (_MEASURED_ELSEWHERE,))
-            else:
-                self._rows[i] = replace(row, verdict="inconclusive", notes=(_ZERO_ONLY_HERE,))
-                self._has_doubts = True
+        rng = np.random.default_rng(self._seed)
+        if self._standard is None:  # with a reference, a trivial gradient has been judged already
+            self._rows = confirm_trivial_gradients(self._rows, shared, self._rows_at, rng)
+            self._has_doubts |= any(row.verdict != "pass" for row in self._rows)
+        if not self._has_doubts and (note := hidden_by_blanks(self._function.user_fn, self._rows_at, rng)):
+            self._doubt(note)
+
+    def _rows_at(self, values: Arrays) -> list[InputReport]:
+        user_fn = self._function.user_fn
+        try:
+            with user_fn.at(values):
+                function = FlatFunction(user_fn)
+                other = _Check(function, self._seed, self._standard)
+                other._compare_reverse(other._shared_gradients(function))
+        except Exception:  # the function refuses these values
+            return []
+        self._functions += other._functions
+        self._reference_calls += other._reference_calls
+        return other._rows
 
     def _compare(self, shared: SharedGradients, mode: Mode) -> None:
         own = shared.function

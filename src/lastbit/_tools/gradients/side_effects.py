@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..._frameworks import to_numpy
-from ..checks.layouts import LAYOUT_ADVICE, other_layouts
+from ..checks.layouts import other_layouts
 from .flat_function import FlatFunction, as_vector, entry, norm, slot_at
 from .report import Failure
 from .shared_gradients import SharedGradients
@@ -85,7 +85,7 @@ def input_layout_failure(function: FlatFunction, shared: SharedGradients) -> Fai
                 return Failure(
                     slot_at(function.inputs, place).name,
                     "layout",
-                    f"The gradient changes when {name} is {layout.words}. {LAYOUT_ADVICE}",
+                    f"The gradient changes when {name} is {layout.words}",
                     **entry(function, place),
                     analytic=float(g[place]),
                     numerical=float(shared.g[place]),

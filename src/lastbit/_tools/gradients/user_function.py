@@ -1,7 +1,7 @@
 """The user's function, as a function of a flat list of floating-point arrays."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -91,6 +91,7 @@ class UserFunction:
         named_leaves: The leaves of the inputs. `holders` adds `fn`, as all that may hold parameters.
         notes: What is held constant or cannot be reached. The outputs add theirs at the first call.
         handed, returned: The arrays that the latest call was given, each with its history; and its checked outputs.
+        replaced: The values that stand in for some arguments, within `at`.
         off_tape: The outputs that are checked, though the tape did not record them.
         closes_over_input: Whether `fn` holds one of the checked arrays itself, as well as being passed it.
     """
@@ -166,6 +167,7 @@ class UserFunction:
         self.output_names: list[str] = []
         self.handed: list[tuple[Any, Any]] = []
         self.returned: list[Any] = []
+        self.replaced: Mapping[str, np.ndarray] = {}
         self._generators: list[Generators] = []
         self._picked: list[int] = []
         self.off_tape: list[str] = []
@@ -236,14 +238,16 @@ class UserFunction:
             self._leaves[position] = original
 
     @contextmanager
-    def at(self, values: Sequence[np.ndarray]) -> Iterator[None]:
-        """Within this, the arguments have these values."""
+    def at(self, values: Mapping[str, np.ndarray]) -> Iterator[None]:
+        """Within this, the arguments of these names have other values."""
         original = self.arguments
-        self.arguments = [replace(a, values=x) for a, x in zip(original, values, strict=True)]
+        self.arguments = [replace(a, values=values.get(a.name, a.values)) for a in original]
+        self.replaced = values
         try:
             yield
         finally:
             self.arguments = original
+            self.replaced = {}
 
     def _invoke(self, fn: Callable[..., Any], arrays: Sequence[Any], *first: Any) -> Any:
         values = list(self._leaves)

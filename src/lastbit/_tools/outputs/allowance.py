@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ..._frameworks.interception import Value, holds_floats, widen
+from ..._frameworks.interception import Value, holds_floats
 from ..progress import Progress
 from .reference import Reference
 from .roundings import GAIN, RandomRoundings, is_mask, root_mean_square
@@ -37,11 +37,10 @@ class Spread:
         attempt = reference.attempt
         self.truth, precision = attempt.truth[place]
         self.unit = precision.unit if precision else reference.working
-        self.dtypes = list(reference.precision.dtypes)
-        self.native = None
-        if attempt.native and len(attempt.native) == len(attempt.truth):
-            self.native = widen(attempt.native[place])
-            self.dtypes.append(attempt.native[place].dtype)
+        self.dtypes = reference.precision.dtypes_for(precision)
+        is_aligned = len(attempt.native_dtypes) == len(attempt.truth)
+        self.dtypes += [attempt.native_dtypes[place]] if is_aligned else []
+        self.native = attempt.native[place] if attempt.native and is_aligned else None
         lengths = {length for x in reference.values for length in np.shape(x.data)}
         self.candidates = Candidates(self.truth, lengths) if self.truth.dtype.kind in "iu" else None
         self.further_runs: Iterator[np.ndarray] = iter(())

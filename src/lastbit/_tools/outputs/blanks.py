@@ -1,87 +1,72 @@
-"""Inputs that are all zeros or all ones, as a fresh layer's are, can hide a whole term of a kernel's formula."""
+"""Checks a kernel again with other values in the inputs and weights that are all zeros or all ones."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..._frameworks.interception import holds_floats
-from ..wording import first_few
-from .allowance import as_real
+from ..._frameworks.interception import holds_floats, widen
+from ..checks.blanks import Arrays, hidden_fault, is_blank
+from ..checks.verdicts import Verdict, worst
+from ..progress import Progress
+from .allowance import as_real, measure
 from .calling import Kernel, like, same_bits
+from .judge import judge
 from .pairing import Pair
-from .variations import Variations, is_blank
+from .roundings import root_mean_square
+from .variations import Variations
 
-_MOST_PROBED = 32
-"""Each input that is probed costs a run of the reference."""
+_SUSPICIOUS = 4
+"""A relative error that grows by this factor, and to this many roundings, is worth a full check."""
 
 
+@np.errstate(all="ignore")
 def hidden_by_blanks(
-    kernel: Kernel, variations: Variations, pairs: Sequence[Pair], allowances: Mapping[int, np.ndarray]
-) -> Iterator[str]:
-    """Notes on what such inputs hide. `allowances` has those of the reference's results that are compared, by place."""
-    for name, x in variations.arrays.items():
-        if holds_floats(x) and is_blank(x) and _is_ignored(name, kernel, variations, pairs, allowances):
-            yield (
-                f"fn seems to ignore {name}, which the reference uses. That is hidden while {name} is all "
-                f"{'ones' if x.any() else 'zeros'}; give it other values."
-            )
-    if silenced := list(_silenced(variations, allowances)):
-        yield (
-            f"The results do not depend on {first_few(silenced)}, because of the zeros in "
-            f"{first_few(variations.zero_arrays())}; put other values there."
-        )
+    kernel: Kernel, variations: Variations, pairs: Sequence[Pair], rng: np.random.Generator, progress: Progress
+) -> str | None:
+    """A note, if the kernel is wrong at those values."""
+    reference = variations.reference
+    truth = [y.data for y in reference.attempt.truth]
+
+    def is_used(name: str) -> bool:
+        """A kernel may need zeros in a buffer that the reference overwrites or ignores."""
+        after = variations.run({name: variations.random_inputs()[name]})
+        return after is None or not all(same_bits(truth[pair.theirs], after[pair.theirs]) for pair in pairs)
+
+    def is_in_both(name: str, x: np.ndarray) -> bool:
+        if name in kernel.inputs:
+            return is_used(name)
+        return name in kernel.flat.state and tuple(kernel.flat.state[name].shape) == x.shape
+
+    def is_suspicious(pair: Pair, results: list[np.ndarray], exact: list[np.ndarray]) -> bool:
+        usual = _relative_error(kernel.results[pair.ours], truth[pair.theirs])
+        return _relative_error(results[pair.ours], exact[pair.theirs]) > _SUSPICIOUS * max(usual, reference.working)
+
+    def verdict_at(values: Arrays) -> Verdict:
+        with kernel.flat.holding(values):
+            results = kernel.again({name: like(values[name], x) for name, x in kernel.inputs.items() if name in values})
+        exact = variations.run(values)
+        if results is None or exact is None:
+            return "inconclusive"
+        if not any(is_suspicious(pair, results, exact) for pair in pairs):
+            is_lost = any(_finite(exact[pair.theirs]) < _finite(truth[pair.theirs]) for pair in pairs)
+            return "inconclusive" if is_lost else "pass"
+        with variations.at(values):
+            spreads = measure(reference, [pair.theirs for pair in pairs], rng, progress)
+            rows = [judge("", results[pair.ours], spread).row for pair, spread in zip(pairs, spreads, strict=True)]
+        return worst(row.verdict for row in rows)
+
+    # Other integers might be indices out of a kernel's bounds.
+    arrays = {name: x for name, x in variations.arrays.items() if holds_floats(x) or x.dtype == bool}
+    return hidden_fault({name: x for name, x in arrays.items() if is_blank(x) and is_in_both(name, x)}, verdict_at, rng)
 
 
-def _is_ignored(
-    name: str, kernel: Kernel, variations: Variations, pairs: Sequence[Pair], allowances: Mapping[int, np.ndarray]
-) -> bool:
-    """Whether other values change a result of the reference, and leave every bit of the kernel's as it was."""
-    values = variations.assorted(variations.arrays[name])
-    if name in kernel.inputs:
-        results = kernel.again({name: like(values, kernel.inputs[name])})
-    elif name in kernel.flat.state and tuple(kernel.flat.state[name].shape) == values.shape:
-        with kernel.flat.holding({name: values}):
-            results = kernel.again({})
-    else:
-        return False
-    unmoved = [pair.theirs for pair in pairs if results and same_bits(results[pair.ours], kernel.results[pair.ours])]
-    after = variations.run({name: values}) if unmoved else None
-    truth = variations.reference.attempt.truth
-    return after is not None and any(_differs(truth[k].data, after[k], allowances[k]) for k in unmoved)
+def _finite(x: np.ndarray) -> int:
+    return int(np.isfinite(as_real(x)).sum())
 
 
-def _differs(before: np.ndarray, after: np.ndarray, allowance: np.ndarray) -> bool:
-    """Whether a result has moved by more than the widest of its allowances."""
-    if before.shape != after.shape:
-        return True
-    x = as_real(before)
-    y = as_real(after)
-    widest = allowance[np.isfinite(allowance)].max(initial=0.0)
-    with np.errstate(all="ignore"):
-        return bool((np.isfinite(x) & ~(np.abs(y - x) <= widest)).any())
-
-
-def _silenced(variations: Variations, allowances: Mapping[int, np.ndarray]) -> Iterator[str]:
-    """The inputs that have no effect only because others are zeros."""
-    zeros = variations.zero_arrays()
-    if not zeros:
-        return
-    truth = [y.data for y in variations.reference.attempt.truth]
-    other = variations.random_inputs()
-    filled = {name: other[name] for name in zeros}
-
-    def matters_once_filled(name: str) -> bool:
-        before = variations.run(filled)
-        after = variations.run(filled | {name: other[name]})
-        if before is None or after is None:
-            return False
-        return any(_differs(before[place], after[place], allowance) for place, allowance in allowances.items())
-
-    def is_idle(name: str) -> bool:
-        after = variations.run({name: other[name]})
-        return after is not None and all(np.array_equal(truth[k], after[k], equal_nan=True) for k in allowances)
-
-    names = [name for name, x in variations.arrays.items() if holds_floats(x) and name not in zeros]
-    for name in names[:_MOST_PROBED]:
-        if is_idle(name) and matters_once_filled(name):
-            yield name
+def _relative_error(actual: np.ndarray, truth: np.ndarray) -> float:
+    x = as_real(widen(actual))
+    y = as_real(truth)
+    if x.shape != y.shape or (np.isfinite(x) != np.isfinite(y)).any():
+        return np.inf
+    return float(root_mean_square(x - y) / max(root_mean_square(y), np.finfo(np.float64).tiny))

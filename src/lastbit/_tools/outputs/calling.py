@@ -86,6 +86,7 @@ class Kernel:
         inputs: The user's arrays, by name.
         results: Those of its call on these, in NumPy.
         in_place: The inputs in whose memory that call returned an output.
+        spills: The inputs that are views, and around which the latest call wrote.
         is_random: Whether it drew random numbers that follow an array's layout.
     """
 
@@ -94,6 +95,7 @@ class Kernel:
         self.inputs = inputs
         self._home = home
         self._randomness = randomness
+        self.spills: list[str] = []
         results = self._call(inputs)
         self.results = _on_host(results)
         self.is_random = randomness.follows_layout()
@@ -114,7 +116,12 @@ class Kernel:
 
     def _call(self, inputs: Mapping[str, Any]) -> list[Any]:
         self._randomness.replay(self._home)
-        return self.flat(_copies(list(inputs.values())))
+        originals = list(inputs.values())
+        copies = _copies(originals)
+        results = self.flat(copies)
+        spilt = part(self._home.name, "autodiff").STORAGE.written_around(copies, originals)
+        self.spills = [name for place, name in enumerate(inputs) if place in spilt]
+        return results
 
     def _is_same_array(self, results: list[Any], first: int, second: int) -> bool:
         x = results[first]

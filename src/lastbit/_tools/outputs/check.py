@@ -127,26 +127,25 @@ class _Check:
         spreads = measure(self._reference, [pair.theirs for pair in pairs], self._rng, progress)
         held_zeros = list(self._held_zeros())
         rows = []
-        allowances = {}
         for pair, spread in zip(pairs, spreads, strict=True):
             actual = kernel.results[pair.ours]
             if pair.name in self._model.state:  # a buffer only has to agree, as the user can't choose its values
-                row, allowance = judge(pair.name, actual, spread)
+                row = judge(pair.name, actual, spread).row
             else:
-                row, allowance = judge_and_confirm(pair.name, actual, spread, pair.theirs, self._variations, held_zeros)
+                row = judge_and_confirm(pair.name, actual, spread, pair.theirs, self._variations, held_zeros).row
             if pair.name in pairing.omitted and row.verdict in ("fail", "imprecise"):
                 detail = f"The reference writes to {pair.name}, and fn does not"
                 row = replace(row, verdict="fail", pattern="unwritten", detail=detail)
             rows.append(row)
-            allowances[pair.theirs] = allowance
         if worst(row.verdict for row in rows) == "fail":
             return rows
-        if strided and (failures := {row.name: row for row in failures_at_other_calls(kernel, pairs, spreads)}):
-            return [failures.get(row.name, row) for row in rows]
+        if strided and not pairing.faults and (failures := failures_at_other_calls(kernel, pairs, spreads)):
+            return list({row.name: row for row in (*rows, *failures)}.values())
         if strided and kernel.is_random:
             pairing.notes.append(RANDOM_KERNEL)
         if worst(row.verdict for row in rows) == "pass":
-            pairing.doubts += hidden_by_blanks(kernel, self._variations, pairs, allowances)
+            note = hidden_by_blanks(kernel, self._variations, pairs, self._rng, progress)
+            pairing.doubts += [note] if note else []
         return rows
 
     def _output_dtypes(self) -> list[np.dtype]:

@@ -1,15 +1,15 @@
 """Calls a kernel again on the same values, as they are and in other layouts, and holds it to the same results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ..checks.layouts import LAYOUT_ADVICE, other_layouts
+from ..checks.layouts import other_layouts
 from .allowance import Spread
 from .calling import Kernel, same_bits
 from .judge import judge
-from .pairing import Pair
+from .pairing import Pair, spill_row
 from .report import OutputResult
 
 _KEEPS_STATE = (
@@ -29,18 +29,15 @@ def failures_at_other_calls(kernel: Kernel, pairs: Sequence[Pair], spreads: Sequ
             for pair, spread in zip(pairs, spreads, strict=True)
             if not same_bits(results[pair.ours], kernel.results[pair.ours])
         ]
-        return [replace(row, pattern=pattern, detail=detail) for row in rows if row.verdict == "fail"]
+        wrong = [replace(row, pattern=pattern, detail=detail) for row in rows if row.verdict == "fail"]
+        return [*wrong, *map(spill_row, kernel.spills)]
 
-    return failures(kernel.again({}), "state", _KEEPS_STATE) or _in_other_layouts(kernel, failures)
-
-
-def _in_other_layouts(
-    kernel: Kernel, failures: Callable[[list[np.ndarray] | None, str, str], list[OutputResult]]
-) -> list[OutputResult]:
-    """One input at a time, since a kernel may refuse one's layout and ignore another's."""
+    if rows := failures(kernel.again({}), "state", _KEEPS_STATE):
+        return rows
+    # One input at a time, since a kernel may refuse one's layout and ignore another's.
     for name, x in kernel.inputs.items() if not kernel.is_random else ():
         for layout in other_layouts(x):
-            detail = f"It is wrong when {name} is {layout.words}. {LAYOUT_ADVICE}"
+            detail = f"It is wrong when {name} is {layout.words}"
             if rows := failures(kernel.again({name: layout.array}), "layout", detail):
                 return rows
     return []

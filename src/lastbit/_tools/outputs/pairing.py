@@ -94,8 +94,11 @@ def pair_results(kernel: Kernel, model: FlatCall, reference: Reference, expected
 def _pair_outputs(ours: FlatCall, theirs: FlatCall) -> list[Pair]:
     if len(ours.outputs) != len(theirs.outputs):
         raise ValueError(_other_outputs(ours, theirs))
-    by_name = ours.outputs.keys() == theirs.outputs.keys()
-    return [Pair(name, place, theirs.outputs[name] if by_name else place) for name, place in ours.outputs.items()]
+    others = iter(place for name, place in theirs.outputs.items() if name not in ours.outputs)
+    return [
+        Pair(name, place, theirs.outputs[name] if name in theirs.outputs else next(others))
+        for name, place in ours.outputs.items()
+    ]
 
 
 def _written_for_outputs(kernel: Kernel, written: list[str], expected: list[str], count: int) -> list[str]:
@@ -139,9 +142,16 @@ def _account_for_outputs(
         pairing.doubts.append(f"{UNCHECKED}{first_few(alone, 4)}, which only {owner} gives. Return it from both.")
 
 
+def spill_row(name: str) -> OutputResult:
+    detail = f"fn writes outside {name}, to other parts of its memory. Look for a store without a mask"
+    return OutputResult(f"memory around {name}", "fail", "overwrites", detail)
+
+
 def _account_for_writes(pairing: Pairing, kernel: Kernel, reference: Reference, extra: list[str]) -> None:
     """A kernel that returns its result in an input works in place. It may leave steps of the formula in others."""
     works_in_place = any(name in kernel.in_place for name in extra)
+    for name in kernel.spills:
+        pairing.faults.append(spill_row(name))
     for name in extra:
         after = kernel.results[kernel.flat.targets[name]]
         if name in kernel.in_place or (works_in_place and _is_a_step(after, reference)):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._api.arguments import name_of
 from ..._arithmetic.formats import FLOATS
-from ..._frameworks.interception import is_inexact
+from ..._frameworks.interception import Precision, is_inexact
 from .roundings import unit_of
 
 _SINGLE = np.dtype(np.float32)
@@ -38,6 +38,13 @@ class KernelPrecision:
 
     def unit_of_input(self, dtype: np.dtype) -> float:
         return self.unit if self.stated or not _computes(dtype) else min(self.unit, unit_of(dtype))
+
+    def dtypes_for(self, result: Precision | None) -> list[np.dtype]:
+        """Those that are wide enough for one result. A narrow input excuses none that comes from wider inputs alone."""
+        # Beside a wider output, even a sum with a narrow term takes the wider precision.
+        is_traced = result is not None and result.varies and not self.stated and self.finest_output >= self.unit
+        own = [dtype for dtype in self.dtypes if result and unit_of(dtype) <= result.unit]
+        return own if is_traced and own else list(self.dtypes)
 
 
 def precision_name(precision: object) -> str | None:

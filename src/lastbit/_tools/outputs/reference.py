@@ -67,7 +67,8 @@ class Attempt:
     """The reference, as a function of one framework's arrays.
 
     Attributes:
-        native: Its results on the inputs as they are, in their own dtypes, if it takes them.
+        native: Its results on the inputs as they are, if it takes them.
+        native_dtypes: The dtypes that those had.
         opaque: Whether its operations are out of sight, so that only its inputs and results can be moved.
         dtype: What its floating-point inputs are in these runs, or None for their own dtypes.
     """
@@ -76,6 +77,7 @@ class Attempt:
     flat: Flat
     examples: list[Any]
     native: list[np.ndarray] | None = None
+    native_dtypes: list[np.dtype] = field(default_factory=list)
     runner: Runner | None = None
     truth: list[Value] = field(default_factory=list)
     opaque: bool = False
@@ -189,7 +191,9 @@ class Reference:
                 results = attempt.flat(part(framework.name, "interception").copies(attempt.examples))
                 if {framework_of(y).name for y in results} - {framework.name, "numpy"}:
                     return None
-                attempt.native = [np.array(to_numpy(y)) for y in results]
+                native = [np.asarray(to_numpy(y)) for y in results]
+                attempt.native = [*map(widen, native)]
+                attempt.native_dtypes = [y.dtype for y in native]
         return attempt
 
     def _intercepts(self, attempt: Attempt) -> bool:

@@ -99,6 +99,8 @@ class RandomRoundings:
         known = [x.precision for x in operands if x.precision]
         precision = self.join(floats if any(p.varies for p in floats) or not known else floats or known)
         kind = operation.kind
+        if kind == "add" and precision.varies and not precision.roundings and all(map(is_mask, data)):
+            kind = "exact"  # as in `(1 - mask) * -1e9`
         if kind == "add" and precision.varies and floats:
             # A sum of mixed dtypes is promoted, as a float32 weight plus a bfloat16 update is.
             finest = min(p.unit for p in floats if p.varies)

@@ -86,7 +86,15 @@ def _swamped(actual: np.ndarray, spread: Spread, allowance: np.ndarray) -> str |
     known = np.isfinite(allowance) & np.isfinite(errors) & (np.abs(errors) <= allowance)
     size = float(root_mean_square(spread.flat[known]))
     error = float(root_mean_square(errors[known]))
-    if not holds_floats(spread.truth) or error <= _MOST_ERROR * size:
+    if not holds_floats(spread.truth):
+        return None
+    if error <= _MOST_ERROR * size:
+        sizes = np.abs(spread.flat[known])
+        is_lost = (allowance[known] > sizes.max(initial=0.0)) & (np.abs(errors[known]) > sizes / 2)
+        if is_lost.any() and not spread.jumps:
+            return (
+                f"Rounding in this formula could explain any value in {is_lost.sum():,} elements; choose other inputs"
+            )
         return None
     amount = f"{error / size:.0%} of its norm" if error < size else "more than its norm"
     return f"It is off by {amount}, but rounding in this formula could explain that; use a wider dtype or other inputs"

@@ -1,16 +1,14 @@
 """Runs a reference at other inputs than the user's, to tell what is in the formula from what is in those values."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 
 from ..._frameworks.interception import Value, holds_floats, widen
+from ..checks.blanks import Arrays, is_blank
 from .reference import Reference
-
-Arrays = Mapping[str, np.ndarray]
-
-_ASSORTED = (-1.0, 0.0, 1.0, 2.0)
 
 
 class Variations:
@@ -37,19 +35,33 @@ class Variations:
         self._random_inputs: dict[float, Arrays] = {}
         self._random_results: dict[float, list[np.ndarray] | None] = {}
 
-    def run(self, changes: Arrays) -> list[np.ndarray] | None:
-        """The exact results, or None if the reference refuses these values."""
+    @contextmanager
+    def at(self, changes: Arrays) -> Iterator[None]:
+        """Within this, the reference has these values, and the true results that go with them."""
         reference = self.reference
-        values = [
+        values = reference.values
+        attempt = reference.attempt
+        reference.values = [
             Value(changes[name].astype(value.data.dtype), value.precision) if name in changes else value
-            for name, value in zip(self._input_names, reference.values, strict=True)
+            for name, value in zip(self._input_names, values, strict=True)
         ]
         try:
             with self._holding(changes):
-                results = [y.data for y in reference.run(reference.arithmetic(), values)]
+                truth = reference.run(reference.arithmetic(), reference.values)
+                reference.attempt = replace(attempt, truth=truth, native=None)
+                yield
+        finally:
+            reference.values = values
+            reference.attempt = attempt
+
+    def run(self, changes: Arrays) -> list[np.ndarray] | None:
+        """The exact results, or None if the reference refuses these values."""
+        try:
+            with self.at(changes):
+                results = [y.data for y in self.reference.attempt.truth]
         except Exception:
             return None
-        return results if len(results) == len(reference.attempt.truth) else None
+        return results if len(results) == len(self.reference.attempt.truth) else None
 
     def random_inputs(self, scale: float = 1.0) -> Arrays:
         """New values for every float, and for integers that are all 0 or all 1, such as positions or a mask."""
@@ -66,12 +78,6 @@ class Variations:
             self._random_results[scale] = self.run(self.random_inputs(scale))
         return self._random_results[scale]
 
-    def assorted(self, x: np.ndarray) -> np.ndarray:
-        """Values that change a result whether `x` is a weight, a bias or a mask."""
-        values = self._rng.choice(_ASSORTED, x.size)
-        values[0] = _ASSORTED[0]
-        return values.reshape(x.shape)
-
     def zero_arrays(self) -> list[str]:
         return [name for name, x in self.arrays.items() if holds_floats(x) and not x.any()]
 
@@ -86,8 +92,3 @@ class Variations:
         flips = self._rng.random(x.size) < 1 / 2
         flips[0] = True
         return np.asarray((x != 0) ^ flips.reshape(x.shape)).astype(x.dtype)
-
-
-def is_blank(x: np.ndarray) -> bool:
-    """Whether it is all zeros or all ones, as a fresh layer's bias and weight are."""
-    return not x.any() or bool((x == 1).all())
