@@ -67,7 +67,7 @@ def _block_sides(settings: dict[tuple[Any, ...], Any]) -> tuple[list[int], list[
             continue
         if keys[-2:] == ("weights", "group_size"):
             sides[1].append(value)
-        elif keys[-1] in (0, 1) and keys[-2:-1] in (("weight_block_size",), ("block_structure",)):
+        elif keys[-2:-1] in (("weight_block_size",), ("block_structure",)) and keys[-1] in (0, 1):
             sides[keys[-1]].append(value)
     return sides
 
