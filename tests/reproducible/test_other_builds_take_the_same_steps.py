@@ -63,10 +63,14 @@ def test_bicubic_grid_sample_has_the_gradient_of_torchs_form_for_the_cpu():
 
 
 def test_batch_normalization_never_lets_torch_choose_a_kernel(mode):
-    x, weight = random(4, 3, 2, 2), random(3)
-    with torch.profiler.profile() as profile:
+    def normalize():
         F.batch_norm(x, None, None, weight, weight, training=True)
         F.instance_norm(x)
+
+    x, weight = random(4, 3, 2, 2), random(3)
+    normalize()  # the first call of each kind also asks torch whether it accepts the arguments
+    with torch.profiler.profile() as profile:
+        normalize()
     names = [event.name for event in profile.events()]
     assert "aten::native_batch_norm" in names and "aten::_batch_norm_impl_index" not in names
 
