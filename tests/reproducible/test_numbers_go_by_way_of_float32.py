@@ -54,9 +54,9 @@ CASTS = {
     "slice_scatter": lambda x, v: x.slice_scatter(wide(v, 1)),
     "select_scatter": lambda x, v: x.select_scatter(wide(v), 0, 0),
     "diagonal_scatter": lambda x, v: x[None].diagonal_scatter(wide(v, 1)),
-    "linspace": lambda x, v: torch.linspace(v, v, 2, dtype=x.dtype),
 }
 OPERATORS = {
+    "linspace": lambda x, v: torch.linspace(v, v, 2, dtype=x.dtype),
     "arange": lambda x, v: torch.arange(v, 2, dtype=x.dtype),
     "masked_fill": lambda x, v: x.masked_fill(YES, v),
     "masked_fill_ of a tensor": lambda x, v: x.masked_fill_(YES, wide(v)),
