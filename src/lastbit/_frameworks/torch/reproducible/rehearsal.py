@@ -162,7 +162,8 @@ class Rehearsals:
         targets = tensors_in(given.get(name) for name in self._written)
         values = map_tensors(_harmless, _with_own_memory(targets, list(given.values())))
         dtypes = {x.dtype for x in tensors_in(values) if x.is_floating_point()}
-        if (self._multiplies and len(dtypes) == 1) or (self._backward and len(dtypes) > 1):
+        slow = self._multiplies and len(dtypes) == 1 and all(x.is_cpu for x in tensors_in(values))
+        if slow or (self._backward and len(dtypes) > 1):
             with suppress(RuntimeError):  # so that the error names the user's dtypes
                 results = self._operator(**dict(zip(given, map_tensors(widen, values), strict=True)))
                 return tuple(form and Form(None, form.axes) for form in _forms_of(results))

@@ -181,7 +181,7 @@ def _floor_divide(x: Operand, y: Operand) -> Tensor:
 
 @pointwise("round.decimals")
 def _round_to_decimals(x: Tensor, decimals: int) -> Tensor:
-    power = float(10 ** abs(decimals))
+    power = float(f"1e{abs(decimals)}")
     return (x * power).round() / power if decimals >= 0 else (x / power).round() * power
 
 

@@ -117,7 +117,7 @@ def _bernoulli(x: Tensor, p: Tensor | float = 0.5, generator: Generator | None =
     if not isinstance(p, Tensor):
         _require(0 <= p <= 1)
         return _fill(x, generator, lambda draws: below(draws.words(), p))
-    _require(((p >= 0) & (p <= 1)).all())
+    _require(p.is_floating_point() and ((p >= 0) & (p <= 1)).all())
     words = _fill(x.new_empty(x.shape, dtype=torch.int32), generator, Draws.words)
     return x.copy_(words.double() < (p.to(x.device, torch.float64) * 2.0**32).round_().sub_(2.0**31))
 

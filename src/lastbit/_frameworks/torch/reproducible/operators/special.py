@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ....._arithmetic.functions.coefficients import LN2
-from ..table import NotCovered
+from .. import compat
+from ..table import NotCovered, formula
 from .arithmetic import Operand, as_tensor
-from .common import composite, decomposed, pointwise
+from .common import composite, in_float32, pointwise
 
 in_float64 = partial(pointwise, least=torch.float64)
 
@@ -51,6 +52,14 @@ def _log10(x: Tensor) -> Tensor:
 def _logit(x: Tensor, eps: float | None = None) -> Tensor:
     x = x if eps is None else torch.where(x < eps, eps, torch.where(x > 1 - eps, 1 - eps, x))
     return torch.where((x - 0.5).abs() < 0.25, ((2 * x - 1) / (1 - x)).log1p(), (x / (1 - x)).log())
+
+
+@formula("logit_backward")
+@in_float32
+def _logit_backward(gradient: Tensor, x: Tensor, eps: float | None = None) -> Tensor:
+    """torch's decomposition would give 0 for a NaN, and its kernels give NaN."""
+    slopes = compat.DECOMPOSITIONS[torch.ops.aten.logit_backward.default](gradient, x, eps)
+    return slopes.masked_fill(x.isnan(), math.nan)
 
 
 @pointwise("xlogy")
@@ -260,4 +269,3 @@ def _polygamma(order: int, x: Tensor) -> Tensor:
 
 
 composite("mvlgamma")
-decomposed("logit_backward")
