@@ -9,7 +9,7 @@ import numpy as np
 from .._engines.array.reduction_ops import ReductionOps
 from . import lowered_reductions
 from .base import Math, Operation, Shape, kernel
-from .reductions import Reduce, Reduction, safe_divide
+from .reductions import Reduce, Reduction, in_range, safe_divide
 from .splitting import Split
 
 if TYPE_CHECKING:
@@ -67,5 +67,8 @@ class JointNorm(Reduction, stored_name="global_norm"):
         return Reduce(self.dtype, "norm", ()).finish(partial)
 
     def slopes(self, xp: Math, inputs: Sequence[Any], dtype: str) -> list[Any]:
-        norm = xp.apply(replace(self, dtype=dtype), *inputs)
-        return [safe_divide(xp, xp.astype(x, dtype), self.restore_axes(xp, norm, i)) for i, x in enumerate(inputs)]
+        wide = replace(self, dtype=dtype)
+        size = xp.apply(wide, *inputs)
+        scaled = [in_range(xp, xp.astype(x, dtype), self.restore_axes(xp, size, i)) for i, x in enumerate(inputs)]
+        norm = xp.apply(wide, *scaled)
+        return [safe_divide(xp, x, self.restore_axes(xp, norm, i)) for i, x in enumerate(scaled)]

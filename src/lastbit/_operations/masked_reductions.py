@@ -12,7 +12,7 @@ from .._engines.array.reduction_ops import ReductionOps
 from .._engines.cpu.memory import words
 from . import lowered_reductions
 from .base import Math, kernel
-from .reductions import Reduce, safe_divide
+from .reductions import Reduce, in_range, safe_divide
 
 if TYPE_CHECKING:
     from .._engines.cpu.partial_sums import PartialRows
@@ -75,6 +75,8 @@ class MaskedReduce(Reduce, stored_name="masked_reduce"):
             return [1, None]
         mask, wide = inputs[1], replace(self, dtype=dtype, keepdims=True)
         x = self.zero_unchosen(xp, inputs, xp.astype(inputs[0], dtype))
+        if self.name in ("norm", "std"):
+            x = in_range(xp, x, xp.apply(wide, x, mask))
         if self.name == "norm":
             return [safe_divide(xp, x, xp.apply(wide, x, mask)), None]
         real = {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
@@ -82,12 +84,13 @@ class MaskedReduce(Reduce, stored_name="masked_reduce"):
         if self.name == "mean":
             return [safe_divide(xp, 1, count), None]
         mean = replace(wide, name="mean", correction=0)
+        centred = x
         for _ in range(2):
-            x = self.zero_unchosen(xp, inputs, x - xp.apply(mean, x, mask))
-        slope = x / xp.where(count == 0, count + 1, count - self.correction)
+            centred = self.zero_unchosen(xp, inputs, centred - xp.apply(mean, centred, mask))
+        slope = centred / xp.where(count == 0, count + 1, count - self.correction)
         if self.name == "var":
             return [2 * slope, None]
-        return [safe_divide(xp, slope, self.zero_unchosen(xp, inputs, xp.apply(wide, inputs[0], mask))), None]
+        return [safe_divide(xp, slope, self.zero_unchosen(xp, inputs, xp.apply(wide, x, mask))), None]
 
 
 def _select(mask: np.ndarray, x: np.ndarray, filler: np.ndarray) -> np.ndarray:

@@ -33,6 +33,9 @@ def _engine() -> ModuleType:
     return reduce
 
 
+_SPARE_BITS = 16  # enough for the root of any length
+
+
 def working_dtype(xp: Math, dtype: str, inputs: Sequence[Any]) -> str:
     """The dtype in which derivatives are computed."""
     names = {dtype, *(xp.dtype(x).name for x in inputs)}
@@ -42,6 +45,17 @@ def working_dtype(xp: Math, dtype: str, inputs: Sequence[Any]) -> str:
 def safe_divide(xp: Math, x: Any, divisor: Any) -> Any:
     """`x / divisor`, or zero where that is 0/0: the subgradient of a norm at its tip."""
     return x / xp.where(divisor == 0, divisor + 1, divisor)
+
+
+def in_range(xp: Math, x: Any, size: Any) -> Any:
+    """`x`, times a power of two if its norm or deviation is near either end of the dtype's range. The slopes of those
+    are the same for it, and can be found with no overflow and no subnormal divisor."""
+    limits = np.finfo(xp.dtype(x))
+    factor = 2.0 ** (limits.nmant + _SPARE_BITS)
+    large = size > float(limits.max) / factor
+    small = (size > 0) & (size < float(limits.smallest_normal) * factor)
+    one = xp.astype(~(large | small), limits.dtype.name)
+    return x * xp.where(large, one + 1 / factor, xp.where(small, one + factor, one))
 
 
 @dataclass(frozen=True)
@@ -213,13 +227,15 @@ class Reduce(Reduction, stored_name="reduce"):
             return [1 / (max(count, 1) if isinstance(count, int) else count)]
         x = xp.astype(inputs[0], dtype)
         wide = replace(self, dtype=dtype, keepdims=True)
+        if self.name != "var":
+            x = in_range(xp, x, xp.apply(wide, x))
         if self.name == "norm":
             return [safe_divide(xp, x, xp.apply(wide, x))]
         # The second centring removes the rounding error of the first mean, which can be as large as the deviations.
         mean = replace(wide, name="mean", correction=0)
-        x = x - xp.apply(mean, x)
-        slope = (x - xp.apply(mean, x)) / (count - self.correction)
-        return [2 * slope if self.name == "var" else safe_divide(xp, slope, xp.apply(wide, inputs[0]))]
+        centred = x - xp.apply(mean, x)
+        slope = (centred - xp.apply(mean, centred)) / (count - self.correction)
+        return [2 * slope if self.name == "var" else safe_divide(xp, slope, xp.apply(wide, x))]
 
 
 @lru_cache(maxsize=1024)
