@@ -186,16 +186,20 @@ class Reduce(Reduction, stored_name="reduce"):
         return self._partial(pieces, math.prod(pieces[0].shape[axis] for axis in self.axes), rough)
 
     def _partial(self, pieces: Sequence[np.ndarray], lengths: int | np.ndarray, rough: bool) -> "PartialRows":
-        from .._engines.cpu.partial_sums import PartialRows, partial_sums
+        from .._engines.cpu.partial_sums import PartialRows, exact_sums, rough_sums
 
         x, axes, dtype = pieces[0], self.axes, np.dtype(self.dtype)
         shape = tuple(n for axis, n in enumerate(x.shape, -x.ndim) if axis not in axes)
         if dtype.kind == "c":
             pieces, axes, lengths = _as_pairs(x, axes, lengths)
-        rough_for = _real(dtype).name if rough and dtype.name not in INTEGERS else None
+        if not isinstance(lengths, int):
+            lengths = lengths.ravel()
+        terms = STATISTICS[self.name].exact_terms
         with ieee_mode():
-            sums = tuple(partial_sums(term, pieces, axes, rough_for) for term in STATISTICS[self.name].exact_terms)
-        return PartialRows(shape, lengths if isinstance(lengths, int) else lengths.ravel(), sums)
+            if rough and dtype.name not in INTEGERS:
+                target = _real(dtype).name
+                return PartialRows(shape, lengths, tuple(rough_sums(term, pieces, axes, target) for term in terms))
+            return PartialRows(shape, lengths, tuple(exact_sums(term, pieces, axes) for term in terms))
 
     def merge_on_gpu(
         self, device: "Device", whole: Shape, groups: Sequence[tuple["Ranks", Sequence["Tensor"]]]

@@ -24,7 +24,7 @@ from ..formats import Format
 from ..ops import KernelOps, Mask, Real, Word
 from ..summation import error_bounds
 from ..summation.certificate import certify, with_special_values
-from ..summation.error_bounds import Ball, U, two_product, two_sum
+from ..summation.error_bounds import Ball, U, two_product
 from ..summation.scaling import Window
 from .plain_sum import is_exact
 
@@ -46,11 +46,11 @@ class Expansion(NamedTuple):
 
     def add(self, ops: KernelOps, parts: Sequence[Real], radius: Real) -> "Expansion":
         """Add some floats, largest first. Only the errors that were really made go into the radius."""
-        sums, radius = list(self[:3]), self.radius + radius
+        sums = [self.high, self.middle, self.low]
+        radius = self.radius + radius
         for level, part in enumerate(parts):
-            for index in range(level, 3):
-                sums[index], part = two_sum(sums[index], part)
-            radius = radius + ops.abs(part)
+            sums[level:], error = error_bounds.hand_down(sums[level:], part)
+            radius = radius + ops.abs(error)
         return Expansion(sums[0], sums[1], sums[2], radius)
 
     def round(self, ops: KernelOps, target: Format, exponent: Word = None) -> tuple[Word, Mask]:

@@ -8,12 +8,19 @@ from ..formats import FLOAT64, Format
 from ..ops import KernelOps, Mask, Real, Word
 from .statistics import UNIT
 
+# A float64's significand is cut here, so that the products of its parts fit in a word.
+_HALF = 27
+
 
 def limb_range(source: Format, squared: bool) -> range:
     """The limbs that a sum of up to 2**63 terms can touch, and one more for its sign."""
     power = 1 + squared
     lowest = UNIT + power * (source._min_exponent - 2 * source.mantissa_bits)
     return range(lowest // 32, (UNIT + power * (source._max_exponent + 1) + 63) // 32 + 2)
+
+
+def _halves(significand: Word) -> tuple[Word, Word]:
+    return significand >> _HALF, significand & ((1 << _HALF) - 1)
 
 
 class Addend(NamedTuple):
@@ -34,19 +41,27 @@ class Addend(NamedTuple):
         if not squared:
             return cls(parts.negative, [(word, place + UNIT)], place + UNIT, bits)
         at = place + place + UNIT
-        high, low = word >> 27, word & ((1 << 27) - 1)
-        pieces = [(word * word, at)] if bits <= 32 else [(low * low, at), (low * high, at + 28), (high * high, at + 54)]
+        high, low = _halves(word)
+        if bits <= 32:
+            pieces = [(word * word, at)]
+        else:  # the middle piece counts twice, so it stands one place higher
+            pieces = [(low * low, at), (low * high, at + _HALF + 1), (high * high, at + 2 * _HALF)]
         return cls(word != word, pieces, at, 2 * bits)
 
     @classmethod
     def of_product(cls, ops: KernelOps, x: Real, y: Real, source: Format) -> "Addend":
         """The product of two elements."""
-        first, second = cls.of(ops, x, source, False), cls.of(ops, y, source, False)
-        a, b, at = first.pieces[0][0], second.pieces[0][0], first.lowest + second.lowest - UNIT
+        first = cls.of(ops, x, source, False)
+        second = cls.of(ops, y, source, False)
+        a = first.pieces[0][0]
+        b = second.pieces[0][0]
+        at = first.lowest + second.lowest - UNIT
         pieces = [(a * b, at)]
         if first.bits > 32:
-            (a_high, a_low), (b_high, b_low) = ((word >> 27, word & ((1 << 27) - 1)) for word in (a, b))
-            pieces = [(a_low * b_low, at), (a_low * b_high + a_high * b_low, at + 27), (a_high * b_high, at + 54)]
+            a_high, a_low = _halves(a)
+            b_high, b_low = _halves(b)
+            middle = a_low * b_high + a_high * b_low
+            pieces = [(a_low * b_low, at), (middle, at + _HALF), (a_high * b_high, at + 2 * _HALF)]
         return cls(first.negative ^ second.negative, pieces, at, 2 * first.bits)
 
     def limb(self, ops: KernelOps, number: Word) -> Word:

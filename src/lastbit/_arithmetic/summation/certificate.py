@@ -30,7 +30,8 @@ def certify_on_one_side(
     tiny term breaks. The near end is `low` rounded to odd, since a boundary is at zero or at a power of two.
     """
     high, below, above, finite = error_bounds.ends(ops, ball)
-    low, far = error_bounds.tidy(ops, ball).low, ops.select(lost > 0, above, below)
+    low = error_bounds.tidy(ops, ball).low
+    far = ops.select(lost > 0, above, below)
     near = ops.select(low == 0, lost * 0.25, round_to_odd(ops, low, lost))
     code, other = (nearest_code(ops, high, end, target, exponent) for end in (far, near))
     one_sided = (ops.abs(lost) > (ball.radius - ops.abs(lost)) * 4) & ((low == 0) | (ops.abs(low) > 2.0**-1000))

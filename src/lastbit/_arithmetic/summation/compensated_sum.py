@@ -84,8 +84,7 @@ class Cascade(NamedTuple):
 
     def _enter(self, ops: RealOps, t: Real, level: int) -> "Cascade":
         sums = list(self.sums)
-        for index in range(level, len(sums) - 1):
-            sums[index], t = two_sum(sums[index], t)
+        sums[level:-1], t = error_bounds.hand_down(sums[level:-1], t)
         sums[-1] = sums[-1] + t
         return Cascade(tuple(sums), self.magnitude + ops.abs(t))
 

@@ -47,6 +47,14 @@ class Elements(Protocol):
         """Tell the caller of these elements. A rule never reports one whose operands are all zeros."""
 
 
+class _Sum(NamedTuple):
+    """The new `high`, as a code; the new `low`; and whether the two hold the sum."""
+
+    code: Word
+    low: Real
+    fits: Mask
+
+
 class Job(NamedTuple):
     """All that shapes a kernel's code."""
 
@@ -71,7 +79,8 @@ def low_bits(format: Format) -> int:
 
 def limbs_of(format: Format) -> range:
     """The limbs that a sum of under 2**31 terms can touch. A column holds a row of flags, and then these."""
-    lowest, beyond = format._min_exponent - format.mantissa_bits, format._max_exponent + 1
+    lowest = format._min_exponent - format.mantissa_bits
+    beyond = format._max_exponent + 1
     return range((statistics.UNIT + lowest) // 32, (statistics.UNIT + beyond + 31) // 32 + 1)
 
 
@@ -117,19 +126,21 @@ def _add(ops: KernelOps, job: Job, elements: Elements) -> None:
 
     Operands: `high`, `low`, the new `low`, and the other's `high` and `low`.
     """
-    format, width = job.format, low_bits(job.format)
-    (old_code, high), (term_code, term) = (_load_high(ops, job, elements, operand) for operand in (0, 3))
+    format = job.format
+    width = low_bits(job.format)
+    old_code, high = _load_high(ops, job, elements, 0)
+    term_code, term = _load_high(ops, job, elements, 3)
     old_low = _load_low(ops, job, elements, 1)
     other_low = _load_low(ops, job, elements, 4) if job.option else None
 
-    def in_one_float() -> list[Word]:
+    def in_one_float() -> _Sum:
         own, fits = _joined(high, old_low)
         other, exact = _joined(term, other_low) if job.option else (term, fits)
         total, also = _checked_sum(own, other)
         code, value = _round(ops, job, elements, total)
-        return [code, total - value, fits & exact & also & (ops.abs(value) < _INFINITY)]
+        return _Sum(code, total - value, fits & exact & also & (ops.abs(value) < _INFINITY))
 
-    def in_two_floats() -> list[Word]:
+    def in_two_floats() -> _Sum:
         total, error = two_sum(high, term)
         rest, fits = _checked_sum(old_low, error)
         if job.option:
@@ -138,16 +149,17 @@ def _add(ops: KernelOps, job: Job, elements: Elements) -> None:
         nearest, low = two_sum(total, rest)
         nearest = ops.select(rest == 0, total, nearest)  # which keeps a −0
         if format == FLOAT64:
-            return [ops.bits_of(nearest), low, fits & (ops.abs(low) < _INFINITY)]
+            return _Sum(ops.bits_of(nearest), low, fits & (ops.abs(low) < _INFINITY))
         code, value = _round(ops, job, elements, round_to_odd(ops, nearest, low, width))
         gap = nearest - value  # exact, and either zero or larger than `low`; after an overflow, infinite
-        return [code, gap + low, fits & (gap + low - gap == low)]
+        return _Sum(code, gap + low, fits & (gap + low - gap == low))
 
     def in_any_case() -> list[Word]:
         code, low, fits = usual if format == FLOAT64 else in_two_floats()
         unspilled = (old_low == old_low) & (other_low == other_low) if job.option else old_low == old_low
         special = unspilled & ~((ops.abs(high) < _INFINITY) & (ops.abs(term) < _INFINITY))
-        total, infinity = high + term, ops.select(ops.abs(high) == _INFINITY, old_code, term_code)
+        total = high + term
+        infinity = ops.select(ops.abs(high) == _INFINITY, old_code, term_code)
         special_code = ops.select(total != total, format._nan_code, infinity)
         elements.report(~(fits | special))
         return [
@@ -156,7 +168,7 @@ def _add(ops: KernelOps, job: Job, elements: Elements) -> None:
         ]
 
     usual = in_two_floats() if format == FLOAT64 else in_one_float()
-    code, low = ops.branch(ops.any(~usual[2]), in_any_case, lambda: usual[:2])
+    code, low = ops.branch(ops.any(~usual.fits), in_any_case, lambda: [usual.code, usual.low])
     elements.store(0, format.bits, code)
     elements.store(2, width, ops.bits_of(low))
 
@@ -183,7 +195,8 @@ def _divide(ops: KernelOps, job: Job, elements: Elements) -> None:
 
     Operands: `high`, `low`, and the result, which may be `high`.
     """
-    (old_code, high), low = _load_high(ops, job, elements, 0), _load_low(ops, job, elements, 1)
+    old_code, high = _load_high(ops, job, elements, 0)
+    low = _load_low(ops, job, elements, 1)
     divisor = ops.to_float64(elements.divisor)
     if job.format == FLOAT64:
         code, certain = certify(ops, error_bounds.divide(ops, Ball(high, low, ops.abs(low) * 0), divisor), FLOAT64)
@@ -202,7 +215,9 @@ def _settle(ops: KernelOps, job: Job, elements: Elements) -> None:
 
     Operands: `high` and `low` of one sum and of the other, the columns, and the result.
     """
-    format, limbs, addends = job.format, limbs_of(job.format), []
+    format = job.format
+    limbs = limbs_of(job.format)
+    addends = []
     flags = elements.load(4, 64) | statistics.NOT_NEGATIVE_ZERO
     for operand in (0, 2):
         high = ops.to_float64(_load_high(ops, job, elements, operand)[1])
@@ -223,7 +238,8 @@ def _settle(ops: KernelOps, job: Job, elements: Elements) -> None:
         return total
 
     statistic = statistics.STATISTICS["mean" if job.option else "sum"]
-    count, bounds = (flags & 0) + elements.divisor, (limbs.start, limbs.stop)
+    count = (flags & 0) + elements.divisor
+    bounds = (limbs.start, limbs.stop)
     elements.store(5, format.bits, round_limbs(ops, statistic, format, count, flags, bounds, limb))
 
 

@@ -10,6 +10,7 @@ A ball stands for a real number within `radius` of `high + low`. Write u = 2**-5
 * Overflow leaves an infinity or a NaN in some part, and such a ball certifies nothing.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..ops import CodeOps, Mask, Real, RealOps
@@ -23,6 +24,15 @@ def two_sum(a: Real, b: Real) -> tuple[Real, Real]:
     total = a + b
     b_part = total - a
     return total, (a - (total - b_part)) + (b - b_part)
+
+
+def hand_down(sums: Sequence[Real], term: Real) -> tuple[list[Real], Real]:
+    """Add a term to the first sum, the exact error of that to the second, and so on. Returns the last error too."""
+    new = []
+    for old in sums:
+        total, term = two_sum(old, term)
+        new.append(total)
+    return new, term
 
 
 def round_to_odd(ops: CodeOps, total: Real, error: Real, width: int = 64) -> Real:
@@ -95,7 +105,8 @@ def _coarse(ops: RealOps, ball: Ball) -> Ball:
 
 def multiply(ops: RealOps, a: Ball, b: Ball) -> Ball:
     """The three cross products and their two additions err by under 4u times their magnitudes."""
-    a, b = _coarse(ops, a), _coarse(ops, b)
+    a = _coarse(ops, a)
+    b = _coarse(ops, b)
     cross = a.high * b.low, a.low * b.high, a.low * b.low
     radius = a.radius * (ops.abs(b.high) + b.radius) + b.radius * ops.abs(a.high)
     radius = radius + (ops.abs(cross[0]) + ops.abs(cross[1]) + ops.abs(cross[2])) * (4 * U)

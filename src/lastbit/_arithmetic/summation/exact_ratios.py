@@ -46,7 +46,8 @@ class Limbs(NamedTuple):
 
     def times(self, factor: Word, number: Word) -> Word:
         """A limb of the product with a word under 2**62, which reaches five limbs further up."""
-        (low, high), digits = _balanced(factor), self.digits(number, 3)
+        low, high = _balanced(factor)
+        digits = self.digits(number, 3)
         return _limb_of_product(low, digits[:2]) + _limb_of_product(high, digits[1:])
 
 
@@ -68,7 +69,8 @@ def _product(first: Word, *others: Word) -> list[Word]:
         for shift, half in enumerate((word & LOW_HALF, word >> 32)):
             for place, digit in enumerate(digits, shift):
                 total = digit * half + sums[place] + (sums[len(digits) + shift] if place > shift else 0)
-                sums[place], sums[len(digits) + shift] = total & LOW_HALF, total >> 32
+                sums[place] = total & LOW_HALF
+                sums[len(digits) + shift] = total >> 32
         digits = sums
     return [low | (high << 32) for low, high in zip(digits[::2], digits[1::2], strict=True)]
 
@@ -111,7 +113,8 @@ class Scaled(NamedTuple):
     def in_units(self, ops: KernelOps) -> tuple[Word, Word]:
         """The nearest whole number of units, about 2**55, and the unit's exponent."""
         high, low = error_bounds.two_sum(self.high, self.low)
-        code, offset = ops.bits_of(high), 1.5 * 2.0**52
+        code = ops.bits_of(high)
+        offset = 1.5 * 2.0**52
         steps = ops.bits_of(low * ops.from_bits((2 * 1023 + 55 - (code >> 52)) << 52) + offset) - (0x4338 << 48)
         return (((code & _FRACTION) | (1 << 52)) << 3) + steps, self.exponent + (code >> 52) - (1023 + 55)
 
@@ -124,7 +127,8 @@ def _settle(ops: KernelOps, estimate: Scaled, whole: Word, unit: Word, span: tup
         return [carry_of(total), seen | (total & LOW_HALF)]
 
     carry, seen = ops.count(0, span[1] - span[0], step, whole & 0, whole & 0)
-    sign, never = carry | ops.resize(seen != 0, 64), whole != whole
+    sign = carry | ops.resize(seen != 0, 64)
+    never = whole != whole
     significand = ops.select(estimate.high > 0, whole + whole + sign, 0)
     return rounding.normalize_parts(ops, Parts(never, significand, unit + (EXPONENT_OFFSET + 62), never, never, 64))
 
@@ -157,12 +161,14 @@ def spread(
     estimate = Scaled.of_sum(ops, count & 0, (first, stop), numerator).over(ops, divisor)
     estimate = estimate.over(ops, Scaled.of_float(ops, length))
     estimate = estimate.root(ops) if rooted else estimate
-    (whole, unit), power = estimate.in_units(ops), 1 + rooted
+    whole, unit = estimate.in_units(ops)
+    power = 1 + rooted
 
     def trial(part: Real) -> Addend:
         """The estimate of the variance, times the count and one part of the freedom."""
         factor = Addend.of(ops, part, FLOAT64, False)
-        words, at = _product(factor.pieces[0][0], count, *[whole] * power), factor.lowest + ops.resize(unit * power, 32)
+        words = _product(factor.pieces[0][0], count, *[whole] * power)
+        at = factor.lowest + ops.resize(unit * power, 32)
         return factor._replace(pieces=[(word, at + 64 * index) for index, word in enumerate(words)])
 
     high, low = map(trial, freedom)
@@ -176,7 +182,8 @@ def spread(
 def share(ops: KernelOps, x: Real, total: Limbs, size: Scaled) -> Parts:
     """The quotient of a positive element by a positive sum, whose `size` is `Scaled.of_sum`."""
     estimate = Scaled.of_float(ops, x).over(ops, size)
-    (whole, unit), element = estimate.in_units(ops), Addend.of(ops, x, FLOAT64, False)
+    whole, unit = estimate.in_units(ops)
+    element = Addend.of(ops, x, FLOAT64, False)
     element = element._replace(pieces=[(element.pieces[0][0], element.lowest - ops.resize(unit, 32))])
     span = total.first - 1, total.stop + 5
     return _settle(ops, estimate, whole, unit, span, lambda k: element.limb(ops, k) - total.times(whole, k))

@@ -4,7 +4,8 @@ A sum counts in units of 2**-UNIT, in limbs of 32 bits. Each limb has a two's-co
 carries can wait. Limbs come one at a time, lowest first, and only the leading 128 bits of the sum are kept.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ..casts import rounding
@@ -31,27 +32,60 @@ class _Digits(NamedTuple):
     top: Word
 
 
+class _Scan(NamedTuple):
+    """What is known of a number after its lowest limbs."""
+
+    carry: Word
+    recent: _Digits  # from the last limb down
+    leading: _Digits  # from the last digit that was not zero
+
+    def advance(self, ops: KernelOps, number: Word, limb: Word) -> "_Scan":
+        total = limb + self.carry
+        old = self.recent
+        recent = _Digits(
+            high=(total << 32) | (old.high >> 32),
+            low=(old.high << 32) | (old.low >> 32),
+            fifth=old.low & LOW_HALF,
+            rest=old.rest | old.fifth,
+            top=(total & 0) + number,
+        )
+        return _Scan(carry_of(total), recent, _select(ops, total & LOW_HALF != 0, recent, self.leading))
+
+
+def _select(ops: KernelOps, mask: Mask, chosen: _Digits, other: _Digits) -> _Digits:
+    return _Digits(*(ops.select(mask, a, b) for a, b in zip(chosen, other, strict=True)))
+
+
+def _to_words(*scans: _Scan) -> list[Word]:
+    """The flat list that a loop carries."""
+    return [word for scan in scans for word in (scan.carry, *scan.recent, *scan.leading)]
+
+
+def _to_scans(words: Iterable[Word]) -> list[_Scan]:
+    remaining = iter(words)
+
+    def digits() -> _Digits:
+        return _Digits(*islice(remaining, len(_Digits._fields)))
+
+    return [_Scan(carry, digits(), digits()) for carry in remaining]
+
+
 def leading_bits(
     ops: KernelOps, zero: Word, limbs: tuple[Any, Any], limb: Callable[[Word], Word]
 ) -> tuple[Mask, Word, Word, Word]:
     """A sum's sign, two words of its magnitude rounded to odd, and the exponent of their first bit, as in `Parts`."""
 
-    def advance(number: Word, value: Word, carry: Word, *fields: Word) -> list[Word]:
-        recent, leading = _Digits(*fields[:5]), fields[5:]
-        total = value + carry
-        high, low = (total << 32) | (recent.high >> 32), (recent.high << 32) | (recent.low >> 32)
-        recent = _Digits(high, low, recent.low & LOW_HALF, recent.rest | recent.fifth, (total & 0) + number)
-        found = total & LOW_HALF != 0
-        return [carry_of(total), *recent, *(ops.select(found, *pair) for pair in zip(recent, leading, strict=True))]
-
     def step(number: Word, *state: Word) -> list[Word]:
         # The sign is known only at the end, so follow both the sum and its negative.
+        plain, negated = _to_scans(state)
         value = limb(number)
-        return advance(number, value, *state[:11]) + advance(number, 0 - value, *state[11:])
+        return _to_words(plain.advance(ops, number, value), negated.advance(ops, number, 0 - value))
 
-    state = ops.count(*limbs, step, *[zero] * 22)
-    negative = state[0] != 0
-    digits = _Digits(*(ops.select(negative, *pair) for pair in zip(state[17:], state[6:11], strict=True)))
+    no_digits = _Digits(zero, zero, zero, zero, zero)
+    start = _Scan(zero, no_digits, no_digits)
+    plain, negated = _to_scans(ops.count(*limbs, step, *_to_words(start, start)))
+    negative = plain.carry != 0
+    digits = _select(ops, negative, negated.leading, plain.leading)
 
     zeros = ops.leading_zeros(digits.high) & 31
     fifth = digits.fifth << zeros
@@ -107,10 +141,12 @@ def _quotient(ops: KernelOps, high: Word, low: Word, exponent: Word, count: Word
 def _root(ops: KernelOps, high: Word, low: Word, exponent: Word) -> tuple[Word, Word]:
     """The square root of a 128-bit significand, a bit at a time, to 58 bits rounded to odd."""
     odd = exponent & 1 != 0
-    high, low = ops.select(odd, high, high >> 1), ops.select(odd, low, (high << 63) | (low >> 1) | (low & 1))
+    low = ops.select(odd, low, (high << 63) | (low >> 1) | (low & 1))
+    high = ops.select(odd, high, high >> 1)
 
     def step(_: Word, root: Word, rest: Word, high: Word, low: Word) -> list[Word]:
-        rest, trial = (rest << 2) | (high >> 62), (root << 2) | 1
+        rest = (rest << 2) | (high >> 62)
+        trial = (root << 2) | 1
         fits = rest >= trial
         return [
             (root << 1) | ops.resize(fits, 64),

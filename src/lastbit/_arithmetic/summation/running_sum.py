@@ -23,7 +23,8 @@ class RunningSum(NamedTuple):
     @property
     def empty(self) -> tuple[float, ...]:
         """The radius is −0 only until the first term, which tells a sum of nothing from a sum of −0s."""
-        return (-0.0, 0.0, -0.0, 0.0)[: 3 + (self.source == FLOAT64)]
+        ball = Ball(high=-0.0, low=0.0, radius=-0.0)
+        return (*ball, 0.0) if self.source == FLOAT64 else tuple(ball)
 
     def add(self, ops: KernelOps, state: Sequence[Real], x: Real) -> list[Real]:
         # Where `high` alone nearly always holds the sum, the rounding errors of `low` need only a bound.

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from ..ops import KernelOps, Real, Word
 
-_SIGN, _SMALLEST_NORMAL, _INFINITY = 1 << 63, 1 << 52, 0x7FF << 52
+_SIGN = 1 << 63
+_SMALLEST_NORMAL = 1 << 52
+_INFINITY = 0x7FF << 52
 
 
 class Window(NamedTuple):
@@ -23,7 +25,8 @@ class Window(NamedTuple):
 
 
 # Nothing overflows in sums of 2**63 terms, or in their squares, and no term's last bit is too small for a ball.
-LINEAR, QUADRATIC = Window(900, -300), Window(400, -100)
+LINEAR = Window(900, -300)
+QUADRATIC = Window(400, -100)
 
 
 def window(term: str) -> Window:

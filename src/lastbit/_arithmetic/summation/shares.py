@@ -39,17 +39,22 @@ class Divisor:
         high, low = (scaling.scale(ops, part, shift, -500) for part in total[:2])
         radius = scaling.scale(ops, total.radius, shift, -560)
         radius = ops.select(total.radius > ops.abs(total.low) * 2.0**-5, radius + 2.0**-490, radius)
-        self._ops, self._target, self._scaled = ops, target, Ball(high, low, radius)
+        self._ops = ops
+        self._target = target
+        self._scaled = Ball(high, low, radius)
         self._defined = (total.high > 0) & (total.high < float("inf"))
         self._reciprocal = ops.select(self._defined & (radius < 2.0**-60), 1 / total.high, float("nan"))
-        self._inverse, self._lift = 1 / high, shift - exponent - (1023 + 64)
+        self._inverse = 1 / high
+        self._lift = shift - exponent - (1023 + 64)
 
     def divide(self, value: Real, wide: bool) -> list[Word]:
         """The code nearest an element's quotient, and its side. Only float64 elements are `wide`."""
         return self._in_full(value) if wide or self._target.mantissa_bits == 52 else self._quickly(value)
 
     def _in_full(self, value: Real) -> list[Word]:
-        ops, target, (high, low, radius) = self._ops, self._target, self._scaled
+        ops = self._ops
+        target = self._target
+        high, low, radius = self._scaled
         code = scaling.normal_code(ops, value) + (64 << 52)
         significand = ops.from_bits((code & ((1 << 52) - 1)) | (1023 << 52))
         guess = significand / high
@@ -68,9 +73,12 @@ class Divisor:
 
     def _quickly(self, value: Real) -> list[Word]:
         """A float64 quotient is within four steps, which usually settles a narrower one in the normal range."""
-        ops, target = self._ops, self._target
-        dropped, smallest = 52 - target.mantissa_bits, 1023 + target._min_exponent
-        bits, half = ops.bits_of(value * self._reciprocal), 1 << (dropped - 1)
+        ops = self._ops
+        target = self._target
+        dropped = 52 - target.mantissa_bits
+        smallest = 1023 + target._min_exponent
+        bits = ops.bits_of(value * self._reciprocal)
+        half = 1 << (dropped - 1)
         ordinary = bits - (smallest << 52) <= (1023 - smallest) << 52
         certain = ordinary & ((bits + 8) & (half - 1) > 16)
         result = ((bits + half) >> dropped) - ((1023 - target.bias) << target.mantissa_bits)
@@ -105,13 +113,15 @@ class Units(NamedTuple):
 
     def take_apart(self, ops: KernelOps, code: Word) -> tuple[Word, Word]:
         """A share's significand and exponent field."""
-        code, mantissa = code & ((1 << (self.target.bits - 1)) - 1), self.target.mantissa_bits
+        code = code & ((1 << (self.target.bits - 1)) - 1)
+        mantissa = self.target.mantissa_bits
         field = ops.maximum(code >> mantissa, 1)
         return code - ((field - 1) << mantissa), field
 
     def of_share(self, ops: KernelOps, code: Word) -> tuple[Word, Mask]:
         """The whole units in a share, and whether it has bits under them."""
-        (significand, field), lift = self.take_apart(ops, code), self.lift
+        significand, field = self.take_apart(ops, code)
+        lift = self.lift
         drop = ops.minimum(-lift - ops.minimum(field, -lift), 63)
         kept = significand >> drop
         return kept << (ops.maximum(field, -lift) + lift), kept << drop != significand

@@ -26,7 +26,7 @@ def read_flags(flags: Word) -> tuple[Mask, Mask, Mask]:
 
 
 class Statistic(NamedTuple):
-    term: str  # a key of cascade.SUMS
+    term: str  # a key of compensated_sum.SUMS
     averaged: bool = False
     rooted: bool = False
 
@@ -97,7 +97,9 @@ def ratio(numerator: int, denominator: int, rooted: bool = False) -> Exact:
     lift += lift & rooted
     whole, rest = divmod(size << lift, denominator) if lift >= 0 else divmod(size, denominator << -lift)
     if rooted:
-        square, whole, lift = whole, isqrt(whole), lift // 2
+        square = whole
+        whole = isqrt(whole)
+        lift = lift // 2
         rest = rest or square - whole * whole
     extra = whole.bit_length() - 64
     significand = whole >> extra | bool(rest or whole & ((1 << extra) - 1))

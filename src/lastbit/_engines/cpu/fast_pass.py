@@ -21,36 +21,24 @@ from .elements import Source, load_reals
 from .geometry import locate
 from .llvm_ops import F64, U8, U64, LlvmOps, lanes_of, traced
 from .memory import address
+from .pool import Pooled
 
 TILE = 8192
 PLANE = TILE + 24  # the padding keeps planes in different cache sets, and lets whole vectors run past the last row
 FLAGS = 6 * 8 * PLANE
-_STEPS_ALONG, _STEPS_ACROSS = 64, 12
+# A cascade takes this many steps before it is added to its ball.
+_STEPS_ALONG = 64
+_STEPS_ACROSS = 12
 _AHEAD = 256  # bytes to prefetch
 
 
-class Workspace:
-    """Room for one tile. Use it in a `with` statement, which takes one from a pool and puts it back."""
-
-    _free: "list[Workspace]" = []  # noqa: RUF012
+class Workspace(Pooled):
+    """Room for one tile."""
 
     def __init__(self) -> None:
         self.planes = np.zeros((7, PLANE))
         self.uncertain = self.planes[6].view(np.bool_)
         self.address = address(self.planes)
-
-    @classmethod
-    def take(cls) -> "Workspace":
-        try:
-            return cls._free.pop()
-        except IndexError:
-            return cls()
-
-    def __enter__(self) -> "Workspace":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._free.append(self)
 
 
 def load_ball(ops: LlvmOps, work: Value, row: Value, lanes: int, which: int = 0) -> Ball:
@@ -90,7 +78,9 @@ class _Block:
     """The cascades of one block, as the flat list of values that a loop carries."""
 
     def __init__(self, ops: LlvmOps, spec: Pass) -> None:
-        self.ops, self.spec, self.entries = ops, spec, 1
+        self.ops = ops
+        self.spec = spec
+        self.entries = 1
         one = [ops.constant(-0.0, F64, spec.lanes)] * (spec.depth + 1) + [ops.constant(0, F64, spec.lanes)]
         self.empty = one * compensated_sum.SUMS[spec.term]
 
@@ -102,7 +92,8 @@ class _Block:
         return [Cascade(tuple(state[i : i + size - 1]), state[i + size - 1]) for i in range(0, len(state), size)]
 
     def add(self, state: Sequence[Value], x: Value, y: Value | None) -> list[Value]:
-        ops, spec = self.ops, self.spec
+        ops = self.ops
+        spec = self.spec
         terms = compensated_sum.terms(
             ops, spec.term, x, y, spec.depth, any(source.wide for source in spec.sources), spec.scaled
         )
@@ -143,7 +134,8 @@ class _Extremes:
         return self.ops.select(b < a if plane % 2 else b > a, b, a)
 
     def add(self, state: Sequence[Value], x: Value, y: Value | None) -> list[Value]:
-        ops, inf = self.ops, float("inf")
+        ops = self.ops
+        inf = float("inf")
         sizes = [ops.abs(value) for value in (x, y) if value is not None]
         new = [end for a in sizes for end in (ops.select(a < inf, a, 0), ops.select(a == 0, inf, a))]
         return [self._outer(plane, *pair) for plane, pair in enumerate(zip(state, new, strict=True))]
@@ -170,7 +162,8 @@ def _scaler(ops: LlvmOps, spec: Pass, shifts: Value, row: Value, lanes: int) -> 
 
 def _along(ops: LlvmOps, spec: Pass, arguments: Sequence[Value]) -> None:
     x, y, firsts, work, shifts, rows, x_row, y_row, length, x_step, y_step = arguments
-    block, lanes = _block(ops, spec), spec.lanes
+    block = _block(ops, spec)
+    lanes = spec.lanes
     steps = [source.size for source in spec.sources] if spec.adjacent else [x_step, y_step]
 
     def one_row(row: Value) -> None:
@@ -210,14 +203,17 @@ def _along(ops: LlvmOps, spec: Pass, arguments: Sequence[Value]) -> None:
 
 def _across(ops: LlvmOps, spec: Pass, arguments: Sequence[Value]) -> None:
     x, y, firsts, work, shifts, rows, x_row, y_row, length, x_step, y_step = arguments
-    block, lanes = _block(ops, spec), spec.lanes
+    block = _block(ops, spec)
+    lanes = spec.lanes
 
     def one_block(start: Value) -> None:
         def some_rows(row: Value) -> None:
-            count, scale = rows - row, _scaler(ops, spec, shifts, row, lanes)
+            count = rows - row
+            scale = _scaler(ops, spec, shifts, row, lanes)
 
             def read(which: int, base: Value) -> Value:
-                source, stride = spec.sources[which], (x_row, y_row)[which]
+                source = spec.sources[which]
+                stride = (x_row, y_row)[which]
                 here = base + row * stride
                 if spec.adjacent:
                     ops.prefetch(here + _AHEAD)
@@ -258,7 +254,9 @@ def summer(spec: Pass) -> Callable[..., None]:
             while i < stop:
                 x_in, y_in, length, x_step, y_step = locate(table, True, i)
                 length = min(length, stop - i, stretch)
-                firsts, here, own = x + x_at, work + 8 * done, shifts + 8 * done
+                firsts = x + x_at
+                here = work + 8 * done
+                own = shifts + 8 * done
                 add(firsts + x_in, y + y_at + y_in, firsts, here, own, count, x_row, y_row, length, x_step, y_step)
                 i += length
             done += count

@@ -11,8 +11,9 @@ from ..._arithmetic.formats import FLOATS, Format
 from ..._arithmetic.summation.compensated_sum import first_depth
 from ..._arithmetic.summation.statistics import STATISTICS, Total, finish, to_units
 from . import long_accumulator
+from .exact_sums import total_of
 from .fast_pass import Workspace
-from .partial_sums import centre, total_rows
+from .partial_sums import total_rows
 from .rows import Rows
 from .threads import thread_count
 from .tile import Tile
@@ -23,7 +24,8 @@ _SMALL = 1 << 13
 
 def _squares(x: np.ndarray, target: Format) -> tuple[Total, int]:
     """About the sum of the squares, and a bound on its error."""
-    rows, threads = Rows([x], tuple(range(-x.ndim, 0))), thread_count(x.size)
+    rows = Rows([x], tuple(range(-x.ndim, 0)))
+    threads = thread_count(x.size)
     depth = first_depth(rows.plan.wide, target)
     with Workspace.take() as work:
         tile = Tile(rows, "square", 0, 1, work, threads)
@@ -31,8 +33,9 @@ def _squares(x: np.ndarray, target: Format) -> tuple[Total, int]:
         high, low, radius = work.planes[:3, 0].tolist()
     if not math.isfinite(high + low + radius):
         true = tile.reliable and not math.isfinite(high)
-        return centre(high, low) if true else rows.exact("square", np.zeros(1), threads)[0], 0
-    total, error = centre(high, low), 2 * to_units(radius)
+        return total_of(high, low) if true else rows.exact("square", np.zeros(1), threads)[0], 0
+    total = total_of(high, low)
+    error = 2 * to_units(radius)
     if tile.scales is None:
         return total, error
     exponent = int(tile.scales.exponents(2)[0])

@@ -25,7 +25,8 @@ class PartialSegments:
     @classmethod
     def of(cls, x: np.ndarray, ids: np.ndarray, shape: tuple[int, ...]) -> "PartialSegments":
         if x.dtype.kind in "iu" and x.itemsize == 8:  # float64 holds each half
-            x, ids = np.concatenate([x >> 32 << 32, x & 0xFFFFFFFF]), np.tile(ids, 2)
+            x = np.concatenate([x >> 32 << 32, x & 0xFFFFFFFF])
+            ids = np.tile(ids, 2)
         with ieee_mode(), np.errstate(invalid="ignore"):
             return cls(*_condense(x.astype(np.float64, order="C"), ids.copy()), shape)
 
@@ -42,14 +43,17 @@ def _condense(x: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if len(ids) <= _CROWDED * len(present):
         return x, ids
     huge = ((np.abs(x) > _HUGE) & np.isfinite(x)).any(axis=1)
-    terms, owners = [x[huge]], [ids[huge]]
+    terms = [x[huge]]
+    owners = [ids[huge]]
     x[huge] = -0.0
     rest = sum_segments(x, places, len(present), _FLOAT64)
-    left, finite = np.arange(len(present)), np.isfinite(rest)
+    left = np.arange(len(present))
+    finite = np.isfinite(rest)
     while len(left):
         terms.append(rest[left])
         owners.append(present[left])
-        x, places = np.concatenate([x, -rest[left]]), np.concatenate([places, left])
+        x = np.concatenate([x, -rest[left]])
+        places = np.concatenate([places, left])
         rest = sum_segments(x, places, len(present), _FLOAT64)
         rest[(rest == 0) | ~finite] = -0.0  # which leaves the sign of a zero alone
         left = np.flatnonzero(rest.any(axis=1))

@@ -60,16 +60,15 @@ def multiply_by_float32(x: np.ndarray, y: np.ndarray, terms: np.ndarray) -> Atte
     unsettled: list[Block] = []
 
     def run(blocks: Iterable[Block]) -> None:
-        work = Workspace.take()
-        for block in blocks:
-            first_row = (block.out - address(out)) // out.strides[1]
-            for part in route.run(work, block, terms=address(terms) + first_row * terms.itemsize):
-                np.ndarray(part.size, out.dtype, out, part.out - address(out), route.plan.strides).fill(np.nan)
-                unsettled.append(part)
-            if work.doubts[0]:
-                work.doubts[0] = 0
-                unsettled.append(block)
-        work.give_back()
+        with Workspace.take() as work:
+            for block in blocks:
+                first_row = (block.out - address(out)) // out.strides[1]
+                for part in route.run(work, block, terms=address(terms) + first_row * terms.itemsize):
+                    np.ndarray(part.size, out.dtype, out, part.out - address(out), route.plan.strides).fill(np.nan)
+                    unsettled.append(part)
+                if work.doubts[0]:
+                    work.doubts[0] = 0
+                    unsettled.append(block)
 
     with ieee_mode():
         share_blocks(route, (address(x), address(y), address(out)), run)

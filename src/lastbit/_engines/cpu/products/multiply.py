@@ -83,12 +83,12 @@ class _Worker:
 
     def run(self, blocks: Iterable[Block]) -> None:
         multiplier = self._multiplier
-        for block in blocks:
-            for rest in self._take(multiplier.first, block):
-                for part in self._plan.cut(rest, multiplier.in_float64.largest):
-                    self._take(multiplier.in_float64, part)
-        self._settle_listed()
-        self._work.give_back()
+        with self._work:
+            for block in blocks:
+                for rest in self._take(multiplier.first, block):
+                    for part in self._plan.cut(rest, multiplier.in_float64.largest):
+                        self._take(multiplier.in_float64, part)
+            self._settle_listed()
 
     def _take(self, route: Route, block: Block) -> Sequence[Block]:
         """Run a route, and see to its doubts. Returns the parts that it gave up."""

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..memory import address, new_array
+from ..pool import Pooled
 
 MOST_DOUBTS = 1 << 15
 # DOUBTS is a count, and then the addresses of that many results that are in doubt, as far as there is room.
@@ -11,27 +12,14 @@ ARENA = 8 * MOST_DOUBTS + 128
 ARENA_SIZE = 40 << 20
 
 
-class Workspace:
-    """Take one from the pool, and give it back once no doubts are left in it. Pages that no product needs are never
-    touched."""
-
-    _free: "list[Workspace]" = []  # noqa: RUF012
+class Workspace(Pooled):
+    """Its user leaves no doubts in it. Pages that no product needs are never touched."""
 
     def __init__(self) -> None:
         self._words = new_array(((ARENA + ARENA_SIZE) // 8,), np.dtype(np.int64))
         self.address = address(self._words)
         self.doubts = self.words(DOUBTS, 1 + MOST_DOUBTS)
         self.doubts[0] = 0
-
-    @classmethod
-    def take(cls) -> "Workspace":
-        try:
-            return cls._free.pop()
-        except IndexError:
-            return cls()
-
-    def give_back(self) -> None:
-        self._free.append(self)
 
     def words(self, offset: int, count: int) -> np.ndarray:
         return self._words[offset // 8 :][:count]
