@@ -11,6 +11,7 @@ from .._frameworks import framework_named
 from .._frameworks.torch import access, memory
 from .._operations.reductions import Reduce
 from .._torch.distributed.all_reduce import reduce_across_ranks
+from .._torch.distributed.link import Link
 
 # DistributedDataParallel checks a hook's annotations, and a torch that was built without it has no such class.
 _Bucket: Any = getattr(dist, "GradBucket", Any)
@@ -33,7 +34,7 @@ def all_reduce(tensor: torch.Tensor, op: Literal["sum", "mean"] = "sum", group: 
     if ranks < 0:
         raise ValueError("this rank is not in the group; call all_reduce only on the ranks that are")
     if ranks > 1 and tensor.numel():
-        reduce_across_ranks(operation, tensor, ranks, group)
+        reduce_across_ranks(Link(group, tensor.device), operation, tensor)
     return tensor
 
 

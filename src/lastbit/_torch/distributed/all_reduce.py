@@ -1,87 +1,75 @@
-"""The messages of `all_reduce`. Each rank collects one slice from all the others, and returns its sum."""
+"""Correctly rounded sums of the ranks' tensors. A rank stacks the slices that it collects, and reduces the stack."""
 
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
 from ..._frameworks.torch import access, dispatch, memory
 from ..._operations.reductions import Reduce
+from .link import Link
+from .rounds import cut, one_ahead, share
 
-# Elements that a rank sums at a time. This bounds the buffers, and lets one slice travel while another is summed.
+# Elements that a rank sums at a time.
 _SLICE = 1 << 19
-# Keeps these messages apart from any that the caller has under way.
-_TAG = 0x1A57B17
 
 
-def reduce_across_ranks(operation: Reduce, tensor: Any, ranks: int, group: Any) -> None:
+def reduce_across_ranks(link: Link, operation: Reduce, tensor: Tensor) -> None:
+    """In place, for a tensor that is not empty and a group of two ranks or more."""
     own = access.without_subclass(tensor.detach(), "the tensor")
     whole_numbers = not (own.is_floating_point() or own.is_complex())
-    device = torch.device("cpu") if dist.get_backend(group) == "gloo" else own.device  # gloo sends from the host only
     in_place = access.span(own) and own.is_contiguous() and not (whole_numbers or own.is_inference())
     work = own
-    if not (in_place and own.device == device):
-        work = torch.empty(own.shape, dtype=own.dtype, device=device).copy_(access.readable(own))
-    flat = work.view(-1)
-    even = len(flat) - len(flat) % ranks
-    buckets = list(flat[:even].split(_SLICE * ranks)) if even else []
-    if even < len(flat):
-        buckets.append(torch.cat([flat[even:], flat.new_zeros(even + ranks - len(flat))]))
-    overflowed = _exchange(operation, buckets, ranks, group)
-    if whole_numbers:
-        anywhere = torch.tensor(int(overflowed), device=device)
-        dist.all_reduce(anywhere, dist.ReduceOp.MAX, group)
-        if anywhere:
-            raise OverflowError(f"an exact sum does not fit in {operation.dtype}; convert the tensor to a wider dtype")
-    flat[even:] = buckets[-1][: len(flat) - even]
+    if not (in_place and own.device == link.device):
+        work = torch.empty(own.shape, dtype=own.dtype, device=link.device).copy_(access.readable(own))
+    overflowed = _reduce_in_place(link, operation, work.view(-1))
+    if whole_numbers and any(flag for [flag] in link.gather([overflowed])):
+        raise OverflowError(f"an exact sum does not fit in {operation.dtype}; convert the tensor to a wider dtype")
     if work is not own:
         access.write(own, work)
 
 
-def _exchange(operation: Reduce, buckets: list[Any], ranks: int, group: Any) -> bool:
-    """Reduce each bucket in place, and say whether this rank met an overflow."""
-    rank = dist.get_rank(group)
-    peers = [(rank + turn) % ranks for turn in range(1, ranks)]
-    buffers = [torch.empty_like(bucket) for bucket in buckets[:2]]
+def _reduce_in_place(link: Link, operation: Reduce, vector: Tensor) -> bool:
+    """Returns whether this rank met an overflow."""
+    vectors = {0: vector}
+    rounds = cut(vectors, link.ranks, _SLICE * link.ranks)
+    longest = -(-len(vector) // (len(rounds) * link.ranks))
+    buffers = [vector.new_empty(link.ranks * longest) for _ in rounds[:2]]
+    overflowed = False
 
-    def swap(outgoing: Any, incoming: Any) -> list[Any]:
-        """Start to send each peer its row of one, and to receive its row of the other. As bytes, any dtype travels."""
-        messages = [
-            dist.P2POp(call, rows[peer].view(torch.uint8), group=group, tag=_TAG, group_peer=peer)
-            for peer in peers
-            for call, rows in ((dist.irecv, incoming), (dist.isend, outgoing))
-        ]
-        return dist.batch_isend_irecv(messages)
+    def arrivals() -> Iterator[Callable[[], Tensor]]:
+        for index, slices in enumerate(rounds):
+            parts = [piece.of(vectors) for [piece] in slices]
+            yield start_stacking(link, parts, buffers[index % 2])
 
-    def collect(index: int) -> tuple[Any, Any, list[Any]]:
-        slices = buckets[index].view(ranks, -1)
-        stack = buffers[index % 2][: slices.numel()].view(ranks, -1)
-        stack[rank] = slices[rank]
-        return slices, stack, swap(slices, stack)
-
-    overflowed, coming = False, collect(0)
-    returning: list[Any] = []
-    for index in range(len(buckets)):
-        slices, stack, arrivals = coming
-        _wait(arrivals)
-        if index + 1 < len(buckets):
-            coming = collect(index + 1)
+    def reduce(stack: Tensor) -> Tensor:
+        nonlocal overflowed
         try:
-            slices[rank] = reduce_stack(operation, stack)
+            return reduce_stack(operation, stack) if stack.numel() else stack[0]
         except OverflowError:  # the other ranks are waiting, so go on to the end
             overflowed = True
-        _wait(returning)
-        returning = swap([slices[rank]] * ranks, slices)
-    _wait(returning)
+            return torch.zeros_like(stack[0])
+
+    share(link, rounds, map(reduce, one_ahead(arrivals())), vectors)
     return overflowed
 
 
-def _wait(messages: list[Any]) -> None:
-    for message in messages:
-        message.wait()
+def start_stacking(link: Link, parts: Sequence[Tensor], buffer: Tensor) -> Callable[[], Tensor]:
+    """Start to send each rank its part, a contiguous vector. The function that is returned waits for the parts that all
+    have sent to this rank, and gives them as the rows of a matrix in `buffer`."""
+    own = parts[link.rank]
+    stack = buffer[: link.ranks * len(own)].view(link.ranks, len(own))
+    stack[link.rank] = own
+    wait = link.start({peer: [parts[peer]] for peer in link.peers}, {peer: [stack[peer]] for peer in link.peers})
+
+    def arrived() -> Tensor:
+        wait()
+        return stack
+
+    return arrived
 
 
-def reduce_stack(operation: Reduce, stack: Any) -> Any:
+def reduce_stack(operation: Reduce, stack: Tensor) -> Tensor:
     """Down the rows of a contiguous matrix, of which there are at least two."""
     if stack.is_cpu and stack.is_floating_point() and stack.itemsize <= 4:
         from ..._engines.cpu import column_sum

@@ -3,13 +3,15 @@ run the group's collectives meanwhile."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_TAG = 0x1A57B18
+# These keep our messages apart from any that the caller has under way, and a background thread's from the caller's.
+_TAG = 0x1A57B17
+_BACKGROUND_TAG = 0x1A57B18
+
 Messages = Mapping[int, Sequence[Tensor]]
 """For each peer, contiguous tensors."""
 
@@ -26,29 +28,43 @@ def _explained() -> Iterator[None]:
 
 
 class Link:
-    """Every rank must start the same exchanges in the same order."""
+    """Every rank must start the same exchanges in the same order. Those of `background` links have their own order.
 
-    def __init__(self, group: Any, device: torch.device) -> None:
-        self.group, self.rank, self.ranks = group, dist.get_rank(group), dist.get_world_size(group)
+    Attributes:
+        device: Where the messages for tensors of the given device must lie.
+    """
+
+    def __init__(self, group: "dist.ProcessGroup | None", device: torch.device, background: bool = False) -> None:
+        self.group = group
+        self.rank = dist.get_rank(group)
+        self.ranks = dist.get_world_size(group)
         self.peers = [(self.rank + turn) % self.ranks for turn in range(1, self.ranks)]
+        self._tag = _BACKGROUND_TAG if background else _TAG
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         if backends.get(device.type) == "gloo":  # which sends from the host only
             device = torch.device("cpu")
         elif device.type not in backends:
             device = torch.empty(0, device=next(iter(backends))).device
-        self.device, self.is_gloo = device, backends[device.type] == "gloo"
+        self.device = device
+        self.is_gloo = backends[device.type] == "gloo"
+
+    def _message(self, call: Callable[..., object], x: Tensor, peer: int) -> "dist.P2POp":
+        """As bytes, any dtype travels."""
+        return dist.P2POp(call, x.view(-1).view(torch.uint8), group=self.group, tag=self._tag, group_peer=peer)
 
     def start(self, outgoing: Messages, incoming: Messages) -> Callable[[], None]:
         """Start to send and receive, and return what waits for the end."""
-        messages, staged = [], []
+        messages = []
+        staged = []
         for peer in self.peers:
-            for call, tensors in ((dist.irecv, incoming[peer]), (dist.isend, outgoing[peer])):
-                for x in filter(Tensor.numel, tensors):
-                    sent = x.to(self.device) if call is dist.isend else x
-                    if sent.device != self.device:
-                        staged.append((x, sent := torch.empty_like(x, device=self.device)))
-                    data = sent.view(-1).view(torch.uint8)
-                    messages.append(dist.P2POp(call, data, group=self.group, tag=_TAG, group_peer=peer))
+            for x in filter(Tensor.numel, incoming[peer]):
+                received = x
+                if x.device != self.device:
+                    received = torch.empty_like(x, device=self.device)
+                    staged.append((x, received))
+                messages.append(self._message(dist.irecv, received, peer))
+            for x in filter(Tensor.numel, outgoing[peer]):
+                messages.append(self._message(dist.isend, x.to(self.device), peer))
         with _explained():
             requests = dist.batch_isend_irecv(messages) if messages else []
 
@@ -64,13 +80,19 @@ class Link:
     def gather(self, words: Sequence[int]) -> list[list[int]]:
         """Each rank's 64-bit words. All bring as many."""
         table = torch.tensor([list(words)] * self.ranks, dtype=torch.int64, device=self.device)
-        self.start({peer: [table[self.rank]] for peer in self.peers}, {peer: [table[peer]] for peer in self.peers})()
+        self._trade(dict.fromkeys(self.peers, table[self.rank]), {peer: table[peer] for peer in self.peers})
         return table.tolist()
 
     def swap(self, outgoing: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """Send each peer a vector of any length, and return theirs."""
-        lengths = {peer: torch.tensor([[len(x)], [0]], device=self.device) for peer, x in outgoing.items()}
-        self.start({peer: [x[0]] for peer, x in lengths.items()}, {peer: [x[1]] for peer, x in lengths.items()})()
-        incoming = {peer: x.new_empty(int(lengths[peer][1])) for peer, x in outgoing.items()}
-        self.start({peer: [x] for peer, x in outgoing.items()}, {peer: [x] for peer, x in incoming.items()})()
+        own_lengths = {peer: torch.tensor([len(x)], device=self.device) for peer, x in outgoing.items()}
+        lengths = {peer: torch.empty_like(x) for peer, x in own_lengths.items()}
+        self._trade(own_lengths, lengths)
+        incoming = {peer: x.new_empty(int(lengths[peer])) for peer, x in outgoing.items()}
+        self._trade(outgoing, incoming)
         return incoming
+
+    def _trade(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
+        """One message to each peer, and one from each."""
+        wait = self.start({peer: [x] for peer, x in outgoing.items()}, {peer: [x] for peer, x in incoming.items()})
+        wait()

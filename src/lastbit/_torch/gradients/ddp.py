@@ -72,7 +72,7 @@ class Reducer:
     @torch.compiler.disable
     def reduce(self, bucket: Any) -> Any:
         buffer, accumulators = bucket.buffer(), [self._accumulators[id(x)] for x in bucket.parameters()]
-        link, sums = Link(self._group, buffer.device), []
+        link, sums = Link(self._group, buffer.device, background=True), []
         if bucket.index() == 0:
             self._own, self._failure = [], None
         with plain_work():

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from itertools import zip_longest
 from typing import NamedTuple
@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from ..distributed.link import Link
+from ..distributed.rounds import Round, cut, one_ahead, share
 from .sums import LIMB_ROWS, LOW_DTYPES, Spill, Sums
 
-# Elements that all the ranks together sum at a time, and the fewest that one does. This bounds the buffers, and lets
-# one slice travel while another is summed.
-_ROUND, _LEAST_SLICE = 1 << 21, 1 << 16
+# Elements that all the ranks together sum at a time, and the fewest that one does.
+_ROUND = 1 << 21
+_LEAST_SLICE = 1 << 16
 
-Round = Sequence[Sequence[Sums]]
-"""For each rank, the pieces that make up its slice. There is at least one, which may be empty."""
+Slices = Sequence[Sequence[Sums]]
+"""The sums in each piece of a `Round`."""
 
 
 class Agreement(NamedTuple):
@@ -29,95 +30,107 @@ class Agreement(NamedTuple):
     spills: bool
 
 
+class _Report(NamedTuple):
+    """What a rank tells the others first."""
+
+    description: int  # a digest
+    present: int  # another
+    lows: int
+    spills: int
+
+
 def _digest(text: str) -> int:
     return int.from_bytes(blake2b(text.encode(), digest_size=7).digest())
 
 
 def agree(link: Link, description: Sequence[str], sums: Sequence[Sums | None]) -> Agreement:
     """Raise on every rank unless all give one description. gloo would end a process that got too long a message."""
-    present, text = [x is not None for x in sums], "\n".join(description)
-    lows, spills = any(x and x.low is not None for x in sums), any(x and x.spill for x in sums)
-    texts, patterns, all_lows, all_spills = zip(
-        *link.gather([_digest(text), _digest(repr(present)), lows, spills]), strict=True
+    present = [x is not None for x in sums]
+    own = _Report(
+        description=_digest("\n".join(description)),
+        present=_digest(repr(present)),
+        lows=any(x and x.low is not None for x in sums),
+        spills=any(x and x.spill for x in sums),
     )
-    if len(set(texts)) > 1:
-        own = torch.tensor(list(zlib.compress(text.encode())), dtype=torch.uint8)
-        peer = next(peer for peer in link.peers if texts[peer] != texts[link.rank])
-        theirs = zlib.decompress(bytes(link.swap(dict.fromkeys(link.peers, own))[peer].tolist())).decode()
-        pairs = zip_longest(description, theirs.split("\n"), fillvalue="nothing more")
-        here, there = next(pair for pair in pairs if pair[0] != pair[1])
-        raise ValueError(
-            f"rank {link.rank} brings {here}, but rank {peer} brings {there}; "
-            "every rank must pass the same op, and the same parameters in the same order"
-        )
-    if len(set(patterns)) > 1:
+    reports = [_Report(*words) for words in link.gather(own)]
+    for peer in link.peers:
+        if reports[peer].description != own.description:
+            raise _disagreement(link, peer, description)
+    if any(report.present != own.present for report in reports):
         present = [any(column) for column in zip(*link.gather(present), strict=True)]
-    return Agreement(present, [bool(low) for low in all_lows], any(all_spills))
+    return Agreement(present, [bool(report.lows) for report in reports], any(report.spills for report in reports))
 
 
-def _swap_spills(link: Link, rounds: Sequence[Round]) -> dict[int, Spill]:
+def _disagreement(link: Link, peer: int, description: Sequence[str]) -> ValueError:
+    """All the ranks swap their descriptions, so that each can name its first difference from one peer."""
+    compressed = zlib.compress("\n".join(description).encode())
+    own = torch.tensor(list(compressed), dtype=torch.uint8)
+    received = link.swap(dict.fromkeys(link.peers, own))[peer]
+    theirs = zlib.decompress(bytes(received.tolist())).decode().split("\n")
+    pairs = zip_longest(description, theirs, fillvalue="nothing more")
+    here, there = next(pair for pair in pairs if pair[0] != pair[1])
+    return ValueError(
+        f"rank {link.rank} brings {here}, but rank {peer} brings {there}; "
+        "every rank must pass the same op, and the same parameters in the same order"
+    )
+
+
+def _swap_spills(link: Link, rounds: Sequence[Slices]) -> dict[int, Spill]:
     """Each peer's spilled sums, by their positions in this rank's slices laid end to end."""
-    model, outgoing = rounds[0][0][0].high, {}
+    model = rounds[0][0][0].high
+    none = model.new_empty(0, dtype=torch.int64)
+    outgoing = {}
     for peer in link.peers:
         spill = Spill.of([piece for slices in rounds for piece in slices[peer]])
-        none = model.new_empty(0, dtype=torch.int64)
         outgoing[peer] = torch.cat([spill.places, spill.limbs.view(-1)]) if spill else none
     tables = {peer: x.view(1 + LIMB_ROWS[model.dtype], -1) for peer, x in link.swap(outgoing).items() if len(x)}
     return {peer: Spill(table[0], table[1:]) for peer, table in tables.items()}
 
 
-def collect(link: Link, agreement: Agreement, rounds: Sequence[Round], keep_rest: bool) -> Iterator[Sums]:
+def _messages(sums: Sums) -> list[Tensor]:
+    return [sums.high] if sums.low is None else [sums.high, sums.low]
+
+
+def _sendable(pieces: Sequence[Sums], with_low: bool) -> Sums:
+    """A slice as one vector in memory of its full size, without its spills."""
+    first = pieces[0]
+    if len(pieces) == 1 and first.high.stride(0) == 1 and (first.low is not None) == with_low:
+        return first
+    return Sums.joined([Sums(piece.high, piece.low) for piece in pieces], with_low)
+
+
+def _start(link: Link, agreement: Agreement, slices: Slices) -> Callable[[], dict[int, Sums]]:
+    """Start a round. The function that is returned waits for this rank's slice of each rank's sums, in new memory."""
+    model = slices[0][0].high
+    size = sum(piece.size for piece in slices[link.rank])
+    outgoing = {peer: _messages(_sendable(slices[peer], agreement.lows[link.rank])) for peer in link.peers}
+    parts = {}
+    for peer in link.peers:
+        low = model.new_empty(size, dtype=LOW_DTYPES[model.dtype]) if agreement.lows[peer] else None
+        parts[peer] = Sums(model.new_empty(size), low)
+    wait = link.start(outgoing, {peer: _messages(part) for peer, part in parts.items()})
+    parts[link.rank] = Sums.joined(slices[link.rank])
+
+    def arrived() -> dict[int, Sums]:
+        wait()
+        return parts
+
+    return arrived
+
+
+def collect(link: Link, agreement: Agreement, rounds: Sequence[Slices], keep_rest: bool) -> Iterator[Sums]:
     """The total of this rank's slice in each round, in new memory. All the pieces have one dtype and device."""
     spills = _swap_spills(link, rounds) if agreement.spills else {}
-
-    def start(slices: Round) -> tuple[Sums, dict[int, list[Tensor]], Callable[[], None]]:
-        outgoing, incoming, with_low = {}, {}, agreement.lows[link.rank]
-        size, model = sum(piece.size for piece in slices[link.rank]), slices[0][0].high
+    done = 0
+    for parts in one_ahead(_start(link, agreement, slices) for slices in rounds):
+        total = parts[link.rank]
         for peer in link.peers:
-            first, *others = slices[peer]
-            if others or first.high.stride(0) != 1 or (with_low and first.low is None):
-                first = Sums.joined([Sums(piece.high, piece.low) for piece in slices[peer]], with_low)
-            outgoing[peer] = [first.high, first.low] if with_low else [first.high]
-            dtypes = [model.dtype, LOW_DTYPES[model.dtype]][: 1 + agreement.lows[peer]]
-            incoming[peer] = [model.new_empty(size, dtype=dtype) for dtype in dtypes]
-        wait = link.start(outgoing, incoming)
-        return Sums.joined(slices[link.rank]), incoming, wait
-
-    coming, done = start(rounds[0]), 0
-    for index in range(len(rounds)):
-        total, incoming, wait = coming
-        wait()
-        if index + 1 < len(rounds):
-            coming = start(rounds[index + 1])
-        for peer in link.peers:
-            high, low = (*incoming[peer], None)[:2]
-            spill = spills[peer].between(done, done + total.size) if peer in spills else None
-            total.add(Sums(high, low, spill), keep_rest or peer != link.peers[-1])
+            part = parts.pop(peer)
+            if peer in spills:
+                part.spill = spills[peer].between(done, done + total.size)
+            total.add(part, keep_rest or peer != link.peers[-1])
         done += total.size
         yield total
-
-
-class _Piece(NamedTuple):
-    number: int
-    start: int
-    stop: int
-
-
-def _cut(sizes: dict[int, int], ranks: int) -> list[list[list[_Piece]]]:
-    """Cut some vectors, laid end to end, into rounds of a slice for each rank. Slices differ by one element at most."""
-    total = sum(sizes.values())
-    count = ranks * -(-total // max(_ROUND, _LEAST_SLICE * ranks))
-    vectors, slices = iter(sizes.items()), []
-    (number, size), at = next(vectors), 0
-    for index in range(count):
-        wanted, pieces = total * (index + 1) // count - total * index // count, []
-        while wanted:
-            if at == size:
-                (number, size), at = next(vectors), 0
-            pieces.append(_Piece(number, at, stop := min(size, at + wanted)))
-            wanted, at = wanted - (stop - at), stop
-        slices.append(pieces or [_Piece(number, 0, 0)])
-    return [slices[first : first + ranks] for first in range(0, count, ranks)]
 
 
 def all_reduce(
@@ -128,30 +141,17 @@ def all_reduce(
     for number, out in enumerate(outs):
         if out is not None and agreement.present[number] and len(out):
             kinds[out.dtype, out.device][number] = out
+
+    def rounded(total: Sums) -> Tensor:
+        total.round_into(total.high, divisor)
+        return total.high
+
     for kind, vectors in kinds.items():
-        plan = _cut({number: len(out) for number, out in vectors.items()}, link.ranks)
-        parts = {number: sums[number] or Sums.of_nothing(len(out), *kind) for number, out in vectors.items()}
-        rounds = [[[parts[n].between(a, b) for n, a, b in pieces] for pieces in slices] for slices in plan]
-        finish: Callable[[], object] = tuple
-        for slices, total in zip(plan, collect(link, agreement, rounds, divisor > 1), strict=True):
-            total.round_into(total.high, divisor)
-            finish()
-            finish = _share(link, total.high, [[vectors[n][a:b] for n, a, b in pieces] for pieces in slices])
-        finish()
+        own = {number: sums[number] or Sums.of_nothing(len(out), *kind) for number, out in vectors.items()}
+        rounds = cut(vectors, link.ranks, max(_ROUND, _LEAST_SLICE * link.ranks))
+        totals = collect(link, agreement, [_slices_of(own, each) for each in rounds], keep_rest=divisor > 1)
+        share(link, rounds, map(rounded, totals), vectors)
 
 
-def _share(link: Link, result: Tensor, targets: list[list[Tensor]]) -> Callable[[], None]:
-    """Start to send this rank's result to all, and return what waits until each rank's is in its targets."""
-    results = {link.rank: result}
-    for peer in link.peers:
-        results[peer] = result.new_empty(sum(map(len, targets[peer]))) if targets[peer][1:] else targets[peer][0]
-    wait = link.start({peer: [result] for peer in link.peers}, {peer: [results[peer]] for peer in link.peers})
-
-    def finish() -> None:
-        wait()
-        for rank, vector in results.items():
-            if vector is not targets[rank][0]:
-                for target, part in zip(targets[rank], vector.split([len(x) for x in targets[rank]]), strict=True):
-                    target.copy_(part)
-
-    return finish
+def _slices_of(sums: Mapping[int, Sums], places: Round) -> Slices:
+    return [[sums[piece.number].between(piece.start, piece.stop) for piece in pieces] for pieces in places]

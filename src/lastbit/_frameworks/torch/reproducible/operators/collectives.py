@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ....._operations.reductions import Reduce
-from ....._torch.distributed.all_reduce import reduce_across_ranks, reduce_stack
+from ....._torch.distributed.all_reduce import reduce_across_ranks, reduce_stack, start_stacking
 from ....._torch.distributed.link import Link
 from ... import access
 from .. import compat
@@ -63,10 +63,8 @@ def _combine(group: Any, name: str, parts: Sequence[Tensor], out: Tensor | None)
     own = parts[link.rank]
     if len(parts) != link.ranks or (out is not None and (out.numel(), out.dtype) != (own.numel(), own.dtype)):
         raise ValueError("the input must have a part for each rank, and the output must be like this rank's part")
-    stack = own.new_empty(link.ranks, own.numel())
-    stack[link.rank] = own.reshape(-1)
-    outgoing = {peer: [access.readable(parts[peer]).contiguous()] for peer in link.peers}
-    link.start(outgoing, {peer: [stack[peer]] for peer in link.peers})()
+    vectors = [access.readable(part).contiguous().view(-1) for part in parts]
+    stack = start_stacking(link, vectors, own.new_empty(link.ranks * own.numel()))()
     if out is None or not out.numel():
         return
     if name in ("sum", "mean"):
@@ -83,7 +81,7 @@ def _all_reduce_each(tensors: list[Tensor], group: Any, op: Any, *_: Any, **__: 
         if name not in ("sum", "mean"):
             _combine(group, name, [x] * group.size(), x)
         elif group.size() > 1 and x.numel():
-            reduce_across_ranks(Reduce(dtype_name(x.dtype), name, (-2,)), x, group.size(), group)
+            reduce_across_ranks(Link(group, x.device), Reduce(dtype_name(x.dtype), name, (-2,)), x)
     return _finished(tensors)
 
 
@@ -100,7 +98,8 @@ def _all_reduce(tensors: list[Tensor], group: Any, op: Any, *_: Any, **__: Any) 
 
 @rounded("c10d::reduce_")
 def _reduce(tensors: list[Tensor], group: Any, op: Any, root: int, *_: Any, **__: Any) -> Any:
-    (group, name), x = _unbox(group, op), _only(tensors)
+    group, name = _unbox(group, op)
+    x = _only(tensors)
     if not 0 <= root < group.size():
         raise ValueError(f"the destination is {root}, in a group of {group.size()} ranks")
     parts = [x if rank == root else x.new_empty(0) for rank in range(group.size())]
