@@ -10,9 +10,9 @@ from .verdicts import Verdict
 
 Arrays = Mapping[str, np.ndarray]
 
+# Positive powers of two, which suit a weight, a bias, a variance and a block's scale alike.
 _FOR_ONES = (0.5, 2.0, 0.25)
 _FOR_ZEROS = (0.25, 0.0625, 0.125, 0.03125)
-"""Positive powers of two, which suit a weight, a bias, a variance and a block's scale alike."""
 
 
 def is_blank(x: np.ndarray) -> bool:

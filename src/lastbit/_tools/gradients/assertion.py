@@ -13,6 +13,11 @@ from .report import Failure
 from .user_function import UserFunction
 
 _MOST_ENTRIES = 10_000_000
+"""More would take many minutes."""
+_BLOCK = 256
+"""The columns of the Jacobian that are held at once."""
+_MARGIN = 2
+"""How many error estimates a numerical entry may be off by."""
 _SIZELESS = ("layout", "nonlinear", "overwrites", "shape")
 
 
@@ -53,7 +58,9 @@ def _largest_difference(user_fn: UserFunction, seed: int, atol: float) -> tuple[
 
     It is held a block of columns at a time.
     """
-    largest, failure, blind = atol, None, 0
+    largest = atol
+    failure = None
+    blind = 0
     with user_fn.replay_randomness(seed):
         own = repeatable_function(user_fn)
         if own.x.size * own.y.size > _MOST_ENTRIES:
@@ -63,11 +70,12 @@ def _largest_difference(user_fn: UserFunction, seed: int, atol: float) -> tuple[
             )
         rows = np.flatnonzero(np.isfinite(own.y))
         for slot in own.inputs:
-            for start in range(slot.span.start, slot.span.stop, 256):
-                places = range(start, min(start + 256, slot.span.stop))
+            for start in range(slot.span.start, slot.span.stop, _BLOCK):
+                places = range(start, min(start + _BLOCK, slot.span.stop))
                 with widest(own) as wide:
                     columns = [jacobian_column(wide, slot, place) for place in places]
-                block, margin = np.array([c.value for c in columns]), 2 * np.array([c.error for c in columns])
+                block = np.array([c.value for c in columns])
+                margin = _MARGIN * np.array([c.error for c in columns])
                 blind += int(np.isinf(margin[np.isfinite(own.x[places])][:, rows]).sum())
                 for row in map(int, rows):
                     g = own.gradient(np.eye(1, own.y.size, row)[0])[places]
@@ -75,7 +83,8 @@ def _largest_difference(user_fn: UserFunction, seed: int, atol: float) -> tuple[
                     differences[differences <= atol + margin[:, row]] = 0
                     k = int(differences.argmax())
                     if differences[k] > largest:
-                        largest, detail = differences[k], f"They differ by {differences[k]:.3g}, and atol is {atol:g}"
+                        largest = differences[k]
+                        detail = f"They differ by {differences[k]:.3g}, and atol is {atol:g}"
                         where = entry(own, places[k], row)
                         failure = Failure(
                             slot.name, None, detail, **where, analytic=float(g[k]), numerical=float(block[k, row])

@@ -9,19 +9,21 @@ from ..._frameworks import part, to_numpy
 from ..._frameworks.autodiff import Flat
 from ..._frameworks.base import Framework
 from ..._tree import format_path, leaves, replace_leaves
+from ..checks.arrays import is_data, is_differentiable
+from ..checks.wording import UNCHECKED, element_name
 from ..outputs.allowance import is_repeatable, measure
 from ..outputs.calling import like
 from ..outputs.judge import judge
 from ..outputs.precision import kernel_precision
-from ..outputs.reference import NOT_REPEATABLE, Randomness, Reference, is_data
+from ..outputs.reference import NOT_REPEATABLE, Randomness, Reference
 from ..outputs.report import OutputResult
 from ..outputs.unmeasured import judge_and_confirm
 from ..outputs.variations import Variations
 from ..wording import first_few
 from .flat_function import FlatFunction, Slot
-from .report import UNCHECKED, Failure, InputReport, element_name
+from .patterns import MISSING
+from .report import Failure, InputReport
 from .shared_gradients import SharedGradients
-from .unchecked import is_differentiable
 
 _PASS_A_MODULE = "Pass a module with the same parameters as the reference."
 
@@ -107,7 +109,7 @@ def _row(
         return InputReport(slot.name, "reverse", result.verdict, *resolutions, None, _remark(result) + result.notes)
     pattern, detail = result.pattern, result.detail
     if slot.name in function.missing:
-        pattern, detail = "missing", "There is no gradient for this input, but the output depends on it"
+        pattern, detail = MISSING
     failure = Failure(
         slot.name,
         "zero" if pattern == "zeros" else pattern,

@@ -7,9 +7,54 @@ import numpy as np
 
 from .finite_differences import FiniteDifferences, Slopes, five_point
 from .flat_function import Direction, FlatFunction, norm, product, slot_at, typical
+from .thresholds import COARSEST_ROUNDING, JUMP_SHARE, LEAST_NUDGE, SINGLE_EPS
 
 _SIGMAS = 4
 """How many error estimates a disagreement must exceed. The estimates are themselves on the high side."""
+_NEARBY_POINTS = 8
+"""The gradient is taken at so many points around this one, and twice as many if it seems wrong only here."""
+_FINEST_TRUSTED_STEP = 2**-18
+"""Finer steps would also side with a missing term that is computed in float32."""
+_STAIR_ROUNDINGS = 4
+"""A stair that is meant is wider and higher than so many roundings."""
+
+# Among so many points along a step, a change this many times the median is a jump.
+_CROSSING_POINTS = 9
+_CROSSING = 4
+
+# A function moves if it swings by so many roundings, and climbs if by over this share of its slope.
+_MOVING_ROUNDINGS = 8
+_CLIMBING_SHARE = 0.3
+
+# A move of so many ULPs, up to this part of an input, seldom makes ties anew, and rounds otherwise in 16 bits.
+_TIE_BREAKING_ULPS = 1024
+_LARGEST_JITTER = 2**-4
+
+_ALONG_KINKS = 0.15
+"""A derivative that varies by less than this share of the gradient's jump runs along the kinks."""
+_BEND_POINTS = (0.29, 0.61, 0.97)
+"""Parts of a step that share no period."""
+
+# A walk is near its start within `_HOME` times an input's size, and ends `_FAR` times further.
+_HOME = 4
+_FAR = 256
+
+# Each stride of the walk is 2 to the `_STRIDE_BITS` times the last, as far as these counts allow.
+_STRIDE_BITS = 1.5
+_FEWEST_STRIDES = 4
+_MOST_STRIDES = 24
+
+_STAIRS_NEARBY = 16
+"""A stair's height is set against the function's changes within so many of its widths."""
+_BISECTIONS = 16
+"""Enough to tell a jump from a steep slope."""
+
+# A jump is no stair if, one such part further on, the function has the framework's slope to within this share.
+_ONWARD_PARTS = 64
+_SAME_SLOPE = 0.25
+
+_PERSISTING_SHARE = 1 / 4
+"""An error persists if at least this share of it shows at each other point."""
 
 
 class Outcome(Enum):
@@ -59,7 +104,9 @@ class Measurement:
     """
 
     def __init__(self, function: FlatFunction, probe: Probe, rng: np.random.Generator) -> None:
-        self.function, self.probe, self._rng = function, probe, rng
+        self.function = function
+        self.probe = probe
+        self._rng = rng
         u, direction = probe.u, probe.direction
         differences = FiniteDifferences(function, direction, deep=True)
         slopes = differences.central()
@@ -72,8 +119,10 @@ class Measurement:
             self._narrow_to_sides(differences, int(np.flatnonzero(u)[0]))
         self._terms = function.terms(u, direction)
         self.analytic = float(self._terms.sum())
-        self._levels, self._secants = differences.levels(u), [differences.secants(u, side) for side in (-1, 1)]
-        self._reach, self._swing = differences.reach, differences.swing(u)
+        self._levels = differences.levels(u)
+        self._secants = [differences.secants(u, side) for side in (-1, 1)]
+        self._reach = differences.reach
+        self._swing = differences.swing(u)
         self._finer = self.numerical * differences.finer_ratio(u, slopes)
         del differences
         self.outcome = self._classify()
@@ -113,12 +162,12 @@ class Measurement:
             return Outcome.KINK
         if self._on_a_stair():
             return Outcome.FLAT
-        nearby, jump = self._nearby(8)
-        if nearby.size < 4:
+        nearby, jump = self._nearby(_NEARBY_POINTS)
+        if nearby.size < _NEARBY_POINTS / 2:
             return Outcome.UNCLEAR
         self.isolated = self._outside(float(np.median(nearby))) < gap / 2
         if self.isolated:
-            nearby, jump = self._nearby(16)
+            nearby, jump = self._nearby(2 * _NEARBY_POINTS)
         spread = float(np.ptp(nearby if self.isolated and nearby.size else [*nearby, self.analytic]))
         kink = abs(self.sides[1] - self.sides[0]) if self.sides else 0.0
         # Among three or more tied values, the middle one has no slope along any axis but has a subgradient of 1.
@@ -144,8 +193,7 @@ class Measurement:
         excess = abs(self.analytic - self.numerical)
 
         def close(slopes: Slopes) -> np.ndarray:
-            # The very finest are left out: they would also side with a missing term that is computed in float32.
-            finer = (slopes.step < self._step) & (slopes.step > 2**-18 * self._reach)
+            finer = (slopes.step < self._step) & (slopes.step > _FINEST_TRUSTED_STEP * self._reach)
             return finer & (np.abs(slopes.value - self.analytic) < excess / 4) & (slopes.error < excess / 2)
 
         one_side = any((run[1:] & run[:-1]).any() for run in map(close, self._secants))
@@ -160,7 +208,7 @@ class Measurement:
         if self._terms.any() or name in function.missing:
             return False
         flat = max(s.step[np.cumsum(s.value != 0) == 0].max(initial=0.0) for s in self._secants)
-        rounding = 4 * max(function.eps, 2.0**-23)
+        rounding = _STAIR_ROUNDINGS * max(function.eps, SINGLE_EPS)
         output = np.abs(product(self.probe.u, function.y)).sum()
         size = max(self._reach, function.scales[name] / typical(direction.v))
         return bool(flat > rounding * size and flat * abs(self.numerical) > rounding * output)
@@ -168,17 +216,19 @@ class Measurement:
     def crossings(self) -> np.ndarray:
         """Which elements of the gradient jump within the steps that the differences took."""
         function, direction = self.function, self.probe.direction
-        points = (Direction(direction.span, t * direction.v) for t in self._step * np.linspace(-2, 2, 9))
+        points = (Direction(direction.span, t * direction.v) for t in self._step * np.linspace(-2, 2, _CROSSING_POINTS))
         g = np.array([function.gradient(self.probe.u, point)[direction.span] for point in points])
         changes = np.abs(np.diff(g, axis=0))
-        return changes.max(axis=0) > np.maximum(4 * np.median(changes, axis=0), typical(g[4], np.inf) / 2)
+        least = typical(g[_CROSSING_POINTS // 2], np.inf) / 2
+        return changes.max(axis=0) > np.maximum(_CROSSING * np.median(changes, axis=0), least)
 
     def _finer_than_the_dtype(self) -> bool:
         """Whether the function is bounded, and by the framework's account runs through its range within one ULP."""
         eps = self.function.eps
-        moves = self._swing > 8 * eps * norm(product(self.probe.u, self.function.y))
-        climbs = abs(self.numerical) > _SIGMAS * self.error and self._swing > abs(self.numerical) * 0.3
-        return eps > 2**-40 and moves and not climbs and norm(self._terms) * eps * self._reach > self._swing / 4
+        moves = self._swing > _MOVING_ROUNDINGS * eps * norm(product(self.probe.u, self.function.y))
+        climbs = abs(self.numerical) > _SIGMAS * self.error and self._swing > abs(self.numerical) * _CLIMBING_SHARE
+        is_steep = norm(self._terms) * eps * self._reach > self._swing / 4
+        return not self.function.is_float64 and moves and not climbs and is_steep
 
     def _jitter(self, size: float) -> Direction:
         count = self.function.x.size
@@ -188,9 +238,9 @@ class Measurement:
     def _nearby(self, count: int) -> tuple[np.ndarray, float]:
         """The framework's value at points an ULP or so away, and how much jumps in the gradient could change it."""
         function, u, direction = self.function, self.probe.u, self.probe.direction
-        size = max(function.eps, 2.0**-44)
+        size = max(function.eps, LEAST_NUDGE)
         if direction.keeps_ties and self.isolated:
-            size = min(1024 * size, 2**-4)  # far enough that ties are seldom made anew
+            size = min(_TIE_BREAKING_ULPS * size, _LARGEST_JITTER)
         values, low, high = [], np.inf, -np.inf
         for _ in range(count):
             move = self._jitter(size)
@@ -199,10 +249,10 @@ class Measurement:
             values.append(terms.sum())
             low, high = np.fmin(low, g), np.fmax(high, g)
         ranges = np.nan_to_num(high - low, nan=0.0, posinf=0.0, neginf=0.0)
-        ranges[~(ranges > np.maximum(np.abs(low), np.abs(high)) / 3)] = 0.0
+        ranges[~(ranges > JUMP_SHARE * np.maximum(np.abs(low), np.abs(high)))] = 0.0
         nearby, parts = np.array([a for a in values if np.isfinite(a)]), ranges[direction.span] * np.abs(direction.v)
         central = np.sort(nearby)[1:-1]
-        if direction.keeps_ties and central.size and np.ptp(central) < 0.15 * parts.max():
+        if direction.keeps_ties and central.size and np.ptp(central) < _ALONG_KINKS * parts.max():
             return central, 0.0  # the direction runs along the kinks, where all subgradients agree
         return nearby, float(max(parts.sum(), ranges.max() * np.abs(direction.v).max()))
 
@@ -210,7 +260,7 @@ class Measurement:
         """How far the framework's derivative strays from a straight line within the step, which differences average."""
         function, u, direction = self.function, self.probe.u, self.probe.direction
         means = []
-        for t in self._step * np.array([0.29, 0.61, 0.97]):
+        for t in self._step * np.array(_BEND_POINTS):
             ends = [function.terms(u, direction, Direction(direction.span, s * direction.v)).sum() for s in (t, -t)]
             means.append(sum(ends) / 2)
         mean = np.array(means)
@@ -230,10 +280,12 @@ class Measurement:
         place = int(np.abs(direction.v).argmax())
         unit = abs(float(direction.v[place]))
         place += direction.span.start
-        home = 4 * max(function.scales[slot_at(function.inputs, place).name], abs(function.x[place]), unit) / unit
-        end = 256 * max(home, 1 / unit)
-        steps = np.geomspace(self._step, end, int(np.clip(np.log2(end / self._step) / 1.5, 4, 24)))
-        jumps, steepest = [], max(abs(self.analytic), abs(self.numerical))
+        home = _HOME * max(function.scales[slot_at(function.inputs, place).name], abs(function.x[place]), unit) / unit
+        end = _FAR * max(home, 1 / unit)
+        strides = np.clip(np.log2(end / self._step) / _STRIDE_BITS, _FEWEST_STRIDES, _MOST_STRIDES)
+        steps = np.geomspace(self._step, end, int(strides))
+        jumps = []
+        steepest = max(abs(self.analytic), abs(self.numerical))
         for side in (steps, -steps):
             departures = np.nan_to_num([self._departure(t) for t in side], nan=0.0, posinf=0.0, neginf=0.0)
             # An output that is flat here may have been flushed, however far off its true scale shows.
@@ -242,17 +294,17 @@ class Measurement:
             )
             jump, distance = self._first_stair(side, departures)
             if jump:
-                near = steps <= max(2 * home, 2 / unit, 16 * distance)
+                near = steps <= max(2 * home, 2 / unit, _STAIRS_NEARBY * distance)
                 jumps.append(jump / max(jump, np.abs(departures[near]).max(initial=0.0)))
         if jumps and min(jumps) <= 2 * function.eps and len(jumps) == 1:
             return Outcome.ROUNDING
         # Stairs as large as the inputs are rounding only if the dtype is narrow. In float64 they are meant.
-        if jumps and (min(jumps) <= 2**-6 or (len(jumps) == 2 and function.eps > 2**-40)):
+        if jumps and (min(jumps) <= COARSEST_ROUNDING or (len(jumps) == 2 and not function.is_float64)):
             return Outcome.STAIRCASE
         # A formula such as `1 - y` is good to an ULP of 1, however small its result.
         if gap <= 2 * function.eps * min(steepest, norm(self.probe.u) * unit):
             return Outcome.ROUNDING
-        if function.eps < 2**-16 and gap <= 2**-6 * steepest and not self._persists():
+        if not function.is_16_bit and gap <= COARSEST_ROUNDING * steepest and not self._persists():
             return Outcome.ROUNDING
         return Outcome.WRONG
 
@@ -264,7 +316,7 @@ class Measurement:
             return 0.0, 0.0
         k = left[0]
         (inner, before), outer, after = (steps[k - 1], departures[k - 1]) if k else (0.0, 0.0), steps[k], departures[k]
-        for _ in range(16):
+        for _ in range(_BISECTIONS):
             middle = (inner + outer) / 2
             departure = self._departure(middle)
             if abs(departure) > abs(excess * middle) / 2:
@@ -277,27 +329,29 @@ class Measurement:
         if not jump > max(smooth, abs(excess * outer) / 50):
             return 0.0, 0.0
         # Past a stair the function is level again. Past a threshold it goes on with the framework's slope.
-        more = outer / (64 if self.function.eps < 2**-16 else 2)
+        more = outer / (2 if self.function.is_16_bit else _ONWARD_PARTS)
         onward = (self._departure(outer + more) - after) / (excess * more)
-        return (0.0, 0.0) if 0.75 < onward < 1.25 else (jump, abs(outer))
+        return (0.0, 0.0) if abs(onward - 1) < _SAME_SLOPE else (jump, abs(outer))
 
     def _persists(self) -> bool:
         """Whether a small error is much the same at other points, as a wrong formula's is and rounding's isn't."""
         function, u, direction = self.function, self.probe.u, self.probe.direction
         excess, rows = self.analytic - self.numerical, []
-        for _ in range(8):
-            move = self._jitter(2**-5)
-            if abs(excess) <= 2**-6 * abs(self.numerical):
+        for _ in range(_NEARBY_POINTS):
+            move = self._jitter(_LARGEST_JITTER / 2)
+            if abs(excess) <= COARSEST_ROUNDING * abs(self.numerical):
                 # Far enough to round differently in 16 bits, but not across zero.
                 broad = function.sizes() + np.concatenate(
                     [np.full(s.size, function.scales[s.name]) for s in function.inputs]
                 )
-                move = Direction(function.whole, self._rng.uniform(0, 2**-4, broad.size) * np.sign(function.x) * broad)
+                move = Direction(
+                    function.whole, self._rng.uniform(0, _LARGEST_JITTER, broad.size) * np.sign(function.x) * broad
+                )
             numerical = five_point(function, u, direction, self._step, move)
             difference = function.terms(u, direction, move).sum() - numerical
             if np.isfinite(difference):
                 rows.append((difference / excess, difference / excess * self.numerical / np.float64(numerical)))
-        return not rows or bool((np.array(rows) > 1 / 4).all(axis=0).any())
+        return not rows or bool((np.array(rows) > _PERSISTING_SHARE).all(axis=0).any())
 
 
 def narrow_down(function: FlatFunction, probe: Probe, slopes: Slopes) -> tuple[Probe, Probe]:

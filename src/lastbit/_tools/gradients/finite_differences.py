@@ -1,5 +1,6 @@
 """Directional derivatives of every output, each from the step size that suits it, with error estimates."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +10,29 @@ from .flat_function import Direction, FlatFunction, norm, typical
 
 _COLUMNS = 2048
 """Outputs analysed at once, so that the work stays in cache."""
+
+# They differ, so that a second measurement meets other points.
+_LARGEST_STEP = 0.5
+_LARGEST_DEEP_STEP = 0.4375
+
+_DEEPEST = 2.0**-16
+"""Steps go below a typical input's ULP by this factor at most."""
+_FINER = 8
+"""How much smaller the step is at which a slope is checked again."""
+
+# Slopes are compared from the first change of so many roundings, to that of a step with so many more bits.
+_CLEAR_ROUNDINGS = 64
+_SLOPE_BITS = 4
+
+_SIGMAS = 3
+"""Two steps contradict each other if their slopes differ by more error estimates than this."""
+
+# A step below this part of an input is trusted if its error is so many times smaller than any valid one's.
+_SMALL_STEP = 1 / 64
+_FAR_BETTER = 32
+
+_GROWING = 0.8
+"""Rounding's error halves, at least, at each level. One that keeps this share is growing."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +59,11 @@ class FiniteDifferences:
         moving = direction.v != 0
         reaches = np.abs(function.x[direction.span][moving] / direction.v[moving])
         self.reach = typical(reaches, 0.0)
-        bits, top = -np.log2(function.eps), 0.4375 if deep else 0.5
-        self._ratio = ratio = 2 if bits < 16 else 4 if bits < 32 else 8
-        bits += np.floor(-np.log2(np.clip(reaches.min() if deep else 2 * self.reach or 1, 2.0**-16, 1)))
+        bits = -np.log2(function.eps)
+        top = _LARGEST_DEEP_STEP if deep else _LARGEST_STEP
+        # More bits take wider spaces between steps, so that their number stays about the same.
+        self._ratio = ratio = 2 if function.is_16_bit else 8 if function.is_float64 else 4
+        bits += np.floor(-np.log2(np.clip(reaches.min() if deep else 2 * self.reach or 1, _DEEPEST, 1)))
         count = int((bits - 1) // np.log2(ratio)) + 1
         self._steps = top / float(ratio) ** np.arange(count - 1, -1, -1)
         self._ahead, self._behind = np.empty((2, count, function.y.size))
@@ -78,9 +104,9 @@ class FiniteDifferences:
         return Slopes(changes.sum(axis=1) / self._steps, floor / self._steps, self._steps)
 
     def finer_ratio(self, u: np.ndarray, slopes: Slopes) -> float:
-        """Over the outputs that `u` reads, the median ratio of the slope at an eighth of the step to that at it."""
+        """Over the outputs that `u` reads, the median ratio of the slope at a finer step to that at it."""
         used = np.flatnonzero(u * slopes.value)
-        level = np.searchsorted(self._steps, slopes.step[used] / 8)
+        level = np.searchsorted(self._steps, slopes.step[used] / _FINER)
         finer = (self._ahead[level, used] - self._behind[level, used]) / (2 * self._steps[level])
         return float(np.median(finer / slopes.value[used])) if used.size > 2 else 1.0
 
@@ -92,8 +118,8 @@ class FiniteDifferences:
 
     def has_finite_slopes(self) -> bool:
         """Whether every output is defined on both sides, with slopes that don't grow as the step shrinks."""
-        floor = 64 * self._function.eps * norm(self._function.y[self.moved])
-        apart = round(4 / np.log2(self._ratio) + 0.4)
+        floor = _CLEAR_ROUNDINGS * self._function.eps * norm(self._function.y[self.moved])
+        apart = math.ceil(_SLOPE_BITS / np.log2(self._ratio))
         for changes in (self._ahead, self._behind):
             sizes = np.array([norm(row) for row in changes])
             clear = np.flatnonzero(~(sizes <= floor))
@@ -138,17 +164,17 @@ class FiniteDifferences:
         column, error = np.arange(error.shape[1]), np.fmin(error, np.inf)
         # At the finest steps one term of a sum may stand still while the others move, which gives a clean, wrong slope.
         # So a step that is small, yet does far better than those, is trusted whatever they say.
-        best = error[: max(1, np.count_nonzero(self._steps[:-1] <= self.reach / 64))].argmin(axis=0)
+        best = error[: max(1, np.count_nonzero(self._steps[:-1] <= self.reach * _SMALL_STEP))].argmin(axis=0)
         least = error[best, column]
         # Otherwise a step is too coarse once it contradicts a finer one, however smooth it looks.
-        valid = _accumulate(np.maximum, slope - 3 * error) <= _accumulate(np.minimum, slope + 3 * error)
+        valid = _accumulate(np.maximum, slope - _SIGMAS * error) <= _accumulate(np.minimum, slope + _SIGMAS * error)
         # Rounding noise doesn't grow with the step. Once roughness has, what lies beyond is shape and not noise.
-        grows = error[1:] > 0.8 * error[:-1]
+        grows = error[1:] > _GROWING * error[:-1]
         valid[3:] &= ~_accumulate(np.logical_or, grows[:-2] & grows[1:-1])
         error[~valid] = np.inf
         level = error.argmin(axis=0)
         error = error[level, column]
-        trusted = 32 * least < error
+        trusted = _FAR_BETTER * least < error
         level, error = np.where(trusted, best, level), np.where(trusted, least, error)
         return np.stack([np.where(np.isfinite(error), slope[level, column], 0.0), error, self._steps[level]])
 

@@ -8,7 +8,13 @@ import ml_dtypes
 import numpy as np
 
 from ..._frameworks import to_numpy
+from .thresholds import FINER_THAN_16_BITS, FINER_THAN_SINGLE
 from .user_function import MalformedGradient, UserFunction
+
+_MOST_GROUPS = 4
+"""Each group of outputs costs a gradient for every probe."""
+_SCALE_PER_MEDIAN = 1.5
+"""The deviation of normal values is about this many times their median size."""
 
 
 @dataclass(frozen=True)
@@ -89,8 +95,8 @@ def slot_at(slots: Sequence[Slot], place: int) -> Slot:
 
 
 def output_groups(outputs: Sequence[Slot]) -> list[list[Slot]]:
-    """At most four runs of outputs, to be probed apart so that large ones don't hide small ones."""
-    return [[outputs[i] for i in run] for run in np.array_split(range(len(outputs)), min(len(outputs), 4))]
+    """A few runs of outputs, to be probed apart so that large ones don't hide small ones."""
+    return [[outputs[i] for i in run] for run in np.array_split(range(len(outputs)), min(len(outputs), _MOST_GROUPS))]
 
 
 def entry(function: "FlatFunction", place: int, output: int | None = None) -> dict[str, Any]:
@@ -126,7 +132,9 @@ class FlatFunction:
     """
 
     def __init__(self, user_fn: UserFunction, wider: np.dtype | None = None) -> None:
-        self.user_fn, self.calls, self.forward = user_fn, 0, False
+        self.user_fn = user_fn
+        self.calls = 0
+        self.forward = False
         self.missing: set[str] = set()
         arrays = [
             a.values if wider is None else a.values.astype(np.promote_types(wider, a.values.dtype))
@@ -143,7 +151,17 @@ class FlatFunction:
         self.eps = max(float(slot.limits.eps) for slot in (*self.inputs, *self.outputs))
         self.smallest = max(slot.smallest for slot in (*self.inputs, *self.outputs))
         self.whole = slice(0, self.x.size)
-        self.scales = {slot.name: 1.5 * typical(self.x[slot.span], 1 / 1.5) for slot in self.inputs}
+        self.scales = {
+            slot.name: _SCALE_PER_MEDIAN * typical(self.x[slot.span], 1 / _SCALE_PER_MEDIAN) for slot in self.inputs
+        }
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.eps >= FINER_THAN_16_BITS
+
+    @property
+    def is_float64(self) -> bool:
+        return self.eps <= FINER_THAN_SINGLE
 
     def in_wider_dtypes(self) -> Iterator["FlatFunction"]:
         """The same function in each wider dtype that it accepts and returns. Call it where float64 is allowed."""

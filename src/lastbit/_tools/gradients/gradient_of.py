@@ -7,8 +7,8 @@ import numpy as np
 
 from ..._frameworks import framework_of, part
 from ..._tree import leaves, refill, replace_leaves
-from .unchecked import is_differentiable
-from .user_function import as_arguments, framework_among
+from ..checks.arguments import as_arguments, framework_among
+from ..checks.arrays import is_differentiable
 
 
 def gradient_of(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,8 +11,28 @@ import numpy as np
 from .flat_function import Direction, FlatFunction, Slot, entry, norm, output_groups, slot_at, typical
 from .report import Failure
 from .shared_gradients import SharedGradients, random_weights
+from .thresholds import BFLOAT16_EPS, COARSEST_ROUNDING, FINER_THAN_16_BITS, HALF_THE_DIGITS, LEAST_SLACK, NOISE_MARGIN
 
 _PARTS = 16
+"""A cotangent of ones is split into so many."""
+
+# The powers of two by which a cotangent is scaled. 0 stands for a change of sign.
+_POWERS = (0, 8, -8, 40, -40)
+_FLOAT16_POWERS = (0, 4, 10)
+
+_FLOAT16_HEADROOM = 2**14
+"""Above this, a sum in float16 may overflow."""
+_FLOAT16_UNDERFLOW_POWER = -8
+"""A smaller power takes a cotangent out of float16's range."""
+
+# What a scaled gradient may differ by: so many roundings or repeats' differences, and so many flushed terms.
+_ROUNDINGS = 8
+_UNDERFLOWS = 64
+
+_MOST_NOISE = 0.5
+"""With more noise than this, a gradient shows nothing."""
+_PART_MARGIN = 4
+"""A part needs so many elements to average its noise. It may lose so many flushed terms, or measures of noise."""
 
 
 @dataclass(frozen=True)
@@ -75,9 +95,11 @@ def _scaling_errors(
     base = derivative(1.0)
     half = any(slot.dtype == np.float16 for slot in (*function.inputs, *function.outputs))
     # Noise beyond the dtype's own may come from float16 inside, as under autocast.
-    half |= any(max(8 * function.eps, 2**-16) < noise < 2**-6 for noise in noises.values())
+    half |= any(
+        max(_ROUNDINGS * function.eps, FINER_THAN_16_BITS) < noise < COARSEST_ROUNDING for noise in noises.values()
+    )
     extreme = any(map(function.is_extreme, [*function.scales.values(), typical(function.y), typical(base)]))
-    for power in (0, 4, 10) if half else (0, 8, -8, 40, -40):
+    for power in _FLOAT16_POWERS if half else _POWERS:
         factor = 2.0**power if power else -1.0
         if power < 0 and extreme:
             continue
@@ -94,18 +116,20 @@ def _scaling_errors(
                 continue
             place = slot.span.start + int(difference[slot.span].argmax())
             size = max(np.abs(a[slot.span][usable[slot.span]]).max() for a in (base, scaled))
-            noise = 16 * noises[slot.name]
-            tolerance = max(8 * function.eps, 5e-7, min(noise, 0.5) if power else noise)
-            if difference[place] <= tolerance * size + 64 * function.smallest / min(abs(factor), 1.0):
+            noise = NOISE_MARGIN * noises[slot.name]
+            tolerance = max(_ROUNDINGS * function.eps, LEAST_SLACK, min(noise, _MOST_NOISE) if power else noise)
+            if difference[place] <= tolerance * size + _UNDERFLOWS * function.smallest / min(abs(factor), 1.0):
                 continue
-            if difference[place] <= 8 * np.nanmax(np.abs(derivative(1.0) - base)[slot.span], initial=0.0):
+            if difference[place] <= _ROUNDINGS * np.nanmax(np.abs(derivative(1.0) - base)[slot.span], initial=0.0):
                 continue  # it varies as much from run to run
             lesser, greater = (base, scaled) if power > 0 else (scaled, base)
             vanishes = bool(power) and abs(lesser[place]) < abs(greater[place])
-            if (vanishes and (half or extreme)) or (half and power and np.abs(factor * size) > 2**14):
+            may_underflow = vanishes and (half or extreme)
+            may_overflow = half and power and np.abs(factor * size) > _FLOAT16_HEADROOM
+            if may_underflow or may_overflow:
                 continue
             # bfloat16's own noise would hide that of float16 inside.
-            rounding = vanishes and function.eps > 2**-16 and power < -8
+            rounding = vanishes and function.is_16_bit and power < _FLOAT16_UNDERFLOW_POWER
             actual, expected = (float(factor * values[place]) + 0.0 for values in (scaled, base))
             yield place, f"{factor:.3g} times that gives {actual:.6g}, not {expected:.6g}", rounding
 
@@ -121,24 +145,29 @@ def _sums(
         u[kept] = 1
         return function.gradient(u)
 
-    whole, total, extent = gradient(places), np.zeros(function.x.size), np.zeros(function.x.size)
+    whole = gradient(places)
+    total = np.zeros(function.x.size)
+    extent = np.zeros(function.x.size)
     for kept in np.array_split(rng.permutation(places), min(_PARTS, places.size)):
         part = gradient(kept)
-        total, extent = total + part, extent + np.abs(part)
+        total += part
+        extent += np.abs(part)
     finite = np.isfinite(whole) & np.isfinite(shared.g)
     if (lost := np.flatnonzero(finite & np.isnan(total))).size:
         yield Departure(_failure(function, int(lost[0]), f"When {words} holds zeros, the gradient is NaN"))
     # Where the parts cancel, all that is left may be rounding.
     difference = np.where(finite & (np.abs(total) > extent / 2), np.abs(whole - total), 0.0)
     for slot in function.inputs:
-        span, noise = slot.span, noises[slot.name]
+        span = slot.span
+        noise = noises[slot.name]
         usable = finite[span] & np.isfinite(extent[span])
-        if not shared.g[span][usable].any() or noise > (0.5 if places.size >= 4 * _PARTS else 2**-6):
+        most_noise = _MOST_NOISE if places.size >= _PART_MARGIN * _PARTS else COARSEST_ROUNDING
+        if not shared.g[span][usable].any() or noise > most_noise:
             continue
-        eps = max(function.eps, min(4 * noise, 2**-7))
+        eps = max(function.eps, min(_PART_MARGIN * noise, BFLOAT16_EPS))
         size = max(norm(extent[span][usable]), norm(shared.g[span][usable]))
-        loss = norm(np.maximum(difference[span][usable] - 4 * _PARTS * function.smallest, 0.0)) / size
-        if loss > 1.5 * np.sqrt(eps):
+        loss = norm(np.maximum(difference[span][usable] - _PART_MARGIN * _PARTS * function.smallest, 0.0)) / size
+        if loss > HALF_THE_DIGITS * np.sqrt(eps):
             place = span.start + int(np.where(usable, difference[span], 0.0).argmax())
             rounding = bool(loss <= places.size * eps)
             cause = f"A long sum loses its terms in {slot.dtype.name}" if rounding else "The gradient is not linear"

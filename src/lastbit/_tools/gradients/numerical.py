@@ -12,6 +12,9 @@ from .side_effects import MOST_VARIATION, make_repeatable
 from .user_function import UserFunction
 
 _MOST_ELEMENTS = 100_000
+"""More would take many minutes."""
+_SIGMAS = 3
+"""A larger step is refused if it contradicts a smaller one by more error estimates than this."""
 
 
 def repeatable_function(user_fn: UserFunction) -> FlatFunction:
@@ -43,7 +46,7 @@ def jacobian_column(function: FlatFunction, slot: Slot, place: int) -> Slopes:
         v = np.eye(1, slot.size, place - slot.span.start)[0] * 2 ** np.round(np.log2(unit))
         slopes = FiniteDifferences(function, Direction(slot.span, v)).central()
         value, error = slopes.value / v.max(), slopes.error / v.max()
-        better = (error < best.error) & ~(np.abs(value - best.value) > 3 * best.error)
+        better = (error < best.error) & ~(np.abs(value - best.value) > _SIGMAS * best.error)
         best = Slopes(np.where(better, value, best.value), np.where(better, error, best.error), slopes.step)
         if norm(best.error) <= np.sqrt(function.eps) * norm(best.value):
             break

@@ -2,10 +2,21 @@
 
 import numpy as np
 
+from ..checks.patterns import Pattern, factor, trailing_zeros
+from ..checks.wording import shortest
 from .disagreement import Measurement, Outcome, Probe
 from .finite_differences import FiniteDifferences, Slopes
 from .flat_function import Direction, FlatFunction, Slot, entry, norm, slot_at
 from .report import Failure
+
+MISSING = Pattern("missing", "There is no gradient for this input, but the output depends on it")
+
+_DENSE = 0.9
+"""Zeros at a gradient's end are a tail if over this share of the elements before them are not zero."""
+_CLEAR_SLOPE = 4
+"""A ratio is worth taking if the numerical slope is this many times its error."""
+_SIGMAS = 3
+"""How many error estimates a factor may be off by in another direction."""
 
 
 def describe(
@@ -41,47 +52,44 @@ def describe(
 
 def _pattern(
     function: FlatFunction, slot: Slot, place: int, u: np.ndarray, evidence: Measurement, rng: np.random.Generator
-) -> tuple[str | None, str]:
+) -> Pattern:
     if not function.forward:
         g = function.gradient(u)[slot.span]
         if not g.any():
             if slot.name in function.missing:
-                return "missing", "There is no gradient for this input, but the output depends on it"
-            return "zero", "The whole gradient is zero"
+                return MISSING
+            return Pattern("zero", "The whole gradient is zero")
         if np.array_equal(g, function.gradient(-0.5 * u)[slot.span]):
-            return "ignores_cotangent", "The gradient is the same whatever the incoming gradient"
-        tail = slot.size - 1 - int(np.flatnonzero(g)[-1])
-        if tail and place >= slot.span.stop - tail and np.count_nonzero(g) > 0.9 * (slot.size - tail):
-            return "zero_tail", f"The gradient is zero in the last {tail} of {slot.size} elements"
+            return Pattern("ignores_cotangent", "The gradient is the same whatever the incoming gradient")
+        tail = trailing_zeros(g)
+        if tail and place >= slot.span.stop - tail and np.count_nonzero(g) > _DENSE * (slot.size - tail):
+            return Pattern("zero_tail", f"The gradient is zero in the last {tail} of {slot.size} elements")
     if evidence.isolated:
-        return "isolated", "The gradient is right at nearby points, and wrong at exactly this one"
-    factor = _factor(function, slot, evidence, rng)
-    if factor is None:
-        return None, ""
-    if factor == "-1":
-        return "sign", "The sign is wrong"
-    return "factor", f"The gradient is {factor} times what it should be"
+        return Pattern("isolated", "The gradient is right at nearby points, and wrong at exactly this one")
+    ratio = _factor(function, slot, evidence, rng)
+    return Pattern(None, "") if ratio is None else factor("The gradient", ratio)
 
 
 def _factor(function: FlatFunction, slot: Slot, evidence: Measurement, rng: np.random.Generator) -> str | None:
     """The ratio of the two derivatives, to the digits that are known, if it holds in other directions too."""
-    if not abs(evidence.numerical) > 4 * evidence.error or not evidence.analytic:
+    if not abs(evidence.numerical) > _CLEAR_SLOPE * evidence.error or not evidence.analytic:
         return None
-    ratio, slack = evidence.analytic / evidence.numerical, evidence.probe.slack
+    ratio = evidence.analytic / evidence.numerical
+    slack = evidence.probe.slack
     blur = abs(ratio) * (evidence.error / abs(evidence.numerical) + slack)
     direction = Direction(slot.span, rng.uniform(-1, 1, slot.size) * function.sizes()[slot.span])
-    slopes, telling = FiniteDifferences(function, direction).central(), False
+    slopes = FiniteDifferences(function, direction).central()
+    telling = False
     weights = rng.uniform(0.5, 1, function.y.size) * np.isfinite(slopes.error)
     for signs, aligned in ((np.sign(slopes.value), True), (rng.choice([-1, 1], weights.size), False)):
         probe = Probe(function.round_cotangent(weights * signs), direction, slack, aligned)
         numerical, error = probe.measure(slopes)
         terms = function.terms(probe.u, direction)
-        bound = 3 * (abs(ratio) * error + blur * abs(numerical)) + slack * norm(terms)
+        bound = _SIGMAS * (abs(ratio) * error + blur * abs(numerical)) + slack * norm(terms)
         if not abs(terms.sum() - ratio * numerical) <= bound:
             return None
         telling |= abs((ratio - 1) * numerical) > bound / 2
-    shortest = next(f"{ratio:.{n}g}" for n in range(1, 18) if abs(float(f"{ratio:.{n}g}") - ratio) <= blur)
-    return f"{float(shortest):.12g}" if telling else None
+    return shortest(ratio, blur) if telling else None
 
 
 def not_finite(function: FlatFunction, slot: Slot, g: np.ndarray, offset: int, slopes: Slopes, unit: float) -> Failure:

@@ -4,12 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..checks.verdicts import Verdict
+from ..checks.wording import amount, digits_to_show, element_name
 
 Mode = Literal["reverse", "forward", "second order"]
-
-UNCHECKED = "Not checked: "
-"""Starts each note on arrays that the user passed or returned, but that the check could not reach. Such a note
-rules out a pass."""
 
 
 @dataclass(frozen=True)
@@ -48,17 +45,13 @@ class Failure:
             derivative = f"d {output} / d {element}{self.part}"
             if self.output is None:
                 derivative = f"the gradient of {element}{self.part} for a random cotangent"
-            digits = next((n for n in range(4, 17) if f"{self.analytic:.{n}g}" != f"{self.numerical:.{n}g}"), 4) + 2
+            digits = digits_to_show(self.analytic, self.numerical)
             lines = [
                 f"{derivative}, at {element} = {self.at:.7g}",
                 f"  gradient  {self.analytic: .{digits}g}",
                 f"  expected  {self.numerical: .{digits}g}" + (f" ± {self.error:.1g}" if self.error else ""),
             ]
         return "\n".join(lines + [f"{self.detail}."] * bool(self.detail))
-
-
-def element_name(name: str | None, index: tuple[int, ...] | None) -> str:
-    return f"{name}[{', '.join(map(str, index))}]" if index else str(name)
 
 
 @dataclass(frozen=True)
@@ -135,7 +128,3 @@ def _coverage(row: InputReport) -> str:
 
 # Pickles name the public path, so that they outlive any move of this module.
 GradientReport.__module__ = "lastbit"
-
-
-def amount(fraction: float) -> str:
-    return f"{fraction:.0e}" if fraction < 0.001 else f"{fraction:.1%}" if fraction < 0.1 else f"{fraction:.0%}"

@@ -11,9 +11,60 @@ from .flat_function import Direction, Slot, output_groups, product, typical
 from .patterns import describe, not_finite
 from .report import Failure, Verdict
 from .shared_gradients import SharedGradients, random_weights
+from .thresholds import BFLOAT16_EPS, COARSEST_ROUNDING, LEAST_SLACK, SINGLE_EPS
 
 _SIGMAS = 3
+"""A disagreement of more error estimates than this is measured again."""
 _MOST_MEASUREMENTS = 8
+"""Each costs dozens of calls."""
+
+# The framework's arithmetic may err by so many roundings, or by so many times its measured noise.
+_SLACK_ROUNDINGS = 3
+_SLACK_PER_NOISE = 8
+
+_ALL_NOISE = 0.05
+"""A gradient with more noise than this is what rounding left of a zero."""
+_COARSEST_PASS = 0.3
+"""A pass must have been able to see an error of this part of the scale."""
+
+# More directions are tried until the resolutions are this fine.
+_GOAL_PER_SLACK = 10
+_GOAL_IN_16_BITS = 0.1
+_ELEMENT_GOAL = 0.25
+
+_LONGEST_MOVE = 1.5
+"""A direction moves an element by up to this many times its size, so that half a step keeps its sign."""
+_STRAY = 4
+"""An element that is this many slacks from its neighbouring values gets a probe of its own."""
+
+# Small inputs beside large outputs need steps of so many times their size. Below this scale, the last step is 1.
+_LARGER_STEPS = (8, 64, 1024)
+_TINY_SCALE = 2**-9
+
+# How many suspect sets of elements, and how many even shares of them all, are probed alone.
+_MOST_WORST_PARTS = 4
+_PARTS = 8
+
+_SUSPECT = 1.5
+"""A row is suspect if it is off by this many times its noise."""
+_CLEAR = 4
+"""An output has felt a move if its slope is this many times its error."""
+
+# Outputs with this many times less noise than usual are probed apart.
+_QUIETER = 64
+_QUIETER_IN_16_BITS = 4
+
+_UNDERFLOW_POWER = 0.4
+"""A weight of the smallest value to this power can still be squared."""
+
+# The largest relative uncertainty at which one output's row, or a whole probe, can prove an error.
+_ROW_BLUR = 0.1
+_PROBE_BLUR = 0.05
+
+_DOMINANT = 0.7
+"""A row shows no more than its element that holds this share of it."""
+_JUMP_ROUNDS = 3
+"""How often the elements that cross a jump are dropped, before an error is put down to jumps."""
 _NUDGE = 1 / 16
 """A move, as a part of an element, that any dtype shows."""
 
@@ -35,15 +86,18 @@ class Search:
 
     def __init__(self, shared: SharedGradients, slot: Slot, rng: np.random.Generator) -> None:
         self.function = function = shared.function
-        self.shared, self.slot, self.rng = shared, slot, rng
+        self.shared = shared
+        self.slot = slot
+        self.rng = rng
         self.result = SearchResult()
-        self._x, self._g = function.x[slot.span], shared.g[slot.span]
+        self._x = function.x[slot.span]
+        self._g = shared.g[slot.span]
         self._free = np.isfinite(self._x) & np.isfinite(self._g)
         self._sizes = np.where(self._free, np.abs(self._x), 0.0)
         self._broad = np.where(self._free, np.maximum(self._sizes, function.scales[slot.name]), 0.0)
         self._noise = shared.noise(slot)
-        # Constants and special functions are often good to float32 only, even in float64.
-        self._slack = max(3 * function.eps, 5e-7, 8 * self._noise if self._noise < 2**-6 else 0.0)
+        by_noise = _SLACK_PER_NOISE * self._noise if self._noise < COARSEST_ROUNDING else 0.0
+        self._slack = max(_SLACK_ROUNDINGS * function.eps, LEAST_SLACK, by_noise)
         self._outcomes: list[Outcome] = []
         self._agreed = False
         self._is_hidden_by_nan = False
@@ -67,10 +121,9 @@ class Search:
     def _conclude(self) -> SearchResult:
         result, function = self.result, self.function
         result.element_resolution = max(result.element_resolution, self._faintest)
-        result.unused = (
-            self._agreed and result.resolution >= 1 and (not self._g[self._free].any() or self._noise > 0.05)
-        )
-        resolved = self._agreed and result.resolution <= 0.3
+        is_zero = not self._g[self._free].any() or self._noise > _ALL_NOISE
+        result.unused = self._agreed and result.resolution >= 1 and is_zero
+        resolved = self._agreed and result.resolution <= _COARSEST_PASS
         if result.failure:
             result.verdict = "fail"
         elif self._is_hidden_by_nan:
@@ -86,8 +139,10 @@ class Search:
             )
         elif resolved or (result.unused and not {Outcome.ROUNDING, Outcome.STAIRCASE} & set(self._outcomes)):
             result.verdict = "pass"
-        elif Outcome.STAIRCASE in self._outcomes and function.eps < 2**-7:
-            eps, function.eps = function.eps, 2.0**-23 if function.eps < 2**-23 else 2.0**-7
+        elif Outcome.STAIRCASE in self._outcomes and function.eps < BFLOAT16_EPS:
+            # The function rounds inside, so search again as if it had the next narrower dtype.
+            eps = function.eps
+            function.eps = SINGLE_EPS if eps < SINGLE_EPS else BFLOAT16_EPS
             result = Search(self.shared, self.slot, self.rng).run()
             function.eps = eps
         elif Outcome.ROUNDING in self._outcomes:
@@ -129,25 +184,27 @@ class Search:
         return bool(change[np.isfinite(change)].any())
 
     def _random(self, sizes: np.ndarray) -> Direction:
-        return Direction(self.slot.span, 1.5 * random_weights(self.rng, sizes.size) * sizes)
+        return Direction(self.slot.span, _LONGEST_MOVE * random_weights(self.rng, sizes.size) * sizes)
 
     def _direction_with_ties(self, span: slice) -> Direction:
         """Each element moves by a random part of itself, and equal magnitudes by the same. So ties and zeros stay."""
         x = np.where(np.isfinite(self.function.x[span] + self.shared.g[span]), self.function.x[span], 0.0)
         hashed = np.abs(x).view(np.uint64)
-        for _ in range(2):
+        for _ in range(2):  # a multiplicative hash, of which the top 53 bits become a fraction
             hashed = (hashed ^ (hashed >> np.uint64(32)) ^ self._salt) * np.uint64(0x9E3779B97F4A7C15)
         weights = (hashed >> np.uint64(11)) * 2.0**-53 - 0.5
-        return Direction(span, 1.5 * (weights + np.copysign(0.5, weights)) * x, keeps_ties=True)
+        return Direction(span, _LONGEST_MOVE * (weights + np.copysign(0.5, weights)) * x, keeps_ties=True)
 
     def _directions(self, priority: int | None) -> Iterator[tuple[Direction, bool]]:
         """Each direction, and whether it is a partial one, which can show an error but not the absence of one."""
-        function, result, span = self.function, self.result, self.slot.span
-        goal = max(10 * self._slack if function.eps < 2**-16 else 0.1, np.sqrt(function.eps))
+        function = self.function
+        result = self.result
+        span = self.slot.span
+        goal = max(_GOAL_IN_16_BITS if function.is_16_bit else _GOAL_PER_SLACK * self._slack, np.sqrt(function.eps))
         yield self._random(self._broad), False
         yield self._direction_with_ties(span), False
         stray = self.shared.strays(self.slot) * self._free
-        if stray.max() > 4 * self._slack * typical(self._g, 0.0):
+        if stray.max() > _STRAY * self._slack * typical(self._g, 0.0):
             yield self._random(self._broad).only([stray.argmax()]), True
         if priority is not None:
             yield self._random(self._broad).only([priority]), True
@@ -162,26 +219,29 @@ class Search:
             yield Direction(span, product(np.abs(self._random(self._sizes).v), signs)), False
         if result.resolution > goal and not self._g[self._free].any():
             yield Direction(span, self._broad), False
-        # Small inputs beside large outputs need steps larger than themselves.
         scale = function.scales[self.slot.name]
-        for larger in (8 * scale, 64 * scale, 1.0 if scale < 2**-9 else 1024 * scale):
+        sizes = [factor * scale for factor in _LARGER_STEPS]
+        if scale < _TINY_SCALE:
+            sizes[-1] = 1.0
+        for larger in sizes:
             if result.resolution > goal:
                 yield self._random(self._free * np.maximum(self._broad, larger)), False
-        if result.element_resolution > 0.25 and self.slot.size > 1:
+        if result.element_resolution > _ELEMENT_GOAL and self.slot.size > 1:
             yield from ((self._random(self._broad).only(places), True) for places in self._parts())
 
     def _parts(self) -> list[np.ndarray]:
         """Sets of elements to probe alone, when one wrong element could hide in the noise of all the others."""
         everything = np.arange(self.slot.size)
-        parts = [*self._worst_parts[:4], everything[self._g == 0], everything[self._x == 0]]
+        parts = [*self._worst_parts[:_MOST_WORST_PARTS], everything[self._g == 0], everything[self._x == 0]]
         if self._g[self._free].any():
-            parts += [everything[-1:], *np.array_split(everything, min(8, everything.size))]
+            parts += [everything[-1:], *np.array_split(everything, min(_PARTS, everything.size))]
         return [places for places in parts if 0 < places.size < everything.size]
 
     def _test_direction(self, direction: Direction, partial: bool) -> None:
         differences = FiniteDifferences(self.function, direction)
         # A gradient of zero is right for a function such as `round`, whose stairs are meant.
-        slopes, moved = differences.central(np.inf if self._g.any() else 2**-6), differences.moved
+        slopes = differences.central(np.inf if self._g.any() else COARSEST_ROUNDING)
+        moved = differences.moved
         usable = np.isfinite(slopes.error)
         if partial and moved.any():
             usable &= moved
@@ -194,7 +254,7 @@ class Search:
                     self.result.failure = describe(self.function, self.shared.u, found, found, self.rng)
                     return
         del differences
-        if not partial and not self._agreed and self._noise > 2**-6 and self._g.any():
+        if not partial and not self._agreed and self._noise > COARSEST_ROUNDING and self._g.any():
             # The backward pass isn't linear in the cotangent, so small weights could miss what it does to large ones.
             self._compare(Probe(self.shared.u * usable, direction, self._slack), slopes, False)
         resolutions = []
@@ -221,7 +281,7 @@ class Search:
         function = self.function
         # Noisy outputs are weighed down, so that they can't hide the others.
         clarity = np.where(used, np.abs(slopes.value) / slopes.error, 0.0)
-        felt = clarity > 4 if clarity.max() > 4 else clarity > 0
+        felt = clarity > _CLEAR if clarity.max() > _CLEAR else clarity > 0
         errors = np.where(used, slopes.error + self._slack * np.abs(slopes.value), np.inf)
         usual = typical(errors[felt if felt.any() else used])
         u = function.round_cotangent(random_weights(self.rng, used.size) * np.minimum(1.0, usual / errors))
@@ -243,8 +303,8 @@ class Search:
                 return None
             whole, signal = aligned[1], abs(aligned[0].sum())
             # Then quiet outputs are weighed up, for errors that are small beside the others' rounding.
-            least = max(errors[felt].min(), usual * function.smallest**0.4)
-            if (least < usual / 64 and function.eps < 2**-16) or (least < usual / 4 and function.eps >= 2**-16):
+            least = max(errors[felt].min(), usual * function.smallest**_UNDERFLOW_POWER)
+            if least < usual / (_QUIETER_IN_16_BITS if function.is_16_bit else _QUIETER):
                 u = function.round_cotangent(random_weights(self.rng, used.size) * np.minimum(1.0, least / errors))
                 self._compare(Probe(u, direction, self._slack), slopes, False)
         element = typical(terms, 0.0)
@@ -273,7 +333,7 @@ class Search:
             if found.outcome in (Outcome.WRONG, Outcome.ROUNDING, Outcome.STAIRCASE, Outcome.FLAT):
                 break
             found = Measurement(self.function, wider, self.rng)
-            blurred = found.relative(found.error) > (0.1 if wider is row else 0.05)
+            blurred = found.relative(found.error) > (_ROW_BLUR if wider is row else _PROBE_BLUR)
             if found.outcome is Outcome.WRONG and (worst.refutes(found) or blurred):
                 found.outcome = Outcome.UNCLEAR
             if found.outcome is Outcome.WRONG and not found.isolated and not self._survives_jumps(found):
@@ -291,9 +351,9 @@ class Search:
         In 16 bits even the finest step takes some of many elements across theirs, which looks like a smooth slope.
         """
         probe = found.probe
-        if self.function.eps < 2**-16 or self.function.forward or np.count_nonzero(probe.direction.v) == 1:
+        if not self.function.is_16_bit or self.function.forward or np.count_nonzero(probe.direction.v) == 1:
             return True
-        for _ in range(3):
+        for _ in range(_JUMP_ROUNDS):
             crossings = found.crossings()
             if not crossings.any():
                 return True
@@ -312,7 +372,7 @@ class Search:
             return
         if worst.outcome is Outcome.KINK and not direction.keeps_ties:
             return
-        dominant = abs(worst.analytic) > 0.7 * np.abs(self.function.terms(row.u, direction)).sum()
+        dominant = abs(worst.analytic) > _DOMINANT * np.abs(self.function.terms(row.u, direction)).sum()
         if np.count_nonzero(direction.v) > 1 and not dominant:
             yield row
         if np.count_nonzero(probe.u) > 1:
@@ -322,15 +382,15 @@ class Search:
         """If the function works element by element or row by row, this finds the worst one. If not, it does no harm."""
         shape = self.slot.shape
         output = next((s for s in self.function.outputs if s.size and u[s.span].any()), None)
-        if output is None or self._worst_parts[3:]:
+        if output is None or len(self._worst_parts) >= _MOST_WORST_PARTS:
             return
         weighed, errors = product(u, slopes.value)[output.span], product(u, slopes.error)[output.span]
         for count in dict.fromkeys([self.slot.size, self.slot.size // shape[-1] if shape else 1]):
             if count > 1 and output.size % count == 0:
                 ours, theirs, noise = (a.reshape(count, -1) for a in (weighed, terms, errors))
-                limit = np.hypot.reduce(np.abs(noise), axis=1) + self._slack / 3 * np.hypot.reduce(
+                limit = np.hypot.reduce(np.abs(noise), axis=1) + self._slack / _SIGMAS * np.hypot.reduce(
                     np.abs(theirs), axis=1
                 )
                 scores = np.nan_to_num(np.abs(ours.sum(axis=1) - theirs.sum(axis=1)) / limit, posinf=0.0)
-                if scores.max() > 1.5 and np.median(scores) < 1:
+                if scores.max() > _SUSPECT and np.median(scores) < 1:
                     self._worst_parts.append(np.arange(self.slot.size).reshape(count, -1)[scores.argmax()])

@@ -9,10 +9,17 @@ from ..checks.layouts import other_layouts
 from .flat_function import FlatFunction, as_vector, entry, norm, slot_at
 from .report import Failure
 from .shared_gradients import SharedGradients
+from .thresholds import NOISE_MARGIN, SINGLE_EPS
 from .user_function import UserFunction
 
 MOST_VARIATION = 8
 """How many roundings a repeatable function's outputs may vary by."""
+_REPEATS = 4
+"""A race may not show at the first repeat."""
+_LEAST_LAYOUT_ERROR = 1e-3
+"""A gradient that ignores strides is off by far more than this part of its norm."""
+_VISIBLE_ULPS = 64
+"""Another layout may take a scalar loop, whose `1 - y` differs from the vector loop's by an ULP of 1."""
 
 
 def make_repeatable(function: FlatFunction) -> tuple[FlatFunction, float]:
@@ -26,7 +33,7 @@ def make_repeatable(function: FlatFunction) -> tuple[FlatFunction, float]:
 
 def _variation(function: FlatFunction) -> float:
     worst = 0.0
-    for _ in range(4):
+    for _ in range(_REPEATS):
         y = function.value()
         differs = (y != function.y) & ~(np.isnan(y) & np.isnan(function.y))
         if differs.any():
@@ -151,9 +158,8 @@ def _worst_difference(
     for slot in function.inputs:
         size = max(norm(a[slot.span][usable[slot.span]]) for a in (expected, shared.g))
         # Equal terms, as a broadcast cotangent gives, round the same way, so a long narrow sum can be far off.
-        tolerance = max(2 * np.sqrt(function.eps), 1e-3, 16 * shared.noise(slot))
-        # Another layout may take a scalar loop, whose `1 - y` differs from the vector loop's by an ULP of 1.
-        visible = difference[slot.span].max(initial=0.0) > 64 * min(function.eps, 2**-23)
+        tolerance = max(2 * np.sqrt(function.eps), _LEAST_LAYOUT_ERROR, NOISE_MARGIN * shared.noise(slot))
+        visible = difference[slot.span].max(initial=0.0) > _VISIBLE_ULPS * min(function.eps, SINGLE_EPS)
         if visible and norm(difference[slot.span]) > tolerance * size:
             return slot.span.start + int(difference[slot.span].argmax())
     return None

@@ -8,13 +8,34 @@ import numpy as np
 from ..._frameworks.interception import Value, holds_floats
 from ..progress import Progress
 from .reference import Reference
-from .roundings import GAIN, RandomRoundings, is_mask, root_mean_square
+from .roundings import GAIN, TINY, RandomRoundings, is_mask, root_mean_square
 from .ties import Candidates
 
 RUNS = 24
+"""Enough to know each element's deviation to about 15%."""
 _FURTHER_RUNS = 96
 """The most that are added, in search of an index that the kernel gave."""
 _SAMPLE = 2**16
+"""The most elements whose moves are kept for each run."""
+
+# Outside these sizes, moves are scaled by each element, or by this share of the typical one, before they are squared.
+_PLAIN_SIZES = (1e-60, 1e60)
+_LEAST_SHARE = 2.0**-200
+
+_REPEAT_ROUNDINGS = 4
+"""Two exact runs may differ by so many roundings, as a sum's order may vary."""
+_SHORTEST_SUM = 8
+"""Any unseen formula is taken to add so many terms."""
+
+# To find long sums, this share of the inputs is moved by this part of itself, if the result has over so many elements.
+_PROBED_SHARE = 1 / 16
+_PROBE = 1 / 32
+_FEWEST_PROBED = 32
+
+# Unseen work counts as so many roundings, so many steps of an accumulator, and a bias that is this much smaller.
+_OPAQUE_ROUNDINGS = 1.5
+_OPAQUE_STEPS = 16
+_OPAQUE_BIAS = 5
 
 
 class Spread:
@@ -49,12 +70,12 @@ class Spread:
         chosen = finite if finite.size <= _SAMPLE else finite[rng.integers(finite.size, size=_SAMPLE)]
         self.sample = chosen[np.unique(self.flat[chosen], return_index=True)[1]]  # equal values may err together
         self.moves: list[np.ndarray] = []
-        self.reach, self._squares = np.zeros(self.flat.size), np.zeros(self.flat.size)
+        self.reach = np.zeros(self.flat.size)
+        self._squares = np.zeros(self.flat.size)
         # Squares of moves must neither overflow nor vanish.
         size = float(root_mean_square(self.flat))
-        self._scale = (
-            np.abs(self.flat) + size * 2.0**-200 + 1e-300 if size and not 1e-60 < size < 1e60 else np.float64(1)
-        )
+        is_plain = not size or _PLAIN_SIZES[0] < size < _PLAIN_SIZES[1]
+        self._scale = np.float64(1) if is_plain else np.abs(self.flat) + size * _LEAST_SHARE + TINY
         self.jumps = self.ranked = self.scaled = False
 
     @property
@@ -95,7 +116,7 @@ def is_repeatable(reference: Reference) -> bool:
         if first.data.shape != second.data.shape:
             return False
         x = as_real(first.data)
-        if root_mean_square(as_real(second.data) - x) > 4 * reference.working * root_mean_square(x):
+        if root_mean_square(as_real(second.data) - x) > _REPEAT_ROUNDINGS * reference.working * root_mean_square(x):
             return False
     return True
 
@@ -152,21 +173,23 @@ def _movable(x: np.ndarray) -> bool:
 def _terms(reference: Reference, places: Sequence[int], rng: np.random.Generator) -> list[int]:
     """For each result of an opaque reference, a guess at its longest sum.
 
-    One input element in 16 is changed. A result that mostly stays as it was has no long sum.
+    A few input elements are changed. A result that mostly stays as it was has no long sum.
     """
     values = [
-        Value(x.data * (1 + (rng.random(x.data.shape) < 1 / 16) / 32), x.precision) if _movable(x.data) else x
+        Value(x.data * (1 + (rng.random(x.data.shape) < _PROBED_SHARE) * _PROBE), x.precision)
+        if _movable(x.data)
+        else x
         for x in reference.values
     ]
     inputs = [x.data for x in values]
     truths = [reference.attempt.truth[place].data for place in places]
-    terms = [max([8, *(n for x in inputs for n in (*x.shape, x.size // max(y.size, 1)))]) for y in truths]
+    terms = [max([_SHORTEST_SUM, *(n for x in inputs for n in (*x.shape, x.size // max(y.size, 1)))]) for y in truths]
     with suppress(Exception):
         results = reference.run(reference.arithmetic(), values)
         for i, (place, truth) in enumerate(zip(places, truths, strict=True)):
             live = np.isfinite(truth) & (truth != 0)
-            if live.sum() > 32 and (results[place].data != truth)[live].mean() < 0.5:
-                terms[i] = 8
+            if live.sum() > _FEWEST_PROBED and (results[place].data != truth)[live].mean() < 1 / 2:
+                terms[i] = _SHORTEST_SUM
     return terms
 
 
@@ -185,12 +208,14 @@ def _run_opaque(
         else x
         for x in values
     ]
-    everything, results, unit = reference.run(arithmetic, values), [], arithmetic.working
+    everything = reference.run(arithmetic, values)
+    results = []
     for place, count in zip(places, terms, strict=True):
         y = everything[place].data
         if holds_floats(y) and y.size:
-            relative = np.hypot(1.5 * unit, arithmetic.accumulator * np.sqrt(count / 3 + 16))
-            y = arithmetic.move(y * (1 + arithmetic.draw((), relative / 5)), relative)
+            summing = arithmetic.accumulator * np.sqrt(count / 3 + _OPAQUE_STEPS)
+            relative = np.hypot(_OPAQUE_ROUNDINGS * arithmetic.working, summing)
+            y = arithmetic.move(y * (1 + arithmetic.draw((), relative / _OPAQUE_BIAS)), relative)
             # Terms may cancel out of sight, so small elements get some of their neighbours' allowance.
             y = arithmetic.shift(y, relative / 2 * root_mean_square(y, -1 if y.ndim else None))
         results.append(y)

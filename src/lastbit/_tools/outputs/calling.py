@@ -10,8 +10,8 @@ from ..._frameworks import framework_of, part, to_numpy
 from ..._frameworks.autodiff import Storage
 from ..._frameworks.base import Framework
 from ..._tree import format_path, leaves, replace_leaves
-from ..gradients.unchecked import arrays_within
-from .reference import Randomness, is_data
+from ..checks.arrays import arrays_within, is_data
+from .reference import Randomness
 
 
 def storage_of(x: Any) -> Storage:

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..._frameworks import to_numpy
 from ..._frameworks.interception import holds_floats
+from ..checks.arguments import argument_names, as_arguments, check_seed, framework_among
+from ..checks.arrays import arrays_within, dtype_of, is_array, is_data
 from ..checks.layouts import RANDOM_KERNEL
 from ..checks.verdicts import worst
-from ..gradients.unchecked import arrays_within, dtype_of, is_array
-from ..gradients.user_function import argument_names, as_arguments, check_seed, framework_among
 from ..progress import Progress
 from .allowance import is_repeatable, measure
 from .blanks import hidden_by_blanks
@@ -21,7 +21,7 @@ from .judge import judge
 from .other_calls import failures_at_other_calls
 from .pairing import Pairing, overwritten, pair_results
 from .precision import kernel_precision, precision_name
-from .reference import NOT_REPEATABLE, Randomness, Reference, is_data
+from .reference import NOT_REPEATABLE, Randomness, Reference
 from .report import OutputReport, OutputResult
 from .unmeasured import judge_and_confirm
 from .variations import Variations

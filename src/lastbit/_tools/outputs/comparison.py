@@ -10,8 +10,59 @@ import numpy as np
 from ..._frameworks.interception import holds_floats, widen
 from .allowance import Spread, as_real
 from .precision import grid_for
-from .roundings import root_mean_square, round_to, unit_of
+from .roundings import SINGLE_UNIT, root_mean_square, round_to, unit_of
 from .ties import Candidates
+
+# An allowance is so many deviations, and more for each tenfold number of elements, as the worst strays further.
+_SIGMAS = 4.5
+_SIGMAS_PER_DECADE = 0.6
+
+# Where results jump, the allowance is wider by this factor, and so many deviations past the furthest move.
+_JUMP_WIDENING = 1.7
+_JUMP_SIGMAS = 2
+
+# If this share of so many elements is correctly rounded, the kernel has few roundings to excuse the rest.
+_FEWEST_TO_TIGHTEN = 500
+_CORRECTLY_ROUNDED = 0.995
+_TIGHT_SIGMAS = 3
+
+_GAPS_PER_DEVIATION = 3
+"""A final rounding errs by about a third of the gap between values."""
+_SHORT_OF_A_GAP = 1 - 2.0**-20
+"""Either neighbour of the true value will do, but not the next one."""
+_INTEGER_MARGIN = 1.25
+"""Two values that are packed in one integer may both jump."""
+_FEWEST_PER_CHANNEL = 8
+"""The mean of fewer elements says little of a channel's bias."""
+
+# How many deviations of a fit rounding explains: of its spread over the runs, and of its scatter over the rows.
+_FIT_SIGMAS = 5
+_SCATTER_SIGMAS = 3
+
+# Roundings of a shared error that pass anyway, as a kernel may round constants, and its functions may be biased.
+_NARROW_FLOOR = 1.5
+_WIDE_FLOOR = 3
+
+_OTHER_FLOORS = {"bias": 2, "before a bias": 0.5}
+"""The same for the other forms, in typical errors of an element."""
+_FEWEST_FOR_NOISE = 16
+"""The size of fewer errors is too uncertain to judge."""
+_NOISE_LIMIT = 2
+"""Errors may be this many times what the runs show, before the runs' own variation is added."""
+
+
+class Sample(NamedTuple):
+    """The sampled places that can be judged, in order of their true values, and each run's moves there."""
+
+    places: np.ndarray
+    moves: np.ndarray
+
+
+class Noise(NamedTuple):
+    """The size of the errors as a multiple of what roundings give, and the most that is innocent."""
+
+    multiple: float
+    limit: float
 
 
 class Fit(NamedTuple):
@@ -29,11 +80,17 @@ class Fit(NamedTuple):
     limit: float
     scatter: float
 
+    @property
+    def sure_limit(self) -> float:
+        """The limit, when this error alone is to fail an output."""
+        return self.limit + _SCATTER_SIGMAS * self.scatter
+
 
 def spacing(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The gap between the dtype's values at each of `x`. Wide dtypes' subnormals may have been flushed to zero."""
     limits = ml_dtypes.finfo(dtype)
-    least = float(limits.smallest_normal if limits.nexp >= 8 else limits.smallest_subnormal)
+    is_wide = limits.nexp >= np.finfo(np.float32).nexp
+    least = float(limits.smallest_normal if is_wide else limits.smallest_subnormal)
     gaps = np.ldexp(float(limits.eps), np.frexp(x)[1] - 1)
     return np.maximum(np.where(np.isfinite(x) & (x != 0), gaps, 0.0), least)
 
@@ -44,6 +101,7 @@ class Comparison:
     Attributes:
         floating: Whether the reference's result is floating-point, whatever the kernel's is.
         grid: The dtype whose rounding the output is excused. It is wider than its own, if that is too narrow.
+        is_narrow: Whether that has 16 bits or fewer.
         errors: `actual - truth`, which is infinite where one is a number and the other is not.
         scale: The typical error that each element may have.
         sigmas: How many times that its allowance is. The more elements there are, the further the worst strays.
@@ -57,9 +115,11 @@ class Comparison:
         self.spread = spread
         self.floating = holds_floats(spread.truth)
         self.grid = grid_for(actual.dtype, spread.dtypes)
-        self.actual, self.truth = as_real(widen(actual)), spread.flat
+        self.is_narrow = self.grid.itemsize <= 2
+        self.actual = as_real(widen(actual))
+        self.truth = spread.flat
         self.errors = self._errors()
-        self.sigmas = 4.5 + 0.6 * np.log10(self.truth.size)
+        self.sigmas = _SIGMAS + _SIGMAS_PER_DECADE * np.log10(self.truth.size)
         self.allowance = self._allowance() if self.floating else self._integer_allowance()
         self.vague = ~np.isfinite(self.allowance)
         self.unconfirmed = np.zeros(self.truth.size, bool)
@@ -84,23 +144,28 @@ class Comparison:
         return np.nan_to_num(errors, nan=np.inf, posinf=np.inf, neginf=-np.inf)
 
     def _allowance(self) -> np.ndarray:
-        spread, sigma = self.spread, self.spread.sigma
-        allowance, self.gaps = self.sigmas * sigma, spacing(self.truth, self.grid)
+        spread = self.spread
+        sigma = spread.sigma
+        allowance = self.sigmas * sigma
         if spread.jumps:  # larger moves make jumps more frequent, not larger, so `sigma` understates a sum of them
-            allowance = np.maximum(1.7 * allowance, spread.reach + 2 * sigma)
+            allowance = np.maximum(_JUMP_WIDENING * allowance, spread.reach + _JUMP_SIGMAS * sigma)
         allowance[np.isinf(spread.reach)] = np.inf
-        self.scale = np.hypot(allowance / self.sigmas, self.gaps / 3)
-        # If nearly all elements are correctly rounded, the kernel has few roundings to excuse the rest.
-        places = spread.sample
-        narrow = self.grid.itemsize <= 2 and places.size >= 500 and not spread.jumps
-        if narrow and np.mean(self.actual[places] == self.rounded(self.truth[places])) > 0.995:
-            allowance *= 3 / self.sigmas
-        return allowance + self.gaps * (1 - 2.0**-20)  # either neighbour of the true value will do
+        self.gaps = spacing(self.truth, self.grid)
+        self.scale = np.hypot(allowance / self.sigmas, self.gaps / _GAPS_PER_DEVIATION)
+        if self._is_correctly_rounded():
+            allowance *= _TIGHT_SIGMAS / self.sigmas
+        return allowance + self.gaps * _SHORT_OF_A_GAP
+
+    def _is_correctly_rounded(self) -> bool:
+        places = self.spread.sample
+        if not self.is_narrow or self.spread.jumps or places.size < _FEWEST_TO_TIGHTEN:
+            return False
+        return bool(np.mean(self.actual[places] == self.rounded(self.truth[places])) > _CORRECTLY_ROUNDED)
 
     def _integer_allowance(self) -> np.ndarray:
-        reach = self.spread.reach  # with a margin, since two values that are packed in one integer may both jump
+        reach = self.spread.reach
         is_any_value = self.spread.ranked or self.spread.truth.dtype == bool
-        return np.where(reach > 0, np.inf if is_any_value else 1.25 * np.ceil(reach), 0.0)
+        return np.where(reach > 0, np.inf if is_any_value else _INTEGER_MARGIN * np.ceil(reach), 0.0)
 
     def _judge_ties(self, candidates: Candidates) -> None:
         """An index that a rounding may change must still be one of those that it may become."""
@@ -122,12 +187,11 @@ class Comparison:
         return np.reshape(chosen.reshape(self.given.size, -1).any(1), self.given.shape)
 
     @cached_property
-    def sampled(self) -> tuple[np.ndarray, np.ndarray]:
-        """The sampled places that can be judged, in order of their true values, and each run's moves there."""
+    def sampled(self) -> Sample:
         sample = self.spread.sample
         usable = self.judged[sample] & np.isfinite(self.errors[sample]) & np.isfinite(self.actual[sample])
         usable &= np.abs(self.truth[sample]) <= float(ml_dtypes.finfo(self.grid).max)
-        return sample[usable], np.reshape(self.spread.moves, (self.spread.runs, sample.size))[:, usable]
+        return Sample(sample[usable], np.reshape(self.spread.moves, (self.spread.runs, sample.size))[:, usable])
 
     @cached_property
     def fits(self) -> list[Fit]:
@@ -140,7 +204,7 @@ class Comparison:
         yield "bias", np.broadcast_to(1.0, self.truth.shape)
         truth = self.spread.truth
         for axis in {truth.ndim - 1, 1} if truth.ndim >= 2 and holds_floats(truth) else ():
-            if truth.size >= 8 * truth.shape[axis]:
+            if truth.size >= _FEWEST_PER_CHANNEL * truth.shape[axis]:
                 others = tuple(i for i in range(truth.ndim) if i != axis)
                 centred = as_real(truth - truth.mean(others, keepdims=True))
                 if root_mean_square(centred) > root_mean_square(self.truth) / 2 and np.isfinite(centred).all():
@@ -155,24 +219,27 @@ class Comparison:
         if not self.spread.runs or not 0 < top < np.inf:
             return None
         weights = direction / top / np.square(direction / top).sum() / top  # for errors in units of `scale`
-        sigma = float(root_mean_square((moves / scale) @ weights)) * (2 if self.spread.jumps else 1)
+        sigma = float(root_mean_square((moves / scale) @ weights))
+        if self.spread.jumps:
+            sigma *= _JUMP_SIGMAS
+        # The output's own rounding, to either neighbour, has a variance of a sixth of the squared gap.
         final = float(root_mean_square(weights * self.gaps[places] / scale) * np.sqrt(places.size / 6))
-        # A kernel may round constants that the reference doesn't have, and its functions may be slightly biased.
         unit = max(self.spread.unit, unit_of(self.grid))
-        floor = (1.5 if unit > 2.0**-20 else 3) * unit * np.abs(weights * self.truth[places] / scale).sum()
-        if form != "factor":
-            floor = max(floor, (2 if form == "bias" else 0.5) * np.abs(weights).sum())
+        roundings = _NARROW_FLOOR if unit > SINGLE_UNIT else _WIDE_FLOOR
+        floor = roundings * unit * np.abs(weights * self.truth[places] / scale).sum()
+        if form in _OTHER_FLOORS:
+            floor = max(floor, _OTHER_FLOORS[form] * np.abs(weights).sum())
         value = float((self.errors[places] / scale) @ weights)
         rest = (self.errors[places] - value * basis[places]) / scale * weights
         rows = np.unique(places // self.given.shape[-1], return_inverse=True)[1] if self.given.ndim > 1 else places * 0
         scatter = float(np.hypot.reduce(np.bincount(rows, rest), initial=0.0))
-        return Fit(form, basis, value, sigma, float(5 * np.hypot(sigma, final) + floor), scatter)
+        return Fit(form, basis, value, sigma, float(_FIT_SIGMAS * np.hypot(sigma, final) + floor), scatter)
 
-    def noise(self) -> tuple[float, float]:
-        """The size of the errors as a multiple of what roundings give, and the most that is innocent."""
+    def noise(self) -> Noise:
         places, moves = self.sampled
-        if places.size < 16 or not self.spread.runs:
-            return 0.0, np.inf
+        if places.size < _FEWEST_FOR_NOISE or not self.spread.runs:
+            return Noise(0.0, np.inf)
         scale = self.scale[places]
         runs = np.sqrt(np.square(moves / scale).mean(1))
-        return float(root_mean_square(self.errors[places] / scale)), 2 + 5 * float(runs.std())
+        multiple = float(root_mean_square(self.errors[places] / scale))
+        return Noise(multiple, _NOISE_LIMIT + _FIT_SIGMAS * float(runs.std()))

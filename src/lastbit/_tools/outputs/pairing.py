@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._frameworks import to_numpy
 from ..._frameworks.interception import Operation, Value, holds_floats, widen
-from ..gradients.report import UNCHECKED
+from ..checks.wording import UNCHECKED
 from ..wording import first_few
 from .calling import FlatCall, Kernel, same_bits, storage_of
 from .reference import Reference

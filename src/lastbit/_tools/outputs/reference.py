@@ -15,16 +15,16 @@ from ..._frameworks.autodiff import Flat, Generators
 from ..._frameworks.base import Framework
 from ..._frameworks.interception import Arithmetic, Precision, Runner, Value, holds_floats, is_inexact, widen
 from ..checks.verdicts import Verdict
-from ..gradients.unchecked import dtype_of, is_array
 from .precision import KernelPrecision
-from .roundings import RandomRoundings, unit_of
+from .roundings import FINER_THAN_SINGLE, SINGLE_UNIT, RandomRoundings
 
 NOT_REPEATABLE = (
     "The reference is non-deterministic, with the global random state replayed, so nothing was compared. "
     "Pass it any random values as inputs."
 )
 
-_DOUBLE, _SINGLE = np.dtype(np.float64), np.dtype(np.float32)
+_DOUBLE = np.dtype(np.float64)
+_SINGLE = np.dtype(np.float32)
 
 
 class Randomness:
@@ -55,11 +55,6 @@ class Randomness:
 def convert(x: Any, framework: Framework) -> Any:
     """An array in a framework."""
     return x if framework_of(x) is framework else framework.from_numpy(np.array(to_numpy(x)))
-
-
-def is_data(x: Any) -> bool:
-    """Whether `x` is an array of numbers, and not of strings or random keys."""
-    return is_array(x) and any(kind in dtype_of(x) for kind in ("float", "complex", "int", "bool"))
 
 
 @dataclass
@@ -102,7 +97,10 @@ class Reference:
         randomness: Randomness,
     ) -> None:
         """`build` gives the reference as a function of `arrays` in a framework. `home` is tried first."""
-        self._build, self._arrays, self._randomness, self.calls = build, arrays, randomness, 0
+        self._build = build
+        self._arrays = arrays
+        self._randomness = randomness
+        self.calls = 0
         given = [np.asarray(to_numpy(x)) for x in arrays]
         self.precision = precision
         self.working = precision.unit
@@ -128,7 +126,8 @@ class Reference:
 
     def notes(self, home: Framework, verdict: Verdict | None = None) -> list[str]:
         """What a report should say of how the reference was run."""
-        attempt, notes = self.attempt, []
+        attempt = self.attempt
+        notes = []
         if attempt.framework is not home:
             notes.append(f"The reference was given {attempt.framework.name} arrays.")
         if attempt.opaque:
@@ -139,7 +138,7 @@ class Reference:
                 "The reference's operations could not be run one by one, so the allowances come from moving its "
                 f"inputs and results, and are looser for small elements.{dtype}"
             )
-        if verdict == "pass" and self.working > unit_of(_SINGLE):
+        if verdict == "pass" and self.working > SINGLE_UNIT:
             notes.append("In 16 bits a slightly wrong constant or formula can hide in rounding; check float32 too.")
         return notes
 
@@ -147,7 +146,7 @@ class Reference:
     def _calling(self, framework: Framework, count: int = 1) -> Iterator[None]:
         self.calls += count
         self._randomness.replay(framework)
-        wide = part(framework.name, "autodiff").allow_float64 if self.working < 2.0**-30 else nullcontext
+        wide = part(framework.name, "autodiff").allow_float64 if self.working < FINER_THAN_SINGLE else nullcontext
         with wide(), np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # those of the wrong framework, or of moved values
             yield
@@ -172,10 +171,12 @@ class Reference:
                     if self._intercepts(attempt):
                         return attempt
         for attempt in [attempt for attempt in attempts if attempt.native is not None] or attempts:
-            for dtype in (_DOUBLE, _SINGLE, None) if self.working > 2.0**-24 else (_DOUBLE, None):
-                attempt.runner, attempt.dtype = partial(self._run_whole, attempt, dtype), dtype
+            for dtype in (_DOUBLE, _SINGLE, None) if self.working > SINGLE_UNIT else (_DOUBLE, None):
+                attempt.runner = partial(self._run_whole, attempt, dtype)
+                attempt.dtype = dtype
                 with self._trying(attempt.framework):
-                    attempt.truth, attempt.opaque = self.run(self.arithmetic(), self.values, attempt), True
+                    attempt.truth = self.run(self.arithmetic(), self.values, attempt)
+                    attempt.opaque = True
                     return attempt
         (name, error), *others = self._errors.items()
         error.add_note(f"The reference raised this on {name} arrays. It must take the arguments that fn takes.")

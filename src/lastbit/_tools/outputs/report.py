@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..checks.verdicts import Verdict
-from ..gradients.report import amount, element_name
+from ..checks.wording import amount, digits_to_show, element_name
 from ..wording import printable
 
 
@@ -43,7 +43,7 @@ class OutputResult:
             remarks.insert(0, f"{self.beyond:,} of {self.size:,} elements are off by more than rounding explains")
         lines = [f"{printable(self.name)}  {self.verdict}" + (f": {'; '.join(remarks)}" if remarks else "")]
         if self.verdict != "pass" and self.actual is not None and self.expected is not None:
-            digits = next((n for n in range(4, 17) if f"{self.actual:.{n}g}" != f"{self.expected:.{n}g}"), 4) + 2
+            digits = digits_to_show(self.actual, self.expected)
             lines += [
                 f"  worst at {printable(element_name(self.name, self.index))}",
                 f"    actual    {self.actual: .{digits}g}",

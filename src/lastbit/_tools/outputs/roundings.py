@@ -17,8 +17,41 @@ from ..._frameworks.interception import Operation, Precision, Value, holds_float
 GAIN = 4.0
 """Moves are this many times a rounding, so that a few runs tip every comparison that a kernel's rounding might."""
 
-_SINGLE, _HALF = 2.0**-24, 2.0**-11
-_ACCUMULATION = 16  # a longer chain of additions is a sum, which a kernel should keep in its accumulator's dtype
+SINGLE_UNIT = 2.0**-24
+"""One rounding of float32, and so of any accumulator."""
+FINER_THAN_SINGLE = 2.0**-40
+"""Only float64's unit is below this."""
+TINY = 1e-300
+"""Nearly zero, but safe to divide by."""
+
+# One rounding of float16, as a part of a normal value, and as an amount for a subnormal one.
+_HALF_UNIT = 2.0**-11
+_HALF_SUBNORMAL_ERROR = 2.0**-25
+
+_DOUBLE_UNIT = 2.0**-50
+"""This is raised above a rounding of float64, to cover the reference's own."""
+_SAFE_SQUARES = (1e-200, 1e200)
+"""A sum of squares between these has lost nothing to overflow or underflow."""
+_LARGEST_MOVE = 0.9
+"""A move by less than the whole of a value keeps its sign."""
+_ACCUMULATION = 16
+"""A longer chain of additions is a sum, which a kernel should keep in its accumulator's dtype."""
+_AFTER_A_SUM = 2
+"""The `roundings` of a sum's result."""
+_CONSTANT_SHARE = 1 / 4
+"""The least part of a rounding by which a kernel's constant is taken to be off."""
+_NEGLIGIBLE = 64
+"""An accumulator's errors need no walk along the axis if the terms' own are this many times larger."""
+_LAST_PLACES = {"quotient": 2, "function": 3}
+"""A GPU's results are good to so many of float32's roundings."""
+_BIAS_SHARE = 1 / 8
+"""Long sums of one sign are biased, by this part of their error."""
+_FUSED_SUMS = 3
+"""A fused operation may hold so many sums, whose terms cancel out of sight."""
+_REACH_OF_ONE = 3
+"""A function that is computed beside 1 errs as a value this many times its typical one does, up to 1."""
+_AFTER_A_MAXIMUM = 1.2
+"""The roundings in a value less its row's maximum: its own, and a little for the maximum's."""
 _BESIDE_ONE = ("elu", "expm1", "log1p", "selu", "softplus")
 _OFTEN_BY_EXP = ("cos", "erf", "erfc", "sin", "tanh", *_BESIDE_ONE)
 _SIGMOIDS = ("expit", "logistic", "sigmoid")
@@ -28,8 +61,8 @@ _COMPARISONS = frozenset("eq equal ge greater greaterequal gt le less lessequal 
 
 @cache
 def unit_of(dtype: np.dtype) -> float:
-    """The largest relative error of a rounding. float64's is raised, to cover the reference's own."""
-    return max(float(ml_dtypes.finfo(dtype).eps) / 2, 2.0**-50)
+    """The largest relative error of a rounding."""
+    return max(float(ml_dtypes.finfo(dtype).eps) / 2, _DOUBLE_UNIT)
 
 
 def round_to(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -43,7 +76,7 @@ def is_mask(x: np.ndarray) -> bool:
 
 def root_mean_square(x: np.ndarray, axis: int | None = None) -> Any:
     """Of the finite magnitudes, at any scale. An axis is kept."""
-    if axis is None and 1e-200 < (squares := np.vdot(x, x).real) < 1e200:
+    if axis is None and _SAFE_SQUARES[0] < (squares := np.vdot(x, x).real) < _SAFE_SQUARES[1]:
         return np.sqrt(squares / x.size)
     sizes = np.nan_to_num(np.abs(x), posinf=0.0)
     top = sizes.max(axis, initial=np.finfo(np.float64).tiny, keepdims=axis is not None)
@@ -63,8 +96,10 @@ class RandomRoundings:
 
     def __init__(self, working: float, finest_output: float, rng: np.random.Generator | None = None) -> None:
         """`working` is the unit of the kernel's coarsest dtype."""
-        self.working, self._finest_output, self._rng = working, finest_output, rng
-        self.accumulator = min(working, _SINGLE)
+        self.working = working
+        self._finest_output = finest_output
+        self._rng = rng
+        self.accumulator = min(working, SINGLE_UNIT)
         self.has_steps = self.has_ranking = self.has_factors = self.escaped = False
 
     def escape(self) -> None:
@@ -124,7 +159,7 @@ class RandomRoundings:
                     self._result(operation, operands, y, precision) if holds_floats(y) and y.size else y
                     for y in results
                 ]
-            chain = precision.roundings + 1 if kind == "add" else 2 if kind == "sum" else 1
+            chain = precision.roundings + 1 if kind == "add" else _AFTER_A_SUM if kind == "sum" else 1
             precision = precision._replace(roundings=chain)
         return [Value(y, precision) for y in results]
 
@@ -132,6 +167,7 @@ class RandomRoundings:
         """Uniform numbers within `GAIN * scale` of zero."""
         assert self._rng is not None
         count = math.prod(shape)
+        # Each random word gives 8 bytes. Odd ones lie evenly around zero, within 128 of it.
         odd = self._rng.bit_generator.random_raw(count // 8 + 1).view(np.int8)[:count] | np.int8(1)
         moves = odd.reshape(shape) * (scale * (GAIN / 128))
         return moves + 1j * self.draw(shape, scale) if complex_too else moves
@@ -151,11 +187,14 @@ class RandomRoundings:
         return np.asarray(moves)
 
     def _operand(self, operation: Operation, place: int, operand: Value, precision: Precision) -> np.ndarray:
-        x, own, kind, unit = operand.data, operand.precision or precision, operation.kind, precision.unit
+        x = operand.data
+        own = operand.precision or precision
+        kind = operation.kind
+        unit = precision.unit
         if not x.size:
             return x
         if kind == "ranking":  # a kernel may break ties in any order
-            return self.shift(x, np.abs(x) * 2.0**-50 + 1e-300)
+            return self.shift(x, np.abs(x) * _DOUBLE_UNIT + TINY)
         if operation.name in _DIVISIONS and place == 0 and not _is_whole(x):  # they round the quotient first
             self.has_steps = True
             return self.move(x, unit)
@@ -163,8 +202,8 @@ class RandomRoundings:
             return self._scalar(operation, x, own, precision)
         if kind == "sum":
             return self._terms(operation, place, x, unit) if precision.varies or not _is_whole(x) else x
-        if operation.name == "exp" and unit <= _SINGLE:  # it may be exp2, with log2(e) rounded
-            x = x * (1 + self.draw((), unit / 4))
+        if operation.name == "exp" and unit <= SINGLE_UNIT:  # it may be exp2, with log2(e) rounded
+            x = x * (1 + self.draw((), unit * _CONSTANT_SHARE))
         if operation.name in ("sin", "cos"):  # a kernel reduces the angle in float32 at least
             unit = min(unit, self.accumulator)
         if (kind == "fused" and not is_mask(x)) or (kind == "function" and not own.roundings):
@@ -173,23 +212,27 @@ class RandomRoundings:
 
     def _scalar(self, operation: Operation, x: np.ndarray, own: Precision, precision: Precision) -> np.ndarray:
         """A kernel may round a factor or a threshold to its dtype, and then all elements err the same way."""
-        unit, name = precision.unit, operation.name
+        unit = precision.unit
+        name = operation.name
         if operation.kind == "step":
             inexact = name in _COMPARISONS and not own.varies and _rounding_error(x, unit) > 0
             self.has_steps |= inexact
             return self.move(x, unit) if inexact else x
-        counts = precision.roundings == 2 and "div" in name and _is_whole(x)  # as in a mean
-        if "pow" in name or counts or _is_power_of_two(x) or (unit <= own.unit and not own.varies and _is_whole(x)):
+        is_a_count = precision.roundings == _AFTER_A_SUM and "div" in name and _is_whole(x)  # as in a mean
+        is_held_exactly = _is_power_of_two(x) or (unit <= own.unit and not own.varies and _is_whole(x))
+        if "pow" in name or is_a_count or is_held_exactly:
             return x
         self.has_factors = True
-        return self.move(x, max(unit / 4, _rounding_error(x, unit), _rounding_error(1 / x, unit) * ("div" in name)))
+        as_reciprocal = _rounding_error(1 / x, unit) if "div" in name else 0.0
+        return self.move(x, max(unit * _CONSTANT_SHARE, _rounding_error(x, unit), as_reciprocal))
 
     def _terms(self, operation: Operation, place: int, x: np.ndarray, unit: float) -> np.ndarray:
         """A running sum's error is each term times the roundings that come after it: a random walk along the axis."""
-        terms, axis = operation.terms or 1, operation.axis
+        terms = operation.terms or 1
+        axis = operation.axis
         if axis is not None and place != operation.operand:
             return self.move(x, unit / 2)
-        if axis is None or unit > 64 * self.accumulator * np.sqrt(terms):
+        if axis is None or unit > _NEGLIGIBLE * self.accumulator * np.sqrt(terms):
             return self.move(x, np.hypot(unit, self.accumulator * np.sqrt(terms / 2)))
         steps = self.draw(x.shape, self.accumulator * np.sqrt(terms / x.shape[axis]))
         moves = self.draw(x.shape, unit, x.dtype.kind == "c")
@@ -201,15 +244,17 @@ class RandomRoundings:
     def _result(self, operation: Operation, operands: Sequence[Value], y: np.ndarray, precision: Precision) -> Any:
         if not precision.varies and _is_whole(y):  # positions and indices
             return y
-        kind, unit, fine = operation.kind, precision.unit, min(self.accumulator, precision.unit)
+        kind = operation.kind
+        unit = precision.unit
+        fine = min(self.accumulator, unit)
         arrays = [x for x in operands if holds_floats(x.data)]
         if kind == "add":
             return self.shift(y, self._addends(operation, arrays, y, unit))
         if kind == "multiply" and any(_is_power_of_two(x.data) for x in arrays):
             return y
         relative: Any = unit
-        if kind in ("quotient", "function"):  # a GPU's are good to a few units in the last place
-            relative = np.hypot(unit, (2 if kind == "quotient" else 3) * fine)
+        if kind in _LAST_PLACES:
+            relative = np.hypot(unit, _LAST_PLACES[kind] * fine)
         elif kind in ("sum", "product", "fused"):
             sizes = [length for x in arrays for length in (*x.data.shape, x.data.size // y.size)]
             terms = operation.terms or max(sizes, default=1)
@@ -219,17 +264,17 @@ class RandomRoundings:
             axis = operation.axis if kind == "sum" else None
             walked = axis is not None and operands[operation.operand].data.shape[axis] == terms
             relative = unit if walked else np.hypot(unit, long)
-            bias = fine * terms / 8 if kind == "sum" and _has_equal_terms(operation, operands) else long / 8
-            y = y * (1 + self.draw((), bias))  # long sums of one sign are slightly biased
+            is_steady = kind == "sum" and _has_equal_terms(operation, operands)
+            y = y * (1 + self.draw((), (fine * terms if is_steady else long) * _BIAS_SHARE))
             if kind == "fused":
-                y = self.shift(y, np.hypot(unit / 2, 3 * long) * root_mean_square(y, -1 if y.ndim else None))
+                y = self.shift(y, np.hypot(unit / 2, _FUSED_SUMS * long) * root_mean_square(y, -1 if y.ndim else None))
         if operation.name in _OFTEN_BY_EXP or operation.name in _SIGMOIDS:
             # Kernels compute tanh as 2σ(2x) - 1, and so on. That is accurate beside the typical result only.
             typical = root_mean_square(y)
-            typical = min(3 * typical, 1.0) if operation.name in _BESIDE_ONE else typical
+            typical = min(_REACH_OF_ONE * typical, 1.0) if operation.name in _BESIDE_ONE else typical
             y = self.shift(y, (fine if operation.name in _SIGMOIDS else unit) * typical * (y != 0))
-        if unit == _HALF:  # float16's subnormals are common, and have fewer digits
-            relative = np.clip(2.0**-25 / np.abs(y), relative, 0.9 / GAIN)
+        if unit == _HALF_UNIT:  # float16's subnormals are common, and have fewer digits
+            relative = np.clip(_HALF_SUBNORMAL_ERROR / np.abs(y), relative, _LARGEST_MOVE / GAIN)
         return self.move(y, relative)
 
     def _addends(self, operation: Operation, arrays: Sequence[Value], y: np.ndarray, unit: float) -> Any:
@@ -239,7 +284,7 @@ class RandomRoundings:
         if operation.name.startswith("sub") and len(sizes) == 2 and 1 < sizes[0].size > sizes[1].size:
             # Any kernel removes a maximum or a mean first. It may remove a rounded logsumexp instead.
             size = np.maximum(np.abs(y), np.minimum(sizes[1], root_mean_square(y)))
-            size *= 1.2 * unit + fine
+            size *= _AFTER_A_MAXIMUM * unit + fine
             size += 2 * fine * sizes[1]
             return size
         long = [x.precision is not None and x.precision.roundings > _ACCUMULATION for x in arrays]
@@ -263,7 +308,7 @@ def _rounding_error(x: np.ndarray, unit: float) -> float:
 def _has_equal_terms(operation: Operation, operands: Sequence[Value]) -> bool:
     """Whether a sum seems to add one inexact number over and over, so that its roundings all go the same way."""
     x = operands[operation.operand].data
-    if operation.axis is None or not holds_floats(x) or x.shape[operation.axis] < 16:
+    if operation.axis is None or not holds_floats(x) or x.shape[operation.axis] < _ACCUMULATION:
         return False
     ends = x.take([0, 1, -1], operation.axis)
     same = (ends == ends.take([0], operation.axis)).all() and ends.any()

@@ -21,9 +21,10 @@ _FEWEST_INTEGERS = 8
 """Fewer integers than this may well be zeros by chance."""
 _LARGE = 2.0**20
 """Values of this size reach any clamp."""
+
+# At inputs near 1, the most that rounding leaves of a zero in float64, and in float32.
 _RESIDUE = 2.0**-33
 _SINGLE_RESIDUE = 2.0**-16
-"""At inputs near 1, the most that rounding leaves of a zero in float64, and in float32."""
 
 
 @np.errstate(all="ignore")

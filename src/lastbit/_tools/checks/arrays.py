@@ -1,4 +1,4 @@
-"""Finds the floating-point arrays that a check cannot reach, so that its report can name them."""
+"""Tells kinds of array apart in any framework, and finds those that a check cannot reach, so that it can name them."""
 
 import inspect
 import re
@@ -18,9 +18,13 @@ from ..._frameworks import framework_of
 
 DIFFERENTIABLE = ("float64", "float32", "float16", "bfloat16", "complex128", "complex64")
 
+# These bound a search that has wandered into a data set or a library.
 _MOST_OBJECTS = 50_000
 _MOST_ENTRIES = 10_000
 _MOST_DEPTH = 24
+
+_MOST_DEPTH_OF_GLOBALS = 2
+"""The globals of deeper functions are mostly libraries' own."""
 _MODULE_TABLE = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 """Where a torch module keeps what its users reach as attributes."""
 _WITHOUT_ARRAYS = (str, int, float, np.generic, type, ModuleType, Logger, *weakref.ProxyTypes)
@@ -34,6 +38,11 @@ def dtype_of(x: Any) -> str:
     """The name of an array's dtype, in any framework."""
     dtype = getattr(x, "dtype", None)
     return getattr(dtype, "name", str(dtype).rpartition(".")[2])
+
+
+def is_data(x: Any) -> bool:
+    """Whether `x` is an array of numbers, and not of strings or random keys."""
+    return is_array(x) and any(kind in dtype_of(x) for kind in ("float", "complex", "int", "bool"))
 
 
 def is_differentiable(x: Any) -> bool:
@@ -59,7 +68,7 @@ def _parts(name: str, x: Any, depth: int) -> Iterator[tuple[str, Any]]:
         with suppress(ValueError):  # a cell is empty
             used = inspect.getclosurevars(x)
             yield from used.nonlocals.items()
-            yield from used.globals.items() if depth <= 2 else ()  # deeper ones are mostly libraries' own
+            yield from used.globals.items() if depth <= _MOST_DEPTH_OF_GLOBALS else ()
         yield from ((f"a default of {name}", value) for value in (x.__defaults__, x.__kwdefaults__))
     elif isinstance(x, MethodType):
         yield name, x.__self__
