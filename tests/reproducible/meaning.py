@@ -39,7 +39,7 @@ LEFT_OUT = re.compile("LinearCrossEntropyLoss|^TransformerEncoder|grouped produc
 # torch's kernels crash on some wrong arguments of these, or accept them on one backend and not on the next.
 UNCHECKED = re.compile(
     "(?i)conv|lstm|gru|rnn|batch.?norm|instance_?norm|weight_norm|_aa$|^tri[lu]$|embedding_bag|ctc|other forms|addmv|"
-    "multi.*margin|backward|dropout|multi_?head|grid_sampler|vecdot|solve_triangular|median|group_norm|pdist|transformer"
+    "multi.*margin|backward|dropout|multi_?head|grid_sampler|vecdot|solve_triangular|median|group_norm|pdist|transformer|space"
 )
 # The mode leaves out terms with a weight of zero, and has no ∞ − ∞ on its way, so it has fewer NaNs than torch.
 FEWER_NANS = re.compile("(?i)_mean|interpolate|upsample|group_?norm")
@@ -55,8 +55,8 @@ OTHER_GRADIENT_STRIDES = re.compile(
 ILL_CONDITIONED = re.compile(
     "(?i)ctc|other forms|soft_?margin|grid_sample|transformer|attention|antialiased|multi_dot|space"
 )
-# torch may return the first in any order, and its trigamma has no poles.
-OTHER_VALUES = re.compile("topk|gamma")
+# torch may return the first in any order, and its trigamma has no poles. In the third, a rounding can switch a ReLU.
+OTHER_VALUES = re.compile("topk|gamma|nn.Transformer")
 DRAWS = []
 
 
