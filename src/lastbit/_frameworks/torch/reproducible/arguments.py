@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .table import NotCovered
 
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
@@ -26,6 +28,10 @@ def is_ordinary(x: Tensor) -> bool:
 
 def is_ordinary_and_real(x: Tensor) -> bool:
     return is_ordinary(x) and not x.is_complex()
+
+
+def is_ordinary_float(x: Tensor) -> bool:
+    return bool(x.dtype in _FLOATS and (x.is_cpu or x.is_cuda) and x.layout is torch.strided and not x.is_nested)
 
 
 def is_inexact(x: Tensor) -> bool:

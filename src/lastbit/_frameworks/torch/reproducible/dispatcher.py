@@ -11,7 +11,15 @@ from torch import Tensor
 
 from .. import compat as torch_compat
 from . import compat, operators  # noqa: F401  (they fill the table)
-from .arguments import is_inexact, is_ordinary, is_ordinary_and_real, map_tensors, require_ordinary, tensors_in
+from .arguments import (
+    is_inexact,
+    is_ordinary,
+    is_ordinary_and_real,
+    is_ordinary_float,
+    map_tensors,
+    require_ordinary,
+    tensors_in,
+)
 from .blocks import Refusal, Visits
 from .compat import Operator
 from .table import Entry, NotCovered
@@ -54,12 +62,14 @@ class Dispatcher(compat.Mode):
 
     def _run(self, operator: Operator, entry: Entry | None, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in([*args, *kwargs.values()] if kwargs else args)
-        on_meta = any(map(_IS_META, tensors)) or ("device" in kwargs and str(kwargs["device"]).startswith("meta"))
-        if on_meta or torch_compat.in_fake_mode():
+        # Most calls are of this sort, and need none of the checks for the others.
+        usual = bool(tensors) and all(map(is_ordinary_float, tensors))
+        on_meta = not usual and any(map(_IS_META, tensors))
+        if on_meta or ("device" in kwargs and str(kwargs["device"]).startswith("meta")) or torch_compat.in_fake_mode():
             return operator(*args, **kwargs)
         if entry is COMPOSITE and self._for_formulas is not self and torch.is_inference_mode_enabled():
             return self._as_the_caller(operator, any(x.is_cuda for x in tensors), args, kwargs)
-        if not (any(map(is_inexact, tensors)) or (entry and entry.integers)):
+        if not (usual or any(map(is_inexact, tensors)) or (entry and entry.integers)):
             if entry is None and torch.Tag.nondeterministic_seeded in operator.tags:
                 raise NotCovered
             result = operator(*args, **kwargs)
@@ -68,7 +78,7 @@ class Dispatcher(compat.Mode):
             args = map_tensors(lambda x: x.to(first.dtype), args)
         if entry is None:
             raise NotCovered
-        ordinary = all(map(is_ordinary if entry.complex else is_ordinary_and_real, tensors))
+        ordinary = usual or all(map(is_ordinary if entry.complex else is_ordinary_and_real, tensors))
         if not (ordinary or (entry.in_mode and entry.complex)):
             for x in tensors:
                 require_ordinary(x, entry.complex)

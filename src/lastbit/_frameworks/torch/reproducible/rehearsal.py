@@ -45,7 +45,9 @@ def _forms_of(results: Any) -> Forms:
 
 
 @lru_cache(_MOST_REMEMBERED)
-def _dense_strides(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
+def _dense_strides(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...] | None:
+    if len(shape) != len(axes):
+        return None
     strides = [0] * len(shape)
     step = 1
     for axis in axes:
@@ -55,10 +57,10 @@ def _dense_strides(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, 
 
 
 def _laid_out(x: Tensor | None, form: Form | None) -> Tensor | None:
-    if x is None or form is None or x.ndim != len(form.axes):
+    if x is None or form is None:
         return x
     strides = _dense_strides(x.shape, form.axes)
-    if x.stride() == strides:
+    if strides is None or x.stride() == strides:
         return x
     if x.permute(form.axes[::-1]).is_contiguous():  # only the strides of axes of length 1 differ
         return x.as_strided(x.shape, strides)
@@ -179,7 +181,9 @@ class Rehearsals:
         results = compute()
         if isinstance(results, Tensor):
             form = forms[0]
-            return _laid_out(narrow(results, form.dtype) if form and form.dtype else results, form)
+            if form is not None and results.dtype is not form.dtype:
+                results = narrow(results, form.dtype or results.dtype)
+            return _laid_out(results, form)
         return tuple(map(_laid_out, results, forms)) if isinstance(results, tuple) else results
 
     def run_route(self, route: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

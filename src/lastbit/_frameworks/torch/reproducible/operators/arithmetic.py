@@ -190,17 +190,20 @@ def _to_full_size(x: Tensor, *others: Tensor) -> Tensor:
     return x if all(other.shape == x.shape for other in others) else torch.broadcast_tensors(x, *others)[0]
 
 
-@pointwise("addcmul")
+# Each step of the next three is one IEEE operation in torch's own kernel, so they save the time of the table.
+
+
+@pointwise("addcmul", in_mode=False)
 def _add_product(x: Tensor, a: Tensor, b: Tensor, value: float = 1) -> Tensor:
     return (_to_full_size(a, b, x) * value).mul_(b).add_(x)
 
 
-@pointwise("addcdiv")
+@pointwise("addcdiv", in_mode=False)
 def _add_quotient(x: Tensor, a: Tensor, b: Tensor, value: float = 1) -> Tensor:
     return (_to_full_size(a, b, x) * value).div_(b).add_(x)
 
 
-@pointwise("lerp")
+@pointwise("lerp", in_mode=False)
 def _interpolate(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """From the nearer end."""
     gap = end - start

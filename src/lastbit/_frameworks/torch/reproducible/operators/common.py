@@ -14,6 +14,7 @@ from ..arguments import map_tensors, tensors_in
 from ..table import formula
 
 WIDE = torch.float32, torch.float64
+promote_types = cache(torch.promote_types)  # which is an operator, and so is slow in the mode
 Dims = int | Sequence[int] | None
 
 
@@ -64,7 +65,7 @@ def in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
 def result_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
     """As torch promotes floats: a tensor with no dimensions counts only among its like."""
     floats = [x for x in tensors if x.is_floating_point()]
-    return reduce(torch.promote_types, [x.dtype for x in floats if x.ndim] or [x.dtype for x in floats])
+    return reduce(promote_types, [x.dtype for x in floats if x.ndim] or [x.dtype for x in floats])
 
 
 def promoted(function: Callable[..., Any], least: torch.dtype = torch.float32) -> Callable[..., Any]:

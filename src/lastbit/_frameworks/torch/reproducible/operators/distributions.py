@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from ..table import formula
-from .common import composite, in_float32, narrow, widen
+from .common import composite, in_float32, narrow, promote_types, widen
 from .random import Draws, below, draw_key
 
 sampler = partial(formula, integers=True)
@@ -32,7 +32,7 @@ def _fill(x: Tensor, generator: Generator | None, values: Callable[[Draws], Tens
 
 def _working_dtype(x: Tensor) -> torch.dtype:
     _require(x.is_floating_point())
-    return torch.promote_types(x.dtype, torch.float32)
+    return promote_types(x.dtype, torch.float32)
 
 
 def _require(condition: Any) -> None:

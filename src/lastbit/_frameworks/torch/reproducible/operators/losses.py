@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import compat
 from ..arguments import map_tensors
 from ..table import formula, route
-from .common import in_float32, pointwise, widen
+from .common import in_float32, pointwise, promote_types, widen
 
 _NONE, _MEAN, _SUM = range(3)
 # The logarithm of a probability of zero. −∞ would give NaN gradients.
@@ -108,7 +108,7 @@ def _negative_log_likelihood(x: Tensor, target: Tensor, weight: Tensor | None, r
 def _negative_log_likelihood_backward(
     gradient: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
 ) -> Tensor:
-    wide = torch.promote_types(x.dtype, torch.float32)
+    wide = promote_types(x.dtype, torch.float32)
     axis, classes, counted, weights = _classes(x, target, weight, ignored)
     gradient = gradient.to(wide).reshape(classes.shape if reduction == _NONE else ())
     slopes = torch.where(counted, -(gradient / total if reduction == _MEAN else gradient) * weights.to(wide), 0)

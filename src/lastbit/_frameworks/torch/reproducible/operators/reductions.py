@@ -11,7 +11,18 @@ from ....._operations.prefix_sums import PrefixSums
 from ....._operations.reductions import Reduce
 from ..table import NotCovered, formula, rounded
 from .arithmetic import times_power_of_two
-from .common import Dims, axes_of, composite, dtype_name, in_float32, kernel, narrow, positive_zeros, widen
+from .common import (
+    Dims,
+    axes_of,
+    composite,
+    dtype_name,
+    in_float32,
+    kernel,
+    narrow,
+    positive_zeros,
+    promote_types,
+    widen,
+)
 from .functions import power
 
 _reduction = lru_cache(512)(Reduce)
@@ -98,7 +109,7 @@ def _norm(
         return _statistic("sum", sizes if order else (sizes != 0).to(dtype), dims, keepdim, dtype)
     if math.isinf(order):
         return (sizes.amax if order > 0 else sizes.amin)(dims or (), keepdim).to(dtype)
-    wide = torch.promote_types(dtype, torch.float32)
+    wide = promote_types(dtype, torch.float32)
     return power(_sum(power(sizes.to(wide), order), dims, keepdim), 1 / order).to(dtype)
 
 
