@@ -60,9 +60,12 @@ class ExponentialAverage:
         if name not in (None, "bfloat16", "float32"):
             raise ValueError(f"dtype must be bfloat16 or float32, not {name}; leave it out for the parameters' own")
         self._module = model if isinstance(model, torch.nn.Module) else None
-        self._weights, self.decay = _named(model), _checked_decay(decay)
+        self._weights = _named(model)
+        self.decay = _checked_decay(decay)
         low, high = seed_words(seed)
-        self._seed, self._count, self._applied = low | high << 32, 0, False
+        self._seed = low | high << 32
+        self._count = 0
+        self._applied = False
         with torch.inference_mode(False):
             self.averages = {
                 key: x.detach().to(getattr(torch, name) if name else _dtype_like(x), copy=True)
@@ -74,12 +77,14 @@ class ExponentialAverage:
         """Move each average toward its weights by `1 - decay` of the way. By default, the model is the first one."""
         if self._applied:
             raise RuntimeError("the model holds the averages now; call update() after the applied() block")
-        weights, rule = self._matching(model), rule_for("torch", "sgd")
+        weights = self._matching(model)
+        rule = rule_for("torch", "sgd")
         # SGD that maximizes the weights, with a decay of 1, subtracts the rate times (average - weights).
         planner = Planner(rule, rule.settings(weight_decay=1.0, maximize=True), 1 - _checked_decay(self.decay))
         seed = noise_key(divmod(self._seed, 1 << 32)[::-1], 0, 0)  # no optimizer has a step 0
         with torch.no_grad(), ieee_mode():
-            batch, plans = Batch(), {}
+            batch = Batch()
+            plans = {}
             for number, (name, average) in enumerate(self.averages.items()):
                 x = weights[name].detach().to(average.device)
                 if average.dtype == torch.float64:
@@ -103,7 +108,8 @@ class ExponentialAverage:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Give the model the averages for the length of a block, as to evaluate it. Its weights are copied."""
-        saved, before = [(x, x.detach().clone()) for x in self._matching(None).values()], self._applied
+        saved = [(x, x.detach().clone()) for x in self._matching(None).values()]
+        before = self._applied
         try:
             self._applied = True
             self.copy_to()
@@ -123,11 +129,15 @@ class ExponentialAverage:
         """Resume from a `state_dict()`. The averages stay on their devices, and take the saved dtype."""
         kinds = {"decay": float, "seed": int, "count": int, "averages": dict}
         decay, seed, count, averages = stored_fields(state, "ExponentialAverage", _VERSION, **kinds)
-        saved, loaded = self._matching(averages), {}
+        saved = self._matching(averages)
+        loaded = {}
         with torch.inference_mode(False), torch.no_grad():
             for name, own in self.averages.items():
                 loaded[name] = torch.empty_like(own, dtype=_dtype_like(saved[name])).copy_(saved[name])
-        self.decay, self._seed, self._count, self.averages = _checked_decay(decay), seed, count, loaded
+        self.decay = _checked_decay(decay)
+        self._seed = seed
+        self._count = count
+        self.averages = loaded
 
     def _matching(self, model: Weights | None) -> dict[str, Tensor]:
         """Its tensors, under this average's names. If any of those is missing, they are paired in order."""

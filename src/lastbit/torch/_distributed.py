@@ -11,7 +11,7 @@ from .._frameworks import framework_named
 from .._frameworks.torch import access, memory
 from .._operations.reductions import Reduce
 from .._torch.distributed.all_reduce import reduce_across_ranks
-from .._torch.distributed.link import Link
+from .._torch.distributed.link import Link, finished
 
 # DistributedDataParallel checks a hook's annotations, and a torch that was built without it has no such class.
 _Bucket: Any = getattr(dist, "GradBucket", Any)
@@ -38,7 +38,7 @@ def all_reduce(tensor: torch.Tensor, op: Literal["sum", "mean"] = "sum", group: 
     return tensor
 
 
-def _operation(tensor: Any, op: str) -> Reduce:
+def _operation(tensor: object, op: str) -> Reduce:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"all_reduce writes into a torch tensor, not a {type(tensor).__name__}")
     if memory.is_dtensor(tensor):
@@ -57,6 +57,4 @@ def all_reduce_hook(group: Any, bucket: _Bucket) -> torch.futures.Future[torch.T
     Register it with `model.register_comm_hook(group, all_reduce_hook)`, where a group of None means all ranks.
     """
     gradients = bucket.buffer()
-    done = torch.futures.Future(devices=None if gradients.device.type == "cpu" else [gradients.device])
-    done.set_result(all_reduce(gradients, "mean", group))
-    return done
+    return finished(all_reduce(gradients, "mean", group), [gradients])

@@ -73,7 +73,8 @@ def stochastic_add_(
         rule = rule_for("torch", "sgd")
         planner = Planner(rule, rule.settings(), -float(alpha))
         plan, coefficients, _ = planner.plan(planner.layout(FLOAT_NAMES[target.dtype], FLOAT_NAMES[other.dtype]), 1, {})
-        batch, key = Batch(), seed_words(seed)
+        batch = Batch()
+        key = seed_words(seed)
         tensors = [other.to(target.device).expand(target.shape), target]
         batch.add(plan, tensors, coefficients, (key[0], key[1]), "the target")
         batch.run()

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from .._api.arguments import choice
 
 if TYPE_CHECKING:
+    from .._torch.gradients import ddp, fsdp
     from .._torch.gradients.accumulator import Accumulator
 
 
@@ -42,7 +43,7 @@ class ExactGradients:
             raise TypeError(lookout.FLATTENED)
         lookout.start()
         self._accumulators: dict[int, Accumulator] = {id(x): Accumulator.of(x, name) for name, x in found.items()}
-        self._reducers: list[Any] = []
+        self._reducers: list[ddp.Reducer | fsdp.Reducer] = []
 
     @torch.compiler.disable
     def all_reduce(self, op: Literal["sum", "mean"] = "sum", group: Any = None) -> None:
@@ -123,7 +124,7 @@ def _require_group() -> None:
         raise RuntimeError("there is no process group; call torch.distributed.init_process_group first")
 
 
-def _checked(parameters: Iterable[Any]) -> dict[str, torch.Tensor]:
+def _checked(parameters: Iterable[object]) -> dict[str, torch.Tensor]:
     """Each distinct parameter that can have a gradient, by its name in errors."""
     if isinstance(parameters, torch.nn.Module | set | frozenset) or not isinstance(parameters, Iterable):
         raise TypeError(

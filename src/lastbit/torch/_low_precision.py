@@ -101,7 +101,7 @@ class LowPrecision(torch.optim.Optimizer):
         return {"optimizer": self.optimizer, "whole": self.whole}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.optimizer: Any = state["optimizer"]
+        self.optimizer: torch.optim.Optimizer = state["optimizer"]
         self.whole: bool = state["whole"]
         super().__setstate__(compat.hooks(self.optimizer))
 
@@ -180,8 +180,9 @@ class LowPrecision(torch.optim.Optimizer):
         restored: dict[torch.Tensor, Any] = {}
 
         # torch would cast all state to its parameter's dtype, so the state goes around it, inside the user's hooks.
-        def take(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, state = saved["param_groups"], dict(saved["state"])
+        def take(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            groups = saved["param_groups"]
+            state = dict(saved["state"])
             if [len(x["params"]) for x in groups] != [len(x["params"]) for x in self.param_groups]:
                 return saved  # for torch to refuse
             merged = []

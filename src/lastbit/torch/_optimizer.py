@@ -24,7 +24,8 @@ Rounding = Literal["stochastic", "kahan"]
 EightBits = Literal["8bit"]
 
 # These cover the layout of the state and the mapping from seeds to noise. A group is saved in the lowest that holds it.
-_VERSION, _VERSION_WITH_8_BITS = 1, 2
+_VERSION = 1
+_VERSION_WITH_8_BITS = 2
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -46,7 +47,8 @@ class Optimizer(torch.optim.Optimizer):
     def _planner(self, group: dict[str, Any], loss_scale: float | None = None) -> Planner:
         """Schedulers may change a group at any time, so it is read afresh at each step."""
         given = {name: x for name, x in {**self.defaults, **group}.items() if name in self._arguments}
-        rule, lr = rule_for(given["dialect"], self._name), given["lr"]
+        rule = rule_for(given["dialect"], self._name)
+        lr = given["lr"]
         if isinstance(lr, torch.Tensor) and lr.numel() != 1:
             raise ValueError(f"lr must be one number, not a tensor of shape {tuple(lr.shape)}")
         if given.get("differentiable"):
@@ -79,7 +81,8 @@ class Optimizer(torch.optim.Optimizer):
         return bool(group.get("capturable", self.defaults.get("capturable")))
 
     def _group(self, group: dict[str, Any], loss_scale: float | None) -> Group:
-        lr, capturable = group.get("lr"), self._is_capturable(group)
+        lr = group.get("lr")
+        capturable = self._is_capturable(group)
         if capturable and isinstance(lr, torch.Tensor) and lr.numel() == 1:
             if gpu_queue.available(lr.device.type) and lr.dtype in FLOAT_NAMES:  # reading it would stall the GPU
                 return Group(self._planner({**group, "lr": 0.0}, loss_scale), group["params"], True, lr)
@@ -164,10 +167,10 @@ class Optimizer(torch.optim.Optimizer):
         As in torch, the saved hyper-parameters replace this optimizer's. Those that were not saved stay as they are.
         So do `capturable` and `state_dtype="8bit"`, to which the state is converted.
         """
-        restored: dict[Any, Any] = {}
+        restored: dict[torch.Tensor, dict[str, Any]] = {}
 
         # torch would cast all state to its parameter's dtype, so the state goes around it, inside the user's hooks.
-        def take(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        def take(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             if [len(group["params"]) for group in saved["param_groups"]] != [
                 len(group["params"]) for group in self.param_groups
             ]:
@@ -176,7 +179,8 @@ class Optimizer(torch.optim.Optimizer):
             for own, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
                 groups.append(group := self._merge_group(own, theirs))
                 torchs = "lastbit_version" not in theirs
-                as_saved, current = self._planner(group), self._planner(own)
+                as_saved = self._planner(group)
+                current = self._planner(own)
                 if current.state_dtype == EIGHT_BITS:
                     group.update(state_dtype=EIGHT_BITS, lastbit_version=_VERSION_WITH_8_BITS)
                 planner = self._planner(group)

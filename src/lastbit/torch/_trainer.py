@@ -31,15 +31,19 @@ def trainer_optimizer(model: torch.nn.Module, args: Any, **options: Any) -> torc
             f"trainer_optimizer takes a module and TrainingArguments, not a {type(model).__name__} and a "
             f"{type(args).__name__}"
         )
-    options, name = {"seed": args.seed, **options}, getattr(args.optim, "value", args.optim)
+    options = {"seed": args.seed, **options}
+    name = getattr(args.optim, "value", args.optim)
     if name in _EIGHT_BIT:  # so that the library which it names need not be installed
-        args, options = copy.copy(args), {"state_dtype": "8bit", **options}
+        args = copy.copy(args)
+        options = {"state_dtype": "8bit", **options}
         args.optim = "adamw_torch"
     kind, settings = Trainer.get_optimizer_cls_and_kwargs(args, model)
     own = _NAMESAKES.get(kind)
     # Trainer's constructor would move the model, reseed torch and start its loggers. This method needs none of that.
     trainer = object.__new__(Trainer)
-    trainer.model, trainer.args, trainer.optimizer = model, args, None
+    trainer.model = model
+    trainer.args = args
+    trainer.optimizer = None
     trainer.optimizer_cls_and_kwargs = (own, settings | options) if own else (kind, settings)
     optimizer = trainer.create_optimizer()
     held = {id(x) for group in optimizer.param_groups for x in group["params"]}

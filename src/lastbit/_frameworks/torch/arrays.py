@@ -71,7 +71,7 @@ class Torch(Framework):
         return compat.compiling() or not operations.is_plain(x)
 
     def split_words(self, x: Any) -> tuple[Any, Any]:
-        x = torch.scalar_tensor(x, dtype=torch.int64) if isinstance(x, torch.SymInt) else x.long()
+        x = x.long() if isinstance(x, torch.Tensor) else torch.scalar_tensor(x, dtype=torch.int64)
         return x & 0xFFFFFFFF, (x >> 32) & 0xFFFFFFFF
 
     def pack_words(self, words: Sequence[Any]) -> Any:

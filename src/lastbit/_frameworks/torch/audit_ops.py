@@ -2,7 +2,7 @@
 
 import torch
 
-VERSION = torch.__version__
+VERSION: str = torch.__version__
 REFUSALS = (RuntimeError, TypeError)
 _FUNCTIONS = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "sqrt", "rsqrt")
 OPERATIONS = {

@@ -81,7 +81,7 @@ def _by_backward(fn: Flat, primals: Sequence[Any], cotangents: Sequence[Any]) ->
     try:
         for x, _ in saved:
             x.grad = None
-        torch.autograd.backward(*zip(*live, strict=True), retain_graph=True)
+        torch.autograd.backward([y for y, _ in live], [u for _, u in live], retain_graph=True)
         return [x.grad for x in primals]
     finally:
         for x, gradient in saved:
@@ -91,7 +91,8 @@ def _by_backward(fn: Flat, primals: Sequence[Any], cotangents: Sequence[Any]) ->
 def _leaves_under(tensors: list[Any]) -> list[Any]:
     """The tensors whose `.grad` a backward pass from these would add to."""
     found = {id(x): x for x in tensors if x.is_leaf}
-    pending, seen = [x.grad_fn for x in tensors], set()
+    pending = [x.grad_fn for x in tensors]
+    seen = set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
@@ -147,7 +148,7 @@ class _Tensors(Storage):
         return x.is_contiguous()
 
     def laid_out(self, x: Any, order: Sequence[int]) -> Any:
-        copy = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x.detach())
+        copy = torch.empty_permuted(x.shape, list(order), dtype=x.dtype, device=x.device).copy_(x.detach())
         return copy.requires_grad_(x.requires_grad)
 
     def padded(self, x: Any) -> Any:
@@ -206,12 +207,12 @@ class _Tensors(Storage):
             elif any(map(is_declared, inputs)):
                 declared.extend(outputs)
 
-        FunctionCtx.mark_non_differentiable = note_marks
+        FunctionCtx.mark_non_differentiable = note_marks  # type: ignore[assignment, method-assign]
         try:
             with _Observer(see):
                 results = call()
         finally:
-            FunctionCtx.mark_non_differentiable = mark
+            FunctionCtx.mark_non_differentiable = mark  # type: ignore[method-assign]
         return [place for place, y in enumerate(results) if is_declared(y)]
 
     def copy(self, x: Any, like: Any) -> Any:

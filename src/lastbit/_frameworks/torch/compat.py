@@ -5,6 +5,7 @@ The optimizers set a third, `_step_supports_amp_scaling`, without which their te
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -15,7 +16,7 @@ try:
     from torch._subclasses.fake_tensor import is_fake  # noqa: F401
     from torch.utils._pytree import SUPPORTED_NODES  # noqa: F401
 
-    AccumulateGrad = torch._C._functions.AccumulateGrad
+    AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]  # torch's stubs omit it
     below_autograd = torch._C._AutoDispatchBelowAutograd
     without_torch_function = torch._C.DisableTorchFunctionSubclass
     set_forward_mode = forward_ad._set_fwd_grad_enabled
@@ -23,9 +24,11 @@ try:
     is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
     is_functional = torch._is_functional_tensor
     add_to_each = torch._foreach_add_
-    is_view, is_zero_tensor = torch.Tensor._is_view, torch.Tensor._is_zerotensor
+    is_view = torch.Tensor._is_view
+    is_zero_tensor = torch.Tensor._is_zerotensor
     dispatch_mode_count = torch._C._len_torch_dispatch_stack
-    _mode, _early_mode = torch._C._get_dispatch_mode, torch._ops._get_dispatch_mode_pre_dispatch
+    _mode = torch._C._get_dispatch_mode
+    _early_mode = torch._ops._get_dispatch_mode_pre_dispatch
     _PROXY, _FAKE, _FUNCTIONAL = (
         getattr(torch._C._TorchDispatchModeKey, key) for key in ("PROXY", "FAKE", "FUNCTIONAL")
     )
@@ -39,7 +42,8 @@ except (AttributeError, ImportError) as error:
 def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A function that tells whether as many others have the types, dtypes, devices, shapes, strides and dispatch keys
     of these. It is torch.compile's own check, and holds no tensor. A nested tensor would crash it."""
-    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    sizes: list[Any] = [list(x.shape) for x in tensors]  # torch's stubs declare one level of lists, and it takes two
+    strides: list[Any] = [list(x.stride()) for x in tensors]
     return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 

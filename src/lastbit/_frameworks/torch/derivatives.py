@@ -11,13 +11,14 @@ from . import memory
 
 
 class TorchMath:
-    where = staticmethod(torch.where)
-
     def __init__(self, apply: Callable[..., Any]) -> None:
         self._apply = apply
 
     def apply(self, operation: Operation, *arrays: Any) -> Any:
         return self._apply(operation, *arrays)
+
+    def where(self, condition: Any, a: Any, b: Any) -> Any:
+        return torch.where(condition, a, b)
 
     def dtype(self, x: Any) -> np.dtype:
         return memory.numpy_dtype(x.dtype)

@@ -35,7 +35,8 @@ def spans_of(x: Any) -> list[Span]:
         _span(x.device_mesh, tuple(p if s == axis else None for p, s in zip(x.placements, splits, strict=True)), n)
         for axis, n in enumerate(x.shape, -x.ndim)
     ]
-    held, expected = tuple(local_part(x).shape), tuple(map(len, spans))
+    held = tuple(local_part(x).shape)
+    expected = tuple(map(len, spans))
     if held != expected and (0 not in held or 0 not in expected):
         raise ValueError(
             f"this rank holds {held} of a DTensor of shape {tuple(x.shape)}, where its placements imply {expected}; "

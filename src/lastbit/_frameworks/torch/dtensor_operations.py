@@ -31,7 +31,8 @@ Groups = dict[Ranks, Members]
 def apply(operation: Operation, *tensors: Any) -> Any:
     if torch.compiler.is_compiling() or compat.in_forward_mode():
         raise TypeError("lastbit cannot export DTensors, or take them in forward mode; pass x.full_tensor()")
-    ranks, aligned = [x.ndim for x in tensors], list(tensors)
+    ranks = [x.ndim for x in tensors]
+    aligned = list(tensors)
     split = declared_split(operation, ranks, "DTensors", "x.full_tensor()")
     for _, inputs in operation.summands(*ranks):
         own = {index: tensors[index] for index in inputs if isinstance(tensors[index], DTensor)}
@@ -40,7 +41,8 @@ def apply(operation: Operation, *tensors: Any) -> Any:
             own = {index: DTensor.from_local(tensors[index], mesh) for index in inputs}
         if any(label is not None for index in inputs if index not in own for label in split.inputs[index]):
             raise TypeError("got both a DTensor and a plain tensor; convert that with distribute_tensor first")
-        mesh, cuts = next(iter(own.values())).device_mesh, _cuts(split, own)
+        mesh = next(iter(own.values())).device_mesh
+        cuts = _cuts(split, own)
         for index, x in own.items():
             wanted = _placements(mesh, cuts, split.inputs[index])
             aligned[index] = (
@@ -77,7 +79,8 @@ def _placements(mesh: Any, cuts: Cuts, labels: Sequence[Hashable]) -> list[Any]:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(operation: Operation, *tensors: Any) -> tuple[Any, ...]:
-        ranks, shapes = [x.ndim for x in tensors], operation.shapes(*(tuple(x.shape) for x in tensors))
+        ranks = [x.ndim for x in tensors]
+        shapes = operation.shapes(*(tuple(x.shape) for x in tensors))
         split = declared_split(operation, ranks, "DTensors", "x.full_tensor()")
         parts = [local_part(x) if isinstance(x, DTensor) else x for x in tensors]
         if split.positional is not None:
@@ -90,7 +93,9 @@ class _Function(torch.autograd.Function):
         layouts = []
         for summand, inputs in operation.summands(*ranks):
             own = {index: tensors[index] for index in inputs if isinstance(tensors[index], DTensor)}
-            mesh, cuts, merged = next(iter(own.values())).device_mesh, _cuts(split, own), split.merged_labels(inputs)
+            mesh = next(iter(own.values())).device_mesh
+            cuts = _cuts(split, own)
+            merged = split.merged_labels(inputs)
             dimensions = tuple(i for i, (label, _) in sorted(cuts.items()) if label in merged and mesh.size(i) > 1)
             groups[Ranks(mesh, dimensions)].append((summand, [parts[index] for index in inputs]))
             layouts.append((mesh, cuts))
@@ -163,7 +168,9 @@ def _exchange_elements(operation: Operation, split: Split, tensors: Sequence[Any
 
     The ranks cut the result's longest axes in place of the summed ones, so each adds whole rows.
     """
-    mesh, [labels], [shape] = ranks.mesh, split.results, operation.shapes(*(tuple(x.shape) for x in tensors))
+    mesh = ranks.mesh
+    [labels] = split.results
+    [shape] = operation.shapes(*(tuple(x.shape) for x in tensors))
     staying = {dimension: cut for dimension, cut in cuts.items() if dimension not in ranks.dimensions}
     free = [label for label in split.kept if label not in dict(staying.values())]
     free.sort(key=lambda label: -shape[labels.index(label)])

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ..._tree import Path as Keys
-from ..._tree import map_with_paths
+from ..._tree import map_with_paths, node_of
 from .arrays import FRAMEWORK
 
 # Pages of a mapped file count as the process's memory, so the file is mapped afresh once this many bytes are read.
@@ -27,7 +27,7 @@ _FLOAT4 = "float4_e2m1fn_x2"
 _ABSENT = object()
 
 # Plain data, whose constructors run no code of the file's. NumPy's object dtype is not among it.
-_PLAIN_DATA = [
+_PLAIN_DATA: list[Any] = [
     *(Namespace, SimpleNamespace, PurePosixPath, PureWindowsPath, PosixPath, date, datetime, timedelta, slice),
     *(np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"}),
     *(
@@ -64,7 +64,9 @@ class TorchFile:
     """
 
     def __init__(self, path: Path, mapped: bool) -> None:
-        self._path, self._mapped, self._touched = path, mapped, 0
+        self._path = path
+        self._mapped = mapped
+        self._touched = 0
         self._loaded: tuple[Any, dict[str, Any]] | None = None
         self.layouts: dict[str, Layout] = {}
         self.unreadable: dict[str, str] = {}
@@ -87,7 +89,8 @@ class TorchFile:
     def _contents(self) -> tuple[Any, dict[str, Any]]:
         """The tree, and its leaves by name."""
         if self._loaded is None or (self._mapped and self._touched >= _REMAP_BYTES):
-            tree, named = _load(self._path, self._mapped), {}
+            tree = _load(self._path, self._mapped)
+            named = {}
 
             def record(keys: Keys, leaf: Any) -> Any:
                 if _name(keys) in named:
@@ -96,7 +99,8 @@ class TorchFile:
                 return leaf
 
             _map(record, tree)
-            self._loaded, self._touched = (tree, named), 0
+            self._loaded = (tree, named)
+            self._touched = 0
             if self._mapped and self not in _MAPPED:
                 if len(_MAPPED) == _MAPPED.maxlen:
                     _MAPPED[0]._loaded = None
@@ -105,7 +109,8 @@ class TorchFile:
 
     def block(self, name: str, index: tuple[slice, ...], transposed: bool) -> np.ndarray:
         """Part of a tensor, or of its transpose. It may be mapped from the file."""
-        leaf, dtype = self._contents()[1][name], self.layouts[name].dtype
+        leaf = self._contents()[1][name]
+        dtype = self.layouts[name].dtype
         if isinstance(leaf, np.ndarray):
             return np.asarray(leaf[index], dtype)
         part = (_reverse_axes(leaf) if transposed else leaf).detach()[index].resolve_conj().resolve_neg()
@@ -133,9 +138,9 @@ def _remove_absent(tree: Any) -> None:
     if isinstance(entries, dict):
         for key in [key for key, value in entries.items() if value is _ABSENT]:
             del entries[key]
-        entries = list(entries.values())
-    for child in entries if isinstance(entries, list | tuple) else ():
-        _remove_absent(child)
+    if node := node_of(entries):
+        for _, child in node.items:
+            _remove_absent(child)
 
 
 def _load(path: Path, mapped: bool) -> Any:

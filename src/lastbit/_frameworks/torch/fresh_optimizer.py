@@ -3,26 +3,29 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import fields, is_dataclass
 from enum import Enum
 from numbers import Number
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
+
+from ..._tree import leaves
 
 _PARAMETERS = ("params", "param_names")
 _BOOKKEEPING = ("defaults", "param_groups", "state", "step")  # A scheduler sets `step` on the instance.
-Step = Callable[[Any, torch.nn.Parameter], object]
+Step = Callable[[Optimizer, torch.nn.Parameter], object]
 
 
-def fresh_copy(optimizer: Any, group: Mapping[str, Any], parameter: torch.nn.Parameter, step: Step) -> Any:
+def fresh_copy(optimizer: Optimizer, group: Mapping[str, Any], parameter: torch.nn.Parameter, step: Step) -> Optimizer:
     """An optimizer of the same class for `parameter`, with the settings of `group`. `step` steps such a copy.
 
     A class may keep a setting anywhere in its group or attributes, beside running values such as a count of steps.
     Where the constructor does not restore them all, a trial step on another copy shows which are the running ones.
     """
     fresh, constructed = _construct(optimizer, group, parameter, step)
-    wanted, found = _plain_values(optimizer, group), _plain_values(fresh, fresh.param_groups[0])
+    wanted = _plain_values(optimizer, group)
+    found = _plain_values(fresh, fresh.param_groups[0])
     missing = {place: value for place, value in wanted.items() if not _same(found.get(place, ...), value)}
 
     def running(assigned: Mapping[tuple[str, str], Any]) -> set[tuple[str, str]]:
@@ -30,7 +33,8 @@ def fresh_copy(optimizer: Any, group: Mapping[str, Any], parameter: torch.nn.Par
         trial, _ = _construct(optimizer, group, scratch, step)
         _assign(trial, assigned)
         step(trial, scratch)
-        before, after = {**found, **assigned}, _plain_values(trial, trial.param_groups[0])
+        before = {**found, **assigned}
+        after = _plain_values(trial, trial.param_groups[0])
         return {place for place in missing if not _same(after.get(place, ...), before.get(place, ...))}
 
     if missing and constructed:
@@ -42,10 +46,12 @@ def fresh_copy(optimizer: Any, group: Mapping[str, Any], parameter: torch.nn.Par
     return fresh
 
 
-def _construct(optimizer: Any, group: Mapping[str, Any], parameter: torch.nn.Parameter, step: Step) -> tuple[Any, bool]:
+def _construct(
+    optimizer: Optimizer, group: Mapping[str, Any], parameter: torch.nn.Parameter, step: Step
+) -> tuple[Optimizer, bool]:
     """A new instance, and whether its own constructor made it."""
     kind = type(optimizer)
-    inner = {name: x for name, x in vars(optimizer).items() if isinstance(x, torch.optim.Optimizer)}
+    inner = {name: x for name, x in vars(optimizer).items() if isinstance(x, Optimizer)}
     try:
         first, *others = inspect.signature(kind).parameters.values()
         subject: Any = [parameter]
@@ -61,7 +67,7 @@ def _construct(optimizer: Any, group: Mapping[str, Any], parameter: torch.nn.Par
         if held or inner or not all(map(_is_function, tied)):
             raise
     fresh = object.__new__(kind)
-    torch.optim.Optimizer.__init__(fresh, [parameter], copy.deepcopy(optimizer.defaults))
+    Optimizer.__init__(fresh, [parameter], copy.deepcopy(optimizer.defaults))
     for name, value in vars(optimizer).items():
         if name not in vars(fresh) and name not in _BOOKKEEPING and not _is_plain(value):
             setattr(fresh, name, copy.deepcopy(value, {id(optimizer): fresh}))
@@ -69,7 +75,7 @@ def _construct(optimizer: Any, group: Mapping[str, Any], parameter: torch.nn.Par
 
 
 def _arguments(
-    optimizer: Any, group: Mapping[str, Any], parameters: list[inspect.Parameter], inner: Mapping[str, Any]
+    optimizer: Optimizer, group: Mapping[str, Any], parameters: list[inspect.Parameter], inner: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The constructor's arguments, as far as the group or the attributes have them by name."""
     known = {name.lstrip("_"): x for name, x in vars(optimizer).items() if _is_plain(x) or _is_function(x)}
@@ -81,7 +87,7 @@ def _arguments(
     return found
 
 
-def _plain_values(optimizer: Any, group: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+def _plain_values(optimizer: Optimizer, group: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
     """Whatever could be a setting, by where it is kept."""
     attributes = {name: x for name, x in vars(optimizer).items() if name not in _BOOKKEEPING}
     return {
@@ -90,17 +96,13 @@ def _plain_values(optimizer: Any, group: Mapping[str, Any]) -> dict[tuple[str, s
     }
 
 
-def _assign(optimizer: Any, values: Mapping[tuple[str, str], Any]) -> None:
+def _assign(optimizer: Optimizer, values: Mapping[tuple[str, str], Any]) -> None:
     for (where, name), value in values.items():
         (optimizer.param_groups[0] if where == "group" else vars(optimizer))[name] = copy.deepcopy(value)
 
 
-def _is_plain(x: Any) -> bool:
-    if isinstance(x, Mapping | list | tuple):
-        return all(map(_is_plain, x.values() if isinstance(x, Mapping) else x))
-    if is_dataclass(x):
-        return all(_is_plain(getattr(x, field.name, None)) for field in fields(x))
-    return x is None or isinstance(x, Number | str | Enum | torch.dtype)
+def _is_plain(tree: object) -> bool:
+    return all(x is None or isinstance(x, Number | str | Enum | torch.dtype) for _, x in leaves(tree))
 
 
 def _is_function(x: Any) -> bool:
@@ -108,14 +110,15 @@ def _is_function(x: Any) -> bool:
     if not (inspect.isfunction(x) or inspect.isbuiltin(x)):
         return False
     tied = [getattr(x, "__self__", None), *(cell.cell_contents for cell in getattr(x, "__closure__", None) or ())]
-    return not (_holds_tensors(tied) or any(isinstance(item, torch.optim.Optimizer) for item in tied))
+    return not (_holds_tensors(tied) or any(isinstance(item, Optimizer) for item in tied))
 
 
-def _holds_tensors(x: Any) -> bool:
+def _holds_tensors(tree: object) -> bool:
     """A tensor of no dimensions, as a learning rate may be, does not count."""
-    if isinstance(x, Mapping | list | tuple):
-        return any(map(_holds_tensors, x.values() if isinstance(x, Mapping) else x))
-    return isinstance(x, torch.nn.Module | torch.nn.Parameter) or (isinstance(x, torch.Tensor) and x.ndim > 0)
+    return any(
+        isinstance(x, torch.nn.Module | torch.nn.Parameter) or (isinstance(x, torch.Tensor) and x.ndim > 0)
+        for _, x in leaves(tree)
+    )
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -75,7 +75,9 @@ class _Functions(TorchFunctionMode):
         self._operators = operators
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, operators = getattr(func, "__name__", ""), kwargs or {}, self._operators
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        operators = self._operators
         if name in _ESCAPES and _is_float(args[0].dtype) and operators.precision(args[0]).varies:
             operators.arithmetic.escape()
         if name not in ("__get__", "__set__", "grad", "backward") and _is_narrow((args, [*kwargs.values()])):
@@ -117,7 +119,8 @@ class _Operators(DispatchMode):
         """A narrow tensor, such as a weight, as a view of a float64 copy of its storage. Writes go to the copy."""
         if not _is_tensor(x) or x.dtype == _wide(x.dtype):
             return x
-        passive, self._passive = self._passive, True
+        passive = self._passive
+        self._passive = True
         try:
             storage = x.untyped_storage()
             if storage not in self._wide_copies:
@@ -160,7 +163,8 @@ class _Operators(DispatchMode):
         if _is_float(target):
             kwargs["dtype"] = _wide(target)
         if "out_dtype" in [argument.name for argument in schema(func).arguments]:
-            func, args = func.overloadpacket.default, [x for x in args if not isinstance(x, torch.dtype)]
+            func = func.overloadpacket.default
+            args = [x for x in args if not isinstance(x, torch.dtype)]
         operation = _describe(name, args, kwargs)
         writes = [a.name for a in schema(func).arguments if a.alias_info is not None and a.alias_info.is_write]
         discrete = len(schema(func).returns) > 1 or (target is not None and not _is_float(target))

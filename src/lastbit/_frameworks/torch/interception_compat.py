@@ -25,7 +25,8 @@ class DispatchMode(TorchDispatchMode):
 @cache
 def is_composite(operator: Any) -> bool:
     """Whether torch defines the operator by calls to others, and has no kernel of its own for it."""
-    name, has_kernel = operator.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    name = operator.name()
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     known = torch._C._dispatch_has_kernel(name)
     return bool(known and has_kernel(name, "CompositeImplicitAutograd") and not has_kernel(name, "CPU"))
 

@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._tree import leaves
 from ..layers import Inputs, Observer, Site, Watcher, keep_generator, roots
 from .autodiff import RandomState
 from .memory import numpy_dtype
@@ -26,12 +27,8 @@ _CONTAINERS = (dict, OrderedDict, list, set)
 _WRAPPER = "_orig_mod"
 
 
-def _tensors(values: Any) -> Iterator[Any]:
-    for x in values:
-        if isinstance(x, torch.Tensor):
-            yield x
-        elif isinstance(x, list | tuple):
-            yield from _tensors(x)
+def _tensors(tree: object) -> list[torch.Tensor]:
+    return [x for _, x in leaves(tree) if isinstance(x, torch.Tensor)]
 
 
 class _Lineage(TorchFunctionMode):
@@ -44,13 +41,18 @@ class _Lineage(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        if name not in _NONE and (made := list(_tensors([args[0] if name == "__setitem__" else result]))):
+        if name not in _NONE and (made := _tensors(args[0] if name == "__setitem__" else result)):
             bits = 0
-            for x in _tensors(args[:1] if name in _FIRST_ONLY else [args, list((kwargs or {}).values())]):
+            for x in _tensors(args[:1] if name in _FIRST_ONLY else (args, kwargs)):
                 bits |= self.bits.get(x, 0)
             for y in made:
                 self.bits[y] = bits | self.bits.get(y, 0)
         return result
+
+
+def _is_unbuilt(module: object) -> bool:
+    # torch declares this method on a private protocol, which its own class does not meet.
+    return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()  # type: ignore[misc]
 
 
 def _put_back(containers: list[tuple[Any, Any]]) -> None:
@@ -76,7 +78,7 @@ class _Torch(Watcher):
         new = []
         for path, module in root.named_modules(prefix=prefix):
             if id(module) not in self._names and not isinstance(module, keras_layer):
-                if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+                if _is_unbuilt(module):
                     raise ValueError(f"{path or 'the model'} has no weights yet; call it once, or load them, first")
                 name = ".".join(word for word in path.split(".") if word != _WRAPPER)
                 new.append(self._names.setdefault(id(module), (name, module)))
@@ -91,7 +93,9 @@ class _Torch(Watcher):
 
     @contextmanager
     def run(self, observer: Observer | None) -> Iterator[None]:
-        thread, copies, running = threading.get_ident(), dict[int, Any](), list[str]()
+        thread = threading.get_ident()
+        copies = dict[int, Any]()
+        running = list[str]()
 
         def after(site: Site, module: Any, args: Any, result: Any) -> Any:
             if observer is None or threading.get_ident() != thread:
@@ -148,7 +152,8 @@ class _Torch(Watcher):
                 if "torch._dynamo" in sys.modules:
                     undo.enter_context(torch.compiler.set_stance("force_eager"))
                 if not self._traced:
-                    self._lineage, self._traced = undo.enter_context(_Lineage()), True
+                    self._lineage = undo.enter_context(_Lineage())
+                    self._traced = True
                     undo.callback(setattr, self, "_lineage", None)
             yield
 

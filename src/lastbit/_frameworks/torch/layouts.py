@@ -8,12 +8,14 @@ import torch
 def is_permuted(x: Any) -> bool:
     """Whether `x` fills its memory without gaps, but not in C order."""
     axes = [axis for axis, length in enumerate(x.shape) if not _holds(length == 1)]
-    size, permuted = 1, False
+    size = 1
+    permuted = False
     while axes:
         axis = next((axis for axis in reversed(axes) if _holds(x.stride(axis) == size)), None)
         if axis is None or _holds(x.shape[axis] == 0):
             return False
-        size, permuted = size * x.shape[axis], permuted or axis != axes[-1]
+        size = size * x.shape[axis]
+        permuted = permuted or axis != axes[-1]
         axes.remove(axis)
     return permuted
 

@@ -19,7 +19,8 @@ def _real_results(text: str, tensors: Sequence[Any]) -> list[Any]:
 
 
 def _empty_results(text: str, tensors: Sequence[Any]) -> list[Any]:
-    operation, first = from_text(text), tensors[0]
+    operation = from_text(text)
+    first = tensors[0]
     dtypes = [getattr(torch, dtype) for dtype in operation.dtypes]
     if operation.layout != "contiguous" and is_permuted(first):
         return [first.new_empty_strided(first.shape, first.stride(), dtype=dtypes[0])]
@@ -104,7 +105,9 @@ class _Function(torch.autograd.Function):
             return as_tuple(run_in_layout(operation, tensors))
         return tuple(torch.ops.lastbit.apply(to_text(operation), list(tensors)))
 
-    setup_context = staticmethod(save_inputs)
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        save_inputs(ctx, inputs, output)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:

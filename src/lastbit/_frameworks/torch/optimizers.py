@@ -50,7 +50,8 @@ def _settings(optimizer: Any, group: Mapping[str, Any]) -> dict[str, Any]:
 
 def settings_of(optimizer: str, group: Mapping[str, Any]) -> dict[str, Any]:
     """A group's hyper-parameters in lastbit's names. Those that no other library has are stated only if in use."""
-    rule, found = rule_for("torch", optimizer), {_RENAMED.get(key, key): x for key, x in group.items()}
+    rule = rule_for("torch", optimizer)
+    found = {_RENAMED.get(key, key): x for key, x in group.items()}
     if "betas" in group:
         if len(group["betas"]) != 2:
             raise ValueError(f"betas must be two numbers, not {group['betas']!r}")

@@ -28,7 +28,8 @@ class Ranks(NamedTuple):
         return int(np.prod([self.mesh.size(dimension) for dimension in self.dimensions]))
 
     def gather(self, own: Any, out: Any) -> None:
-        out[0], count = own, 1
+        out[0] = own
+        count = 1
         for dimension in self.dimensions:
             rows = out[: count * self.mesh.size(dimension)]
             dist.all_gather(list(rows.split(count)), out[:count].clone(), self.mesh.get_group(dimension))
@@ -51,9 +52,11 @@ class Ranks(NamedTuple):
         its values, as for an id out of range, all raise its error rather than wait for it.
         """
         try:
-            own, refusal = share(), b""
+            own = share()
+            refusal = b""
         except ValueError as error:
-            own, refusal = None, str(error).encode()
+            own = None
+            refusal = str(error).encode()
         if own is not None and not self.dimensions:
             return own
         words = np.frombuffer(refusal, np.uint8).astype(np.int64) if own is None else to_words(own)

@@ -3,15 +3,18 @@ run the group's collectives meanwhile."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.futures import Future
 
 # These keep our messages apart from any that the caller has under way, and a background thread's from the caller's.
 _TAG = 0x1A57B17
 _BACKGROUND_TAG = 0x1A57B18
 
+T = TypeVar("T")
 Messages = Mapping[int, Sequence[Tensor]]
 """For each peer, contiguous tensors."""
 
@@ -25,6 +28,13 @@ def _explained() -> Iterator[None]:
             "a rank has died, or did not take part within the group's timeout; the sums are now "
             f"incomplete, so restart from a checkpoint without stepping. The backend said: {error}"
         ) from error
+
+
+def finished(result: T, tensors: Sequence[Tensor]) -> Future[T]:
+    """A future that already has its result, which holds these tensors."""
+    future: Future[T] = Future(devices=list({x.device for x in tensors if not x.is_cpu}) or None)
+    future.set_result(result)
+    return future
 
 
 class Link:

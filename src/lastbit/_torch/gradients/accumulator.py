@@ -77,7 +77,7 @@ class _Kept(NamedTuple):
     spill: Spill | None
     gradient: "weakref.ref[Tensor]"
     version: int
-    form: tuple[Any, ...]
+    form: tuple[object, ...]
     checksum: int
 
 
@@ -107,13 +107,16 @@ class Accumulator:
     """
 
     def __init__(self, parameter: Tensor, name: str) -> None:
-        self.parameter, self.name = parameter, name
+        self.parameter = parameter
+        self.name = name
         self.by_value = False
         self.copies = 1
         self.attached = False
         self._kept: _Kept | None = None
         self._storing: weakref.ref[_Storing] | None = None
-        self._users, self._arrived, self._lock = 1, False, threading.RLock()
+        self._users = 1
+        self._arrived = False
+        self._lock = threading.RLock()
         with thawed(parameter):
             self.hooks = [parameter.register_hook(self._on_gradient)]
             if is_dtensor(parameter):
@@ -182,8 +185,7 @@ class Accumulator:
             )
         if is_dtensor(term):
             held = _place_gradient(self.parameter)
-            if term.placements != held.placements:
-                term = term.redistribute(placements=held.placements)
+            term = _placed_like(term, held)
         term = local(term)
         with self._lock, plain_work():
             term = access.readable(term, f"the gradient of {self.name}") if term.numel() else term
@@ -203,7 +205,8 @@ class Accumulator:
 
     @torch.compiler.disable
     def _check_dtensor(self, parameter: Tensor) -> None:
-        arrived, self._arrived = self._arrived, False
+        arrived = self._arrived
+        self._arrived = False
         if not (arrived or self.attached):
             raise RuntimeError(
                 f"FSDP has reduced and rounded the gradient of {self.name} by itself; "
@@ -220,7 +223,7 @@ class Accumulator:
         own = local(self.parameter)
         if own.is_contiguous() or not is_permuted(own):
             return None
-        return tuple(sorted(range(own.ndim), key=lambda axis: (own.shape[axis] > 1, -own.stride(axis))))
+        return tuple(sorted(range(own.ndim), key=lambda axis: (own.shape[axis] > 1, -own.stride()[axis])))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -228,8 +231,16 @@ class Accumulator:
         held = self.parameter.grad
         return held.dtype if held is not None else getattr(self.parameter, "grad_dtype", None) or self.parameter.dtype
 
+    @property
+    def _gradient(self) -> Tensor:
+        """A `.grad` that exists."""
+        held = self.parameter.grad
+        assert held is not None
+        return held
+
     def _arrange(self, x: Tensor) -> Tensor:
-        x, shape = _plain(x, self.name), local(self.parameter).shape
+        x = _plain(x, self.name)
+        shape = local(self.parameter).shape
         if x.shape != shape:
             raise ValueError(f"{self.name} has shape {tuple(shape)}, but its gradient has {tuple(x.shape)}; clear that")
         return x if (order := self.order) is None else x.permute(order)
@@ -243,11 +254,11 @@ class Accumulator:
 
     def vector(self) -> Tensor:
         """`.grad`, flattened. Pass it to `show` after any change."""
-        return self.flatten(local(self.parameter.grad))
+        return self.flatten(local(self._gradient))
 
     def show(self, vector: Tensor) -> None:
         """Make `.grad` hold what was written into its vector."""
-        own = local(self.parameter.grad)
+        own = local(self._gradient)
         if vector.data_ptr() != own.data_ptr():
             access.check_writable(own, f"the gradient of {self.name}")
             target = self._arrange(own)
@@ -259,13 +270,14 @@ class Accumulator:
     # The sum
 
     def forget(self) -> None:
-        self._kept, self.copies = None, 1
+        self._kept = None
+        self.copies = 1
 
     def _version(self) -> int:
-        held = self.parameter.grad
+        held = self._gradient
         return compat.version(held) + compat.version(local(held))
 
-    def _form(self, vector: Tensor) -> tuple[Any, ...]:
+    def _form(self, vector: Tensor) -> tuple[object, ...]:
         return vector.dtype, vector.device, vector.shape, self.order
 
     def keep(self, sums: Sums, vector: Tensor, checksum: int | None = None) -> None:
@@ -274,9 +286,15 @@ class Accumulator:
         if high is None and sums.low is None and sums.spill is None:
             self._kept = None
             return
-        gradient = weakref.ref(self.parameter.grad, self._drop)
-        stamp = gradient, self._version(), self._form(vector), checksum or kernels.checksum(vector)
-        self._kept = _Kept(high, sums.low, sums.spill, *stamp)
+        self._kept = _Kept(
+            high,
+            sums.low,
+            sums.spill,
+            gradient=weakref.ref(self._gradient, self._drop),
+            version=self._version(),
+            form=self._form(vector),
+            checksum=checksum or kernels.checksum(vector),
+        )
 
     def _drop(self, gradient: "weakref.ref[Tensor]") -> None:
         if (kept := self._kept) and kept.gradient is gradient and not self.by_value:
@@ -284,7 +302,8 @@ class Accumulator:
 
     def take(self, vector: Tensor) -> Sums:
         """The exact sum, which is then the caller's. Its `high` may be the vector of `.grad` itself."""
-        kept, self._kept = self._kept, None
+        kept = self._kept
+        self._kept = None
         if (
             kept
             and (self.by_value or (kept.gradient() is self.parameter.grad and kept.version == self._version()))
@@ -301,10 +320,11 @@ class Accumulator:
 
     def add(self, other: Sums) -> None:
         """Add to a `.grad` that exists."""
-        sums = self.take(vector := self.vector())
+        vector = self.vector()
+        sums = self.take(vector)
         if sums.high is not vector:
             sums.high = vector.copy_(sums.high)
-        if vector.data_ptr() < other.high.data_ptr() + vector.nbytes < vector.data_ptr() + 2 * vector.nbytes:
+        if abs(other.high.data_ptr() - vector.data_ptr()) < vector.nbytes:  # they share memory
             other = Sums.joined([other])
         # After `zero_grad(set_to_none=False)`, the first term leaves no rest.
         checksum = sums.add(other, keep_rest=sums.low is not None or other.low is not None or not _is_zero(vector))
@@ -323,10 +343,16 @@ def _place_gradient(parameter: Any) -> Any:
     return parameter.grad
 
 
+def _placed_like(x: Any, model: Any) -> Tensor:
+    return x if x.placements == model.placements else x.redistribute(placements=model.placements)
+
+
 def _is_zero(vector: Tensor) -> bool:
     """Whether every element is +0. A look at a few usually settles it."""
-    size, codes = vector.nbytes, vector.view(torch.uint8)
-    return not size or not (codes[1 :: size // 128 * 2 + 2].max() or codes.max())
+    size = vector.nbytes
+    codes = vector.view(torch.uint8)
+    sample = codes[1 :: size // 128 * 2 + 2]
+    return not size or not (sample.max() or codes.max())
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """`ExactGradients.all_reduce`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -22,7 +21,7 @@ def describe(accumulators: Sequence[Accumulator], op: str) -> list[str]:
     return lines
 
 
-def all_reduce(accumulators: Sequence[Accumulator], op: str, group: Any) -> None:
+def all_reduce(accumulators: Sequence[Accumulator], op: str, group: "torch.distributed.ProcessGroup | None") -> None:
     link = Link(group, accumulators[0].parameter.device)
     description = describe(accumulators, op)
     with plain_work():
@@ -32,7 +31,7 @@ def all_reduce(accumulators: Sequence[Accumulator], op: str, group: Any) -> None
             agreement = exchange.agree(link, description, sums)
         except (RuntimeError, ValueError):
             for each, own, vector in zip(accumulators, sums, vectors, strict=True):
-                if own:
+                if own and vector is not None:
                     each.keep(own, vector)
             raise
     for number, each in enumerate(accumulators):

@@ -1,11 +1,13 @@
 """The private names of torch that `exact_gradients` needs. Its tests fail if one changes its meaning."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 try:
     from torch._dynamo import compiled_autograd as _compiled_autograd
@@ -43,9 +45,11 @@ def own_parameter(module: torch.nn.Module, name: str) -> Tensor | None:
     return module._parameters.get(name)
 
 
-def run_first_after_accumulating(x: Tensor, handle: Any) -> None:
+def run_first_after_accumulating(x: Tensor, handle: RemovableHandle) -> None:
     """Put a post-accumulate hook ahead of the others, as FSDP calls them."""
-    x._post_accumulate_grad_hooks.move_to_end(handle.id, last=False)
+    hooks = x._post_accumulate_grad_hooks
+    assert isinstance(hooks, OrderedDict)
+    hooks.move_to_end(handle.id, last=False)
 
 
 def local_tensor(x: Any) -> Tensor:
@@ -153,7 +157,7 @@ class FsdpGroup(NamedTuple):
         return [FsdpParameter(parameter) for parameter in self.inner.fsdp_params]
 
     @property
-    def process_groups(self) -> tuple[Any, Any]:
+    def process_groups(self) -> tuple["torch.distributed.ProcessGroup | None", "torch.distributed.ProcessGroup | None"]:
         """Those of the ranks that share out a parameter, and of the ranks that hold the same shard. Or None."""
         mesh = self.inner.mesh_info
         return getattr(mesh, "shard_process_group", None), getattr(mesh, "replicate_process_group", None)

@@ -6,14 +6,14 @@ DDP overwrites `.grad` with the total. Each rank keeps its own sum beside that, 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from ..distributed.link import Link
+from ..distributed.link import Link, finished
 from . import compat, exchange
 from .accumulator import Accumulator, plain_work
 from .by_hand import describe
@@ -30,7 +30,7 @@ class Reducer:
         asked: Whether the user has called `attach`, and has not undone that.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: DistributedDataParallel) -> None:
         if compat.ddp_bypasses_hook(model):
             raise ValueError(
                 "this DistributedDataParallel rounds gradients where exact_gradients cannot reach; "
@@ -52,7 +52,7 @@ class Reducer:
             ) from error
         _REDUCERS[model] = self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """DDP lists its hook's state among its attributes, though a copy or pickle of it has no hook."""
         return tuple, ()
 
@@ -61,7 +61,7 @@ class Reducer:
         """After `remove`, the hook goes on with the gradients as they are rounded."""
         return not any(each.released for each in self._accumulators.values())
 
-    def cover(self, model: Any, accumulators: Mapping[int, Accumulator]) -> None:
+    def cover(self, model: DistributedDataParallel, accumulators: Mapping[int, Accumulator]) -> None:
         self._accumulators = {id(x): accumulators[id(x)] for x in _reduced(model).values() if id(x) in accumulators}
         for each in self._accumulators.values():
             each.by_value = model.gradient_as_bucket_view
@@ -70,11 +70,14 @@ class Reducer:
         self.asked = False
 
     @torch.compiler.disable
-    def reduce(self, bucket: Any) -> Any:
-        buffer, accumulators = bucket.buffer(), [self._accumulators[id(x)] for x in bucket.parameters()]
-        link, sums = Link(self._group, buffer.device, background=True), []
+    def reduce(self, bucket: torch.distributed.GradBucket) -> Future[Tensor]:
+        buffer = bucket.buffer()
+        accumulators = [self._accumulators[id(x)] for x in bucket.parameters()]
+        link = Link(self._group, buffer.device, background=True)
+        sums = []
         if bucket.index() == 0:
-            self._own, self._failure = [], None
+            self._own = []
+            self._failure = None
         with plain_work():
             sizes = [each.parameter.numel() * (1 + each.parameter.is_complex()) for each in accumulators]
             outs = buffer.detach().view(-1).split(sizes)
@@ -85,12 +88,11 @@ class Reducer:
             self._own += [(each, own) for each, own in zip(accumulators, sums, strict=True) if not each.released]
             if bucket.is_last():  # DDP writes the totals in a callback that it has yet to queue
                 compat.at_end_of_backward(partial(compat.at_end_of_backward, partial(self._keep, link.rank)))
-        done = torch.futures.Future(devices=None if buffer.is_cpu else [buffer.device])
         work = partial(self._exchange, link, describe(accumulators, self.op), sums, outs)
         if not (link.is_gloo and buffer.is_cpu):  # NCCL needs one order of all its calls, and so one thread
             work()
-            done.set_result(buffer)
-            return done
+            return finished(buffer, [buffer])
+        done: Future[Exception | None] = Future()
 
         def in_worker() -> None:
             try:
@@ -100,7 +102,7 @@ class Reducer:
                 self._failure = error
             done.set_result(self._failure)
 
-        def outcome(future: Any) -> Tensor:
+        def outcome(future: Future[Exception | None]) -> Tensor:
             if (failure := future.value()) is not None:
                 raise failure
             return buffer
@@ -116,7 +118,8 @@ class Reducer:
 
     @torch.compiler.disable
     def _keep(self, rank: int) -> None:
-        own, self._own = self._own, []
+        own = self._own
+        self._own = []
         with plain_work():
             for each, sums in own:
                 if each.parameter.grad is not None:
@@ -125,7 +128,7 @@ class Reducer:
                     each.copies = int(self.op == "mean" or rank == 0)
 
 
-def plan(model: Any, accumulators: Mapping[int, Accumulator], op: str) -> list[Callable[[], Any]]:
+def plan(model: torch.nn.Module, accumulators: Mapping[int, Accumulator], op: str) -> list[Callable[[], Reducer]]:
     """What makes the reducer of each DistributedDataParallel in a model."""
     wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
     if any(wrapper in _REDUCERS and _REDUCERS[wrapper].asked for wrapper in wrappers):
@@ -133,7 +136,7 @@ def plan(model: Any, accumulators: Mapping[int, Accumulator], op: str) -> list[C
     return [partial(_attach, wrapper, accumulators, op) for wrapper in wrappers]
 
 
-def _attach(model: Any, accumulators: Mapping[int, Accumulator], op: str) -> Reducer:
+def _attach(model: DistributedDataParallel, accumulators: Mapping[int, Accumulator], op: str) -> Reducer:
     reducer = _REDUCERS.get(model) or Reducer(model)
     reducer.cover(model, accumulators)
     reducer.op = op
@@ -141,7 +144,7 @@ def _attach(model: Any, accumulators: Mapping[int, Accumulator], op: str) -> Red
     return reducer
 
 
-def make_exact(model: Any) -> None:
+def make_exact(model: DistributedDataParallel) -> None:
     """Before a pass whose gradients DDP will join, see that it joins any exact ones unrounded, or raise."""
     reducer = _REDUCERS.get(model)
     if (reducer and reducer.is_exact) or not (torch.is_grad_enabled() and model.require_backward_grad_sync):
@@ -161,12 +164,13 @@ def make_exact(model: Any) -> None:
     (reducer or Reducer(model)).cover(model, found)
 
 
-def _reduced(model: Any) -> dict[str, Tensor]:
+def _reduced(model: DistributedDataParallel) -> dict[str, Tensor]:
     return {name: x for name, x in model.module.named_parameters() if name not in model.parameters_to_ignore}
 
 
 def _take(accumulator: Accumulator) -> Sums:
-    sums = accumulator.take(vector := accumulator.vector())
+    vector = accumulator.vector()
+    sums = accumulator.take(vector)
     if sums.high is vector:
         sums.high = vector.clone()
     return sums

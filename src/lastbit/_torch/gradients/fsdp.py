@@ -6,10 +6,10 @@ custom reduce-scatter sends nothing. Its all-reduce hook, which runs next and ev
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ..distributed.link import Link
 from . import compat, exchange
@@ -25,7 +25,7 @@ class _NoReduceScatter:
         return torch.empty(size, dtype=dtype, device=device)
 
     def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+        self, output_tensor: Tensor, input_tensor: Tensor, group: object, op: object, async_op: bool = False
     ) -> None:
         output_tensor.zero_()
 
@@ -34,10 +34,12 @@ class _Shard:
     """One parameter: the sum of its whole gradient since the last reduction, and the accumulator of its shard."""
 
     def __init__(self, managed: compat.FsdpParameter, accumulator: Accumulator, ranks: int) -> None:
-        self.managed, self.accumulator, self._ranks = managed, accumulator, ranks
+        self.managed = managed
+        self.accumulator = accumulator
+        self._ranks = ranks
         self.waiting: Sums | None = None
         self.aside: Tensor | None = None
-        self.hooks: list[Any] = []
+        self.hooks: list[RemovableHandle] = []
         self.watched: Tensor | None = None
         with thawed(accumulator.parameter):
             self.hooks.append(accumulator.parameter.register_post_accumulate_grad_hook(self.restore))
@@ -52,6 +54,7 @@ class _Shard:
 
     @torch.compiler.disable
     def _on_gradient(self, gradient: Tensor | None) -> None:
+        assert self.watched is not None
         node = accumulating_node(self.watched)
         if self not in node.metadata:
             node.metadata[self] = node.register_prehook(self._add)
@@ -62,7 +65,9 @@ class _Shard:
         if gradients[0] is None or not self.hooks:
             return
         check_dense(gradients[0], self.accumulator.name)
-        whole, axis, dtype = self.managed.plain_gradient(gradients[0]), self.managed.axis, self.accumulator.dtype
+        whole = self.managed.plain_gradient(gradients[0])
+        axis = self.managed.axis
+        dtype = self.accumulator.dtype
         with plain_work():
             whole = torch.cat(whole.detach().chunk(self._ranks, axis)) if axis else whole.detach()
             vector = torch.empty(whole.shape, dtype=dtype, device=whole.device).copy_(whole).view(-1)
@@ -75,7 +80,8 @@ class _Shard:
         """Each rank's part of what is waiting. FSDP cuts as `torch.chunk` does."""
         assert self.watched is not None
         shape = local(self.watched).shape
-        size, length = shape.numel(), shape[self.managed.axis]
+        size = shape.numel()
+        length = shape[self.managed.axis]
         sums = self.waiting or Sums.of_nothing(size, self.accumulator.dtype, device)
         step = -(-length // self._ranks) * (size // length) if size else 0
         return [sums.between(min(rank * step, size), min((rank + 1) * step, size)) for rank in range(self._ranks)]
@@ -90,9 +96,10 @@ class _Shard:
 class Reducer:
     """For one `fully_shard`."""
 
-    def __init__(self, modules: Sequence[Any], accumulators: Mapping[int, Accumulator], op: str) -> None:
+    def __init__(self, modules: Sequence[torch.nn.Module], accumulators: Mapping[int, Accumulator], op: str) -> None:
         [group] = compat.fsdp_groups(modules[0])
-        self._op, (self._shard_group, self._replica_group) = op, group.process_groups
+        self._op = op
+        self._shard_group, self._replica_group = group.process_groups
         ranks = self._shard_group.size() if self._shard_group else 1
         self._shards = [
             _Shard(each, accumulators[id(each.sharded)], ranks)
@@ -159,7 +166,9 @@ class Reducer:
             [total] = exchange.collect(link, agreement, [list(zip(*cuts.values(), strict=True))], True)
             start = 0
             for number, slices in cuts.items():
-                totals[number] = total.between(start, start := start + slices[link.rank].size)
+                stop = start + slices[link.rank].size
+                totals[number] = total.between(start, stop)
+                start = stop
         return totals
 
     def _publish(self, totals: Sequence[Sums | None], device: torch.device) -> None:
@@ -168,7 +177,9 @@ class Reducer:
         replicas = Link(group, device) if group and group.size() > 1 else None
         ranks = self._shard_group.size() if self._shard_group else 1
         divisor = ranks * (replicas.ranks if replicas else 1) if self._op == "mean" else 1
-        accumulators, sums, vectors = [shard.accumulator for shard in self._shards], [], []
+        accumulators = [shard.accumulator for shard in self._shards]
+        sums = []
+        vectors = []
         with plain_work():
             for each, total in zip(accumulators, totals, strict=True):
                 each.copies = ranks if self._op == "mean" else int(not replicas or replicas.rank == 0)
@@ -200,11 +211,11 @@ class Reducer:
                 each.keep(own, vector)
 
 
-def plan(model: Any, accumulators: Mapping[int, Accumulator], op: str) -> list[Callable[[], Any]]:
+def plan(model: torch.nn.Module, accumulators: Mapping[int, Accumulator], op: str) -> list[Callable[[], Reducer]]:
     """What makes the reducer of each `fully_shard` in a model, so that every refusal comes before any is made."""
     from torch.distributed.fsdp import FSDPModule
 
-    found: dict[int, list[Any]] = {}
+    found: dict[int, list[torch.nn.Module]] = {}
     for module in model.modules():
         groups = compat.fsdp_groups(module) if isinstance(module, FSDPModule) else []
         if len(groups) > 1:

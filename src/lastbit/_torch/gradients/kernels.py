@@ -15,9 +15,11 @@ def run(job: Job, *operands: Tensor | None, divisor: int = 1) -> tuple[Tensor | 
 
     Returns the positions that it reports, and that operand's `checksum` if the engine took it on the way.
     """
-    first, operands = operands[0], operands + (None,) * (OPERANDS - len(operands))
+    operands += (None,) * (OPERANDS - len(operands))
+    first = operands[0]
     assert first is not None
-    size, device = first.numel(), first.device
+    size = first.numel()
+    device = first.device
     if not size:
         return None, None
     if gpu_queue.available(kind := device.type):
@@ -29,7 +31,9 @@ def run(job: Job, *operands: Tensor | None, divisor: int = 1) -> tuple[Tensor | 
         with suppress(gpu_queue.CompileError):  # nothing has been written
             gpu.run(queue, job, size, operands, divisor, flags)
             queue.flush()
-            places = flags.nonzero()[:, 0] if job.rule != "settle" else ()
+            if job.rule == "settle":  # which reports nothing, so the host need not wait
+                return None, None
+            places = flags.nonzero()[:, 0]
             return places if len(places) else None, None
     if kind == "cpu":
         found, total = cpu.run(job, size, [0 if x is None else x.data_ptr() for x in operands], divisor)
@@ -50,7 +54,8 @@ def checksum(x: Tensor) -> int:
     if gpu_queue.available(x.device.type):
         from ..._engines.gpu import elementwise_sums as gpu
 
-        queue, out = gpu_queue.Queue(x.device), torch.zeros(1, dtype=torch.int64, device=x.device)
+        queue = gpu_queue.Queue(x.device)
+        out = torch.zeros(1, dtype=torch.int64, device=x.device)
         queue.refuse_capture("asks the GPU whether a gradient was written, as exact_gradients does")
         with suppress(gpu_queue.CompileError):
             gpu.checksum(queue, x, out)

@@ -5,7 +5,6 @@ A model may be wrapped, or have its parameters replaced, where the user cannot s
 
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,7 +40,7 @@ def _on_assignment(module: torch.nn.Module, name: str, new: Tensor) -> None:
         _on_replacement(old, new)
 
 
-def _on_replacement(old: Tensor, new: Any) -> None:
+def _on_replacement(old: Tensor, new: Tensor) -> None:
     """Only a backward pass shows that the new one is to be trained."""
     accumulator = Accumulator.find(old)
     if accumulator and new is not old and new.requires_grad and not torch.nn.parameter.is_lazy(new):

@@ -30,7 +30,8 @@ class Spill(NamedTuple):
     @staticmethod
     def of(pieces: Sequence["Sums"]) -> "Spill | None":
         """A copy of those of some vectors that are laid end to end."""
-        start, found = 0, []
+        start = 0
+        found = []
         for piece in pieces:
             if piece.spill:
                 found.append((piece.spill.places + start, piece.spill.limbs))
@@ -54,7 +55,8 @@ class Sums:
     @staticmethod
     def joined(pieces: Sequence["Sums"], with_low: bool = False) -> "Sums":
         """A copy of some vectors, laid end to end."""
-        high, low = torch.cat([piece.high for piece in pieces]), None
+        high = torch.cat([piece.high for piece in pieces])
+        low = None
         if with_low or any(piece.low is not None for piece in pieces):
             zero = torch.zeros(1, dtype=LOW_DTYPES[high.dtype], device=high.device)
             low = torch.cat([zero.expand(piece.size) if piece.low is None else piece.low for piece in pieces])

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch.optim import Optimizer
+
 STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 
@@ -10,7 +12,7 @@ def _is_hooks(name: str) -> bool:
     return name.startswith("_optimizer_") and name.endswith("_hooks")
 
 
-def hooks(optimizer: Any) -> dict[str, Any]:
+def hooks(optimizer: Optimizer) -> dict[str, Any]:
     """The attributes that hold its hooks, of every kind."""
     return {name: x for name, x in vars(optimizer).items() if _is_hooks(name)}
 
@@ -21,7 +23,7 @@ def bare_step(optimizer: Any) -> Callable[..., Any]:
     return step.__wrapped__ if getattr(step, "hooked", False) else step
 
 
-def has_replaced_step(optimizer: Any) -> bool:
+def has_replaced_step(optimizer: Optimizer) -> bool:
     """Whether anything but a scheduler has put a `step` on it."""
     step = vars(optimizer).get("step")
     return step is not None and not hasattr(step, "_wrapped_by_lr_sched")
@@ -32,6 +34,6 @@ def note_step(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
-def own_attributes(optimizer: Any) -> dict[str, Any]:
+def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
     """Without its hooks, or the `step` that a scheduler has put on it."""
     return {name: x for name, x in vars(optimizer).items() if name != "step" and not _is_hooks(name)}

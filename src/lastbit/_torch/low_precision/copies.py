@@ -1,7 +1,7 @@
 """A parameter's float32 copy, with its gradient and state, and the stochastic rounding that stores them again."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from .transfers import NARROW, Transfers
 COUNT = "low_precision_step"
 
 
-def is_dense(x: Any) -> bool:
+def is_dense(x: object) -> TypeGuard[Tensor]:
     """Whether it is a tensor whose dtype is that of its memory. An optimizer's own compressed tensors are not."""
     return isinstance(x, Tensor) and x.layout is torch.strided and (not access.is_wrapper(x) or memory.is_dtensor(x))
 
@@ -36,12 +36,14 @@ class Copy:
         self, parameter: Tensor, state: dict[Any, Any], place: Place, group: dict[str, Any], transfers: Transfers
     ) -> None:
         self._transfers = transfers
-        self.parameter, self.weights = parameter, transfers.widen(parameter).requires_grad_(parameter.requires_grad)
+        self.parameter = parameter
+        self.weights = transfers.widen(parameter).requires_grad_(parameter.requires_grad)
         # The attributes that a user or an optimizer has put on the parameter.
         vars(self.weights).update({name: x for name, x in vars(parameter).items() if not hasattr(self.weights, name)})
         self._marks = dict(vars(self.weights))
         self._count = int(state.get(COUNT, 0)) + 1
-        key = noise_key(divmod(group["low_precision_seed"], 1 << 32)[::-1], self._count, place.number)
+        high, low = divmod(group["low_precision_seed"], 1 << 32)
+        key = noise_key((low, high), self._count, place.number)
         self._noise = *key, place.offset
         self._rounds_state = group["low_precision_state_dtype"] == "bfloat16"
         # By the id of each tensor, with that tensor so that the id stays its own.
@@ -69,7 +71,8 @@ class Copy:
 
     def store_marks(self) -> None:
         """Some optimizers keep their state as attributes of the parameters."""
-        own, marks = vars(self.parameter), vars(self.weights)
+        own = vars(self.parameter)
+        marks = vars(self.weights)
         own.update({name: x for name, x in marks.items() if name not in self._marks or x is not self._marks[name]})
         for name in self._marks.keys() - marks.keys():
             own.pop(name, None)
@@ -78,14 +81,14 @@ class Copy:
         stored = {name: _each_leaf(self._store_leaf, x) for name, x in state.items()}
         return stored | {COUNT: torch.full((), self._count, device="cpu")}
 
-    def _widen_leaf(self, x: Any) -> Any:
+    def _widen_leaf(self, x: object) -> object:
         if not (is_dense(x) and x.dtype in NARROW):
             return x
         wide = self._transfers.widen(x)
         self._homes[id(wide)] = wide, x
         return wide
 
-    def _store_leaf(self, x: Any) -> Any:
+    def _store_leaf(self, x: object) -> object:
         """A single number, such as a count, keeps its precision."""
         if not (is_dense(x) and x.dtype is torch.float32 and x.numel() > 1):
             return x

@@ -4,20 +4,20 @@ import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..._frameworks.torch import access
 from . import compat
 
 
-def parameters_of(optimizer: Any) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [x for group in optimizer.param_groups for x in group["params"]]
 
 
-def check_not_held(optimizer: Any, tensors: Sequence[Tensor]) -> None:
+def check_not_held(optimizer: Optimizer, tensors: Sequence[Tensor]) -> None:
     """Raise if it holds one of these, a view of one, or one's id or address.
 
     Through a parameter, a step would reach the 16-bit values. Through a copy, the next step would reach stale ones.
@@ -38,7 +38,7 @@ def check_not_held(optimizer: Any, tensors: Sequence[Tensor]) -> None:
                 )
 
 
-def _contents(root: Any, optimizer: Any, seen: set[int]) -> Iterator[Tensor | int]:
+def _contents(root: object, optimizer: Optimizer, seen: set[int]) -> Iterator[Tensor | int]:
     """The tensors and integers in collections and other objects, short of those whose ids are `seen`, which grows."""
     waiting = [root]
     while waiting:
@@ -48,7 +48,7 @@ def _contents(root: Any, optimizer: Any, seen: set[int]) -> Iterator[Tensor | in
             seen.add(id(x))
             if isinstance(x, torch.nn.Module):
                 waiting += x.parameters()
-            elif isinstance(x, torch.optim.Optimizer):
+            elif isinstance(x, Optimizer):
                 is_its_wrapper = vars(x).get("optimizer") is optimizer
                 waiting += [] if is_its_wrapper else parameters_of(x)
             elif isinstance(x, dict):

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..._frameworks.strides import overlapping
 from ..._frameworks.torch import access
-from ..._frameworks.torch.memory import is_dtensor
+from ..optimizers.local_parts import own_part
 from . import compat
 from .copies import COUNT, Copy, Place
 from .known import UNKNOWN, traits_of
@@ -22,7 +23,8 @@ from .transfers import NARROW, Transfers, is_simple
 
 # The most tensors and elements in one piece, unless a single tensor has more. A CPU's piece stays in its cache, and a
 # GPU's repays the launches.
-_CPU_PIECE, _GPU_PIECE = (4, 1 << 18), (64, 1 << 24)
+_CPU_PIECE = 4, 1 << 18
+_GPU_PIECE = 64, 1 << 24
 # On the CPU, an element-wise optimizer gets a large tensor in slices of at most this size.
 _SLICE = 1 << 19
 
@@ -34,13 +36,16 @@ class Step:
 
     def __init__(
         self,
-        optimizer: Any,
+        optimizer: Optimizer,
         scale: Tensor | None = None,
-        guard: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        guard: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self._optimizer, self._scale, self._guard = optimizer, scale, guard
+        self._optimizer = optimizer
+        self._scale = scale
+        self._guard = guard
         self._traits = traits_of(optimizer)
-        self._groups, self._state = optimizer.param_groups, optimizer.state
+        self._groups = optimizer.param_groups
+        self._state = optimizer.state
         self._lists = [list(group["params"]) for group in self._groups]
         self._others = {key: x for key, x in self._state.items() if not isinstance(key, Tensor)}
         self._transfers = Transfers(0)
@@ -105,11 +110,11 @@ class Step:
         for x in parameters:
             if x.dtype in NARROW:
                 name = f"parameter {self._places[id(x)].number}"
-                if x.is_contiguous() and (found := access.span(x)):
+                found = access.span(x)
+                if not (found and x.is_contiguous()):
+                    access.check_replaceable(own_part(x), name)
+                if found:
                     spans[id(x)] = found
-                else:
-                    access.check_replaceable(x.to_local() if is_dtensor(x) else x, name)
-                    spans |= {id(x): found} if (found := access.span(x)) else {}
                 if x.grad is not None and x.grad.layout is torch.strided and not access.span(x.grad):
                     access.check_storage(x.grad, f"the gradient of {name}")
         keys = list(spans)
@@ -123,16 +128,21 @@ class Step:
         if x.numel() <= _SLICE or x.dtype not in NARROW or not self._traits.elementwise:
             return False
         held = [each for each in self._state.get(x, {}).values() if isinstance(each, Tensor) and each.ndim]
-        return all(is_simple(each) and each.shape == x.shape for each in (x, x.grad, *held))
+        return all(each is not None and is_simple(each) and each.shape == x.shape for each in (x, x.grad, *held))
 
     def _run_in_slices(self, group: dict[str, Any], parameter: Tensor) -> None:
         """Each slice stands in as a parameter, with views of the state and its own copies of the counts."""
-        old, new, number = self._state.get(parameter, {}), {}, self._places[id(parameter)].number
+        assert parameter.grad is not None
+        gradient = parameter.grad.detach().view(-1)
+        old = self._state.get(parameter, {})
+        new = {}
+        number = self._places[id(parameter)].number
         for start in range(0, parameter.numel() - 1, _SLICE):
             # State of one element would pass for a count, so the last slice takes that too.
             cut = slice(start, start + _SLICE + (start + _SLICE + 1 == parameter.numel()))
             part = parameter.detach().view(-1)[cut]
-            part.grad_dtype, part.grad = None, parameter.grad.detach().view(-1)[cut]
+            part.grad_dtype = None
+            part.grad = gradient[cut]
             self._places[id(part)] = Place(number, start)
             self._state[part] = {
                 name: x if not isinstance(x, Tensor) else x.view(-1)[cut] if x.ndim else x.clone()
@@ -163,12 +173,13 @@ class Step:
             for group, parameters in zip(groups, lists, strict=True):
                 for x in parameters:
                     if x.dtype not in NARROW:
-                        state |= {x: self._state[x]} if x in self._state else {}
+                        if x in self._state:
+                            state[x] = self._state[x]
                     elif id(x) not in copies:
-                        copy = copies[id(x)] = Copy(
-                            x, self._state.get(x, {}), self._places[id(x)], group, self._transfers
-                        )
-                        state |= {copy.weights: copy.state} if copy.state else {}
+                        copy = Copy(x, self._state.get(x, {}), self._places[id(x)], group, self._transfers)
+                        copies[id(x)] = copy
+                        if copy.state:
+                            state[copy.weights] = copy.state
         seen = [[copies[id(x)].weights if id(x) in copies else x for x in each] for each in lists]
         return list(copies.values()), seen, state
 
@@ -177,7 +188,7 @@ class Step:
         groups: Sequence[dict[str, Any]],
         lists: Sequence[Sequence[Tensor]],
         closure: Any,
-        guard: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        guard: Callable[[], AbstractContextManager[object]] = nullcontext,
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
@@ -228,7 +239,8 @@ class Step:
         """The lists are changed in place, since an optimizer may hold one under another name, as LBFGS does."""
         attributes = vars(self._optimizer)
         shown: dict[str, Any] = {"param_groups": groups, "state": state, **{name: {} for name in compat.STEP_HOOKS}}
-        before, held = {name: attributes.get(name, {}) for name in shown}, [group["params"][:] for group in groups]
+        before = {name: attributes.get(name, {}) for name in shown}
+        held = [group["params"][:] for group in groups]
         try:
             attributes.update(shown)
             for group, parameters in zip(groups, lists, strict=True):
@@ -251,9 +263,11 @@ def _pieces(parameters: Sequence[Tensor], shared: set[int]) -> Iterator[list[Ten
     size = 0
     for x in parameters:
         tensors, elements = _CPU_PIECE if x.is_cpu else _GPU_PIECE
-        size += (own := x.numel() * (x.dtype in NARROW))
+        own = x.numel() if x.dtype in NARROW else 0
+        size += own
         if piece and (len(piece) == tensors or size > elements or id(x) in shared):
             yield piece
-            piece, size = [], own
+            piece = []
+            size = own
         piece.append(x)
     yield piece

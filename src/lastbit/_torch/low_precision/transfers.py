@@ -2,6 +2,7 @@
 
 import weakref
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,15 @@ def is_simple(x: Tensor) -> bool:
     return type(x) in access.PLAIN and x.is_cpu and x.layout is torch.strided and x.is_contiguous()
 
 
+class _Pair(NamedTuple):
+    """A 16-bit tensor and a float32 one, which are held until a kernel has used their addresses."""
+
+    narrow: Tensor
+    wide: Tensor
+    narrow_address: int
+    wide_address: int
+
+
 class Transfers:
     """A result holds its values only after `finish`.
 
@@ -33,15 +43,16 @@ class Transfers:
         self._largest = largest  # pages that are never touched take no memory
         self._buffers: list[np.ndarray] = []
         self._users: list[weakref.ref[np.ndarray]] = []  # each dies with the last tensor on its buffer
-        self._waiting: dict[tuple[int, Noise | None], list[tuple[Tensor, Tensor, int, int]]] = defaultdict(list)
+        self._waiting: dict[tuple[int, Noise | None], list[_Pair]] = defaultdict(list)
 
     def widen(self, x: Tensor) -> Tensor:
         """A float32 copy."""
         size = x.numel()
         if not (size >= _LEAST and x.dtype in NARROW and is_simple(x) and (found := access.span(x))):
             return x.to(torch.float32, copy=True)
-        wide = torch.from_numpy(array := self._room(size, tuple(x.shape)))
-        self._waiting[size, None].append((x, wide, found[0], address(array)))
+        array = self._room(size, tuple(x.shape))
+        wide = torch.from_numpy(array)
+        self._waiting[size, None].append(_Pair(x, wide, found[0], address(array)))
         return wide
 
     def _room(self, size: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -57,11 +68,13 @@ class Transfers:
     def round_into(self, target: Tensor, x: Tensor, noise: Noise) -> Tensor:
         """Write what `stochastic_cast` gives for a float32 tensor of the same shape."""
         if is_simple(target) and (found := access.spans_alike([target, x], (2, 4))):
-            self._waiting[x.numel(), noise].append((target, x, found[0][0], found[0][2]))
+            (target_start, _, start, _), _ = found
+            self._waiting[x.numel(), noise].append(_Pair(target, x, target_start, start))
             torch.autograd.graph.increment_version(target)
         else:
             cast = Cast(NARROW[target.dtype], "float32", "stochastic", False, "philox")
-            words = torch.tensor([*noise[:2], *divmod(noise[2], 1 << 32)[::-1]], device="cpu")
+            *key, offset = noise
+            words = torch.tensor([*key, offset & 0xFFFFFFFF, offset >> 32], device="cpu")
             access.write(target, operations.apply(cast, x.detach(), words))
         return target
 
@@ -72,5 +85,6 @@ class Transfers:
             (size, noise), pairs = self._waiting.popitem()
             for start in range(0, len(pairs), copies.MOST):
                 some = pairs[start : start + copies.MOST]
-                dtypes = tuple(NARROW[pair[0].dtype] for pair in some)
-                copies.move(dtypes, [place for pair in some for place in pair[2:]], size, noise)
+                dtypes = tuple(NARROW[pair.narrow.dtype] for pair in some)
+                addresses = [place for pair in some for place in (pair.narrow_address, pair.wide_address)]
+                copies.move(dtypes, addresses, size, noise)

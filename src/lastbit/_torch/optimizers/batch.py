@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..._arithmetic.optimizers.block_state import block_axis, scales_shape
 from ..._arithmetic.optimizers.optimizer_step import Placement, Plan, Updates, in_rows, pack_scalars, placement
@@ -22,6 +23,8 @@ from .local_parts import locate, locate_scales
 
 FLOAT_NAMES = {getattr(torch, name): name for name in ("bfloat16", "float16", "float32", "float64")}
 Strides = tuple[int, ...]
+_Kind = tuple[Plan, torch.device, bool, Hashable]
+"""What updates that run at once have in common: a plan, a device, whether they have no elements, and a tag."""
 
 
 @cache
@@ -56,7 +59,10 @@ class Launch(NamedTuple):
     tables: dict[object, Any]
 
     def run(
-        self, tensors: Sequence[Any], scalars: np.ndarray | Callable[[Queue], int], addresses: np.ndarray | None = None
+        self,
+        tensors: Sequence[Tensor],
+        scalars: np.ndarray | Callable[[Queue], int],
+        addresses: np.ndarray | None = None,
     ) -> None:
         """The tensors are all the gradients, then all the parameters, and so on. `scalars` are as for an engine, or as
         for `queue_on_gpu`."""
@@ -64,7 +70,7 @@ class Launch(NamedTuple):
         for index, strides in self.copied.items():
             given[index] = access.plain_copy(tensors[index], strides)
         if addresses is None or self.copied:
-            addresses = np.array(list(map(torch.Tensor.data_ptr, given)), np.uint64)
+            addresses = np.array(list(map(Tensor.data_ptr, given)), np.uint64)
         updates = Updates(self.placements, addresses.reshape(-1, len(self.updates)), self.tables)
         if callable(scalars):
             queue_on_gpu(self.plan, self.device, updates, scalars)
@@ -83,10 +89,10 @@ class Batch:
 
     def __init__(self) -> None:
         refuse_recording()
-        self._tensors: list[Sequence[Any]] = []
+        self._tensors: list[Sequence[Tensor]] = []
         self._placements: list[Placement | None] = []
-        self._kinds: list[tuple[Plan, torch.device, bool, Hashable]] = []
-        self._parameters: list[Any] = []
+        self._kinds: list[_Kind] = []
+        self._parameters: list[Tensor] = []
         self._scalars: list[tuple[tuple[int, int], tuple[float, ...]]] = []
         self._ends: list[int] = []  # of every tensor's span
         self._first_ends: list[int] = []
@@ -103,18 +109,20 @@ class Batch:
         return self._all_in_memory and not self._alone
 
     def add(
-        self, plan: Plan, tensors: Sequence[Any], coefficients: tuple[float, ...], key: tuple[int, int], name: object
+        self, plan: Plan, tensors: Sequence[Tensor], coefficients: tuple[float, ...], key: tuple[int, int], name: object
     ) -> None:
         """As `place`, with the update's scalars."""
         self.place(plan, tensors, name)
         self._scalars.append((key, coefficients))
 
-    def place(self, plan: Plan, tensors: Sequence[Any], name: object, tag: Hashable = None) -> None:
+    def place(self, plan: Plan, tensors: Sequence[Tensor], name: object, tag: Hashable = None) -> None:
         """The tensors have the dtypes of `plan.operands`, and any layout. `name` is for errors. Updates run together
         only if they have the same `tag`."""
         if plan is not self._plan:
-            self._plan, self._itemsizes = plan, _itemsizes(plan)
-        parameter, usual = tensors[1], self._itemsizes and access.spans_alike(tensors, self._itemsizes)
+            self._plan = plan
+            self._itemsizes = _itemsizes(plan)
+        parameter = tensors[1]
+        usual = self._itemsizes and access.spans_alike(tensors, self._itemsizes)
         where: Placement | None
         if usual:
             ends, where = usual
@@ -128,20 +136,24 @@ class Batch:
         self._parameters.append(parameter)
 
     def _prepare(
-        self, plan: Plan, tensors: Sequence[Any], name: object
-    ) -> tuple[list[Any], list[int], Placement | None]:
+        self, plan: Plan, tensors: Sequence[Tensor], name: object
+    ) -> tuple[list[Tensor], list[int], Placement | None]:
         """The local parts, spans and placement of tensors that are not all plain, dense and laid out alike."""
         own = f"parameter {name}" if isinstance(name, int) else str(name)
         names = [own if slot.name == "parameter" else f"the {slot.name} of {own}" for slot in plan.operands]
-        alike, number = len(tensors) - plan.scaled, len(self._tensors)
+        alike = len(tensors) - plan.scaled
+        number = len(self._tensors)
         located = [locate(x, tensors[1]) for x in tensors[:alike]]
         held = [*(part for part, _, _ in located), *(locate_scales(x, tensors[1]) for x in tensors[alike:])]
         parts = [access.without_subclass(part, each) for part, each in zip(held, names, strict=True)]
-        spans, (_, base, strides), parameter = list(map(span, parts)), located[1], parts[1]
+        spans = list(map(span, parts))
+        _, base, strides = located[1]
+        parameter = parts[1]
         for part, found, each in zip(parts, spans, names, strict=True):
             if not found:
                 access.check_storage(part, each)
-        shape, device = parameter.shape, parameter.device
+        shape = parameter.shape
+        device = parameter.device
         if 0 in shape:
             return parts, [], None
         self._all_in_memory &= all(spans)
@@ -178,7 +190,8 @@ class Batch:
         """Make updates that share memory run alone, and copy any gradient that its own update would overwrite."""
         for number in {bisect_right(self._first_ends, 2 * index) - 1 for index in overlapping(self._ends)}:
             self._alone.add(number)
-            tensors, operands = self._tensors[number], self._kinds[number][0].operands
+            tensors = self._tensors[number]
+            operands = self._kinds[number][0].operands
             for i, j in combinations([i for i, x in enumerate(tensors) if span(x)], 2):
                 if not access.share_memory(tensors[i], tensors[j]):
                     continue
@@ -192,7 +205,8 @@ class Batch:
     def _turns(self) -> Iterator[list[int]]:
         """The numbers of the updates that run at once, in turn."""
         together: dict[object, list[int]] = defaultdict(list)
-        last, numbers = None, []
+        last = None
+        numbers = []
         for number, kind in enumerate(self._kinds):
             if number in self._alone:
                 yield from together.values()
@@ -201,7 +215,8 @@ class Batch:
                 last = None
                 continue
             if kind != last:  # comparing a plan with itself is much quicker than hashing it
-                last, numbers = kind, together[kind]
+                last = kind
+                numbers = together[kind]
             numbers.append(number)
         yield from together.values()
 
@@ -209,7 +224,7 @@ class Batch:
         """Have the last update run by itself, after those before it."""
         self._alone.add(len(self._tensors) - 1)
 
-    def launches(self) -> Iterator[tuple[Launch, list[Any]]]:
+    def launches(self) -> Iterator[tuple[Launch, list[Tensor]]]:
         """Each launch in turn, with its tensors."""
         self._separate_overlaps()
         for numbers in self._turns():

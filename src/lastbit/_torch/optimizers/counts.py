@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..._arithmetic.optimizers.optimizer_step import Plan, noise_key, pack_scalars
 from ..._arithmetic.optimizers.planner import Planner
@@ -17,7 +18,8 @@ from ..._operations.functions import Power
 from .state import State, is_scalar_on, scalar
 
 COUNT = itemgetter("step")
-_DTYPE, _CPU = attrgetter("dtype"), torch.device("cpu")
+_DTYPE = attrgetter("dtype")
+_CPU = torch.device("cpu")
 # Fewer counts than this do not repay loading a kernel, which a model on a GPU would need for nothing else.
 _MANY = 16
 
@@ -26,9 +28,9 @@ class Group(NamedTuple):
     """A parameter group, checked. If it is capturable, a learning rate on a GPU is left there, as `rate`."""
 
     planner: Planner
-    parameters: list[Any]
+    parameters: list[Tensor]
     capturable: bool = False
-    rate: Any = None
+    rate: Tensor | None = None
 
 
 class Part(NamedTuple):
@@ -54,12 +56,12 @@ class CountAddresses:
         self._answers: object = None
         self._addresses: np.ndarray | None = None
 
-    def of(self, counts: list[Any]) -> np.ndarray | None:
+    def of(self, counts: list[Tensor]) -> np.ndarray | None:
         """None unless each is a float64 of its own, in the host's memory."""
-        if set(map(type, counts)) != {torch.Tensor}:
+        if set(map(type, counts)) != {Tensor}:
             return None
         try:
-            addresses = list(map(torch.Tensor.data_ptr, counts))
+            addresses = list(map(Tensor.data_ptr, counts))
         except RuntimeError:  # a sparse tensor, or a transform's wrapper
             return None
         if (answers := (addresses, list(map(_DTYPE, counts)))) != self._answers:
@@ -98,12 +100,15 @@ class HostCounts:
         columns = [done, *(list(map(float, map(itemgetter(name), states))) for name in names)]
         distinct: Any
         if all(column.count(column[0]) == len(column) for column in columns):
-            distinct, indices = [tuple(column[0] for column in columns)], np.zeros(len(done), np.intp)
+            distinct = [tuple(column[0] for column in columns)]
+            indices = np.zeros(len(done), np.intp)
         else:
             distinct, indices = np.unique(np.transpose(columns), axis=0, return_inverse=True)
-        rows, after = [], []
+        rows = []
+        after = []
         for count, *carried in distinct:
-            step, before = int(count) + 1, dict(zip(names, map(float, carried), strict=True))
+            step = int(count) + 1
+            before = dict(zip(names, map(float, carried), strict=True))
             _, coefficients, scalars = planner.plan(plan, 1 if part.first else step, before)
             rows.append((noise_key(planner.seed, step, 0), coefficients))
             after.append(scalars)
@@ -164,14 +169,15 @@ class DeviceCounts:
         row_size = 8 * (2 + len(plan.coefficients))
         out = queue.scratch(row_size * len(states))
         for part in parts:
-            planner, _, _, rate = groups[part.group]
+            group = groups[part.group]
+            planner = group.planner
             formulas, columns, _ = self.table(queue.device, planner, plan.working)
-            names, own = ["step", *planner.initial_carried], states[part.updates]
-            addresses = [list(map(torch.Tensor.data_ptr, map(itemgetter(name), own))) for name in names]
+            names = ["step", *planner.initial_carried]
+            own = states[part.updates]
+            addresses = [list(map(Tensor.data_ptr, map(itemgetter(name), own))) for name in names]
             updates = np.vstack([part.numbers, np.array(addresses, np.uint64)])
-            if rate is not None:
-                rate = access.readable(rate.detach(), "lr").to(queue.device)
-            key, place = noise_key(planner.seed, 0, 0), out + row_size * part.updates.start
-            rate = planner.lr if rate is None else rate
+            rate = planner.lr if group.rate is None else access.readable(group.rate.detach(), "lr").to(queue.device)
+            key = noise_key(planner.seed, 0, 0)
+            place = out + row_size * part.updates.start
             advance(queue, formulas, columns, plan.working, updates, key, rate, part.first, place)
         return out

@@ -3,24 +3,25 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..._arithmetic.optimizers.optimizer_step import Plan, Updates
 from ..._frameworks.torch import access, gpu_queue
 
-Engine = Callable[[Plan, Sequence[Any], Updates, np.ndarray], None]
+Engine = Callable[[Plan, Sequence[Tensor], Updates, np.ndarray], None]
 """Runs a plan's updates in place, given their tensors in the order of the addresses, and their `pack_scalars`."""
 
 
-def update_on_cpu(plan: Plan, tensors: Sequence[Any], updates: Updates, scalars: np.ndarray) -> None:
+def update_on_cpu(plan: Plan, tensors: Sequence[Tensor], updates: Updates, scalars: np.ndarray) -> None:
     from ..._engines.cpu.optimizer_step import update
 
     update(plan, updates, scalars)
 
 
-def update_on_gpu(plan: Plan, tensors: Sequence[Any], updates: Updates, scalars: np.ndarray) -> None:
+def update_on_gpu(plan: Plan, tensors: Sequence[Tensor], updates: Updates, scalars: np.ndarray) -> None:
     def from_the_host(queue: gpu_queue.Queue) -> np.ndarray:
         advice = "give an optimizer capturable=True, or else call it outside the graph"
         queue.refuse_capture("takes its noise and its step count from the host", advice)
@@ -33,7 +34,7 @@ def update_on_gpu(plan: Plan, tensors: Sequence[Any], updates: Updates, scalars:
 
 
 def queue_on_gpu(
-    plan: Plan, device: Any, updates: Updates, scalars: Callable[[gpu_queue.Queue], np.ndarray | int]
+    plan: Plan, device: torch.device, updates: Updates, scalars: Callable[[gpu_queue.Queue], np.ndarray | int]
 ) -> None:
     """`scalars` may queue work that leaves them on the device. After a `CompileError`, nothing has been written."""
     from ..._engines.gpu.optimizer_step import update
@@ -45,7 +46,7 @@ def queue_on_gpu(
     queue.flush()
 
 
-def update_by_way_of_host(plan: Plan, tensors: Sequence[Any], updates: Updates, scalars: np.ndarray) -> None:
+def update_by_way_of_host(plan: Plan, tensors: Sequence[Tensor], updates: Updates, scalars: np.ndarray) -> None:
     for column, where in enumerate(updates.placements):
         own = tensors[column :: len(updates.placements)]
         copies = [x.to("cpu", copy=True) for x in own]  # a dense tensor keeps its strides

@@ -3,11 +3,14 @@
 import math
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ..._arithmetic.optimizers.block_state import BLOCK, block_axis
 from ..._frameworks.torch.memory import is_dtensor
 
 
-def locate(x: Any, like: Any) -> tuple[Any, int, tuple[int, ...] | None]:
+def locate(x: Any, like: Any) -> tuple[Tensor, int, tuple[int, ...] | None]:
     """The local part of `x`, which is the parameter `like` or has its shape, and where that part lies in the whole.
 
     Returns:
@@ -38,7 +41,8 @@ def scales_placements(parameter: Any) -> tuple[Any, ...]:
 
     from ..._frameworks.torch.dtensor_layout import split_axes
 
-    shape, blocks = parameter.shape, block_axis(parameter.shape)
+    shape = parameter.shape
+    blocks = block_axis(parameter.shape)
     axes = [-1 if axis is None else axis + len(shape) for axis in split_axes(parameter)]
     for axis in range(blocks, len(shape)):
         shards = math.prod(size for size, split in zip(parameter.device_mesh.shape, axes, strict=True) if split == axis)
@@ -50,7 +54,16 @@ def scales_placements(parameter: Any) -> tuple[Any, ...]:
     return tuple(Replicate() if axis > blocks else each for each, axis in zip(parameter.placements, axes, strict=True))
 
 
-def locate_scales(scales: Any, parameter: Any) -> Any:
+def zero_scales(parameter: Any, shape: tuple[int, ...]) -> Tensor:
+    """The first scales of a DTensor's 8-bit state."""
+    from torch.distributed.tensor import zeros
+
+    placements = scales_placements(parameter)
+    scales = zeros(shape, dtype=torch.uint8, device_mesh=parameter.device_mesh, placements=placements)
+    return scales.to(parameter.device)  # an offloaded parameter is not on its mesh's device
+
+
+def locate_scales(scales: Any, parameter: Any) -> Tensor:
     """The local part of the scales of a parameter's 8-bit state."""
     if not (is_dtensor(scales) and is_dtensor(parameter)):
         return locate(scales, parameter)[0]
@@ -64,6 +77,6 @@ def locate_scales(scales: Any, parameter: Any) -> Any:
     return local_part(scales)
 
 
-def own_part(x: Any) -> Any:
+def own_part(x: Any) -> Tensor:
     """`x` itself, or this rank's part of it."""
     return x.to_local() if is_dtensor(x) else x

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..._arithmetic.optimizers.block_state import ELEMENTS, has_blocks
 from ..._arithmetic.optimizers.optimizer_step import Plan, Slot, noise_key
@@ -18,7 +19,7 @@ Kind = tuple[torch.dtype, torch.dtype, bool, bool]
 """All that a plan takes from a parameter: its dtype, its gradient's, whether it has one element, and `has_blocks`."""
 
 
-def kind_of(parameter: Any, gradient: torch.dtype) -> Kind:
+def kind_of(parameter: Tensor, gradient: torch.dtype) -> Kind:
     return parameter.dtype, gradient, parameter.numel() == 1, not parameter.is_nested and has_blocks(parameter.shape)
 
 
@@ -31,7 +32,7 @@ def layout_of(planner: Planner, kind: Kind) -> Plan:
     return planner.layout(FLOAT_NAMES[dtype], FLOAT_NAMES[gradient], 1 if single else None, blocks)
 
 
-def _own_layout(planner: Planner, parameter: Any) -> Plan:
+def _own_layout(planner: Planner, parameter: Tensor) -> Plan:
     return layout_of(planner, kind_of(parameter, parameter.dtype))
 
 
@@ -50,7 +51,7 @@ def copies_first_gradient(planner: Planner) -> bool:
     return (planner.rule.dialect, planner.rule.optimizer) == ("torch", "sgd") and bool(planner.settings.momentum)
 
 
-def scalar(value: Any) -> Any:
+def scalar(value: Any) -> Tensor:
     """In float32, a count would stop at 2**24 and repeat its noise from then on."""
     return torch.tensor(float(value), dtype=torch.float64, device="cpu")
 
@@ -71,7 +72,7 @@ def scalars_on(device: torch.device, state: State, names: Sequence[str]) -> Stat
     return {name: scalar(state[name]).to(device) for name in names if not is_scalar_on(device, state[name])}
 
 
-def _fill(new: Any, old: Any, name: str) -> Any:
+def _fill(new: Tensor, old: Tensor, name: str) -> Tensor:
     if old.shape != new.shape:
         raise ValueError(
             f"{name} has shape {tuple(old.shape)}, but its parameter calls for {tuple(new.shape)}; "
@@ -82,7 +83,7 @@ def _fill(new: Any, old: Any, name: str) -> Any:
     return new
 
 
-def _copy_of_blocks(slot: Slot, parameter: Any, state: State) -> tuple[Any, Any]:
+def _copy_of_blocks(slot: Slot, parameter: Tensor, state: State) -> tuple[Tensor, Tensor]:
     names = slot.codes.name, slot.scales.name
     if any(getattr(state.get(name), "dtype", None) != torch.uint8 for name in names):
         raise ValueError(
@@ -92,10 +93,11 @@ def _copy_of_blocks(slot: Slot, parameter: Any, state: State) -> tuple[Any, Any]
     return _fill(codes, state[names[0]], names[0]), _fill(scales, state[names[1]], names[1])
 
 
-def _new_tensors(planner: Planner, slot: Slot, parameter: Any, state: State) -> State:
+def _new_tensors(planner: Planner, slot: Slot, parameter: Tensor, state: State) -> State:
     """Tensors for a slot, which hold the state's values if those mean the same in its dtype. None marks the entries
     that they replace."""
-    old, names = state.get(slot.name), (slot.codes.name, slot.scales.name)
+    old = state.get(slot.name)
+    names = (slot.codes.name, slot.scales.name)
     in_blocks = old is None and any(state.get(name) is not None for name in names)
     if slot.dtype in ELEMENTS:
         if old is None:
@@ -110,7 +112,8 @@ def _new_tensors(planner: Planner, slot: Slot, parameter: Any, state: State) -> 
         }
     if in_blocks:
         old = eight_bits.unpack(slot.name, parameter, *_copy_of_blocks(slot, parameter, state))
-    new, start = eight_bits.zeros_like(parameter, getattr(torch, slot.dtype)), planner.initial_state.get(slot.name)
+    new = eight_bits.zeros_like(parameter, getattr(torch, slot.dtype))
+    start = planner.initial_state.get(slot.name)
     if old is not None and (start is not None or old.dtype == new.dtype):
         _fill(new, old, slot.name)
     elif start:
@@ -130,7 +133,7 @@ def _slots(plan: Plan) -> list[tuple[Slot, dict[str, torch.dtype | None]]]:
     ]
 
 
-def changes_to_fit(planner: Planner, plan: Plan, parameter: Any, state: State) -> State:
+def changes_to_fit(planner: Planner, plan: Plan, parameter: Tensor, state: State) -> State:
     """What `apply_changes` must do to a state, for it to have the plan's tensors."""
     changes: State = {}
     for slot, entries in _slots(plan):
@@ -155,7 +158,7 @@ def has_codes(state: State) -> bool:
     return any(str(name).endswith("_codes") for name in state)
 
 
-def convert_blocks(planner: Planner, states: Sequence[tuple[Any, State]]) -> None:
+def convert_blocks(planner: Planner, states: Sequence[tuple[Tensor, State]]) -> None:
     """Convert parameters' states to or from 8 bits now, where their next step would."""
     for parameter, state in states:
         for slot in _own_layout(planner, parameter).stored[1:]:
@@ -165,7 +168,8 @@ def convert_blocks(planner: Planner, states: Sequence[tuple[Any, State]]) -> Non
 
 def _state_arguments(planner: Planner) -> dict[str, object]:
     """The arguments that decide what the state holds, as a user writes them."""
-    h, dtype = planner.settings, planner.state_dtype
+    h = planner.settings
+    dtype = planner.state_dtype
     return {
         "dialect": f'"{planner.rule.dialect}"',
         "rounding": '"kahan"' if planner.kahan else '"stochastic"',
@@ -177,7 +181,7 @@ def _state_arguments(planner: Planner) -> dict[str, object]:
 
 
 def check_complete(
-    planner: Planner, current: Planner, parameter: Any, saved: dict[str, Any], key: Any, torchs: bool
+    planner: Planner, current: Planner, parameter: Tensor, saved: dict[str, Any], key: Any, torchs: bool
 ) -> None:
     """Raise if a saved state lacks what its own settings, in `planner`, call for. `current` has the optimizer's.
 
@@ -199,7 +203,8 @@ def check_complete(
         ]
     if not missing:
         return
-    theirs, ours = _state_arguments(planner), _state_arguments(current)
+    theirs = _state_arguments(planner)
+    ours = _state_arguments(current)
     changed = ", ".join(f"{name}={x}" for name, x in theirs.items() if x != ours[name])
     advice = f"create the optimizer with {changed}, and load it again" if changed and held == own else None
     raise ValueError(
@@ -208,7 +213,7 @@ def check_complete(
     )
 
 
-def restore_state(planner: Planner, parameter: Any, saved: dict[str, Any] | None) -> dict[str, Any]:
+def restore_state(planner: Planner, parameter: Tensor, saved: dict[str, Any] | None) -> dict[str, Any]:
     """A copy of a saved state that fits the parameter. With none saved, the state before the first step."""
     state = {name: x for name, x in (saved or {}).items() if x is not None}
     state.update(initial_scalars(planner, state))

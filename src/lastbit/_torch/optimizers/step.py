@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..._arithmetic.optimizers.optimizer_step import Plan
 from ..._frameworks.torch import access, gpu_queue
@@ -28,7 +29,7 @@ from .state import (
     scalars_on,
 )
 
-States = dict[Any, State]
+States = dict[Tensor, State]
 _GRADIENT = attrgetter("grad")
 
 
@@ -45,9 +46,9 @@ class _Job(NamedTuple):
     """A launch, with this step's tensors."""
 
     work: _Work
-    parameters: list[Any]
+    parameters: list[Tensor]
     states: list[State]
-    tensors: Sequence[Any]
+    tensors: Sequence[Tensor]
     addresses: np.ndarray | None = None
     changes: Sequence[tuple[State, State]] = ()
     counts: CountAddresses | None = None
@@ -71,13 +72,15 @@ class Stepper:
         self._device_counts.begin_step()
         if self._kept and (jobs := self._kept.jobs(states, groups, parameters, gradients)) is not None:
             return Step(jobs, groups, gradients, self._device_counts)
-        self._kept, planning = None, _Planning(states)
+        self._kept = None
+        planning = _Planning(states)
         for group in groups:
             planning.add(group)
         jobs = list(planning.jobs())
         step = Step(jobs, groups, gradients, self._device_counts, planning.repeats)
         # If other parameters have gradients at each step, as a model's experts may, no plan would be used again.
-        before, self._last_gradient_types = self._last_gradient_types, list(map(type, gradients))
+        before = self._last_gradient_types
+        self._last_gradient_types = list(map(type, gradients))
         if planning.batch.reusable and before in (None, self._last_gradient_types):
             self._kept = _KeptPlan(jobs, planning.layouts, groups, parameters, gradients)
         return step
@@ -87,16 +90,26 @@ class Step:
     """With `repeats`, some parameter is listed twice, so a count is read only when its turn comes."""
 
     def __init__(
-        self, jobs: list[_Job], groups: list[Group], gradients: list[Any], counts: DeviceCounts, repeats: bool = False
+        self,
+        jobs: list[_Job],
+        groups: list[Group],
+        gradients: list[Tensor | None],
+        counts: DeviceCounts,
+        repeats: bool = False,
     ) -> None:
-        self._jobs, self._groups, self._gradients, self._device_counts = jobs, groups, gradients, counts
+        self._jobs = jobs
+        self._groups = groups
+        self._gradients = gradients
+        self._device_counts = counts
         self._counts = [None if repeats or job.work.scalar_names else self._read_counts(job) for job in jobs]
-        for (launch, _, parts, on_device), *_ in jobs:
-            for part in parts if on_device else ():
-                counts.table(launch.device, groups[part.group].planner, launch.plan.working)
+        for job in jobs:
+            launch = job.work.launch
+            if job.work.scalar_names:  # a table may be refused, so it is made before anything is written
+                for part in job.work.parts:
+                    counts.table(launch.device, groups[part.group].planner, launch.plan.working)
 
     @property
-    def gradients(self) -> list[Any]:
+    def gradients(self) -> list[Tensor]:
         """Those that were used, and can be written."""
         return [x for x in self._gradients if x is not None and not is_zero_tensor(x)]
 
@@ -133,7 +146,7 @@ class _Update(NamedTuple):
     group: int
     first: bool
     scalar_names: tuple[str, ...]
-    parameter: Any
+    parameter: Tensor
     state: State
     changes: State
 
@@ -142,32 +155,40 @@ class _Planning:
     """Finds or makes each parameter's state, and has a `Batch` check it."""
 
     def __init__(self, states: States) -> None:
-        self.batch, self.repeats = Batch(), False
+        self.batch = Batch()
+        self.repeats = False
         self.layouts: list[dict[Kind, Plan]] = []  # for each group
-        self._states, self._number = states, -1
+        self._states = states
+        self._number = -1
         self._updates: list[_Update] = []
         self._changes: dict[int, State] = {}  # by the id of the state that they are for
 
     def add(self, group: Group) -> None:
-        planner, plans = group.planner, dict[Kind, Plan]()
-        copies_first, layouts = copies_first_gradient(planner), dict[Kind, Plan]()
+        planner = group.planner
+        plans = dict[Kind, Plan]()
+        copies_first = copies_first_gradient(planner)
+        layouts = dict[Kind, Plan]()
         self.layouts.append(layouts)
         for parameter in group.parameters:
-            number = self._number = self._number + 1
+            self._number += 1
+            number = self._number
             if (gradient := parameter.grad) is None:
                 continue
             _check_dense(gradient, number)
             if (kind := kind_of(parameter, gradient.dtype)) not in plans:
                 layouts[kind] = layout_of(planner, kind)
                 plans[kind] = planner.plan(layouts[kind], 1, planner.initial_carried)[0]
-            plan, stored = plans[kind], self._states[parameter]
-            fresh, state = not stored, stored
-            if not isinstance(stored.get("step"), torch.Tensor):
+            plan = plans[kind]
+            stored = self._states[parameter]
+            fresh = not stored
+            state = stored
+            if not isinstance(stored.get("step"), Tensor):
                 _refuse_capture(parameter)
                 stored.update(initial_scalars(planner, stored))
             scalar_names = self._move_scalars(group, parameter, stored)
             if earlier := self._changes.get(id(stored)):
-                apply_changes(state := dict(stored), earlier)
+                state = dict(stored)
+                apply_changes(state, earlier)
             self.repeats |= earlier is not None
 
             if changes := changes_to_fit(planner, plan, parameter, state):
@@ -186,7 +207,7 @@ class _Planning:
             )
 
     @staticmethod
-    def _move_scalars(group: Group, parameter: Any, state: State) -> tuple[str, ...]:
+    def _move_scalars(group: Group, parameter: Tensor, state: State) -> tuple[str, ...]:
         """Put the scalar state on the parameter's GPU, if it belongs there, and return its names if so."""
         if not (group.capturable and gpu_queue.available(parameter.device.type) and access.has_values(parameter)):
             return ()
@@ -198,16 +219,28 @@ class _Planning:
 
     def jobs(self) -> Iterator[_Job]:
         for launch, tensors in self.batch.launches():
-            updates, parts = [self._updates[index] for index in launch.updates], list[Part]()
-            for (group, first), members in groupby(updates, attrgetter("group", "first")):
-                numbers, start = [update.number for update in members], parts[-1].updates.stop if parts else 0
-                parts.append(Part(group, first, np.array(numbers, np.uint64), slice(start, start + len(numbers))))
-            numbers, _, _, names, parameters, states, changes = map(list, zip(*updates, strict=True))
-            changed = [pair for pair in zip(states, changes, strict=True) if pair[1]]
-            yield _Job(_Work(launch, numbers, parts, names[0]), parameters, states, tensors, None, changed)
+            updates = [self._updates[index] for index in launch.updates]
+            work = _Work(launch, [update.number for update in updates], _parts_of(updates), updates[0].scalar_names)
+            yield _Job(
+                work,
+                parameters=[update.parameter for update in updates],
+                states=[update.state for update in updates],
+                tensors=tensors,
+                changes=[(update.state, update.changes) for update in updates if update.changes],
+            )
 
 
-def _check_dense(gradient: Any, number: int) -> None:
+def _parts_of(updates: list[_Update]) -> list[Part]:
+    parts = []
+    start = 0
+    for (group, first), members in groupby(updates, attrgetter("group", "first")):
+        numbers = np.array([update.number for update in members], np.uint64)
+        parts.append(Part(group, first, numbers, slice(start, start + len(numbers))))
+        start += len(numbers)
+    return parts
+
+
+def _check_dense(gradient: Tensor, number: int) -> None:
     if gradient.layout == torch.strided:
         return
     if gradient.is_nested or gradient.is_mkldnn:
@@ -218,7 +251,7 @@ def _check_dense(gradient: Any, number: int) -> None:
     )
 
 
-def _refuse_capture(parameter: Any) -> None:
+def _refuse_capture(parameter: Tensor) -> None:
     """Each replay would make the state anew."""
     gpu_queue.Queue(parameter.device).refuse_capture("makes or moves optimizer state", "take a step before capturing")
 
@@ -231,12 +264,14 @@ class _KeptPlan:
         jobs: list[_Job],
         layouts: list[dict[Kind, Plan]],
         groups: list[Group],
-        parameters: list[Any],
-        gradients: list[Any],
+        parameters: list[Tensor],
+        gradients: list[Tensor | None],
     ) -> None:
         self._works = [job.work._replace(parts=[part._replace(first=False) for part in job.work.parts]) for job in jobs]
         self._counts = [CountAddresses() for _ in jobs]
-        self._layouts, self._outline, self._parameters = layouts, _outline(groups), parameters
+        self._layouts = layouts
+        self._outline = _outline(groups)
+        self._parameters = parameters
         self._gradient_types = list(map(type, gradients))
         states = []  # as they will be after this step
         for job in jobs:
@@ -247,7 +282,8 @@ class _KeptPlan:
         self._lengths = [list(map(len, each)) for each in states]
         self._signature = Signature(self._tensors(gradients, states))
 
-    def _tensors(self, gradients: list[Any], states: list[list[State]]) -> list[Any]:
+    def _tensors(self, gradients: list[Tensor | None], states: list[list[State]]) -> list[Any]:
+        """What is now where the launches' tensors were. The signature finds whether these are tensors."""
         tensors: list[Any] = []
         for (launch, numbers, _, scalar_names), own in zip(self._works, states, strict=True):
             tensors += map(gradients.__getitem__, numbers)
@@ -257,7 +293,7 @@ class _KeptPlan:
         return tensors
 
     def jobs(
-        self, states: States, groups: list[Group], parameters: list[Any], gradients: list[Any]
+        self, states: States, groups: list[Group], parameters: list[Tensor], gradients: list[Tensor | None]
     ) -> list[_Job] | None:
         """This step's, or None if it must be planned anew."""
         if not (
@@ -278,14 +314,16 @@ class _KeptPlan:
             found = [list(map(by_id.__getitem__, map(id, own))) for own in weights]
             if [list(map(len, own)) for own in found] != self._lengths:
                 return None
-            if not all(issubclass(kind, torch.Tensor) for own in found for kind in set(map(type, map(COUNT, own)))):
+            if not all(issubclass(kind, Tensor) for own in found for kind in set(map(type, map(COUNT, own)))):
                 return None
             matched = self._signature.match(self._tensors(gradients, found))
         except KeyError:
             return None
         if matched is None:
             return None
-        (tensors, addresses), jobs, start = matched, [], 0
+        tensors, addresses = matched
+        jobs = []
+        start = 0
         for work, own_weights, own_states, counts in zip(self._works, weights, found, self._counts, strict=True):
             stop = start + len(own_weights) * len(work.launch.plan.operands)
             jobs.append(_Job(work, own_weights, own_states, tensors[start:stop], addresses[start:stop], (), counts))

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ....._operations.reductions import Reduce
 from ....._torch.distributed.all_reduce import reduce_across_ranks, reduce_stack, start_stacking
-from ....._torch.distributed.link import Link
+from ....._torch.distributed.link import Link, finished
 from ... import access
 from .. import compat
 from ..table import NotCovered, exact, rounded
@@ -52,9 +51,7 @@ def _unbox(group: Any, op: Any) -> tuple[Any, str]:
 
 
 def _finished(tensors: Sequence[Tensor]) -> Any:
-    future = torch.futures.Future(devices=list({x.device for x in tensors if not x.is_cpu}) or None)
-    future.set_result(list(tensors))
-    return compat.work_from_future(future).boxed()
+    return compat.work_from_future(finished(list(tensors), tensors)).boxed()
 
 
 def _combine(group: Any, name: str, parts: Sequence[Tensor], out: Tensor | None) -> None:
