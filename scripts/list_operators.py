@@ -5,8 +5,8 @@ python scripts/list_operators.py > docs/operators.md
 
 import textwrap
 
-from lastbit._frameworks.torch.reproducible import operators  # noqa: F401
-from lastbit._frameworks.torch.reproducible.table import TABLE
+from lastbit._torch.mode import operators  # noqa: F401
+from lastbit._torch.mode.table import TABLE
 
 INTRODUCTION = """\
 # Operators in the reproducible mode

@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from lastbit._frameworks.torch.reproducible.fusion import where
+from lastbit._torch.mode.fusion import where
 
 FUNCTIONS = ["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "sqrt", "rsqrt"]
 _ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.truediv]

@@ -11,7 +11,7 @@ from sampling import LONG
 
 import lastbit as lb
 from lastbit._engines.cpu.formulas import loops
-from lastbit._frameworks.torch.reproducible.fusion import formula, fused, on_cpu
+from lastbit._torch.mode.fusion import formula, fused, on_cpu
 
 
 def step_by_step(function, *arguments, over=()):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lastbit._frameworks.torch.reproducible.operators.random import rows_of_words
+from lastbit._torch.mode.operators.random import rows_of_words
 from lastbit.torch import reproducible
 
 

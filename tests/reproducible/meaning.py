@@ -25,7 +25,7 @@ from torch.testing._internal import common_methods_invocations as databases
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from lastbit._frameworks.torch.reproducible.operators import random as words
+from lastbit._torch.mode.operators import random as words
 from lastbit.torch import reproducible
 
 DTYPES = [torch.float32] * 3 + [torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.bool, torch.complex64]

@@ -17,9 +17,9 @@ from reproducible import calls
 from torch.utils._pytree import tree_leaves, tree_map
 
 import lastbit as lb
-from lastbit._frameworks.torch.reproducible import dispatcher, variants
-from lastbit._frameworks.torch.reproducible.operators import random
-from lastbit._frameworks.torch.reproducible.table import TABLE
+from lastbit._torch.mode import dispatcher, variants
+from lastbit._torch.mode.operators import random
+from lastbit._torch.mode.table import TABLE
 from lastbit.torch import reproducible
 
 SAMPLES = {torch.float32: 5, torch.bfloat16: 2, torch.float16: 1}

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lastbit._frameworks.torch.reproducible.builds import constructors
+from lastbit._torch.mode.builds import constructors
 from lastbit.torch import reproducible
 
 FIRST = torch.tensor([0])

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from oracles.bits import assert_same_bits
 from torch._decomp import decompositions
 
-from lastbit._frameworks.torch.reproducible.builds import derivatives
+from lastbit._torch.mode.builds import derivatives
 from lastbit.torch import reproducible
 
 aten = torch.ops.aten

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from oracles.bits import assert_same_bits
 from reproducible import models
 
-from lastbit._frameworks.torch.reproducible.operators import products
+from lastbit._torch.mode.operators import products
 from lastbit.torch import reproducible
 
 

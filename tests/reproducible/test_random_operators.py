@@ -9,7 +9,7 @@ from oracles.stream import philox
 from scipy import stats
 from torch.utils.checkpoint import checkpoint
 
-from lastbit._frameworks.torch.reproducible.operators import distributions, random
+from lastbit._torch.mode.operators import distributions, random
 
 N = 40_000
 

@@ -12,7 +12,7 @@ from reproducible import models
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lastbit._frameworks.torch.reproducible.operators import attention, convolution
+from lastbit._torch.mode.operators import attention, convolution
 from lastbit.torch import reproducible
 
 

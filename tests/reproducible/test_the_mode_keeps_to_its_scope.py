@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lastbit as lb
 from lastbit._engines.cpu import threads
-from lastbit._frameworks.torch.reproducible import dispatcher
+from lastbit._torch.mode import dispatcher
 from lastbit.torch import reproducible
 
 

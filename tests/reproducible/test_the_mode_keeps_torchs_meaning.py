@@ -13,7 +13,7 @@ from oracles.bits import assert_same_bits
 from sampling import LONG
 from torch import inf, nan, tensor
 
-from lastbit._frameworks.torch.reproducible.rehearsal import Rehearsals
+from lastbit._torch.mode.rehearsal import Rehearsals
 from lastbit.torch import reproducible
 
 DOUBLE = torch.float64

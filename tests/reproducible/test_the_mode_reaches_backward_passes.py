@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torch.utils.flop_counter import FlopCounterMode
 
 import lastbit as lb
-from lastbit._frameworks.torch.reproducible import recorder
+from lastbit._torch.mode import recorder
 from lastbit.torch import reproducible
 
 DATA = torch.randn(40, 40, generator=torch.Generator().manual_seed(0))

@@ -19,7 +19,7 @@ from reproducible.probes import X, inside, restored
 from sampling import LONG
 
 from lastbit._engines.cpu import threads
-from lastbit._frameworks.torch.reproducible.team import TEAM
+from lastbit._torch.team import TEAM
 from lastbit.torch import reproducible
 
 START = threading.Thread.start

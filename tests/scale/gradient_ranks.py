@@ -30,10 +30,10 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 
 import lastbit.torch as lt
-from lastbit._frameworks.torch.reproducible import dispatcher
-from lastbit._frameworks.torch.reproducible.table import TABLE
-from lastbit._frameworks.torch.reproducible.variants import name_of
 from lastbit._torch.gradients import exchange
+from lastbit._torch.mode import dispatcher
+from lastbit._torch.mode.table import TABLE
+from lastbit._torch.mode.variants import name_of
 
 CHECKS = {}
 SHAPES = (7, 38), (1,), (6, 12)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
-from .._frameworks.torch.reproducible import statement
+from .._torch.mode import statement
 
 F = TypeVar("F", bound=Callable[..., Any])
 

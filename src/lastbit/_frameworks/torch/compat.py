@@ -16,6 +16,7 @@ try:
     from torch._subclasses.fake_tensor import is_fake  # noqa: F401
     from torch.utils._pytree import SUPPORTED_NODES  # noqa: F401
 
+    EXTENSION = torch._C.__file__
     AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]  # torch's stubs omit it
     below_autograd = torch._C._AutoDispatchBelowAutograd
     without_torch_function = torch._C.DisableTorchFunctionSubclass

@@ -1,0 +1,126 @@
+"""A formula that takes tensors. It is traced once for each set of dtypes and options, and planned once for each
+layout."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._arithmetic.formulas.graph import DTYPES, Graph
+from ...._arithmetic.formulas.tally import LONGEST_ROW
+from ...._arithmetic.formulas.terms import Term, Tracer
+from ...._arithmetic.formulas.walks import Layout, broadcast_shape
+from ...._frameworks.torch import access
+from .. import compat
+from .evaluator import evaluate
+from .on_cpu import OnCpu
+
+Runner = Callable[[list[Tensor], Sequence[float]], list[Tensor]]
+"""Gives a graph's outputs, from its tensors and numbers."""
+
+_NAMES = {getattr(torch, name): name for name in DTYPES}
+_NUMBERS = (float, int)
+_MOST_PLANS = 256
+
+
+class _Input(NamedTuple):
+    dtype: str
+    has_axes: bool
+
+
+class _Traced(NamedTuple):
+    """`present` says which of the function's results are not None. It is empty if that returns one term."""
+
+    graph: Graph
+    present: tuple[bool, ...]
+
+
+class _Plan(NamedTuple):
+    run: Runner
+    evaluate: Runner
+    present: tuple[bool, ...]
+
+
+@cache
+def _trace(function: Callable[..., Any], kinds: tuple[Hashable, ...]) -> _Traced:
+    tracer = Tracer()
+    arguments = [tracer.input(*x) if isinstance(x, _Input) else tracer.number() if x is float else x for x in kinds]
+    results = function(*arguments)
+    if isinstance(results, Term):
+        return _Traced(tracer.graph([results]), ())
+    return _Traced(tracer.graph([x for x in results if x is not None]), tuple(x is not None for x in results))
+
+
+def _kind(x: object) -> Hashable:
+    if not isinstance(x, Tensor):
+        return float if type(x) in _NUMBERS else x
+    if x.dtype not in _NAMES:
+        raise ValueError(f"a formula cannot take {x.dtype}")
+    return _Input(_NAMES[x.dtype], x.ndim > 0)
+
+
+def _evaluate(graph: Graph, summed: tuple[int, ...], tensors: list[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+    """A CPU tensor with no axes may stand among those of a GPU."""
+    device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
+    inputs = {n: x if x.ndim else x.to(device) for n, x in enumerate(tensors)}
+    for x in tensors:
+        access.check_storage(x, "a tensor")
+    return evaluate(graph, inputs, numbers, summed)
+
+
+def _runner(graph: Graph, tensors: Sequence[Tensor], summed: tuple[int, ...]) -> Runner | None:
+    """An engine's, if one takes these tensors."""
+    layouts = [Layout(tuple(x.shape), x.stride()) for x in tensors]
+    shape = broadcast_shape(layouts)
+    if not graph.compiles or 0 in shape or math.prod(shape[axis] for axis in summed) >= LONGEST_ROW:
+        return None
+    return OnCpu(graph, layouts, summed) if all(x.is_cpu for x in tensors) else None
+
+
+class Formula:
+    """Call it with the function's arguments, by position.
+
+    Float and bool tensors become terms, and broadcast together. An int or a float becomes a number, which may change
+    at no cost. Anything else, such as None, a bool or a string, is passed as it is, and so may shape the graph.
+    The function returns a term, or a tuple of terms and Nones. Autograd records nothing.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self._plans: dict[Hashable, _Plan] = {}
+
+    def __call__(self, *arguments: Any, over: tuple[int, ...] = ()) -> Any:
+        """`over` has the summed axes, counted from the end and in order. A result for each row keeps them."""
+        key: list[Hashable] = [over]
+        tensors, numbers = [], []
+        for x in arguments:
+            if isinstance(x, Tensor):
+                tensors.append(x)
+                key.append((x.dtype, x.shape, x.stride(), x.is_cpu))
+            elif type(x) in _NUMBERS:
+                numbers.append(x)
+                key.append(float)
+            else:
+                key.append(x)
+        with compat.without_modes():
+            plan = self._plans.get(tuple(key)) or self._plan(tuple(key), arguments, tensors, over)
+            outputs = (plan.run if all(map(access.span, tensors)) else plan.evaluate)(tensors, numbers)
+        if not plan.present:
+            return outputs[0]
+        return tuple([outputs.pop(0) if present else None for present in plan.present])
+
+    def _plan(self, key: Hashable, arguments: Sequence[Any], tensors: list[Tensor], summed: tuple[int, ...]) -> _Plan:
+        graph, present = _trace(self.function, tuple(map(_kind, arguments)))
+        step_by_step = partial(_evaluate, graph, summed)
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        plan = self._plans[key] = _Plan(_runner(graph, tensors, summed) or step_by_step, step_by_step, present)
+        return plan
+
+
+def fused(function: Callable[..., Any]) -> Formula:
+    """A decorator for a function of `Term`s."""
+    return Formula(function)

@@ -1,0 +1,92 @@
+"""Runs a graph on CPU tensors of some layouts, and has the evaluator redo the rows that the kernel leaves in doubt."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ...._arithmetic.formulas.graph import Graph
+from ...._arithmetic.formulas.tables import Table, with_tables
+from ...._arithmetic.formulas.walks import Layout, Walk, dense, walk
+from ...._engines.cpu.formulas.launch import Launch, strided_inputs
+from .evaluator import evaluate
+
+_CPU = torch.device("cpu")
+_with_tables = lru_cache(1024)(with_tables)
+
+
+@lru_cache(64)
+def _table(table: Table, numbers: tuple[str, ...]) -> Tensor:
+    """Numbers come as their `float.hex`, which tells the two zeros apart."""
+    codes = torch.arange(1 << 16, dtype=torch.int32, device=_CPU).to(torch.int16)
+    every_value = codes.view(getattr(torch, table.graph.inputs[table.input]))
+    return evaluate(table.graph, {table.input: every_value}, [float.fromhex(x) for x in numbers], ())[0].float()
+
+
+class _TableOf:
+    """One of a graph's tables, which depends on any numbers that it uses."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._fixed = None
+        if not any(node.step == "number" for node in table.graph.nodes):
+            self._fixed = _table(table, ())
+
+    def __call__(self, numbers: Sequence[float]) -> Tensor:
+        if self._fixed is not None:
+            return self._fixed
+        return _table(self._table, tuple(float(x).hex() for x in numbers))
+
+
+class OnCpu:
+    """For tensors that are not empty, and whose memory may be read."""
+
+    def __init__(self, graph: Graph, layouts: Sequence[Layout], summed: tuple[int, ...]) -> None:
+        self._graph, self._summed = graph, summed
+        self._copies: dict[int, Layout] = {}
+        self._walk = self._walk_with_copies(list(layouts))
+        looking_up, tables = _with_tables(graph)
+        self._tables = [_TableOf(table) for table in tables]
+        self._launch = Launch(looking_up, self._walk)
+        dtypes = (getattr(torch, graph.nodes[n].dtype) for n in graph.outputs)
+        self._outputs = list(zip(self._walk.outputs, dtypes, strict=True))
+
+    def _walk_with_copies(self, layouts: list[Layout]) -> Walk:
+        """A strided input is copied into the order of the outputs."""
+        found = walk(self._graph, layouts, self._summed)
+        while strided := strided_inputs(self._graph, found):
+            for n in strided:
+                missing = len(found.shape) - len(layouts[n].shape)
+                order = [axis - missing for axis in found.order if axis >= missing]
+                layouts[n] = self._copies[n] = dense(layouts[n].shape, order)
+            found = walk(self._graph, layouts, self._summed, found.order)
+        return found
+
+    def __call__(self, tensors: list[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        for n, (shape, strides) in self._copies.items():
+            tensors[n] = tensors[n].new_empty_strided(shape, strides).copy_(tensors[n])
+        outputs = [torch.empty_strided(*layout, dtype=dtype, device=_CPU) for layout, dtype in self._outputs]
+        tables = [table(numbers) for table in self._tables]
+        doubts = self._launch([x.data_ptr() for x in (*tensors, *outputs, *tables)], numbers)
+        if doubts is None:
+            del outputs
+            return evaluate(self._graph, dict(enumerate(tensors)), numbers, self._summed)
+        if doubts:
+            self._redo(sorted(set(doubts)), tensors, numbers, outputs)
+        return outputs
+
+    def _redo(self, rows: list[int], tensors: list[Tensor], numbers: Sequence[float], outputs: list[Tensor]) -> None:
+        shape, layout = self._walk.shape, self._walk.rows
+        kept = [axis for axis in range(-len(shape), 0) if axis not in self._summed]
+        places = [[row // layout.strides[axis] % shape[axis] for row in rows] for axis in kept]
+        index = tuple(torch.tensor([[0] * len(rows), *places], device=_CPU))
+
+        def rows_first(x: Tensor) -> Tensor:
+            """The first axis stands in for the rows where all the others are summed."""
+            return x.permute([*kept, *self._summed]).unsqueeze(0)
+
+        chosen = {n: rows_first(x.expand(shape))[index] for n, x in enumerate(tensors)}
+        found = evaluate(self._graph, chosen, numbers, tuple(range(-len(self._summed), 0)))
+        for out, values in zip(outputs, found, strict=True):
+            rows_first(out)[index] = values

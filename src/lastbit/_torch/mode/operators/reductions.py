@@ -1,0 +1,213 @@
+"""Sums, means, deviations, norms and scans."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from ...._operations.prefix_sums import PrefixSums
+from ...._operations.reductions import Reduce
+from ..table import NotCovered, formula, rounded
+from .arithmetic import times_power_of_two
+from .common import (
+    Dims,
+    axes_of,
+    composite,
+    dtype_name,
+    in_float32,
+    kernel,
+    narrow,
+    positive_zeros,
+    promote_types,
+    widen,
+)
+from .functions import power
+
+_reduction = lru_cache(512)(Reduce)
+# A little inside float64's range of normal numbers.
+_SAFE_EXPONENT = 1000
+
+
+def _converted(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """What `dtype=` does to the input first, unless that changes no value."""
+    return x if dtype is None or (dtype.is_floating_point and dtype.itemsize > x.itemsize) else narrow(x, dtype)
+
+
+def _integers(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """For a `dtype=` that is no real float. With integers, torch's own kernel is exact."""
+    if dtype.is_complex:
+        raise NotCovered("on complex tensors")
+    return x.to(dtype)
+
+
+def _statistic(
+    name: str, x: Tensor, dims: Dims, keepdim: bool, dtype: torch.dtype | None, correction: float = 0
+) -> Tensor:
+    operation = _reduction(dtype_name(dtype or x.dtype), name, axes_of(x, dims), keepdim, correction)
+    return positive_zeros(kernel(operation, _converted(x, dtype)))
+
+
+@rounded("sum", complex=True)
+def _sum(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+        return x.to(dtype).sum(dims, keepdim, dtype=dtype)
+    return _statistic("sum", x, dims, keepdim, dtype)
+
+
+@rounded("mean", complex=True)
+def _mean(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+        raise ValueError(f"a mean cannot be {dtype}")
+    return _statistic("mean", x, dims, keepdim, dtype)
+
+
+@rounded("nansum")
+def _nansum(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    return _sum(x.masked_fill(x != x, 0), dims, keepdim, dtype)
+
+
+@rounded("trace")
+def _trace(x: Tensor) -> Tensor:
+    if x.ndim != 2:
+        raise ValueError(f"shape {x.shape} has no trace")
+    return _sum(x.diagonal())
+
+
+def _spread(name: str, x: Tensor, dims: Dims = None, correction: float | None = None, keepdim: bool = False) -> Tensor:
+    """As in torch, a correction that leaves no degrees of freedom gives ∞, or NaN where all values are equal."""
+    correction = 1 if correction is None else correction
+    if x.numel() and correction >= math.prod(x.shape[axis] for axis in axes_of(x, dims)):
+        least, most = (extreme(dims or (), keepdim) for extreme in (x.amin, x.amax))
+        differ = (least < most) & least.isfinite() & most.isfinite()
+        return torch.full_like(most, math.nan).masked_fill_(differ, math.inf)
+    return _statistic(name, x, dims, keepdim, None, correction)
+
+
+def _spread_and_mean(
+    name: str, x: Tensor, dims: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    return _spread(name, x, dims, correction, keepdim), _mean(x, dims, keepdim)
+
+
+for _name in ("var", "std"):
+    rounded(f"{_name}.correction")(partial(_spread, _name))
+    rounded(f"{_name}_mean.correction")(partial(_spread_and_mean, _name))
+
+
+@rounded("linalg_vector_norm norm")
+def _norm(
+    x: Tensor, order: float | None = 2, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Orders other than 0, 1, 2 and ±∞ are a formula."""
+    if order in (None, 2):
+        return _statistic("norm", x, dims, keepdim, dtype)
+    assert order is not None
+    dtype, sizes = dtype or x.dtype, x.abs()
+    if order in (0, 1):
+        return _statistic("sum", sizes if order else (sizes != 0).to(dtype), dims, keepdim, dtype)
+    if math.isinf(order):
+        return (sizes.amax if order > 0 else sizes.amin)(dims or (), keepdim).to(dtype)
+    wide = promote_types(dtype, torch.float32)
+    return power(_sum(power(sizes.to(wide), order), dims, keepdim), 1 / order).to(dtype)
+
+
+@formula("linalg__powsum")
+def _sum_of_powers(
+    x: Tensor, order: float = 2, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
+    return widen(x.to(dtype or x.dtype)).abs().pow(order).sum(dims, keepdim).to(dtype or x.dtype)
+
+
+@formula("renorm")
+@in_float32
+def _renorm(x: Tensor, order: float, dim: int, most: float) -> Tensor:
+    if x.ndim < 2 or order <= 0 or most < 0:
+        raise ValueError("renorm needs two dimensions, a positive order and a norm that is not negative")
+    norms = torch.linalg.vector_norm(x, order, [axis for axis in range(x.ndim) if axis != dim % x.ndim], True)
+    return x * torch.where(norms > most, most / (norms + 1e-7), 1)
+
+
+@rounded("cumsum")
+def _cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    if dtype is not None and not dtype.is_floating_point:
+        return _integers(x, dtype).cumsum(dim, dtype=dtype)
+    rows = torch.atleast_1d(_converted(x, dtype))
+    return positive_zeros(kernel(PrefixSums(dtype_name(dtype or x.dtype), *axes_of(rows, dim)), rows)).view(x.shape)
+
+
+def _scan(combine: Callable[[Tensor, Tensor], Tensor], totals: Tensor) -> Tensor:
+    """Along the last axis, in place, by doubling. Each result's steps depend only on its distance from each element,
+    and not on the length."""
+    for step in (1 << k for k in range(max(totals.shape[-1] - 1, 0).bit_length())):
+        totals[..., step:] = combine(totals[..., :-step], totals[..., step:])
+    return totals
+
+
+def _rows(x: Tensor, dim: int) -> Tensor:
+    """A float64 copy, with that axis last."""
+    return torch.atleast_1d(x).to(torch.float64, copy=True).movedim(dim, -1)
+
+
+def _from_rows(rows: Tensor, like: Tensor, dim: int) -> Tensor:
+    return narrow(rows.movedim(-1, dim), like.dtype).reshape(like.shape).contiguous()
+
+
+def _stays_normal(factors: Tensor) -> bool:
+    """Whether no product of some of a row's factors can overflow or underflow in float64. If so, both routes give the
+    same bits, so this need not be exact."""
+    return bool((factors.abs().log2_().abs_().nan_to_num_(0, 0).sum(-1) < _SAFE_EXPONENT).all())
+
+
+def _split(x: Tensor) -> Tensor:
+    """The fractions and the exponents, along a new first axis. Products in this form have no limits of range."""
+    fraction, exponent = x.frexp()
+    return torch.stack([fraction, exponent.double()])
+
+
+def _multiply_split(x: Tensor, y: Tensor) -> Tensor:
+    product = _split(x[0] * y[0])
+    product[1] += x[1] + y[1]
+    return product
+
+
+def _products(walk: Callable[..., Tensor], factors: Tensor) -> Tensor:
+    if _stays_normal(factors):
+        return walk(torch.mul, factors)
+    return times_power_of_two(*walk(_multiply_split, _split(factors)))
+
+
+def _pairwise(combine: Callable[[Tensor, Tensor], Tensor], factors: Tensor) -> Tensor:
+    """The last result of `_scan`, without the others."""
+    while (length := factors.shape[-1]) > 1:
+        odd = length % 2
+        pairs = combine(factors[..., odd::2], factors[..., odd + 1 :: 2])
+        factors = torch.cat([factors[..., :1], pairs], -1) if odd else pairs
+    return factors
+
+
+@formula("cumprod", in_mode=False)
+def _cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    if dtype is not None and not dtype.is_floating_point:
+        return _integers(x, dtype).cumprod(dim, dtype=dtype)
+    x = narrow(x, dtype or x.dtype)
+    return _from_rows(_products(_scan, _rows(x, dim)), x, dim)
+
+
+@formula("logcumsumexp")
+def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    return _from_rows(_scan(torch.logaddexp, _rows(x, dim)), x, dim)
+
+
+@formula("prod", in_mode=False)
+def _prod(x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    dtype = dtype or x.dtype
+    if not dtype.is_floating_point or not x.numel():
+        return _integers(x, dtype).prod(*(() if dim is None else (dim, keepdim)), dtype=dtype)
+    x = narrow(x, dtype)
+    products = _products(_pairwise, _rows(x.flatten(), 0) if dim is None else _rows(x, dim))
+    return narrow(products.movedim(-1, dim) if keepdim and x.ndim else products[..., 0], dtype).contiguous()
+
+
+composite("dist")
