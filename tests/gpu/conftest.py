@@ -50,7 +50,8 @@ class Gpu:
     def capture(self, function):
         """Inside `engine`: what replays the function's work, none of which runs now.
 
-        With no GPU, that is its launches with their arguments, as in a CUDA graph. So torch may only allocate.
+        With no GPU, that is its launches with their arguments, as in a CUDA graph. So torch may only allocate, and
+        take views.
         """
         from lastbit._frameworks.torch import gpu_queue
 
@@ -59,7 +60,14 @@ class Gpu:
                 function()
             return graph.replay
         launches = []
+        empty = gpu_queue.Queue.empty
+
+        def kept_as_by_a_graph(queue, shape, dtype):
+            queue.keep([x := empty(queue, shape, dtype)])
+            return x
+
         with pytest.MonkeyPatch.context() as patch, _OnlyAllocation():
+            patch.setattr(gpu_queue.Queue, "empty", kept_as_by_a_graph)
             patch.setattr(gpu_queue.Queue, "capturing", lambda queue: True)
             patch.setattr(gpu_queue.Queue, "launch", lambda *launch: launches.append(launch))
             function()
@@ -82,7 +90,7 @@ class Gpu:
 
 class _OnlyAllocation(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert operator.namespace != "aten" or operator.__name__.startswith(("empty", "detach")), operator
+        assert operator.namespace != "aten" or operator.is_view or operator.__name__.startswith("empty"), operator
         return operator(*args, **kwargs or {})
 
 
@@ -133,9 +141,9 @@ def _interpret(queue, kernel, programs, *words):
         patch.setattr(tl, "max", lambda x, axis: tl.reduce(x, axis, tl.standard._elementwise_max))
         # With NumPy 2.4, that of Triton 3.6 cannot read a loop's bound.
         patch.setitem(kernel.function.__globals__, "range", lambda stop: range(stop.handle.data.item()))
-        # Its checks for overflow take a third of the time, and report only in debug mode. Words are meant to wrap.
+        # Its checks for overflow take a third of the time, and words are meant to wrap. Our assertions need `debug`.
         builder = interpreter.interpreter_builder
-        patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False, debug=True))
         if not hasattr(interpreter._interpreter, "fma_fp64"):
             patch.setattr(interpreter.InterpreterBuilder, "create_fma", _fma)
         interpreter.GridExecutor(kernel.function, kernel.parameters, (programs,))(*words)

@@ -11,6 +11,7 @@ import lastbit as lb
 import lastbit.torch as lt
 from lastbit._engines.gpu.compiler import Kernel
 from lastbit._frameworks.torch import gpu_queue
+from lastbit._torch.mode.fusion import fused
 from lastbit._torch.optimizers import engines
 
 
@@ -79,6 +80,14 @@ def test_counts_on_the_gpu_still_advance_when_no_kernel_compiles(current, monkey
     engines.engine_for.cache_clear()
     with pytest.warns(UserWarning, match="Triton cannot build"):
         assert trained(capturable=True) == expected
+
+
+@pytest.mark.filterwarnings("ignore:lastbit has no")
+def test_the_evaluator_serves_a_formula_that_does_not_compile(current, monkeypatch):
+    monkeypatch.setattr(Kernel, "compile", lambda kernel: 1 / 0)
+    monkeypatch.setattr(gpu_queue, "available", lambda device_type: True)
+    with pytest.warns(UserWarning, match="Triton cannot build"):
+        assert fused(lambda x: x.sum() + 2)(torch.tensor([1e8, 1, -1e8]), over=(-1,)).tolist() == [3]
 
 
 def test_a_triton_that_does_not_import_is_passed_over(current, monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import triton.language as tl
 
-from .triton_compat import compile_function
+from .triton_compat import Settings, compile_function
 from .triton_ops import U64, TritonOps
 
 
@@ -20,7 +20,8 @@ class Kernel:
         ops = TritonOps()
         self.parameters = [f"a{index}" for index in range(getattr(body, "words", body.__code__.co_argcount - 1))]
         body(ops, *(ops.assign(f"{parameter}.to(tl.uint64)", U64) for parameter in self.parameters))
-        source, self._warps = ops.source(name, self.parameters), ops.warps
+        source = ops.source(name, self.parameters)
+        self._settings = Settings(ops.warps, ops.most_registers, ops.asserts)
         # Triton reads a function's source through `inspect`, which finds it in this cache.
         file = f"<lastbit {name} {sha256(source.encode()).hexdigest()[:16]}>"
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
@@ -30,7 +31,7 @@ class Kernel:
 
     def compile(self, target: Any = None) -> Any:
         """For the current GPU, or for another, which need not be present."""
-        return compile_function(self.function, self.parameters, target, self._warps)
+        return compile_function(self.function, self.parameters, target, self._settings)
 
 
 def with_words(body: Callable[..., None], count: int) -> Callable[..., None]:

@@ -7,7 +7,7 @@ from ..._arithmetic.casts.conversion import CastSpec
 from ..._arithmetic.formats import BFLOAT16, FLOAT64, FLOATS, Format, storage_bits
 from ..._arithmetic.functions.estimates import FAST_FORMATS, round_ball, round_fast, to_ball
 from ..._arithmetic.functions.multiword import Multiword
-from ..._arithmetic.functions.rules import RULES
+from ..._arithmetic.functions.rules import RULES, Rule
 from ..._arithmetic.symbolic import Value
 from .compiler import Device, OnHost, Tensor, ceiling, kernel
 from .elementwise import convert_tensor
@@ -34,6 +34,26 @@ def load_reals(ops: TritonOps, format: Format, address: Value, index: Value, mas
     return ops.to_float(ops.from_bits(ops.resize(codes, 32) << 16 if format == BFLOAT16 else codes), F64)
 
 
+def _in_two_words(ops: TritonOps, rule: Rule, arguments: Sequence[Value], target: Format) -> tuple[Value, Value]:
+    return round_ball(ops, target, *to_ball(ops, rule(Multiword(ops, 2), *arguments)))
+
+
+def settle(
+    ops: TritonOps, rule: Rule, arguments: Sequence[Value], target: Format, first: Sequence[Value], inside: Value
+) -> list[Value]:
+    """The codes and doubts of the pass in one word, after that in two if a tile needs it.
+
+    That settles every function of one argument of 32 bits or fewer: `make test-exhaustive` checks it.
+    """
+    likely, doubtful = first
+
+    def mended() -> list[Value]:
+        code, doubt = _in_two_words(ops, rule, arguments, target)
+        return [ops.select(doubtful, ops.resize(code, target.bits), likely), doubtful & doubt]
+
+    return ops.branch(ops.any(inside & doubtful), mended, lambda: first)
+
+
 @kernel
 def _function(name: str, sources: tuple[Format | None, ...], target: Format, flagged: bool) -> Callable[..., None]:
     """A source of None is a constant, whose bits come in the place of an address."""
@@ -46,20 +66,11 @@ def _function(name: str, sources: tuple[Format | None, ...], target: Format, fla
             ops.spread(ops.from_bits(at), (_TILE, 1)) if source is None else load_reals(ops, source, at, index, inside)
             for at, source in zip((x, y), sources, strict=False)
         ]
-
-        def in_two_words() -> Sequence[Value]:
-            return round_ball(ops, target, *to_ball(ops, RULES[name](Multiword(ops, 2), *arguments)))
-
         if fast:
             first = round_fast(ops, target, RULES[name](Multiword(ops, 1), *arguments))
-
-            def mended() -> list[Value]:
-                code, doubt = in_two_words()
-                return [ops.select(first[1], ops.resize(code, target.bits), first[0]), first[1] & doubt]
-
-            code, doubt = ops.branch(ops.any(inside & first[1]), mended, lambda: first)
+            code, doubt = settle(ops, RULES[name], arguments, target, first, inside)
         else:
-            code, doubt = in_two_words()
+            code, doubt = _in_two_words(ops, RULES[name], arguments, target)
         ops.store(ops.array(out, f"uint{storage_bits(target)}"), index, code, inside)
         if flagged:
             ops.store(ops.array(doubts, "uint8"), index, doubt, inside)
@@ -82,7 +93,6 @@ def apply_function(device: Device, name: str, given: Sequence[Tensor | float], d
             return None
     out = device.empty(tensors[0].shape, dtype)
     if size := out.numel():
-        # Two words settle every argument of 32 bits or fewer: `make test-exhaustive` checks that.
         flagged = name == "pow" or (dtype == "float64" and name != "sqrt")
         doubts = device.empty((size * flagged,), "uint8")
         run = _function(name, tuple(sources), FLOATS[dtype], flagged)

@@ -36,6 +36,10 @@ class TritonOps:
 
     def __init__(self) -> None:
         self.warps = 4  # a kernel whose tiles need more registers may raise it
+        self.most_registers: int | None = (
+            None  # for a thread, where a rare branch would take so many that few could run
+        )
+        self.asserts = False
         self._constants: dict[str, str] = {}
         self._lines: list[str] = []
         self._depth = 1
@@ -79,6 +83,9 @@ class TritonOps:
         dtype = (a if isinstance(a, Value) else b).raw.dtype
         if symbol == "/" and dtype != F64:  # words divide downward
             return self._apply("tl.div_rn({}, {})" if dtype == F32 else "{} // {}", a, b)
+        if dtype == MASK and isinstance(a, Value) and isinstance(b, Value) and bool(a.raw.shape) != bool(b.raw.shape):
+            # Triton's interpreter would spread a comparison of scalars in the type of those scalars.
+            a, b = (x if x.raw.shape else self.spread(self.resize(x, 32), (1, 1)) != 0 for x in (a, b))
         return self._apply(f"{{}} {symbol} {{}}", a, b, dtype=MASK if symbol in _COMPARISONS else None)
 
     def unary(self, symbol: str, x: Value) -> Value:
@@ -116,6 +123,10 @@ class TritonOps:
 
     def multiply_wide(self, x: Value, constant: int) -> tuple[Value, Value]:
         return self._apply("tl.umulhi({}, {})", x, self.constant(constant, U32, x.raw.shape)), x * constant
+
+    def multiply_high(self, a: Value, b: Value) -> Value:
+        """The upper half of the product of some words and a scalar."""
+        return self._apply("tl.umulhi({}, {})", a, self.spread(b, a.raw.shape))
 
     # Conversions
 
@@ -159,17 +170,34 @@ class TritonOps:
             return x
         return self.assign(f"tl.broadcast_to({x.raw.name}, {list(shape)})", x.raw.dtype, shape)
 
-    def row_sums(self, x: Value) -> Value:
+    def reshape(self, x: Value, shape: Shape) -> Value:
+        return (
+            x if x.raw.shape == shape else self.assign(f"tl.reshape({x.raw.name}, {list(shape)})", x.raw.dtype, shape)
+        )
+
+    def _reduce(self, function: str, x: Value, axis: int) -> Value:
+        """The axis is kept, at length 1."""
+        rows, columns = x.raw.shape
+        index, shape = (":, None", (rows, 1)) if axis else ("None, :", (1, columns))
+        return self.assign(f"tl.{function}({x.raw.name}, {axis})[{index}]", x.raw.dtype, shape)
+
+    def sums(self, x: Value, axis: int) -> Value:
         """Added in an unspecified order."""
-        return self.assign(f"tl.sum({x.raw.name}, 1)[:, None]", x.raw.dtype, (x.raw.shape[0], 1))
+        return self._reduce("sum", x, axis)
+
+    def maxima(self, x: Value, axis: int) -> Value:
+        """Of words."""
+        return self._reduce("max", x, axis)
+
+    def row_sums(self, x: Value) -> Value:
+        return self.sums(x, 1)
 
     def running_sums(self, x: Value) -> Value:
         """Each element with those to its left, added in an unspecified order."""
         return self._apply("tl.cumsum({}, 1)", x)
 
     def row_maxima(self, x: Value) -> Value:
-        """Of words."""
-        return self.assign(f"tl.max({x.raw.name}, 1)[:, None]", x.raw.dtype, (x.raw.shape[0], 1))
+        return self.maxima(x, 1)
 
     def dot(self, a: Value, b: Value, sums: Value) -> Value:
         """`sums + a @ b` in float64, by additions in an unspecified order."""
@@ -218,6 +246,11 @@ class TritonOps:
 
     def add_atomically(self, array: Value, index: Value, x: Value, mask: Value) -> None:
         self._write(f"tl.atomic_add({self._access(array, index, mask, x)[0]}, sem='relaxed')")
+
+    def require(self, condition: Value, message: str) -> None:
+        """Unless a scalar condition holds, print the message and stop the GPU. Later calls to it then fail."""
+        self.asserts = True
+        self._write(f"tl.device_assert({condition.raw.name}, {message!r})")
 
     # Control flow. A body takes and returns the values that it carries, or returns None.
 

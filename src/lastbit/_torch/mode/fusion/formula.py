@@ -13,10 +13,11 @@ from ...._arithmetic.formulas.graph import DTYPES, Graph
 from ...._arithmetic.formulas.tally import LONGEST_ROW
 from ...._arithmetic.formulas.terms import Term, Tracer
 from ...._arithmetic.formulas.walks import Layout, broadcast_shape
-from ...._frameworks.torch import access
+from ...._frameworks.torch import access, gpu_queue
 from .. import compat
 from .evaluator import evaluate
 from .on_cpu import OnCpu
+from .on_gpu import OnGpu, gpu_of
 
 Runner = Callable[[list[Tensor], Sequence[float]], list[Tensor]]
 """Gives a graph's outputs, from its tensors and numbers."""
@@ -77,6 +78,8 @@ def _runner(graph: Graph, tensors: Sequence[Tensor], summed: tuple[int, ...]) ->
     shape = broadcast_shape(layouts)
     if not graph.compiles or 0 in shape or math.prod(shape[axis] for axis in summed) >= LONGEST_ROW:
         return None
+    if device := gpu_of(tensors):
+        return OnGpu(graph, layouts, summed, device, partial(_evaluate, graph, summed))
     return OnCpu(graph, layouts, summed) if all(x.is_cpu for x in tensors) else None
 
 
@@ -94,12 +97,12 @@ class Formula:
 
     def __call__(self, *arguments: Any, over: tuple[int, ...] = ()) -> Any:
         """`over` has the summed axes, counted from the end and in order. A result for each row keeps them."""
-        key: list[Hashable] = [over]
+        key: list[Hashable] = [over, gpu_queue.available("cpu")]  # it serves the CPU only in Triton's interpreter
         tensors, numbers = [], []
         for x in arguments:
             if isinstance(x, Tensor):
                 tensors.append(x)
-                key.append((x.dtype, x.shape, x.stride(), x.is_cpu))
+                key.append((x.dtype, x.shape, x.stride(), x.is_cpu or x.device))
             elif type(x) in _NUMBERS:
                 numbers.append(x)
                 key.append(float)

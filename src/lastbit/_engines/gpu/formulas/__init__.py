@@ -1,0 +1,1 @@
+"""Turns a formula's graph into a kernel."""
