@@ -8,6 +8,7 @@ from sampling import one_in
 
 import lastbit as lb
 import lastbit.torch as lbt
+from lastbit._torch.mode.fusion import fused
 
 # Without a rounding mode, the assembler may fuse a product with a sum.
 LOOSE = re.compile(r"\S*\.(?:approx|ftz)\b\S*|\bdiv\.full\S*|\b(?:add|sub|mul|mad)\.f(?:32|64)\S*")
@@ -64,7 +65,7 @@ def test_no_approximate_flushing_or_fusable_instruction(kernels_of, function, si
     assert [name for name in expected if name not in code] == []
 
 
-@pytest.mark.parametrize("function", [lb.math.sin, lambda x: lb.math.pow(x, 0.3), lb.log_softmax])
+@pytest.mark.parametrize("function", [lb.math.sin, lambda x: lb.math.pow(x, 0.3)])
 def test_functions_use_no_approximate_instruction(kernels_of, function, monkeypatch):
     from lastbit._frameworks.torch import gpu_queue
 
@@ -95,6 +96,40 @@ def test_spreads_dots_and_scans_use_no_approximate_instruction(kernels_of, funct
     codes = [ptx(kernel, capability) for kernel in kernels_of(function, size)]
     assert "ld.global.v" in codes[0]
     assert not LOOSE.findall("".join(codes))
+
+
+def test_a_softmax_is_strict_and_keeps_its_assertion(kernels_of):
+    *earlier, last = (ptx(kernel, 90) for kernel in kernels_of(lb.log_softmax, 64))
+    assert last.count("call.uni") == 1
+    assert "__assertfail" in last
+    assert "fma.rn.f64" in earlier[0]
+    assert not LOOSE.findall("".join([*earlier, last]))
+
+
+@pytest.mark.parametrize("capability", one_in(2, [90, 80]))
+def test_a_formula_takes_the_steps_that_it_was_given(kernels_of, capability):
+    formula = fused(lambda x, number: (x * x + number, (x / 3).sqrt().to("bfloat16"), x.to("float64") * number + 0))
+    [kernel] = kernels_of(lambda x: formula(x, 0.1), 8)
+    code = ptx(kernel, capability)
+    assert not LOOSE.findall(code)
+    assert "fma." not in code
+    for name in ("mul.rn.f32", "add.rn.f32", "div.rn.f32", "sqrt.rn.f32", "mul.rn.f64", "add.rn.f64"):
+        assert code.count(name) == 4, name  # once for each of a thread's elements
+
+
+@pytest.mark.parametrize(("over", "capability"), [((-1,), 90), ((-2,), 80)])
+def test_a_formula_with_sums_is_strict_and_a_warp_reads_neighbours(kernels_of, over, capability):
+    from triton.backends.compiler import GPUTarget
+
+    formula = fused(lambda x: (x - x.max()) * (x * x).mean().rsqrt())
+    [kernel] = kernels_of(lambda x: formula(x.half(), over=over), (8, 8))
+    compiled = kernel.compile(GPUTarget("cuda", capability, 32)).asm
+    assert not LOOSE.findall(compiled["ptx"])
+    assert "div.rn.f64" in compiled["ptx"]
+    layouts = set(re.findall(r"tt\.load .*ptr<i16>, (#\w+)>", compiled["ttgir"]))
+    assert layouts
+    for name in layouts:
+        assert re.search(rf"{name} = .*sizePerThread = \[1, 1\], threadsPerWarp = \[1, 32\]", compiled["ttgir"])
 
 
 def test_segment_sums_use_no_approximate_instruction(kernels_of):

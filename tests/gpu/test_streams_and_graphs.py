@@ -13,7 +13,7 @@ def pipeline(x):
     rounded = lb.stochastic_cast(x, "bfloat16", 3)
     sums = [lb.sum(rounded, 1, "float32"), lb.norm(x, 0), lb.mean(x)[None], lb.matmul(x, x[0])]
     spreads = [lb.var(x)[None], lb.std(x, 1, where=x > 0), lb.vecdot(x, x[0])]
-    return torch.cat([*sums, *spreads, lb.cumsum(x), lb.normalize(x.abs()).flatten()])
+    return torch.cat([*sums, *spreads, lb.cumsum(x), lb.normalize(x.abs()).flatten(), lb.softmax(x[0])])
 
 
 @pytest.mark.parametrize("options", [{}, {"state_dtype": "8bit"}])
@@ -81,7 +81,7 @@ def test_graph_replays_on_new_values(gpu):
     with torch.cuda.graph(graph):
         result = pipeline(static)
         with pytest.raises(RuntimeError, match="call it outside the graph"):
-            lb.softmax(static)
+            lb.logsumexp(static)
     x = torch.randn(500, 400)
     for values in (x, torch.cat([x[:250], -x[:250]]) * torch.logspace(-15, 15, 400)):
         static.copy_(values)

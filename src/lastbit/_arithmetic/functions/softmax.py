@@ -235,6 +235,53 @@ def logsumexp_near_zero(wide: Multiword, top: Real, length: Real, *total: Real) 
     return Estimate(value, ERRORS[2], (ops.bits_of(top) & 0) - _LIFT, ops.select(near, slack, _UP))
 
 
+# Telling which side of a tie a result lies on, for formats of 32 bits or fewer
+#
+# What two words leave in doubt is so near a tie that the float64 nearest its estimate is that tie, t. To compare the
+# result with t takes no quotient and no logarithm, so it can be done in three words. These rules take such an estimate,
+# and a total in three words. They give a stand-in that lies just beside t, or that is still in doubt.
+
+
+def _beside(ops: KernelOps, tie: Real, exponent: Word, above: Mask, certain: Mask) -> Estimate:
+    step = ops.abs(tie) * 2.0**-60
+    return Estimate((tie, ops.select(above, step, -step)), 0.0, exponent, ops.select(certain, 0.0, step * 4))
+
+
+def _is_clear(ops: KernelOps, excess: Real, size: Real, length: Real) -> Mask:
+    """Of a difference between two numbers of about this size. Each addition of a term may err by 64 u**3 of the sum.
+    The powers and the few other steps err by under 2**17 u**3 in all (exponentials.py)."""
+    return ops.abs(excess) > size * (length * (64 * U**3) + 2.0**-140)
+
+
+def softmax_at_tie(ops: KernelOps, near: Estimate, x: Real, top: Real, length: Real, *total: Real) -> Estimate:
+    """The result is above t if e**(x - top) is above t (1 + T).
+
+    With k largest elements, the result for each is 1/k, or under it by any amount however small. That is a tie only if
+    it is half the least subnormal, which rounds down too.
+    """
+    triple = Multiword(ops, 3)
+    tie = near.value[0] + near.value[1]
+    power, exponent = _power(triple, x, top)
+    divisor = triple.add((1.0,), scale(_others(triple, total), _DOWN))
+    excess = triple.tidy(triple.multiply((-tie,), divisor, triple.tidy(power)))[0]
+    at_most = (x == top) & (ops.fma(tie, total[0], -1.0) == 0)
+    return _beside(ops, tie, exponent, (excess > 0) & ~at_most, at_most | _is_clear(ops, excess, power[0], length))
+
+
+def log_softmax_at_tie(ops: KernelOps, near: Estimate, x: Real, top: Real, length: Real, *total: Real) -> Estimate:
+    """The result is above t if e**(x - top - t) - 1 is above T. Three words hold that exponent exactly."""
+    triple = Multiword(ops, 3)
+    tie = near.value[0] + near.value[1]
+    gap = triple.add(two_sum(x, -top), (-tie * power_of_two(ops, near.exponent),))
+    # The logarithm is smaller than this limit, so a gap beyond it is on the same side.
+    growth, _ = expm1_in_range(triple, triple.clamp(gap, -60.0, 60.0))
+    others = _others(triple, total)
+    excess = triple.add(scale(growth, _UP), scale(others, -1.0))[0]
+    return _beside(ops, tie, near.exponent, excess > 0, _is_clear(ops, excess, others[0], length))
+
+
+AT_TIE = {"softmax": softmax_at_tie, "log_softmax": log_softmax_at_tie}
+
 RULES: dict[str, Callable[..., Any]] = {
     rule.__name__: rule
     for rule in (softmax_row, softmax_element, log_softmax_row, log_softmax_element, logsumexp_row, logsumexp_near_zero)

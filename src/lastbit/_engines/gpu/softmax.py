@@ -1,10 +1,15 @@
-"""The softmax family. A program takes a tile of whole rows, and a later pass runs only if one is in doubt."""
+"""The softmax family. A program takes a tile of whole rows, and a later pass runs only if one is in doubt.
+
+In 32 bits or fewer, softmax and log_softmax end with a pass in three words, and the host does not wait. No number of
+words would settle every row, since each further element can be chosen to bring a result nearer a tie. But a result
+lands within 2**-140 of one only by design, and then that pass stops the GPU rather than guess.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from math import inf
 
-from ..._arithmetic.formats import FLOATS, Format, storage_bits
+from ..._arithmetic.formats import FLOAT64, FLOATS, Format, storage_bits
 from ..._arithmetic.functions import softmax
 from ..._arithmetic.functions.estimates import FAST_FORMATS, Estimate, round_ball, to_ball
 from ..._arithmetic.functions.multiword import Multiword, Number
@@ -14,6 +19,11 @@ from .functions import as_floats, load_reals
 from .triton_ops import F64, U32, TritonOps
 
 _TILE = 256
+_WARP = 32
+_UNDECIDED = (
+    "lastbit: a result of softmax or log_softmax is too near a tie for the GPU to round it; "
+    "call it on a CPU tensor, which can take as many digits as it needs"
+)
 Element = Callable[[Value], tuple[Value, Value]]
 
 
@@ -68,7 +78,8 @@ def _in_one_word(ops: TritonOps, name: str, target: Format, rows: _Rows, top: Va
 def _in_more_words(
     ops: TritonOps, name: str, target: Format, rows: _Rows, top: Value, length: Value, words: int
 ) -> Element:
-    wide, total = Multiword(ops, 2), softmax.total(Multiword(ops, words), rows, top)
+    wide = Multiword(ops, 2)
+    total = softmax.total(Multiword(ops, words), rows, top)
 
     def rounded(estimate: Estimate) -> tuple[Value, Value]:
         return round_ball(ops, target, *to_ball(ops, estimate))
@@ -76,9 +87,17 @@ def _in_more_words(
     if name == "logsumexp":
         rule = softmax.logsumexp_row if words == 2 else softmax.logsumexp_near_zero
         return lambda _: rounded(rule(wide, top, length, *total))
-    of_row, of_element = softmax.RULES[f"{name}_row"], softmax.RULES[f"{name}_element"]
-    constants = of_row(wide, top, *total)
-    return lambda x: rounded(of_element(wide, x, top, length, *constants))
+    constants = softmax.RULES[f"{name}_row"](wide, top, *total)
+
+    def element(x: Value) -> tuple[Value, Value]:
+        estimate = softmax.RULES[f"{name}_element"](wide, x, top, length, *constants)
+        likely, doubtful = rounded(estimate)
+        if words == 2:
+            return likely, doubtful
+        code, doubt = rounded(softmax.AT_TIE[name](ops, estimate, x, top, length, *total))
+        return ops.select(doubtful, code, likely), doubtful & doubt
+
+    return element
 
 
 @kernel
@@ -98,6 +117,8 @@ def _pass(name: str, source: Format, target: Format, lanes: int, words: int, fir
                 ops.store(codes, rows.numbers, code, rows.inside)
             else:
                 doubt = rows.write(codes, element)
+                if words == 3:
+                    ops.require(~ops.any(doubt), _UNDECIDED)
             ops.store(flags, rows.numbers, doubt, rows.inside)
 
         if first:
@@ -109,24 +130,34 @@ def _pass(name: str, source: Format, target: Format, lanes: int, words: int, fir
     return body
 
 
+def _lanes_for(length: int) -> int:
+    return 4 if length <= 16 else _WARP if length <= 1024 else _TILE
+
+
 def apply_softmax(device: Device, name: str, x: Tensor, axes: Sequence[int], dtype: str, on_host: OnHost) -> Tensor:
     """softmax, log_softmax or logsumexp over some axes, which the last drops; or None if there is no kernel for x."""
     kept = [axis for axis in range(-x.ndim, 0) if axis not in axes]
     if not (found := as_floats(device, x.permute([*kept, *axes]))):
         return None
-    (moved, source), target = found, FLOATS[dtype]
+    moved, source = found
     count, length = (math.prod(x.shape[axis] for axis in some) for some in (kept, axes))
     out = device.empty(moved.shape[: len(kept)] if name == "logsumexp" else moved.shape, dtype)
     if out.numel():
+        target = FLOATS[dtype]
         fast = source == target and target in FAST_FORMATS and length <= softmax.LONGEST_FAST
-        passes = [1] * fast + [2] + [3] * (name == "logsumexp" and dtype == "float64")
-        lanes, doubts = 4 if length <= 16 else 32 if length <= 1024 else _TILE, device.empty((count,), "uint8")
+        ends_on_device = name in softmax.AT_TIE and FLOAT64 not in (source, target)
+        passes = [1, 2] if fast else [2]
+        if ends_on_device or (name == "logsumexp" and target == FLOAT64):
+            passes.append(3)
+        doubts = device.empty((count,), "uint8")
         places = device.hold(moved), count, length, out.data_ptr(), doubts.data_ptr()
         for words in passes:
-            device.launch(
-                _pass(name, source, target, lanes, words, words == passes[0]), ceiling(count * lanes, _TILE), *places
-            )
-        device.settle_on_host(doubts, out, [moved.view(count, length)], on_host)
+            # That pass is slow to compile and almost never has work, so one kernel serves all lengths.
+            lanes = _WARP if ends_on_device and words == 3 else _lanes_for(length)
+            run = _pass(name, source, target, lanes, words, words == passes[0])
+            device.launch(run, ceiling(count * lanes, _TILE), *places)
+        if not ends_on_device:
+            device.settle_on_host(doubts, out, [moved.view(count, length)], on_host)
     if name == "logsumexp" or [*kept, *axes] == sorted([*kept, *axes]):
         return out
     return out.movedim(tuple(range(x.ndim)), (*kept, *axes)).contiguous().detach()

@@ -142,7 +142,7 @@ class Queue:
             raise RuntimeError(f"this lastbit call {reason}, so a CUDA graph cannot capture it; {advice}")
 
     def settle_on_host(self, doubts: Any, out: Any, inputs: Sequence[Any], on_host: Callable[..., Any]) -> None:
-        self.refuse_capture("asks the GPU whether any result is in doubt, as softmax and pow do")
+        self.refuse_capture("asks the GPU whether any result is in doubt, as logsumexp and pow do")
         if len(places := doubts.nonzero()[:, 0]):
             found = memory.from_numpy(on_host(*(memory.to_numpy(x[places]) for x in inputs)), self.device)
             out.view(len(doubts), -1).view(torch.uint8)[places] = found.view(len(places), -1).view(torch.uint8)
