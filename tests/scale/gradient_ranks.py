@@ -265,6 +265,35 @@ def ddp_exchanges_while_the_backward_pass_goes_on(rank, ranks):
     assert model[2].bias.grad.tolist() == [2] * 8
 
 
+@check
+def ddp_keeps_its_messages_apart_from_others(rank, ranks):
+    """One rank's first exchange is late. Meanwhile come a second wrapper's, and a collective of the backward pass."""
+    first, second = nn.Linear(2, 3, bias=False), nn.Linear(3, 1, bias=False)
+    nn.init.ones_(first.weight)
+    nn.init.ones_(second.weight)
+    model = nn.Sequential(DistributedDataParallel(first), DistributedDataParallel(second))
+    lt.exact_gradients(model.parameters())
+    largest = torch.full((5,), float(rank))
+    delays = iter([0.2 * (rank == 0)])
+    agree = exchange.agree
+
+    def late(*arguments):
+        time.sleep(next(delays, 0))
+        return agree(*arguments)
+
+    def collective(_):
+        time.sleep(0.1)
+        with lt.reproducible():
+            dist.all_reduce(largest, dist.ReduceOp.MAX)
+
+    first.weight.register_hook(collective)
+    with mock.patch.object(exchange, "agree", late):
+        model(torch.full((2,), 2.0 * rank)).sum().backward()
+    assert largest.tolist() == [ranks - 1] * 5
+    assert first.weight.grad.tolist() == [[ranks - 1] * 2] * 3
+    assert second.weight.grad.tolist() == [[2 * (ranks - 1)] * 3]
+
+
 def sharded(mesh, dtype=torch.bfloat16, **options):
     model = Model(dtype)
     fully_shard(model.parts[0], mesh=mesh, **options)

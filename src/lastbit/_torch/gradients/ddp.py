@@ -39,8 +39,8 @@ class Reducer:
         self.asked = False
         self.op = "mean"
         self._accumulators: dict[int, Accumulator] = {}
-        self._group = model.process_group
-        self._worker = ThreadPoolExecutor(1, "lastbit-gradients")
+        self.group = model.process_group
+        self.worker = _worker_for(self.group)
         self._own: list[tuple[Accumulator, Sums | None]] = []
         self._failure: Exception | None = None
         try:
@@ -73,7 +73,7 @@ class Reducer:
     def reduce(self, bucket: torch.distributed.GradBucket) -> Future[Tensor]:
         buffer = bucket.buffer()
         accumulators = [self._accumulators[id(x)] for x in bucket.parameters()]
-        link = Link(self._group, buffer.device, background=True)
+        link = Link(self.group, buffer.device, background=True)
         sums = []
         if bucket.index() == 0:
             self._own = []
@@ -108,7 +108,7 @@ class Reducer:
             return buffer
 
         result = done.then(outcome)
-        self._worker.submit(in_worker)
+        self.worker.submit(in_worker)
         return result
 
     def _exchange(self, link: Link, description: list[str], sums: list[Sums | None], outs: list[Tensor]) -> None:
@@ -126,6 +126,14 @@ class Reducer:
                     vector = each.vector()
                     each.keep(sums or Sums(torch.full_like(vector, -0.0)), vector)
                     each.copies = int(self.op == "mean" or rank == 0)
+
+
+def _worker_for(group: torch.distributed.ProcessGroup) -> ThreadPoolExecutor:
+    """The wrappers of one group share a thread, since their messages have one tag and must keep their order."""
+    for reducer in list(_REDUCERS.values()):
+        if reducer.group is group:
+            return reducer.worker
+    return ThreadPoolExecutor(1, "lastbit-gradients")
 
 
 def plan(model: torch.nn.Module, accumulators: Mapping[int, Accumulator], op: str) -> list[Callable[[], Reducer]]:
