@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+TINY = 1e-300
+"""Nearly zero, but safe to divide by."""
+
 # Wrong elements stand alone if they are so few, and the array has this many for each.
 _MOST_ISOLATED = 3
 _ELEMENTS_PER_ISOLATED = 8

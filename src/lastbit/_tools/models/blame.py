@@ -12,9 +12,18 @@ from .pairing import Pair
 from .resemblance import family, role, same_layer, same_name
 
 _FADES = 100  # a difference below this many times its limit may be lost in a later layer's rounding
-_GROSS, _SLIGHT = 0.5, 3
+_GROSS = 0.5  # a difference of this part of the layer is no rounding, whatever the noise
+_SLIGHT = 3  # a difference below this many times its limit may have started in an earlier layer
 _COINCIDENCE = 0.03  # different layers of one model are seldom nearer than this
-_WINDOW, _MOST_IN_WINDOW = 7, 5
+_UNDONE = 3  # how many times smaller a norm's difference must be after the next product, to have been folded into it
+
+# A difference has been undone if so many of the next so many layers agree.
+_MOST_IN_WINDOW = 5
+_WINDOW = 7
+
+# A fault starts where a figure first reaches this share of its limit, and this many times its usual size.
+_ONSET_SHARE = 0.3
+_ONSET_JUMP = 4
 
 
 def with_onset(found: list[Measurement]) -> list[Measurement]:
@@ -23,7 +32,7 @@ def with_onset(found: list[Measurement]) -> list[Measurement]:
     if first and found[first].excess < _SLIGHT:
         usual = median(one.excess for one in found[:first])
         for k in reversed(range(first)):
-            if found[k].excess < max(0.3, 4 * usual):
+            if found[k].excess < max(_ONSET_SHARE, _ONSET_JUMP * usual):
                 break
             found[k] = replace(found[k], is_onset=True)
     return found
@@ -97,7 +106,7 @@ class Blame:
         kinds = [family(pair.expected.kind) for pair in self.pairs[k : k + 2]]
         if kinds != ["norm", "product"] or self.found[k + 1].differs:
             return False
-        return self.found[k].difference > 3 * self.found[k + 1].difference and self._form(k) is not None
+        return self.found[k].difference > _UNDONE * self.found[k + 1].difference and self._form(k) is not None
 
     def _may_be_right(self, k: int) -> bool:
         """Whether a difference that goes no further is another form of the layer, and no fault that has faded."""

@@ -21,6 +21,9 @@ from .sums import Sums, sums
 _PRECISIONS = ("float64", "float32", "tf32", "float16", "bfloat16")
 _DRIFT = 1000  # roundings, by which a model that sums in no fixed order may differ from itself
 _SMALL = 32  # elements, below which one run says too little of a layer's noise
+_RUNS_IF_SMALL = 3
+_MOST_DRIFT = 0.05  # of the outputs' size, however many roundings that is
+_SAMPLE = 2**17  # larger outputs are sampled, at an odd step
 COMPILED = "the layers come from a run without compiled or fused code, and the outputs from an ordinary one"
 
 
@@ -143,16 +146,16 @@ def take_holding(model: Any, inputs: Any, precision: Any, first: Capture, held: 
 
 
 def _alike(first: list[Layer], second: list[Layer], roundings: float) -> bool:
-    """Whether two runs' outputs are within this many roundings, or 5%, of each other."""
+    """Whether two runs' outputs are within this many roundings of each other."""
     if [layer.values.shape for layer in first] != [layer.values.shape for layer in second]:
         return False
     for one, other in zip(first, second, strict=True):
         if one.values is not other.values:
-            step = 1 + one.values.size // 2**17 * 2
+            step = 1 + one.values.size // _SAMPLE * 2
             found = sums(one.values.reshape(-1)[::step], other.values.reshape(-1)[::step])
             if (
                 found.unmatched
-                or found.whole[0] > found.whole[2] * min(0.05, roundings * amplitude(one.precision)) ** 2
+                or found.whole[0] > found.whole[2] * min(_MOST_DRIFT, roundings * amplitude(one.precision)) ** 2
             ):
                 return False
     return True
@@ -162,7 +165,7 @@ def _measure_noise(call: Caller, precision: str, held: Held, layers: list[Layer]
     """Gives each layer its noise, and yields a note on any trouble."""
     owners = {id(layer.values): layer for layer in reversed(layers)}
     distinct = [layer for layer in layers if owners[id(layer.values)] is layer]
-    count = 3 if any(layer.values.size < _SMALL and layer.is_float for layer in layers) else 1
+    count = _RUNS_IF_SMALL if any(layer.values.size < _SMALL and layer.is_float for layer in layers) else 1
     movers = [Mover(call.watchers, precision, held, distinct, seed, constants=True) for seed in range(count)]
     try:
         for mover in movers:

@@ -13,8 +13,9 @@ from .layouts import Shape, layouts, sample_places
 from .resemblance import distances, sampled
 from .sums import squeezed
 
-_MOST_PARTS = 24
-_SMALLEST = 4
+_MOST_PARTS = 24  # this and the next bound the cuts that are tried
+_MOST_HEADS = 128
+_SMALLEST = 4  # fewer elements would match some cut by chance
 
 
 class Cut(NamedTuple):
@@ -39,7 +40,7 @@ def _cuts(shape: Shape, size: int) -> Iterator[Cut]:
         width, rest = divmod(size * length, prod(shape))
         if rest or not length / _MOST_PARTS <= width < length:
             continue
-        for heads in (n for n in range(1, min(width, 128) + 1) if width % n == length % n == 0):
+        for heads in (n for n in range(1, min(width, _MOST_HEADS) + 1) if width % n == length % n == 0):
             own, period = width // heads, length // heads
             starts = {0, own, 2 * own, period - own, period - 2 * own} | (
                 set() if heads > 1 else {*range(0, period, own)}

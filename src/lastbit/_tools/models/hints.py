@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..checks.patterns import TINY, indices_hit, is_isolated
 from ..wording import first_few, join_with_and
 from .layer import unit
 from .measure import Measurement
@@ -14,6 +15,31 @@ from .sums import finite_parts
 _MOST = 1 << 21  # elements to look at
 REARRANGED = ("factor", "offset", "scales", "permutation", "transposed")
 """Forms that a later layer can undo, so that a right port may have them."""
+
+# A form fits if it leaves one part in so many of the difference; or so many roundings, if that is under this share.
+_PARTS = 20
+_ROUNDINGS = 1.5
+_CLEARLY_LESS = 0.7
+
+# An element is wrong beyond so many roundings, unless it is this many times smaller than the worst.
+_WRONG_ROUNDINGS = 8
+_NEGLIGIBLE = 1000
+
+# The fewest elements that chance does not fit: to a form, to an offset, a line or a shift along an axis, to a curve
+# and to a narrower dtype.
+_FEWEST = 8
+_FEWEST_FOR_OFFSET = 3
+_FEWEST_FOR_LINE = 6
+_FEWEST_FOR_SHIFT = 4
+_FEWEST_FOR_CURVE = 256
+_FEWEST_FOR_DTYPE = 4
+
+_MOST_FOR_CURVE = 65536  # more are sampled
+_ROUGHNESS = 3  # a smooth error is this many times its change from one value to the next
+_MISPLACED = 0.05  # values in other places make a difference of over this part of the layer
+_CAST_ROUNDINGS = 20  # a larger difference does not come from a cast
+_WRONG_PER_SLICE = 12  # by chance, fewer wrong elements would miss some slices too
+_EDGE_WIDTHS = (1, 2, 3)  # the paddings of convolutions of up to 7 × 7
 
 
 class Hint(NamedTuple):
@@ -46,10 +72,12 @@ def hint_for(pair: Pair, found: Measurement) -> Hint | None:
 
 
 def _forms(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement) -> Iterator[Hint]:
-    change, rounding = y - x, found.rounding * _rms(x)
+    change = y - x
+    rounding = found.rounding * _rms(x)
     size = _rms(change)
-    # A form fits if it leaves a small part of the difference, or what rounding explains and clearly less than before.
-    enough = max(size / 20, min(1.5 * rounding, size * 0.7))
+    small_part = size / _PARTS
+    by_rounding = _ROUNDINGS * rounding
+    enough = max(small_part, min(by_rounding, size * _CLEARLY_LESS))
     axes = [axis for axis, length in enumerate(x.shape) if length > 1]
 
     if not y.any():
@@ -60,54 +88,54 @@ def _forms(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement)
         yield Hint("factor", f"It is {factor:.{digits}g} times the expected values: check a scale, or a norm's epsilon")
     if found.test != "integers":
         yield from _narrower(x, y, actual, found)
-    if x.size < 8:
+    if x.size < _FEWEST:
         return
-    wrong = abs(change) > max(8 * rounding, abs(change).max() / 1000)
-    if _rms(change[~wrong]) <= max(1.5 * rounding, size / 20) and (places := _places(wrong, axes)):
+    wrong = abs(change) > max(_WRONG_ROUNDINGS * rounding, abs(change).max() / _NEGLIGIBLE)
+    if _rms(change[~wrong]) <= max(by_rounding, small_part) and (places := _places(wrong, axes)):
         yield places
 
     for axis in axes:
         others = tuple(k for k in range(x.ndim) if k != axis)
-        if x.size >= 3 * x.shape[axis] and _rms(change - change.mean(others, keepdims=True)) <= enough:
+        if x.size >= _FEWEST_FOR_OFFSET * x.shape[axis] and _rms(change - change.mean(others, keepdims=True)) <= enough:
             yield Hint("offset", f"It is off by a constant for each index of axis {axis}: check a bias, or a mean")
     for axis in reversed(axes):
         others = tuple(k for k in range(x.ndim) if k != axis)
-        if x.size >= 6 * x.shape[axis] and _fits_a_line(x, y, others) <= enough:
+        if x.size >= _FEWEST_FOR_LINE * x.shape[axis] and _fits_a_line(x, y, others) <= enough:
             advice = "check a scale, or a batch norm's statistics and epsilon"
             yield Hint("scales", f"It has its own factor for each index of axis {axis}: {advice}")
-    if x.ndim > 1 and x.shape[-1] >= 6 and _fits_a_line(x, y, (x.ndim - 1,)) <= enough:
+    if x.ndim > 1 and x.shape[-1] >= _FEWEST_FOR_LINE and _fits_a_line(x, y, (x.ndim - 1,)) <= enough:
         yield Hint("rows", "Each row has its own factor: check a norm's epsilon, or its formula for the variance")
 
-    if found.difference > 0.05:
+    if found.difference > _MISPLACED:
         for axis in axes:
             for other in axes:
                 if axis < other and x.shape[axis] == x.shape[other] and _rms(y.swapaxes(axis, other) - x) <= enough:
                     yield Hint("transposed", f"It has the right values, with axes {axis} and {other} exchanged")
-            for step, word in ((1, "later"), (-1, "earlier")) if x.shape[axis] > 3 else ():
+            for step, word in ((1, "later"), (-1, "earlier")) if x.shape[axis] >= _FEWEST_FOR_SHIFT else ():
                 inner = np.moveaxis(y - np.roll(x, step, axis), axis, 0)[1:-1]
                 if _rms(inner) <= enough:
                     yield Hint("shift", f"Its values come one place {word} along axis {axis}: check padding or offsets")
-        if _rms(np.sort(x, None) - np.sort(y, None)) <= min(1.5 * rounding, size / 20):
+        if _rms(np.sort(x, None) - np.sort(y, None)) <= min(by_rounding, small_part):
             yield Hint("permutation", "It has the right values in another order: check a reshape or a transposition")
-    if x.size >= 256:
-        order = np.argsort(x, None)[:: max(1, x.size // 65536)]
+    if x.size >= _FEWEST_FOR_CURVE:
+        order = np.argsort(x, None)[:: max(1, x.size // _MOST_FOR_CURVE)]
         order = order[len(order) * 3 // 4 :]  # GELU and its like take one value twice below zero
         along = change.ravel()[order]
-        if found.test == "bias" or (_rms(along) > 2 * rounding and _rms(np.diff(along)) < _rms(along) / 3):
+        if found.test == "bias" or (_rms(along) > 2 * rounding and _rms(np.diff(along)) < _rms(along) / _ROUGHNESS):
             yield Hint("function", "The error is a smooth function of the value: check the activation and its form")
 
 
 def _fits_a_line(x: np.ndarray, y: np.ndarray, axes: tuple[int, ...]) -> float:
     """What is left of `y` by the best line in `x`, with another line for each index of the remaining axes."""
     x, y = x - x.mean(axes, keepdims=True), y - y.mean(axes, keepdims=True)
-    slopes = (x * y).sum(axes, keepdims=True) / np.maximum((x * x).sum(axes, keepdims=True), 1e-300)
+    slopes = (x * y).sum(axes, keepdims=True) / np.maximum((x * x).sum(axes, keepdims=True), TINY)
     return _rms(y - slopes * x)
 
 
 def _narrower(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement) -> Iterator[Hint]:
     for name in ("bfloat16", "float16", "float32"):
-        fits = unit(found.precision) < unit(name) and found.difference < 20 * unit(name) and x.size >= 4
-        if fits and (y.astype(name) == y).all() and not (x.astype(name) == x).all():
+        fits = unit(found.precision) < unit(name) and found.difference < _CAST_ROUNDINGS * unit(name)
+        if fits and x.size >= _FEWEST_FOR_DTYPE and (y.astype(name) == y).all() and not (x.astype(name) == x).all():
             advice = f"If that is meant, pass precision={name!r}"
             yield Hint("precision", f"It is {actual.dtype}, but was rounded to {name} on the way. {advice}")
 
@@ -117,18 +145,17 @@ def _places(wrong: np.ndarray, axes: list[int]) -> Hint | None:
     count = int(wrong.sum())
     if not count:
         return None
-    if count <= 3 and wrong.size > 8 * count:
+    if is_isolated(wrong):
         return Hint("elements", f"Only these elements differ: {', '.join(map(str, np.argwhere(wrong).tolist()))}")
     some = {}
     for axis in axes:
-        hit = np.flatnonzero(wrong.any(tuple(k for k in range(wrong.ndim) if k != axis)))
-        # By chance, a few wrong elements would miss some slices too.
-        if 2 * len(hit) <= wrong.shape[axis] and count > 12 * len(hit):
+        hit = indices_hit(wrong, axis)
+        if 2 * len(hit) <= wrong.shape[axis] and count > _WRONG_PER_SLICE * len(hit):
             some[axis] = hit
-    for width in (1, 2, 3):
+    for width in _EDGE_WIDTHS:
         for spatial in _spatial(wrong.shape, width):
             inner = tuple(slice(width, -width) if k in spatial else slice(None) for k in range(wrong.ndim))
-            if not wrong[inner].any() and count > 8:
+            if not wrong[inner].any() and count > _FEWEST:
                 named = f"{'axes' if len(spatial) > 1 else 'axis'} {join_with_and(list(map(str, spatial)))}"
                 return Hint("edges", f"Only its edges along {named} differ: check padding, and how it is counted")
     if some:

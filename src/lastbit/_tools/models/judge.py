@@ -23,6 +23,12 @@ from .ties import fault_beyond, is_choice, is_tie, may_be_a_tie
 
 _LOST_DIGITS = ("precision", "unstable")
 
+# Differences between these sizes are typical of products in TF32 or 16 bits.
+_LEAST_NARROW_ERROR = 2**-13
+_MOST_NARROW_ERROR = 2**-7
+
+_INPUT_DRIFT = 0.01  # the same inputs in another dtype differ in size by less than this
+
 
 def judge(
     actual: Capture,
@@ -193,7 +199,7 @@ def _around(first: int, pairing: Pairing, found: list[Measurement], has_form: bo
         yield f"The cause is in that layer, or in the code {after}{unpaired}."
     if not any(one.differs for one in found[first + 1 :]) and not layer.is_output:
         yield "The later layers and the outputs are within rounding."
-    elif not (has_form or is_16_bit(found[first].precision)) and 2**-13 < found[first].difference < 2**-7:
+    elif not has_form and _looks_narrowed(found[first]):
         yield "If a model multiplies in TF32 or 16 bits on purpose, as GPUs may, say so with precision=."
 
 
@@ -217,8 +223,12 @@ def _remarks(actual: Capture, expected: Capture, pairs: list[Pair], rows: list[L
     ]:
         yield f"These outputs have their axes in another order: {first_few(moved)}."
     for size in actual._run.inputs.keys() & expected._run.inputs.keys():
-        if abs(actual._run.inputs[size] - expected._run.inputs[size]) > 0.01 * expected._run.inputs[size]:
+        if abs(actual._run.inputs[size] - expected._run.inputs[size]) > _INPUT_DRIFT * expected._run.inputs[size]:
             yield "The two captures were taken on different inputs."
             break
     for name, side in (("actual", actual), ("expected", expected)):
         yield from (f"In {name}, {note}." for note in side._run.notes)
+
+
+def _looks_narrowed(found: Measurement) -> bool:
+    return not is_16_bit(found.precision) and _LEAST_NARROW_ERROR < found.difference < _MOST_NARROW_ERROR

@@ -11,8 +11,8 @@ import numpy as np
 from .sums import squeezed
 
 Shape = tuple[int, ...]
-_MOST_AXES = 5
-SAMPLE = 256
+_MOST_AXES = 5  # more have too many orders to try
+SAMPLE = 256  # elements, by which layers are paired
 
 
 class Layout(NamedTuple):

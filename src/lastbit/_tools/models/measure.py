@@ -13,8 +13,45 @@ from .sums import Sums, finite_parts, sums
 
 # How many times the noise each figure may reach. The fewer values a figure rests on, the more it varies by chance.
 _LIMITS = {"bias": 0.5, "typical": 2.5, "whole": 4.0, "slice": 8.0, "element": 10.0}
-_FEWEST_FOR_BIAS = 1024
+_FEW_VALUES = 6
+"""A limit is twice as wide when its figure rests on so many values."""
 _UNSTABLE = 30
+"""A layer is unstable if it magnifies rounding this many times more than the expected one."""
+_UNMEASURED = Noise(0, 0, 0, (), 1000)
+"""Noise that was not measured does not vary by chance, so it counts as many runs."""
+
+# A layer's own roundings, and those of a tap or an output with no measurement, before which any arithmetic may lie.
+_OWN_ROUNDINGS = 1.5
+_UNSEEN_ROUNDINGS = 6
+
+# Below these a format has lost its relative accuracy, or a device flushes to zero. float64's can still be squared.
+_LEAST_STEPS = {"float16": 2.0**-24, "float64": 1e-150}
+_LEAST_STEP = 2.0**-126
+
+_PEAK_PER_SLICE = 3
+"""Any slice may hold one change that is this many times smaller than the largest."""
+
+# A median needs so many slices, and varies as if it rested on one element in so many.
+_FEWEST_SLICES = 4
+_ELEMENTS_PER_TYPICAL = 8
+
+_MEDIAN_ERROR = 1.9
+"""A median's standard error, in median deviations over the root of the count."""
+
+# A shared error may be so many of the layer's own roundings, so many standard errors, and this share of the noise.
+_SHARED_ROUNDINGS = 1.5
+_FACTOR_SIGMAS = 5
+_DRIFT_SHARE = 1 / 8
+
+# A bias is sought among this many elements at least and at most, in bins of so many at least.
+_FEWEST_FOR_BIAS = 1024
+_MOST_FOR_BIAS = 4096
+_FEWEST_IN_A_BIN = 16
+
+# So many bins reach this quantile of the sizes. The outermost on each side takes all beyond, and is left out.
+_BINS_TO_QUANTILE = 8
+_BIN_QUANTILE = 0.9
+_OUTERMOST_BIN = 13
 
 
 @dataclass(frozen=True)
@@ -91,12 +128,12 @@ class _Allowance:
     """What rounding may do to a pair of layers. Each method gives a figure of their difference, over its limit."""
 
     def __init__(self, own: Layer, other: Layer, found: Sums, precision: str) -> None:
-        self.found, self.count = found, own.values.size
-        self.noise = noise = own.noise or Noise(0, 0, 0, (), 1000)
-        # The layer's own rounding. With no measurement, any amount of arithmetic may lie before a tap or an output.
-        self.last = amplitude(precision) * (1.5 if own.noise or own.kind not in (TAP, OUTPUT) else 6)
-        # Below this a format has lost its relative accuracy, or a device flushes to zero.
-        self.step = {"float16": 2.0**-24, "float64": 1e-150}.get(precision, 2.0**-126)
+        self.found = found
+        self.count = own.values.size
+        self.noise = noise = own.noise or _UNMEASURED
+        is_seen = own.noise or own.kind not in (TAP, OUTPUT)
+        self.last = amplitude(precision) * (_OWN_ROUNDINGS if is_seen else _UNSEEN_ROUNDINGS)
+        self.step = _LEAST_STEPS.get(precision, _LEAST_STEP)
         # Beside a coarser side, the finer one adds nothing. Its noise, scaled up, serves if the coarser has few taps.
         self.share = _scale(own, precision) if noise.square else 0.0
         if noise.square and own.precision == other.precision:
@@ -108,7 +145,7 @@ class _Allowance:
         self.whole = sqrt(self.total + self.largest**2 / self.count) * self._limit("whole", self.count)
 
     def _limit(self, test: str, count: int) -> float:
-        return _LIMITS[test] * (1 + 6 / (count * self.noise.runs))
+        return _LIMITS[test] * (1 + _FEW_VALUES / (count * self.noise.runs))
 
     def sizes(self) -> dict[str, float]:
         """The size in the whole, in the worst element, in the worst slice along any axis, and in a typical slice."""
@@ -128,49 +165,58 @@ class _Allowance:
             explained = self.share * measured + self.last**2 * powers + self.step**2
             each = self.count // len(squares)
             # A slice that was quiet in the measuring run, as a dead ReLU's is, need not be in another.
-            floor = _median(explained) + (self.largest / 3) ** 2 / each
+            floor = _median(explained) + (self.largest / _PEAK_PER_SLICE) ** 2 / each
             worst = sqrt((squares / np.maximum(explained, floor)).max()) / self._limit("slice", each)
             figures["slice"] = max(figures["slice"], worst)
-            if len(squares) >= 4:
-                typical = sqrt(_median(squares / explained)) / self._limit("typical", self.count // 8 + 1)
+            if len(squares) >= _FEWEST_SLICES:
+                typical = sqrt(_median(squares / explained)) / self._limit(
+                    "typical", self.count // _ELEMENTS_PER_TYPICAL + 1
+                )
                 figures["typical"] = max(figures["typical"], typical)
         return figures
 
     def factor(self) -> float:
         """A factor on the whole layer shows below the noise, since it is the same in each slice and noise is not."""
-        found, slopes = self.found, []
+        found = self.found
+        slopes = []
         noise = sqrt(self.total / (found.whole[2] or self.total))
         error = noise / sqrt(self.count)
         for _, products, powers in found.slices:
-            if (live := powers > 0).sum() >= 4:
+            if (live := powers > 0).sum() >= _FEWEST_SLICES:
                 each = products[live] / powers[live]
                 slopes.append(_median(each))
-                error = max(error, 1.9 * _median(abs(each - slopes[-1])) / sqrt(len(each)))
+                error = max(error, _MEDIAN_ERROR * _median(abs(each - slopes[-1])) / sqrt(len(each)))
         if not slopes:
-            slopes, error = [found.whole[1] / (found.whole[2] or 1)], noise / 2
-        drift = sqrt(self.share) * self.noise.slope + noise**2 + noise / 8
-        return min(map(abs, slopes)) / (1.5 * self.last + 5 * error + 2 * drift)
+            slopes = [found.whole[1] / (found.whole[2] or 1)]
+            error = noise / 2
+        drift = sqrt(self.share) * self.noise.slope + noise**2 + _DRIFT_SHARE * noise
+        return min(map(abs, slopes)) / (_SHARED_ROUNDINGS * self.last + _FACTOR_SIGMAS * error + 2 * drift)
 
     def bias(self, x: np.ndarray, y: np.ndarray) -> float:
         """So does an error that depends on the value, as another activation's does: its mean among like values."""
         places = _spread_places(x.size)
         x, y, _ = finite_parts(x.take(places), y.take(places), masks=True)
-        middle, change = (x + y) / 2, y - x
-        width = np.quantile(abs(middle), 0.9) / 8
+        middle = (x + y) / 2
+        change = y - x
+        width = np.quantile(abs(middle), _BIN_QUANTILE) / _BINS_TO_QUANTILE
         if len(places) < _FEWEST_FOR_BIAS or not width:
             return 0.0
-        bins = (np.clip(np.rint(middle / width), -13, 13) + 13).astype(int)
-        counts, totals, squares, powers = (np.bincount(bins, w, 27)[1:-1] for w in (None, change, change**2, middle**2))
-        full = counts >= 16
+        bins = (np.clip(np.rint(middle / width), -_OUTERMOST_BIN, _OUTERMOST_BIN) + _OUTERMOST_BIN).astype(int)
+        weights = (None, change, change**2, middle**2)
+        counts, totals, squares, powers = (np.bincount(bins, w, 2 * _OUTERMOST_BIN + 1)[1:-1] for w in weights)
+        full = counts >= _FEWEST_IN_A_BIN
         if not powers[full].sum():
             return 0.0
         # The squares of the bins' means, less what chance adds to them.
         means = max(float((totals[full] ** 2 - squares[full]) @ (1 / (counts[full] - 1))), 0.0)
-        bias, rest = sqrt(means), sqrt(max(float(squares[full].sum()) - means, 0.0))
+        bias = sqrt(means)
+        rest = sqrt(max(float(squares[full].sum()) - means, 0.0))
         noise = max(rest, sqrt(self.total * counts[full].sum()))
-        return float(bias / (1.5 * self.last * sqrt(powers[full].sum()) + _LIMITS["bias"] * noise))
+        return float(bias / (_SHARED_ROUNDINGS * self.last * sqrt(powers[full].sum()) + _LIMITS["bias"] * noise))
 
 
 @lru_cache(256)
 def _spread_places(size: int) -> np.ndarray:
-    return np.arange(size) if size <= 4096 else np.sort(np.random.default_rng(size).integers(size, size=4096))
+    if size <= _MOST_FOR_BIAS:
+        return np.arange(size)
+    return np.sort(np.random.default_rng(size).integers(size, size=_MOST_FOR_BIAS))

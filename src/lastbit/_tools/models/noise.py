@@ -8,18 +8,26 @@ from .layer import Noise, is_16_bit, unit
 from .sums import Sums
 
 _PERIOD = 65521  # a prime, so that the pattern lines up with no axis
+_SAMPLED = 61  # elements that are looked at first, spaced so as to line up with no axis
+_WHOLE_STEP = 1.5  # roundings: enough to reach a neighbouring value
+
+# The roundings in a move. A 16-bit layer sums in float32 and rounds once. A wider one rounds at each term.
+_NARROW_AMPLITUDE = 0.5
+_WIDE_AMPLITUDE = 3
 
 
 def amplitude(precision: str) -> float:
-    """The relative size of a move.
+    """The relative size of a move."""
+    return unit(precision) * (_NARROW_AMPLITUDE if is_16_bit(precision) else _WIDE_AMPLITUDE)
 
-    A 16-bit layer sums in float32 and rounds once. A wider one rounds at each term, and its functions are less exact.
-    """
-    return unit(precision) * (0.5 if is_16_bit(precision) else 3)
+
+def sample_of(values: np.ndarray) -> np.ndarray:
+    return values.flat[:: max(1, values.size // _SAMPLED)]
 
 
 @cache
 def _pattern() -> np.ndarray:
+    """Uniform numbers with a variance of 1."""
     return np.tile(np.random.default_rng(0).uniform(-(3**0.5), 3**0.5, _PERIOD), 2)
 
 
@@ -31,7 +39,7 @@ def _factors(size: float, dtype: type) -> np.ndarray:
 def is_whole(values: np.ndarray) -> bool:
     """Whether these are all whole numbers, as masks and indices are. No rounding changes those."""
     with np.errstate(all="ignore"):
-        return all((np.floor(a) == a).all() for a in (values.flat[:: max(1, values.size // 61)], values))
+        return all((np.floor(a) == a).all() for a in (sample_of(values), values))
 
 
 def moved(values: np.ndarray, precision: str, rng: np.random.Generator, outliers: float | None = None) -> np.ndarray:
@@ -55,14 +63,15 @@ def moved(values: np.ndarray, precision: str, rng: np.random.Generator, outliers
             block *= factors[: block.size]
             if outliers and is_16_bit(precision):
                 large = np.flatnonzero(abs(block) > outliers)
-                block[large] = values.flat[start + large] * (1 + 1.5 * unit(precision) * np.sign(factors[large] - 1))
+                step = _WHOLE_STEP * unit(precision) * np.sign(factors[large] - 1)
+                block[large] = values.flat[start + large] * (1 + step)
         return result.astype(values.dtype, copy=False)
 
 
 def moved_table(values: np.ndarray, precision: str, rng: np.random.Generator) -> np.ndarray:
     """A few constants, each moved by a whole step unless it is a whole number. Chance might leave the largest alone."""
     wide = values.astype(np.float64)
-    factors = 1 + 1.5 * unit(precision) * rng.choice([-1, 1], values.shape)
+    factors = 1 + _WHOLE_STEP * unit(precision) * rng.choice([-1, 1], values.shape)
     return np.where(np.floor(wide) == wide, wide, wide * factors).astype(values.dtype)
 
 

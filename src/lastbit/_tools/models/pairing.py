@@ -13,9 +13,28 @@ from .layouts import Layout, plain
 from .resemblance import family, loose_role, resemblance, role, same_layer, same_name, words
 
 Basis = Literal["map", "values", "name", "order"]
-_NEAR = 0.1
-_AT_ONCE, _CANDIDATES = 600, 32  # these bound the work on models of many thousands of layers
+_NEAR = 0.1  # layers within this part of their norm are taken for the same
+_AT_ONCE = 600  # this and the next bound the work on models of many thousands of layers
+_CANDIDATES = 32
+_MOST_SUGGESTED = 3
+_LEAST_LIKENESS = 0.3  # of a name that is suggested for a mistyped one
+_EQUALLY_NEAR = 4  # roundings, within which only names and order can tell layers apart
+_LEAST_DISTANCE = 1e-6  # the same for float64 layers, which may hold float32 constants
+_FUSED_REACH = 3  # how many pairs away the parts of a fused layer may be
+_CORRELATED = 0.5  # unrelated outputs correlate less than this
 _REACH = 12  # how many pairs apart two layers may be, to be paired without resembling each other
+
+# What each sign adds to the score of two layers. Above zero, they are better paired than not.
+_PER_CORRELATION = 3
+_KNOWN_ROLES = 1.5  # the same two roles are paired elsewhere
+_SIMILAR_ROLES = 0.7
+_TAKEN_ROLES = -0.7  # both roles are paired elsewhere, but with others
+_PER_SHARED_WORDS = 1.5
+_SAME_FAMILY = 1
+_OTHER_FAMILY = -2
+_OTHER_SIZE = 0.3  # a wrong shape is a fault to report, if all else fits
+_PER_PLACE_APART = 0.05
+_NEVER = -9.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +77,7 @@ def _named(layers: Sequence[Layer], name: str, side: str) -> Layer:
         if name in (layer.label, *layer.aliases):
             return layer if name == layer.label else replace(layer, name=name, part="")
     names = [label for layer in layers for label in (layer.label, *layer.aliases)]
-    near = get_close_matches(str(name), names, 3, 0.3) or names[:3]
+    near = get_close_matches(str(name), names, _MOST_SUGGESTED, _LEAST_LIKENESS) or names[:_MOST_SUGGESTED]
     raise ValueError(f"pairs names {name!r}, which is no layer of {side}; it has {', '.join(map(repr, near))}")
 
 
@@ -91,8 +110,7 @@ class _State:
                 near = np.flatnonzero(line < _NEAR)
                 for column in near[np.argsort(line[near], kind="stable")[:_CANDIDATES]].tolist():
                     one, other = actual[column], expected[row]
-                    # Below a few roundings all are equally near, and names and order decide.
-                    rounding = max(4 * unit(coarser(one.precision, other.precision)), 1e-6)
+                    rounding = max(_EQUALLY_NEAR * unit(coarser(one.precision, other.precision)), _LEAST_DISTANCE)
                     distance = max(line[column], rounding) / (1 + same_name(one, other))
                     kinds = family(one.kind) != family(other.kind), one.values.ndim != other.values.ndim
                     candidates.append((distance, kinds, row + column, row, column, found.layout(row - start, column)))
@@ -122,7 +140,7 @@ class _State:
                 ahead = k - int(np.searchsorted(own, place))  # far past the last pair, nothing resembles anything
                 if ahead > _REACH or namesakes & {(layer.label, layer.kind), (layer.label, layer.values.size)}:
                     continue
-                start, here, end = np.searchsorted(theirs, [place - 3, place, place + 4])
+                start, here, end = np.searchsorted(theirs, [place - _FUSED_REACH, place, place + _FUSED_REACH + 1])
                 found = fused.split(layer, others[max(start, here - _REACH) : min(end, here + 2 * _REACH)], _NEAR)
                 if not found and not ahead and family(layer.kind) in ("product", None):
                     found = fused.split_in_order(layer, others[here : np.searchsorted(theirs, place + 1)])
@@ -165,7 +183,7 @@ class _State:
             first = np.argwhere(np.isfinite(found.distance))
             if not len(first):
                 break
-            score = np.where(found.correlation > 0.5, found.correlation, 0)
+            score = np.where(found.correlation > _CORRELATED, found.correlation, 0)
             row, column = divmod(int(score.argmax()), score.shape[1]) if score.any() else first[0].tolist()
             self.add(self.actual[column], self.expected[row], "order", found.layout(row, column))
 
@@ -190,12 +208,14 @@ class _State:
         ]
         actual, expected = self.actual[spans[0]], self.expected[spans[1]]
         own, theirs = (at[span] for at, span in zip(self._places(), spans, strict=True))
-        found, apart = resemblance(actual, expected), abs(theirs[:, None] - own)
-        values = 3 * found.correlation**2 + np.where(np.isfinite(found.distance), 1 - found.spread, 0)
-        scores, evidence = np.full(apart.shape, -9.0), self._evidence()
+        found = resemblance(actual, expected)
+        apart = abs(theirs[:, None] - own)
+        values = _PER_CORRELATION * found.correlation**2 + np.where(np.isfinite(found.distance), 1 - found.spread, 0)
+        scores = np.full(apart.shape, _NEVER)
+        evidence = self._evidence()
         for row, column in np.argwhere(apart <= _REACH).tolist():
             scores[row, column] = evidence(actual[column], expected[row])
-        for row, column in _aligned(scores + values - 0.05 * apart):
+        for row, column in _aligned(scores + values - _PER_PLACE_APART * apart):
             self.add(actual[column], expected[row], "order", found.layout(row, column))
 
     def _evidence(self) -> Callable[[Layer, Layer], float]:
@@ -210,15 +230,25 @@ class _State:
             (one, kind, some), (other, other_kind, others) = facts[actual], facts[expected]
             alike = kind is not None and kind == other_kind
             if actual.values.size != expected.values.size:
-                return 0.3 if (alike or (one, other) in known) and actual.values.ndim == expected.values.ndim else -9
+                fits = (alike or (one, other) in known) and actual.values.ndim == expected.values.ndim
+                return _OTHER_SIZE if fits else _NEVER
             if actual.is_float != expected.is_float:
-                return -9
-            score = 1.5 if (one, other) in known else -0.7 if one in seen[0] and other in seen[1] else 0
-            score = max(score, 0.7) if (loose_role(one), loose_role(other)) in loosely else score
+                return _NEVER
+            score = 0.0
+            if (one, other) in known:
+                score = _KNOWN_ROLES
+            elif (loose_role(one), loose_role(other)) in loosely:
+                score = _SIMILAR_ROLES
+            elif one in seen[0] and other in seen[1]:
+                score = _TAKEN_ROLES
             # Attention ends in a product, whose result is its own.
             clash = kind and other_kind and {kind, other_kind} != {"attention", "product"}
-            score += 1 if alike else -2 if clash and (actual.kind, expected.kind) not in kinds else 0
-            return score + 1.5 * len(some & others) / (len(some | others) or 1) + same_name(actual, expected)
+            if alike:
+                score += _SAME_FAMILY
+            elif clash and (actual.kind, expected.kind) not in kinds:
+                score += _OTHER_FAMILY
+            shared = _PER_SHARED_WORDS * len(some & others) / (len(some | others) or 1)
+            return score + shared + same_name(actual, expected)
 
         return evidence
 

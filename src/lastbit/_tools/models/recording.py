@@ -10,10 +10,10 @@ from ..._frameworks import framework_of, is_array
 from ..._frameworks.layers import Site, Watcher
 from ..._tree import Path, leaves, map_with_paths
 from .layer import OUTPUT, Layer, coarser, is_float, unit
-from .noise import is_whole, moved, moved_table
+from .noise import is_whole, moved, moved_table, sample_of
 from .sums import Sums, sums
 
-_DEEPEST = 3
+_DEEPEST = 3  # levels of attributes, which reach the arrays of a cache
 _OUTLIER = 20  # times a layer's root mean square
 
 Held = Mapping[str, np.ndarray]
@@ -118,7 +118,7 @@ class Recorder(_Run):
         self._by_sample: dict[tuple[Any, ...], list[Layer]] = {}
 
     def _alike(self, values: np.ndarray) -> list[Layer]:
-        sample = values.flat[:: max(1, values.size // 61)].tobytes()
+        sample = sample_of(values).tobytes()
         return self._by_sample.setdefault((values.shape, values.dtype, sample), [])
 
     def _same(self, values: np.ndarray) -> Layer | None:

@@ -9,7 +9,15 @@ from ..checks.verdicts import Verdict
 from ..wording import first_few, printable
 
 Status = Literal["agrees", "differs", "undone"]
-_SHORT = 40
+_SHORT = 40  # rows, up to which a table is shown whole
+_MOST_UNPAIRED = 6  # names on a line
+
+# Of a longer table, the rows at its start and its end, and those before and from the one that matters.
+_HEAD = 4
+_TAIL = 3
+_BEFORE = 8
+_AFTER = 5
+
 _REMARKS = {"differs": "differs", "undone": "differs, but the layers after it agree", "agrees": ""}
 
 
@@ -126,7 +134,8 @@ def shown_rows(report: ModelReport, whole: bool) -> Iterator[LayerReport | str]:
         yield from rows
         return
     centre = max(range(len(rows)), key=lambda k: rows[k].excess) if first is None else first
-    kept = {*range(4), *range(len(rows) - 3, len(rows)), *range(max(0, centre - 8), min(len(rows), centre + 5))}
+    around = range(max(0, centre - _BEFORE), min(len(rows), centre + _AFTER))
+    kept = {*range(_HEAD), *range(len(rows) - _TAIL, len(rows)), *around}
     start = 0
     for k in sorted(kept):
         if k > start:
@@ -150,4 +159,4 @@ def findings(report: ModelReport, whole: bool) -> Iterator[str]:
             yield f"{report.hint}."
     for side, names in (("expected", report.unpaired_expected), ("actual", report.unpaired_actual)):
         if names:
-            yield f"Not paired, in {side}: {first_few(names, len(names) if whole else 6)}."
+            yield f"Not paired, in {side}: {first_few(names, len(names) if whole else _MOST_UNPAIRED)}."

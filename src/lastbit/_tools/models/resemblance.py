@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..checks.patterns import TINY
 from .layer import Layer
 from .layouts import Layout, Shape, layouts, output_layouts, sample_places
+from .sums import LARGEST_UNMASKED, MASK
 
 _FAMILIES = {
     "norm": r"Norm(alization)?(\dd)?$",
@@ -19,6 +21,11 @@ _FAMILIES = {
     "pool": r"Pool(ing)?(\d[dD])?$",
     "activation": r"(?i)relu|gelu|silu|swish|tanh|sigmoid|softmax|activation|mish|^elu",
 }
+_LARGEST = 1e150  # its square is finite
+
+# A correlation counts as a little less than the distance that it implies, and never as no distance at all.
+_BY_CORRELATION = 1.1
+_ABOVE_ONE = 1.001
 
 
 @lru_cache(1024)
@@ -58,18 +65,18 @@ def sampled(arrays: Sequence[np.ndarray], places: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         rows = np.array([values.take(places) for values in arrays], np.float64)
     rows[~np.isfinite(rows)] = 0
-    low = rows < -5e3
-    masked = np.where(low, 0, abs(rows)).max(1, keepdims=True) < 500
-    return np.where(low & masked, 0, np.clip(rows, -1e150, 1e150))
+    low = rows < MASK
+    masked = np.where(low, 0, abs(rows)).max(1, keepdims=True) < LARGEST_UNMASKED
+    return np.where(low & masked, 0, np.clip(rows, -_LARGEST, _LARGEST))
 
 
 def distances(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Between all rows: the distance, as a part of the larger norm, and the correlation."""
     own, other, dots = (expected**2).sum(1)[:, None], (actual**2).sum(1), expected @ actual.T
-    distance = np.sqrt(np.maximum(own + other - 2 * dots, 0) / np.maximum(np.maximum(own, other), 1e-300))
+    distance = np.sqrt(np.maximum(own + other - 2 * dots, 0) / np.maximum(np.maximum(own, other), TINY))
     expected, actual = (rows - rows.mean(1, keepdims=True) for rows in (expected, actual))
     norms = np.sqrt((expected**2).sum(1))[:, None] * np.sqrt((actual**2).sum(1))
-    return distance, expected @ actual.T / np.maximum(norms, 1e-300)
+    return distance, expected @ actual.T / np.maximum(norms, TINY)
 
 
 class Resemblance(NamedTuple):
@@ -109,7 +116,9 @@ def resemblance(actual: Sequence[Layer], expected: Sequence[Layer], outputs: boo
                 other = sampled([actual[column].values for column in columns], layout.places(other_shape, shape))
                 distance, correlation = distances(own, other)
                 # Among unrelated values some transposition is always a little nearer.
-                cost = np.minimum(distance, 1.1 * np.sqrt(1.001 - abs(correlation))) * (1 + layout.transposes / 2)
+                cost = np.minimum(distance, _BY_CORRELATION * np.sqrt(_ABOVE_ONE - abs(correlation))) * (
+                    1 + layout.transposes / 2
+                )
                 better = cost < best
                 best[better] = cost[better]
                 new = distance, correlation, distances(np.sort(own), np.sort(other))[0], np.array(len(found.options))

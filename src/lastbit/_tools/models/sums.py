@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-_BLOCK = 1 << 16
+_BLOCK = 1 << 16  # elements at once, so that the work stays in cache
 _FEWEST = 8  # elements in a slice, for its sums to be kept
-_MASK = -5e3
+MASK = -5e3  # a value below this may stand for minus infinity
+LARGEST_UNMASKED = 500  # it does so only if no other value is larger than this
+_LEAST_SQUARE = 1e-20  # a smaller mean square may have lost terms to underflow in float32
 
 
 class Sums(NamedTuple):
@@ -40,7 +42,7 @@ def finite_parts(x: np.ndarray, y: np.ndarray, masks: bool) -> tuple[np.ndarray,
     """
     x, y = (np.array(a, np.float64, ndmin=1) for a in (x, y))
     for a in (x, y) if masks else ():
-        if (low := a < _MASK).any() and not (abs(a[~low]) > -_MASK / 10).any():
+        if (low := a < MASK).any() and not (abs(a[~low]) > LARGEST_UNMASKED).any():
             a[low] = -np.inf
     odd = ~(np.isfinite(x) & np.isfinite(y))
     unmatched = odd & (x != y) & ~(np.isnan(x) & np.isnan(y))
@@ -55,8 +57,8 @@ def sums(x: np.ndarray, y: np.ndarray, masks: bool = False) -> Sums:
     with np.errstate(all="ignore"):
         narrow = all(a.dtype.itemsize <= 4 and a.dtype.kind not in "iu" for a in (x, y))
         found = _sums(x, y, np.float32 if narrow else np.float64)
-        may_be_masked = masks and found.peak + found.largest > -_MASK and min(x.min(), y.min()) < _MASK
-        if np.isfinite(found.whole).all() and found.whole[2] > 1e-20 and not may_be_masked:
+        may_be_masked = masks and found.peak + found.largest > -MASK and min(x.min(), y.min()) < MASK
+        if np.isfinite(found.whole).all() and found.whole[2] > _LEAST_SQUARE and not may_be_masked:
             return found
         nans = int((np.isnan(x) & np.isnan(y)).sum())
         x, y, unmatched = finite_parts(x, y, masks)

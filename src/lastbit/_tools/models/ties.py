@@ -11,7 +11,8 @@ from .sums import finite_parts
 
 _FEW = 0.1  # the share of choices that may be near ties, if no layer shows their scores
 _LOOK_BACK = 6  # pairs, among which the scores of a choice are sought
-_GROSS, _JUMP = 0.25, 4  # what an earlier difference cannot explain in an output: its size, and its growth in one layer
+_GROSS = 0.25  # the size of a difference in an output that an earlier one cannot explain
+_JUMP = 4  # the same for its growth in one layer
 _FEWEST = 32  # elements in an output, for its difference to say anything
 
 

@@ -6,9 +6,10 @@ from contextlib import suppress
 import numpy as np
 
 from ..._frameworks.interception import Value, holds_floats
+from ..checks.patterns import TINY
 from ..progress import Progress
 from .reference import Reference
-from .roundings import GAIN, TINY, RandomRoundings, is_mask, root_mean_square
+from .roundings import GAIN, RandomRoundings, is_mask, root_mean_square
 from .ties import Candidates
 
 RUNS = 24

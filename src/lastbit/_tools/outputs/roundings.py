@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from ..._frameworks.interception import Operation, Precision, Value, holds_floats, is_inexact, widen
+from ..checks.patterns import TINY
 
 GAIN = 4.0
 """Moves are this many times a rounding, so that a few runs tip every comparison that a kernel's rounding might."""
@@ -21,8 +22,6 @@ SINGLE_UNIT = 2.0**-24
 """One rounding of float32, and so of any accumulator."""
 FINER_THAN_SINGLE = 2.0**-40
 """Only float64's unit is below this."""
-TINY = 1e-300
-"""Nearly zero, but safe to divide by."""
 
 # One rounding of float16, as a part of a normal value, and as an amount for a subnormal one.
 _HALF_UNIT = 2.0**-11
