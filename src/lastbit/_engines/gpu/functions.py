@@ -80,7 +80,9 @@ def _function(name: str, sources: tuple[Format | None, ...], target: Format, fla
 
 def apply_function(device: Device, name: str, given: Sequence[Tensor | float], dtype: str, on_host: OnHost) -> Tensor:
     """One of `RULES`, of numbers and of tensors of one shape; or None if there is no kernel for them."""
-    tensors, sources, words = [], list[Format | None](), []
+    tensors = []
+    sources: list[Format | None] = []
+    words = []
     for x in given:
         if isinstance(x, float):
             sources.append(None)

@@ -29,7 +29,10 @@ Element = Callable[[Value], tuple[Value, Value]]
 
 class _Rows:
     def __init__(self, ops: TritonOps, source: Format, lanes: int, x: Value, count: Value, length: Value) -> None:
-        self._ops, self._source, self._x, self._length = ops, source, x, length
+        self._ops = ops
+        self._source = source
+        self._x = x
+        self._length = length
         self._shape = _TILE // lanes, lanes
         rows, self._lanes = ops.iota(*self._shape)
         self.numbers = ops.program() * self._shape[0] + rows
@@ -39,11 +42,13 @@ class _Rows:
         return self._ops.constant(number, F64, self._shape)
 
     def scan(self, step: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
-        ops, lanes = self._ops, self._shape[1]
+        ops = self._ops
+        lanes = self._shape[1]
 
         def turn(number: Value, *carried: Value) -> Sequence[Value]:
             columns = number * lanes + self._lanes
-            self._index, self._mask = self.numbers * self._length + columns, self.inside & (columns < self._length)
+            self._index = self.numbers * self._length + columns
+            self._mask = self.inside & (columns < self._length)
             tile = load_reals(ops, self._source, self._x, self._index, self._mask)
             return step(ops.select(self._mask, tile, -inf), *carried)
 
@@ -104,7 +109,8 @@ def _in_more_words(
 def _pass(name: str, source: Format, target: Format, lanes: int, words: int, first: bool) -> Callable[..., None]:
     def body(ops: TritonOps, x: Value, count: Value, length: Value, out: Value, doubts: Value) -> None:
         rows = _Rows(ops, source, lanes, x, count, length)
-        codes, flags = ops.array(out, f"uint{storage_bits(target)}"), ops.array(doubts, "uint8")
+        codes = ops.array(out, f"uint{storage_bits(target)}")
+        flags = ops.array(doubts, "uint8")
 
         def run() -> None:
             top = softmax.largest(ops, rows)

@@ -86,7 +86,8 @@ class Queue:
 
     def __init__(self, device: Any, deferred: bool = False) -> None:
         """If `deferred`, launches wait for `flush`, so that none has written if another fails to compile."""
-        self.device, self._deferred = device, deferred
+        self.device = device
+        self._deferred = deferred
         self._held: list[Any] = []
         self._waiting: list[Callable[[], None]] = []
 

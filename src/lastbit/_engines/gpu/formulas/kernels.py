@@ -226,7 +226,8 @@ class _Program:
 
     def _joined(self, each: Reducer) -> Part:
         """The parts of all the segments. Every program joins them in the same order, and so has the same doubts."""
-        ops, lanes = self._ops, self._tile.lanes
+        ops = self._ops
+        lanes = self._tile.lanes
 
         def join(turn: Value, parts: Sequence[Part]) -> list[Part]:
             segments = turn * lanes + self._lanes

@@ -142,7 +142,8 @@ class Sum(Reducer):
         return Tally(zero, zero, zero, key)
 
     def end_run(self, state: State, lanes: Part) -> State:
-        ops, fold = self._ops, self._tile.fold
+        ops = self._ops
+        fold = self._tile.fold
         before = Tally(*state)
         total, size, key = lanes
         least = ops.minimum(before.key, ~fold(ops.maxima, ~key))
