@@ -35,7 +35,8 @@ FOREACH = [
 MOST_SAMPLES = 150
 # Each list of exceptions is a regular expression for names.
 # The mode refuses the first. torch's fast path zeroes the padding of the second, and wants aligned rows for the third.
-LEFT_OUT = re.compile("LinearCrossEntropyLoss|^TransformerEncoder|grouped product")
+# Its product of bytes is wrong on some processors.
+LEFT_OUT = re.compile("LinearCrossEntropyLoss|^TransformerEncoder|grouped product|product of bytes")
 # torch's kernels crash on some wrong arguments of these, or accept them on one backend and not on the next.
 UNCHECKED = re.compile(
     "(?i)conv|lstm|gru|rnn|batch.?norm|instance_?norm|weight_norm|_aa$|^tri[lu]$|embedding_bag|ctc|other forms|addmv|"
