@@ -8,6 +8,7 @@ from lastbit._engines.cpu.compiler import has_feature
 from lastbit._engines.cpu.products import by_float32
 from lastbit._engines.cpu.products.chains import instructions, route
 from lastbit._engines.cpu.products.chains.instructions import DOT, Instructions
+from lastbit._frameworks.torch import dispatch
 from lastbit._operations import products
 
 CHAINS = {"short FMA chains": Instructions(1, 8), "long FMA chains": Instructions(1, 16)}
@@ -20,6 +21,7 @@ ROUTES = ["the usual choice", "float64", *CHAINS]
 
 def _forget_plans():
     products._prepare.cache_clear()
+    dispatch._PLANS.clear()
     by_float32._route.cache_clear()
 
 

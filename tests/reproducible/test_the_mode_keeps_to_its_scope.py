@@ -21,6 +21,11 @@ from lastbit._torch.mode import dispatcher
 from lastbit.torch import reproducible
 
 
+def test_integers_whose_packing_depends_on_the_processor_are_refused():
+    with reproducible(), pytest.raises(NotImplementedError, match="int4pack"):
+        torch._convert_weight_to_int4pack_for_cpu(torch.zeros(128, 128, dtype=torch.int32), 1)
+
+
 def test_an_error_names_the_operator_and_the_line():
     x = torch.eye(2)
     with pytest.raises(NotImplementedError) as caught, reproducible():

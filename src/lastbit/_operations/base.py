@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -41,6 +41,23 @@ def kernel(device: Device) -> Callable[[F], F]:
         return method
 
     return mark
+
+
+class Layout(NamedTuple):
+    """Of a NumPy array, whose strides are in bytes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, x: np.ndarray) -> "Layout":
+        return cls(x.shape, x.strides, x.dtype)
+
+
+Fill = Callable[..., int | None]
+"""Takes the address of each input, and then of a contiguous result. It may return a count of results that it has left
+in doubt, and the "cpu" kernel must then run instead."""
 
 
 class Math(Protocol):
@@ -96,6 +113,10 @@ class Operation(ABC):
     def kernel_for(self, device: Device) -> Callable[..., Any] | None:
         method = KERNELS.get((type(self), device))
         return method and method.__get__(self)
+
+    def planned(self, *inputs: np.ndarray) -> Fill | None:
+        """A short cut for small calls, which serves any inputs with the layouts of these. They are not empty."""
+        return None
 
     def lowers(self, *dtypes: str) -> bool:
         """Whether it has an "array" kernel for inputs of these dtypes."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from .base import Math, Operation, is_inexact, kernel
+from .base import Fill, Math, Operation, is_inexact, kernel
 from .reductions import working_dtype
 from .splitting import Split
 
@@ -113,6 +113,9 @@ class Function(Pointwise, stored_name="function"):
     @kernel("cuda")
     def run_on_gpu(self, device: "Device", *tensors: "Tensor") -> "Tensor | None":
         return self.on_gpu(device, tensors)
+
+    def planned(self, *inputs: np.ndarray) -> Fill | None:
+        return _engine().planned(self.name, inputs[0]) if inputs[0].dtype == self.dtype else None
 
     def slope(self, xp: Math, inputs: Sequence[Any], index: int) -> Any:
         dtype = xp.dtype(inputs[0]).name

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from itertools import count, product
@@ -13,8 +13,8 @@ import numpy as np
 from .._arithmetic.formats import INTEGERS
 from .._arithmetic.products.axes import Labels, kept_and_summed
 from .._engines.cpu.float_mode import ieee_mode
-from .._engines.cpu.memory import new_array
-from .base import Math, Operation, Shape, is_inexact, kernel
+from .._engines.cpu.memory import address, new_array
+from .base import Fill, Layout, Math, Operation, Shape, is_inexact, kernel
 from .reductions import Reduce, working_dtype
 from .splitting import Split
 
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from .._engines.cpu.products.plan import Plan
     from .._engines.gpu.compiler import Device, Tensor
 
-Layout = tuple[tuple[int, ...], tuple[int, ...], np.dtype]
 # The most results that `vecdot` is asked for at once, which bounds its memory.
 _DOTS = 1 << 17
 
@@ -58,10 +57,16 @@ class Product(Operation, stored_name="matmul"):
 
     @kernel("cpu")
     def run(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        shape, dtype, fill = _prepare(self, (x.shape, x.strides, x.dtype), (y.shape, y.strides, y.dtype))
+        shape, dtype, multiplier = _prepare(self, Layout.of(x), Layout.of(y))
         out = new_array(shape, dtype)
-        fill(x, y, out)
+        if multiplier:
+            multiplier(address(x), address(y), address(out))
+        else:
+            self._fill_by_vecdot(x, y, out)
         return out
+
+    def planned(self, *inputs: np.ndarray) -> Fill | None:
+        return _prepare(self, *map(Layout.of, inputs))[2]
 
     @kernel("cuda")
     def run_on_gpu(self, device: "Device", x: "Tensor", y: "Tensor") -> "Tensor | None":
@@ -135,7 +140,7 @@ class Product(Operation, stored_name="matmul"):
         if not x.size * y.size:
             return PartialProducts.of_nothing(shape)
         with ieee_mode():
-            return partial_products(_plan(self.labels, _layout(x), _layout(y), np.dtype(float)), x, y, shape)
+            return partial_products(_plan(self.labels, Layout.of(x), Layout.of(y), np.dtype(float)), x, y, shape)
 
     def finish(self, partial: "PartialProducts | PartialRows") -> np.ndarray | None:
         from .._engines.cpu.partial_sums import PartialRows
@@ -160,10 +165,6 @@ def _check_shapes(labels: Labels, x: Shape, y: Shape) -> None:
         raise ValueError(f"matmul got shapes {x} and {y} when it ran, which do not match; check the inputs")
 
 
-def _layout(x: np.ndarray) -> Layout:
-    return x.shape, x.strides, x.dtype
-
-
 def _needs_integers(dtype: str, *sources: np.dtype) -> bool:
     """Whether float64 may not hold the elements or the results."""
     return dtype in INTEGERS or any(source.name in ("int64", "uint64") for source in sources)
@@ -173,19 +174,19 @@ def _plan(labels: Labels, x: Layout, y: Layout, dtype: np.dtype) -> "Plan":
     from .._engines.cpu.elements import Source
     from .._engines.cpu.products.plan import Plan
 
-    kept, summed = kept_and_summed(labels, (x[0], y[0]), (x[1], y[1]), dtype.itemsize)
-    return Plan(kept, summed, (Source.of(x[2]), Source.of(y[2])), dtype)
+    kept, summed = kept_and_summed(labels, (x.shape, y.shape), (x.strides, y.strides), dtype.itemsize)
+    return Plan(kept, summed, (Source.of(x.dtype), Source.of(y.dtype)), dtype)
 
 
 @lru_cache(maxsize=1024)
-def _prepare(operation: Product, x: Layout, y: Layout) -> tuple[Shape, np.dtype, Callable[..., None]]:
-    """The result's shape and dtype, and a function that fills it from the operands."""
+def _prepare(operation: Product, x: Layout, y: Layout) -> tuple[Shape, np.dtype, Fill | None]:
+    """The result's shape and dtype, and what fills it, unless each element must be a `vecdot`."""
     from .._engines.cpu.products.multiply import Multiplier
 
     labels, dtype = operation.labels, np.dtype(operation.dtype)
-    _check_shapes(labels, x[0], y[0])
-    shape = operation.shapes(x[0], y[0])[0]
-    if _needs_integers(dtype.name, x[2], y[2]) or 0 in x[0] + y[0]:
-        return shape, dtype, operation._fill_by_vecdot
+    _check_shapes(labels, x.shape, y.shape)
+    shape = operation.shapes(x.shape, y.shape)[0]
+    if _needs_integers(dtype.name, x.dtype, y.dtype) or 0 in x.shape + y.shape:
+        return shape, dtype, None
     plan = _plan(labels, x, y, dtype)
-    return shape, dtype, Multiplier(plan) if plan.suits_kernels else operation._fill_by_vecdot
+    return shape, dtype, Multiplier(plan) if plan.suits_kernels else None

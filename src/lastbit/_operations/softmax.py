@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .base import Math, Operation, kernel
+from .base import Fill, Math, Operation, kernel
 from .functions import require_exact_in_float64
 from .reductions import Reduce, Reduction, working_dtype
 from .splitting import Split
@@ -53,6 +53,10 @@ class Softmax(Operation, stored_name="softmax"):
     @kernel("cuda")
     def run_on_gpu(self, device: "Device", x: "Tensor") -> "Tensor | None":
         return _on_gpu(device, self, x)
+
+    def planned(self, *inputs: np.ndarray) -> Fill | None:
+        suits = inputs[0].dtype == self.dtype and self.axes == (-1,)
+        return _engine().planned(self.title, inputs[0]) if suits else None
 
     def split(self, *ranks: int) -> Split:
         labels = range(-ranks[0], 0)

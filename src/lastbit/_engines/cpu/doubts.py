@@ -9,7 +9,7 @@ from ..._arithmetic.functions.intervals import Interval, Intervals
 from ..._arithmetic.symbolic import Value
 from .llvm_ops import LlvmOps, lanes_of
 from .long_accumulator import round_exact
-from .memory import words
+from .memory import address, words
 
 
 def list_doubts(ops: LlvmOps, end: Value, doubt: Value, first: Value, count: Value) -> Value:
@@ -30,6 +30,12 @@ def list_doubts(ops: LlvmOps, end: Value, doubt: Value, first: Value, count: Val
 def new_list(capacity: int) -> np.ndarray:
     """Room for positions. Its pages cost nothing until they are written."""
     return np.empty(capacity + 1, np.int64)
+
+
+# A list for small calls that want only the count. Threads may all write it at once, since none reads it.
+MOST_UNREAD = 1 << 14
+_UNREAD = new_list(MOST_UNREAD)
+UNREAD = address(_UNREAD)
 
 
 def round_intervals(

@@ -12,7 +12,7 @@ from ..._arithmetic.functions.multiword import Multiword
 from ..._arithmetic.functions.rules import RULES
 from ..._arithmetic.symbolic import Value
 from .compiler import kernel
-from .doubts import list_doubts, new_list, round_intervals
+from .doubts import MOST_UNREAD, UNREAD, list_doubts, new_list, round_intervals
 from .elements import reals_of
 from .llvm_ops import LlvmOps, traced, word_type
 from .memory import address, new_array
@@ -118,6 +118,18 @@ def _route(name: str, dtype: np.dtype, sources: tuple[np.dtype | None, ...]) -> 
         return _table(name, dtype)
     format = FLOATS[dtype.name]
     return _fast_pass(name, format, tuple(x is None for x in sources)) if format in FAST_FORMATS else None
+
+
+def planned(name: str, like: np.ndarray) -> Callable[[int, int], int] | None:
+    """For small contiguous arrays of one dtype: a function of their addresses, which returns the count of doubts."""
+    size = like.size
+    if size > MOST_UNREAD or not like.flags.c_contiguous:
+        return None
+    route = _route(name, like.dtype, (like.dtype,))
+    if isinstance(route, np.ndarray):
+        look_up, table = _looker(8 * like.itemsize), address(route)
+        return lambda x, out: look_up(x, table, out, 0, size)
+    return route and (lambda x, out: route(x, x, out, 0, size, UNREAD))
 
 
 def _as_argument(x: np.ndarray | float) -> Argument:

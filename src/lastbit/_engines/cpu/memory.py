@@ -29,6 +29,11 @@ def new_array(shape: tuple[int, ...], dtype: np.dtype, make: Callable[..., np.nd
     return np.ndarray(shape, dtype, raw.data, -address(raw) % _ALIGNMENT)
 
 
+def vector_at(start: int, count: int, dtype: np.dtype) -> np.ndarray:
+    """The reverse of `address`. The caller keeps the memory alive."""
+    return np.ndarray(count, dtype, (ctypes.c_char * (count * dtype.itemsize)).from_address(start))
+
+
 def words(array: np.ndarray) -> np.ndarray:
     """The same memory as unsigned integers, in the array's own byte order."""
     return array.view(np.dtype(f"u{array.itemsize}").newbyteorder(array.dtype.byteorder))

@@ -13,7 +13,7 @@ from ..._arithmetic.functions.estimates import FAST_FORMATS
 from ..._arithmetic.functions.multiword import Multiword
 from ..._arithmetic.functions.softmax import LONGEST_FAST, merge_totals
 from . import softmax_passes
-from .doubts import new_list, round_intervals
+from .doubts import MOST_UNREAD, UNREAD, new_list, round_intervals
 from .memory import address, new_array
 from .multiword import BLOCK, as_float64, evaluate, round_planes
 from .softmax_passes import LANES, RESULTS, TOP, TOTAL
@@ -83,6 +83,22 @@ def apply_softmax(name: str, x: np.ndarray, axes: tuple[int, ...], dtype: np.dty
     lengths = [1 if name == "logsumexp" and axis - x.ndim in axes else x.shape[axis] for axis in order]
     result = out.reshape(lengths)
     return result if list(order) == sorted(order) else np.ascontiguousarray(result.transpose(np.argsort(order)))
+
+
+def planned(name: str, like: np.ndarray) -> Callable[[int, int], int] | None:
+    """For small contiguous rows of one dtype: a function of their addresses, which returns the count of doubts."""
+    if like.size > MOST_UNREAD or not like.flags.c_contiguous or _fast_format(like.dtype) is None:
+        return None
+    _, (rows, length, inner) = _plan(like.shape, (-1,), True)
+    if inner > 1:
+        return None
+    run = _fast_kernel(name, like.dtype, "along")
+
+    def fill(x: int, out: int) -> int:
+        terms = np.empty(length + LANES)
+        return run(x, out, length, 1, 0, rows, 0, length, address(terms), 0, UNREAD)
+
+    return fill
 
 
 def _in_one_word(name: str, x: np.ndarray, out: np.ndarray) -> None:

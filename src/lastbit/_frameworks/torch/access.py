@@ -64,6 +64,21 @@ def _spans(tensors: Sequence[Any], sizes: Sequence[int], count: int = 1) -> list
     return found
 
 
+def addresses(tensors: Sequence[Any], extents: Sequence[int]) -> list[int] | None:
+    """The start of each one's `span`, if all have one. It is for real tensors whose `extent` is known already."""
+    found = []
+    try:
+        for x, size in zip(tensors, extents, strict=True):
+            storage, start = x.untyped_storage(), x.data_ptr()
+            first = storage.data_ptr()
+            if type(x) not in PLAIN or not 0 < first <= start <= first + storage.nbytes() - size or x.is_neg():
+                return None
+            found.append(start)
+    except RuntimeError:  # a sparse tensor or a transform's wrapper has no storage to ask for
+        return None
+    return found
+
+
 def extent(x: Any) -> int:
     """The bytes from the start of the first element to the end of the last."""
     return (

@@ -1,11 +1,70 @@
 """Runs an operation on real tensors, with the kernel for their device, and records nothing."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
-from ..._operations.base import Operation, as_tuple, from_tuple
+import numpy as np
+import torch
+
+from ..._engines.cpu.float_mode import ieee_mode
+from ..._operations.base import Fill, Operation, as_tuple, from_tuple
 from . import access, gpu_queue, memory
 from .layouts import is_permuted
+
+_MOST_PLANS = 1024
+_CPU = torch.device("cpu")
+
+
+class Plan(NamedTuple):
+    """An operation's short cut, for CPU tensors of some layouts."""
+
+    fill: Fill
+    extents: list[int]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+        """None if the usual kernel must run after all."""
+        out = torch.empty(self.shape, dtype=self.dtype, device=_CPU)  # which a tracer may have made a fake one
+        if (addresses := access.addresses([*tensors, out], self.extents)) is None:
+            return None
+        with ieee_mode():
+            return None if self.fill(*addresses) else out
+
+
+_PLANS: dict[Hashable, Plan | None] = {}
+
+
+def _new_plan(operation: Operation, tensors: Sequence[torch.Tensor]) -> Plan | None:
+    if not all(map(access.span, tensors)) or any(x.is_complex() for x in tensors):
+        return None
+    with ieee_mode():
+        fill = operation.planned(*map(memory.borrow, tensors))
+    if fill is None:
+        return None
+    [shape] = operation.shapes(*(tuple(x.shape) for x in tensors))
+    dtype = np.dtype(operation.dtype)
+    size = math.prod(shape) * dtype.itemsize
+    if not memory.has_dtype(dtype) or size >= memory.HUGE:
+        return None
+    return Plan(fill, [*map(access.extent, tensors), size], shape, getattr(torch, dtype.name))
+
+
+def plan_for(operation: Operation, tensors: Sequence[torch.Tensor]) -> Plan | None:
+    """For dense CPU tensors. A caller that meets the same layouts again and again may keep it."""
+    key = operation, *[(x.dtype, x.shape, x.stride()) for x in tensors]
+    try:
+        return _PLANS[key]
+    except KeyError:
+        if len(_PLANS) >= _MOST_PLANS:
+            _PLANS.clear()
+        plan = _PLANS[key] = _new_plan(operation, tensors)
+        return plan
+
+
+def _is_dense_on_cpu(x: torch.Tensor) -> bool:
+    return x.is_cpu and x.layout is torch.strided and not x.is_nested
 
 
 def run_on_gpu(operation: Operation, tensors: Sequence[Any]) -> Any:
@@ -20,6 +79,9 @@ def run_on_gpu(operation: Operation, tensors: Sequence[Any]) -> Any:
 
 def run(operation: Operation, tensors: Sequence[Any]) -> Any:
     """Contiguous results."""
+    planned = all(map(_is_dense_on_cpu, tensors)) and not gpu_queue.available("cpu")
+    if planned and (plan := plan_for(operation, tensors)) and (result := plan.run(tensors)) is not None:
+        return result
     device = tensors[0].device
     if (kind := device.type) != "cpu" or gpu_queue.available(kind):
         if (results := run_on_gpu(operation, tensors)) is not None:

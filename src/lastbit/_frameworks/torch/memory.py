@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 import torch
@@ -13,6 +13,10 @@ import torch
 from ..._engines.cpu.memory import new_array
 from .access import readable, span
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+HUGE = 1 << 22  # the bytes from which NumPy asks for huge pages
 _WORDS = {1: "uint8", 2: "int16", 4: "int32"}
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1))  # all of it, since NumPy refuses address 0
 _CPU = torch.device("cpu")
@@ -32,7 +36,7 @@ def numpy_dtype(dtype: Any) -> np.dtype:
     return np.dtype(name)
 
 
-def is_dtensor(x: Any) -> bool:
+def is_dtensor(x: object) -> TypeGuard["DTensor"]:
     return type(x) is not torch.Tensor and isinstance(
         x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     )
@@ -41,7 +45,7 @@ def is_dtensor(x: Any) -> bool:
 def new_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """Room for a temporary, whose storage may not be resizable. A large one comes from NumPy, which asks for huge
     pages where torch does not. Page faults could otherwise take longer than the work that fills it."""
-    if device.type == "cpu" and math.prod(shape) * dtype.itemsize >= 1 << 22:
+    if device.type == "cpu" and math.prod(shape) * dtype.itemsize >= HUGE:
         return from_numpy(new_array(tuple(shape), numpy_dtype(dtype)))
     return torch.empty(shape, dtype=dtype, device=device)
 

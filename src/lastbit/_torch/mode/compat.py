@@ -100,6 +100,14 @@ def call_in(mode: Mode, function: Callable[..., T], args: Sequence[Any], kwargs:
         raise
 
 
+def outside_modes(function: Callable[..., T], *args: Any) -> T:
+    """Call a function whose operators no dispatch mode is to see."""
+    if not _mode_count():
+        return function(*args)
+    with without_modes():
+        return function(*args)
+
+
 def _pop_down_to(count: int) -> None:
     while _mode_count() > count:
         pop_mode(None)

@@ -22,10 +22,13 @@ from .arguments import (
 )
 from .blocks import Refusal, Visits
 from .compat import Operator
+from .rehearsal import in_forms
 from .table import Entry, NotCovered
 from .variants import COMPOSITE, entry_for, name_of
 
 _TINY = 5e-324
+# These take integers alone. But a packed weight's layout depends on the processor, and bytes are averaged in floats.
+_VARYING = "_convert_weight_to_int4pack", "_convert_weight_to_int4pack_for_cpu", "_upsample_inter_area2d"
 _IS_META = attrgetter("is_meta")
 # An operator's hash is computed in Python, and it lives as long as torch does.
 _ENTRIES: dict[int, Entry | None] = {}
@@ -36,6 +39,7 @@ class Dispatcher(compat.Mode):
 
     def __init__(self, visits: Visits, in_formula: bool = False) -> None:
         super().__init__(visits)
+        self._is_outer = not in_formula
         self._for_formulas: Dispatcher = self if in_formula else Dispatcher(visits, True)
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -55,6 +59,10 @@ class Dispatcher(compat.Mode):
         if entry is not None and (entry.run is None or (entry.exact_if and entry.exact_if(*args, **kwargs))):
             return operator(*args, **kwargs)
         try:
+            # A call just like one that has been rehearsed has passed all the checks of `_run`.
+            forms = entry.rehearsals.recall(args, kwargs) if entry and entry.rehearsals and self._is_outer else None
+            if entry and forms is not None and not torch_compat.in_fake_mode():
+                return in_forms(self._compute(operator, entry, args, kwargs), forms)
             return self._run(operator, entry, args, kwargs)
         except NotCovered as cause:
             self.visits.report(f"{operator} {cause}".strip())
@@ -67,10 +75,10 @@ class Dispatcher(compat.Mode):
         on_meta = not usual and any(map(_IS_META, tensors))
         if on_meta or ("device" in kwargs and str(kwargs["device"]).startswith("meta")) or torch_compat.in_fake_mode():
             return operator(*args, **kwargs)
-        if entry is COMPOSITE and self._for_formulas is not self and torch.is_inference_mode_enabled():
+        if entry is COMPOSITE and self._is_outer and torch.is_inference_mode_enabled():
             return self._as_the_caller(operator, any(x.is_cuda for x in tensors), args, kwargs)
         if not (usual or any(map(is_inexact, tensors)) or (entry and entry.integers)):
-            if entry is None and torch.Tag.nondeterministic_seeded in operator.tags:
+            if entry is None and (torch.Tag.nondeterministic_seeded in operator.tags or name_of(operator) in _VARYING):
                 raise NotCovered
             result = operator(*args, **kwargs)
             if (first := next(filter(is_inexact, tensors_in([result])), None)) is None:
@@ -82,7 +90,7 @@ class Dispatcher(compat.Mode):
         if not (ordinary or (entry.in_mode and entry.complex)):
             for x in tensors:
                 require_ordinary(x, entry.complex)
-        if entry.rehearsals is None or self._for_formulas is self or not ordinary:
+        if entry.rehearsals is None or not self._is_outer or not ordinary:
             return self._compute(operator, entry, args, kwargs)
         return entry.rehearsals.run(partial(self._compute, operator, entry, args, kwargs), args, kwargs, tensors)
 

@@ -30,12 +30,13 @@ def _band(number: float) -> float:
 
 def describe(values: Iterable[Any]) -> tuple[Hashable, ...]:
     """Arguments with equal descriptions are of one kind. This is quick, but tells all sizes apart."""
-    return tuple(
-        [
-            (x.dtype, x.is_cpu, x.shape, x.stride()) if isinstance(x, Tensor) else _DESCRIBE.get(type(x), type)(x)
-            for x in values
-        ]
-    )
+    found: list[Hashable] = []
+    for x in values:
+        if isinstance(x, Tensor):
+            found += x.dtype, x.is_cpu or x.device, x.layout, x.shape, x.stride()
+        else:
+            found.append(_DESCRIBE.get(type(x), type)(x))
+    return tuple(found)
 
 
 _DESCRIBE: dict[type, Callable[[Any], Hashable]] = {

@@ -67,6 +67,18 @@ def _laid_out(x: Tensor | None, form: Form | None) -> Tensor | None:
     return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
+def in_forms(results: Any, forms: Forms) -> Any:
+    """What an entry has computed, with the dtypes and strides of torch's results."""
+    if not forms:
+        return results
+    if isinstance(results, Tensor):
+        form = forms[0]
+        if form is not None and results.dtype is not form.dtype:
+            results = narrow(results, form.dtype or results.dtype)
+        return _laid_out(results, form)
+    return tuple(map(_laid_out, results, forms)) if isinstance(results, tuple) else results
+
+
 def _overlap(target: Tensor, x: Tensor) -> int:
     """0 for none, 1 for some, and 2 from the same address. It is as rough as torch's own check."""
     distance = x.data_ptr() - target.data_ptr()
@@ -138,6 +150,14 @@ class Rehearsals:
             self._by_description[description] = forms
         return forms
 
+    def recall(self, args: Any, kwargs: dict[str, Any]) -> Forms | None:
+        """The forms, if a call just like this one has been through `run` and wrote to no argument."""
+        values = (*args, *kwargs, *kwargs.values()) if kwargs else args
+        try:
+            return self._by_description.get((describe(values), None, torch.get_default_dtype()))
+        except RuntimeError:  # a nested or sparse tensor has no such description
+            return None
+
     def _overlaps(self, tensors: list[Tensor]) -> tuple[int, ...]:
         if self._outs:
             return tuple([_overlap(tensors[-1], x) for x in tensors[:-1]])
@@ -178,13 +198,7 @@ class Rehearsals:
             return compute()
         if self._outs:
             return _into_outs(compute, [kwargs[name] for name in self._outs], forms)
-        results = compute()
-        if isinstance(results, Tensor):
-            form = forms[0]
-            if form is not None and results.dtype is not form.dtype:
-                results = narrow(results, form.dtype or results.dtype)
-            return _laid_out(results, form)
-        return tuple(map(_laid_out, results, forms)) if isinstance(results, tuple) else results
+        return in_forms(compute(), forms)
 
     def run_route(self, route: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """As `run`, but above autocast, `vmap` and tensor subclasses, where torch's kernel may not be asked."""

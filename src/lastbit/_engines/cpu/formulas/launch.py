@@ -3,14 +3,15 @@
 import math
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
 from ...._arithmetic.formulas.graph import Graph
 from ...._arithmetic.formulas.walks import Axis, Walk
 from ..memory import address
-from ..threads import split, thread_count
+from ..threads import GRAIN, split, thread_count
 from . import loops
 from .loops import CHUNK, MOST_DOUBTS, Header
 from .values import SIZES
@@ -59,19 +60,23 @@ class Launch:
         self._units = math.prod(axis.size for axis in kept) * (1 if lanes.summed else -(-lanes.size // CHUNK))
         functions = sum(node.step == "function" for node in graph.nodes)
         self._work = math.prod(walk.shape) * (len(graph.passes()) + _FUNCTION_COST * functions)
+        self._is_small = self._work < GRAIN
         self._floats = struct.Struct(f"{graph.numbers}d")
         self._words = struct.Struct(f"{graph.numbers}q")
 
-    def __call__(self, addresses: Sequence[int], numbers: Sequence[float]) -> Sequence[int] | None:
+    def __call__(self, addresses: Iterable[int], numbers: Sequence[float]) -> Sequence[int] | None:
         """Given those of the inputs, the outputs and the tables. Returns the numbers of the rows that are in doubt,
         or None if they are too many to list."""
-        arguments = (*addresses, *self._words.unpack(self._floats.pack(*numbers))) if numbers else addresses
-
-        def some(start: int, stop: int) -> list[int] | None:
-            count = self._kernel((self._address, start, stop, _DOUBTS.address, *arguments))
-            return None if count > MOST_DOUBTS else _DOUBTS.listed[1 : 1 + count].tolist() if count else []
-
-        if (threads := thread_count(self._work)) == 1:
-            return some(0, self._units)
-        found = split(some, self._units, threads)
+        arguments = tuple(addresses)
+        if numbers:
+            arguments += self._words.unpack(self._floats.pack(*numbers))
+        if self._is_small:
+            return self._run(arguments, 0, self._units)
+        found = split(partial(self._run, arguments), self._units, thread_count(self._work))
         return None if None in found else [row for rows in found for row in rows or ()]
+
+    def _run(self, arguments: tuple[int, ...], start: int, stop: int) -> Sequence[int] | None:
+        count = self._kernel((self._address, start, stop, _DOUBTS.address, *arguments))
+        if not count:
+            return ()
+        return None if count > MOST_DOUBTS else _DOUBTS.listed[1 : 1 + count].tolist()

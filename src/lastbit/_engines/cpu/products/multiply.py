@@ -1,12 +1,13 @@
 """Correctly rounded products: take the quickest route, go deeper where many are in doubt, and redo the rest singly."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import islice
 
 import numpy as np
 
-from ..memory import address, words
+from ..memory import address, vector_at, words
 from ..threads import split, thread_count
 from . import doubts, passes
 from .chains.route import ChainRoute
@@ -28,8 +29,8 @@ _SEARCHED = Size(MOST_DOUBTS, 256, 512)
 Starts = tuple[int, int, int]
 
 
-def starts_of(plan: Plan, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> Starts:
-    return (address(y), address(x), address(out)) if plan.swapped else (address(x), address(y), address(out))
+def starts_of(plan: Plan, x: int, y: int, out: int) -> Starts:
+    return (y, x, out) if plan.swapped else (x, y, out)
 
 
 def share_blocks(route: Route, starts: Starts, run: Callable[[Iterable[Block]], None]) -> None:
@@ -45,7 +46,10 @@ def share_blocks(route: Route, starts: Starts, run: Callable[[Iterable[Block]], 
 
 
 class Multiplier:
-    """A plan and its routes. Calling it fills `out`, which is contiguous and not empty."""
+    """A plan and its routes.
+
+    It is called with the addresses of the operands, and of a result that is contiguous.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -65,21 +69,28 @@ class Multiplier:
     def compensate(self) -> Callable[..., int]:
         return doubts.compensator(self.plan.sources, self.plan.target)
 
-    def __call__(self, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
+    def __call__(self, x: int, y: int, out: int) -> None:
         plan = self.plan
         starts = starts_of(plan, x, y, out)
         if self._one_block and thread_count(plan.work) == 1:
-            _Worker(self, starts, out).run([Block(*starts, *plan.size)])
+            _Worker(self, starts).run([Block(*starts, *plan.size)])
         else:
-            share_blocks(self.first, starts, lambda blocks: _Worker(self, starts, out).run(blocks))
+            share_blocks(self.first, starts, lambda blocks: _Worker(self, starts).run(blocks))
 
 
 class _Worker:
     """One thread's share of a product."""
 
-    def __init__(self, multiplier: Multiplier, starts: Starts, out: np.ndarray) -> None:
-        self._multiplier, self._plan, self._starts, self._out = multiplier, multiplier.plan, starts, out
+    def __init__(self, multiplier: Multiplier, starts: Starts) -> None:
+        self._multiplier = multiplier
+        self._plan = multiplier.plan
+        self._starts = starts
         self._work = Workspace.take()
+
+    @cached_property
+    def _out(self) -> np.ndarray:
+        count = math.prod(self._plan.size) * math.prod(axis.size for axis in self._plan.outer)
+        return vector_at(self._starts[2], count, self._plan.dtype)
 
     def run(self, blocks: Iterable[Block]) -> None:
         multiplier = self._multiplier
@@ -93,9 +104,9 @@ class _Worker:
     def _take(self, route: Route, block: Block) -> Sequence[Block]:
         """Run a route, and see to its doubts. Returns the parts that it gave up."""
         plan, work = self._plan, self._work
-        before = int(work.doubts[0])
+        before = work.doubts.item(0)
         given_up = route.run(work, block)
-        vectors, listed = divmod(int(work.doubts[0]), VECTOR_IN_DOUBT)
+        vectors, listed = divmod(work.doubts.item(0), VECTOR_IN_DOUBT)
         if listed == before:
             return given_up
         if route.deeper and self._worth_going_deeper(route.deeper, block, listed - before, vectors):
@@ -135,4 +146,4 @@ class _Worker:
             listed = address(addresses), count, self._work.address + ARENA
             count = self._multiplier.compensate(x, y, out, address(plan.table), plan.length, *listed)
         if count:
-            doubts.settle_exactly(plan, x, y, self._out.reshape(-1), (addresses[:count] - out) // self._out.itemsize)
+            doubts.settle_exactly(plan, x, y, self._out, (addresses[:count] - out) // self._out.itemsize)

@@ -10,6 +10,7 @@ from ...._arithmetic.summation.statistics import STATISTICS, Total, finish
 from .. import long_accumulator
 from ..exact_sums import ExactSums
 from ..float_mode import ieee_mode
+from ..memory import address
 from ..reduce import reduce_rows
 from ..rows import BATCH
 from . import doubts, passes
@@ -70,7 +71,7 @@ class PartialProducts:
 def partial_products(plan: Plan, x: np.ndarray, y: np.ndarray, shape: tuple[int, ...]) -> PartialProducts:
     """The exact sums, by a plan for float64 results."""
     expansions = np.empty((_FIELDS, *shape))
-    starts = starts_of(plan, x, y, expansions)
+    starts = starts_of(plan, *map(address, (x, y, expansions)))
     x_start, y_start, out_start = starts
     strides = expansions.strides[0], *plan.strides
 

@@ -42,6 +42,7 @@ class _Traced(NamedTuple):
 class _Plan(NamedTuple):
     run: Runner
     evaluate: Runner
+    extents: list[int]
     present: tuple[bool, ...]
 
 
@@ -108,9 +109,9 @@ class Formula:
                 key.append(float)
             else:
                 key.append(x)
-        with compat.without_modes():
-            plan = self._plans.get(tuple(key)) or self._plan(tuple(key), arguments, tensors, over)
-            outputs = (plan.run if all(map(access.span, tensors)) else plan.evaluate)(tensors, numbers)
+        plan = self._plans.get(tuple(key)) or compat.outside_modes(self._plan, tuple(key), arguments, tensors, over)
+        run = plan.run if access.addresses(tensors, plan.extents) else plan.evaluate
+        outputs = compat.outside_modes(run, tensors, numbers)
         if not plan.present:
             return outputs[0]
         return tuple([outputs.pop(0) if present else None for present in plan.present])
@@ -120,7 +121,8 @@ class Formula:
         step_by_step = partial(_evaluate, graph, summed)
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        plan = self._plans[key] = _Plan(_runner(graph, tensors, summed) or step_by_step, step_by_step, present)
+        run = _runner(graph, tensors, summed) or step_by_step
+        plan = self._plans[key] = _Plan(run, step_by_step, [access.extent(x) for x in tensors], present)
         return plan
 
 

@@ -1,7 +1,7 @@
 """Runs a graph on CPU tensors of some layouts, and has the evaluator redo the rows that the kernel leaves in doubt."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -50,7 +50,10 @@ class OnCpu:
         self._tables = [_TableOf(table) for table in tables]
         self._launch = Launch(looking_up, self._walk)
         dtypes = (getattr(torch, graph.nodes[n].dtype) for n in graph.outputs)
-        self._outputs = list(zip(self._walk.outputs, dtypes, strict=True))
+        self._outputs = [
+            partial(torch.empty_strided, *layout, dtype=dtype, device=_CPU)
+            for layout, dtype in zip(self._walk.outputs, dtypes, strict=True)
+        ]
 
     def _walk_with_copies(self, layouts: list[Layout]) -> Walk:
         """A strided input is copied into the order of the outputs."""
@@ -66,9 +69,11 @@ class OnCpu:
     def __call__(self, tensors: list[Tensor], numbers: Sequence[float]) -> list[Tensor]:
         for n, (shape, strides) in self._copies.items():
             tensors[n] = tensors[n].new_empty_strided(shape, strides).copy_(tensors[n])
-        outputs = [torch.empty_strided(*layout, dtype=dtype, device=_CPU) for layout, dtype in self._outputs]
-        tables = [table(numbers) for table in self._tables]
-        doubts = self._launch([x.data_ptr() for x in (*tensors, *outputs, *tables)], numbers)
+        outputs = [make() for make in self._outputs]
+        arrays = tensors + outputs
+        for table in self._tables:
+            arrays.append(table(numbers))
+        doubts = self._launch(map(Tensor.data_ptr, arrays), numbers)
         if doubts is None:
             del outputs
             return evaluate(self._graph, dict(enumerate(tensors)), numbers, self._summed)

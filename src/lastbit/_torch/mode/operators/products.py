@@ -19,7 +19,7 @@ _product = lru_cache(Product)
 _WIDENED = 1 << 20
 
 
-def _multiply(x: Tensor, y: Tensor, labels: tuple[str, str, str], dtype: torch.dtype | None = None) -> Tensor:
+def _multiply(labels: tuple[str, str, str], x: Tensor, y: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if x.dtype is not y.dtype or x.device != y.device or (x.ndim, y.ndim) != (len(labels[0]), len(labels[1])):
         raise ValueError(
             f"cannot multiply {x.dtype} of {x.shape} on {x.device} by {y.dtype} of {y.shape} on {y.device}"
@@ -27,13 +27,14 @@ def _multiply(x: Tensor, y: Tensor, labels: tuple[str, str, str], dtype: torch.d
     return positive_zeros(kernel(_product(dtype_name(dtype or x.dtype), *labels), x, y))
 
 
+_MATRICES = "mk", "kn", "mn"
 for _names, _labels in {
-    "mm": ("mk", "kn", "mn"),
+    "mm": _MATRICES,
     "bmm": ("bmk", "bkn", "bmn"),
     "mv": ("mk", "k", "m"),
     "dot vdot": ("k", "k", ""),
 }.items():
-    rounded(_names)(lambda x, y, dtype=None, labels=_labels: _multiply(x, y, labels, dtype))
+    rounded(_names)(partial(_multiply, _labels))
 
 
 def _plus(
@@ -66,8 +67,19 @@ def _summed_over_batch(x: Tensor, y: Tensor) -> Tensor:
     return torch.mm(x.transpose(0, 1).flatten(1), y.flatten(0, 1))
 
 
+def _linear(bias: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return _multiply(_MATRICES, x, y).add_(bias)
+
+
+@formula("addmm")
+def _add_to_product(term: Tensor, x: Tensor, y: Tensor, *args: Any, **factors: float) -> Tensor:
+    """A linear layer's one addition is exact as it is, and so is spared the dispatcher."""
+    if not (args or factors) and term.dtype is x.dtype:
+        return compat.outside_modes(_linear, term, x, y)
+    return _plus(torch.mm, term, x, y, *args, **factors)
+
+
 for _name, _function in {
-    "addmm": torch.mm,
     "baddbmm": torch.bmm,
     "addmv": torch.mv,
     "addbmm": _summed_over_batch,
