@@ -1,8 +1,14 @@
-"""Whole models in reproducible(), beside stock torch. It downloads SmolLM2-135M. Pass "cuda" to time a GPU."""
+"""Whole models in reproducible(), beside stock torch. It downloads SmolLM2-135M. Pass "cuda" to time a GPU.
 
+Other arguments choose the tables whose functions they name.
+"""
+
+import os
 import resource
 import subprocess
 import sys
+import tempfile
+import time
 from contextlib import nullcontext
 
 from harness import heading, row, use_threads
@@ -47,8 +53,8 @@ def training(model, inputs, labels):
     return step
 
 
-def compare(name, job, target=None, stock=None, **timing):
-    row(name, reproducible()(job), "stock" if stock is None else "stock float32", stock or job, target, **timing)
+def compare(name, job, target=None, **timing):
+    row(name, reproducible()(job), "stock", job, target, **timing)
 
 
 JOBS = {
@@ -63,45 +69,95 @@ def peak_memory(job, side):
     return int(subprocess.check_output([sys.executable, __file__, "--peak", job, side], stderr=subprocess.DEVNULL))
 
 
-if "--peak" in sys.argv:
-    with reproducible() if sys.argv[-1] == "ours" else nullcontext():
-        JOBS[sys.argv[-2]](language_model())()
-    sys.exit(print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10))
-
-if DEVICE == "cpu":  # first, since a process starts with its parent's peak
+def memory():
+    """It must come first, since a process starts with its parent's peak."""
     heading("Peak memory, SmolLM2-135M in float32")
     for name in JOBS:
         ours, stock = (peak_memory(name, side) for side in ("ours", "stock"))
         print(f"| {name} | {ours} MB | stock {stock} MB | {ours / stock:.2f} | 1.50 |", flush=True)
 
-heading("SmolLM2-135M, float32")
-model = language_model()
-compare("256 tokens", JOBS["256 tokens"](model), 3, rounds=4)
-compare("one token, after 64 or more", next_token(model), 2.5, rounds=15)
-compare("one token for each of 16 texts", next_token(model, 16))
-compare("256 tokens, forward and backward", JOBS["256 tokens, forward and backward"](model), 3.5, rounds=2)
-compare("AdamW's step", torch.optim.AdamW(model.parameters(), 0).step, rounds=2)
-compare("2,048 tokens", JOBS["2,048 tokens"](model), rounds=1)
-compare("initialisation", lambda: hf.LlamaForCausalLM(model.config), rounds=1)
 
-heading("SmolLM2-135M, bfloat16")
-narrow = language_model(torch.bfloat16)
-for name, make in (("256 tokens", JOBS["256 tokens"]), ("one token", next_token)):
-    compare(name, make(narrow), rounds=4)
-    compare(name, make(narrow), stock=make(model), rounds=4)
+def float32():
+    heading("SmolLM2-135M, float32")
+    model = language_model()
+    compare("256 tokens", JOBS["256 tokens"](model), rounds=3)
+    compare("one token, after 64 or more", next_token(model), 1.25, rounds=15)
+    compare("one token for each of 16 texts", next_token(model, 16))
+    compare("256 tokens, forward and backward", JOBS["256 tokens, forward and backward"](model), rounds=2)
+    compare("AdamW's step", torch.optim.AdamW(model.parameters(), 0).step, rounds=2)
+    compare("2,048 tokens", JOBS["2,048 tokens"](model), rounds=1)
+    compare("initialisation", lambda: hf.LlamaForCausalLM(model.config), rounds=1)
 
-heading("ResNet-50, 4 images of 224 x 224")
-resnet, images = (
-    hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000)).to(DEVICE),
-    torch.randn(4, 3, 224, 224),
-)
-compare("forward", forward(resnet.eval(), images.to(DEVICE)), rounds=3)
-compare("forward and backward", training(resnet.train(), images.to(DEVICE), tokens(4)[0] % 1000), rounds=2)
 
-if DEVICE == "cpu":
+def bfloat16():
+    heading("SmolLM2-135M, bfloat16")
+    model = language_model(torch.bfloat16)
+    compare("256 tokens", JOBS["256 tokens"](model), 1.8, rounds=4)
+    compare("256 tokens, forward and backward", JOBS["256 tokens, forward and backward"](model), 1.8, rounds=2)
+    compare("one token", next_token(model), 1.25, rounds=15)
+
+
+def resnet():
+    heading("ResNet-50, 4 images of 224 x 224")
+    for dtype, target in ((torch.float32, None), (torch.bfloat16, 2.5)):
+        model = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000)).to(DEVICE, dtype)
+        images, labels = torch.randn(4, 3, 224, 224).to(DEVICE, dtype), tokens(4)[0] % 1000
+        compare(f"{dtype}, forward", forward(model.eval(), images), target, rounds=3)
+        compare(f"{dtype}, forward and backward", training(model.train(), images, labels), target, rounds=2)
+
+
+def tiny():
+    heading("A transformer layer of width 64, 4 texts of 16 tokens")
+    for dtype in (torch.float32, torch.bfloat16):
+        layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).to(DEVICE, dtype)
+        x, optimizer = torch.randn(4, 16, 64).to(DEVICE, dtype), torch.optim.AdamW(layer.parameters())
+
+        def step(layer=layer, x=x, optimizer=optimizer):
+            optimizer.zero_grad()
+            layer(x).square().mean().backward()
+            optimizer.step()
+
+        compare(f"{dtype}, a training step", lambda step=step: [step() for _ in range(10)], 2.5, rounds=15)
+
+
+def first_step():
+    """In seconds, in a process that has imported everything."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model, ids = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=256, **sizes)), tokens(16, 4) % 256
+    optimizer, start = torch.optim.AdamW(model.parameters()), time.process_time()
+    with reproducible():
+        training(model, ids, ids)()
+        optimizer.step()
+    return time.process_time() - start
+
+
+def compiling():
+    with tempfile.TemporaryDirectory() as cache:
+        for kind in ("an empty", "a full"):
+            command, environment = [sys.executable, __file__, "--first"], os.environ | {"NUMBA_CACHE_DIR": cache}
+            seconds = float(subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL))
+            print(f"\nA small Llama's first training step, with {kind} cache of kernels: {seconds:.1f} s.")
+
+
+def threads():
     heading("SmolLM2-135M, float32, two threads")
+    model = language_model()
     use_threads(2)
     torch.set_num_threads(2)
     compare("256 tokens", JOBS["256 tokens"](model), rounds=4)
     compare("one token", next_token(model), rounds=15)
     compare("256 tokens, forward and backward", JOBS["256 tokens, forward and backward"](model), rounds=2)
+
+
+if "--first" in sys.argv:
+    sys.exit(print(first_step()))
+if "--peak" in sys.argv:
+    with reproducible() if sys.argv[-1] == "ours" else nullcontext():
+        JOBS[sys.argv[-2]](language_model())()
+    sys.exit(print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10))
+
+TABLES = [float32, bfloat16, resnet, tiny]
+if DEVICE == "cpu":
+    TABLES = [memory, *TABLES, compiling, threads]
+for table in [table for table in TABLES if table.__name__ in sys.argv] or TABLES:
+    table()
