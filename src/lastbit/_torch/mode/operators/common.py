@@ -102,12 +102,6 @@ def composite(names: str) -> None:
     formula(names, takes_operator=True, integers=True, complex=True, as_the_caller=True)(compat.run_composite)
 
 
-def decomposed(names: str) -> None:
-    """Operators whose decomposition in torch is a fixed formula."""
-    for name in names.split():
-        formula(name)(in_float32(compat.DECOMPOSITIONS[getattr(torch.ops.aten, name).default]))
-
-
 def axes_of(x: Tensor, dims: Dims) -> tuple[int, ...]:
     """Counted from the end, as lastbit's operations take them. None or an empty list means all."""
     return _axes(x.ndim, (dims,) if isinstance(dims, int) else tuple(dims or ()))

@@ -3,13 +3,25 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
-from ...._arithmetic.formulas.graph import BOOL, FLOAT32, working
+from ...._arithmetic.formulas.graph import BOOL, DTYPES, FLOAT32, NARROW, working
 from ..fusion import Term, fused
 from ..table import formula
+from .common import narrow, result_dtype
+
+Result = Literal["promoted", "first", "wide"]
+"""A result's dtype: the one that torch promotes to; the first tensor's, if that has 16 bits; or that of the steps."""
+
+_TRACED = frozenset(getattr(torch, name) for name in DTYPES)
+
+
+def is_tensor(x: object) -> bool:
+    """Whether a formula's argument stands for a tensor."""
+    return isinstance(x, Term) and not x.is_number
 
 
 def _result_dtype(tensors: Sequence[Term]) -> str:
@@ -19,31 +31,55 @@ def _result_dtype(tensors: Sequence[Term]) -> str:
     return dtypes.pop() if len(dtypes) == 1 else max(map(working, dtypes), default=FLOAT32)
 
 
-def promoting(function: Callable[..., Term]) -> Callable[..., Tensor]:
+def promote(*arguments: Any) -> tuple[str, list[Any]]:
+    """The dtype of torch's result, and a formula's arguments with each tensor in the dtype in which that is found."""
+    dtype = _result_dtype([x for x in arguments if is_tensor(x)])
+    return dtype, [x.to(working(dtype)) if is_tensor(x) else x for x in arguments]
+
+
+def _with_other_dtypes(run: Callable[..., Tensor], result: Result, arguments: Sequence[Any]) -> Tensor:
+    """Formulas take neither integers nor 8-bit floats."""
+    floats = [x for x in arguments if isinstance(x, Tensor) and x.is_floating_point()]
+    dtype = result_dtype(floats)
+    wide = torch.float64 if dtype is torch.float64 else torch.float32
+    values = run(*[x.to(wide) if isinstance(x, Tensor) else x for x in arguments])
+    if result == "first" and floats[0].itemsize < 4:
+        return narrow(values, floats[0].dtype)
+    return narrow(values, dtype) if result == "promoted" else values
+
+
+def promoting(function: Callable[..., Term], result: Result = "promoted") -> Callable[..., Tensor]:
     """As one kernel, which gives all the tensors one wide dtype, and rounds once at the end."""
 
     @fused
     def run(*arguments: Any) -> Term:
-        is_tensor = [isinstance(x, Term) and not x.is_number for x in arguments]
-        dtype = _result_dtype([x for x, flag in zip(arguments, is_tensor, strict=True) if flag])
-        wide = [x.to(working(dtype)) if flag else x for x, flag in zip(arguments, is_tensor, strict=True)]
-        return function(*wide).to(dtype)
+        dtype, wide = promote(*arguments)
+        if result == "first" and arguments[0].dtype in NARROW:
+            return function(*wide).to(arguments[0].dtype)
+        return function(*wide).to(dtype if result == "promoted" else working(dtype))
 
     parameters = list(inspect.signature(function).parameters.values())
 
     @wraps(function)
     def by_position(*args: Any, **kwargs: Any) -> Tensor:
-        return run(*args, *[kwargs.get(each.name, each.default) for each in parameters[len(args) :]])
+        if len(args) < len(parameters):
+            args += tuple([kwargs.get(each.name, each.default) for each in parameters[len(args) :]])
+        for x in args:
+            if isinstance(x, Tensor) and x.dtype not in _TRACED:
+                return _with_other_dtypes(run, result, args)
+        return run(*args)
 
     return by_position
 
 
-def elementwise(names: str, **options: Any) -> Callable[[Callable[..., Term]], Callable[..., Term]]:
+def elementwise(
+    names: str, result: Result = "promoted", **options: Any
+) -> Callable[[Callable[..., Term]], Callable[..., Term]]:
     """The function's parameters have the operator's names for any that go by keyword. It is returned as it is, for
     other formulas to call."""
 
     def register(function: Callable[..., Term]) -> Callable[..., Term]:
-        formula(names, in_mode=False, **options)(promoting(function))
+        formula(names, in_mode=False, **options)(promoting(function, result))
         return function
 
     return register
