@@ -53,15 +53,6 @@ def test_the_deterministic_forms_for_cuda(name, arguments, rank, public):
     assert vars(decompositions).get(name) is theirs
 
 
-def test_bicubic_grid_sample_has_the_gradient_of_torchs_form_for_the_cpu():
-    torch.manual_seed(0)
-    fraction, theirs = torch.rand(500, requires_grad=True), decompositions._upsample_get_cubic_coefficients
-    with reproducible():
-        ours = decompositions._upsample_get_cubic_coefficients
-        assert ours is not theirs
-        assert_same_results(lambda x: torch.stack(ours(x)), lambda x: torch.stack(theirs(x)), fraction)
-
-
 def test_batch_normalization_never_lets_torch_choose_a_kernel(mode):
     def normalize():
         F.batch_norm(x, None, None, weight, weight, training=True)

@@ -11,7 +11,6 @@ from ..._engines.cpu.interrupts import followed_by
 from .blocks import Block, Visits
 
 try:
-    from torch._decomp import decomposition_table as DECOMPOSITIONS  # noqa: F401
     from torch.utils._python_dispatch import TorchDispatchMode
 
     push_mode, pop_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack

@@ -10,7 +10,7 @@ try:
         upsample_bilinear2d,  # noqa: F401
         upsample_trilinear3d,  # noqa: F401
     )
-    from torch._decomp import decompositions
+    from torch._decomp import decompositions  # noqa: F401
     from torch.overrides import _get_current_function_mode_stack as function_modes  # noqa: F401
     from torch.overrides import _pop_mode as pop_function_mode  # noqa: F401
     from torch.overrides import _push_mode as push_function_mode  # noqa: F401
@@ -21,9 +21,6 @@ try:
     CUBIC_RESIZE = "upsample_bicubic2d_vec"
     REPLICATE = "_replication_pad"
     MAX_POOL = "max_pool3d_with_indices"
-    CUBIC_WEIGHTS = "_upsample_get_cubic_coefficients"
-    inner_cubic_weight = decompositions._upsample_cubic_convolution1
-    outer_cubic_weight = decompositions._upsample_cubic_convolution2
 except (AttributeError, ImportError) as error:
     raise ImportError(
         f"torch {torch.__version__} lacks a name that lastbit needs ({error}); upgrade lastbit, or use torch 2.13"

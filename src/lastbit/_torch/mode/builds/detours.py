@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...._frameworks.torch import compat as torch_compat
@@ -16,21 +15,9 @@ from .. import compat
 from ..settings import Patch
 from . import compat as private
 
-_CUBIC_SLOPE = -0.75
-
 
 def _resize_linearly(x: Tensor, *args: Any) -> Tensor:
     return (private.upsample_bilinear2d if x.ndim == 4 else private.upsample_trilinear3d)(x, *args)
-
-
-def _cubic_weights(fraction: Tensor) -> tuple[Tensor, ...]:
-    """Those of four neighbours in `grid_sample`. Autograd adds up their gradients in the order of these steps."""
-    near = torch.stack([fraction, 1.0 - fraction])
-    far = torch.stack([fraction + 1.0, 2.0 - fraction])
-    outer = private.outer_cubic_weight(far, _CUBIC_SLOPE)
-    inner = private.inner_cubic_weight(near, _CUBIC_SLOPE)
-    first, last = outer.unbind()
-    return first, *inner.unbind(), last
 
 
 _AS_ON_THE_CPU: dict[str, Callable[..., Any]] = {
@@ -38,7 +25,6 @@ _AS_ON_THE_CPU: dict[str, Callable[..., Any]] = {
     private.CUBIC_RESIZE: private.upsample_bicubic2d,
     private.REPLICATE: lambda x, pads: private.pad(x, pads, "replicate", None),
     private.MAX_POOL: private.max_pool3d_with_indices,
-    private.CUBIC_WEIGHTS: _cubic_weights,
 }
 
 

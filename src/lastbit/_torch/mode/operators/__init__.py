@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     exact,
     factories,
     functions,
+    grid_sampling,
     losses,
     narrowing,
     normalization,

@@ -62,6 +62,12 @@ def in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def like_first(result: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    """A wide result, rounded as `in_float32` rounds it for these arguments."""
+    dtype = next(x.dtype for x in tensors if x.is_floating_point())
+    return result if dtype in WIDE else narrow(result, dtype)
+
+
 def result_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
     """As torch promotes floats: a tensor with no dimensions counts only among its like."""
     floats = [x for x in tensors if x.is_floating_point()]

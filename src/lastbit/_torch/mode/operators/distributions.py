@@ -112,11 +112,16 @@ def _cauchy(x: Tensor, median: float = 0, width: float = 1, generator: Generator
     return _fill(x, generator, lambda draws: ((draws.open_uniform() - 0.5) * math.pi).tan() * width + median)
 
 
+def fill_with_share(x: Tensor, share: float, generator: Generator | None = None) -> Tensor:
+    """Each element becomes 1 with this probability, and otherwise 0."""
+    _require(0 <= share <= 1)
+    return _fill(x, generator, lambda draws: below(draws.words(), share))
+
+
 @sampler("bernoulli_")
 def _bernoulli(x: Tensor, p: Tensor | float = 0.5, generator: Generator | None = None) -> Tensor:
     if not isinstance(p, Tensor):
-        _require(0 <= p <= 1)
-        return _fill(x, generator, lambda draws: below(draws.words(), p))
+        return fill_with_share(x, p, generator)
     _require(p.is_floating_point() and ((p >= 0) & (p <= 1)).all())
     words = _fill(x.new_empty(x.shape, dtype=torch.int32), generator, Draws.words)
     return x.copy_(words.double() < (p.to(x.device, torch.float64) * 2.0**32).round_().sub_(2.0**31))

@@ -3,12 +3,18 @@
 import torch
 from torch import Tensor
 
+from ..fusion import Term
 from ..table import formula, route
-from .common import in_float32
+from .distributions import fill_with_share
+from .elementwise import elementwise, promoting
+
+
+def _scale(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0
 
 
 def scale_kept(x: Tensor, kept: Tensor, p: float) -> Tensor:
-    return (x * kept).mul_(1 / (1 - p) if p < 1 else 0)
+    return (x * kept).mul_(_scale(p))
 
 
 @route("dropout")
@@ -23,16 +29,17 @@ def _dropout_in_place(x: Tensor, p: float, training: bool) -> Tensor:
     return x.copy_(_dropout(x, p, training)) if training and 0 < p <= 1 else NotImplemented
 
 
-@formula("native_dropout")
-@in_float32
+@elementwise("native_dropout_backward", "first")
+def _scaled(x: Term, kept: Term, scale: Term) -> Term:
+    return x * kept * scale
+
+
+_scaled_tensor = promoting(_scaled, "first")
+
+
+@formula("native_dropout", in_mode=False)
 def _native_dropout(x: Tensor, p: float, training: bool | None) -> tuple[Tensor, Tensor]:
     kept = torch.empty_like(x, dtype=torch.bool)
     if training is False:
         return x.clone(), kept.fill_(True)
-    return scale_kept(x, kept.bernoulli_(1 - p), p), kept
-
-
-@formula("native_dropout_backward")
-@in_float32
-def _native_dropout_backward(gradient: Tensor, kept: Tensor, scale: float) -> Tensor:
-    return (gradient * kept).mul_(scale)
+    return _scaled_tensor(x, fill_with_share(kept, 1 - p), _scale(p)), kept

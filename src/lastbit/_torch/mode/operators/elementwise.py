@@ -11,7 +11,7 @@ from torch import Tensor
 from ...._arithmetic.formulas.graph import BOOL, DTYPES, FLOAT32, NARROW, working
 from ..fusion import Term, fused
 from ..table import formula
-from .common import narrow, result_dtype
+from .common import like_first, narrow, result_dtype
 
 Result = Literal["promoted", "first", "wide"]
 """A result's dtype: the one that torch promotes to; the first tensor's, if that has 16 bits; or that of the steps."""
@@ -22,6 +22,11 @@ _TRACED = frozenset(getattr(torch, name) for name in DTYPES)
 def is_tensor(x: object) -> bool:
     """Whether a formula's argument stands for a tensor."""
     return isinstance(x, Term) and not x.is_number
+
+
+def like(x: Term, other: Term) -> Term:
+    """One of two operands as a tensor. A number is rounded to the other's dtype."""
+    return x.to(other.dtype) if x.is_number else x
 
 
 def _result_dtype(tensors: Sequence[Term]) -> str:
@@ -43,8 +48,8 @@ def _with_other_dtypes(run: Callable[..., Tensor], result: Result, arguments: Se
     dtype = result_dtype(floats)
     wide = torch.float64 if dtype is torch.float64 else torch.float32
     values = run(*[x.to(wide) if isinstance(x, Tensor) else x for x in arguments])
-    if result == "first" and floats[0].itemsize < 4:
-        return narrow(values, floats[0].dtype)
+    if result == "first":
+        return like_first(values, floats)
     return narrow(values, dtype) if result == "promoted" else values
 
 

@@ -8,56 +8,130 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
-from ..arguments import map_tensors
+from ...._arithmetic.formulas.graph import working
+from ..arguments import tensors_in
+from ..fusion import Term, fused, where
 from ..table import formula, route
-from .common import in_float32, pointwise, promote_types, widen
+from .activations import log_sigmoid
+from .common import in_float32, like_first, narrow, promote_types, result_dtype, widen
+from .elementwise import promoting
 
 _NONE, _MEAN, _SUM = range(3)
 # The logarithm of a probability of zero. −∞ would give NaN gradients.
 _NEVER = -1e30
-
-
-def _slopes(name: str, gradient: Tensor, x: Tensor, target: Tensor, *settings: Any) -> Tensor:
-    """By torch's decomposition, which cannot take the mean of nothing."""
-    if not x.numel():
-        return x + target
-    return compat.DECOMPOSITIONS[getattr(torch.ops.aten, name).default](gradient, x, target, *settings)
-
-
-for _name in ("mse_loss_backward", "huber_loss_backward", "binary_cross_entropy_backward"):
-    formula(_name)(in_float32(partial(_slopes, _name)))
+# torch's limits in the binary cross entropy, and in its gradient's divisor.
+_LEAST_LOGARITHM = -100
+_LEAST_VARIANCE = 1e-12
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses.mean() if reduction == _MEAN else losses.sum() if reduction == _SUM else losses
 
 
+def _count(x: Tensor, reduction: int) -> int:
+    """What a loss is divided by."""
+    return max(x.numel(), 1) if reduction == _MEAN else 1
+
+
+# A loss's terms stay wide until they have been added up.
+_terms = partial(promoting, result="wide")
+_slopes = partial(promoting, result="first")
+
+
+@_terms
+def _squares(x: Term, target: Term) -> Term:
+    gap = x - target
+    return gap * gap
+
+
+@formula("mse_loss")
+def _mean_square(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
+    return narrow(_reduced(_squares(x, target), reduction), result_dtype([x, target]))
+
+
+@_slopes
+def _square_slopes(gradient: Term, x: Term, target: Term, factor: Term) -> Term:
+    return factor * (x - target) * gradient
+
+
+@formula("mse_loss_backward", in_mode=False)
+def _mean_square_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return _square_slopes(gradient, x, target, 2 / _count(x, reduction))
+
+
+@_terms
+def _huber_terms(x: Term, target: Term, delta: Term) -> Term:
+    size = (x - target).abs()
+    return where(size < delta, 0.5 * size * size, delta * (size - 0.5 * delta))
+
+
 @formula("huber_loss")
-@in_float32
 def _huber(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1) -> Tensor:
     if delta <= 0:
         raise ValueError(f"delta is {delta}")
+    return like_first(_reduced(_huber_terms(x, target, delta), reduction), [x, target])
+
+
+@_slopes
+def _huber_slopes(gradient: Term, x: Term, target: Term, share: Term, delta: Term) -> Term:
+    gap = x - target
+    steepest = share * gradient * delta
+    return where(gap < -delta, -steepest, where(gap > delta, steepest, share * gap * gradient))
+
+
+@formula("huber_loss_backward", in_mode=False)
+def _huber_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
+    return _huber_slopes(gradient, x, target, 1 / _count(x, reduction), delta)
+
+
+@_terms
+def _smooth_l1_terms(x: Term, target: Term, beta: Term) -> Term:
     size = (x - target).abs()
-    return _reduced(torch.where(size < delta, 0.5 * size * size, delta * (size - 0.5 * delta)), reduction)
+    return where(size < beta, 0.5 * (size * size) / beta, size - 0.5 * beta)
 
 
-for _name in ("mse_loss", "smooth_l1_loss"):
-    pointwise(_name)(compat.DECOMPOSITIONS[getattr(torch.ops.aten, _name).default])
+@formula("smooth_l1_loss")
+def _smooth_l1(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 1) -> Tensor:
+    return narrow(_reduced(_smooth_l1_terms(x, target, beta), reduction), result_dtype([x, target]))
 
 
-@formula("smooth_l1_loss_backward")
-@in_float32
+@_slopes
+def _smooth_l1_slopes(gradient: Term, x: Term, target: Term, share: Term, beta: Term) -> Term:
+    gap = x - target
+    sign = where(gap > 0, 1, where(gap < 0, -1, gap + 0))
+    return where(gap.abs() < beta, share * gradient * gap / beta, share * gradient * sign)
+
+
+@formula("smooth_l1_loss_backward", in_mode=False)
 def _smooth_l1_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
-    """torch's decomposition would give 0 for a NaN, and its kernels give NaN."""
-    slopes = _slopes("smooth_l1_loss_backward", gradient, x, target, reduction, beta)
-    return slopes.masked_fill((x - target).isnan(), math.nan)
+    return _smooth_l1_slopes(gradient, x, target, 1 / _count(x, reduction), beta)
+
+
+@fused
+def _logit_terms(x: Term, target: Term, weight: Term | None, extra_for_positives: Term | None) -> Term:
+    """Each step has the dtype of its own operands."""
+    logarithm = log_sigmoid(x)
+    if extra_for_positives is not None:
+        logarithm = (extra_for_positives * target + 1) * logarithm
+    losses = (1 - target) * x - logarithm
+    return (losses if weight is None else losses * weight).to(working(target.dtype))
+
+
+def _as_factor(weights: Tensor, *others: Tensor) -> Tensor:
+    """Integers, and a lone number, take the wide dtype of what they multiply."""
+    if weights.is_floating_point() and (weights.ndim or not others[0].ndim):
+        return weights
+    return weights.to(promote_types(result_dtype(others), torch.float32))
 
 
 @formula("binary_cross_entropy_with_logits")
-def _with_logits(x: Tensor, target: Tensor, *rest: Any) -> Tensor:
-    loss = compat.DECOMPOSITIONS[torch.ops.aten.binary_cross_entropy_with_logits.default]
-    return loss(*map_tensors(widen, [x, target, *rest])).to(target.dtype)
+def _with_logits(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, positives: Tensor | None = None, reduction: int = _MEAN
+) -> Tensor:
+    extra = None if positives is None else _as_factor(widen(positives) - 1, target)
+    if weight is not None:
+        weight = _as_factor(weight, *tensors_in([x, target, extra]))
+    return narrow(_reduced(_logit_terms(x, target, weight, extra), reduction), target.dtype)
 
 
 @formula("soft_margin_loss")
@@ -72,12 +146,35 @@ def _soft_margin_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction
     return -target * (-target * x).sigmoid() * (gradient / x.numel() if reduction == _MEAN else gradient)
 
 
+@fused
+def _are_probabilities(x: Term, target: Term) -> Term:
+    return (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
+
+
+@_terms
+def _binary_terms(x: Term, target: Term, weight: Term | None) -> Term:
+    losses = (target - 1) * (-x).log1p().clamp(_LEAST_LOGARITHM) - target * x.log().clamp(_LEAST_LOGARITHM)
+    return losses if weight is None else losses * weight
+
+
 @formula("binary_cross_entropy")
-@in_float32
-def _binary_cross_entropy(x: Tensor, target: Tensor, *rest: Any) -> Tensor:
-    if not ((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)).all():
+def _binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN) -> Tensor:
+    if not _are_probabilities(x, target).all():
         raise ValueError("the input and the target must be from 0 to 1")
-    return compat.DECOMPOSITIONS[torch.ops.aten.binary_cross_entropy.default](x, target, *rest)
+    return like_first(_reduced(_binary_terms(x, target, weight), reduction), [x])
+
+
+@_slopes
+def _binary_slopes(gradient: Term, x: Term, target: Term, weight: Term | None, count: Term) -> Term:
+    slopes = gradient * (x - target) / (x * (1 - x)).clamp(_LEAST_VARIANCE)
+    return (slopes if weight is None else slopes * weight) / count
+
+
+@formula("binary_cross_entropy_backward", in_mode=False)
+def _binary_cross_entropy_backward(
+    gradient: Tensor, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
+) -> Tensor:
+    return _binary_slopes(gradient, x, target, weight, _count(x, reduction))
 
 
 def _classes(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> tuple[int, Tensor, Tensor, Tensor]:
@@ -86,21 +183,19 @@ def _classes(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> 
     target = target.reshape(()) if x.ndim == 1 else target
     if target.shape != x.shape[:axis] + x.shape[axis + 1 :] or target.dtype not in (torch.int64, torch.uint8):
         raise ValueError(f"a target of {target.dtype} and {target.shape} does not fit an input of {x.shape}")
-    counted = (target := target.long().unsqueeze(axis)) != ignored
+    target = target.long().unsqueeze(axis)
+    counted = target != ignored
     classes = target.masked_fill(~counted, 0)
-    return (
-        axis,
-        classes,
-        counted,
-        counted.to(x.dtype) if weight is None else weight.view(x.shape[axis])[classes] * counted,
-    )
+    weights = counted.to(x.dtype) if weight is None else weight.view(x.shape[axis])[classes] * counted
+    return axis, classes, counted, weights
 
 
 @formula("nll_loss_forward nll_loss2d_forward")
 @in_float32
 def _negative_log_likelihood(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
     axis, classes, counted, weights = _classes(x, target, weight, ignored)
-    losses, total = torch.where(counted, -x.gather(axis, classes) * weights, 0).squeeze(axis), weights.sum()
+    losses = torch.where(counted, -x.gather(axis, classes) * weights, 0).squeeze(axis)
+    total = weights.sum()
     return losses.sum() / total if reduction == _MEAN else _reduced(losses, reduction), total
 
 
@@ -161,7 +256,8 @@ def _connectionist_temporal(
 ) -> Tensor:
     """The forward recursion, which autograd differentiates."""
     steps = (logarithms if logarithms.ndim == 3 else logarithms.unsqueeze(1)).clamp(min=_NEVER)
-    device, batch = steps.device, steps.shape[1]
+    device = steps.device
+    batch = steps.shape[1]
     times, lengths = (torch.as_tensor(x, device=device).long().view(batch, 1) for x in (input_lengths, target_lengths))
     if times.max() > len(steps) or min(times.min(), lengths.min()) < 0:
         raise ValueError("a length is out of range")

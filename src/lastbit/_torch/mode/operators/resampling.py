@@ -15,8 +15,7 @@ from torch import Tensor
 
 from ...._operations.functions import Function
 from ...._operations.reductions import Reduce
-from .. import compat
-from ..table import formula, route
+from ..table import formula
 from .common import in_float32, memory_format
 
 
@@ -196,9 +195,3 @@ def _padding_backward(reflects: bool, gradient: Tensor, x: Tensor, pads: Sequenc
 for _rank in (1, 2, 3):
     formula(f"reflection_pad{_rank}d_backward")(partial(_padding_backward, True))
     formula(f"replication_pad{_rank}d_backward")(partial(_padding_backward, False))
-
-
-@route("grid_sampler grid_sampler_2d")
-@in_float32
-def _sample_grid(x: Tensor, *args: Any) -> Tensor:
-    return compat.DECOMPOSITIONS[torch.ops.aten.grid_sampler_2d.default](x, *args) if x.ndim == 4 else NotImplemented

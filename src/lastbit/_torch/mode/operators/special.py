@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from ...._arithmetic.functions.coefficients import LN2
-from .. import compat
-from ..table import NotCovered, formula
-from .arithmetic import Operand, as_tensor
-from .common import composite, in_float32, pointwise
+from ..fusion import Term, where
+from ..table import NotCovered
+from .common import composite, pointwise
+from .elementwise import elementwise, like
 
 in_float64 = partial(pointwise, least=torch.float64)
 
-_LN2, _LN10, _LN_ROOT_TAU = LN2[0], 2.302585092994046, 0.9189385332046728
+_LN2 = LN2[0]
+_LN10 = 2.302585092994046
+_LN_ROOT_TAU = 0.9189385332046728
 _ROOT_PI = math.sqrt(math.pi)
 _BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510  # B2, B4 and so on
 # The gamma family steps its argument up by this much, to where Stirling's series is good to float64.
@@ -54,38 +56,42 @@ def _logit(x: Tensor, eps: float | None = None) -> Tensor:
     return torch.where((x - 0.5).abs() < 0.25, ((2 * x - 1) / (1 - x)).log1p(), (x / (1 - x)).log())
 
 
-@formula("logit_backward")
-@in_float32
-def _logit_backward(gradient: Tensor, x: Tensor, eps: float | None = None) -> Tensor:
-    """torch's decomposition would give 0 for a NaN, and its kernels give NaN."""
-    slopes = compat.DECOMPOSITIONS[torch.ops.aten.logit_backward.default](gradient, x, eps)
-    return slopes.masked_fill(x.isnan(), math.nan)
+@elementwise("logit_backward", "first")
+def _logit_backward(gradient: Term, x: Term, eps: Term | None = None) -> Term:
+    slopes = gradient / (x * (1 - x))
+    if eps is None:
+        return where((x < 0) | (x > 1), math.nan, slopes)
+    return where((x < eps) | (x > 1 - eps), 0, slopes)
 
 
-@pointwise("xlogy")
-def _x_log_y(x: Operand, y: Operand) -> Tensor:
-    x, y = as_tensor(x, y), as_tensor(y, x)
-    return (x * y.log()).masked_fill_((x == 0) & (y == y), 0)
+def _times_logarithm(x: Term, y: Term, logarithm: Term) -> Term:
+    return where((x == 0) & ~y.isnan(), 0, x * logarithm)
 
 
-@pointwise("special_xlog1py")
-def _x_log1p_y(x: Operand, y: Operand) -> Tensor:
-    x, y = as_tensor(x, y), as_tensor(y, x)
-    return (x * y.log1p()).masked_fill_((x == 0) & (y == y), 0)
+@elementwise("xlogy")
+def _x_log_y(x: Term, y: Term) -> Term:
+    x, y = like(x, y), like(y, x)
+    return _times_logarithm(x, y, y.log())
 
 
-@pointwise("special_entr")
-def _entropy(x: Tensor) -> Tensor:
-    return (0 - _x_log_y(x, x)).masked_fill_(x < 0, -math.inf)
+@elementwise("special_xlog1py")
+def _x_log1p_y(x: Term, y: Term) -> Term:
+    x, y = like(x, y), like(y, x)
+    return _times_logarithm(x, y, y.log1p())
 
 
-def _log_of_sum(x: Tensor, y: Tensor, log_base: float) -> Tensor:
-    gap = (x - y).abs().masked_fill_(x == y, 0)
-    return torch.maximum(x, y) + (gap * -log_base).exp().log1p() / log_base
+@elementwise("special_entr")
+def _entropy(x: Term) -> Term:
+    return where(x < 0, -math.inf, 0 - _x_log_y(x, x))
 
 
-pointwise("logaddexp")(partial(_log_of_sum, log_base=1))
-pointwise("logaddexp2")(partial(_log_of_sum, log_base=_LN2))
+def _log_of_sum(x: Term, y: Term, log_base: float) -> Term:
+    gap = where(x == y, 0, (x - y).abs())
+    return x.clamp(low=y) + (gap * -log_base).exp().log1p() / log_base
+
+
+elementwise("logaddexp")(lambda x, y: _log_of_sum(x, y, 1))
+elementwise("logaddexp2")(lambda x, y: _log_of_sum(x, y, _LN2))
 
 
 # Circular and hyperbolic functions
