@@ -15,7 +15,8 @@ from .._arithmetic.optimizers.planner import Planner, StateDtype
 from .._engines.cpu.float_mode import ieee_mode
 from .._engines.cpu.interrupts import defer_signals
 from .._frameworks.torch import access
-from .._torch.optimizers.batch import FLOAT_NAMES, Batch
+from .._torch.optimizers.batch import Batch
+from .._torch.tensors import FLOAT_NAMES
 
 Weights: TypeAlias = torch.nn.Module | Mapping[str, Tensor] | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 

@@ -13,8 +13,8 @@ from .._arithmetic.optimizers.planner import Planner
 from .._engines.cpu.float_mode import ieee_mode
 from .._frameworks.torch import access
 from .._frameworks.torch.compat import compiling, is_zero_tensor
-from .._torch.optimizers.batch import FLOAT_NAMES, Batch
-from .._torch.optimizers.local_parts import own_part
+from .._torch.optimizers.batch import Batch
+from .._torch.tensors import FLOAT_NAMES, own_part
 
 
 def _check_target(target: object, function: str) -> None:

@@ -15,10 +15,10 @@ from .._engines.cpu.float_mode import ieee_mode
 from .._engines.cpu.interrupts import defer_signals
 from .._frameworks.torch import gpu_queue
 from .._frameworks.torch.optimizers import settings_of
-from .._torch.optimizers.batch import FLOAT_NAMES
 from .._torch.optimizers.counts import Group
 from .._torch.optimizers.state import check_complete, convert_blocks, has_codes, restore_state
 from .._torch.optimizers.step import Stepper
+from .._torch.tensors import FLOAT_NAMES
 
 Rounding = Literal["stochastic", "kahan"]
 EightBits = Literal["8bit"]

@@ -33,7 +33,7 @@ def _reduce_in_place(link: Link, operation: Reduce, vector: Tensor) -> bool:
     """Returns whether this rank met an overflow."""
     vectors = {0: vector}
     rounds = cut(vectors, link.ranks, _SLICE * link.ranks)
-    longest = -(-len(vector) // (len(rounds) * link.ranks))
+    longest = -(-vector.numel() // (len(rounds) * link.ranks))
     buffers = [vector.new_empty(link.ranks * longest) for _ in rounds[:2]]
     overflowed = False
 
@@ -58,7 +58,7 @@ def start_stacking(link: Link, parts: Sequence[Tensor], buffer: Tensor) -> Calla
     """Start to send each rank its part, a contiguous vector. The function that is returned waits for the parts that all
     have sent to this rank, and gives them as the rows of a matrix in `buffer`."""
     own = parts[link.rank]
-    stack = buffer[: link.ranks * len(own)].view(link.ranks, len(own))
+    stack = buffer[: link.ranks * own.numel()].view(link.ranks, own.numel())
     stack[link.rank] = own
     wait = link.start({peer: [parts[peer]] for peer in link.peers}, {peer: [stack[peer]] for peer in link.peers})
 

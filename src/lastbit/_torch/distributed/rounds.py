@@ -30,9 +30,9 @@ Round = Sequence[Sequence[Piece]]
 
 def cut(vectors: Mapping[int, Tensor], ranks: int, most: int) -> list[Round]:
     """Cut some vectors, laid end to end, into rounds of at most `most` elements. Slices differ by one at most."""
-    total = sum(map(len, vectors.values()))
+    total = sum(x.numel() for x in vectors.values())
     count = ranks * -(-total // most)
-    waiting = (Piece(number, 0, len(x)) for number, x in vectors.items())
+    waiting = (Piece(number, 0, x.numel()) for number, x in vectors.items())
     rest = next(waiting)
     slices = []
     for index in range(count):
@@ -74,18 +74,24 @@ def share(link: Link, rounds: Sequence[Round], results: Iterable[Tensor], vector
 
 def _start_sharing(link: Link, result: Tensor, targets: list[list[Tensor]]) -> Callable[[], None]:
     """Start to send this rank's result to all, and return what waits until each rank's is in its targets."""
-    results = {link.rank: result}
-    for peer in link.peers:
-        pieces = targets[peer]
-        results[peer] = pieces[0] if len(pieces) == 1 else result.new_empty(sum(map(len, pieces)))
-    wait = link.start({peer: [result] for peer in link.peers}, {peer: [results[peer]] for peer in link.peers})
+    _spread(result, targets[link.rank])
+    # A slice of several pieces travels as one vector, apart from them.
+    vectors = {rank: pieces[0] for rank, pieces in enumerate(targets) if len(pieces) == 1}
+    apart = [peer for peer in link.peers if peer not in vectors]
+    for peer in apart:
+        vectors[peer] = result.new_empty(sum(piece.numel() for piece in targets[peer]))
+    own = vectors.get(link.rank, result)
+    wait = link.start({peer: [own] for peer in link.peers}, {peer: [vectors[peer]] for peer in link.peers})
 
     def finish() -> None:
         wait()
-        for rank, vector in results.items():
-            pieces = targets[rank]
-            if vector is not pieces[0]:
-                for piece, part in zip(pieces, vector.split([len(x) for x in pieces]), strict=True):
-                    piece.copy_(part)
+        for peer in apart:
+            _spread(vectors[peer], targets[peer])
 
     return finish
+
+
+def _spread(vector: Tensor, pieces: list[Tensor]) -> None:
+    parts = [vector] if len(pieces) == 1 else vector.split([piece.numel() for piece in pieces])
+    for piece, part in zip(pieces, parts, strict=True):
+        piece.copy_(part)

@@ -15,8 +15,8 @@ from ..._frameworks.torch import access
 from ..._frameworks.torch.compat import is_view
 from ..._frameworks.torch.layouts import is_permuted
 from ..._frameworks.torch.memory import is_dtensor
-from ..optimizers.batch import FLOAT_NAMES
 from ..team import TEAM
+from ..tensors import FLOAT_NAMES
 from . import compat, kernels
 from .sums import Spill, Sums
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._arithmetic.formats import FLOATS
 from ..._arithmetic.summation.elementwise_sums import SPILLED, Job, limbs_of, low_bits
 from ..._frameworks.torch.memory import new_tensor
-from ..optimizers.batch import FLOAT_NAMES
+from ..tensors import FLOAT_NAMES
 from . import kernels
 
 LOW_DTYPES = {dtype: getattr(torch, f"int{low_bits(FLOATS[name])}") for dtype, name in FLOAT_NAMES.items()}

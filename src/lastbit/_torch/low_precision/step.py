@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ..._frameworks.strides import overlapping
 from ..._frameworks.torch import access
-from ..optimizers.local_parts import own_part
+from ..tensors import own_part
 from . import compat
 from .copies import COUNT, Copy, Place
 from .known import UNKNOWN, traits_of

@@ -21,7 +21,6 @@ from ..._frameworks.torch.gpu_queue import Queue
 from .engines import engine_for, queue_on_gpu
 from .local_parts import locate, locate_scales
 
-FLOAT_NAMES = {getattr(torch, name): name for name in ("bfloat16", "float16", "float32", "float64")}
 Strides = tuple[int, ...]
 _Kind = tuple[Plan, torch.device, bool, Hashable]
 """What updates that run at once have in common: a plan, a device, whether they have no elements, and a tag."""

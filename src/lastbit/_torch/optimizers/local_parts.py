@@ -75,8 +75,3 @@ def locate_scales(scales: Any, parameter: Any) -> Tensor:
             f"redistribute them to the parameter's mesh, as {wanted}"
         )
     return local_part(scales)
-
-
-def own_part(x: Any) -> Tensor:
-    """`x` itself, or this rank's part of it."""
-    return x.to_local() if is_dtensor(x) else x

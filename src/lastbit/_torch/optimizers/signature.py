@@ -13,7 +13,7 @@ from torch import SymInt, Tensor, UntypedStorage
 from ..._frameworks.strides import overlapping
 from ..._frameworks.torch import access, compat
 from ..._frameworks.torch.memory import is_dtensor
-from .local_parts import own_part
+from ..tensors import own_part
 
 _SHARDING = attrgetter("placements", "device_mesh", "shape", "dtype")
 _NESTED = attrgetter("is_nested")

@@ -11,8 +11,8 @@ from ..._arithmetic.optimizers.block_state import ELEMENTS, has_blocks
 from ..._arithmetic.optimizers.optimizer_step import Plan, Slot, noise_key
 from ..._arithmetic.optimizers.planner import EIGHT_BITS, Planner
 from ..._frameworks.torch import access
+from ..tensors import FLOAT_NAMES
 from . import eight_bits
-from .batch import FLOAT_NAMES
 
 State = dict[str, Any]
 Kind = tuple[torch.dtype, torch.dtype, bool, bool]
