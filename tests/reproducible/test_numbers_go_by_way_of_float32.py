@@ -3,6 +3,8 @@
 torch 2.13 on x86 does the same, so stand-ins below the mode watch for what another build would round only once.
 """
 
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 import torch
@@ -157,6 +159,28 @@ def test_constructors_of_a_torch_that_rounds_once(name, monkeypatch):
         stock = CONSTRUCTORS[name](x, number)
     assert (ours.unique().tolist(), stock.unique().tolist()) == ([1], [1 + 2**-10])
     assert (ours.dtype, ours.shape, ours.requires_grad) == (stock.dtype, stock.shape, stock.requires_grad)
+    assert not torch.overrides.has_torch_function([x])
+
+
+def test_constructors_in_a_backward_pass(monkeypatch):
+    """torch sets each function mode aside while `backward` runs, so the hook enters this test's own."""
+    monkeypatch.setattr(constructors, "_rounds_once", lambda: True)
+    found = []
+
+    def hook(_):
+        ours = [constructors.private.pop_function_mode() for _ in constructors.private.function_modes()]
+        with RoundsOnce(), ExitStack() as above:
+            for mode in ours:
+                above.enter_context(mode)
+            found.append(torch.tensor(past_a_tie(torch.float16), dtype=torch.float16).item())
+        for mode in ours:
+            constructors.private.push_function_mode(mode)
+
+    with reproducible():
+        x = torch.ones(1, requires_grad=True)
+        x.register_hook(hook)
+        (x * 2).backward()
+    assert found == [1]
     assert not torch.overrides.has_torch_function([x])
 
 

@@ -558,7 +558,9 @@ def the_modes_collectives_are_correctly_rounded(rank, ranks):
     with mock.patch.object(dispatcher.Dispatcher, "__torch_dispatch__", noting), lt.reproducible():
         for part in (reductions, moves, wrappers) if ranks > 1 else (reductions,):
             part(rank, ranks)
-    listed = {name for name in TABLE if is_installed_collective(name)}
+    # Which of these FSDP2 calls depends on torch's release and on the dtypes.
+    optional = {"fsdp::chunk_cat", "fsdp::_all_gather_copy_out_", "fsdp::record_grad_output_stream"}
+    listed = {name for name in TABLE if is_installed_collective(name)} - optional
     assert ranks == 1 or not listed - called, listed - called
 
 

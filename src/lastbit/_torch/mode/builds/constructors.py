@@ -6,17 +6,19 @@ costs a little on each of torch's functions, so it is used only with a build of 
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...._engines.cpu.interrupts import followed_by
 from .. import compat
 from ..operators.narrowing import NARROW, to_float32
 from . import compat as private
 
+T = TypeVar("T")
 _NUMBERS = float, int, complex, np.number
 _SEQUENCES = list, tuple, range
 
@@ -79,6 +81,18 @@ def watch() -> None:
     """Start on this thread, if that is needed and not yet done. Outside the mode it changes nothing."""
     if _rounds_once() and _MODE not in private.function_modes():
         private.push_function_mode(_MODE)
+
+
+def watching(work: Callable[[], T]) -> T:
+    """For the work inside one of torch's functions, such as `backward`, for which torch sets a function mode aside."""
+    if not _rounds_once() or _MODE in private.function_modes():
+        return work()
+
+    def watched() -> T:
+        watch()
+        return work()
+
+    return followed_by(watched, stop_watching)
 
 
 def stop_watching() -> None:

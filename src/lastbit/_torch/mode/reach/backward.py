@@ -19,6 +19,7 @@ from ...._engines.cpu.interrupts import followed_by
 from ...._frameworks.torch.compat import AccumulateGrad
 from .. import compat, reach_compat, recorder, scope
 from ..blocks import Block, Visit
+from ..builds import constructors
 from ..settings import Patch
 
 T = TypeVar("T")
@@ -148,7 +149,7 @@ reach_compat.never_compile(_Engine.run_backward)
 @torch.compiler.disable
 def _run_backward(roots: Iterable[Tensor | GradientEdge], work: Callable[[], T]) -> T:
     if _is_hosting():
-        return work()
+        return constructors.watching(work)
     scope.mark_last_results()
     return _run_pass(_recorded(_graph(roots)) if recorder.MARKING else {}, work)
 
