@@ -7,21 +7,21 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from operator import add, attrgetter, le
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..._arithmetic.optimizers.optimizer_step import Placement, placement
 from ..strides import overlaps_itself
 from . import compat
 
-PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 # The wrapper subclasses that have given back what was copied into them.
 _LOSSLESS: set[tuple[type, torch.dtype]] = set()
 
 
-def span(x: Any) -> tuple[int, int] | None:
+def span(x: Tensor) -> tuple[int, int] | None:
     """The addresses between which the values of `x` lie, as its strides say. None if they don't, or if it is empty."""
     if type(x) not in PLAIN or not (x.is_cpu or x.is_cuda) or x.layout != torch.strided or x.is_nested or x.is_conj():
         return None
@@ -29,7 +29,7 @@ def span(x: Any) -> tuple[int, int] | None:
     return (found[0], found[1]) if found else None
 
 
-def spans_alike(tensors: Sequence[Any], itemsizes: Sequence[int]) -> tuple[list[int], Placement] | None:
+def spans_alike(tensors: Sequence[Tensor], itemsizes: Sequence[int]) -> tuple[list[int], Placement] | None:
     """The ends of each `span` and the one placement, if the real tensors all have one dense layout on one device.
 
     It spares an optimizer's step most of the questions that `span` would ask of each tensor.
@@ -49,7 +49,7 @@ def spans_alike(tensors: Sequence[Any], itemsizes: Sequence[int]) -> tuple[list[
     return (found, where) if found and where else None
 
 
-def _spans(tensors: Sequence[Any], sizes: Sequence[int], count: int = 1) -> list[int] | None:
+def _spans(tensors: Sequence[Tensor], sizes: Sequence[int], count: int = 1) -> list[int] | None:
     """Each plain tensor's start and stop, if its storage holds `count` times its size in bytes, just as they read."""
     found: list[int] = []
     try:
@@ -64,7 +64,7 @@ def _spans(tensors: Sequence[Any], sizes: Sequence[int], count: int = 1) -> list
     return found
 
 
-def addresses(tensors: Sequence[Any], extents: Sequence[int]) -> list[int] | None:
+def addresses(tensors: Sequence[Tensor], extents: Sequence[int]) -> list[int] | None:
     """The start of each one's `span`, if all have one. It is for real tensors whose `extent` is known already."""
     found = []
     try:
@@ -79,7 +79,7 @@ def addresses(tensors: Sequence[Any], extents: Sequence[int]) -> list[int] | Non
     return found
 
 
-def extent(x: Any) -> int:
+def extent(x: Tensor) -> int:
     """The bytes from the start of the first element to the end of the last."""
     return (
         bool(x.numel())
@@ -88,39 +88,39 @@ def extent(x: Any) -> int:
     )
 
 
-def is_wrapper(x: Any) -> bool:
+def is_wrapper(x: Tensor) -> bool:
     """Whether `x` is of a subclass that defines its own operations, so that its storage means nothing."""
-    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def is_transformed(x: Any) -> bool:
+def is_transformed(x: Tensor) -> bool:
     """Whether `x` stands for another tensor, inside `torch.func` or functionalization."""
     return compat.is_functorch_wrapper(x) or (
         compat.is_functional(x) and (x.is_cpu or x.is_cuda)  # XLA's ordinary tensors are functional
     )
 
 
-def has_values(x: Any) -> bool:
+def has_values(x: Tensor) -> bool:
     return not (x.is_meta or (is_wrapper(x) and compat.is_fake(x)))
 
 
-def _inner_tensors(x: Any) -> list[Any]:
+def _inner_tensors(x: Tensor) -> list[Tensor]:
     names = x.__tensor_flatten__()[0] if hasattr(x, "__tensor_flatten__") else ()
-    return [inner for name in names if isinstance(inner := getattr(x, name), torch.Tensor)]
+    return [inner for name in names if isinstance(inner := getattr(x, name), Tensor)]
 
 
-def without_subclass(x: Any, name: str) -> Any:
+def without_subclass(x: Tensor, name: str) -> Tensor:
     """A plain tensor on the same memory, if `x` is of a subclass that only adds to it. Otherwise `x`."""
     if type(x) in PLAIN or is_wrapper(x):
         return x
     with compat.without_torch_function():
-        plain = torch.Tensor.detach(x)
+        plain = Tensor.detach(x)
     if (plain.shape, plain.dtype) != (x.shape, x.dtype):
         raise TypeError(f"{name} is a {type(x).__name__} that is stored in another shape or dtype; unpack it first")
     return plain
 
 
-def check_storage(x: Any, name: str) -> None:
+def check_storage(x: Tensor, name: str) -> None:
     """Raise if torch's own operations would run off the end of the memory of `x`. They don't check."""
     if x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} is a sparse, nested or MKL-DNN tensor; convert it to a dense one first")
@@ -139,7 +139,7 @@ def check_storage(x: Any, name: str) -> None:
         )
 
 
-def check_readable(x: Any, name: str) -> None:
+def check_readable(x: Tensor, name: str) -> None:
     """Raise unless the values of `x` can be copied into a plain tensor."""
     check_storage(x, name)
     if not has_values(x):
@@ -150,7 +150,7 @@ def check_readable(x: Any, name: str) -> None:
         raise TypeError(f"{name} is a {type(x).__name__}, which holds several tensors; pass each of them")
 
 
-def readable(x: Any, name: str = "a tensor") -> Any:
+def readable(x: Tensor, name: str = "a tensor") -> Tensor:
     """The values of `x` in a plain tensor that a kernel may read: `x` itself if possible, and else a copy."""
     if span(x):
         return x
@@ -161,7 +161,7 @@ def readable(x: Any, name: str = "a tensor") -> Any:
     return plain_copy(x.detach(), torch.empty(x.shape, device="meta").stride())
 
 
-def are_dense(tensors: Sequence[Any]) -> bool:
+def are_dense(tensors: Sequence[Tensor]) -> bool:
     """Whether all are of no subclass, and neither sparse nor nested. One `map` is far quicker than a loop."""
     return (
         set(map(type, tensors)) <= set(PLAIN)
@@ -170,9 +170,8 @@ def are_dense(tensors: Sequence[Any]) -> bool:
     )
 
 
-def each_readable(tensors: Sequence[Any]) -> Sequence[Any]:
+def each_readable(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """`readable` of each. If there are many, and all are contiguous, it asks `span`'s questions of all at once."""
-    Tensor = torch.Tensor
     if len(tensors) > 8 and are_dense(tensors):
         with suppress(RuntimeError):  # a transform's wrapper has no storage to ask for
             storages, starts = list(map(Tensor.untyped_storage, tensors)), list(map(Tensor.data_ptr, tensors))
@@ -188,14 +187,14 @@ def each_readable(tensors: Sequence[Any]) -> Sequence[Any]:
     return list(map(readable, tensors))
 
 
-def plain_copy(x: Any, strides: tuple[int, ...]) -> Any:
+def plain_copy(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     """A copy, with these dense strides, of a tensor that has passed `check_readable`."""
     copy = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
     copy.copy_(x)  # a subclass may wrap what this returns
     return copy
 
 
-def check_writable(x: Any, name: str) -> None:
+def check_writable(x: Tensor, name: str) -> None:
     """Raise unless torch's in-place operations can give each element of `x` its own value."""
     check_storage(x, name)
     if compat.is_zero_tensor(x):
@@ -204,7 +203,7 @@ def check_writable(x: Any, name: str) -> None:
         raise ValueError(f"{name} is expanded or overlaps itself, so its elements share memory; pass its .clone()")
 
 
-def check_replaceable(x: Any, name: str) -> None:
+def check_replaceable(x: Tensor, name: str) -> None:
     """Raise unless `x` can be read into a copy, and then be given that copy's new values with `write`."""
     check_readable(x, name)
     check_writable(x, name)
@@ -227,22 +226,22 @@ def check_replaceable(x: Any, name: str) -> None:
     _LOSSLESS.add((type(x), x.dtype))
 
 
-def writing(x: Any) -> AbstractContextManager[Any]:
+def writing(x: Tensor) -> AbstractContextManager[object]:
     """The mode in which torch writes into `x`. Outside it, torch would write an inference tensor and then raise."""
     return torch.inference_mode() if not torch.compiler.is_compiling() and x.is_inference() else nullcontext()
 
 
-def write(x: Any, values: Any) -> None:
+def write(x: Tensor, values: Tensor) -> None:
     with torch.no_grad(), writing(x):
         x.copy_(values)
 
 
-def share_memory(x: Any, y: Any) -> bool:
+def share_memory(x: Tensor, y: Tensor) -> bool:
     """Whether two tensors that have spans have a byte in common."""
     return np.shares_memory(_outline(x), _outline(y))
 
 
-def _outline(x: Any) -> np.ndarray:
+def _outline(x: Tensor) -> np.ndarray:
     """An array at the tensor's addresses, on whatever device. It must never be read."""
     strides = tuple(stride * x.itemsize for stride in x.stride())
     fields = {"shape": tuple(x.shape), "strides": strides, "typestr": f"|V{x.itemsize}", "data": (x.data_ptr(), True)}

@@ -5,10 +5,11 @@ import math
 import sys
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..._engines.cpu.memory import new_array
 from .access import readable, span
@@ -29,7 +30,7 @@ def has_dtype(dtype: np.dtype) -> bool:
 
 
 @cache
-def numpy_dtype(dtype: Any) -> np.dtype:
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     name = str(dtype).removeprefix("torch.")
     if name not in np.sctypeDict or not has_dtype(np.dtype(name)):
         raise TypeError(f"{dtype} tensors are not supported; dequantize or convert them to a float dtype first")
@@ -37,12 +38,10 @@ def numpy_dtype(dtype: Any) -> np.dtype:
 
 
 def is_dtensor(x: object) -> TypeGuard["DTensor"]:
-    return type(x) is not torch.Tensor and isinstance(
-        x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    )
+    return type(x) is not Tensor and isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def new_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+def new_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Room for a temporary, whose storage may not be resizable. A large one comes from NumPy, which asks for huge
     pages where torch does not. Page faults could otherwise take longer than the work that fills it."""
     if device.type == "cpu" and math.prod(shape) * dtype.itemsize >= HUGE:
@@ -50,14 +49,14 @@ def new_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def to_numpy(x: Any) -> np.ndarray:
+def to_numpy(x: Tensor) -> np.ndarray:
     dtype, x = numpy_dtype(x.dtype), readable(x)
     if dtype.isbuiltin == 1:
         return x.numpy(force=True)
     return x.detach().resolve_neg().view(getattr(torch, _WORDS[dtype.itemsize])).numpy(force=True).view(dtype)
 
 
-def borrow(x: Any) -> np.ndarray:
+def borrow(x: Tensor) -> np.ndarray:
     """As `to_numpy`, for a kernel's use while `x` lives. `x.numpy()` takes longer, and forbids the storage ever to be
     resized, as FSDP must."""
     if not (x.is_cpu and (found := span(x))):
@@ -67,7 +66,7 @@ def borrow(x: Any) -> np.ndarray:
     return np.ndarray(x.shape, dtype, _MEMORY, found[0] - 1, strides)
 
 
-def from_numpy(array: np.ndarray, device: Any = None) -> Any:
+def from_numpy(array: np.ndarray, device: torch.device | None = None) -> Tensor:
     if not (isinstance(array, np.ndarray) and array.flags.carray and array.dtype.isnative):
         array = np.require(array, array.dtype.newbyteorder("="), ["W", "C"])
     if (dtype := _unknown_to_torch(array.dtype)) is None:
@@ -78,6 +77,6 @@ def from_numpy(array: np.ndarray, device: Any = None) -> Any:
 
 
 @cache
-def _unknown_to_torch(dtype: np.dtype) -> Any:
+def _unknown_to_torch(dtype: np.dtype) -> torch.dtype | None:
     """torch's dtype, if `torch.from_numpy` does not know NumPy's."""
     return None if dtype.kind in "biuc" or dtype.char in "efd" else getattr(torch, dtype.name)

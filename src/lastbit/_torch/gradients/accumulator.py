@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from ..team import TEAM
 from ..tensors import FLOAT_NAMES
 from . import compat, kernels
 from .sums import Spill, Sums
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 # Seconds between looks at whether another thread has stored the first term.
 _PAUSE = 1e-4
@@ -343,7 +346,7 @@ def _place_gradient(parameter: Any) -> Any:
     return parameter.grad
 
 
-def _placed_like(x: Any, model: Any) -> Tensor:
+def _placed_like(x: "DTensor", model: Any) -> Tensor:
     return x if x.placements == model.placements else x.redistribute(placements=model.placements)
 
 

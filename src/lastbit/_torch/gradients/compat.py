@@ -3,11 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 try:
     from torch._dynamo import compiled_autograd as _compiled_autograd
@@ -52,7 +55,7 @@ def run_first_after_accumulating(x: Tensor, handle: RemovableHandle) -> None:
     hooks.move_to_end(handle.id, last=False)
 
 
-def local_tensor(x: Any) -> Tensor:
+def local_tensor(x: "DTensor") -> Tensor:
     """A DTensor's own part, as the same object each time."""
     return x._local_tensor
 

@@ -105,9 +105,9 @@ def _form(x: Tensor) -> tuple[object, ...]:
     return x.shape, x.device, getattr(x, "placements", None)
 
 
-def _summed(x: Any) -> Any:
+def _summed(x: Tensor) -> Tensor:
     """A sum over a DTensor's sharded axis, as in factored moments, waits in parts. Only its total can be stored."""
-    if not (memory.is_dtensor(x) and any(each.is_partial() for each in x.placements)):
+    if not memory.is_dtensor(x) or not any(each.is_partial() for each in x.placements):
         return x
     from torch.distributed.tensor import Replicate
 

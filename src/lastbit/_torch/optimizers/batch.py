@@ -156,7 +156,7 @@ class Batch:
         if 0 in shape:
             return parts, [], None
         self._all_in_memory &= all(spans)
-        shapes = [shape] * alike
+        shapes: list[Sequence[int]] = [shape] * alike
         if plan.scaled:
             shapes += [scales_shape(shape, block_axis(tensors[1].shape))] * plan.scaled
         for part, wanted, each in zip(parts, shapes, names, strict=True):

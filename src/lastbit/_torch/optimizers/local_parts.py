@@ -1,7 +1,7 @@
 """Which elements of a tensor this process holds."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -9,8 +9,11 @@ from torch import Tensor
 from ..._arithmetic.optimizers.block_state import BLOCK, block_axis
 from ..._frameworks.torch.memory import is_dtensor
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor, Placement
 
-def locate(x: Any, like: Any) -> tuple[Tensor, int, tuple[int, ...] | None]:
+
+def locate(x: Tensor, like: Tensor) -> tuple[Tensor, int, tuple[int, ...] | None]:
     """The local part of `x`, which is the parameter `like` or has its shape, and where that part lies in the whole.
 
     Returns:
@@ -35,7 +38,7 @@ def locate(x: Any, like: Any) -> tuple[Tensor, int, tuple[int, ...] | None]:
     return local_part(x), sum(span[0] * stride for span, stride in zip(spans, strides, strict=True) if span), strides
 
 
-def scales_placements(parameter: Any) -> tuple[Any, ...]:
+def scales_placements(parameter: "DTensor") -> tuple["Placement", ...]:
     """How the scales of a DTensor's 8-bit state are placed. Every rank refuses if any shard would cut a block."""
     from torch.distributed.tensor import Replicate
 
@@ -54,7 +57,7 @@ def scales_placements(parameter: Any) -> tuple[Any, ...]:
     return tuple(Replicate() if axis > blocks else each for each, axis in zip(parameter.placements, axes, strict=True))
 
 
-def zero_scales(parameter: Any, shape: tuple[int, ...]) -> Tensor:
+def zero_scales(parameter: "DTensor", shape: tuple[int, ...]) -> Tensor:
     """The first scales of a DTensor's 8-bit state."""
     from torch.distributed.tensor import zeros
 
@@ -63,7 +66,7 @@ def zero_scales(parameter: Any, shape: tuple[int, ...]) -> Tensor:
     return scales.to(parameter.device)  # an offloaded parameter is not on its mesh's device
 
 
-def locate_scales(scales: Any, parameter: Any) -> Tensor:
+def locate_scales(scales: Tensor, parameter: Tensor) -> Tensor:
     """The local part of the scales of a parameter's 8-bit state."""
     if not (is_dtensor(scales) and is_dtensor(parameter)):
         return locate(scales, parameter)[0]
