@@ -12,6 +12,8 @@ import torch
 from oracles.bits import assert_same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 
+_READS = {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::masked_select"}
+
 
 class Gpu:
     """Runs a function of tensors both ways."""
@@ -72,6 +74,21 @@ class Gpu:
             patch.setattr(gpu_queue.Queue, "launch", lambda *launch: launches.append(launch))
             function()
         return lambda: [_interpret(*launch) for launch in launches]
+
+    @contextmanager
+    def never_waiting(self):
+        """Fail if the host reads a tensor's values. With no GPU, torch's profiler shows that."""
+        if self.real:
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            return
+        with torch.autograd.profiler.profile() as profile:
+            yield
+        reads = [event for event in profile.function_events if event.name in _READS]
+        assert not reads, [(event.name, event.cpu_parent and event.cpu_parent.name) for event in reads]
 
     def agrees(self, function, *tensors):
         expected = function(*tensors)

@@ -176,9 +176,6 @@ def test_a_graph_can_hold_a_layer_norm(gpu, shared_rows, over):
 def test_a_cpu_tensor_with_no_axes_does_not_make_the_host_wait(gpu):
     x, factor = torch.randn(100), torch.tensor(0.1)
     moved = gpu.move(x)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with gpu.never_waiting():
         found = fused(lambda factor, x: factor * x)(factor, moved)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     gpu.same(found, factor * x)

@@ -37,6 +37,16 @@ def test_powers(gpu, dtype):
     gpu.agrees(lambda x: lb.math.pow(x, -0.1), tensor(x))
 
 
+@pytest.mark.parametrize(("dtype", "exponent"), [("float32", 3), ("bfloat16", 3), ("float16", 2)])
+def test_squares_and_cubes_never_wait(gpu, dtype, exponent):
+    ties = samples.cast([257, -259, 7, 47, 2.0**-50, 257 * 2.0**-50], dtype)
+    x = tensor(np.concatenate([ties, samples.edges(dtype), samples.mixed(dtype, gpu.size(2, 10**5))]))
+    moved = gpu.move(x)
+    with gpu.engine(), gpu.never_waiting():
+        found = lb.math.pow(moved, exponent)
+    gpu.same(found, lb.math.pow(x, exponent))
+
+
 @pytest.mark.parametrize("function", FAMILY)
 @pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
 def test_rows_of_every_kind(gpu, function, dtype):

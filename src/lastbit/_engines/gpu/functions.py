@@ -78,6 +78,17 @@ def _function(name: str, sources: tuple[Format | None, ...], target: Format, fla
     return body
 
 
+def _may_stay_in_doubt(
+    name: str, given: Sequence[Tensor | float], sources: Sequence[Format | None], target: Format
+) -> bool:
+    """After the pass in two words. That holds a square or a cube of 24 bits exactly, as rsqrt's derivative needs."""
+    if target == FLOAT64:
+        return name != "sqrt"
+    if name != "pow":
+        return False
+    return sources[0] == FLOAT64 or sources[1] is not None or given[1] not in (2, 3)
+
+
 def apply_function(device: Device, name: str, given: Sequence[Tensor | float], dtype: str, on_host: OnHost) -> Tensor:
     """One of `RULES`, of numbers and of tensors of one shape; or None if there is no kernel for them."""
     tensors = []
@@ -95,7 +106,7 @@ def apply_function(device: Device, name: str, given: Sequence[Tensor | float], d
             return None
     out = device.empty(tensors[0].shape, dtype)
     if size := out.numel():
-        flagged = name == "pow" or (dtype == "float64" and name != "sqrt")
+        flagged = _may_stay_in_doubt(name, given, sources, FLOATS[dtype])
         doubts = device.empty((size * flagged,), "uint8")
         run = _function(name, tuple(sources), FLOATS[dtype], flagged)
         device.launch(run, ceiling(size, _TILE), words[0], words[-1], out.data_ptr(), doubts.data_ptr(), size)
