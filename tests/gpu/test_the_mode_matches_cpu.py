@@ -25,6 +25,24 @@ def test_a_small_model_and_its_gradient(gpu):
     gpu.agrees(gradient, torch.tensor([1, 4, 1]))
 
 
+def test_attention_sets_aside_what_has_no_weight_without_looking(gpu, monkeypatch):
+    def attend(q, k, v, mask):
+        with reproducible():
+            return F.scaled_dot_product_attention(q, k, v, mask)
+
+    q, k, v = torch.randn(3, 1, 4, 4, generator=torch.Generator().manual_seed(0))
+    v[0, 1:, :3] = torch.tensor([[torch.inf, torch.inf, 1], [-torch.inf, 1, 1], [1, 1, torch.nan]])
+    mask = torch.ones(4, 4, dtype=torch.bool).tril()
+    mask[0] = False
+    expected = attend(q, k, v, mask)
+    assert not expected[0, 0].any() and expected[0, 1, 0].isposinf() and expected[0, 2, 0].isnan()
+    moved = [gpu.move(x) for x in (q, k, v, mask)]
+    with gpu.engine(), monkeypatch.context() as patch:
+        patch.delattr(torch, "equal")
+        found = attend(*moved)
+    gpu.same(found, expected)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter would take days")
 @pytest.mark.filterwarnings("ignore:lastbit has no")
 def test_models_train_to_the_cpus_fingerprints():

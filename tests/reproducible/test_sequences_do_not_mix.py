@@ -9,10 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from oracles.bits import assert_same_bits
 from reproducible import models
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from lastbit._torch.mode.operators import attention, convolution
+from lastbit._torch.mode.operators import convolution
+from lastbit._torch.mode.operators.attention import blocks
+from lastbit._torch.mode.operators.direct import multiply
 from lastbit.torch import reproducible
 
 
@@ -109,8 +111,8 @@ def test_the_blocks_of_attention_change_nothing(data, rows, columns, causal, dro
     options = {"is_causal": causal, "dropout_p": dropout, "enable_gqa": True}
     with reproducible(), pytest.MonkeyPatch.context() as patch:
         whole = attend(q, k, v, mask, **options)
-        patch.setattr(attention, "_SCORES", {True: 0})
-        patch.setattr(attention, "_LINES", data.draw(st.integers(1, 4)))
+        patch.setattr(blocks, "CPU_SCORES", data.draw(st.sampled_from([0, 10, 40, 150])))
+        patch.setattr(blocks, "LINES", data.draw(st.integers(1, 4)))
         for x, expected in zip(attend(q, k, v, mask, **options), whole, strict=True):
             assert_same_bits(x, expected)
     if not dropout:
@@ -224,19 +226,20 @@ def test_selective_checkpointing_takes_attention_whole(mode):
     assert_same_bits(*(torch.autograd.grad(out.sum(), q)[0] for out in outs))
 
 
-def test_attention_never_holds_all_the_scores():
-    class Sizes(TorchDispatchMode):
-        largest = 0
+def test_attention_never_holds_all_the_scores(mode, monkeypatch):
+    sizes, held = {}, []
 
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            out = operator(*args, **kwargs or {})
-            self.largest = max(self.largest, out.untyped_storage().nbytes() if isinstance(out, torch.Tensor) else 0)
-            return out
+    def noted(x, y):
+        out = multiply(x, y)
+        for storage in (x.untyped_storage(), out.untyped_storage()):
+            sizes[StorageWeakRef(storage)] = storage.nbytes()
+        held.append(sum(size for storage, size in sizes.items() if not storage.expired()))
+        return out
 
+    monkeypatch.setattr(blocks, "multiply", noted)
     q, k, v = (x.requires_grad_() for x in torch.randn(3, 1, 1, 3000, 2))
-    with Sizes() as sizes, reproducible():
-        F.scaled_dot_product_attention(q, k, v, torch.ones(1, 3000) > 0, 0.1).sum().backward()
-    assert 3000 * 64 < sizes.largest < 3000 * 3000 * 4 / 8
+    F.scaled_dot_product_attention(q, k, v, torch.ones(1, 3000) > 0, 0.1).sum().backward()
+    assert 3000 * 64 < max(held) < 3000 * 3000 * 4 / 4
 
 
 @pytest.mark.parametrize("layer", [torch.nn.Conv2d, torch.nn.ConvTranspose2d])

@@ -1,0 +1,209 @@
+"""One step of a cell: as a product and a formula, or as separate operators for whatever must follow them.
+
+Each step is a node of its own for autograd. So a weight's gradient is rounded at each step, and added to what the
+weight has had so far, from this layer or any other.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ....._arithmetic.formulas.graph import working
+from ... import compat
+from ...fusion import Term, fused
+from ..common import dtype_name, positive_zeros, widen
+from ..direct import backward_is_followed, is_followed, is_recorded, multiply, total
+from .cells import Backward, Cell, Gates
+
+State = Sequence[Tensor]
+Step = Callable[[Tensor, State], list[Tensor]]
+"""From the input's projection and the state, the new state."""
+
+_UP_TO_FLOAT32 = frozenset([torch.float32, torch.bfloat16, torch.float16])
+
+
+def _wide(x: Term) -> Term:
+    return x.to(working(x.dtype))
+
+
+@fused
+def _forward(cell: Cell, hidden_dtype: str, carried: Term | None, *projections: Term) -> list[Term | None]:
+    """The new state and the kept values. The last of those is None if the old or the new state holds it."""
+    gates = [_wide(x) for x in projections]
+    wide = None if carried is None else _wide(carried)
+    new, kept = cell.forward(Gates(gates[: cell.gates]), Gates(gates[cell.gates :]), wide)
+    state = [new[0].to(hidden_dtype)]
+    if carried is not None and new[1:]:
+        state.append(new[1].to(carried.dtype))
+    is_held = kept[-1] is carried or kept[-1] is state[0]
+    return [*state, *kept[:-1], None if is_held else kept[-1]]
+
+
+@fused
+def _backward(cell: Cell, dtype: str, *terms: Any) -> list[Term | None]:
+    """Takes the state's gradients, the kept values and their gradients. Returns the fields of `Backward`, in a row."""
+    count = _parts_of_state(cell)
+    middle = (len(terms) + count) // 2
+    of_state = [_wide(x) for x in terms[:count]]
+    gates, last_hidden, carried = cell.backward(of_state, terms[count:middle], terms[middle:])
+    return [
+        *(x.to(dtype) for x in gates),
+        None if last_hidden is None else last_hidden.to(dtype),
+        None if carried is None else carried.to(terms[count - 1].dtype),
+    ]
+
+
+def _parts_of_state(cell: Cell) -> int:
+    return 2 if cell.carried == 1 else 1
+
+
+class _Operands(NamedTuple):
+    """Of a step, in the order in which autograd would hand them their gradients.
+
+    Attributes:
+        inputs: The input's projection.
+        hidden: The hidden state; or with no `matrix`, its projection.
+        matrix: The hidden weight's transpose.
+    """
+
+    carried: Tensor | None
+    inputs: Tensor
+    bias: Tensor | None
+    hidden: Tensor
+    matrix: Tensor | None
+
+
+def _run(cell: Cell, hidden_dtype: torch.dtype, operands: _Operands) -> tuple[Any, ...]:
+    """With the modes off. The input's projection is never −0, so the sign of a zero in the other is lost."""
+    carried, inputs, bias, hidden, matrix = operands
+    if matrix is not None:
+        hidden = multiply(hidden, matrix)
+    if bias is not None:
+        hidden.add_(bias)
+    gates = (*inputs.chunk(cell.gates, 1), *hidden.chunk(cell.gates, 1))
+    return _forward(cell, dtype_name(hidden_dtype), carried, *gates)
+
+
+def _joined(found: Backward, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The gradients of the two projections."""
+    of_inputs = torch.cat(list(found.gates), 1) if found.gates[1:] else found.gates[0]
+    of_hidden = of_inputs if found.last_hidden is None else torch.cat([*found.gates[:-1], found.last_hidden], 1)
+    if of_inputs.dtype is dtype:
+        return of_inputs, of_hidden
+    return of_inputs.to(dtype), of_hidden.to(dtype)
+
+
+def _positive_product(x: Tensor, y: Tensor) -> Tensor:
+    return positive_zeros(multiply(x, y))
+
+
+class _Function(torch.autograd.Function):
+    """Besides the state, it returns the kept values in one tensor, through which a higher derivative flows back."""
+
+    @staticmethod
+    def forward(ctx: Any, cell: Cell, hidden_dtype: torch.dtype, *tensors: Any) -> tuple[Tensor | None, ...]:
+        operands = _Operands(*tensors)
+        count = _parts_of_state(cell)
+        with compat.without_modes():
+            results = _run(cell, hidden_dtype, operands)
+            own = [x for x in results[count:] if x is not None]
+            kept = torch.stack(own) if own else None
+        held = None
+        if results[-1] is None:
+            held = results[0] if operands.carried is None else operands.carried
+        ctx.save_for_backward(kept, held, None if operands.matrix is None else operands.hidden, operands.matrix)
+        ctx.set_materialize_grads(False)
+        ctx.cell = cell
+        ctx.state_dtypes = [x.dtype for x in results[:count]]
+        ctx.dtype = operands.inputs.dtype
+        ctx.biased = operands.bias is not None
+        return *results[:count], kept
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        if backward_is_followed(gradients) or (saved[-1] is not None and compat.is_autocast_on()):
+            return None, None, *_gradients(ctx, saved, gradients, followed=True)
+        with compat.without_modes():
+            return None, None, *_gradients(ctx, saved, gradients, followed=False)
+
+
+def _gradients(ctx: Any, saved: Sequence[Any], gradients: Sequence[Any], followed: bool) -> list[Tensor | None]:
+    """One for each of `_Operands`."""
+    kept, held, hidden, matrix = saved
+    *of_state, of_kept = gradients
+    values = [] if kept is None else list(kept.unbind())
+    values += [] if held is None else [held]
+    of_values = [] if of_kept is None else list(of_kept.unbind())
+    of_values += [None] * (len(values) - len(of_values))
+    for place, dtype in enumerate(ctx.state_dtypes):
+        if of_state[place] is None:  # adding −0 changes nothing
+            of_state[place] = torch.full((), -0.0, dtype=dtype, device=values[0].device)
+
+    if followed:
+        found = ctx.cell.backward([widen(x) for x in of_state], values, of_values)
+    else:
+        *gates, last_hidden, carried = _backward(ctx.cell, dtype_name(ctx.dtype), *of_state, *values, *of_values)
+        found = Backward(gates, last_hidden, carried)
+    of_inputs, of_projection = _joined(found, ctx.dtype)
+    if matrix is None:
+        return [found.carried, of_inputs, None, of_projection, None]
+
+    _, _, bias_wanted, hidden_wanted, matrix_wanted = ctx.needs_input_grad[2:]
+    product = torch.mm if followed else _positive_product
+    of_bias = of_hidden = of_matrix = None
+    # `addmm` and `mm` take their operands in opposite orders.
+    if hidden_wanted and ctx.biased:
+        of_hidden = product(of_projection, matrix.t())
+    if matrix_wanted:
+        of_matrix = product(of_projection.t(), hidden).t()
+    if hidden_wanted and not ctx.biased:
+        of_hidden = product(of_projection, matrix.t())
+    if bias_wanted:
+        of_bias = of_projection.sum(0) if followed else total(of_projection, over=(-2,))[0]
+    return [found.carried, of_inputs, of_bias, of_hidden, of_matrix]
+
+
+def _fused_step(cell: Cell, weight: Tensor, bias: Tensor | None, inputs: Tensor, state: State) -> list[Tensor]:
+    carried = None if cell.carried is None else state[cell.carried]
+    if compat.is_autocast_on():  # which casts a weight once for all its uses
+        operands = _Operands(carried, inputs, None, linear(state[0], weight, bias), None)
+    else:
+        with compat.without_modes():
+            operands = _Operands(carried, inputs, bias, state[0], weight.t())
+    if is_recorded(operands):
+        return list(_Function.apply(cell, state[0].dtype, *operands)[:-1])
+    with compat.without_modes():
+        return list(_run(cell, state[0].dtype, operands)[: len(state)])
+
+
+def _followed_step(cell: Cell, weight: Tensor, bias: Tensor | None, inputs: Tensor, state: State) -> list[Tensor]:
+    inputs = widen(inputs)
+    hidden = widen(linear(state[0], weight, bias))
+    new, _ = cell.forward(inputs, hidden, None if cell.carried is None else widen(state[cell.carried]))
+    return [x.to(old.dtype) for x, old in zip(new, state, strict=True)]
+
+
+def _is_regular(cell: Cell, inputs: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the tensors fit together with no broadcasting or promotion. Otherwise torch's operators judge them."""
+    tensors = [inputs, weight, *state]
+    if len(state) != _parts_of_state(cell) or any(x.ndim != 2 or not x.numel() for x in tensors):
+        return False
+    width = cell.gates * state[-1].shape[1]
+    if inputs.shape[1] != width or weight.shape != (width, state[0].shape[1]) or len(state[0]) != len(state[-1]):
+        return False
+    if bias is not None:
+        tensors.append(bias)
+    dtypes = {x.dtype for x in tensors}
+    dtypes_fit = dtypes <= _UP_TO_FLOAT32 and (len(dtypes) == 1 or compat.is_autocast_on())
+    return dtypes_fit and len({x.device for x in tensors}) == 1 and (bias is None or bias.shape == (width,))
+
+
+def step_for(cell: Cell, inputs: Tensor, state: State, weights: Sequence[Tensor], bias: Tensor | None) -> Step:
+    """For the input's projections, the first state, and the hidden weight, and then that of any projection."""
+    followed = is_followed([inputs, *state, *weights, bias]) or not _is_regular(cell, inputs, state, weights[0], bias)
+    return partial(_followed_step if followed else _fused_step, cell, weights[0], bias)
