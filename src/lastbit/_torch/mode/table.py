@@ -26,6 +26,7 @@ class Entry:
         takes_operator: Whether `run` takes the operator too, as its first argument.
         every_form: Whether it then serves the in-place and `out=` forms itself.
         exact_if: Takes the operator's arguments, and says whether torch's own kernel is exact for them.
+        in_place: Serves the in-place form. It is as `run`, but may write its result over its first argument.
         integers: Whether `run` is needed even when no argument or result is a float.
         complex: Whether `run` takes complex tensors.
         route: Whether `run` comes before autograd, and so takes the place of the backward pass too (routes.py).
@@ -41,6 +42,7 @@ class Entry:
     takes_operator: bool = False
     every_form: bool = False
     exact_if: Callable[..., bool] | None = None
+    in_place: Callable[..., Any] | None = None
     integers: bool = False
     complex: bool = False
     route: bool = False

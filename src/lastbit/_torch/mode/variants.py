@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import compat
 from .compat import Operator
+from .operators.common import narrow
 from .rehearsal import Rehearsals
 from .table import TABLE, Entry
 
@@ -137,6 +138,8 @@ def _find(operator: Operator) -> Entry | None:
     found = _find(other)
     if found is None or found.run is None or found.every_form:
         return found
+    if found.in_place and not outputs:
+        return replace(found, run=partial(_in_place, found.in_place))
     run = partial(_into_outputs, other, outputs) if outputs else partial(_in_place, other)
     return replace(found, run=run, in_mode=True, complex=True, takes_operator=False, as_the_caller=False)
 
@@ -152,11 +155,12 @@ def _from_in_place(entry: Entry) -> Entry:
 def _write(target: Tensor, result: Tensor) -> Tensor:
     if target.shape != result.shape or not (result.dtype is target.dtype or torch.can_cast(result.dtype, target.dtype)):
         raise RuntimeError(f"a result of {result.dtype} and {result.shape} cannot be written into this tensor")
-    return target.copy_(result)
+    return target.copy_(narrow(result, target.dtype) if result.dtype is torch.float64 else result)
 
 
 def _in_place(plain: Operator, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return _write(x, plain(x, *args, **kwargs))
+    result = plain(x, *args, **kwargs)
+    return x if result is x else _write(x, result)
 
 
 def _into_outputs(plain: Operator, names: list[str], *args: Any, **kwargs: Any) -> Any:

@@ -42,6 +42,7 @@ class _Traced(NamedTuple):
 class _Plan(NamedTuple):
     run: Runner
     evaluate: Runner
+    overwrite: Runner | None
     extents: list[int]
     present: tuple[bool, ...]
 
@@ -84,6 +85,13 @@ def _runner(graph: Graph, tensors: Sequence[Tensor], summed: tuple[int, ...]) ->
     return OnCpu(graph, layouts, summed) if all(x.is_cpu for x in tensors) else None
 
 
+def _first_lies_apart(addresses: Sequence[int], extents: Sequence[int]) -> bool:
+    """Whether the first tensor shares no memory with the others."""
+    first, *others = zip(addresses, extents, strict=True)
+    start, size = first
+    return all(address + extent <= start or start + size <= address for address, extent in others)
+
+
 class Formula:
     """Call it with the function's arguments, by position.
 
@@ -96,8 +104,11 @@ class Formula:
         self.function = function
         self._plans: dict[Hashable, _Plan] = {}
 
-    def __call__(self, *arguments: Any, over: tuple[int, ...] = ()) -> Any:
-        """`over` has the summed axes, counted from the end and in order. A result for each row keeps them."""
+    def __call__(self, *arguments: Any, over: tuple[int, ...] = (), in_place: bool = False) -> Any:
+        """`over` has the summed axes, counted from the end and in order. A result for each row keeps them.
+
+        With `in_place`, the one result may be the first tensor itself, with new values.
+        """
         key: list[Hashable] = [over, gpu_queue.available("cpu")]  # it serves the CPU only in Triton's interpreter
         tensors, numbers = [], []
         for x in arguments:
@@ -110,7 +121,10 @@ class Formula:
             else:
                 key.append(x)
         plan = self._plans.get(tuple(key)) or compat.outside_modes(self._plan, tuple(key), arguments, tensors, over)
-        run = plan.run if access.addresses(tensors, plan.extents) else plan.evaluate
+        addresses = access.addresses(tensors, plan.extents)
+        run = plan.run if addresses else plan.evaluate
+        if in_place and addresses and plan.overwrite and _first_lies_apart(addresses, plan.extents):
+            run = plan.overwrite
         outputs = compat.outside_modes(run, tensors, numbers)
         if not plan.present:
             return outputs[0]
@@ -122,7 +136,8 @@ class Formula:
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
         run = _runner(graph, tensors, summed) or step_by_step
-        plan = self._plans[key] = _Plan(run, step_by_step, [access.extent(x) for x in tensors], present)
+        overwrite = run.overwrite if isinstance(run, OnCpu) and run.can_overwrite else None
+        plan = self._plans[key] = _Plan(run, step_by_step, overwrite, [access.extent(x) for x in tensors], present)
         return plan
 
 

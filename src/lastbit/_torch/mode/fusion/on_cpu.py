@@ -54,6 +54,10 @@ class OnCpu:
             partial(torch.empty_strided, *layout, dtype=dtype, device=_CPU)
             for layout, dtype in zip(self._walk.outputs, dtypes, strict=True)
         ]
+        # A result in doubt is found again from the inputs.
+        never_doubts = not (graph.reduces or any(node.step == "function" for node in looking_up.nodes))
+        same_dtype = [graph.nodes[n].dtype for n in graph.outputs] == [graph.inputs[0]]
+        self.can_overwrite = never_doubts and same_dtype and not self._copies and self._walk.outputs == [layouts[0]]
 
     def _walk_with_copies(self, layouts: list[Layout]) -> Walk:
         """A strided input is copied into the order of the outputs."""
@@ -80,6 +84,12 @@ class OnCpu:
         if doubts:
             self._redo(sorted(set(doubts)), tensors, numbers, outputs)
         return outputs
+
+    def overwrite(self, tensors: list[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        """Put the one output in the place of the first input, which no other may overlap."""
+        arrays = [*tensors, tensors[0], *[table(numbers) for table in self._tables]]
+        self._launch(map(Tensor.data_ptr, arrays), numbers)
+        return tensors[:1]
 
     def _redo(self, rows: list[int], tensors: list[Tensor], numbers: Sequence[float], outputs: list[Tensor]) -> None:
         shape, layout = self._walk.shape, self._walk.rows

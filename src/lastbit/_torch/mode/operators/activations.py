@@ -143,6 +143,24 @@ def _log_sigmoid_backward(gradient: Tensor, x: Tensor, tail: Tensor) -> Tensor:
 # Functions in pieces
 
 
+@formula("relu", in_mode=False, in_place=lambda x: torch.threshold_(x, 0, 0))
+def _relu(x: Tensor) -> Tensor:
+    """torch's own `relu` gives either zero for −0."""
+    return torch.threshold(x, 0, 0)
+
+
+@fused
+def _between(x: Term, low: Term, high: Term) -> Term:
+    return x.clamp(low.to(x.dtype), high.to(x.dtype)).to(x.dtype)
+
+
+def _hardtanh(x: Tensor, low: float = -1, high: float = 1, in_place: bool = False) -> Tensor:
+    return _between(x, float(low), float(high), in_place=in_place)
+
+
+formula("hardtanh", in_mode=False, in_place=partial(_hardtanh, in_place=True))(_hardtanh)
+
+
 @elementwise("leaky_relu", exact_if=lambda x, *_, **out: x.dtype in WIDE and is_ordinary(x))
 @elementwise("_prelu_kernel", result="first")
 def _leaky_relu(x: Term, slope: Operand = 0.01) -> Term:

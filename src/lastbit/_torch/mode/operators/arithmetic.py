@@ -5,14 +5,17 @@ torch fuses `alpha` into an addition on some processors. CUDA divides by a numbe
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ..arguments import is_ordinary, require_ordinary
+from ..fusion import Term, where
 from ..table import NotCovered, enter, formula
 from .common import WIDE, pointwise, promoted
+from .elementwise import elementwise, promoting
 
 Operand: TypeAlias = Tensor | float
 # With this exponent any fraction overflows float64, and with its negative it rounds to zero.
@@ -34,6 +37,10 @@ def _is_one_operation(x: Operand, y: Operand, alpha: float = 1, out: Tensor | No
     if _narrows(y, out) or (x.is_floating_point() and _narrows(y, x)):  # the second may be in place
         return False
     return torch.result_type(x, y) in WIDE and is_ordinary(y)
+
+
+def _is_one_wide_operation(x: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return x.dtype in WIDE and _is_one_operation(x, *args, **kwargs)
 
 
 def _is_one_division(x: Operand, y: Operand, rounding_mode: str | None = None, out: Tensor | None = None) -> bool:
@@ -58,52 +65,60 @@ def _is_complex(x: Operand) -> bool:
     return x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex)
 
 
-def _binary(names: str, exact_if: Callable[..., bool] | None, of_parts: Callable[..., Any]) -> Callable[[Any], Any]:
-    """Enter a formula for real numbers, with one for the parts of two complex numbers."""
-
-    def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        real = promoted(function)
-
-        @formula(names, exact_if=exact_if, complex=True)
-        def run(x: Operand, y: Operand, *args: Any, **kwargs: Any) -> Tensor:
-            tensors = [value for value in (x, y) if isinstance(value, Tensor)]
-            for tensor in tensors:
-                require_ordinary(tensor, True)
-            if not (_is_complex(x) or _is_complex(y)):
-                return real(x, y, *args, **kwargs)
-            dtype = torch.result_type(x, y)
-            if kwargs.get("rounding_mode") or any(type(value) is complex for value in (*args, *kwargs.values())):
-                raise NotCovered("on complex tensors")
-            device = max(tensors, key=lambda tensor: not tensor.is_cpu).device
-            return torch.complex(*of_parts(*_parts(x, dtype, device), *_parts(y, dtype, device), *args, **kwargs))
-
-        return function
-
-    return register
+def _real_or_complex(
+    real: Callable[..., Tensor], of_parts: Callable[..., Any], x: Operand, y: Operand, *args: Any, **kwargs: Any
+) -> Tensor:
+    """`of_parts` is a formula for the parts of two complex numbers."""
+    tensors = [value for value in (x, y) if isinstance(value, Tensor)]
+    for tensor in tensors:
+        require_ordinary(tensor, True)
+    if not (_is_complex(x) or _is_complex(y)):
+        return real(x, y, *args, **kwargs)
+    dtype = torch.result_type(x, y)
+    if kwargs.get("rounding_mode") or any(type(value) is complex for value in (*args, *kwargs.values())):
+        raise NotCovered("on complex tensors")
+    device = max(tensors, key=lambda tensor: not tensor.is_cpu).device
+    return torch.complex(*of_parts(*_parts(x, dtype, device), *_parts(y, dtype, device), *args, **kwargs))
 
 
-def _scaled(x: Operand, factor: float) -> Operand:
-    return x if factor == 1 else x * factor
+def _binary(
+    name: str, exact_if: Callable[..., bool], real: Callable[..., Callable[..., Tensor]], of_parts: Callable[..., Any]
+) -> None:
+    """`real(in_place=)` gives the form for real numbers."""
+    plain, in_place = (partial(_real_or_complex, real(in_place=flag), of_parts) for flag in (False, True))
+    formula(name, exact_if=exact_if, in_place=in_place, complex=True)(plain)
 
 
-@_binary("add", _is_one_operation, lambda a, b, c, d, alpha=1: (a + c * alpha, b + d * alpha))
-def _add(x: Operand, y: Operand, alpha: float = 1) -> Tensor:
-    return as_tensor(x, y) + _scaled(y, alpha)
+def _sum(x: Term, y: Term, factor: Term) -> Term:
+    return x + y * factor
 
 
-@_binary("sub", _is_one_operation, lambda a, b, c, d, alpha=1: (a - c * alpha, b - d * alpha))
-def _subtract(x: Operand, y: Operand, alpha: float = 1) -> Tensor:
-    return as_tensor(x, y) - _scaled(y, alpha)
+def _adding(sign: float, in_place: bool) -> Callable[..., Tensor]:
+    """One kernel adds and subtracts, as a product's sign changes no rounding."""
+    add = promoting(_sum, in_place=in_place)
+
+    def run(x: Operand, y: Operand, alpha: float = 1) -> Tensor:
+        return add(x, y, sign * alpha) if isinstance(y, Tensor) else add(x, y * alpha, sign)
+
+    return run
 
 
-@_binary("rsub", None, lambda a, b, c, d, alpha=1: (c - a * alpha, d - b * alpha))
-def _subtract_from(x: Operand, y: Operand, alpha: float = 1) -> Tensor:
-    return _subtract(y, x, alpha)
+def _subtracting_from(in_place: bool) -> Callable[..., Tensor]:
+    subtract = _adding(-1.0, False)
+    return lambda x, y, alpha=1: subtract(y, x, alpha)
 
 
-@_binary("mul", _is_one_operation, lambda a, b, c, d: (a * c - b * d, a * d + b * c))
-def _multiply(x: Operand, y: Operand) -> Tensor:
-    return as_tensor(x, y) * y
+def _dividing(in_place: bool) -> Callable[..., Tensor]:
+    divide = promoting(lambda x, y: x / y, in_place=in_place)
+
+    def run(x: Operand, y: Operand, rounding_mode: str | None = None) -> Tensor:
+        return _whole_quotient(x, y, rounding_mode) if rounding_mode else divide(x, y)
+
+    return run
+
+
+def _complex_product(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> tuple[Tensor, Tensor]:
+    return a * c - b * d, a * d + b * c
 
 
 def _complex_quotient(a: Tensor, b: Tensor, c: Tensor, d: Tensor, rounding_mode: None = None) -> tuple[Tensor, Tensor]:
@@ -116,12 +131,16 @@ def _complex_quotient(a: Tensor, b: Tensor, c: Tensor, d: Tensor, rounding_mode:
     return real, torch.where(size == 0, b / size, (b * c - a * d) / divisor)
 
 
-@_binary("div", _is_one_division, _complex_quotient)
-def _divide(x: Operand, y: Operand, rounding_mode: str | None = None) -> Tensor:
-    if rounding_mode == "floor":
-        return _floor_divide(x, y)
-    quotient = as_tensor(x, y) / as_tensor(y, x)
-    return quotient.trunc() if rounding_mode else quotient
+@promoted
+def _whole_quotient(x: Operand, y: Operand, rounding_mode: str) -> Tensor:
+    return _floor_divide(x, y) if rounding_mode == "floor" else (as_tensor(x, y) / as_tensor(y, x)).trunc()
+
+
+_binary("add", _is_one_operation, partial(_adding, 1.0), lambda a, b, c, d, alpha=1: (a + c * alpha, b + d * alpha))
+_binary("sub", _is_one_operation, partial(_adding, -1.0), lambda a, b, c, d, alpha=1: (a - c * alpha, b - d * alpha))
+_binary("rsub", _is_one_wide_operation, _subtracting_from, lambda a, b, c, d, alpha=1: (c - a * alpha, d - b * alpha))
+_binary("mul", _is_one_operation, partial(promoting, lambda x, y: x * y), _complex_product)
+_binary("div", _is_one_division, _dividing, _complex_quotient)
 
 
 @enter(
@@ -185,31 +204,24 @@ def _round_to_decimals(x: Tensor, decimals: int) -> Tensor:
     return (x * power).round() / power if decimals >= 0 else (x / power).round() * power
 
 
-def _to_full_size(x: Tensor, *others: Tensor) -> Tensor:
-    """So that its one temporary can hold each later step. Fresh memory costs an optimizer more than its arithmetic."""
-    return x if all(other.shape == x.shape for other in others) else torch.broadcast_tensors(x, *others)[0]
+@elementwise("addcmul")
+def _add_product(x: Term, a: Term, b: Term, value: Term | float = 1) -> Term:
+    return a * value * b + x
 
 
-# Each step of the next three is one IEEE operation in torch's own kernel, so they save the time of the table.
+@elementwise("addcdiv")
+def _add_quotient(x: Term, a: Term, b: Term, value: Term | float = 1) -> Term:
+    return a * value / b + x
 
 
-@pointwise("addcmul", in_mode=False)
-def _add_product(x: Tensor, a: Tensor, b: Tensor, value: float = 1) -> Tensor:
-    return (_to_full_size(a, b, x) * value).mul_(b).add_(x)
-
-
-@pointwise("addcdiv", in_mode=False)
-def _add_quotient(x: Tensor, a: Tensor, b: Tensor, value: float = 1) -> Tensor:
-    return (_to_full_size(a, b, x) * value).div_(b).add_(x)
-
-
-@pointwise("lerp", in_mode=False)
-def _interpolate(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
+@elementwise("lerp")
+def _interpolate(start: Term, end: Term, weight: Term) -> Term:
     """From the nearer end."""
     gap = end - start
-    if isinstance(weight, Tensor):
-        return torch.where(weight.abs() < 0.5, start + gap * weight, end - gap * (1 - weight))
-    return gap.mul_(weight).add_(start) if abs(weight) < 0.5 else gap.mul_(weight - 1).add_(end)
+    near_start = weight.abs() < 0.5
+    if weight.is_number:
+        return gap * where(near_start, weight, weight - 1) + where(near_start, start, end)
+    return where(near_start, start + gap * weight, end - gap * (1 - weight))
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:
@@ -239,5 +251,5 @@ def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     return promoted(times_power_of_two, torch.float64)(x, exponent)
 
 
-pointwise("deg2rad")(lambda x: x * (torch.pi / 180))
-pointwise("rad2deg")(lambda x: x * (180 / torch.pi))
+elementwise("deg2rad")(lambda x: x * (torch.pi / 180))
+elementwise("rad2deg")(lambda x: x * (180 / torch.pi))

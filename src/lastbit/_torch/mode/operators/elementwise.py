@@ -53,7 +53,9 @@ def _with_other_dtypes(run: Callable[..., Tensor], result: Result, arguments: Se
     return narrow(values, dtype) if result == "promoted" else values
 
 
-def promoting(function: Callable[..., Term], result: Result = "promoted") -> Callable[..., Tensor]:
+def promoting(
+    function: Callable[..., Term], result: Result = "promoted", in_place: bool = False
+) -> Callable[..., Tensor]:
     """As one kernel, which gives all the tensors one wide dtype, and rounds once at the end."""
 
     @fused
@@ -72,7 +74,7 @@ def promoting(function: Callable[..., Term], result: Result = "promoted") -> Cal
         for x in args:
             if isinstance(x, Tensor) and x.dtype not in _TRACED:
                 return _with_other_dtypes(run, result, args)
-        return run(*args)
+        return run(*args, in_place=in_place)
 
     return by_position
 
@@ -84,7 +86,8 @@ def elementwise(
     other formulas to call."""
 
     def register(function: Callable[..., Term]) -> Callable[..., Term]:
-        formula(names, in_mode=False, **options)(promoting(function, result))
+        in_place = promoting(function, result, in_place=True)
+        formula(names, in_mode=False, in_place=in_place, **options)(promoting(function, result))
         return function
 
     return register

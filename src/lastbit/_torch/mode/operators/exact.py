@@ -54,7 +54,7 @@ composite("allclose _unsafe_masked_index _unsafe_masked_index_put_accumulate")
 
 
 @enter(
-    "relu hardtanh clamp clamp_min clamp_max maximum minimum fmax fmin amax amin aminmax max min",
+    "clamp clamp_min clamp_max maximum minimum fmax fmin amax amin aminmax max min",
     "formula",
     takes_operator=True,
     every_form=True,
