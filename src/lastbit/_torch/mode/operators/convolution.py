@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ..table import formula
-from .common import along, each_axis, in_float32, memory_format, narrow, widen
+from . import taps
+from .common import along, each_axis, in_float32, memory_format, narrow, promote_types, widen
 from .convolution_products import has_chains, product, product_in_segments
 from .windows import Windows
 
@@ -40,21 +41,61 @@ def _as_rows(images: Tensor, groups: int) -> Tensor:
     return images.transpose(0, 1).reshape(groups, images.shape[1] // groups, len(images) * math.prod(images.shape[2:]))
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Windows, groups: int) -> Tensor:
+def _is_depthwise(x: Tensor, outputs: int, groups: int, *others: Tensor | None) -> bool:
+    """Whether each of some outputs takes one channel of `x`, and the CPU's kernels for that will serve. With a single
+    channel and several outputs, a product is the faster."""
+    if x.shape[1] != groups or (groups == 1 and outputs > 1):
+        return False
+    given = [other for other in others if other is not None]
+    return all(other.dtype is x.dtype for other in given) and taps.takes(x, *given)
+
+
+def _repeated(x: Tensor, channels: int) -> Tensor:
+    """Each channel once for each output that takes it."""
+    if x.shape[1] == channels:
+        return x
+    out = torch.empty((len(x), channels, *x.shape[2:]), dtype=x.dtype, device=x.device, memory_format=memory_format(x))
+    out.unflatten(1, (x.shape[1], -1)).copy_(x.unsqueeze(2))
+    return out
+
+
+def _convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, windows: Windows, groups: int, layout: torch.memory_format
+) -> Tensor:
+    out = None
+    if _is_depthwise(x, weight.shape[0], groups, weight, bias):
+        out = taps.window_sums(_repeated(x, weight.shape[0]), windows, False, layout, weight, bias)
+    return _convolve_by_products(x, weight, bias, windows, groups) if out is None else out
+
+
+def _convolve_by_products(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Windows, groups: int) -> Tensor:
     bias = None if bias is None else bias.reshape(groups, -1)
-    out, elements = x.new_empty(len(x), len(weight), *windows.counts), windows.of(x.contiguous())
-    matrices, first = weight.reshape(groups, len(weight) // groups, -1), 2 + len(windows.kernel)
+    out = x.new_empty(len(x), len(weight), *windows.counts)
+    elements = windows.of(x.contiguous())
+    matrices = weight.reshape(groups, len(weight) // groups, -1)
+    whole_kernel = [slice(None)] * (1 + len(windows.kernel))
     size = math.prod(elements.shape[1:])
     for images in _pieces(len(x), size):
         for rows in _pieces(windows.counts[0], size // windows.counts[0]):
             part = out[images, :, rows].transpose(0, 1)
-            columns = _as_columns(elements[(images, *[slice(None)] * (first - 1), rows)], groups)
+            columns = _as_columns(elements[images, *whole_kernel, rows], groups)
             part.copy_(product(matrices, columns, bias).view(part.shape))
     return out
 
 
-def _spread(y: Tensor, weight: Tensor, bias: Tensor | None, windows: Windows, groups: int) -> Tensor:
+def _spread(
+    y: Tensor, weight: Tensor, bias: Tensor | None, windows: Windows, groups: int, layout: torch.memory_format
+) -> Tensor:
     """The transpose of `_convolve`."""
+    channels = weight.shape[1] * groups
+    out = None
+    if _is_depthwise(y, channels, groups, weight, bias):
+        by_output = weight.reshape(channels, 1, *windows.kernel)
+        out = taps.window_sums(_repeated(y, channels), windows, True, layout, by_output, bias)
+    return _spread_by_products(y, weight, bias, windows, groups) if out is None else out
+
+
+def _spread_by_products(y: Tensor, weight: Tensor, bias: Tensor | None, windows: Windows, groups: int) -> Tensor:
     if has_chains(y) and min(len(weight) // groups, weight.shape[1]) >= _FEW_CHANNELS and weight.isfinite().all():
         return _spread_by_phases(y, weight, bias, windows, groups)
     out = _spread_and_add(widen(y), widen(weight), windows, groups)
@@ -62,7 +103,8 @@ def _spread(y: Tensor, weight: Tensor, bias: Tensor | None, windows: Windows, gr
 
 
 def _spread_and_add(y: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tensor:
-    channels, rank = weight.shape[1] * groups, len(windows.kernel)
+    channels = weight.shape[1] * groups
+    rank = len(windows.kernel)
     out = y.new_empty(len(y), channels, *windows.lengths)
     matrices = weight.reshape(groups, len(weight) // groups, -1).transpose(1, 2)
     for images in _pieces(len(y), channels * math.prod(windows.kernel) * math.prod(windows.counts)):
@@ -81,11 +123,11 @@ def _spread_by_phases(y: Tensor, weight: Tensor, bias: Tensor | None, windows: W
         if not all(phase.taps):
             results[...] = 0 if bias is None else along(bias + 0, 0, out.ndim)
             continue
-        taps = list(combinations(*phase.taps))
-        places = [weight[..., *(tap.place for tap in each)].unflatten(0, (groups, -1)) for each in taps]
+        segments = list(combinations(*phase.taps))
+        places = [weight[..., *(tap.place for tap in each)].unflatten(0, (groups, -1)) for each in segments]
         matrices = _stacked(places).movedim(-1, 1)
-        for images in _pieces(len(y), len(taps) * math.prod(y.shape[1:])):
-            columns = _stacked([padded[:, :, images, *(tap.windows for tap in each)] for each in taps]).flatten(3)
+        for images in _pieces(len(y), len(segments) * math.prod(y.shape[1:])):
+            columns = _stacked([padded[:, :, images, *(tap.windows for tap in each)] for each in segments]).flatten(3)
             found = product_in_segments(matrices, columns, None if bias is None else bias.reshape(groups, -1))
             results[:, images] = found.view(results[:, images].shape)
     return out
@@ -96,7 +138,15 @@ def _stacked(segments: list[Tensor]) -> Tensor:
 
 
 def _weight_gradient(x: Tensor, y: Tensor, windows: Windows, groups: int) -> Tensor:
-    elements, rows = windows.of(x.contiguous()).unflatten(1, (groups, -1)), _as_rows(y, groups)
+    out = None
+    if _is_depthwise(x, y.shape[1], groups, y):
+        out = taps.weight_gradient(_repeated(x, y.shape[1]), y, windows)
+    return _weight_gradient_by_products(x, y, windows, groups) if out is None else out
+
+
+def _weight_gradient_by_products(x: Tensor, y: Tensor, windows: Windows, groups: int) -> Tensor:
+    elements = windows.of(x.contiguous()).unflatten(1, (groups, -1))
+    rows = _as_rows(y, groups)
     out = x.new_empty(groups, rows.shape[1], elements.shape[2], *windows.kernel)
     size = rows.shape[2] * math.prod(windows.kernel)
     for some in _pieces(groups, size * out.shape[2]):
@@ -110,7 +160,8 @@ def _weight_gradient(x: Tensor, y: Tensor, windows: Windows, groups: int) -> Ten
 def _windows(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> Windows:
     """Over the input; or for a transposed convolution, over the result."""
     *spacing, transposed, extra, groups = settings
-    kernel, channels = weight.shape[2:], len(weight) if transposed else weight.shape[1] * groups
+    kernel = weight.shape[2:]
+    channels = len(weight) if transposed else weight.shape[1] * groups
     if x.ndim not in (3, 4, 5) or (0 in x.shape[2:] and 0 not in x.shape[:2]):
         raise ValueError(f"an input of {x.shape} does not have one to three spatial axes, with values along each")
     if x.ndim != weight.ndim or x.shape[1] != channels or groups < 1 or len(weight) % groups:
@@ -135,26 +186,34 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
     groups."""
     if any(other is not None and other.dtype is not x.dtype for other in (weight, bias)):
         raise ValueError("the input, the weight and the bias differ in dtype")
-    windows, transposed, groups = _windows(x, weight, settings[:6]), settings[3], settings[5]
+    transposed, _, groups = settings[3:6]
+    windows = _windows(x, weight, settings[:6])
     channels = weight.shape[1] * groups if transposed else len(weight)
     if bias is not None and bias.shape != (channels,):
         raise ValueError(f"a bias of {bias.shape} does not have one value for each of {channels} channels")
-    out = (_spread if transposed else _convolve)(x, weight, bias, windows, groups)
-    return out.contiguous(memory_format=_layout(x, weight))
+    layout = _layout(x, weight)
+    out = (_spread if transposed else _convolve)(x, weight, bias, windows, groups, layout)
+    return out.contiguous(memory_format=layout)
 
 
 @formula("convolution_backward")
 def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *rest: Any) -> tuple[Tensor | None, ...]:
     *settings, wanted = rest
-    windows, transposed, groups = _windows(x, weight, settings), settings[3], settings[5]
+    transposed, _, groups = settings[3:]
+    windows = _windows(x, weight, settings)
     results = [None] * 3
+    image = (weight.shape[1] * groups, *windows.lengths) if transposed else (len(weight), *windows.counts)
+    if gradient.shape != (len(x), *image):
+        raise ValueError(f"a gradient of {gradient.shape} does not fit {len(x)} results of {image}")
     if wanted[0]:
-        found = (_convolve if transposed else _spread)(gradient, weight, None, windows, groups)
-        results[0] = found.contiguous(memory_format=_layout(x, weight))
+        layout = _layout(x, weight)
+        found = (_convolve if transposed else _spread)(gradient, weight, None, windows, groups, layout)
+        results[0] = found.contiguous(memory_format=layout)
     if wanted[1]:
         results[1] = _weight_gradient(*((gradient, x) if transposed else (x, gradient)), windows, groups)
     if wanted[2]:
-        results[2] = narrow(widen(gradient).sum([0, *range(2, gradient.ndim)]), gradient.dtype)
+        wide = promote_types(gradient.dtype, torch.float32)
+        results[2] = narrow(gradient.sum([0, *range(2, gradient.ndim)], dtype=wide), gradient.dtype)
     return tuple(results)
 
 

@@ -3,8 +3,8 @@ resampling.py."""
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,30 @@ from torch import Tensor
 from .. import compat
 from ..compat import Operator
 from ..table import formula, rounded, route
+from . import taps
 from .common import along, each_axis, in_float32, memory_format, widen
 from .scatters import element_ids, scatter, segment_sum
 from .windows import Windows
+
+
+class _Averaging(NamedTuple):
+    """The windows, and the settings that say what each one's sum is divided by."""
+
+    windows: Windows
+    counts_padding: bool
+    divisor: int | None
+
+    def divisors(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        divisors = torch.full((), self.divisor or 1, dtype=dtype, device=device)
+        if self.divisor:
+            return divisors
+        rank = len(self.windows.kernel)
+        for axis, (length, count, kernel, stride, padding, _) in enumerate(zip(*self.windows, strict=True)):
+            starts = torch.arange(count, device=device) * stride - padding
+            edge = padding if self.counts_padding else 0
+            sizes = (starts + kernel).clamp(max=length + edge) - starts.clamp(min=-edge)
+            divisors = divisors * along(sizes, axis, rank)
+        return divisors
 
 
 def _averaging(
@@ -26,36 +47,76 @@ def _averaging(
     ceil: bool = False,
     counts_padding: bool = True,
     divisor: int | None = None,
-) -> tuple[Windows, Tensor]:
-    """The windows, and what each one's sum is divided by."""
+) -> _Averaging:
     kernel, stride, padding = (each_axis(values, rank) for values in (kernel, stride or kernel, padding))
     if x.ndim - rank not in (1, 2) or divisor == 0 or any(2 * p > k for p, k in zip(padding, kernel, strict=True)):
         raise ValueError("the input's rank, the divisor or the padding is out of range")
     windows = Windows.over(x.shape[-rank:], kernel, stride, padding, [1] * rank, ceil)
-    divisors = x.new_full((), divisor or 1)
-    for axis, (n, count, k, s, p, _) in enumerate(() if divisor else zip(*windows, strict=True)):
-        starts, edge = torch.arange(count, device=x.device) * s - p, p * counts_padding
-        divisors = divisors * along((starts + k).clamp(max=n + edge) - starts.clamp(min=-edge), axis, rank)
-    return windows, divisors
+    return _Averaging(Windows._make(map(tuple, windows)), counts_padding, divisor)
+
+
+@lru_cache(64)
+def _divisors_for_kernel(averaging: _Averaging) -> Tensor:
+    return averaging.divisors(torch.float32, torch.device("cpu")).expand(1, 1, *averaging.windows.counts)
+
+
+def _by_kernel(values: Tensor, averaging: _Averaging, spreads: bool, layout: torch.memory_format) -> Tensor | None:
+    if not taps.takes(values):
+        return None
+    divisors = _divisors_for_kernel(averaging)
+    if values.ndim == divisors.ndim:
+        return taps.window_sums(values, averaging.windows, spreads, layout, divisors=divisors)
+    out = _by_kernel(values.unsqueeze(0), averaging, spreads, torch.contiguous_format)
+    return None if out is None else out[0]
 
 
 @in_float32
+def _averages(x: Tensor, averaging: _Averaging) -> Tensor:
+    rank = len(averaging.windows.kernel)
+    sums = averaging.windows.of(x).sum(list(range(-2 * rank, -rank)))
+    return sums.div_(averaging.divisors(x.dtype, x.device)).contiguous(memory_format=memory_format(x))
+
+
+@in_float32
+def _shares_added_up(gradient: Tensor, averaging: _Averaging) -> Tensor:
+    windows = averaging.windows
+    rank = len(windows.kernel)
+    planes = gradient.shape[:-rank]
+    shares = gradient / averaging.divisors(gradient.dtype, gradient.device)
+    by_place = shares.reshape(*planes, *[1] * rank, *windows.counts).expand(*planes, *windows.kernel, *windows.counts)
+    return windows.add_up(by_place).contiguous()
+
+
 def _average(rank: int, x: Tensor, *settings: Any) -> Tensor:
-    windows, divisors = _averaging(x, rank, *settings)
-    return windows.of(x).sum(list(range(-2 * rank, -rank))).div_(divisors).contiguous(memory_format=memory_format(x))
+    averaging = _averaging(x, rank, *settings)
+    out = _by_kernel(x, averaging, False, memory_format(x))
+    return _averages(x, averaging) if out is None else out
 
 
-@in_float32
 def _average_backward(rank: int, gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    windows, divisors = _averaging(x, rank, *settings)
-    shares = (gradient / divisors).reshape(*x.shape[:-rank], *[1] * rank, *windows.counts)
-    return windows.add_up(shares.expand(*x.shape[:-rank], *windows.kernel, *windows.counts)).contiguous()
+    averaging = _averaging(x, rank, *settings)
+    if gradient.shape != (*x.shape[:-rank], *averaging.windows.counts):
+        raise ValueError(f"a gradient of {gradient.shape} does not fit the averages of {x.shape}")
+    out = _by_kernel(gradient, averaging, True, memory_format(x))
+    return _shares_added_up(gradient, averaging) if out is None else out
+
+
+def _summed_into_places(values: Tensor, places: Tensor, lengths: Sequence[int]) -> Tensor:
+    planes = places.shape[: -len(lengths)]
+    ids = element_ids((*planes, math.prod(lengths)), -1, places.flatten(-len(lengths)))
+    return segment_sum(values.reshape(-1), ids, math.prod(planes) * math.prod(lengths)).view(*planes, *lengths)
 
 
 def _maximum_backward(rank: int, gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    places = settings[-1].flatten(-rank)
-    ids = element_ids((*x.shape[:-rank], math.prod(x.shape[-rank:])), -1, places)
-    return segment_sum(gradient.reshape(-1), ids, x.numel()).view(x.shape)
+    places = settings[-1]
+    lengths = x.shape[-rank:]
+    if places.shape != gradient.shape or places.shape[:-rank] != x.shape[:-rank]:
+        raise ValueError(
+            f"indices of {places.shape} do not fit a gradient of {gradient.shape} and an input of {x.shape}"
+        )
+    if x.ndim == rank + 2 and x.numel() and places.dtype is torch.int64 and taps.takes(gradient, places):
+        return taps.scatter(gradient, places, lengths, memory_format(x), _summed_into_places)
+    return _summed_into_places(gradient, places, lengths)
 
 
 def _unpool(x: Tensor, places: Tensor, lengths: Sequence[int], *_: Any) -> Tensor:

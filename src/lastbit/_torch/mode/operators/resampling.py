@@ -6,16 +6,18 @@ computed in float64, on the host.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...._engines.cpu.taps.resampling import Resampling, Terms
 from ...._operations.functions import Function
 from ...._operations.reductions import Reduce
 from ..table import formula
+from . import taps
 from .common import in_float32, memory_format
 
 
@@ -25,30 +27,80 @@ class Taps(NamedTuple):
     places: np.ndarray
     weights: np.ndarray | None = None
 
+    def tensors(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor | None]:
+        places = torch.from_numpy(self.places.reshape(-1)).to(x.device)
+        if self.weights is None:
+            return places, None
+        return places, torch.from_numpy(self.weights).to(x).view(*self.weights.shape, *[1] * (-axis - 1))
 
-def _tensors(taps: Taps, x: Tensor, axis: int) -> tuple[Tensor, Tensor | None]:
-    places = torch.from_numpy(taps.places.reshape(-1)).to(x.device)
-    if taps.weights is None:
-        return places, None
-    return places, torch.from_numpy(taps.weights).to(x).view(*taps.weights.shape, *[1] * (-axis - 1))
+    def terms(self, axis: int, old: int, backward: bool) -> Terms:
+        new = self.places.shape[-1]
+        inputs = self.places.reshape(-1)
+        results = np.arange(len(inputs)) % new
+        weights = np.ones(len(inputs)) if self.weights is None else self.weights.reshape(-1).astype(np.float32)
+        if backward:
+            return Terms(axis, new, old, inputs, results, weights)
+        kept = weights != 0
+        return Terms(axis, old, new, results[kept], inputs[kept], weights[kept], copies=self.weights is None)
 
 
-def _resample(x: Tensor, axes: Sequence[Taps]) -> Tensor:
+class Resizing:
+    """A linear map of the last few axes, from images with the lengths `old`. Going forward, a term whose weight is zero
+    is left out."""
+
+    def __init__(self, axes: Sequence[Taps], old: Sequence[int]) -> None:
+        self._axes = dict(enumerate(axes, -len(axes)))
+        self._old = tuple(old)
+        self._new = tuple(each.places.shape[-1] for each in axes)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = self._by_kernel(x, False, memory_format(x))
+        return _resample(x, self._axes) if out is None else out
+
+    def backward(self, gradient: Tensor, layout: torch.memory_format) -> Tensor:
+        if gradient.shape[-len(self._new) :] != self._new:
+            raise ValueError(f"a gradient of {gradient.shape} does not fit results of {self._new}")
+        out = self._by_kernel(gradient, True, layout)
+        return _resample_backward(gradient, self._axes, self._old) if out is None else out
+
+    @cached_property
+    def _forward_plan(self) -> Resampling:
+        return Resampling([each.terms(axis, self._old[axis], False) for axis, each in reversed(self._axes.items())])
+
+    @cached_property
+    def _backward_plan(self) -> Resampling:
+        return Resampling([each.terms(axis, self._old[axis], True) for axis, each in self._axes.items()])
+
+    def _by_kernel(self, x: Tensor, backward: bool, layout: torch.memory_format) -> Tensor | None:
+        lengths = self._old if backward else self._new
+        if 0 in lengths or not taps.takes(x):
+            return None
+        if x.ndim == len(lengths) + 1:
+            out = self._by_kernel(x.unsqueeze(0), backward, torch.contiguous_format)
+            return None if out is None else out[0]
+        if x.ndim != len(lengths) + 2:
+            return None
+        return taps.resample(x, self._backward_plan if backward else self._forward_plan, lengths, layout)
+
+
+@in_float32
+def _resample(x: Tensor, axes: dict[int, Taps]) -> Tensor:
     layout = memory_format(x)
-    for axis, taps in zip(range(-1, -4, -1), reversed(axes), strict=False):
-        places, weights = _tensors(taps, x, axis)
+    for axis, each in reversed(axes.items()):
+        places, weights = each.tensors(x, axis)
         x = x.index_select(axis, places)
         if weights is not None:
-            x = x.unflatten(axis, taps.places.shape).mul_(weights).masked_fill_(weights == 0, 0).sum(axis - 1)
+            x = x.unflatten(axis, each.places.shape).mul_(weights).masked_fill_(weights == 0, 0).sum(axis - 1)
     return x.contiguous(memory_format=layout)
 
 
-def _resample_backward(gradient: Tensor, axes: Sequence[Taps], shape: Sequence[int]) -> Tensor:
-    for axis, taps in enumerate(axes, -len(axes)):
-        places, weights = _tensors(taps, gradient, axis)
+@in_float32
+def _resample_backward(gradient: Tensor, axes: dict[int, Taps], old: Sequence[int]) -> Tensor:
+    for axis, each in axes.items():
+        places, weights = each.tensors(gradient, axis)
         terms = gradient if weights is None else (gradient.unsqueeze(axis - 1) * weights).flatten(axis - 1, axis)
         lengths = list(gradient.shape)
-        lengths[axis] = shape[axis]
+        lengths[axis] = old[axis]
         gradient = gradient.new_zeros(lengths).index_add_(axis, places, terms)
     return gradient
 
@@ -78,7 +130,8 @@ def _triangle(distance: np.ndarray) -> np.ndarray:
 
 
 def _lanczos(distance: np.ndarray) -> np.ndarray:
-    angle, sin = np.where(distance == 0, 1e-9, distance * math.pi), Function("float64", "sin")
+    angle = np.where(distance == 0, 1e-9, distance * math.pi)
+    sin = Function("float64", "sin")
     return np.where(abs(distance) < 3, 3 * sin(angle) * sin(angle / 3) / (angle * angle), 0)
 
 
@@ -100,7 +153,8 @@ def _antialiasing(filter: Filter, reach: int, old: int, new: int, aligned: bool,
     if old == new:
         return Taps(np.arange(new))
     step = _step(old, new, aligned, factor)
-    width, centres = max(step, 1), (np.arange(new) + 0.5) * step
+    width = max(step, 1)
+    centres = (np.arange(new) + 0.5) * step
     first, stop = (np.clip(np.trunc(centres + side * reach * width + 0.5), 0, old) for side in (-1, 1))
     places = first + np.arange(max((stop - first).max(), 1))[:, None]
     weights = np.where(places < stop, filter((places + 0.5 - centres) / width), 0)
@@ -122,31 +176,30 @@ _RULES: dict[str, Rule] = {
 
 
 @lru_cache(64)
-def _taps(name: str, old: tuple[int, ...], new: tuple[int, ...], *settings: Any) -> list[Taps]:
+def _interpolation(name: str, old: tuple[int, ...], new: tuple[int, ...], *settings: Any) -> Resizing:
     aligned, *factors = (False, *settings) if "nearest" in name else settings
     if min(*old, *new) < 1:
         raise ValueError(f"cannot resize {old} to {new}")
     axes = zip(old, new, [*factors, *[None] * (len(new) - len(factors))], strict=True)
     if name == "upsample_nearest2d":  # here alone, torch ignores the factor of an axis that keeps its length
-        return [_RULES[name](m, n, aligned, None if m == n else factor) for m, n, factor in axes]
-    return [_RULES[name](m, n, aligned, factor) for m, n, factor in axes]
+        return Resizing([_RULES[name](m, n, aligned, None if m == n else factor) for m, n, factor in axes], old)
+    return Resizing([_RULES[name](m, n, aligned, factor) for m, n, factor in axes], old)
 
 
-@in_float32
 def _upsample(name: str, x: Tensor, lengths: Sequence[int], *settings: Any) -> Tensor:
-    axes = _taps(name, tuple(x.shape[2:]), tuple(lengths), *settings)
+    resize = _interpolation(name, tuple(x.shape[2:]), tuple(lengths), *settings)
     if x.dtype is torch.uint8 and "nearest" not in name:
-        return _resample(x.float(), axes).round_().clamp_(0, 255).to(x.dtype)
+        return resize(x.float()).round_().clamp_(0, 255).to(x.dtype)
     if not x.is_floating_point() and x.dtype is not torch.uint8:
         raise ValueError(f"cannot resize {x.dtype}")
-    return _resample(x, axes)
+    return resize(x)
 
 
-@in_float32
 def _upsample_backward(
     name: str, gradient: Tensor, lengths: Sequence[int], shape: Sequence[int], *settings: Any
 ) -> Tensor:
-    return _resample_backward(gradient, _taps(name, tuple(shape[2:]), tuple(lengths), *settings), shape)
+    resize = _interpolation(name, tuple(shape[2:]), tuple(lengths), *settings)
+    return resize.backward(gradient, memory_format(gradient))
 
 
 for _name in _RULES:
@@ -160,20 +213,24 @@ for _name in _RULES:
 def _bins(old: int, new: int) -> Taps:
     if old < 1:
         raise ValueError("an empty axis has no average")
-    first, stop = np.arange(new) * old // max(new, 1), -(np.arange(1, new + 1) * -old // max(new, 1))
+    first = np.arange(new) * old // max(new, 1)
+    stop = -(np.arange(1, new + 1) * -old // max(new, 1))
     places = first + np.arange((stop - first).max(initial=1))[:, None]
     return Taps(np.minimum(places, stop - 1), (places < stop) / (stop - first))
 
 
+@lru_cache(64)
+def _binning(old: tuple[int, ...], new: tuple[int, ...]) -> Resizing:
+    return Resizing(list(map(_bins, old, new)), old)
+
+
 @formula("_adaptive_avg_pool2d _adaptive_avg_pool3d")
-@in_float32
 def _adaptive_average(x: Tensor, lengths: Sequence[int]) -> Tensor:
-    return _resample(x, list(map(_bins, x.shape[-len(lengths) :], lengths)))
+    return _binning(x.shape[-len(lengths) :], tuple(lengths))(x)
 
 
-@in_float32
 def _adaptive_average_backward(rank: int, gradient: Tensor, x: Tensor) -> Tensor:
-    return _resample_backward(gradient, list(map(_bins, x.shape[-rank:], gradient.shape[-rank:])), x.shape)
+    return _binning(x.shape[-rank:], gradient.shape[-rank:]).backward(gradient, memory_format(x))
 
 
 for _rank in (2, 3):
@@ -183,13 +240,19 @@ for _rank in (2, 3):
 # Padding
 
 
-@in_float32
-def _padding_backward(reflects: bool, gradient: Tensor, x: Tensor, pads: Sequence[int]) -> Tensor:
+@lru_cache(64)
+def _padding(reflects: bool, old: tuple[int, ...], new: tuple[int, ...], pads: tuple[int, ...]) -> Resizing:
     axes = []
-    for axis in range(-len(pads) // 2, 0):
-        last, places = x.shape[axis] - 1, np.arange(gradient.shape[axis]) - pads[-2 * axis - 2]
+    for axis in range(-len(old), 0):
+        last = old[axis] - 1
+        places = np.arange(new[axis]) - pads[-2 * axis - 2]
         axes.append(Taps(last - abs(last - abs(places)) if reflects else np.clip(places, 0, last)))
-    return _resample_backward(gradient, axes, x.shape)
+    return Resizing(axes, old)
+
+
+def _padding_backward(reflects: bool, gradient: Tensor, x: Tensor, pads: Sequence[int]) -> Tensor:
+    rank = len(pads) // 2
+    return _padding(reflects, x.shape[-rank:], gradient.shape[-rank:], tuple(pads)).backward(gradient, memory_format(x))
 
 
 for _rank in (1, 2, 3):

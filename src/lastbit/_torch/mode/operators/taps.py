@@ -1,0 +1,124 @@
+"""Hands images to the CPU's kernels for short sums.
+
+Each function gives the bits of the formula that calls it. It returns None for tensors that the kernels do not take, and
+in the rare case that they leave a result in doubt.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ...._engines.cpu.taps import weight_gradient as gradients
+from ...._engines.cpu.taps.resampling import Resampling
+from ...._engines.cpu.taps.scatter import Scatter, scatter_sums
+from ...._engines.cpu.taps.tiles import LANES, NO_PLANES, RANK, Batch, Planes
+from ...._engines.cpu.taps.window_plans import Axis
+from ...._engines.cpu.taps.windows import ONES, Weights, sum_windows
+from ...._frameworks.torch import access, gpu_queue
+from .. import compat
+from .windows import Windows
+
+_DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
+# With fewer channels than this, the lanes that a last block leaves empty are worth filling from the next image.
+_FEW_CHANNELS = 4 * LANES
+
+
+def takes(first: Tensor, *others: Tensor) -> bool:
+    """Whether the kernels can read these tensors. None is empty, then."""
+    if first.dtype not in _DTYPES or gpu_queue.available("cpu"):
+        return False
+    return all(x.is_cpu and access.span(x) for x in (first, *others))
+
+
+def _readable(x: Tensor) -> Tensor:
+    return x if x.stride(1) == 1 or x.stride(-1) == 1 else x.contiguous()
+
+
+def _planes(x: Tensor) -> Planes:
+    image, channel, *steps = [stride * x.itemsize for stride in x.stride()]
+    return Planes(x.data_ptr(), image, channel, *[0] * (RANK - len(steps)), *steps)
+
+
+def _batch(source: Tensor, target: Tensor, period: int = 1) -> Batch:
+    """As one image of many channels, where that is possible. The weights repeat after `period` channels."""
+    images, channels = source.shape[:2]
+    if period < _FEW_CHANNELS and all(x.stride(0) == channels * x.stride(1) for x in (source, target)):
+        return Batch(1, images * channels)
+    return Batch(images, channels)
+
+
+def _empty(like: Tensor, lengths: Sequence[int], layout: torch.memory_format) -> Tensor:
+    return torch.empty((*like.shape[:2], *lengths), dtype=like.dtype, device=like.device, memory_format=layout)
+
+
+def _axes(windows: Windows) -> tuple[Axis, ...]:
+    return tuple(map(Axis, *windows))
+
+
+def window_sums(
+    x: Tensor,
+    windows: Windows,
+    spreads: bool,
+    layout: torch.memory_format,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    divisors: Tensor | None = None,
+) -> Tensor | None:
+    """A convolution of each channel by itself, or its transpose. With no weight, the weights are 1."""
+    with compat.without_modes():
+        x = _readable(x)
+        out = _empty(x, windows.lengths if spreads else windows.counts, layout)
+        weights = ONES
+        if weight is not None:
+            weight = weight.contiguous()
+            bias = None if bias is None else bias.contiguous()
+            weights = Weights(weight.data_ptr(), 0 if bias is None else bias.data_ptr(), weight.shape[0])
+        batch = _batch(x, out, weights.channels)
+        by_window = NO_PLANES if divisors is None else _planes(divisors)._replace(image=0, channel=0)
+        right = sum_windows(
+            _DTYPES[x.dtype], _axes(windows), spreads, batch, _planes(x), _planes(out), weights, by_window
+        )
+    return out if right else None
+
+
+def weight_gradient(x: Tensor, gradient: Tensor, windows: Windows) -> Tensor | None:
+    """Of a convolution of each channel by itself."""
+    with compat.without_modes():
+        x = _readable(x)
+        gradient = _readable(gradient)
+        out = x.new_empty(x.shape[1], 1, *windows.kernel)
+        sides = _planes(x), _planes(gradient)
+        right = gradients.weight_gradient(_DTYPES[x.dtype], _axes(windows), Batch(*x.shape[:2]), *sides, out.data_ptr())
+    return out if right else None
+
+
+def resample(x: Tensor, plan: Resampling, lengths: Sequence[int], layout: torch.memory_format) -> Tensor | None:
+    with compat.without_modes():
+        x = _readable(x)
+        out = _empty(x, lengths, layout)
+        right = plan(_DTYPES[x.dtype], _batch(x, out), _planes(x), _planes(out))
+    return out if right else None
+
+
+def scatter(
+    values: Tensor, places: Tensor, lengths: Sequence[int], layout: torch.memory_format, redo: Callable[..., Tensor]
+) -> Tensor:
+    """Each value summed into its place in its own plane. `redo(values, places, lengths)` does the same, for the few
+    planes that the kernel cannot."""
+    values = values.contiguous(memory_format=layout)
+    places = places.contiguous(memory_format=layout)
+    out = _empty(values, lengths, layout)
+    images, channels, *counts = values.shape
+    adjoining = 1 if layout is torch.contiguous_format else channels
+    job = Scatter(
+        values.data_ptr(), places.data_ptr(), out.data_ptr(), adjoining, math.prod(counts), math.prod(lengths)
+    )
+    if wrong := scatter_sums(_DTYPES[values.dtype], images * channels // adjoining, job):
+
+        def by_group(x: Tensor) -> Tensor:
+            return x.view(-1, adjoining, *x.shape[2:])
+
+        by_group(out)[wrong] = redo(by_group(values)[wrong], by_group(places)[wrong], lengths)
+    return out
