@@ -83,6 +83,29 @@ def test_depthwise_sums_are_correctly_rounded_in_the_kernels(kind, dtype, settle
         assert torch.equal(weight.grad[channel, 0], torch.tensor(sums).to(dtype))
 
 
+@pytest.mark.parametrize("count", [4, 7, 8, 33])
+def test_a_last_bit_breaks_a_tie_on_either_side_of_what_float64_holds(count):
+    """Each sum is a tie, but for the last place of its two smallest terms. Those are ever further down."""
+    rows = []
+    for gap in range(20, 36):
+        large = [2 - 2.0**-23] * (count - 3)
+        total = nearest_float32(Fraction(2 * count - 4) - Fraction(2) ** -10)
+        half_step = float(np.spacing(np.float32(total))) / 2
+        small = 2.0**-gap
+        for tie in (total + half_step, total - half_step):
+            nearly = float(np.float32(tie - sum(large)))
+            rows += [[*large, nearly, sign * small * (1 + 2.0**-23), -sign * small] for sign in (1, -1)]
+    terms = torch.tensor(rows)
+    expected = [rounded_dot(row, [1] * count) for row in terms.tolist()]
+
+    for row, wanted in zip(terms.view(-1, 1, 1, count), expected, strict=True):
+        x = torch.zeros(1, 1, 1, requires_grad=True)
+        with reproducible():
+            F.interpolate(x, count).backward(row)
+            assert F.conv1d(row, torch.ones_like(row)).item() == wanted
+        assert x.grad.item() == wanted
+
+
 def test_a_sum_that_the_kernel_cannot_settle_is_still_right(settled):
     terms = [2.0**120, 2.0**60, 1, -(2.0**120), -(2.0**60), 2.0**-24, 2.0**-60]
     with reproducible():

@@ -2,12 +2,12 @@
 
 One bound serves all the windows in a box of values, so that a term costs just one multiplication and addition.
 
-Proof of the bound. If the values are at most X in size, and the weights' sizes add up to W, then the products' sizes add
-up to at most XW. So plain_sum.py's proof holds with XW in place of the product of two norms. Its margin covers the
+Proof of the bound. If the values are at most X in size, and the weights' sizes add up to W, then the products' sizes
+add up to at most XW. So plain_sum.py's proof holds with XW in place of the product of two norms. Its margin covers the
 roundings in W, which is a float64 sum of under 2**40 sizes.
 
-Proof of exactness. Each value is a multiple of the last place of the least one that is not zero. So that place serves as
-plain_sum.py's unit.
+Proof of exactness. Each value is a multiple of the last place of the least one that is not zero. So that place serves
+as plain_sum.py's unit.
 
 An infinity or NaN among the values or weights leaves the radius infinite or NaN, and so every sum in doubt.
 """
@@ -61,6 +61,16 @@ def radius_of(ops: KernelOps, values: Extent, dtype: str, weights: Factors, addi
     size = ops.to_float64(ops.from_bits(values.largest)) * weights.total
     exact = is_exact(size, values.unit(ops, dtype) * weights.unit)
     return ops.select(exact, 0, size * relative_bound(additions))
+
+
+def may_be_inexact(ops: KernelOps, terms: Extent, count: Word) -> Mask:
+    """Whether a plain float64 sum of some float32s can err. `count` is a 32-bit word, and under 2**28.
+
+    With exponent fields from e to E, each term is a multiple of 2**(e - 150) and under 2**(E - 126). So fewer than 2**b
+    of them sum exactly if E - e + b is at most 29. Codes that differ by at most n * 2**23 have E - e at most n.
+    """
+    room = (ops.leading_zeros(count) - (32 - 29)) << 23
+    return terms.largest - (terms.least + 1) > room
 
 
 def round_within(ops: KernelOps, total: Real, radius: Real) -> tuple[Real, Mask]:

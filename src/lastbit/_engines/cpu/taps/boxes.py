@@ -12,15 +12,23 @@ from ...._arithmetic.summation.error_bounds import Ball
 from ...._arithmetic.symbolic import Value
 from ..llvm_ops import F32, F64, U32, U64, LlvmOps, word_type
 from .tiles import DOUBLES, LANES, RANK, SINGLES, Batch, Box, Planes, Span, Task, Tiles
+from .window_plans import RUNS, Phase, Schedule, Table
 
-R = TypeVar("R", bound=tuple[Any, ...])
+R = TypeVar("R")
 _AHEAD = 256  # bytes, in each channel's row
+_POSITIONS_AHEAD = 32  # with channels last
 
 
 def load_record(ops: LlvmOps, kind: type[R], table: Value, index: Value | int) -> R:
     """One of a table's NamedTuples of words."""
     count = len(kind._fields)  # type: ignore[attr-defined]
     return kind(*(ops.load(table + (index * count + field) * 8, U64) for field in range(count)))
+
+
+def load_phase(ops: LlvmOps, schedule: Schedule, index: Value | int) -> Phase:
+    count = 2 + len(RUNS)
+    results, taps, *runs = (load_record(ops, Table, schedule.phases, index * count + i) for i in range(count))
+    return Phase(results, taps, tuple(runs))
 
 
 def divided(a: Value, b: Value) -> tuple[Value, Value]:
@@ -143,7 +151,9 @@ class Boxes:
             target = self.in_box(box, size, spans, z, y)
 
             def position(x: Value, *extent: Value) -> Extent:
-                return keep(target + x * size, self._load(source + x * planes.width, unit.lanes), extent)
+                address = source + x * planes.width
+                ops.prefetch(address + planes.width * _POSITIONS_AHEAD)
+                return keep(target + x * size, self._load(address, unit.lanes), extent)
 
             def square(x: Value, *extent: Value) -> Sequence[Value]:
                 def channel(lane: Value) -> None:
@@ -209,7 +219,9 @@ class Boxes:
             target = self._in_image(planes, unit, unit.target, z, y)
 
             def position(x: Value) -> None:
-                self._store(target + x * planes.width, ops.load(source + x * SINGLES, F32, LANES), unit.lanes)
+                address = target + x * planes.width
+                ops.prefetch(address + planes.width * _POSITIONS_AHEAD)
+                self._store(address, ops.load(source + x * SINGLES, F32, LANES), unit.lanes)
 
             def square(x: Value) -> None:
                 def channel(lane: Value) -> None:

@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...._arithmetic.formulas import tally
-from ...._arithmetic.formulas.tally import Run
 from ...._arithmetic.ops import Word
 from ...._arithmetic.products import window_sum
+from ...._arithmetic.products.window_sum import Extent
 from ...._arithmetic.symbolic import Value
 from ..compiler import kernel
-from ..llvm_ops import F32, F64, U32, U64, LlvmOps
+from ..llvm_ops import F32, F64, U64, LlvmOps
 from ..memory import address
 from ..records import taking
-from .boxes import Boxes, Unit, Verdict, careful_sum, empty_ball, load_record
+from .boxes import Boxes, Unit, Verdict, careful_sum, empty_ball, empty_extent, load_record
 from .tiles import (
     LANES,
     RANK,
@@ -157,10 +156,13 @@ class _Pass:
             self._verdict.note(doubt)
             return [value]
 
-        empty = Run(ops.constant(0, F64, LANES), ops.constant(0, F32, LANES), ops.constant(tally.NO_TERMS, U32, LANES))
-        run = Run(*ops.count(first, stop, lambda number, *run: Run(*run).add(ops, term(number)), *empty))
-        value, doubt = tally.round_sum(ops, run.total, ops.to_float64(run.size), run.key, "float32", "float32", None)
-        return ops.branch(ops.any(doubt) | (stop - first > tally.LONGEST_RUN), with_care, lambda: [value])[0]
+        def add(number: Value, total: Value, *extent: Value) -> list[Value]:
+            value = term(number)
+            return [total + ops.to_float64(value), *Extent(*extent).add(ops, value)]
+
+        total, *extent = ops.count(first, stop, add, ops.constant(0, F64, LANES), *empty_extent(ops))
+        inexact = window_sum.may_be_inexact(ops, Extent(*extent), ops.resize(stop - first, 32))
+        return ops.branch(ops.any(inexact), with_care, lambda: [ops.to_float32(total)])[0]
 
 
 @kernel

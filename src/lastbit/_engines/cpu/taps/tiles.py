@@ -70,6 +70,10 @@ class Box(NamedTuple):
         """The strides, for positions of this many bytes."""
         return self.height * self.width * size, self.width * size, size
 
+    def spare(self) -> Word:
+        """In a box of SINGLES, the offset of a position after the last."""
+        return self.depth * self.height * self.width * SINGLES
+
     def end(self, size: int) -> int:
         """Rows are copied LANES positions at a time, so the last may overrun."""
         return self.offset + (self.depth * self.height * self.width + LANES) * size

@@ -15,9 +15,20 @@ from ...._arithmetic.symbolic import Value
 from ..compiler import has_feature, kernel
 from ..llvm_ops import F64, U64, LlvmOps
 from ..records import taking
-from .boxes import Boxes, Unit, Verdict, careful_sum, divided, empty_ball, load_record, multiply_add, narrowed
+from .boxes import (
+    Boxes,
+    Unit,
+    Verdict,
+    careful_sum,
+    divided,
+    empty_ball,
+    load_phase,
+    load_record,
+    multiply_add,
+    narrowed,
+)
 from .tiles import DOUBLES, LANES, SCRATCH_SIZE, Batch, Box, Planes, Task, Tiles, launch, with_rank
-from .window_plans import Axis, Phase, Schedule, Tap, window_plan
+from .window_plans import Axis, Schedule, Tap, window_plan
 
 # How many places are summed at once. Five wastes little on kernels of 4, 9, 25 and 49.
 _TOGETHER = 5 if has_feature("avx512f") else 2
@@ -50,7 +61,7 @@ class _Places:
         self._target = target
         self._scratch = task.scratch
         self._count = schedule.places
-        self._taps = load_record(ops, Phase, schedule.phases, 0).taps
+        self._taps = load_phase(ops, schedule, 0).taps.start
 
     def _own(self, place: Value) -> Value:
         return self._scratch + self._job.sums + place * _PITCH

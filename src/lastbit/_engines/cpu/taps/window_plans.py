@@ -15,6 +15,10 @@ from .tiles import DOUBLES, RANK, SCRATCH_SIZE, SINGLES, Box, Tiles, outer_sum, 
 
 # How many results are summed at once: as many as the registers hold.
 TOGETHER = 8 if has_feature("avx512f") else 2
+# Where results adjoin and so do some taps, a run of those taps loads each value just once. These are their lengths.
+RUNS = 4, 3, 1
+# A narrower tile would waste more than that saves, as each of its rows is filled up to a multiple of TOGETHER.
+_LEAST_FOR_RUNS = 6
 
 
 class Axis(NamedTuple):
@@ -32,17 +36,24 @@ class Axis(NamedTuple):
         return self.dilation * (self.kernel - 1)
 
 
-class Phase(NamedTuple):
-    """Results of a tile that have the same taps. These are the addresses of its `Result`s and its `Tap`s."""
+class Table(NamedTuple):
+    """The addresses between which it lies."""
 
-    results: Word
-    results_end: Word
-    taps: Word
-    taps_end: Word
+    start: Word
+    end: Word
+
+
+class Phase(NamedTuple):
+    """Results of a tile that have the same taps. It has a table of its `Result`s, and one of its `Tap`s in the kernel's
+    order. For each length in RUNS, it then has one of the first taps of such runs."""
+
+    results: Table
+    taps: Table
+    runs: tuple[Table, ...]
 
 
 class Result(NamedTuple):
-    """Its offset in each box."""
+    """Its offset in each box. One that only fills up a group has the target's `spare`."""
 
     source: Word
     target: Word
@@ -135,6 +146,7 @@ class WindowPlan:
     def __init__(self, axes: tuple[Axis, ...], spreads: bool) -> None:
         axes = (Axis(),) * (RANK - len(axes)) + axes
         self._ways = [(_Spreading if spreads else _Sliding)(axis) for axis in axes]
+        self._adjoining = not spreads and axes[-1].stride == axes[-1].dilation == 1
         self._kernel = [axis.kernel for axis in axes]
         self._size = SINGLES if spreads else DOUBLES
         lengths = [way.target_length for way in self._ways]
@@ -150,7 +162,9 @@ class WindowPlan:
         if self.end <= SCRATCH_SIZE:
             self._tiles = self._tile_table()
             self._tables: list[np.ndarray] = []
-            self._phases = np.array(list(self._each_phase()), np.int64)
+            self._phases = np.array(
+                [[phase.results, phase.taps, *phase.runs] for phase in self._each_phase()], np.int64
+            )
             self.tiles = Tiles(address(self._tiles), len(self._tiles))
             self.words = (
                 *self.tiles,
@@ -175,22 +189,42 @@ class WindowPlan:
             targets.append(spans(firsts, tile, way.target_length))
         return tile_table(sources, targets)
 
-    def _pairs(self, first: np.ndarray, second: np.ndarray) -> tuple[int, int]:
-        """The start and end of a new table."""
-        table = np.stack([first, second], 1, dtype=np.int64)
+    def _pairs(self, first: np.ndarray, second: np.ndarray) -> Table:
+        table = np.stack([first.ravel(), second.ravel()], 1, dtype=np.int64)
         self._tables.append(table)
-        return address(table), address(table) + table.nbytes
+        return Table(address(table), address(table) + table.nbytes)
+
+    def _results(self, sources: np.ndarray, targets: np.ndarray, by_rows: bool) -> Table:
+        """In whole groups, which with `by_rows` do not cross from one row to the next."""
+        length = self._shape[-1] if by_rows else len(sources)
+        filling = (0, 0), (0, -length % TOGETHER)
+        sources = np.pad(sources.reshape(-1, length), filling, "edge")
+        return self._pairs(sources, np.pad(targets.reshape(-1, length), filling, constant_values=self.target.spare()))
 
     def _each_phase(self) -> Iterator[Phase]:
         source_steps = self.source.steps(self._size)
         weight_steps = [math.prod(self._kernel[axis + 1 :]) * self._size for axis in range(RANK)]
+        in_runs = self._adjoining and self._kernel[-1] >= RUNS[-2] and self._shape[-1] >= _LEAST_FOR_RUNS
         for along in product(*(way.phases(tile) for way, tile in zip(self._ways, self._shape, strict=True))):
             sources = outer_sum([axis.sources for axis in along], source_steps)
             targets = outer_sum([axis.targets for axis in along], self.target.steps(SINGLES))
-            whole = np.minimum(np.arange(len(sources) + -len(sources) % TOGETHER), len(sources) - 1)
             offsets = outer_sum([axis.offsets for axis in along], source_steps)
             weights = outer_sum([axis.places for axis in along], weight_steps)
-            yield Phase(*self._pairs(sources[whole], targets[whole]), *self._pairs(offsets, weights))
+            taps = self._pairs(offsets, weights)
+            runs = (*[Table(0, 0)] * (len(RUNS) - 1), taps)
+            if in_runs:
+                rows = [each.reshape(-1, self._kernel[-1]) for each in (offsets, weights)]
+                runs = tuple(self._pairs(rows[0][:, firsts], rows[1][:, firsts]) for firsts in _runs(self._kernel[-1]))
+            yield Phase(self._results(sources, targets, in_runs), taps, runs)
+
+
+def _runs(length: int) -> Iterator[slice]:
+    """For each length in RUNS, where its runs start in a row of taps."""
+    first = 0
+    for run in RUNS:
+        stop = length - (length - first) % run
+        yield slice(first, stop, run)
+        first = stop
 
 
 window_plan = lru_cache(256)(WindowPlan)

@@ -6,6 +6,7 @@ float32 products of the windows that hold it, added in the kernel's order. Eithe
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ...._arithmetic.ops import Word
@@ -14,9 +15,9 @@ from ...._arithmetic.symbolic import Value
 from ..compiler import kernel
 from ..llvm_ops import F32, F64, U64, LlvmOps
 from ..records import taking
-from .boxes import Boxes, Unit, Verdict, careful_sum, divided, empty_ball, load_record, multiply_add
+from .boxes import Boxes, Unit, Verdict, careful_sum, divided, empty_ball, load_phase, load_record, multiply_add
 from .tiles import DOUBLES, LANES, SCRATCH_SIZE, SINGLES, Batch, Box, Planes, Task, Tiles, launch
-from .window_plans import TOGETHER, Axis, Phase, Result, Schedule, Tap, window_plan
+from .window_plans import RUNS, TOGETHER, Axis, Phase, Result, Schedule, Tap, window_plan
 
 _PAIR = 16  # the bytes of a Result or a Tap
 # A block's weights follow its bias and their `Factors`.
@@ -85,65 +86,101 @@ def _shelve(
 
 
 class _Sums:
-    """The results of one phase of one unit, from the addresses of its two boxes and of its block's weights."""
+    """The results of one phase of one unit, given the address of its block's weights."""
 
-    def __init__(self, ops: LlvmOps, phase: Phase, source: Value, target: Value, block: Value) -> None:
+    def __init__(self, ops: LlvmOps, phase: Phase, scratch: Value, source: Box, target: Box, block: Value) -> None:
         self._ops = ops
         self._phase = phase
-        self._source = source
-        self._target = target
+        self._source = scratch + source.offset
+        self._target = scratch + target.offset
+        self._spare = target.spare()
+        self._doubts = scratch + target.end(SINGLES)
         self._weights = block + _WEIGHTS
         self._bias = ops.load(block + _BIAS, F32, LANES)
 
-    def _together(self, first: Value, element: object, add: Callable[[Value, Value, Value], Value]) -> list[Value]:
-        """The sums of TOGETHER results, each by `add(weight, value, total)`."""
-        ops = self._ops
-        starts = [ops.opaque(self._source + load_record(ops, Result, first, i).source) for i in range(TOGETHER)]
-
-        def one_tap(address: Value, *totals: Value) -> list[Value]:
-            tap = load_record(ops, Tap, address, 0)
-            weight = ops.load(self._weights + tap.weight, element, LANES)
-            values = (ops.load(start + tap.source, element, LANES) for start in starts)
-            return [add(weight, value, total) for value, total in zip(values, totals, strict=True)]
-
-        zeros = [ops.constant(0, element, LANES)] * TOGETHER
-        return ops.loop(self._phase.taps, self._phase.taps_end, _PAIR, one_tap, *zeros)
-
     def _each_group(self, body: Callable[..., Sequence[Value] | None], *state: Value) -> list[Value]:
-        return self._ops.loop(self._phase.results, self._phase.results_end, TOGETHER * _PAIR, body, *state)
+        """Do `state = body(results, starts, *state)`, with the address of each `Result` and that of its values."""
+        ops = self._ops
+
+        def one(first: Value, *state: Value) -> Sequence[Value] | None:
+            results = [first + i * _PAIR for i in range(TOGETHER)]
+            starts = [ops.opaque(self._source + load_record(ops, Result, result, 0).source) for result in results]
+            return body(results, starts, *state)
+
+        return ops.loop(*self._phase.results, TOGETHER * _PAIR, one, *state)
 
     def _keep(self, result: Value, total: Value) -> None:
         """The bias is never −0, so neither is this sum."""
         self._ops.store(self._target + load_record(self._ops, Result, result, 0).target, total + self._bias)
 
     def spread(self) -> None:
-        def one_group(first: Value) -> None:
-            for i, total in enumerate(self._together(first, F32, lambda weight, value, total: total + weight * value)):
-                self._keep(first + i * _PAIR, total)
+        ops = self._ops
+
+        def one_group(results: list[Value], starts: list[Value]) -> None:
+            def one_tap(address: Value, *totals: Value) -> list[Value]:
+                tap = load_record(ops, Tap, address, 0)
+                weight = ops.load(self._weights + tap.weight, F32, LANES)
+                values = [ops.load(start + tap.source, F32, LANES) for start in starts]
+                return [total + weight * value for value, total in zip(values, totals, strict=True)]
+
+            totals = ops.loop(*self._phase.taps, _PAIR, one_tap, *[ops.constant(0, F32, LANES)] * TOGETHER)
+            for result, total in zip(results, totals, strict=True):
+                self._keep(result, total)
 
         self._each_group(one_group)
 
-    def slide(self, radius: Value, places: Value, doubts: Value, verdict: Verdict) -> None:
-        """`doubts` is room for a list of the results' addresses."""
+    def _add_run(self, length: int, starts: list[Value], address: Value, *before: Value) -> list[Value]:
         ops = self._ops
+        tap = load_record(ops, Tap, address, 0)
+        weights = [ops.load(self._weights + tap.weight + i * DOUBLES, F64, LANES) for i in range(length)]
+        places = starts if length == 1 else [starts[0] + i * DOUBLES for i in range(TOGETHER + length - 1)]
+        totals = list(before)
+        for i, place in enumerate(places):
+            value = ops.load(place + tap.source, F64, LANES)
+            for result in range(max(i - length + 1, 0), min(i + 1, TOGETHER)):
+                totals[result] = multiply_add(ops, weights[i - result], value, totals[result])
+        return totals
 
-        def one_group(first: Value, end: Value) -> list[Value]:
-            for i, total in enumerate(self._together(first, F64, lambda *terms: multiply_add(ops, *terms))):
-                value, doubt = window_sum.round_within(ops, total, radius)
-                self._keep(first + i * _PAIR, value)
-                ops.store(end, first + i * _PAIR)
-                end = end + ops.resize(ops.any(doubt), 64) * 8
-            return [end]
+    def slide(self, radius: Value, places: Value, verdict: Verdict) -> None:
+        """The results in doubt are listed after the target's box, and then settled."""
+        ops = self._ops
+        inexact = ops.any(radius != 0)
 
-        [end] = self._each_group(one_group, doubts)
-        ops.loop(doubts, end, 8, lambda entry: self._settle(ops.load(entry, U64), places, verdict))
+        def one_group(results: list[Value], starts: list[Value], end: Value) -> list[Value]:
+            totals = [ops.constant(0, F64, LANES)] * TOGETHER
+            for length, runs in zip(RUNS, self._phase.runs, strict=True):
+                totals = ops.loop(*runs, _PAIR, partial(self._add_run, length, starts), *totals)
+
+            def certified() -> list[Value]:
+                last = end
+                for result, total in zip(results, totals, strict=True):
+                    value, doubt = window_sum.round_within(ops, total, radius)
+                    self._keep(result, value)
+                    ops.store(last, result)
+                    last = last + ops.resize(ops.any(doubt), 64) * 8
+                return [last]
+
+            def exact() -> list[Value]:
+                for result, total in zip(results, totals, strict=True):
+                    self._keep(result, ops.to_float32(total))
+                return [end]
+
+            return ops.branch(~inexact, exact, certified)
+
+        def one_doubt(entry: Value) -> None:
+            result = ops.load(entry, U64)
+            unwanted = load_record(ops, Result, result, 0).target == self._spare
+            ops.branch(unwanted, tuple, lambda: self._settle(result, places, verdict))
+
+        [end] = self._each_group(one_group, self._doubts)
+        ops.loop(self._doubts, end, 8, one_doubt)
 
     def _settle(self, result: Value, places: Value, verdict: Verdict) -> None:
         ops = self._ops
         start = self._source + load_record(ops, Result, result, 0).source
 
         def term(index: Value) -> Value:
-            tap = load_record(ops, Tap, self._phase.taps, index)
+            tap = load_record(ops, Tap, self._phase.taps.start, index)
             return ops.load(self._weights + tap.weight, F64, LANES) * ops.load(start + tap.source, F64, LANES)
 
         def with_size(index: Value, total: Value, size: Value) -> list[Value]:
@@ -182,7 +219,6 @@ def _window_sums(dtype: str, spreads: bool) -> Callable[..., int]:
     ) -> Value:
         boxes = Boxes(ops, dtype, task)
         verdict = Verdict(ops)
-        starts = task.scratch + source_box.offset, task.scratch + target_box.offset
         _shelve(ops, boxes, weights, task.scratch + shelf.offset, shelf, schedule.places, size)
 
         def one_unit(unit: Unit) -> None:
@@ -192,7 +228,7 @@ def _window_sums(dtype: str, spreads: bool) -> Callable[..., int]:
             boxes.pad(unit.source, source_box, size)
 
             def sums(phase: Value | int) -> _Sums:
-                return _Sums(ops, load_record(ops, Phase, schedule.phases, phase), *starts, block)
+                return _Sums(ops, load_phase(ops, schedule, phase), task.scratch, source_box, target_box, block)
 
             if spreads:
                 # The zeros around the source stand for no windows, and add nothing only if the weights are finite.
@@ -202,7 +238,7 @@ def _window_sums(dtype: str, spreads: bool) -> Callable[..., int]:
             else:
                 additions = ops.to_float(schedule.places, F64, signed=True)
                 radius = window_sum.radius_of(ops, values, dtype, factors, additions)
-                sums(0).slide(radius, schedule.places, task.scratch + target_box.end(SINGLES), verdict)
+                sums(0).slide(radius, schedule.places, verdict)
                 boxes.divide(divisors, unit, unit.target, target_box)
             boxes.write(target, unit, target_box)
 

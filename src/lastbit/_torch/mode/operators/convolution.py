@@ -2,6 +2,7 @@
 
 A convolution and its weight's gradient are each one rounded sum. A transposed one, which is also the gradient of the
 input, rounds the sum over channels for each place in the kernel, and adds those up in order. The bias comes last.
+On the CPU, a depthwise one has kernels that give the same bits with no copies (taps.py).
 """
 
 import math
