@@ -31,7 +31,8 @@ def new_array(shape: tuple[int, ...], dtype: np.dtype, make: Callable[..., np.nd
 
 def vector_at(start: int, count: int, dtype: np.dtype) -> np.ndarray:
     """The reverse of `address`. The caller keeps the memory alive."""
-    return np.ndarray(count, dtype, (ctypes.c_char * (count * dtype.itemsize)).from_address(start))
+    memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(start)
+    return np.ndarray(count, dtype, memoryview(memory))
 
 
 def words(array: np.ndarray) -> np.ndarray:
