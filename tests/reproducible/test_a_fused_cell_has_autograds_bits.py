@@ -47,6 +47,26 @@ def results(kind, dtype, autocast, order):
 )
 def test_results_and_derivatives(mode, monkeypatch, kind, dtype, autocast, order):
     found = results(kind, dtype, autocast, order)
-    monkeypatch.setattr(steps, "_fused_step", steps._followed_step)
+    monkeypatch.setattr(steps, "is_followed", lambda tensors: True)
     for x, expected in zip(found, results(kind, dtype, autocast, order), strict=True):
+        assert_same_bits(x, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("threads", ["1", "2"])
+def test_a_packed_weight_serves_each_step_and_no_later_pass(mode, monkeypatch, dtype, threads):
+    """The weight takes several panels, and several pieces of each sum."""
+
+    def two_passes():
+        torch.manual_seed(0)
+        layer = nn.GRU(3, 300).to(dtype)
+        out, _ = layer(torch.randn(5, 20, 3).to(dtype))
+        first = torch.autograd.grad(out, list(layer.parameters()), torch.randn_like(out), retain_graph=True)
+        layer.weight_hh_l0.data.neg_()
+        return [out.detach(), *first, *torch.autograd.grad(out, list(layer.parameters()), torch.randn_like(out))]
+
+    monkeypatch.setenv("LASTBIT_NUM_THREADS", threads)
+    found = two_passes()
+    monkeypatch.setattr(steps, "is_followed", lambda tensors: True)
+    for x, expected in zip(found, two_passes(), strict=True):
         assert_same_bits(x, expected)

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..._engines.cpu.interrupts import followed_by
 from .blocks import Block, Visits
 
 try:
@@ -110,20 +109,6 @@ def outside_modes(function: Callable[..., T], *args: Any) -> T:
 def _pop_down_to(count: int) -> None:
     while _mode_count() > count:
         pop_mode(None)
-
-
-def below_other_modes(work: Callable[[], T]) -> T:
-    """Hide some work from the dispatch modes that were entered after this thread's dispatcher."""
-    before = modes()
-    mode = current_mode()
-    if mode is None or mode is before[-1]:
-        return work()
-
-    def hidden() -> T:
-        set_modes(before[: before.index(mode) + 1])
-        return work()
-
-    return followed_by(hidden, partial(set_modes, before))
 
 
 def schema(operator: Operator) -> Any:

@@ -11,6 +11,7 @@ from ..memory import address, vector_at, words
 from ..threads import split, thread_count
 from . import doubts, passes
 from .chains.route import ChainRoute
+from .panels import Panels
 from .plan import Block, Plan, Size
 from .results import VECTOR_IN_DOUBT
 from .route import Route
@@ -69,13 +70,15 @@ class Multiplier:
     def compensate(self) -> Callable[..., int]:
         return doubts.compensator(self.plan.sources, self.plan.target)
 
-    def __call__(self, x: int, y: int, out: int) -> None:
+    def __call__(self, x: int, y: int, out: int, panels: Panels | None = None) -> None:
+        """`panels` keeps the packed form of `y`, for later calls with the same values there."""
         plan = self.plan
+        panels = None if plan.swapped else panels
         starts = starts_of(plan, x, y, out)
         if self._one_block and thread_count(plan.work) == 1:
-            _Worker(self, starts).run([Block(*starts, *plan.size)])
+            _Worker(self, starts).run([Block(*starts, *plan.size)], panels)
         else:
-            share_blocks(self.first, starts, lambda blocks: _Worker(self, starts).run(blocks))
+            share_blocks(self.first, starts, lambda blocks: _Worker(self, starts).run(blocks, panels))
 
 
 class _Worker:
@@ -92,20 +95,20 @@ class _Worker:
         count = math.prod(self._plan.size) * math.prod(axis.size for axis in self._plan.outer)
         return vector_at(self._starts[2], count, self._plan.dtype)
 
-    def run(self, blocks: Iterable[Block]) -> None:
+    def run(self, blocks: Iterable[Block], panels: Panels | None) -> None:
         multiplier = self._multiplier
         with self._work:
             for block in blocks:
-                for rest in self._take(multiplier.first, block):
+                for rest in self._take(multiplier.first, block, panels):
                     for part in self._plan.cut(rest, multiplier.in_float64.largest):
                         self._take(multiplier.in_float64, part)
             self._settle_listed()
 
-    def _take(self, route: Route, block: Block) -> Sequence[Block]:
+    def _take(self, route: Route, block: Block, panels: Panels | None = None) -> Sequence[Block]:
         """Run a route, and see to its doubts. Returns the parts that it gave up."""
         plan, work = self._plan, self._work
         before = work.doubts.item(0)
-        given_up = route.run(work, block)
+        given_up = route.run(work, block) if panels is None else route.run_with(panels, work, block)
         vectors, listed = divmod(work.doubts.item(0), VECTOR_IN_DOUBT)
         if listed == before:
             return given_up

@@ -7,10 +7,11 @@ import numpy as np
 
 from ...._arithmetic.products.offset_sum import WINDOW
 from . import deep_tiles, packing, streaming, tiles
+from .panels import Panels, Room, new_room
 from .plan import FEW_ROWS, Block, Piece, Plan, Size, even_part
 from .route import Route
 from .streaming import STEPS_ACROSS, Stream
-from .strips import MOST_LINES, SHIFT, SIZE, SUMS, X_LINES, X_STRIPS, Y_LINES, Y_STRIPS
+from .strips import MEASURES, MOST_LINES, SHIFT, SIZE, SUMS, X_LINES, X_STRIPS, Y_LINES, Y_STRIPS, strip_size
 from .tiles import WIDTH
 from .vectors import LANES, whole_vectors
 from .workspace import Workspace
@@ -55,10 +56,13 @@ class _Packer:
         return self._rows(x, at + X_STRIPS, at + X_LINES, block.items, block.rows, piece.length, *strides, fresh)
 
     def columns(self, at: int, block: Block, piece: Piece, fresh: bool, first: int, count: int) -> int:
-        y, strides = block.y + first * self._y_strides[1] + piece.y, self._y_strides
-        return self._columns(
-            y, at + Y_STRIPS, at + Y_LINES + 8 * first, block.items, count, piece.length, *strides, fresh
-        )
+        return self.columns_to(at + Y_STRIPS, at + Y_LINES + 8 * first, block, piece, fresh, first, count)
+
+    def columns_to(
+        self, strips: int, measures: int, block: Block, piece: Piece, fresh: bool, first: int, count: int
+    ) -> int:
+        y = block.y + first * self._y_strides[1] + piece.y
+        return self._columns(y, strips, measures, block.items, count, piece.length, *self._y_strides, fresh)
 
 
 def _tile_steps(plan: Plan) -> int:
@@ -99,9 +103,27 @@ class TileRoute(_PlainRoute):
         self._most_columns = _CACHED // (whole_vectors(self._steps) + 1) // WIDTH * WIDTH + WIDTH
 
     def run(self, work: Workspace, block: Block) -> Sequence[Block]:
+        return self._run(work, block, None)
+
+    def run_with(self, panels: Panels, work: Workspace, block: Block) -> Sequence[Block]:
+        """A room has the columns' measures, and then the strips of each piece."""
+        room = panels.find(block) or new_room(MEASURES + self._count * self._strips_size(block, block.columns))
+        self._run(work, block, room)
+        panels.keep(block, room)
+        return ()
+
+    def _strips_size(self, block: Block, columns: int) -> int:
+        return block.items * whole_vectors(columns) // LANES * strip_size(self._steps)
+
+    def _run(self, work: Workspace, block: Block, room: Room | None) -> Sequence[Block]:
         _, _, out, items, rows, columns = block
-        at, pieces, strides = work.address, self._count, self.plan.strides
-        width, height = even_part(columns, self._most_columns, WIDTH), whole_vectors(rows)
+        at = work.address
+        pieces = self._count
+        strides = self.plan.strides
+        width = even_part(columns, self._most_columns, WIDTH)
+        height = whole_vectors(rows)
+        measures = room.address if room else at + Y_LINES
+        strips = room.address + MEASURES if room else at + Y_STRIPS
         aside = _SetAside(work, items * height * whole_vectors(columns)) if pieces > _PIECES + 1 else None
         for number, piece in self._pieces():
             last = number == pieces - 1
@@ -111,10 +133,12 @@ class TileRoute(_PlainRoute):
             self._pack.rows(at, block, piece, not number)
             for first in range(0, columns, width):
                 count = min(width, columns - first)
-                self._pack.columns(at, block, piece, not number, first, count)
+                if not (room and room.is_packed):
+                    self._pack.columns_to(strips, measures + 8 * first, block, piece, not number, first, count)
                 job = tiles.Job(
                     work=at,
-                    measures=at + Y_LINES + 8 * first,
+                    strips=strips,
+                    measures=measures + 8 * first,
                     sums=at + SUMS + 8 * first * height * (pieces > 1),
                     out=out + first * strides[2],
                     items=items,
@@ -127,6 +151,8 @@ class TileRoute(_PlainRoute):
                     additions=self._additions if last else 0,
                 )
                 self._multiply(job)
+                if room:
+                    strips += self._strips_size(block, count)
         return ()
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from .panels import Panels
 from .plan import Block, Plan, Size
 from .workspace import Workspace
 
@@ -25,6 +26,10 @@ class Route(ABC):
     def run(self, work: Workspace, block: Block) -> Sequence[Block]:
         """Write the results that it settles, and mark and list the others. Returns any parts that it gave up, as
         the next route would be quicker."""
+
+    def run_with(self, panels: Panels, work: Workspace, block: Block) -> Sequence[Block]:
+        """As `run`, but the columns are packed only if `panels` lacks them."""
+        return self.run(work, block)
 
     def cost(self, block: Block, vectors: int) -> float:
         """About how many nanoseconds it needs as a `deeper` route, if this many vectors of results have a doubt."""

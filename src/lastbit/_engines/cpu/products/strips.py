@@ -15,10 +15,11 @@ X_BYTES, Y_BYTES, SUM_BYTES = 7 << 20, 1 << 20, 18 << 20
 # What is known of each line, in a plane each: the sum of its squares, or its largest finite size if it is wide; its
 # largest `unit_key`; its norm; and the power of two by which it is scaled.
 _PLANE = 8 * (MOST_LINES + 40)
-SIZE, KEY, NORM, SHIFT = range(0, 4 * _PLANE, _PLANE)
+MEASURES = 4 * _PLANE
+SIZE, KEY, NORM, SHIFT = range(0, MEASURES, _PLANE)
 
 X_LINES, Y_LINES, Y_STRIPS, X_STRIPS, Y_SIZES, X_SIZES, SUMS, _END = accumulate(
-    [ARENA, 4 * _PLANE, 4 * _PLANE, Y_BYTES, X_BYTES, Y_BYTES, 1 << 16, SUM_BYTES]
+    [ARENA, MEASURES, MEASURES, Y_BYTES, X_BYTES, Y_BYTES, 1 << 16, SUM_BYTES]
 )
 assert _END <= ARENA + ARENA_SIZE
 

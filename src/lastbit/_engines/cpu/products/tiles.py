@@ -10,7 +10,7 @@ from ..compiler import kernel
 from ..llvm_ops import F64, LlvmOps
 from ..records import taking
 from .results import Results, plain_writer, size_of
-from .strips import X_LINES, X_STRIPS, Y_STRIPS, strip_size
+from .strips import X_LINES, X_STRIPS, strip_size
 from .vectors import LANES, VECTOR, either, filled, load, multiply_add, prefetch_far, when, whole_vectors
 
 STRIPS = 3
@@ -51,13 +51,14 @@ class Job(NamedTuple):
     """The product of the packed rows and columns, over `length` steps.
 
     Attributes:
-        measures: The address of the first column's measures.
+        strips, measures: The addresses of the first column's.
         sums: The address of the sums of earlier steps. They are added to, unless these steps are the `first`.
         additions: Zero, unless these steps are the last. Then it is the most that any product has met, and the results
             are rounded and written.
     """
 
     work: Word
+    strips: Word
     measures: Word
     sums: Word
     out: Word
@@ -77,13 +78,14 @@ def multiplier(target: Format) -> Callable[..., int]:
 
     @taking(Job)
     def multiply(ops: LlvmOps, job: Job) -> None:
-        work, measures, sums, out, items, rows, columns, length, item_stride, row_stride, first, additions = job
+        work, strips, measures, sums, out, *sizes = job
+        items, rows, columns, length, item_stride, row_stride, first, additions = sizes
         stride = strip_size(length)
         last = additions != 0
         advance = ops.select(last & (first != 0), first & 0, _SQUARE)
 
-        def strip(base: int, number: Value) -> Value:
-            return work + base + (number >> (LANES.bit_length() - 1)) * stride
+        def strip(base: Value, number: Value) -> Value:
+            return base + (number >> (LANES.bit_length() - 1)) * stride
 
         def keep(at: Value, new: Sequence[Value]) -> None:
             def store(adding: bool) -> None:
@@ -95,11 +97,11 @@ def multiplier(target: Format) -> Callable[..., int]:
         def one_item(item: Value, sums: Value) -> list[Value]:
             def one_strip(row: Value, sums: Value) -> list[Value]:
                 x_line, height = item * whole_vectors(rows) + row, ops.minimum(rows - row, LANES)
-                x, corner = strip(X_STRIPS, x_line), out + item * item_stride + row * row_stride
+                x, corner = strip(work + X_STRIPS, x_line), out + item * item_stride + row * row_stride
 
                 def one_tile(column: Value, sums: Value) -> list[Value]:
                     y_line, width = item * whole_vectors(columns) + column, ops.minimum(columns - column, WIDTH)
-                    y = strip(Y_STRIPS, y_line)
+                    y = strip(strips, y_line)
 
                     def hint(offset: Value) -> None:
                         """Fetch this tile's sums, and a share of the next strip of rows."""
@@ -110,7 +112,7 @@ def multiplier(target: Format) -> Callable[..., int]:
                         keep(sums, plain_sums(ops, x, [y + stride * i for i in range(STRIPS)], length, hint))
 
                     def narrow(lane: Value) -> None:
-                        keep(sums + lane * VECTOR, plain_sums(ops, x, [strip(Y_STRIPS, y_line + lane)], length))
+                        keep(sums + lane * VECTOR, plain_sums(ops, x, [strip(strips, y_line + lane)], length))
 
                     def fetch_results(i: Value) -> None:
                         for offset in range(0, WIDTH * size, 64):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ....._arithmetic.formats import BFLOAT16
 from ....._arithmetic.products.short_chains import MOST_PRODUCTS
 from ...elements import Source
+from ..panels import Panels, Room, new_room
 from ..plan import Block, Plan, Size, even_part
 from ..route import Route
 from ..workspace import ARENA, ARENA_SIZE, DOUBTS, Workspace
@@ -78,12 +79,26 @@ class ChainRoute(Route):
         items = _PANEL_SIZE // item_size if columns <= self._panel else 1
         self.largest = Size(max(1, min(items, plan.items.size)), rows, columns)
 
-    def run(self, work: Workspace, block: Block, terms: int = 0) -> Sequence[Block]:
+    def run_with(self, panels: Panels, work: Workspace, block: Block) -> Sequence[Block]:
+        """A room has each panel in turn."""
+        room = panels.find(block) or new_room(-(-block.columns // self._panel) * self._panel_size(block))
+        if not (given_up := self.run(work, block, room=room)):
+            panels.keep(block, room)
+        return given_up
+
+    def _panel_lines(self, block: Block) -> int:
+        return block.items * whole(min(block.columns, self._panel), WORDS)
+
+    def _panel_size(self, block: Block) -> int:
+        lines = self._panel_lines(block)
+        return Packed.at(0, self._words, lines, with_strips=True).keys + whole(4 * lines, 64)
+
+    def run(self, work: Workspace, block: Block, terms: int = 0, room: Room | None = None) -> Sequence[Block]:
         plan, start = self.plan, work.address
         lines = block.items * whole(block.rows, WORDS)
         x = Packed.at(start + _PACKED, self._words, lines, with_strips=False)
-        panel_lines = block.items * whole(min(block.columns, self._panel), WORDS)
-        y = Packed.at(x.keys + whole(4 * lines, 64), self._words, panel_lines, with_strips=True)
+        panel_lines = self._panel_lines(block)
+        y = Packed.at(room.address if room else x.keys + whole(4 * lines, 64), self._words, panel_lines, True)
         progress = work.words(ARENA, len(Progress._fields))
         progress[0] = int(_ADVANCE * block.items * block.rows * block.columns)
 
@@ -92,7 +107,9 @@ class ChainRoute(Route):
             self._pack_rows(piece + x)
         for first in range(0, block.columns, self._panel):
             count = min(self._panel, block.columns - first)
-            for number, run in enumerate(self._runs):
+            if room and first:
+                y = Packed.at(y.keys + whole(4 * panel_lines, 64), self._words, panel_lines, True)
+            for number, run in enumerate(() if room and room.is_packed else self._runs):
                 address = block.y + first * plan.columns.y + run.y
                 self._pack_columns(self._piece(address, block.items, count, plan.items.y, self._y_stride, number) + y)
             job = Job(

@@ -16,7 +16,7 @@ from ....._arithmetic.formulas.graph import working
 from ... import compat
 from ...fusion import Term, fused
 from ..common import dtype_name, positive_zeros, widen
-from ..direct import backward_is_followed, is_followed, is_recorded, multiply, total
+from ..direct import Repeated, backward_is_followed, is_followed, is_recorded, multiply, total
 from .cells import Backward, Cell, Gates
 
 State = Sequence[Tensor]
@@ -77,11 +77,11 @@ class _Operands(NamedTuple):
     matrix: Tensor | None
 
 
-def _run(cell: Cell, hidden_dtype: torch.dtype, operands: _Operands) -> tuple[Any, ...]:
+def _run(cell: Cell, product: Repeated, hidden_dtype: torch.dtype, operands: _Operands) -> tuple[Any, ...]:
     """With the modes off. The input's projection is never −0, so the sign of a zero in the other is lost."""
     carried, inputs, bias, hidden, matrix = operands
     if matrix is not None:
-        hidden = multiply(hidden, matrix)
+        hidden = product(hidden, matrix)
     if bias is not None:
         hidden.add_(bias)
     gates = (*inputs.chunk(cell.gates, 1), *hidden.chunk(cell.gates, 1))
@@ -97,19 +97,31 @@ def _joined(found: Backward, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return of_inputs.to(dtype), of_hidden.to(dtype)
 
 
-def _positive_product(x: Tensor, y: Tensor) -> Tensor:
-    return positive_zeros(multiply(x, y))
+class _Loop:
+    """What the backward passes of a layer's steps share."""
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+        self._product = Repeated()
+        self._next: int | None = None
+
+    def product_at(self, number: int) -> Repeated:
+        """The weight's packed form lasts only while one pass goes back through the steps."""
+        product = self._product if number == self._next else Repeated()
+        self._product = product if number else Repeated()
+        self._next = number - 1
+        return product
 
 
 class _Function(torch.autograd.Function):
     """Besides the state, it returns the kept values in one tensor, through which a higher derivative flows back."""
 
     @staticmethod
-    def forward(ctx: Any, cell: Cell, hidden_dtype: torch.dtype, *tensors: Any) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, run: Callable[..., Any], loop: _Loop, number: int, *tensors: Any) -> tuple[Any, ...]:
         operands = _Operands(*tensors)
-        count = _parts_of_state(cell)
+        count = _parts_of_state(loop.cell)
         with compat.without_modes():
-            results = _run(cell, hidden_dtype, operands)
+            results = run(operands)
             own = [x for x in results[count:] if x is not None]
             kept = torch.stack(own) if own else None
         held = None
@@ -117,7 +129,8 @@ class _Function(torch.autograd.Function):
             held = results[0] if operands.carried is None else operands.carried
         ctx.save_for_backward(kept, held, None if operands.matrix is None else operands.hidden, operands.matrix)
         ctx.set_materialize_grads(False)
-        ctx.cell = cell
+        ctx.loop = loop
+        ctx.number = number
         ctx.state_dtypes = [x.dtype for x in results[:count]]
         ctx.dtype = operands.inputs.dtype
         ctx.biased = operands.bias is not None
@@ -127,9 +140,9 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         if backward_is_followed(gradients) or (saved[-1] is not None and compat.is_autocast_on()):
-            return None, None, *_gradients(ctx, saved, gradients, followed=True)
+            return None, None, None, *_gradients(ctx, saved, gradients, followed=True)
         with compat.without_modes():
-            return None, None, *_gradients(ctx, saved, gradients, followed=False)
+            return None, None, None, *_gradients(ctx, saved, gradients, followed=False)
 
 
 def _gradients(ctx: Any, saved: Sequence[Any], gradients: Sequence[Any], followed: bool) -> list[Tensor | None]:
@@ -145,40 +158,63 @@ def _gradients(ctx: Any, saved: Sequence[Any], gradients: Sequence[Any], followe
             of_state[place] = torch.full((), -0.0, dtype=dtype, device=values[0].device)
 
     if followed:
-        found = ctx.cell.backward([widen(x) for x in of_state], values, of_values)
+        found = ctx.loop.cell.backward([widen(x) for x in of_state], values, of_values)
     else:
-        *gates, last_hidden, carried = _backward(ctx.cell, dtype_name(ctx.dtype), *of_state, *values, *of_values)
+        *gates, last_hidden, carried = _backward(ctx.loop.cell, dtype_name(ctx.dtype), *of_state, *values, *of_values)
         found = Backward(gates, last_hidden, carried)
     of_inputs, of_projection = _joined(found, ctx.dtype)
     if matrix is None:
         return [found.carried, of_inputs, None, of_projection, None]
 
-    _, _, bias_wanted, hidden_wanted, matrix_wanted = ctx.needs_input_grad[2:]
-    product = torch.mm if followed else _positive_product
-    of_bias = of_hidden = of_matrix = None
-    # `addmm` and `mm` take their operands in opposite orders.
-    if hidden_wanted and ctx.biased:
-        of_hidden = product(of_projection, matrix.t())
-    if matrix_wanted:
-        of_matrix = product(of_projection.t(), hidden).t()
+    through = _through_linear_followed if followed else _through_linear
+    return [found.carried, of_inputs, *through(ctx, of_projection, hidden, matrix)]
+
+
+def _through_linear(ctx: Any, gradient: Tensor, hidden: Tensor, matrix: Tensor) -> list[Tensor | None]:
+    bias_wanted, hidden_wanted, matrix_wanted = ctx.needs_input_grad[-3:]
+    product = ctx.loop.product_at(ctx.number)
+    of_bias = total(gradient, over=(-2,)).view(-1) if bias_wanted else None
+    of_hidden = positive_zeros(product(gradient, matrix.t())) if hidden_wanted else None
+    of_matrix = multiply(gradient.t(), hidden).t() if matrix_wanted else None
+    if of_matrix is not None and not ctx.number:  # a sum of zeros is +0 if any of them is
+        positive_zeros(of_matrix)
+    return [of_bias, of_hidden, of_matrix]
+
+
+def _through_linear_followed(ctx: Any, gradient: Tensor, hidden: Tensor, matrix: Tensor) -> list[Tensor | None]:
+    """The derivatives of `addmm` and of `mm` take the two matrices in opposite orders."""
+    bias_wanted, hidden_wanted, matrix_wanted = ctx.needs_input_grad[-3:]
+    of_hidden = gradient.mm(matrix.t()) if hidden_wanted and ctx.biased else None
+    of_matrix = gradient.t().mm(hidden).t() if matrix_wanted else None
     if hidden_wanted and not ctx.biased:
-        of_hidden = product(of_projection, matrix.t())
-    if bias_wanted:
-        of_bias = of_projection.sum(0) if followed else total(of_projection, over=(-2,))[0]
-    return [found.carried, of_inputs, of_bias, of_hidden, of_matrix]
+        of_hidden = gradient.mm(matrix.t())
+    return [gradient.sum(0) if bias_wanted else None, of_hidden, of_matrix]
 
 
-def _fused_step(cell: Cell, weight: Tensor, bias: Tensor | None, inputs: Tensor, state: State) -> list[Tensor]:
-    carried = None if cell.carried is None else state[cell.carried]
-    if compat.is_autocast_on():  # which casts a weight once for all its uses
-        operands = _Operands(carried, inputs, None, linear(state[0], weight, bias), None)
-    else:
-        with compat.without_modes():
-            operands = _Operands(carried, inputs, bias, state[0], weight.t())
-    if is_recorded(operands):
-        return list(_Function.apply(cell, state[0].dtype, *operands)[:-1])
-    with compat.without_modes():
-        return list(_run(cell, state[0].dtype, operands)[: len(state)])
+class _FusedSteps:
+    """The steps of one direction of a layer."""
+
+    def __init__(self, cell: Cell, weight: Tensor, bias: Tensor | None) -> None:
+        self._loop = _Loop(cell)
+        self._weight = weight
+        self._bias = bias
+        self._product = Repeated()
+        self._count = 0
+
+    def __call__(self, inputs: Tensor, state: State) -> list[Tensor]:
+        cell = self._loop.cell
+        carried = None if cell.carried is None else state[cell.carried]
+        if compat.is_autocast_on():  # which casts a weight once for all its uses
+            operands = _Operands(carried, inputs, None, linear(state[0], self._weight, self._bias), None)
+        else:
+            with compat.without_modes():
+                operands = _Operands(carried, inputs, self._bias, state[0], self._weight.t())
+        run = partial(_run, cell, self._product, state[0].dtype)
+        if not is_recorded(operands):
+            with compat.without_modes():
+                return list(run(operands)[: len(state)])
+        self._count += 1
+        return list(_Function.apply(run, self._loop, self._count - 1, *operands)[:-1])
 
 
 def _followed_step(cell: Cell, weight: Tensor, bias: Tensor | None, inputs: Tensor, state: State) -> list[Tensor]:
@@ -206,4 +242,4 @@ def _is_regular(cell: Cell, inputs: Tensor, state: State, weight: Tensor, bias: 
 def step_for(cell: Cell, inputs: Tensor, state: State, weights: Sequence[Tensor], bias: Tensor | None) -> Step:
     """For the input's projections, the first state, and the hidden weight, and then that of any projection."""
     followed = is_followed([inputs, *state, *weights, bias]) or not _is_regular(cell, inputs, state, weights[0], bias)
-    return partial(_followed_step if followed else _fused_step, cell, weights[0], bias)
+    return partial(_followed_step, cell, weights[0], bias) if followed else _FusedSteps(cell, weights[0], bias)
