@@ -70,3 +70,11 @@ def test_a_packed_weight_serves_each_step_and_no_later_pass(mode, monkeypatch, d
     monkeypatch.setattr(steps, "is_followed", lambda tensors: True)
     for x, expected in zip(found, two_passes(), strict=True):
         assert_same_bits(x, expected)
+
+
+def test_a_state_of_any_layout(mode):
+    """The kernel reads rows where they lie, and any other layout is cut up and joined again."""
+    cell, x = nn.LSTMCell(5, 7), torch.randn(3, 5)
+    state = [part.T for part in torch.randn(2, 7, 3)]
+    for found, expected in zip(cell(x, state), cell(x, [part.contiguous() for part in state]), strict=True):
+        assert_same_bits(found.detach(), expected.detach())

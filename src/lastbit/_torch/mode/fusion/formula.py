@@ -130,8 +130,11 @@ class Formula:
             return outputs[0]
         return tuple([outputs.pop(0) if present else None for present in plan.present])
 
+    def traced(self, arguments: Sequence[Any]) -> _Traced:
+        return _trace(self.function, tuple(map(_kind, arguments)))
+
     def _plan(self, key: Hashable, arguments: Sequence[Any], tensors: list[Tensor], summed: tuple[int, ...]) -> _Plan:
-        graph, present = _trace(self.function, tuple(map(_kind, arguments)))
+        graph, present = self.traced(arguments)
         step_by_step = partial(_evaluate, graph, summed)
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()

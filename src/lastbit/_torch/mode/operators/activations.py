@@ -26,12 +26,12 @@ _like_gradient = partial(elementwise, result="first")
 
 
 @elementwise("sigmoid_backward")
-def _sigmoid_backward(gradient: Term, y: Term) -> Term:
+def sigmoid_backward(gradient: Term, y: Term) -> Term:
     return gradient * ((1 - y) * y)
 
 
 @elementwise("tanh_backward")
-def _tanh_backward(gradient: Term, y: Term) -> Term:
+def tanh_backward(gradient: Term, y: Term) -> Term:
     return gradient * ((1 - y) * (1 + y))
 
 

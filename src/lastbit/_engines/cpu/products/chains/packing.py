@@ -1,6 +1,7 @@
 """The kernel that copies an operand's lines into words, and measures them on the way."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ....._arithmetic.ops import Word
@@ -48,6 +49,7 @@ class Packed(NamedTuple):
     keys: Word
 
     @classmethod
+    @lru_cache(1024)
     def at(cls, address: int, words: int, count: int, with_strips: bool) -> "Packed":
         """Room for a whole number of strips, which ends at `keys + 4 * count`."""
         sizes = cls(words, 0, 0, 0, 0, 0)

@@ -19,6 +19,8 @@ _PANEL_SIZE = 400_000  # bytes of packed columns that stay in the second-level c
 _ACROSS = 192  # columns to pack at once, if adjacent elements lie across them; fewer would waste each fetch
 _MOST_PADDED = 2  # times the summed axis's length; more padding would cost what the chains save
 _FEWEST_COLUMNS = 8
+# In many short sums, rounding takes most of the time, and the chains round faster. Still shorter ones are often ties.
+_SHORT, _SHORTEST, _MANY_RESULTS = 16, 4, 1 << 14
 # The credit at the start, as a share of the results. It lets a few lines be all in doubt, and bounds the time lost.
 _ADVANCE = 1 / 32
 
@@ -53,8 +55,9 @@ class ChainRoute(Route):
             return False
         _, words = _words_of(plan)
         padded = words * instructions.FASTEST.per_word
+        short = _SHORT if plan.length >= _SHORTEST and plan.rows.size * plan.columns.size >= _MANY_RESULTS else 0
         fits = _strip_size(words, True) * (WIDTH // WORDS) + _strip_size(words, False) <= _ROOM
-        return fits and padded <= min(_MOST_PADDED * plan.length, MOST_PRODUCTS)
+        return fits and padded <= min(_MOST_PADDED * max(plan.length, short), MOST_PRODUCTS)
 
     def __init__(self, plan: Plan, by_float32: bool = False) -> None:
         super().__init__(plan)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...fusion import Term, where
+from ..activations import sigmoid_backward, tanh_backward
 
 Value = Any
 """A tensor or a term."""
@@ -40,15 +41,10 @@ class Forward(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """Gradients.
+    """The gradients of each gate of the two projections, the second only if it differs, and of the carried state."""
 
-    Attributes:
-        gates: Of each gate of the input's projection.
-        last_hidden: Of the last gate of the hidden state's projection, if it is not as in `gates`.
-    """
-
-    gates: Sequence[Value]
-    last_hidden: Value = None
+    inputs: Sequence[Value]
+    hidden: Sequence[Value] = ()
     carried: Value = None
 
 
@@ -58,12 +54,15 @@ class Cell(NamedTuple):
         forward: Takes the projections of the input and of the hidden state, and the part of the state that is carried.
         backward: Takes the new state's gradients, the kept values, and for each of those its own gradient or None.
             They have one only in a higher derivative.
+        gates, parts, kept: How many gates it has, parts of its state, and kept values.
         carried: Which part of the old state it reads, other than through a projection.
     """
 
     forward: Callable[[Value, Value, Value], Forward]
     backward: Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], Backward]
     gates: int
+    parts: int
+    kept: int
     carried: int | None
 
 
@@ -72,11 +71,11 @@ def _plus(earlier: Value, gradient: Value) -> Value:
 
 
 def _through_sigmoid(gradient: Value, y: Value) -> Value:
-    return torch.ops.aten.sigmoid_backward(gradient, y) if isinstance(y, Tensor) else gradient * ((1 - y) * y)
+    return torch.ops.aten.sigmoid_backward(gradient, y) if isinstance(y, Tensor) else sigmoid_backward(gradient, y)
 
 
 def _through_tanh(gradient: Value, y: Value) -> Value:
-    return torch.ops.aten.tanh_backward(gradient, y) if isinstance(y, Tensor) else gradient * ((1 - y) * (1 + y))
+    return torch.ops.aten.tanh_backward(gradient, y) if isinstance(y, Tensor) else tanh_backward(gradient, y)
 
 
 def _through_relu(gradient: Value, y: Value) -> Value:
@@ -165,7 +164,7 @@ def _gru_backward(of_state: Sequence[Value], values: Sequence[Value], of_values:
     of_reset = _plus(own.reset, of_candidate * kept.last_hidden)
     of_reset = _through_sigmoid(_plus(own.reset_sigmoid, of_reset), kept.reset_sigmoid)
     of_update = _through_sigmoid(_plus(own.update_sigmoid, of_update), kept.update_sigmoid)
-    return Backward([of_reset, of_update, of_candidate], of_last_hidden, of_gap)
+    return Backward([of_reset, of_update, of_candidate], [of_reset, of_update, of_last_hidden], of_gap)
 
 
 def _simple(function: Callable[[Value], Value], through: Callable[[Value, Value], Value]) -> Cell:
@@ -177,12 +176,12 @@ def _simple(function: Callable[[Value], Value], through: Callable[[Value, Value]
     def backward(of_state: Sequence[Value], values: Sequence[Value], of_values: Sequence[Value]) -> Backward:
         return Backward([through(_plus(of_values[0], of_state[0]), values[0])])
 
-    return Cell(forward, backward, gates=1, carried=None)
+    return Cell(forward, backward, gates=1, parts=1, kept=1, carried=None)
 
 
 CELLS = {
-    "lstm": Cell(_lstm, _lstm_backward, gates=4, carried=1),
-    "gru": Cell(_gru, _gru_backward, gates=3, carried=0),
+    "lstm": Cell(_lstm, _lstm_backward, gates=4, parts=2, kept=len(_LstmKept._fields), carried=1),
+    "gru": Cell(_gru, _gru_backward, gates=3, parts=1, kept=len(_GruKept._fields), carried=0),
     "rnn_tanh": _simple(lambda x: x.tanh(), _through_tanh),
     "rnn_relu": _simple(_relu, _through_relu),
 }

@@ -14,11 +14,13 @@ from torch.nn.functional import linear
 
 from ....._arithmetic.formulas.graph import working
 from ... import compat
-from ...fusion import Term, fused
+from ...fusion import Term
+from ...fusion.side_by_side import SideBySide
 from ..common import dtype_name, positive_zeros, widen
 from ..direct import Repeated, backward_is_followed, is_followed, is_recorded, multiply, total
-from .cells import Backward, Cell, Gates
+from .cells import Cell, Gates
 
+Terms = Sequence[Term]
 State = Sequence[Tensor]
 Step = Callable[[Tensor, State], list[Tensor]]
 """From the input's projection and the state, the new state."""
@@ -26,39 +28,40 @@ Step = Callable[[Tensor, State], list[Tensor]]
 _UP_TO_FLOAT32 = frozenset([torch.float32, torch.bfloat16, torch.float16])
 
 
-def _wide(x: Term) -> Term:
-    return x.to(working(x.dtype))
+def _wide(terms: Terms) -> list[Term]:
+    return [x.to(working(x.dtype)) for x in terms]
 
 
-@fused
-def _forward(cell: Cell, hidden_dtype: str, carried: Term | None, *projections: Term) -> list[Term | None]:
-    """The new state and the kept values. The last of those is None if the old or the new state holds it."""
-    gates = [_wide(x) for x in projections]
-    wide = None if carried is None else _wide(carried)
-    new, kept = cell.forward(Gates(gates[: cell.gates]), Gates(gates[cell.gates :]), wide)
-    state = [new[0].to(hidden_dtype)]
-    if carried is not None and new[1:]:
-        state.append(new[1].to(carried.dtype))
-    is_held = kept[-1] is carried or kept[-1] is state[0]
-    return [*state, *kept[:-1], None if is_held else kept[-1]]
+@SideBySide
+def _forward(cell: Cell, hidden_dtype: str, carried: Terms, inputs: Terms, hidden: Terms) -> list[Terms]:
+    """Each part of the new state, and the kept values. The last of those is left out if a state holds it."""
+    new, kept = cell.forward(Gates(_wide(inputs)), Gates(_wide(hidden)), _wide(carried)[0] if carried else None)
+    state = [new[0].to(hidden_dtype), *(x.to(carried[0].dtype) for x in new[1:])]
+    is_held = any(kept[-1] is x for x in (*carried, state[0]))
+    return [*([x] for x in state), kept[:-1] if is_held else kept]
 
 
-@fused
-def _backward(cell: Cell, dtype: str, *terms: Any) -> list[Term | None]:
-    """Takes the state's gradients, the kept values and their gradients. Returns the fields of `Backward`, in a row."""
-    count = _parts_of_state(cell)
-    middle = (len(terms) + count) // 2
-    of_state = [_wide(x) for x in terms[:count]]
-    gates, last_hidden, carried = cell.backward(of_state, terms[count:middle], terms[middle:])
-    return [
-        *(x.to(dtype) for x in gates),
-        None if last_hidden is None else last_hidden.to(dtype),
-        None if carried is None else carried.to(terms[count - 1].dtype),
-    ]
+@SideBySide
+def _backward(cell: Cell, dtype: str, kept: Terms, held: Terms, of_kept: Terms, *of_state: Terms) -> list[Terms]:
+    """The gradients of the two projections, the second only if it differs, and that of the carried state."""
+    values = [*kept, *held]
+    found = cell.backward(_wide([x for [x] in of_state]), values, _padded(of_kept, len(values)))
+    of_carried = [] if found.carried is None else [found.carried.to(of_state[-1][0].dtype)]
+    return [[x.to(dtype) for x in found.inputs], [x.to(dtype) for x in found.hidden], of_carried]
 
 
-def _parts_of_state(cell: Cell) -> int:
-    return 2 if cell.carried == 1 else 1
+def _followed_backward(cell: Cell, dtype: torch.dtype, width: int, matrices: Sequence[Any]) -> list[Any]:
+    """As `_backward`, by operators."""
+    kept, held, of_kept = (() if x is None else x.split(width, 1) if x.shape[1] > width else [x] for x in matrices[:3])
+    values = [*kept, *held]
+    found = cell.backward([widen(x) for x in matrices[3:]], values, _padded(of_kept, len(values)))
+    of_inputs = torch.cat(list(found.inputs), 1) if found.inputs[1:] else found.inputs[0]
+    of_hidden = torch.cat(list(found.hidden), 1) if found.hidden else of_inputs
+    return [of_inputs.to(dtype), of_hidden.to(dtype), found.carried]
+
+
+def _padded(gradients: Sequence[Any], count: int) -> list[Any]:
+    return [*gradients, *[None] * (count - len(gradients))]
 
 
 class _Operands(NamedTuple):
@@ -77,24 +80,14 @@ class _Operands(NamedTuple):
     matrix: Tensor | None
 
 
-def _run(cell: Cell, product: Repeated, hidden_dtype: torch.dtype, operands: _Operands) -> tuple[Any, ...]:
+def _run(cell: Cell, product: Repeated, hidden_dtype: torch.dtype, operands: _Operands) -> list[Any]:
     """With the modes off. The input's projection is never −0, so the sign of a zero in the other is lost."""
     carried, inputs, bias, hidden, matrix = operands
     if matrix is not None:
         hidden = product(hidden, matrix)
     if bias is not None:
         hidden.add_(bias)
-    gates = (*inputs.chunk(cell.gates, 1), *hidden.chunk(cell.gates, 1))
-    return _forward(cell, dtype_name(hidden_dtype), carried, *gates)
-
-
-def _joined(found: Backward, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The gradients of the two projections."""
-    of_inputs = torch.cat(list(found.gates), 1) if found.gates[1:] else found.gates[0]
-    of_hidden = of_inputs if found.last_hidden is None else torch.cat([*found.gates[:-1], found.last_hidden], 1)
-    if of_inputs.dtype is dtype:
-        return of_inputs, of_hidden
-    return of_inputs.to(dtype), of_hidden.to(dtype)
+    return _forward((cell, dtype_name(hidden_dtype)), inputs.shape[1] // cell.gates, (carried, inputs, hidden))
 
 
 class _Loop:
@@ -119,22 +112,21 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Callable[..., Any], loop: _Loop, number: int, *tensors: Any) -> tuple[Any, ...]:
         operands = _Operands(*tensors)
-        count = _parts_of_state(loop.cell)
         with compat.without_modes():
-            results = run(operands)
-            own = [x for x in results[count:] if x is not None]
-            kept = torch.stack(own) if own else None
+            *state, kept = run(operands)
+        width = state[0].shape[1]
         held = None
-        if results[-1] is None:
-            held = results[0] if operands.carried is None else operands.carried
+        if kept is None or kept.shape[1] < loop.cell.kept * width:
+            held = state[0] if operands.carried is None else operands.carried
         ctx.save_for_backward(kept, held, None if operands.matrix is None else operands.hidden, operands.matrix)
         ctx.set_materialize_grads(False)
         ctx.loop = loop
         ctx.number = number
-        ctx.state_dtypes = [x.dtype for x in results[:count]]
+        ctx.shape = state[0].shape
+        ctx.state_dtypes = [x.dtype for x in state]
         ctx.dtype = operands.inputs.dtype
         ctx.biased = operands.bias is not None
-        return *results[:count], kept
+        return *state, kept
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -149,25 +141,19 @@ def _gradients(ctx: Any, saved: Sequence[Any], gradients: Sequence[Any], followe
     """One for each of `_Operands`."""
     kept, held, hidden, matrix = saved
     *of_state, of_kept = gradients
-    values = [] if kept is None else list(kept.unbind())
-    values += [] if held is None else [held]
-    of_values = [] if of_kept is None else list(of_kept.unbind())
-    of_values += [None] * (len(values) - len(of_values))
     for place, dtype in enumerate(ctx.state_dtypes):
         if of_state[place] is None:  # adding −0 changes nothing
-            of_state[place] = torch.full((), -0.0, dtype=dtype, device=values[0].device)
-
+            of_state[place] = (held if kept is None else kept).new_full(ctx.shape, -0.0, dtype=dtype)
+    matrices = kept, held, of_kept, *of_state
     if followed:
-        found = ctx.loop.cell.backward([widen(x) for x in of_state], values, of_values)
+        of_inputs, of_hidden, of_carried = _followed_backward(ctx.loop.cell, ctx.dtype, ctx.shape[1], matrices)
     else:
-        *gates, last_hidden, carried = _backward(ctx.loop.cell, dtype_name(ctx.dtype), *of_state, *values, *of_values)
-        found = Backward(gates, last_hidden, carried)
-    of_inputs, of_projection = _joined(found, ctx.dtype)
+        of_inputs, of_hidden, of_carried = _backward((ctx.loop.cell, dtype_name(ctx.dtype)), ctx.shape[1], matrices)
+        of_hidden = of_inputs if of_hidden is None else of_hidden
     if matrix is None:
-        return [found.carried, of_inputs, None, of_projection, None]
-
+        return [of_carried, of_inputs, None, of_hidden, None]
     through = _through_linear_followed if followed else _through_linear
-    return [found.carried, of_inputs, *through(ctx, of_projection, hidden, matrix)]
+    return [of_carried, of_inputs, *through(ctx, of_hidden, hidden, matrix)]
 
 
 def _through_linear(ctx: Any, gradient: Tensor, hidden: Tensor, matrix: Tensor) -> list[Tensor | None]:
@@ -212,7 +198,7 @@ class _FusedSteps:
         run = partial(_run, cell, self._product, state[0].dtype)
         if not is_recorded(operands):
             with compat.without_modes():
-                return list(run(operands)[: len(state)])
+                return run(operands)[:-1]
         self._count += 1
         return list(_Function.apply(run, self._loop, self._count - 1, *operands)[:-1])
 
@@ -227,7 +213,7 @@ def _followed_step(cell: Cell, weight: Tensor, bias: Tensor | None, inputs: Tens
 def _is_regular(cell: Cell, inputs: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether the tensors fit together with no broadcasting or promotion. Otherwise torch's operators judge them."""
     tensors = [inputs, weight, *state]
-    if len(state) != _parts_of_state(cell) or any(x.ndim != 2 or not x.numel() for x in tensors):
+    if len(state) != cell.parts or any(x.ndim != 2 or not x.numel() for x in tensors):
         return False
     width = cell.gates * state[-1].shape[1]
     if inputs.shape[1] != width or weight.shape != (width, state[0].shape[1]) or len(state[0]) != len(state[-1]):
