@@ -114,6 +114,17 @@ def test_a_sum_that_the_kernel_cannot_settle_is_still_right(settled):
     assert out.item() == 1 + 2.0**-23
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_whole_plane_is_averaged_as_any_other_window(kind, dtype):
+    x = values(kind, (2, 20, 5, 5), torch.Generator().manual_seed(0)).to(dtype).requires_grad_()
+    pool = partial(F.avg_pool2d, kernel_size=5)
+    alone = results_of(pool, [x], kind)
+    with_a_spare_column = results_of(lambda x: pool(F.pad(x, (0, 1))), [x], kind)
+    for ours, theirs in zip(alone, with_a_spare_column, strict=True):
+        assert torch.equal(codes(ours), codes(theirs))
+
+
 def some_convolution(choose, rank, channels):
     kernel, stride, dilation = (
         [choose.choice(options) for _ in range(rank)] for options in [(1, 2, 3), *[(1, 1, 2)] * 2]

@@ -217,6 +217,11 @@ class _Needs:
     def extent(self, tile: int) -> int:
         return int(self.sources(tile)[:, 1].max())
 
+    def least(self) -> int:
+        """The shortest tile that does not spend most of its time on inputs that it shares with its neighbours."""
+        spacing = self.terms.old_length / self.terms.new_length
+        return max(int(2 * (self.extent(1) - spacing) / spacing), 1)
+
 
 class Resampling:
     """A plan for the last few axes, none of which is empty. They are taken in the order given."""
@@ -229,8 +234,11 @@ class Resampling:
         def extents(shape: list[int]) -> list[int]:
             return [axis.extent(tile) for axis, tile in zip(needs, shape, strict=True)]
 
+        def size_of(shape: list[int]) -> int:
+            return (math.prod(extents(shape)) + math.prod(shape)) * SINGLES
+
         lengths = [axis.terms.new_length for axis in needs]
-        shape = tile_shape(lengths, [1] * RANK, lambda shape: (math.prod(extents(shape)) + math.prod(shape)) * SINGLES)
+        shape = tile_shape(lengths, [axis.least() for axis in needs], size_of)
         self._box = Box.holding(list(map(max, shape, extents(shape))))
         self._tiles = tile_table(
             [axis.sources(tile) for axis, tile in zip(needs, shape, strict=True)],

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..fusion import Term, fused
 from ..table import formula
 from . import taps
-from .common import along, each_axis, in_float32, memory_format, narrow, promote_types, widen
+from .common import along, each_axis, in_float32, memory_format, narrow, widen
 from .convolution_products import has_chains, product, product_in_segments
 from .windows import Windows
 
@@ -97,7 +98,8 @@ def _spread(
 
 
 def _spread_by_products(y: Tensor, weight: Tensor, bias: Tensor | None, windows: Windows, groups: int) -> Tensor:
-    if has_chains(y) and min(len(weight) // groups, weight.shape[1]) >= _FEW_CHANNELS and weight.isfinite().all():
+    many_channels = min(len(weight) // groups, weight.shape[1]) >= _FEW_CHANNELS
+    if has_chains(y) and many_channels and weight.sum().isfinite():  # and so is each weight
         return _spread_by_phases(y, weight, bias, windows, groups)
     out = _spread_and_add(widen(y), widen(weight), windows, groups)
     return narrow(out if bias is None else out.add_(along(widen(bias), 1, out.ndim)), y.dtype)
@@ -158,6 +160,11 @@ def _weight_gradient_by_products(x: Tensor, y: Tensor, windows: Windows, groups:
     return out.flatten(0, 1)
 
 
+@fused
+def _bias_gradient(gradient: Term) -> Term:
+    return gradient.sum().to(gradient.dtype)
+
+
 def _windows(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> Windows:
     """Over the input; or for a transposed convolution, over the result."""
     *spacing, transposed, extra, groups = settings
@@ -213,8 +220,8 @@ def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *
     if wanted[1]:
         results[1] = _weight_gradient(*((gradient, x) if transposed else (x, gradient)), windows, groups)
     if wanted[2]:
-        wide = promote_types(gradient.dtype, torch.float32)
-        results[2] = narrow(gradient.sum([0, *range(2, gradient.ndim)], dtype=wide), gradient.dtype)
+        over = (-gradient.ndim, *range(2 - gradient.ndim, 0))
+        results[2] = _bias_gradient(gradient, over=over).reshape(-1)
     return tuple(results)
 
 

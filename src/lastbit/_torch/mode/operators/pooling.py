@@ -11,11 +11,15 @@ from torch import Tensor
 
 from .. import compat
 from ..compat import Operator
+from ..fusion import Term, fused
 from ..table import formula, rounded, route
 from . import taps
 from .common import along, each_axis, in_float32, memory_format, widen
 from .scatters import element_ids, scatter, segment_sum
 from .windows import Windows
+
+# Up to here, a float32 product of a window's sides does not round.
+_EXACT_COUNTS = 1 << 24
 
 
 class _Averaging(NamedTuple):
@@ -24,6 +28,14 @@ class _Averaging(NamedTuple):
     windows: Windows
     counts_padding: bool
     divisor: int | None
+
+    def global_divisor(self) -> int | None:
+        """That of the only window, if it is the whole plane."""
+        windows = self.windows
+        size = math.prod(windows.kernel)
+        if windows.kernel != windows.lengths or any(windows.padding) or size > _EXACT_COUNTS:
+            return None
+        return self.divisor or size
 
     def divisors(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         divisors = torch.full((), self.divisor or 1, dtype=dtype, device=device)
@@ -38,9 +50,15 @@ class _Averaging(NamedTuple):
         return divisors
 
 
-def _averaging(
-    x: Tensor,
-    rank: int,
+def _averaging(x: Tensor, rank: int, *settings: Any) -> _Averaging:
+    if x.ndim - rank not in (1, 2):
+        raise ValueError(f"an input of {x.shape} does not have {rank} spatial axes")
+    return _averaging_over(x.shape[-rank:], *[tuple(each) if isinstance(each, list) else each for each in settings])
+
+
+@lru_cache(64)
+def _averaging_over(
+    lengths: Sequence[int],
     kernel: Sequence[int],
     stride: Sequence[int] = (),
     padding: Sequence[int] = (0,),
@@ -48,10 +66,11 @@ def _averaging(
     counts_padding: bool = True,
     divisor: int | None = None,
 ) -> _Averaging:
+    rank = len(lengths)
     kernel, stride, padding = (each_axis(values, rank) for values in (kernel, stride or kernel, padding))
-    if x.ndim - rank not in (1, 2) or divisor == 0 or any(2 * p > k for p, k in zip(padding, kernel, strict=True)):
-        raise ValueError("the input's rank, the divisor or the padding is out of range")
-    windows = Windows.over(x.shape[-rank:], kernel, stride, padding, [1] * rank, ceil)
+    if divisor == 0 or any(2 * p > k for p, k in zip(padding, kernel, strict=True)):
+        raise ValueError("the divisor or the padding is out of range")
+    windows = Windows.over(lengths, kernel, stride, padding, [1] * rank, ceil)
     return _Averaging(Windows._make(map(tuple, windows)), counts_padding, divisor)
 
 
@@ -87,8 +106,20 @@ def _shares_added_up(gradient: Tensor, averaging: _Averaging) -> Tensor:
     return windows.add_up(by_place).contiguous()
 
 
+@fused
+def _global_average(x: Term, divisor: Term) -> Term:
+    return (x.sum() / divisor).to(x.dtype)
+
+
+@fused
+def _global_share(gradient: Term, divisor: Term) -> Term:
+    return (gradient / divisor + 0).to(gradient.dtype)
+
+
 def _average(rank: int, x: Tensor, *settings: Any) -> Tensor:
     averaging = _averaging(x, rank, *settings)
+    if divisor := averaging.global_divisor():
+        return _global_average(x, divisor, over=tuple(range(-rank, 0)))
     out = _by_kernel(x, averaging, False, memory_format(x))
     return _averages(x, averaging) if out is None else out
 
@@ -97,6 +128,8 @@ def _average_backward(rank: int, gradient: Tensor, x: Tensor, *settings: Any) ->
     averaging = _averaging(x, rank, *settings)
     if gradient.shape != (*x.shape[:-rank], *averaging.windows.counts):
         raise ValueError(f"a gradient of {gradient.shape} does not fit the averages of {x.shape}")
+    if divisor := averaging.global_divisor():
+        return _global_share(gradient, divisor).expand(x.shape).contiguous(memory_format=memory_format(x))
     out = _by_kernel(gradient, averaging, True, memory_format(x))
     return _shares_added_up(gradient, averaging) if out is None else out
 
