@@ -35,6 +35,6 @@ def test_a_layer_and_its_gradient_never_make_the_host_wait(gpu, name):
 
 def test_a_wait_would_be_seen(gpu):
     x = gpu.move(torch.ones(3))
-    with gpu.engine(), pytest.raises((AssertionError, RuntimeError), match="nonzero|synchronizing"):
-        with reproducible(), gpu.never_waiting():
-            x.logsumexp(0)
+    seen = pytest.raises((AssertionError, RuntimeError), match=r"nonzero|synchronizing")
+    with gpu.engine(), reproducible(), seen, gpu.never_waiting():
+        x.logsumexp(0)
