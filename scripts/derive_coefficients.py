@@ -7,13 +7,15 @@ Chebyshev polynomials, none of which exceeds 1 on the range, so dropping the las
 coefficients. To that are added the rounding of the coefficients, and the bound on Horner's rule from multiword.py.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 import mpmath
 from mpmath import factorial, mpf
 
 PRECISION = 1400
+FITTING_ROUNDS = 24
 U = mpf(2) ** -53
 # For each number of words: the relative error allowed in the approximation, and in all.
 TARGETS = {1: (-55, -51), 2: (-100, -97), 3: (-148, -145)}
@@ -29,6 +31,15 @@ class Series(NamedTuple):
     spare_bits: int = 0  # how much further its error may go
 
 
+ERF = Series(
+    "ERF",
+    "erf(x) / x, in x**2 less the middle of its range",
+    lambda k: (-1) ** k * 2 / (mpmath.sqrt(mpmath.pi) * factorial(k) * (2 * k + 1)),
+    250,
+    {2: (0, 36)},
+    centred=True,
+    spare_bits=6,
+)
 SERIES = [
     Series("EXP", "expm1(r) / r", lambda k: 1 / factorial(k + 1), 60, dict.fromkeys((1, 2, 3), (-0.3466, 0.3466))),
     Series("LOG", "2 atanh(s) / s, in s**2", lambda k: mpf(2) / (2 * k + 1), 62, dict.fromkeys((1, 2), (0, 0.02944))),
@@ -40,15 +51,7 @@ SERIES = [
         dict.fromkeys((1, 2), (0, 2.4675)),
         spare_bits=1,
     ),
-    Series(
-        "ERF",
-        "erf(x) / x, in x**2 less the middle of its range",
-        lambda k: (-1) ** k * 2 / (mpmath.sqrt(mpmath.pi) * factorial(k) * (2 * k + 1)),
-        250,
-        {1: (0, 16), 2: (0, 36)},
-        centred=True,
-        spare_bits=6,
-    ),
+    ERF,
 ]
 
 
@@ -56,12 +59,12 @@ def to_chebyshev(powers: list[mpf], middle: mpf, half: mpf) -> list[mpf]:
     """Horner's rule in middle + half * t, where 2 t T(k) = T(k + 1) + T(|k - 1|)."""
     result: list[mpf] = []
     for coefficient in reversed(powers):
-        product = [middle * c for c in result] + [mpf(0)]
+        raised = [middle * c for c in result] + [mpf(0)]
         for k, c in enumerate(result):
-            product[k + 1] += half * c / 2
-            product[abs(k - 1)] += half * c / 2
-        product[0] += coefficient
-        result = product
+            raised[k + 1] += half * c / 2
+            raised[abs(k - 1)] += half * c / 2
+        raised[0] += coefficient
+        result = raised
     return result
 
 
@@ -97,7 +100,9 @@ def derive(series: Series, words: int) -> tuple[list[tuple[float, ...]], mpf]:
     while error + abs(chebyshev[-1]) < wanted:
         error += abs(chebyshev.pop())
     powers = to_powers(chebyshev, mpf(0) if series.centred else -middle / half, 1 / half)
-    reach, own_words, coefficients = half if series.centred else high, 1, []
+    reach = half if series.centred else high
+    own_words = 1
+    coefficients = []
     for power, exact in reversed(list(enumerate(powers))):
         size = abs(exact) * reach**power
         while own_words < words and size * horner_error(power, own_words, words) > wanted / 2:
@@ -113,6 +118,60 @@ def pade(degree: int, reach: float) -> tuple[list[float], mpf]:
     rounded = [float(mpmath.binomial(degree, k) / mpmath.ff(2 * degree, k)) for k in range(degree + 1)]
     above, below = (mpmath.polyval(rounded[::-1], r) for r in (mpf(reach), -mpf(reach)))
     return rounded, abs(mpmath.log(above / below) - reach)
+
+
+def value_at(powers: Sequence[mpf], x: mpf) -> mpf:
+    return mpmath.polyval(list(reversed(powers)), x)
+
+
+def fit_quotient(function: Callable[[mpf], mpf], degree: int, reach: int) -> tuple[list[float], list[float]]:
+    """P and Q, such that P / Q meets a function at some points from 0 to `reach`.
+
+    The points start as Chebyshev's. Each round narrows the gaps in which the relative error is largest.
+    """
+    gaps = [mpf(0.5), *[mpf(1)] * (2 * degree), mpf(0.5)]
+    for _ in range(FITTING_ROUNDS):
+        points = [reach * mpmath.sinpi(share / sum(gaps) / 2) ** 2 for share in accumulate(gaps[:-1])]
+        values = [function(z) for z in points]
+        rows = [
+            [*(z**k for k in range(degree + 1)), *(-y * z**k for k in range(1, degree + 1))]
+            for z, y in zip(points, values, strict=True)
+        ]
+        solution = list(mpmath.lu_solve(mpmath.matrix(rows), values))
+        above, below = solution[: degree + 1], [1, *solution[degree + 1 :]]
+        between = [0, *((a + b) / 2 for a, b in pairwise(points)), reach]
+        errors = [abs(value_at(above, z) / value_at(below, z) / function(z) - 1) for z in between]
+        gaps = [gap / mpmath.root(error, 16) for gap, error in zip(gaps, errors, strict=True)]
+    return list(map(float, above)), list(map(float, below))
+
+
+def quotient_error(series: Series, above: list[float], below: list[float], reach: int) -> mpf:
+    """A bound on the relative error of P / Q, which is (f Q - P) / f Q. Both P and Q must rise."""
+    assert min(above + below) > 0
+    remainder = 2 * abs(series.term(series.terms)) * reach**series.terms * value_at(below, reach)
+    excess = [-mpf(c) for c in above] + [mpf(0)] * series.terms
+    for i, j in product(range(series.terms), range(len(below))):
+        excess[i + j] += series.term(i) * below[j]
+    half = mpf(reach) / 2
+    chebyshev = to_chebyshev(excess, half, half)
+    while remainder + abs(chebyshev[-1]) < U / 100:
+        remainder += abs(chebyshev.pop())
+    shorter = to_powers(chebyshev, mpf(-1), 1 / half)
+    shares = []
+    for low, high in pairwise(mpmath.linspace(0, reach, 2 * reach + 1)):
+        most = remainder + sum(map(abs, to_chebyshev(shorter, (low + high) / 2, (high - low) / 2)))
+        shares.append(most / (value_at(above, low) - most))
+    return max(shares)
+
+
+def erf_quotient_lines() -> Iterator[str]:
+    reach = 16
+    with mpmath.workprec(200):
+        above, below = fit_quotient(lambda z: mpmath.hyp1f1(0.5, 1.5, -z) * ERF.term(0), 9, reach)
+    error = mpmath.ceil(quotient_error(ERF, above, below, reach) / U)
+    yield from ("", f"# P and Q, where x P(x**2) / Q(x**2) is within {int(error)}u of erf(x) for x**2 up to {reach}.")
+    for name, coefficients in (("ERF_ABOVE", above), ("ERF_BELOW", below)):
+        yield from (f"{name} = (", *(f"    {coefficient}," for coefficient in coefficients), ")")
 
 
 def lines() -> Iterator[str]:
@@ -131,6 +190,7 @@ def lines() -> Iterator[str]:
     quotient, error = pade(5, 0.3466)
     yield from ("", f"# Q, where Q(r) / Q(-r) is within {mpmath.nstr(error / U, 2)}u of e**r for |r| up to 0.3466.")
     yield from ("EXP_QUOTIENT = (", *(f"    {coefficient}," for coefficient in quotient), ")")
+    yield from erf_quotient_lines()
     for series in SERIES:
         yield from ("", f"# {series.meaning}, for each number of words.")
         yield f"{series.name}: dict[int, list[tuple[float, ...]]] = {{"

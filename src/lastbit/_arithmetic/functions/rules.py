@@ -1,10 +1,11 @@
 """Each element-wise function, by name."""
 
 from collections.abc import Callable
+from functools import reduce
 
-from ..ops import Real
+from ..ops import KernelOps, Real
 from . import exponentials, logarithms, powers, sines
-from .coefficients import ERF
+from .coefficients import ERF, ERF_ABOVE, ERF_BELOW
 from .estimates import Estimate, estimate
 from .multiword import Multiword
 
@@ -12,10 +13,26 @@ Rule = Callable[..., Estimate]
 """Takes a `Multiword`, and then each argument as a float64."""
 
 
+def _erf_as_quotient(ops: KernelOps, x: Real) -> Real:
+    """For a float32 up to 4 in size, whose square is exact. Two short polynomials take half the time of one long one.
+
+    The quotient is within 22u (coefficients.py). No term is negative, so each polynomial's 9 steps err by at most 9u,
+    and with the last two roundings that makes 42u.
+    """
+    square = x * x
+    above, below = (
+        reduce(lambda total, coefficient: ops.fma(total, square, coefficient), reversed(coefficients))
+        for coefficients in (ERF_ABOVE, ERF_BELOW)
+    )
+    return x * above / below
+
+
 def _erf(wide: Multiword, x: Real) -> Estimate:
-    """x P(x**2). P is within 2**-47.9 or 2**-92 (coefficients.py), and beyond its range the result rounds to 1."""
+    """In two words it is x P(x**2), and P is within 2**-92 (coefficients.py). Beyond the limit it rounds to 1."""
     limit = 4.0 if wide.words == 1 else 6.0
     near = wide.clamp((x,), -limit, limit)
+    if wide.words == 1:
+        return estimate(wide, (_erf_as_quotient(wide.ops, near[0]),))
     centred = wide.tidy(wide.multiply(near, near, (-limit * limit / 2,)))
     return estimate(wide, wide.multiply(near, wide.polynomial(ERF, centred)))
 
