@@ -23,7 +23,9 @@ _NEGLIGIBLE = 1 << 31
 
 
 def _fill(x: Tensor, generator: Generator | None, values: Callable[[Draws], Tensor]) -> Tensor:
-    key, size, step = draw_key(generator), x.numel(), _CHUNK[x.is_cpu]
+    key = draw_key(generator)
+    size = x.numel()
+    step = _CHUNK[x.is_cpu]
     flat = x.view(-1) if x.is_contiguous() else x.new_empty(size)
     for start in range(0, size, step):
         flat[start : start + step] = values(Draws(key, start, min(step, size - start), x.device))
@@ -88,7 +90,8 @@ def _log_normal(x: Tensor, mean: float = 1, deviation: float = 2, generator: Gen
 @sampler("exponential_")
 def _exponential(x: Tensor, rate: float = 1, generator: Generator | None = None) -> Tensor:
     """Never zero, since samplers divide by it."""
-    dtype, least = _working_dtype(x), torch.finfo(x.dtype).tiny * torch.finfo(x.dtype).eps
+    dtype = _working_dtype(x)
+    least = torch.finfo(x.dtype).tiny * torch.finfo(x.dtype).eps
     _require(rate > 0)
 
     def values(draws: Draws) -> Tensor:

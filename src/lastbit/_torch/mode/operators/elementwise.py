@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Literal
 
 import torch
@@ -56,7 +56,10 @@ def _with_other_dtypes(run: Callable[..., Tensor], result: Result, arguments: Se
 def promoting(
     function: Callable[..., Term], result: Result = "promoted", in_place: bool = False
 ) -> Callable[..., Tensor]:
-    """As one kernel, which gives all the tensors one wide dtype, and rounds once at the end."""
+    """As one kernel, which gives all the tensors one wide dtype, and rounds once at the end.
+
+    `in_place`, and a call's `over`, are as for any `Formula`.
+    """
 
     @fused
     def run(*arguments: Any) -> Term:
@@ -68,13 +71,13 @@ def promoting(
     parameters = list(inspect.signature(function).parameters.values())
 
     @wraps(function)
-    def by_position(*args: Any, **kwargs: Any) -> Tensor:
+    def by_position(*args: Any, over: tuple[int, ...] = (), **kwargs: Any) -> Tensor:
         if len(args) < len(parameters):
             args += tuple([kwargs.get(each.name, each.default) for each in parameters[len(args) :]])
         for x in args:
             if isinstance(x, Tensor) and x.dtype not in _TRACED:
-                return _with_other_dtypes(run, result, args)
-        return run(*args, in_place=in_place)
+                return _with_other_dtypes(partial(run, over=over), result, args)
+        return run(*args, over=over, in_place=in_place)
 
     return by_position
 

@@ -1,9 +1,9 @@
 """Losses. torch defines the others by calls to operators that are covered."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,8 @@ from ..arguments import tensors_in
 from ..fusion import Term, fused, where
 from ..table import formula, route
 from .activations import log_sigmoid
-from .common import in_float32, like_first, narrow, promote_types, result_dtype, widen
-from .elementwise import promoting
+from .common import dtype_name, in_float32, like_first, narrow, promote_types, result_dtype, widen
+from .elementwise import Result, promoting
 
 _NONE, _MEAN, _SUM = range(3)
 # The logarithm of a probability of zero. −∞ would give NaN gradients.
@@ -33,20 +33,34 @@ def _count(x: Tensor, reduction: int) -> int:
     return max(x.numel(), 1) if reduction == _MEAN else 1
 
 
-# A loss's terms stay wide until they have been added up.
-_terms = partial(promoting, result="wide")
+def _every_axis(*tensors: Tensor) -> tuple[int, ...]:
+    return tuple(range(-max([x.ndim for x in tensors]), 0))
+
+
+def _loss(term: Callable[..., Term], result: Result) -> Callable[..., Tensor]:
+    """The entry of a loss of an input and a target. One kernel finds its terms and adds them up."""
+    kernels = {
+        _NONE: promoting(term, result),
+        _MEAN: promoting(lambda *arguments: term(*arguments).mean(), result),
+        _SUM: promoting(lambda *arguments: term(*arguments).sum(), result),
+    }
+
+    def run(x: Tensor, target: Tensor, reduction: int = _MEAN, *settings: float) -> Tensor:
+        if reduction not in (_MEAN, _SUM):
+            return kernels[_NONE](x, target, *settings)
+        return kernels[reduction](x, target, *settings, over=_every_axis(x, target)).view(())
+
+    return run
+
+
 _slopes = partial(promoting, result="first")
 
 
-@_terms
-def _squares(x: Term, target: Term) -> Term:
+@formula("mse_loss", in_mode=False)
+@partial(_loss, result="promoted")
+def _mean_square(x: Term, target: Term) -> Term:
     gap = x - target
     return gap * gap
-
-
-@formula("mse_loss")
-def _mean_square(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
-    return narrow(_reduced(_squares(x, target), reduction), result_dtype([x, target]))
 
 
 @_slopes
@@ -59,17 +73,17 @@ def _mean_square_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction
     return _square_slopes(gradient, x, target, 2 / _count(x, reduction))
 
 
-@_terms
-def _huber_terms(x: Term, target: Term, delta: Term) -> Term:
+@partial(_loss, result="first")
+def _huber_loss(x: Term, target: Term, delta: Term) -> Term:
     size = (x - target).abs()
     return where(size < delta, 0.5 * size * size, delta * (size - 0.5 * delta))
 
 
-@formula("huber_loss")
+@formula("huber_loss", in_mode=False)
 def _huber(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1) -> Tensor:
     if delta <= 0:
         raise ValueError(f"delta is {delta}")
-    return like_first(_reduced(_huber_terms(x, target, delta), reduction), [x, target])
+    return _huber_loss(x, target, reduction, delta)
 
 
 @_slopes
@@ -84,15 +98,15 @@ def _huber_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int,
     return _huber_slopes(gradient, x, target, 1 / _count(x, reduction), delta)
 
 
-@_terms
-def _smooth_l1_terms(x: Term, target: Term, beta: Term) -> Term:
+@partial(_loss, result="promoted")
+def _smooth_l1_loss(x: Term, target: Term, beta: Term) -> Term:
     size = (x - target).abs()
     return where(size < beta, 0.5 * (size * size) / beta, size - 0.5 * beta)
 
 
-@formula("smooth_l1_loss")
+@formula("smooth_l1_loss", in_mode=False)
 def _smooth_l1(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 1) -> Tensor:
-    return narrow(_reduced(_smooth_l1_terms(x, target, beta), reduction), result_dtype([x, target]))
+    return _smooth_l1_loss(x, target, reduction, beta)
 
 
 @_slopes
@@ -105,6 +119,9 @@ def _smooth_l1_slopes(gradient: Term, x: Term, target: Term, share: Term, beta: 
 @formula("smooth_l1_loss_backward", in_mode=False)
 def _smooth_l1_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
     return _smooth_l1_slopes(gradient, x, target, 1 / _count(x, reduction), beta)
+
+
+# The binary cross entropies add up their terms afterwards, so that a doubt about one logarithm costs only that term.
 
 
 @fused
@@ -151,7 +168,7 @@ def _are_probabilities(x: Term, target: Term) -> Term:
     return (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
 
 
-@_terms
+@partial(promoting, result="wide")
 def _binary_terms(x: Term, target: Term, weight: Term | None) -> Term:
     losses = (target - 1) * (-x).log1p().clamp(_LEAST_LOGARITHM) - target * x.log().clamp(_LEAST_LOGARITHM)
     return losses if weight is None else losses * weight
@@ -177,37 +194,62 @@ def _binary_cross_entropy_backward(
     return _binary_slopes(gradient, x, target, weight, _count(x, reduction))
 
 
-def _classes(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> tuple[int, Tensor, Tensor, Tensor]:
-    """The axis of the classes; and with that axis kept, each target's class, whether it counts, and its weight."""
+class _Classes(NamedTuple):
+    """Their axis; and with that axis kept, each target's class, whether it counts, and any weight that it has."""
+
+    axis: int
+    indices: Tensor
+    counted: Tensor
+    weights: Tensor | None
+
+
+def _classes(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> _Classes:
     axis = min(x.ndim - 1, 1)
     target = target.reshape(()) if x.ndim == 1 else target
     if target.shape != x.shape[:axis] + x.shape[axis + 1 :] or target.dtype not in (torch.int64, torch.uint8):
         raise ValueError(f"a target of {target.dtype} and {target.shape} does not fit an input of {x.shape}")
     target = target.long().unsqueeze(axis)
     counted = target != ignored
-    classes = target.masked_fill(~counted, 0)
-    weights = counted.to(x.dtype) if weight is None else weight.view(x.shape[axis])[classes] * counted
-    return axis, classes, counted, weights
+    indices = target * counted
+    return _Classes(axis, indices, counted, None if weight is None else weight.view(x.shape[axis])[indices])
 
 
-@formula("nll_loss_forward nll_loss2d_forward")
-@in_float32
+@fused
+def _likelihoods(chosen: Term, counted: Term, weights: Term | None, reduced: bool, mean: bool) -> tuple[Term, Term]:
+    """The loss, and the total weight, which stays wide."""
+    shares = counted.to(working(chosen.dtype))
+    shares = shares if weights is None else weights * shares
+    losses = where(counted, -chosen * shares, 0)
+    if reduced:
+        losses = losses.sum() / shares.sum() if mean else losses.sum()
+    return losses.to(chosen.dtype), shares.sum()
+
+
+@formula("nll_loss_forward nll_loss2d_forward", in_mode=False)
 def _negative_log_likelihood(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
-    axis, classes, counted, weights = _classes(x, target, weight, ignored)
-    losses = torch.where(counted, -x.gather(axis, classes) * weights, 0).squeeze(axis)
-    total = weights.sum()
-    return losses.sum() / total if reduction == _MEAN else _reduced(losses, reduction), total
+    axis, indices, counted, weights = _classes(x, target, weight, ignored)
+    reduced = reduction in (_MEAN, _SUM)
+    chosen = x.gather(axis, indices)
+    losses, total = _likelihoods(chosen, counted, weights, reduced, reduction == _MEAN, over=_every_axis(x))
+    return losses.view(()) if reduced else losses.squeeze(axis), total.view(())
 
 
-@formula("nll_loss_backward nll_loss2d_backward")
+@fused
+def _likelihood_slopes(gradient: Term, counted: Term, weights: Term | None, total: Term | None, dtype: str) -> Term:
+    wide = working(dtype)
+    slopes = -gradient.to(wide)
+    slopes = slopes if total is None else (slopes / total).to(wide)
+    return where(counted, slopes if weights is None else slopes * weights.to(wide), 0).to(dtype)
+
+
+@formula("nll_loss_backward nll_loss2d_backward", in_mode=False)
 def _negative_log_likelihood_backward(
     gradient: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
 ) -> Tensor:
-    wide = promote_types(x.dtype, torch.float32)
-    axis, classes, counted, weights = _classes(x, target, weight, ignored)
-    gradient = gradient.to(wide).reshape(classes.shape if reduction == _NONE else ())
-    slopes = torch.where(counted, -(gradient / total if reduction == _MEAN else gradient) * weights.to(wide), 0)
-    return x.new_zeros(x.shape).scatter_(axis, classes, slopes.to(x.dtype))
+    axis, indices, counted, weights = _classes(x, target, weight, ignored)
+    gradient = gradient.reshape(indices.shape if reduction == _NONE else ())
+    slopes = _likelihood_slopes(gradient, counted, weights, total if reduction == _MEAN else None, dtype_name(x.dtype))
+    return x.new_zeros(x.shape).scatter_(axis, indices, slopes)
 
 
 def _hinge(margins: Tensor) -> Tensor:
@@ -232,7 +274,8 @@ def _multi_margin(
 @route("multilabel_margin_loss")
 @in_float32
 def _multilabel_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
-    rows, labels = torch.atleast_2d(x), torch.atleast_2d(target)
+    rows = torch.atleast_2d(x)
+    labels = torch.atleast_2d(target)
     if rows.shape != labels.shape or x.ndim > 2:
         raise ValueError(f"a target of {target.shape} does not fit an input of {x.shape}")
     listed = (labels < 0).cumsum(1) == 0
