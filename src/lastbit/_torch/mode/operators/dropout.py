@@ -9,12 +9,12 @@ from .distributions import fill_with_share
 from .elementwise import elementwise, promoting
 
 
-def _scale(p: float) -> float:
+def scale_for(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0
 
 
 def scale_kept(x: Tensor, kept: Tensor, p: float) -> Tensor:
-    return (x * kept).mul_(_scale(p))
+    return (x * kept).mul_(scale_for(p))
 
 
 @route("dropout")
@@ -30,11 +30,11 @@ def _dropout_in_place(x: Tensor, p: float, training: bool) -> Tensor:
 
 
 @elementwise("native_dropout_backward", "first")
-def _scaled(x: Term, kept: Term, scale: Term) -> Term:
+def scaled(x: Term, kept: Term, scale: Term) -> Term:
     return x * kept * scale
 
 
-_scaled_tensor = promoting(_scaled, "first")
+_scaled_tensor = promoting(scaled, "first")
 
 
 @formula("native_dropout", in_mode=False)
@@ -42,4 +42,4 @@ def _native_dropout(x: Tensor, p: float, training: bool | None) -> tuple[Tensor,
     kept = torch.empty_like(x, dtype=torch.bool)
     if training is False:
         return x.clone(), kept.fill_(True)
-    return _scaled_tensor(x, fill_with_share(kept, 1 - p), _scale(p)), kept
+    return _scaled_tensor(x, fill_with_share(kept, 1 - p), scale_for(p)), kept

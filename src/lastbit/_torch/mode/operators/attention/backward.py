@@ -13,6 +13,7 @@ from torch import Tensor
 from ...fusion import Term, fused, where
 from ..common import dtype_name, narrow, positive_zeros, widen
 from ..direct import multiply, total
+from ..dropout import scale_for
 from .blocks import Blocks, dropped, groups_in, lines_in, lines_of, most_scores
 from .problem import Block, Problem, cuts
 
@@ -62,12 +63,12 @@ def _powers_below(scores: Term, top: Term) -> Term:
 
 @fused
 def _through_softmax(
-    powers: Term, total: Term, of_weights: Term, kept: Term | None, p: Term, known_mean: Term | None
+    powers: Term, total: Term, of_weights: Term, kept: Term | None, scale: Term, known_mean: Term | None
 ) -> tuple[Term, Term, Term | None]:
     shares = powers / total
-    of_shares = dropped(of_weights + 0, kept, p)
+    of_shares = dropped(of_weights + 0, kept, scale)
     mean = (shares * of_shares).sum() if known_mean is None else known_mean
-    return dropped(shares, kept, p), (of_shares - mean) * shares, mean if known_mean is None else None
+    return dropped(shares, kept, scale), (of_shares - mean) * shares, mean if known_mean is None else None
 
 
 @fused
@@ -120,7 +121,7 @@ class _Pass(Blocks):
             top, total, _ = known
             powers = _powers_below(self.scores(block), top)
         of_weights = self.times(lines_of(self._gradient, block.rows), lines_of(self.values, block.columns).mT)
-        operands = powers, total, of_weights, problem.kept(block), problem.dropout, known and known.mean
+        operands = powers, total, of_weights, problem.kept(block), scale_for(problem.dropout), known and known.mean
         weights, of_scores, mean = _through_softmax(*operands, over=() if known else (-1,))
         return _Found(weights, of_scores), known or _Statistics(top, total, mean)
 

@@ -10,6 +10,7 @@ from ....._arithmetic.formulas.graph import BOOL
 from ...fusion import Term, fused, where
 from ..common import widen
 from ..direct import multiply
+from ..dropout import scaled
 from .problem import Block, Problem
 
 # A block has about this many scores, or this many queries or keys if that is more. No result depends on them.
@@ -33,8 +34,8 @@ def groups_in(scores: int, problem: Problem) -> int:
     return max(scores // (problem.group * rows * problem.columns), 1)
 
 
-def dropped(x: Term, kept: Term | None, p: Term) -> Term:
-    return x if kept is None else x * kept.to(x.dtype) * where(p < 1, 1 / (1 - p), 0)
+def dropped(x: Term, kept: Term | None, scale: Term) -> Term:
+    return x if kept is None else scaled(x, kept, scale)
 
 
 @fused
@@ -48,6 +49,18 @@ def _triangle(rows: int, columns: int, device: torch.device) -> Tensor:
 
 
 _small_triangle = lru_cache(64)(_triangle)
+
+
+def finished_scores(problem: Problem, block: Block, products: Tensor) -> Tensor:
+    """Scaled and masked, perhaps in place. They are contiguous."""
+    is_whole = products.shape[-2:] == (problem.rows, problem.columns)
+    mask = problem.mask if is_whole else problem.mask_of(block)
+    scores = products.mul_(problem.scale) if mask is None else _masked(products, problem.scale, mask).contiguous()
+    if problem.causal and (width := block.columns.stop - block.rows.start) > 1:
+        corner = scores if scores.shape[-2:] == (width, width) else scores[..., :width, -width:]
+        triangle = _small_triangle if scores.is_cpu and width <= LINES else _triangle
+        corner.masked_fill_(triangle(*corner.shape[-2:], scores.device), -math.inf)
+    return scores
 
 
 def lines_of(x: Tensor, lines: slice) -> Tensor:
@@ -73,13 +86,5 @@ class Blocks:
         return multiply(widen(x).reshape(matrices.shape[0], -1, shape[-1]), matrices).view(*shape[:-1], -1)
 
     def scores(self, block: Block) -> Tensor:
-        problem = self.problem
-        rows, columns = block
-        scores = self.times(lines_of(problem.queries, rows), lines_of(self.keys, columns).mT)
-        mask = problem.mask_of(block)
-        scores = scores.mul_(problem.scale) if mask is None else _masked(scores, problem.scale, mask)
-        if problem.causal and (width := columns.stop - rows.start) > 1:
-            corner = scores if scores.shape[-2:] == (width, width) else scores[..., :width, -width:]
-            triangle = _small_triangle if scores.is_cpu and width <= LINES else _triangle
-            corner.masked_fill_(triangle(*corner.shape[-2:], scores.device), -math.inf)
-        return scores
+        products = self.times(lines_of(self.problem.queries, block.rows), lines_of(self.keys, block.columns).mT)
+        return finished_scores(self.problem, block, products)

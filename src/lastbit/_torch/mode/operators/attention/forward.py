@@ -11,7 +11,9 @@ from ....._frameworks.torch import gpu_queue
 from ....._operations.softmax import Softmax
 from ...fusion import Term, fused, where
 from ..common import dtype_name, kernel, narrow, positive_zeros
+from ..dropout import scale_for
 from .blocks import Blocks, dropped, groups_in, lines_in, lines_of, most_scores
+from .planned import plain_product
 from .problem import Block, Problem, cuts
 
 _dropped = fused(dropped)
@@ -55,23 +57,35 @@ def _without_zero_weights(blocks: Blocks, weights: Tensor, scores: Tensor, value
     return _with_infinities(out, *(torch.bmm(counted, chosen).view(out.shape) for chosen in infinite))
 
 
-def _has_nan(x: Tensor) -> bool:
-    return not torch.equal(x, x)
+def _may_look(x: Tensor) -> bool:
+    """To look at a GPU's values, the host would have to wait."""
+    return x.is_cpu and not gpu_queue.available("cpu")
+
+
+def _unless_nan(scores: Tensor, out: Tensor) -> Tensor | None:
+    """The plain product is the result if it has no NaN, but in rows with no keys."""
+    if not torch.equal(out, out):
+        out.masked_fill_(scores.amax(-1, True) == -math.inf, 0)
+        if not torch.equal(out, out):
+            return None
+    return positive_zeros(out)
 
 
 def _results(blocks: Blocks, block: Block) -> Tensor:
-    """A CPU tries the plain product first. To look at that of a GPU, the host would have to wait."""
     problem = blocks.problem
     scores = blocks.scores(block)
     weights = kernel(_softmax(scores.dtype), scores)
     if problem.dropout:
-        weights = _dropped(weights, problem.kept(block), problem.dropout)
+        weights = _dropped(weights, problem.kept(block), scale_for(problem.dropout))
     values = lines_of(blocks.values, block.columns)
-    if scores.is_cpu and not gpu_queue.available("cpu"):
-        out = blocks.times(weights, values)
-        if not (_has_nan(out) and _has_nan(out.masked_fill_(scores.amax(-1, True) == -math.inf, 0))):
-            return positive_zeros(out)
-    return _without_zero_weights(blocks, weights, scores, values)
+    out = _unless_nan(scores, blocks.times(weights, values)) if _may_look(scores) else None
+    return _without_zero_weights(blocks, weights, scores, values) if out is None else out
+
+
+def _in_one_block(problem: Problem) -> Tensor:
+    plain = plain_product(problem) if _may_look(problem.queries) and not problem.dropout else None
+    out = plain and _unless_nan(*plain)
+    return _results(Blocks(problem), problem.block_of(slice(0, problem.rows))) if out is None else out
 
 
 def _keeps_layout(problem: Problem) -> bool:
@@ -91,7 +105,7 @@ def result_of(problem: Problem) -> Tensor:
     scores = most_scores(problem)
     rows, columns = problem.rows, problem.columns
     if problem.heads * rows * columns <= scores and rows <= lines_in(scores, problem, columns):
-        found = _results(Blocks(problem), problem.block_of(slice(0, rows)))
+        found = _in_one_block(problem)
         return torch.empty_like(queries).copy_(found) if _keeps_layout(problem) else narrow(found, queries.dtype)
 
     shape = *queries.shape[:-1], problem.values.shape[-1]
