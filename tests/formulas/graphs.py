@@ -34,7 +34,7 @@ def random_formula(seed, reduces):
             lambda: choose(_ARITHMETIC)(term(), operand()),
             lambda: choose(_ARITHMETIC)(operand(), term()),
             lambda: getattr(term(), choose(FUNCTIONS))(),
-            lambda: where(condition(), operand(), term()),
+            lambda: where(condition(), operand(), term(), rare=seed % 3 == 2),
             lambda: term().to(choose(["bfloat16", "float16", "float32"])),
             lambda: choose([-term(), term().abs(), term() * mask, term().clamp(operand(), choose([None, 2]))]),
             lambda: (term().to("float64") * term()).to("float32"),

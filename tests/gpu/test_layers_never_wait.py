@@ -6,6 +6,9 @@ from lastbit.torch import reproducible
 
 LAYERS = {
     "rms_norm": lambda x: F.rms_norm(x, [4], x[0, 0]),
+    "layer_norm": lambda x: F.layer_norm(x, [4], x[0, 0], x[0, 1]),
+    "group_norm": lambda x: F.group_norm(x, 1, x[0, :, 0], x[0, :, 1]),
+    "batch_norm": lambda x: F.batch_norm(x, None, None, x[0, :, 0], x[0, :, 1], training=True),
     "gelu": F.gelu,
     "silu": F.silu,
     "softmax": lambda x: x.softmax(1),

@@ -19,7 +19,10 @@ DTYPES = (BOOL, *NARROW, FLOAT32, FLOAT64)
 #   convert   the nearest value of the node's dtype
 #   function  correctly rounded                               its name in `functions.rules.RULES`
 #   lookup    a table's entry for a 16-bit input's code       which tensor, and which table (tables.py)
-#   where, neg, abs, and those below
+#   where                                                     RARE, if its condition seldom holds
+#   unless    its second operand, in doubt where the first holds
+#   neg, abs, and those below
+RARE = "rare"
 ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/"}
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 LOGIC = {"and_": "&", "or_": "|", "invert": "~"}
@@ -64,6 +67,13 @@ class Graph(NamedTuple):
         kept = (self.nodes[old] for old in new_numbers)
         nodes = tuple(node._replace(operands=tuple(new_numbers[n] for n in node.operands)) for node in kept)
         return self._replace(nodes=nodes, outputs=tuple(new_numbers[n] for n in self.outputs))
+
+    def without_rare(self) -> "Graph":
+        """For an engine that has its doubts redone: each rare case becomes a doubt."""
+        nodes = tuple(
+            Node("unless", node.dtype, node.operands[::2]) if node.detail == RARE else node for node in self.nodes
+        )
+        return self._replace(nodes=nodes).pruned()
 
     def by_element(self) -> list[bool]:
         """For each node, whether it has a value for each element. Otherwise it has one for each row."""

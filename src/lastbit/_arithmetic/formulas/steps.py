@@ -66,6 +66,8 @@ def apply(ops: KernelOps, node: Node, operands: Sequence[Real], first_dtype: str
         return Result(getattr(operator, node.step)(*operands))
     if node.step == "function":
         return _function(ops, str(node.detail), *operands)
+    if node.step == "unless":
+        return Result(value=operands[1], doubt=operands[0])
     if node.step == "convert":
         return Result(_convert(ops, first_dtype, node.dtype, *operands))
     return Result(ops.select(*operands) if node.step == "where" else ops.abs(*operands))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from ..functions.rules import RULES
-from .graph import BOOL, DTYPES, FLOAT32, FLOAT64, NARROW, Graph, Node, working
+from .graph import BOOL, DTYPES, FLOAT32, FLOAT64, NARROW, RARE, Graph, Node, working
 
 Operand: TypeAlias = "Term | float"
 
@@ -150,10 +150,14 @@ class Term:
         return x + 0
 
 
-def where(condition: Term, if_true: Operand, if_false: Operand) -> Term:
-    """Between two numbers it gives a number, which is rounded when it meets a tensor."""
+def where(condition: Term, if_true: Operand, if_false: Operand, rare: bool = False) -> Term:
+    """Between two numbers it gives a number, which is rounded when it meets a tensor.
+
+    If the condition is `rare`, a kernel may leave `if_true` out, and have the rows that need it redone.
+    """
     if condition.dtype != BOOL:
         raise TypeError("where takes the result of a comparison")
     a, b = _common(condition.tracer, if_true, if_false)
     dtype = a.dtype if a.dtype == b.dtype else working(a.dtype)
-    return condition.tracer.add(Node("where", dtype, (condition.node, a.node, b.node)), a.is_number and b.is_number)
+    node = Node("where", dtype, (condition.node, a.node, b.node), RARE if rare else None)
+    return condition.tracer.add(node, a.is_number and b.is_number)

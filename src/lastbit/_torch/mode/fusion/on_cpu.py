@@ -13,7 +13,12 @@ from ...._engines.cpu.formulas.launch import Launch, strided_inputs
 from .evaluator import evaluate
 
 _CPU = torch.device("cpu")
-_with_tables = lru_cache(1024)(with_tables)
+
+
+@lru_cache(1024)
+def _for_the_kernel(graph: Graph) -> tuple[Graph, list[Table]]:
+    looking_up, tables = with_tables(graph)
+    return looking_up.without_rare(), tables
 
 
 @lru_cache(64)
@@ -46,7 +51,7 @@ class OnCpu:
         self._graph, self._summed = graph, summed
         self._copies: dict[int, Layout] = {}
         self._walk = self._walk_with_copies(list(layouts))
-        looking_up, tables = _with_tables(graph)
+        looking_up, tables = _for_the_kernel(graph)
         self._tables = [_TableOf(table) for table in tables]
         self._launch = Launch(looking_up, self._walk)
         dtypes = (getattr(torch, graph.nodes[n].dtype) for n in graph.outputs)
@@ -55,7 +60,7 @@ class OnCpu:
             for layout, dtype in zip(self._walk.outputs, dtypes, strict=True)
         ]
         # A result in doubt is found again from the inputs.
-        never_doubts = not (graph.reduces or any(node.step == "function" for node in looking_up.nodes))
+        never_doubts = not (graph.reduces or any(node.step in ("function", "unless") for node in looking_up.nodes))
         same_dtype = [graph.nodes[n].dtype for n in graph.outputs] == [graph.inputs[0]]
         self.can_overwrite = never_doubts and same_dtype and not self._copies and self._walk.outputs == [layouts[0]]
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ...._operations.functions import Function, Power
 from ...._operations.softmax import LogSumExp, Softmax
+from ..fusion import Formula, Term, fused
 from ..table import formula, rounded
-from .common import Dims, axes_of, dtype_name, in_float32, kernel, narrow, result_dtype
+from .common import Dims, axes_of, dtype_name, kernel, narrow, result_dtype
 
 _function = lru_cache(Function)
 
@@ -65,21 +66,19 @@ def _logsumexp(x: Tensor, dims: Dims, keepdim: bool = False) -> Tensor:
     return kernel(LogSumExp(dtype_name(x.dtype), axes_of(x, dims), keepdim), x)
 
 
-@formula("_softmax_backward_data")
-def _softmax_backward(gradient: Tensor, shares: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    return narrow(_centred_product(gradient, shares, dim), dtype).contiguous()
+@fused
+def _centred_product(gradient: Term, shares: Term) -> Term:
+    return ((gradient - (gradient * shares).sum()) * shares).to(gradient.dtype)
 
 
-@in_float32
-def _centred_product(gradient: Tensor, shares: Tensor, dim: int) -> Tensor:
-    return (gradient - (gradient * shares).sum(dim, True)).mul_(shares)
+@fused
+def _less_shares(gradient: Term, logarithms: Term) -> Term:
+    return (logarithms.exp() * -gradient.sum() + gradient).to(gradient.dtype)
 
 
-@formula("_log_softmax_backward_data")
-def _log_softmax_backward(gradient: Tensor, logarithms: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    return narrow(_less_shares(gradient, logarithms, dim), dtype).contiguous()
+def _softmax_backward(of: Formula, gradient: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    return narrow(of(gradient, result, over=axes_of(gradient, dim)), dtype).contiguous()
 
 
-@in_float32
-def _less_shares(gradient: Tensor, logarithms: Tensor, dim: int) -> Tensor:
-    return logarithms.exp().mul_(-gradient.sum(dim, True)).add_(gradient)
+formula("_softmax_backward_data", in_mode=False)(partial(_softmax_backward, _centred_product))
+formula("_log_softmax_backward_data", in_mode=False)(partial(_softmax_backward, _less_shares))

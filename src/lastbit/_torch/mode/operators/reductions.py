@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...._operations.prefix_sums import PrefixSums
 from ...._operations.reductions import Reduce
+from ..fusion import Term, fused
 from ..table import NotCovered, formula, rounded
 from .arithmetic import times_power_of_two
 from .common import (
@@ -28,6 +29,8 @@ from .functions import power
 _reduction = lru_cache(512)(Reduce)
 # A little inside float64's range of normal numbers.
 _SAFE_EXPONENT = 1000
+_IN_FORMULAS = {torch.float32, torch.bfloat16, torch.float16}
+_SMALL, _SHORT = 1 << 13, 16  # elements, in all and along the last axis
 
 
 def _converted(x: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -42,11 +45,28 @@ def _integers(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
+@fused
+def _add_up(x: Term, name: str, dtype: str) -> Term:
+    return x.sum(dtype) if name == "sum" else x.mean(dtype)
+
+
+def _suits_a_formula(x: Tensor, axes: tuple[int, ...]) -> bool:
+    """Its kernel costs less to call, and settles ties at once. But it gives each row one thread, and a short last axis
+    a whole vector."""
+    if not (x.is_cpu and axes and x.is_contiguous()):
+        return False
+    size = x.numel()
+    return size <= _SMALL or (x.shape[-1] >= _SHORT and math.prod(x.shape[axis] for axis in axes) < size)
+
+
 def _statistic(
     name: str, x: Tensor, dims: Dims, keepdim: bool, dtype: torch.dtype | None, correction: float = 0
 ) -> Tensor:
-    operation = _reduction(dtype_name(dtype or x.dtype), name, axes_of(x, dims), keepdim, correction)
-    return positive_zeros(kernel(operation, _converted(x, dtype)))
+    x, axes, dtype = _converted(x, dtype), axes_of(x, dims), dtype or x.dtype
+    if name in ("sum", "mean") and {x.dtype, dtype} <= _IN_FORMULAS and _suits_a_formula(x, axes):
+        rows = _add_up(x, name, dtype_name(dtype), over=axes)
+        return rows if keepdim else rows.squeeze(axes)
+    return positive_zeros(kernel(_reduction(dtype_name(dtype), name, axes, keepdim, correction), x))
 
 
 @rounded("sum", complex=True)
