@@ -27,7 +27,7 @@ from .boxes import (
     multiply_add,
     narrowed,
 )
-from .tiles import DOUBLES, LANES, SCRATCH_SIZE, Batch, Box, Planes, Task, Tiles, launch, with_rank
+from .tiles import DOUBLES, LANES, Batch, Box, Planes, Task, Tiles, launch, with_rank
 from .window_plans import Axis, Schedule, Tap, window_plan
 
 # How many places are summed at once. Five wastes little on kernels of 4, 9, 25 and 49.
@@ -211,7 +211,7 @@ def _weight_gradient(dtype: str) -> Callable[..., int]:
 def weight_gradient(dtype: str, axes: tuple[Axis, ...], batch: Batch, x: Planes, gradient: Planes, out: int) -> bool:
     """Returns whether it has written the right results, each rounded to float32 and then to the dtype."""
     plan = window_plan(axes, False)
-    if plan.end + (plan.places + _TOGETHER) * _PITCH > SCRATCH_SIZE:
+    if not plan.serves((plan.places + _TOGETHER) * _PITCH):
         return False
     strides = with_rank([axis.stride for axis in axes], 1)
     arguments = (*batch, *x, *gradient, *_Job(out, plan.end, *strides), *plan.words)

@@ -19,6 +19,8 @@ TOGETHER = 8 if has_feature("avx512f") else 2
 RUNS = 4, 3, 1
 # A narrower tile would waste more than that saves, as each of its rows is filled up to a multiple of TOGETHER.
 _LEAST_FOR_RUNS = 6
+# More would take longer to plan than a formula takes to run.
+_MOST_PHASES = 256
 
 
 class Axis(NamedTuple):
@@ -141,6 +143,12 @@ class WindowPlan:
 
     Sliding takes a source of DOUBLES, and spreading one of SINGLES. Either has room for a target of DOUBLES, and for
     a list of its positions.
+
+    Attributes:
+        end: Of the two boxes, in the scratch memory.
+        places: How many the kernel has.
+        work: For one plane, in the time of one element of a sum.
+        words: The last arguments of a kernel: the `Tiles`, the two boxes and the `Schedule`.
     """
 
     def __init__(self, axes: tuple[Axis, ...], spreads: bool) -> None:
@@ -159,21 +167,20 @@ class WindowPlan:
         self.places = math.prod(self._kernel)
         self.work = math.prod(lengths) + math.prod(way.source_length for way in self._ways)
         self.work += math.prod(axis.windows for axis in axes) * self.places // 8
-        if self.end <= SCRATCH_SIZE:
+        phases = math.prod(axis.stride for axis in axes) if spreads else 1
+        self._usable = self.end <= SCRATCH_SIZE and phases <= _MOST_PHASES
+        if self._usable:
             self._tiles = self._tile_table()
             self._tables: list[np.ndarray] = []
-            self._phases = np.array(
-                [[phase.results, phase.taps, *phase.runs] for phase in self._each_phase()], np.int64
-            )
+            rows = [[phase.results, phase.taps, *phase.runs] for phase in self._each_phase()]
+            self._phases = np.array(rows, np.int64)
             self.tiles = Tiles(address(self._tiles), len(self._tiles))
-            self.words = (
-                *self.tiles,
-                *self.source,
-                *self.target,
-                address(self._phases),
-                len(self._phases),
-                self.places,
-            )
+            schedule = Schedule(address(self._phases), len(self._phases), self.places)
+            self.words = (*self.tiles, *self.source, *self.target, *schedule)
+
+    def serves(self, more: int) -> bool:
+        """Whether a kernel can follow it, and have this many bytes of its own after `end`."""
+        return self._usable and self.end + more <= SCRATCH_SIZE
 
     def _extents(self, shape: list[int]) -> list[int]:
         return [way.extent(tile) for way, tile in zip(self._ways, shape, strict=True)]

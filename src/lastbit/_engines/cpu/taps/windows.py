@@ -16,7 +16,7 @@ from ..compiler import kernel
 from ..llvm_ops import F32, F64, U64, LlvmOps
 from ..records import taking
 from .boxes import Boxes, Unit, Verdict, careful_sum, divided, empty_ball, load_phase, load_record, multiply_add
-from .tiles import DOUBLES, LANES, SCRATCH_SIZE, SINGLES, Batch, Box, Planes, Task, Tiles, launch
+from .tiles import DOUBLES, LANES, SINGLES, Batch, Box, Planes, Task, Tiles, launch
 from .window_plans import RUNS, TOGETHER, Axis, Phase, Result, Schedule, Tap, window_plan
 
 _PAIR = 16  # the bytes of a Result or a Tap
@@ -264,7 +264,7 @@ def sum_windows(
     blocks = batch.blocks()
     shelved = min(blocks, math.lcm(weights.channels, LANES) // LANES)
     pitch = _WEIGHTS + plan.places * (SINGLES if spreads else DOUBLES)
-    if plan.end + shelved * pitch > SCRATCH_SIZE:
+    if not plan.serves(shelved * pitch):
         return False
     arguments = (*batch, *source, *target, *divisors, *weights, *_Shelf(plan.end, shelved, pitch), *plan.words)
     units = batch.images * blocks * plan.tiles.length

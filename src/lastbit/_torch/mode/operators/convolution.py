@@ -44,21 +44,12 @@ def _as_rows(images: Tensor, groups: int) -> Tensor:
 
 
 def _is_depthwise(x: Tensor, outputs: int, groups: int, *others: Tensor | None) -> bool:
-    """Whether each of some outputs takes one channel of `x`, and the CPU's kernels for that will serve. With a single
-    channel and several outputs, a product is the faster."""
-    if x.shape[1] != groups or (groups == 1 and outputs > 1):
+    """Whether each of some outputs takes one channel of `x`, and the CPU's kernels for that will serve. With more
+    outputs for each channel than there are channels, a product is the faster."""
+    if x.shape[1] != groups or outputs > groups * groups:
         return False
     given = [other for other in others if other is not None]
     return all(other.dtype is x.dtype for other in given) and taps.takes(x, *given)
-
-
-def _repeated(x: Tensor, channels: int) -> Tensor:
-    """Each channel once for each output that takes it."""
-    if x.shape[1] == channels:
-        return x
-    out = torch.empty((len(x), channels, *x.shape[2:]), dtype=x.dtype, device=x.device, memory_format=memory_format(x))
-    out.unflatten(1, (x.shape[1], -1)).copy_(x.unsqueeze(2))
-    return out
 
 
 def _convolve(
@@ -66,7 +57,7 @@ def _convolve(
 ) -> Tensor:
     out = None
     if _is_depthwise(x, weight.shape[0], groups, weight, bias):
-        out = taps.window_sums(_repeated(x, weight.shape[0]), windows, False, layout, weight, bias)
+        out = taps.window_sums(x, windows, False, layout, weight, bias)
     return _convolve_by_products(x, weight, bias, windows, groups) if out is None else out
 
 
@@ -93,7 +84,7 @@ def _spread(
     out = None
     if _is_depthwise(y, channels, groups, weight, bias):
         by_output = weight.reshape(channels, 1, *windows.kernel)
-        out = taps.window_sums(_repeated(y, channels), windows, True, layout, by_output, bias)
+        out = taps.window_sums(y, windows, True, layout, by_output, bias)
     return _spread_by_products(y, weight, bias, windows, groups) if out is None else out
 
 
@@ -143,7 +134,7 @@ def _stacked(segments: list[Tensor]) -> Tensor:
 def _weight_gradient(x: Tensor, y: Tensor, windows: Windows, groups: int) -> Tensor:
     out = None
     if _is_depthwise(x, y.shape[1], groups, y):
-        out = taps.weight_gradient(_repeated(x, y.shape[1]), y, windows)
+        out = taps.weight_gradient(x, y, windows)
     return _weight_gradient_by_products(x, y, windows, groups) if out is None else out
 
 

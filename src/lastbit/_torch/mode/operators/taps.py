@@ -49,8 +49,20 @@ def _batch(source: Tensor, target: Tensor, period: int = 1) -> Batch:
     return Batch(images, channels)
 
 
-def _empty(like: Tensor, lengths: Sequence[int], layout: torch.memory_format) -> Tensor:
-    return torch.empty((*like.shape[:2], *lengths), dtype=like.dtype, device=like.device, memory_format=layout)
+def _empty(like: Tensor, lengths: Sequence[int], layout: torch.memory_format, multiplier: int = 1) -> Tensor:
+    shape = like.shape[0], like.shape[1] * multiplier, *lengths
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+
+
+def _one_of_each(x: Tensor, axis: int, number: int, multiplier: int) -> Tensor:
+    """Of the outputs that lie along an axis, one for each input channel."""
+    return x if multiplier == 1 else x.unflatten(axis, (-1, multiplier)).select(axis + 1, number)
+
+
+def _weights(weight: Tensor | None, bias: Tensor | None) -> Weights:
+    if weight is None:
+        return ONES
+    return Weights(weight.data_ptr(), 0 if bias is None else bias.data_ptr(), weight.shape[0])
 
 
 def _axes(windows: Windows) -> tuple[Axis, ...]:
@@ -66,32 +78,41 @@ def window_sums(
     bias: Tensor | None = None,
     divisors: Tensor | None = None,
 ) -> Tensor | None:
-    """A convolution of each channel by itself, or its transpose. With no weight, the weights are 1."""
+    """A convolution of each channel by itself, or its transpose. With no weight, the weights are 1. With a weight for
+    each of several outputs of a channel, the result is contiguous whatever the layout."""
+    dtype = _DTYPES[x.dtype]
+    by_window = NO_PLANES if divisors is None else _planes(divisors)._replace(image=0, channel=0)
     with compat.without_modes():
         x = _readable(x)
-        out = _empty(x, windows.lengths if spreads else windows.counts, layout)
-        weights = ONES
-        if weight is not None:
-            weight = weight.contiguous()
-            bias = None if bias is None else bias.contiguous()
-            weights = Weights(weight.data_ptr(), 0 if bias is None else bias.data_ptr(), weight.shape[0])
-        batch = _batch(x, out, weights.channels)
-        by_window = NO_PLANES if divisors is None else _planes(divisors)._replace(image=0, channel=0)
-        right = sum_windows(
-            _DTYPES[x.dtype], _axes(windows), spreads, batch, _planes(x), _planes(out), weights, by_window
-        )
-    return out if right else None
+        multiplier = 1 if weight is None else weight.shape[0] // x.shape[1]
+        lengths = windows.lengths if spreads else windows.counts
+        out = _empty(x, lengths, layout if multiplier == 1 else torch.contiguous_format, multiplier)
+        for number in range(multiplier):
+            target = _one_of_each(out, 1, number, multiplier)
+            own = [
+                None if each is None else _one_of_each(each, 0, number, multiplier).contiguous()
+                for each in (weight, bias)
+            ]
+            weights = _weights(*own)
+            batch = _batch(x, target, weights.channels)
+            if not sum_windows(dtype, _axes(windows), spreads, batch, _planes(x), _planes(target), weights, by_window):
+                return None
+    return out
 
 
 def weight_gradient(x: Tensor, gradient: Tensor, windows: Windows) -> Tensor | None:
     """Of a convolution of each channel by itself."""
+    dtype = _DTYPES[x.dtype]
+    batch = Batch(*x.shape[:2])
+    multiplier = gradient.shape[1] // batch.channels
     with compat.without_modes():
         x = _readable(x)
-        gradient = _readable(gradient)
-        out = x.new_empty(x.shape[1], 1, *windows.kernel)
-        sides = _planes(x), _planes(gradient)
-        right = gradients.weight_gradient(_DTYPES[x.dtype], _axes(windows), Batch(*x.shape[:2]), *sides, out.data_ptr())
-    return out if right else None
+        parts = [x.new_empty(batch.channels, 1, *windows.kernel) for _ in range(multiplier)]
+        for number, part in enumerate(parts):
+            own = _readable(_one_of_each(gradient, 1, number, multiplier))
+            if not gradients.weight_gradient(dtype, _axes(windows), batch, _planes(x), _planes(own), part.data_ptr()):
+                return None
+        return parts[0] if multiplier == 1 else torch.stack(parts, 1).flatten(0, 1)
 
 
 def resample(x: Tensor, plan: Resampling, lengths: Sequence[int], layout: torch.memory_format) -> Tensor | None:
