@@ -13,6 +13,7 @@ LAYERS = {
     "silu": F.silu,
     "softmax": lambda x: x.softmax(1),
     "log_softmax": lambda x: x.log_softmax(-1),
+    "cross_entropy": lambda x: F.cross_entropy(x[0], x[0].argmax(-1)),
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
     "masked": lambda x: F.scaled_dot_product_attention(x, x, x, x[0, :, :2] > 0),
 }

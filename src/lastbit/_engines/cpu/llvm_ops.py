@@ -296,21 +296,16 @@ class LlvmOps:
         else:
             self.builder.store(x.raw, self._pointer(address, x.raw.type), align=1)
 
-    def gather(self, addresses: Value, element: Any) -> Value:
-        """Read from each lane's address."""
-        raw = _vector_type(element, lanes_of(addresses))(ir.Undefined)
-        for index in range(lanes_of(addresses)):
-            raw = self.builder.insert_element(raw, self.load(self.lane(addresses, index), element).raw, U32(index))
+    def load_each(self, addresses: Sequence[Value], element: Any) -> Value:
+        """A lane from each address."""
+        raw = _vector_type(element, len(addresses))(ir.Undefined)
+        for index, address in enumerate(addresses):
+            raw = self.builder.insert_element(raw, self.load(address, element).raw, U32(index))
         return Value(self, raw)
 
-    def look_up(self, table: Value, indices: Value, element: Any) -> Value:
-        """An entry for each 32-bit lane, by the CPU's own gather if it has one."""
-        lanes = lanes_of(indices)
-        addresses = self.resize(indices, 64) * (_width(element) // 8) + table
-        pointers = self.builder.inttoptr(addresses.raw, ir.VectorType(element.as_pointer(), lanes))
-        zeros, every = self.constant(0, element, lanes).raw, self.constant(1, word_type(1), lanes).raw
-        name = f"llvm.masked.gather.{_suffix(zeros.type)}.v{lanes}p0"
-        return Value(self, self.call(name, zeros.type, pointers, U32(1), every, zeros))
+    def gather(self, addresses: Value, element: Any) -> Value:
+        """Read from each lane's address."""
+        return self.load_each([self.lane(addresses, index) for index in range(lanes_of(addresses))], element)
 
     def load_padded(self, address: Value, element: Any, lanes: int, count: Value, padding: int = 0) -> Value:
         """Read adjacent lanes, and pad from `count` on. It beats `load` where a short vector is no rarity."""

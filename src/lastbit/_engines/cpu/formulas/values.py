@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...._arithmetic.formulas import steps
 from ...._arithmetic.formulas.graph import BOOL, FLOAT32, FLOAT64, NARROW, Graph, Node
 from ...._arithmetic.symbolic import Value
-from ..llvm_ops import F32, F64, LlvmOps, word_type
+from ..llvm_ops import F32, F64, U16, LlvmOps, word_type
 
 SIZES = {BOOL: 1, **dict.fromkeys(NARROW, 2), FLOAT32: 4, FLOAT64: 8}
 _AHEAD = 1024  # bytes
@@ -64,10 +64,24 @@ class Emitter:
             return steps.Result(ops.splat(ops.from_bits(self._numbers[node.detail]), self.lanes))
         assert vector is not None
         if isinstance(node.detail, tuple):
-            source, table = node.detail
-            return steps.Result(ops.look_up(self._tables[table], ops.resize(self._codes(source, vector), 32), F32))
+            return steps.Result(self._look_up(*node.detail, vector))
         assert isinstance(node.detail, int)
         return steps.Result(steps.from_code(ops, node.dtype, self._codes(node.detail, vector)))
+
+    def _look_up(self, input: int, table: int, vector: Vector) -> Value:
+        """Loading the codes one by one is faster than the CPU's own gather."""
+        ops = self.ops
+
+        def entries(offsets: Iterable[Value | int]) -> list[Value]:
+            codes = (ops.resize(ops.load(vector.places[input] + offset, U16), 64) for offset in offsets)
+            return [ops.load_each([self._tables[table] + code * 4 for code in codes], F32)]
+
+        step = vector.steps[input]
+        return ops.branch(
+            (step == 0) | (vector.width < self.lanes),
+            lambda: entries(ops.minimum(vector.width - 1, lane) * step for lane in range(self.lanes)),
+            lambda: entries(range(0, 2 * self.lanes, 2)),
+        )[0]
 
     def _codes(self, input: int, vector: Vector) -> Value:
         """One kernel serves inputs that broadcast and those that don't. The branch always goes the same way."""

@@ -143,10 +143,9 @@ def _log_sigmoid_backward(gradient: Tensor, x: Tensor, tail: Tensor) -> Tensor:
 # Functions in pieces
 
 
-@formula("relu", in_mode=False, in_place=lambda x: torch.threshold_(x, 0, 0))
-def _relu(x: Tensor) -> Tensor:
-    """torch's own `relu` gives either zero for −0."""
-    return torch.threshold(x, 0, 0)
+@elementwise("relu")
+def _relu(x: Term) -> Term:
+    return x.clamp(low=0)
 
 
 @fused
