@@ -71,12 +71,15 @@ def _averaging_over(
     if divisor == 0 or any(2 * p > k for p, k in zip(padding, kernel, strict=True)):
         raise ValueError("the divisor or the padding is out of range")
     windows = Windows.over(lengths, kernel, stride, padding, [1] * rank, ceil)
-    return _Averaging(Windows._make(map(tuple, windows)), counts_padding, divisor)
+    return _Averaging(windows, counts_padding, divisor)
 
 
 @lru_cache(64)
 def _divisors_for_kernel(averaging: _Averaging) -> Tensor:
-    return averaging.divisors(torch.float32, torch.device("cpu")).expand(1, 1, *averaging.windows.counts)
+    """They broadcast over the images and the channels."""
+    counts = averaging.windows.counts
+    divisors = averaging.divisors(torch.float32, torch.device("cpu")).expand(counts)
+    return divisors.as_strided((1, 1, *counts), (0, 0, *divisors.stride()))
 
 
 def _by_kernel(values: Tensor, averaging: _Averaging, spreads: bool, layout: torch.memory_format) -> Tensor | None:

@@ -6,6 +6,7 @@ in the rare case that they leave a result in doubt.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from ...._engines.cpu.taps import weight_gradient as gradients
 from ...._engines.cpu.taps.resampling import Resampling
 from ...._engines.cpu.taps.scatter import Scatter, scatter_sums
-from ...._engines.cpu.taps.tiles import LANES, NO_PLANES, RANK, Batch, Planes
+from ...._engines.cpu.taps.tiles import LANES, NO_PLANES, Batch, Planes, with_rank
 from ...._engines.cpu.taps.window_plans import Axis
 from ...._engines.cpu.taps.windows import ONES, Weights, sum_windows
 from ...._frameworks.torch import access, gpu_queue
@@ -21,37 +22,52 @@ from .. import compat
 from .windows import Windows
 
 _DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
+_CPU = torch.device("cpu")
 # With fewer channels than this, the lanes that a last block leaves empty are worth filling from the next image.
 _FEW_CHANNELS = 4 * LANES
+
+
+def _is_in_host_memory(x: Tensor) -> bool:
+    return x.is_cpu and access.span(x) is not None
 
 
 def takes(first: Tensor, *others: Tensor) -> bool:
     """Whether the kernels can read these tensors. None is empty, then."""
     if first.dtype not in _DTYPES or gpu_queue.available("cpu"):
         return False
-    return all(x.is_cpu and access.span(x) for x in (first, *others))
+    return all(map(_is_in_host_memory, (first, *others)))
 
 
 def _readable(x: Tensor) -> Tensor:
-    return x if x.stride(1) == 1 or x.stride(-1) == 1 else x.contiguous()
+    return x if x.stride(-1) == 1 or x.stride(1) == 1 else x.contiguous()
+
+
+@lru_cache(256)
+def _byte_strides(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    image, channel, *steps = [stride * itemsize for stride in strides]
+    return image, channel, *with_rank(steps, 0)
 
 
 def _planes(x: Tensor) -> Planes:
-    image, channel, *steps = [stride * x.itemsize for stride in x.stride()]
-    return Planes(x.data_ptr(), image, channel, *[0] * (RANK - len(steps)), *steps)
+    return Planes(x.data_ptr(), *_byte_strides(x.stride(), x.itemsize))
+
+
+def _images_adjoin(x: Tensor, channels: int) -> bool:
+    image, channel, *_ = x.stride()
+    return image == channels * channel
 
 
 def _batch(source: Tensor, target: Tensor, period: int = 1) -> Batch:
     """As one image of many channels, where that is possible. The weights repeat after `period` channels."""
-    images, channels = source.shape[:2]
-    if period < _FEW_CHANNELS and all(x.stride(0) == channels * x.stride(1) for x in (source, target)):
+    images, channels, *_ = source.shape
+    if period < _FEW_CHANNELS and _images_adjoin(source, channels) and _images_adjoin(target, channels):
         return Batch(1, images * channels)
     return Batch(images, channels)
 
 
 def _empty(like: Tensor, lengths: Sequence[int], layout: torch.memory_format, multiplier: int = 1) -> Tensor:
-    shape = like.shape[0], like.shape[1] * multiplier, *lengths
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+    images, channels, *_ = like.shape
+    return torch.empty((images, channels * multiplier, *lengths), dtype=like.dtype, device=_CPU, memory_format=layout)
 
 
 def _one_of_each(x: Tensor, axis: int, number: int, multiplier: int) -> Tensor:
@@ -65,6 +81,7 @@ def _weights(weight: Tensor | None, bias: Tensor | None) -> Weights:
     return Weights(weight.data_ptr(), 0 if bias is None else bias.data_ptr(), weight.shape[0])
 
 
+@lru_cache(256)
 def _axes(windows: Windows) -> tuple[Axis, ...]:
     return tuple(map(Axis, *windows))
 
@@ -81,7 +98,7 @@ def window_sums(
     """A convolution of each channel by itself, or its transpose. With no weight, the weights are 1. With a weight for
     each of several outputs of a channel, the result is contiguous whatever the layout."""
     dtype = _DTYPES[x.dtype]
-    by_window = NO_PLANES if divisors is None else _planes(divisors)._replace(image=0, channel=0)
+    by_window = NO_PLANES if divisors is None else _planes(divisors)
     with compat.without_modes():
         x = _readable(x)
         multiplier = 1 if weight is None else weight.shape[0] // x.shape[1]

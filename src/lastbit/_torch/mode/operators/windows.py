@@ -51,14 +51,15 @@ class Windows(NamedTuple):
             counts.append(count - (ceil and (count - 1) * s >= n + p))
         if min(counts) < 1:
             raise ValueError(f"a kernel of {kernel} does not fit in {lengths}")
-        return cls(lengths, counts, kernel, stride, padding, dilation)
+        return cls._make(map(tuple, (lengths, counts, kernel, stride, padding, dilation)))
 
     def _padded_lengths(self) -> list[int]:
         return [max(n + p, (c - 1) * s + d * (k - 1) + 1) for n, c, k, s, p, d in zip(*self, strict=True)]
 
     def _view(self, padded: Tensor) -> Tensor:
         rank = len(self.kernel)
-        lead, steps = padded.stride()[:-rank], padded.stride()[-rank:]
+        lead = padded.stride()[:-rank]
+        steps = padded.stride()[-rank:]
         strides = [
             step * factor for each in (self.dilation, self.stride) for step, factor in zip(steps, each, strict=True)
         ]
@@ -86,10 +87,12 @@ class Windows(NamedTuple):
 
     def phases(self) -> Iterator[Phase]:
         def along_axis(axis: int) -> Iterator[tuple[slice, list[Tap]]]:
-            stride, length = self.stride[axis], self.lengths[axis]
+            stride = self.stride[axis]
+            length = self.lengths[axis]
             margin, _ = self._margins()[axis]
             for first in range(min(stride, length)):
-                count, taps = len(range(first, length, stride)), []
+                count = len(range(first, length, stride))
+                taps = []
                 for place in range(self.kernel[axis]):
                     window, rest = divmod(first + self.padding[axis] - place * self.dilation[axis], stride)
                     if not rest:
