@@ -53,6 +53,8 @@ def _new_plan(operation: Operation, tensors: Sequence[torch.Tensor]) -> Plan | N
 
 def plan_for(operation: Operation, tensors: Sequence[torch.Tensor]) -> Plan | None:
     """For dense CPU tensors. A caller that meets the same layouts again and again may keep it."""
+    if type(operation).planned is Operation.planned:  # such as a random draw, whose keys would crowd the others out
+        return None
     key = operation, *[(x.dtype, x.shape, x.stride()) for x in tensors]
     try:
         return _PLANS[key]
