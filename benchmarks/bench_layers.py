@@ -8,10 +8,11 @@ mode that does nothing, which is the least that any mode costs.
 
 import argparse
 import statistics
+import time
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from harness import best_times, use_threads
+from harness import use_threads
 
 parser = argparse.ArgumentParser()
 parser.add_argument("words", nargs="*")
@@ -30,6 +31,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from lastbit.torch import reproducible  # noqa: E402
 
 SMALL_CALLS = 50
+ROUNDS = 10  # of which the best counts. The two sides alternate.
 
 
 class Case(NamedTuple):
@@ -129,13 +131,13 @@ def job_for(case, shape, dtype, backward):
     return (lambda: torch.autograd.grad(forward(), [x, *weights], gradient)) if backward else forward
 
 
-def repeated(job, context, calls, backward):
-    def run():
-        with context(), torch.set_grad_enabled(backward):
-            for _ in range(calls):
-                job()
-
-    return run
+def seconds(job, context, calls, backward):
+    """For one call. Entering the mode does not count, since a program does that once."""
+    with context(), torch.set_grad_enabled(backward):
+        start = time.perf_counter()
+        for _ in range(calls):
+            job()
+        return (time.perf_counter() - start) / calls
 
 
 def table(title, small):
@@ -150,8 +152,8 @@ def table(title, small):
                 if not shape or not all(word.lower() in label.lower() for word in OPTIONS.words):
                     continue
                 job = job_for(case, shape, getattr(torch, dtype), backward)
-                jobs = (repeated(job, context, calls, backward) for context in (reproducible, peer))
-                ours, theirs = (time / calls * 1e6 for time in best_times(*jobs, rounds=5))
+                turns = [[seconds(job, side, calls, backward) for side in (reproducible, peer)] for _ in range(ROUNDS)]
+                ours, theirs = (min(times) * 1e6 for times in zip(*turns, strict=True))
                 ratios[label] = ours / theirs
                 print(f"| {label} | {ours:,.0f} µs | {theirs:,.0f} µs | {ours / theirs:.2f} |", flush=True)
     if ratios:

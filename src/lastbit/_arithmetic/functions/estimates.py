@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..formats import FLOAT32, FLOATS, Format
+from ..formats import BFLOAT16, FLOAT32, FLOATS, Format
 from ..ops import KernelOps, Mask, Real, Word
 from ..summation.certificate import certify, with_special_values
 from ..summation.error_bounds import Ball
@@ -57,7 +57,20 @@ def round_between(ops: KernelOps, target: Format, inner: Real, outer: Real) -> t
     if target == FLOAT32:
         code = ops.bits_of(ops.to_float32(inner))
         return code, code != ops.bits_of(ops.to_float32(outer))
-    # Adding a power of two whose last bit is one step of the inner end's binade rounds both ends to whole steps.
+    if target != BFLOAT16:
+        return _round_to_steps(ops, target, inner, outer)
+    # Each tie of bfloat16 is a float32. So if both ends' float32s lie between the same two ties, so do the ends.
+    near, far = (ops.bits_of(ops.to_float32(end)) for end in (inner, outer))
+    code = (near + 0x7FFF) >> 16
+    clear = (code == (far + 0x8000) >> 16) & (near <= far) & (near << 1 <= 0x7F800000 << 1)
+    found = ops.branch(
+        ops.any(~clear), lambda: _round_to_steps(ops, target, inner, outer), lambda: (ops.resize(code, 16), ~clear)
+    )
+    return found[0], found[1]
+
+
+def _round_to_steps(ops: KernelOps, target: Format, inner: Real, outer: Real) -> tuple[Word, Mask]:
+    """Adding a power of two whose last bit is one step of the inner end's binade rounds both ends to whole steps."""
     dropped, lowest = 52 - target.mantissa_bits, (target._min_exponent + 1023) << 52
     overflow = 2.0 ** (target._max_exponent + 1)
     near, far = (ops.select(size < overflow, size, overflow) for size in map(ops.abs, (inner, outer)))

@@ -16,7 +16,7 @@ from .doubts import list_doubts
 from .elements import reals_of
 from .llvm_ops import F64, LlvmOps, lanes_of, traced, word_type
 
-LANES = 16
+LANES = 32
 Layout = Literal["along", "across", "long"]
 # The steps of a long row, whose pieces run side by side. Between them, the state holds the top, and then a total.
 TOP, TOTAL, RESULTS = range(3)

@@ -19,6 +19,7 @@ from .values import Emitter, Values, Vector
 
 MOST_DOUBTS = 1 << 12
 CHUNK = 1024  # the lanes in a unit of work, if they lie across the rows
+_NEAR, _FARTHEST = 1024, 4096  # bytes ahead
 _RUN_ACROSS = 16  # so few that the lines that it reads stay in the cache for the next vector
 
 
@@ -100,7 +101,7 @@ class _Loops:
             return
 
         def append() -> None:
-            flags = ops.resize(ops.mask_bits(doubt), 64)
+            flags = ops.resize(ops.mask_bits(ops.splat(doubt, self._lanes)), 64)
 
             def one(lane: Value, count: Value) -> list[Value]:
                 ops.store(listed + ops.minimum(count, MOST_DOUBTS) * 8 + 8, vector.places[-1] + lane * vector.steps[-1])
@@ -157,6 +158,8 @@ class _Along(_Loops):
     def _pass(self, turn: Pass, reducers: list[Reducer], known: dict[int, Value], row: list[Value]) -> list[State]:
         ops, size = self._ops, self._lane_axis.size
         empty = [each.start() for each in reducers]
+        # A later pass finds a short row in the cache, and so has time to ask for the next.
+        ahead = ops.minimum(size * 4, _FARTHEST) if known else _NEAR
 
         def one_stretch(index: Value, *flat: Value) -> list[Value]:
             places = self._stretch(row, index)
@@ -166,9 +169,9 @@ class _Along(_Loops):
                 runs = [each.start_run(state) for each, state in zip(reducers, states, strict=True)]
 
                 def one_vector(lane: Value, *flat: Value) -> list[Value]:
-                    vector = self._vector(places, lane, size)
+                    vector = self._vector(places, lane, size)._replace(ahead=ahead)
                     values = self._visit(turn, known, vector)
-                    terms = [values[each.operand] for each in reducers]
+                    terms = [ops.splat(values[each.operand], self._lanes) for each in reducers]
 
                     def padded() -> list[Value]:
                         inside = self._inside(vector.width)
@@ -251,7 +254,7 @@ class _Across(_Loops):
             def one_term(term: Value, *flat: Value) -> list[Value]:
                 values = self._visit(turn, known, vector._replace(places=_moved(vector.places, self._term_axis, term)))
                 parts = zip(reducers, shaped_like(runs, flat), strict=True)
-                return flatten([each.add(run, values[each.operand]) for each, run in parts])
+                return flatten([each.add(run, ops.splat(values[each.operand], self._lanes)) for each, run in parts])
 
             stop = ops.minimum(first + _RUN_ACROSS, self._term_axis.size)
             ended = shaped_like(runs, ops.count(first, stop, one_term, *flatten(runs)))
@@ -277,10 +280,10 @@ class _Across(_Loops):
         self._each_vector(row, conclude)
 
 
-def _lanes_for(graph: Graph) -> int:
-    """A function takes several of the CPU's vectors, so that one's polynomial runs while another's waits."""
-    by_element = graph.by_element()
-    return 32 if any(node.step == "function" and by_element[n] for n, node in enumerate(graph.nodes)) else 16
+def _lanes_for(graph: Graph, along: bool) -> int:
+    """Several of the CPU's vectors share the loop's branches, and one's polynomial runs while another's waits.
+    Across rows, their sums would not fit in the registers."""
+    return 16 if graph.reduces and not along else 32
 
 
 @kernel
@@ -294,7 +297,7 @@ def formula(graph: Graph, along: bool) -> Callable[..., int]:
         rest = iter(words)
         task = Task._make(next(rest) for _ in Task._fields)
         starts, table_starts = ([next(rest) for _ in range(count)] for count in (arrays, tables))
-        emitter = Emitter(ops, graph, _lanes_for(graph), list(rest), table_starts)
+        emitter = Emitter(ops, graph, _lanes_for(graph, along), list(rest), table_starts)
         ops.store(task.doubts, ops.constant(0, U64))
         ops.count(task.start, task.stop, (_Along if along else _Across)(emitter, task, starts).unit)
         return ops.load(task.doubts, U64)

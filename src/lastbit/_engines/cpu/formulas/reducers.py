@@ -40,7 +40,7 @@ class Reducer(ABC):
 
     @abstractmethod
     def result(self, state: State, length: Value, along: bool) -> Result:
-        """If the lanes lie `along` one row, they are joined, and each then has the result."""
+        """If the lanes lie `along` one row, they are joined, and the result is a scalar."""
 
 
 class _Maximum(Reducer):
@@ -61,7 +61,7 @@ class _Maximum(Reducer):
     def result(self, state: State, length: Value, along: bool) -> Result:
         ops, [top] = self._ops, state
         if along:
-            top = ops.splat(ops.fold(top, lambda a, b: tally.larger(ops, a, b)), self._lanes)
+            top = ops.fold(top, lambda a, b: tally.larger(ops, a, b))
         return Result(top + 0)
 
 
@@ -91,8 +91,7 @@ class _Sum(Reducer):
             total, size = ops.fold(total, operator.add), ops.fold(size, operator.add)
             key = ops.fold(key, ops.minimum)
         divisor = ops.to_float(length, F64, signed=True) if self._node.step == "mean" else None
-        result = tally.round_sum(ops, total, size, key, self._terms_dtype, self._node.dtype, divisor)
-        return Result(*(ops.splat(x, self._lanes) for x in result))
+        return tally.round_sum(ops, total, size, key, self._terms_dtype, self._node.dtype, divisor)
 
 
 def reducer(ops: LlvmOps, graph: Graph, number: int, lanes: int) -> Reducer:

@@ -11,7 +11,6 @@ from ...._arithmetic.symbolic import Value
 from ..llvm_ops import F32, F64, U16, LlvmOps, word_type
 
 SIZES = {BOOL: 1, **dict.fromkeys(NARROW, 2), FLOAT32: 4, FLOAT64: 8}
-_AHEAD = 1024  # bytes
 
 
 class Vector(NamedTuple):
@@ -21,11 +20,13 @@ class Vector(NamedTuple):
         places: For each input and output, the address of the first; and last, its row's number.
         steps: For each of those, how far it is to the next element. In an input that is zero, or its size.
         width: How many elements are left, which may be more than the lanes.
+        ahead: How many bytes further on to ask for the inputs.
     """
 
     places: Sequence[Value]
     steps: Sequence[Value]
     width: Value
+    ahead: Value | int = 1024
 
 
 class Emitter:
@@ -38,7 +39,8 @@ class Emitter:
         self._numbers, self._tables = numbers, tables
 
     def evaluate(self, wanted: Iterable[int], known: dict[int, Value], vector: Vector | None) -> "Values":
-        """Some nodes, from those that are known, among which are the reductions that they need."""
+        """Some nodes, from those that are known, among which are the reductions that they need. One that is the same
+        in every lane may be a scalar."""
         values, doubts = dict(known), []
 
         def value_of(number: int) -> Value:
@@ -58,10 +60,10 @@ class Emitter:
         if operands:
             return steps.apply(ops, node, operands, self.graph.nodes[node.operands[0]].dtype)
         if node.step == "constant":
-            return steps.Result(ops.constant(float.fromhex(str(node.detail)), F64, self.lanes))
+            return steps.Result(ops.constant(float.fromhex(str(node.detail)), F64))
         if node.step == "number":
             assert isinstance(node.detail, int)
-            return steps.Result(ops.splat(ops.from_bits(self._numbers[node.detail]), self.lanes))
+            return steps.Result(ops.from_bits(self._numbers[node.detail]))
         assert vector is not None
         if isinstance(node.detail, tuple):
             return steps.Result(self._look_up(*node.detail, vector))
@@ -90,7 +92,7 @@ class Emitter:
 
         def adjacent() -> list[Value]:
             for line in range(0, self.lanes * element.width // 8, 64):
-                ops.prefetch(place + (_AHEAD + line))
+                ops.prefetch(place + vector.ahead + line)
             return [ops.load_padded(place, element, self.lanes, vector.width)]
 
         return ops.branch(
@@ -101,7 +103,7 @@ class Emitter:
         """Store one of the graph's outputs."""
         number = self.graph.outputs[slot]
         code = steps.to_code(self.ops, self.graph.nodes[number].dtype, values.of[number])
-        self.ops.store_some(place, code, count)
+        self.ops.store_some(place, self.ops.splat(code, self.lanes), count)
 
 
 class Values(NamedTuple):
