@@ -107,17 +107,20 @@ def resnet():
 
 
 def tiny():
-    heading("A transformer layer of width 64, 4 texts of 16 tokens")
+    heading("A transformer layer of width 64, 4 texts of 16 tokens; ten steps")
     for dtype in (torch.float32, torch.bfloat16):
-        layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).to(DEVICE, dtype)
-        x, optimizer = torch.randn(4, 16, 64).to(DEVICE, dtype), torch.optim.AdamW(layer.parameters())
+        for name, dropout, stepping in (("forward and backward", 0, False), ("with dropout and AdamW", 0.1, True)):
+            layer = torch.nn.TransformerEncoderLayer(64, 4, 128, dropout, batch_first=True).to(DEVICE, dtype)
+            x, optimizer = torch.randn(4, 16, 64).to(DEVICE, dtype), torch.optim.AdamW(layer.parameters())
 
-        def step(layer=layer, x=x, optimizer=optimizer):
-            optimizer.zero_grad()
-            layer(x).square().mean().backward()
-            optimizer.step()
+            def steps(layer=layer, x=x, optimizer=optimizer, stepping=stepping):
+                for _ in range(10):
+                    optimizer.zero_grad()
+                    layer(x).square().mean().backward()
+                    if stepping:
+                        optimizer.step()
 
-        compare(f"{dtype}, a training step", lambda step=step: [step() for _ in range(10)], 2.5, rounds=15)
+            compare(f"{dtype}, {name}", steps, 2.5, rounds=15)
 
 
 def first_step():
