@@ -14,11 +14,13 @@ try:
 
     push_mode, pop_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
     without_modes = torch._C._DisableTorchDispatch
-    with_callers_keys = torch._C._RestorePythonTLSSnapshot
+    with_callers_keys = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]  # torch's stubs omit it
     _mode_count, _mode_at = torch._C._len_torch_dispatch_stack, torch._C._get_dispatch_stack_at
     # torch keeps this key, above autocast and autograd, for a mode that a thread switches on. It uses it for nothing.
     ROUTING = "TESTING_ONLY_GenericMode"
     ROUTING_KEY = torch._C._parse_dispatch_key(ROUTING)
+    if ROUTING_KEY is None:
+        raise AttributeError(f"no dispatch key {ROUTING}")
     is_routing = partial(torch._C._dispatch_tls_is_dispatch_key_included, ROUTING_KEY)
     set_routing = partial(torch._C._dispatch_tls_set_dispatch_key_included, ROUTING_KEY)
     without_routes: Callable[[], AbstractContextManager[None]] = partial(
@@ -117,7 +119,7 @@ def schema(operator: Operator) -> Any:
 
 def work_from_future(future: Any) -> Any:
     """What a collective returns. A torch that was built without torch.distributed has no such name."""
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]  # not in the stubs
 
 
 def has_autocast(keys: Any) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 # Up to here, a whole number may be an axis or an option, so its very value counts.
 _SMALL = 8
 # The sizes of a number at which torch's checks change their answer.
-_LIMITS = [0, 1, 2]
+_LIMITS: list[float] = [0, 1, 2]
 _LIMITS += [torch.iinfo(dtype).max for dtype in (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)]
 _LIMITS += [torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)]
 _SIGNED = {sign * float(limit) for limit in _LIMITS for sign in (1, -1)}

@@ -16,8 +16,13 @@ _MARK = "_lastbit_block"
 MARKING: set[ref[Block]] = set()
 
 
+def _metadata(node: Any) -> dict[str, Block]:
+    """torch declares it as a method of `Node`, but it is an attribute."""
+    return node.metadata
+
+
 def block_of(node: Node) -> Block | None:
-    block: Block | None = getattr(node, _MARK, None) or node.metadata.get(_MARK)
+    block: Block | None = getattr(node, _MARK, None) or _metadata(node).get(_MARK)
     return block
 
 
@@ -72,7 +77,7 @@ def _mark(result: Any, block: Block) -> Node | None:
     last = None
     for x in (result,) if isinstance(result, Tensor) else tensors_in([result]):
         if node := x.grad_fn:
-            node.metadata[_MARK] = block
+            _metadata(node)[_MARK] = block
             last = node
     if last and ref(block) not in MARKING:
         MARKING.add(ref(block, MARKING.discard))

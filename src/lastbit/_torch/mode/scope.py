@@ -57,7 +57,7 @@ class ThreadMode(Dispatcher):
             self.recorder.waiting[threading.get_ident()] = result, block
         return result
 
-    def ignore_compile_internals(self) -> bool:
+    def ignore_compile_internals(self) -> bool:  # type: ignore[override]  # torch calls it on the instance
         """Otherwise `torch.compile` would stay off on a thread that outlives its block."""
         return self.visits.innermost() is None
 

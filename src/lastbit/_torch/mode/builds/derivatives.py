@@ -31,6 +31,7 @@ def _to_the_chosen(*masks: Tensor | None) -> Gradients:
 def _clamp(x: Tensor, low: Bound = None, high: Bound = None) -> Gradients:
     """A value that equals a bound gets all of the gradient, here and below."""
     if high is None:
+        assert low is not None  # torch has refused a clamp with no bound
         return _clamp_min(x, low)
     if low is None:
         return _to_the_chosen(x <= high, None, x > high if isinstance(high, Tensor) else None)
@@ -40,11 +41,11 @@ def _clamp(x: Tensor, low: Bound = None, high: Bound = None) -> Gradients:
     return _to_the_chosen(inside, (x < low) & (low < high), (x > high) | (high < low))
 
 
-def _clamp_min(x: Tensor, low: Bound) -> Gradients:
+def _clamp_min(x: Tensor, low: Tensor | float) -> Gradients:
     return _to_the_chosen(x >= low, x < low if isinstance(low, Tensor) else None)
 
 
-def _clamp_max(x: Tensor, high: Bound) -> Gradients:
+def _clamp_max(x: Tensor, high: Tensor | float) -> Gradients:
     return _to_the_chosen(x <= high, x > high if isinstance(high, Tensor) else None)
 
 

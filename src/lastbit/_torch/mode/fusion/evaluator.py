@@ -36,7 +36,10 @@ def _step(node: Node, operands: list[Tensor]) -> Tensor:
         return getattr(operator, node.step)(*operands)
     if node.step == "function":
         return run_in_layout(_function(working(node.dtype), node.detail), operands)
-    return _held(operands[0], node.dtype) if node.step == "convert" else torch.where(*operands)
+    if node.step == "convert":
+        return _held(operands[0], node.dtype)
+    condition, chosen, other = operands
+    return torch.where(condition, chosen, other)
 
 
 def evaluate(

@@ -15,7 +15,7 @@ from ..table import formula
 
 WIDE = torch.float32, torch.float64
 promote_types = cache(torch.promote_types)  # which is an operator, and so is slow in the mode
-Dims = int | Sequence[int] | None
+Dims = int | list[int] | tuple[int, ...] | None
 
 
 @cache

@@ -18,7 +18,7 @@ from ..table import formula
 from . import taps
 from .common import along, each_axis, in_float32, memory_format, narrow, widen
 from .convolution_products import has_chains, product, product_in_segments
-from .windows import Windows
+from .windows import Windows, on_last_axes
 
 # About the most elements of windows that are copied at once. No result depends on it.
 _COLUMNS = 1 << 22
@@ -113,12 +113,12 @@ def _spread_by_phases(y: Tensor, weight: Tensor, bias: Tensor | None, windows: W
     out = y.new_empty(len(y), weight.shape[1] * groups, *windows.lengths)
     padded = windows.with_margins(y).transpose(0, 1).unflatten(0, (groups, -1))
     for phase in windows.phases():
-        results = out[..., *phase.positions].transpose(0, 1)
+        results = on_last_axes(out, phase.positions).transpose(0, 1)
         if not all(phase.taps):
             results[...] = 0 if bias is None else along(bias + 0, 0, out.ndim)
             continue
         segments = list(combinations(*phase.taps))
-        places = [weight[..., *(tap.place for tap in each)].unflatten(0, (groups, -1)) for each in segments]
+        places = [on_last_axes(weight, (tap.place for tap in each)).unflatten(0, (groups, -1)) for each in segments]
         matrices = _stacked(places).movedim(-1, 1)
         for images in _pieces(len(y), len(segments) * math.prod(y.shape[1:])):
             columns = _stacked([padded[:, :, images, *(tap.windows for tap in each)] for each in segments]).flatten(3)
@@ -200,7 +200,7 @@ def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *
     *settings, wanted = rest
     transposed, _, groups = settings[3:]
     windows = _windows(x, weight, settings)
-    results = [None] * 3
+    results: list[Tensor | None] = [None] * 3
     image = (weight.shape[1] * groups, *windows.lengths) if transposed else (len(weight), *windows.counts)
     if gradient.shape != (len(x), *image):
         raise ValueError(f"a gradient of {gradient.shape} does not fit {len(x)} results of {image}")

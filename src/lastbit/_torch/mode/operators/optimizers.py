@@ -39,8 +39,9 @@ def _adam(
     decoupled: bool, *lists: Any, lr: Any, grad_scale: Any = None, found_inf: Any = None, **settings: Any
 ) -> None:
     def step(*own: Any, index: int) -> None:
-        counts = _count_before(lists[-1], index)
-        adam(*own, counts, foreach=False, fused=False, decoupled_weight_decay=decoupled, lr=float(lr), **settings)
+        own += (_count_before(lists[-1], index),)
+        options = {"foreach": False, "fused": False, "decoupled_weight_decay": decoupled, "lr": float(lr), **settings}
+        adam(*own, **options)
 
     _each_weight(step, lists[:-1], grad_scale, found_inf)
 
@@ -52,7 +53,9 @@ formula("_fused_adamw_")(partial(_adam, True))
 @formula("_fused_adagrad_")
 def _adagrad(*lists: Any, lr: Any, grad_scale: Any = None, found_inf: Any = None, **settings: Any) -> None:
     def step(*own: Any, index: int) -> None:
-        adagrad(*own, _count_before(lists[-1], index), foreach=False, fused=False, lr=float(lr), **settings)
+        own += (_count_before(lists[-1], index),)
+        options = {"foreach": False, "fused": False, "lr": float(lr), **settings}
+        adagrad(*own, **options)
 
     _each_weight(step, lists[:-1], grad_scale, found_inf)
 

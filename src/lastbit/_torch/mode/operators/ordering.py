@@ -29,7 +29,8 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | Non
 @ordering("topk")
 def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
     if not x.ndim or not x.numel() or not 0 < k <= x.shape[dim]:
-        return tuple(x.topk(k, dim, largest))
+        found = x.topk(k, dim, largest)
+        return found.values, found.indices
     keys = _keys(x)
     if x.shape[dim] > max(_SHORT, 4 * k):
         # Enough of the best to hold all that tie with the last one, in their first order.

@@ -72,19 +72,16 @@ def _linear(bias: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 @formula("addmm")
-def _add_to_product(term: Tensor, x: Tensor, y: Tensor, *args: Any, **factors: float) -> Tensor:
+def _add_to_product(term: Tensor, x: Tensor, y: Tensor, *args: Any, **factors: Any) -> Tensor:
     """A linear layer's one addition is exact as it is, and so is spared the dispatcher."""
     if not (args or factors) and term.dtype is x.dtype:
         return compat.outside_modes(_linear, term, x, y)
     return _plus(torch.mm, term, x, y, *args, **factors)
 
 
-for _name, _function in {
-    "baddbmm": torch.bmm,
-    "addmv": torch.mv,
-    "addbmm": _summed_over_batch,
-}.items():
-    formula(_name)(partial(_plus, _function))
+formula("baddbmm")(partial(_plus, torch.bmm))
+formula("addmv")(partial(_plus, torch.mv))
+formula("addbmm")(partial(_plus, _summed_over_batch))
 pointwise("addr")(partial(_plus, torch.outer))
 
 
@@ -154,7 +151,7 @@ composite("transformers::grouped_mm_fallback transformers::grouped_mm_fallback_b
 
 
 @route("tensordot")
-def _tensordot(x: Tensor, y: Tensor, x_dims: Sequence[int], y_dims: Sequence[int]) -> Tensor:
+def _tensordot(x: Tensor, y: Tensor, x_dims: list[int], y_dims: list[int]) -> Tensor:
     if not x_dims or [x.shape[dim] for dim in x_dims] != [y.shape[dim] for dim in y_dims]:
         return NotImplemented
     count, ends = len(x_dims), list(range(-len(x_dims), 0))

@@ -227,7 +227,8 @@ def _prod(x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: torch
         return _integers(x, dtype).prod(*(() if dim is None else (dim, keepdim)), dtype=dtype)
     x = narrow(x, dtype)
     products = _products(_pairwise, _rows(x.flatten(), 0) if dim is None else _rows(x, dim))
-    return narrow(products.movedim(-1, dim) if keepdim and x.ndim else products[..., 0], dtype).contiguous()
+    kept = products.movedim(-1, dim) if keepdim and dim is not None and x.ndim else products[..., 0]
+    return narrow(kept, dtype).contiguous()
 
 
 composite("dist")

@@ -198,11 +198,12 @@ def _index_put(
             each += index.nonzero().unbind(1)
         else:
             each.append(index)
-    axes = [axis for axis, index in enumerate(each) if index is not None]
+    given = {axis: index for axis, index in enumerate(each) if index is not None}
+    axes = list(given)
     others = [axis for axis in range(x.ndim) if axis not in axes]
     ids = torch.zeros((), dtype=torch.int64, device=x.device)
     for axis in axes:
-        ids = ids * x.shape[axis] + _checked(each[axis], x.shape[axis], wraps=True).to(x.device)
+        ids = ids * x.shape[axis] + _checked(given[axis], x.shape[axis], wraps=True).to(x.device)
     # The indexed axes give way to the shape of the indices: in their place if they are adjacent, and else at the front.
     at, rest = axes[0] if axes[-1] - axes[0] < len(axes) else 0, [x.shape[axis] for axis in others]
     shape = *rest[:at], *ids.shape, *rest[at:]

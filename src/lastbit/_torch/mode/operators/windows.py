@@ -1,11 +1,18 @@
 """Sliding windows over the last axes of a tensor, for convolution and pooling."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
+from types import EllipsisType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+def on_last_axes(x: Tensor, places: Iterable[int | slice]) -> Tensor:
+    """A view, with an index for each of the last axes."""
+    index: tuple[EllipsisType | int | slice, ...] = ..., *places
+    return x[index]
 
 
 class Tap(NamedTuple):
@@ -111,6 +118,6 @@ class Windows(NamedTuple):
             places.add_(elements)
         else:
             for offset in product(*map(range, self.kernel)):
-                index = ..., *offset, *[slice(None)] * rank
-                places[index].add_(elements[index])
-        return padded[(..., *(slice(p, p + n) for p, n in zip(self.padding, self.lengths, strict=True)))]
+                index: list[int | slice] = [*offset, *[slice(None)] * rank]
+                on_last_axes(places, index).add_(on_last_axes(elements, index))
+        return on_last_axes(padded, (slice(p, p + n) for p, n in zip(self.padding, self.lengths, strict=True)))

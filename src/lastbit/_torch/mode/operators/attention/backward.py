@@ -196,7 +196,8 @@ def gradients_of(problem: Problem, gradient: Tensor, mask_wanted: bool) -> Gradi
     groups = min(groups_in(scores, problem), _KEPT * scores // max(_stored(problem), 1))
     if mask_wanted or groups * problem.group >= problem.heads:
         found = _Pass(problem, gradient, mask_wanted).run()
-        return Gradients(*map(_like, operands, found), found.mask)
+        of_queries, of_keys, of_values = map(_like, operands, (found.queries, found.keys, found.values))
+        return Gradients(of_queries, of_keys, of_values, found.mask)
     of_queries, of_keys, of_values = map(torch.empty_like, operands)
     for part in problem.parts(groups):
         found = _Pass(part.problem, gradient[part.of_queries], False).run()

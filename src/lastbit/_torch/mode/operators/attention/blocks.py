@@ -59,7 +59,8 @@ def finished_scores(problem: Problem, block: Block, products: Tensor) -> Tensor:
     if problem.causal and (width := block.columns.stop - block.rows.start) > 1:
         corner = scores if scores.shape[-2:] == (width, width) else scores[..., :width, -width:]
         triangle = _small_triangle if scores.is_cpu and width <= LINES else _triangle
-        corner.masked_fill_(triangle(*corner.shape[-2:], scores.device), -math.inf)
+        rows, columns = corner.shape[-2:]
+        corner.masked_fill_(triangle(rows, columns, scores.device), -math.inf)
     return scores
 
 

@@ -54,8 +54,8 @@ def _repeating_first(
     if not (enable_gqa and learns):
         return NotImplemented
     _check_groups(queries, keys, values)
-    repeated = (for_each_head(queries, x) for x in (keys, values))
-    return torch.nn.functional.scaled_dot_product_attention(queries, *repeated, *args, **options)
+    keys, values = (for_each_head(queries, x) for x in (keys, values))
+    return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, *args, **options)
 
 
 @route("scaled_dot_product_attention", under_autocast=_repeating_first)
