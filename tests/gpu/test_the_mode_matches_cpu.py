@@ -25,6 +25,16 @@ def test_a_small_model_and_its_gradient(gpu):
     gpu.agrees(gradient, torch.tensor([1, 4, 1]))
 
 
+def test_a_recurrent_layer_and_its_gradient(gpu):
+    @reproducible()
+    def gradient(x):
+        torch.manual_seed(0)
+        layer = torch.nn.GRU(3, 2, device=x.device)
+        return torch.autograd.grad(layer(x)[0].sum(), layer.weight_hh_l0)[0]
+
+    gpu.agrees(gradient, torch.randn(2, 2, 3, generator=torch.Generator().manual_seed(0)))
+
+
 def test_attention_sets_aside_what_has_no_weight_without_looking(gpu, monkeypatch):
     def attend(q, k, v, mask):
         with reproducible():

@@ -96,7 +96,8 @@ def _like(x: Tensor, gradient: Tensor) -> Tensor:
 def _stored(problem: Problem) -> int:
     """About how many scores one head of keys has in all its blocks."""
     scores = problem.group * problem.rows * problem.columns
-    return scores // 2 if problem.causal and problem.rows <= problem.columns else scores
+    is_triangle = problem.causal and problem.queries.is_cpu and problem.rows <= problem.columns
+    return scores // 2 if is_triangle else scores
 
 
 class _Pass(Blocks):
