@@ -129,8 +129,8 @@ def _along(ops: LlvmOps, item: _Item, y: Value, columns: Value, length: Value, c
         def partial(at: Value) -> Value:
             return reals_of(ops, source.format, load_words(ops, at, source.size, first_lanes(ops, length - most)))
 
-        # Short columns end before a prefetch along them could help, so the next ones are fetched instead.
-        ahead = ops.select(length * source.size > 4 * _AHEAD, _AHEAD, column_stride * (2 * together))
+        # The next columns are fetched meanwhile, or if these are short, the ones after them.
+        ahead = column_stride * ops.select(length * source.size > 2 * _AHEAD, ops.constant(together, U64), 2 * together)
         most = length & -LANES
         state = ops.loop(0, most, LANES, lambda i, *state: step(i, state, whole), *item.empty * together)
         state = ops.branch(most != length, lambda: step(most, state, partial), lambda: state)
