@@ -217,6 +217,7 @@ def _add_quotient(x: Term, a: Term, b: Term, value: Term | float = 1) -> Term:
 @elementwise("lerp")
 def _interpolate(start: Term, end: Term, weight: Term) -> Term:
     """From the nearer end."""
+    weight = start.tracer.term(weight)  # a bool comes as it is
     gap = end - start
     near_start = weight.abs() < 0.5
     if weight.is_number:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...._arithmetic.formulas.graph import BOOL, DTYPES, FLOAT32, NARROW, working
-from ..fusion import Term, fused
+from ..fusion import Operand, Term, fused
 from ..table import formula
 from .common import like_first, narrow, result_dtype
 
@@ -24,9 +24,9 @@ def is_tensor(x: object) -> bool:
     return isinstance(x, Term) and not x.is_number
 
 
-def like(x: Term, other: Term) -> Term:
-    """One of two operands as a tensor. A number is rounded to the other's dtype."""
-    return x.to(other.dtype) if x.is_number else x
+def like(x: Operand, other: Term) -> Term:
+    """One of two operands as a tensor. A number, which may have come as a bool, is rounded to the other's dtype."""
+    return x if isinstance(x, Term) and not x.is_number else other.tracer.term(x).to(other.dtype)
 
 
 def _result_dtype(tensors: Sequence[Term]) -> str:
