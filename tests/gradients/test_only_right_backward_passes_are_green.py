@@ -128,3 +128,26 @@ def test_with_a_reference_saved_inputs_are_tried_in_other_layouts():
     assert_gradients(wrong, X, reference=torch.sin, strided=False)
     assert_gradients(torch.nn.functional.dropout, X, reference=torch.nn.functional.dropout)
     assert_gradients(lambda x: x.view(-1).sin(), X, reference=lambda x: x.flatten().sin())
+
+
+@pytest.mark.parametrize("scale", [1, 1e-7])
+def test_saved_inputs_are_tried_in_other_layouts_however_small_the_gradient(scale):
+    wrong = custom(lambda x: scale * x.sin(), lambda g, x: scale * g * packed(x).cos())
+    (failure,) = lb.check_gradients(wrong, X).failures
+    assert failure.pattern == "layout"
+    assert_gradients(wrong, X, strided=False)
+    assert_gradients(lambda x: scale * x.sin().mean(), X)
+
+
+def test_the_mean_of_many_elements_does_not_hide_ignored_strides():
+    wrong = custom(torch.sin, lambda g, x: g * packed(x).cos())
+    x = torch.randn(512, 512, generator=torch.Generator().manual_seed(0))
+    (failure,) = lb.check_gradients(lambda x: wrong(x).mean(), x).failures
+    assert failure.pattern == "layout"
+
+
+@pytest.mark.parametrize("fn", [torch.sigmoid, torch.tanh, torch.nn.functional.dropout])
+@pytest.mark.parametrize("shift", [0, 7, 15])
+def test_a_layout_that_only_moves_roundings_or_random_numbers_is_no_failure(fn, shift):
+    x = shift + torch.rand(9, 37, generator=torch.Generator().manual_seed(0))
+    assert not lb.check_gradients(fn, x).failures

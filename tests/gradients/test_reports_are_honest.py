@@ -93,8 +93,8 @@ def test_tensors_that_require_no_gradient_are_held_if_others_do():
 
 def test_inputs_keep_their_strides():
     fn = spoiled(torch.sin, lambda g, x: g if x.is_contiguous() else -g)
-    assert lb.check_gradients(fn, X.view(5, 6))
-    assert lb.check_gradients(fn, X.view(5, 6).T).verdict == "fail"
+    assert lb.check_gradients(fn, X.view(5, 6), strided=False)
+    assert lb.check_gradients(fn, X.view(5, 6).T, strided=False).verdict == "fail"
 
 
 def test_writing_to_an_input_is_reported_and_does_no_harm():

@@ -416,3 +416,30 @@ def test_a_near_tie_may_go_either_way_and_no_other():
     x = torch.tensor([1.0, 0.2, 1.0000001, 0.5])
     outcomes = [outcome(lambda x, i=i: torch.tensor(i), x, reference).partition(":")[0] for i in range(4)]
     assert outcomes == ["pass", "fail", "pass", "fail"]
+
+
+def test_a_saturated_result_measures_nothing():
+    x = randn(5, 8)
+    assert outcome(torch.ones_like, x + 30, torch.sigmoid) == "inconclusive"
+    assert outcome(lambda x: torch.ones_like(x).bool(), x.abs(), lambda x: x > 0) == "inconclusive"
+    assert outcome(torch.ones_like, x, torch.ones_like) == "pass"
+    assert outcome(torch.isfinite, x, torch.isfinite) == "pass"
+
+
+def test_the_arrays_in_a_transformers_cache_are_checked():
+    from transformers import DynamicCache
+
+    def with_cache(x, factor=2):
+        cache = DynamicCache()
+        cache.update(x.sin(), factor * x, 0)
+        return {"logits": x.tanh(), "cache": cache}
+
+    x = randn(1, 2, 3, 4)
+    wrong = partial(with_cache, factor=3)
+    assert outcome(with_cache, x, with_cache) == "pass"
+    (failure,) = lb.check_outputs(wrong, x, reference=with_cache).failures
+    assert failure.name == "output['cache']['value_cache'][0]"
+    lb.testing.assert_gradients(with_cache, x)
+    assert lb.check_gradients(wrong, x, reference=with_cache).verdict == "fail"
+    lb.testing.assert_close(with_cache(x), with_cache(x))
+    assert lb.compare(wrong(x), with_cache(x)).count == x.numel()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._frameworks import is_array
-from .._tree import Path, leaves
+from .._tree import Path, leaves, map_leaves
 
 # The names that transformers itself gives the layers' keys and values, when it exports a cache.
 _LISTS = {"keys": "key_cache", "values": "value_cache"}
@@ -26,6 +26,13 @@ def cache_contents(cache: Any) -> dict[str, Any]:
         else:
             contents[".".join(map(str, path))] = x
     return contents
+
+
+def with_caches_opened(tree: Any) -> Any:
+    """The same collection, with each cache's contents in its place."""
+    if not any(is_cache(x) for _, x in leaves(tree)):
+        return tree
+    return map_leaves(lambda x: cache_contents(x) if is_cache(x) else x, tree)
 
 
 def _arrays(holder: Any, path: Path, parents: tuple[Any, ...]) -> Iterator[tuple[Path, Any]]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._frameworks import framework_of, to_numpy
 from ..._tree import Field, Node, Path, descend, format_path
+from ..caches import cache_contents, is_cache
 from .alignment import Alignment
 
 
@@ -63,6 +64,7 @@ class PairWalker:
     other_shape: Callable[[Path, np.ndarray, np.ndarray], None] = lambda path, x, y: None
 
     def walk(self, a: Any, b: Any, path: Path = (), parents: tuple[tuple[Any, ...], ...] = ((), ())) -> Any:
+        a, b = (cache_contents(x) if is_cache(x) else x for x in (a, b))
         (first, above_a), (second, above_b) = descend(a, parents[0]), descend(b, parents[1])
         if any(a is x and b is y for x, y in zip(*parents, strict=False)):
             return None  # a link back to a pair that is being compared

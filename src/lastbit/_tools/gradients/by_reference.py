@@ -9,6 +9,7 @@ from ..._frameworks import part, to_numpy
 from ..._frameworks.autodiff import Flat
 from ..._frameworks.base import Framework
 from ..._tree import format_path, leaves, replace_leaves
+from ..caches import with_caches_opened
 from ..checks.arrays import is_data, is_differentiable
 from ..checks.wording import UNCHECKED, element_name
 from ..outputs.allowance import is_repeatable, measure
@@ -29,11 +30,10 @@ _PASS_A_MODULE = "Pass a module with the same parameters as the reference."
 
 
 class Standard(NamedTuple):
-    """A reference, and the options of `check_outputs` that go with it."""
+    """A reference, and what the function may round to."""
 
     reference: Callable[..., Any]
     precision: str | None
-    strided: bool
 
 
 def compare_with_reference(
@@ -183,7 +183,7 @@ class _Pullback:
                     values[place] = storage.copy(x, storage.contents(x))
                 state.update(zip(self._parameters, values[count - len(self._parameters) :], strict=True))
                 result = with_state(lambda: self._reference(*replace_leaves(self._inputs, is_data, values)))
-                return self._outputs(result, storage.contents)
+                return self._outputs(with_caches_opened(result), storage.contents)
 
             def with_state(call: Callable[[], Any]) -> Any:
                 return self._with_state({name: state[name] for name in self._state}, call)

@@ -91,7 +91,8 @@ def check_gradients(
         order: With 2, check the derivatives of the gradient too.
         reference: A plain implementation of `fn`, in any framework. Its gradients replace the numerical ones of
             reverse mode, with an allowance for each element as in `check_outputs`. That sees far more in 16 bits.
-        precision, strided: With a reference, as for `check_outputs`.
+        precision: With a reference, as for `check_outputs`.
+        strided: Take the gradient again, with each torch or NumPy input in other memory layouts. `fn` may refuse them.
 
     Returns:
         A report whose `verdict` is "pass", "fail", "imprecise" or "inconclusive". Print it for the details, and for
@@ -136,14 +137,14 @@ def run_check(
         raise TypeError(f"reference must be a function, not {type(reference).__name__}")
     if reference is None and precision is not None:
         raise ValueError("precision= sets the allowances for reference=; pass a reference, or leave out precision=")
-    standard = None if reference is None else Standard(reference, precision_name(precision), strided)
+    standard = None if reference is None else Standard(reference, precision_name(precision))
     user_fn = UserFunction(fn, inputs, grad, compile)
     user_fn.progress.enabled &= not quiet
     with user_fn.replay_randomness(int(seed)):
         function = FlatFunction(user_fn)
         home = framework_of(function.results[0])
         if user_fn.framework.name != "numpy" or home.name == "numpy" or grad is not None:
-            return _Check(function, int(seed), standard).run(forward, order, exhaustive)
+            return _Check(function, int(seed), standard).run(forward, order, exhaustive, strided)
     # JAX and TensorFlow functions take NumPy arrays, but it is their own that they can differentiate.
     converted = map_leaves(lambda x: home.from_numpy(np.asarray(x)) if is_differentiable(x) else x, user_fn.inputs)
     options: dict[str, Any] = {"seed": seed, "forward": forward, "order": order}
@@ -163,7 +164,7 @@ class _Check:
         self._notes = list(function.user_fn.notes)
         self._has_doubts = False
 
-    def run(self, forward: bool, order: int, exhaustive: bool) -> CheckResult:
+    def run(self, forward: bool, order: int, exhaustive: bool, strided: bool) -> CheckResult:
         try:
             shared = self._check_side_effects()
         except MalformedGradient as error:
@@ -172,7 +173,7 @@ class _Check:
             if shared:
                 self._compare_reverse(shared)
                 self._try_other_inputs(shared)
-                self._run_further_checks(shared, forward, order, exhaustive)
+                self._run_further_checks(shared, forward, order, exhaustive, strided)
         function = self._function
         is_flat = self._rows and all(row.verdict == "pass" and row.resolution == np.inf for row in self._rows)
         if is_flat and (function.user_fn.closes_over_input or not responds_to_inputs(function, self._rng)):
@@ -258,7 +259,9 @@ class _Check:
                 error.add_note("lastbit differentiates NumPy code with autograd: use `autograd.numpy`, or pass grad=.")
             raise
 
-    def _run_further_checks(self, shared: SharedGradients, forward: bool, order: int, exhaustive: bool) -> None:
+    def _run_further_checks(
+        self, shared: SharedGradients, forward: bool, order: int, exhaustive: bool, strided: bool
+    ) -> None:
         function = self._function
         known_failures = list(self._rows) if exhaustive else []
 
@@ -272,7 +275,7 @@ class _Check:
             self._record(nonlinearities(function, shared, rng), "reverse")
         if sound() and (failure := layout_failure(function, shared, self._rng)):
             self._fail(failure)
-        if sound() and self._standard and self._standard.strided:
+        if sound() and strided:
             self._try_input_layouts(shared)
         if forward and sound():
             self._compare(shared, "forward")

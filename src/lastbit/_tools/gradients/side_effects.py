@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._frameworks import to_numpy
 from ..checks.layouts import other_layouts
-from .flat_function import FlatFunction, as_vector, entry, norm, slot_at
+from .flat_function import FlatFunction, Slot, as_vector, entry, norm, slot_at
 from .report import Failure
 from .shared_gradients import SharedGradients
 from .thresholds import NOISE_MARGIN, SINGLE_EPS
@@ -20,6 +20,8 @@ _LEAST_LAYOUT_ERROR = 1e-3
 """A gradient that ignores strides is off by far more than this part of its norm."""
 _VISIBLE_ULPS = 64
 """Another layout may take a scalar loop, whose `1 - y` differs from the vector loop's by an ULP of 1."""
+_GROSS_LAYOUT_ERROR = 0.5
+"""A gradient that is off by this part of its norm has probably read other elements."""
 
 
 def make_repeatable(function: FlatFunction) -> tuple[FlatFunction, float]:
@@ -159,7 +161,16 @@ def _worst_difference(
         size = max(norm(a[slot.span][usable[slot.span]]) for a in (expected, shared.g))
         # Equal terms, as a broadcast cotangent gives, round the same way, so a long narrow sum can be far off.
         tolerance = max(2 * np.sqrt(function.eps), _LEAST_LAYOUT_ERROR, NOISE_MARGIN * shared.noise(slot))
-        visible = difference[slot.span].max(initial=0.0) > _VISIBLE_ULPS * min(function.eps, SINGLE_EPS)
+        is_gross = norm(difference[slot.span]) > _GROSS_LAYOUT_ERROR * size
+        unit = min(_natural_slope(function, slot), 1.0) if is_gross else 1.0
+        visible = difference[slot.span].max(initial=0.0) > _VISIBLE_ULPS * min(function.eps, SINGLE_EPS) * unit
         if visible and norm(difference[slot.span]) > tolerance * size:
             return slot.span.start + int(difference[slot.span].argmax())
     return None
+
+
+def _natural_slope(function: FlatFunction, slot: Slot) -> float:
+    """The size of a gradient in which nothing cancels. It is far under 1 for a mean, or for small outputs."""
+    outputs = np.abs(function.y[np.isfinite(function.y)]).sum()
+    x = function.x[slot.span]
+    return float(outputs / (np.abs(x[np.isfinite(x)]).sum() or 1.0))

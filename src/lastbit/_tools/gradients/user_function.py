@@ -11,6 +11,7 @@ import numpy as np
 from ..._frameworks import framework_of, part, to_numpy
 from ..._frameworks.autodiff import Generators
 from ..._tree import Field, Path, format_path, leaves, node_of, refill
+from ..caches import with_caches_opened
 from ..checks.arguments import argument_names, as_arguments, framework_among
 from ..checks.arrays import arrays_within, dtype_of, is_array, is_differentiable, is_floating
 from ..checks.wording import UNCHECKED
@@ -225,7 +226,7 @@ class UserFunction:
         self.progress.name(f"Checking gradients, {self._calls:,} calls: {self._stage}")
         self.rewind()
         self._state = dict(zip(self._state_names, values[count:], strict=True))
-        return self._with_state(self._state, lambda: fn(*first, *arguments))
+        return with_caches_opened(self._with_state(self._state, lambda: fn(*first, *arguments)))
 
     def _pick_outputs(self, result: Any, arrays: Sequence[Any]) -> None:
         """Choose, at the first call, which outputs are checked."""

@@ -10,6 +10,7 @@ from ..._frameworks import framework_of, part, to_numpy
 from ..._frameworks.autodiff import Storage
 from ..._frameworks.base import Framework
 from ..._tree import format_path, leaves, replace_leaves
+from ..caches import with_caches_opened
 from ..checks.arrays import arrays_within, is_data
 from .reference import Randomness
 
@@ -53,7 +54,7 @@ class FlatCall:
         arguments = replace_leaves(self._arguments, is_data, arrays)
         buffers = {name: storage.copy(x, x) for name, x in self.state.items() if not storage.is_trainable(x)}
         state = self.state | buffers
-        result = self._with_state(state, lambda: self._fn(*arguments))
+        result = with_caches_opened(self._with_state(state, lambda: self._fn(*arguments)))
         outputs = {
             "output" + format_path(path): y
             for path, y in leaves(result)

@@ -1,6 +1,6 @@
 """Finds where the inputs leave a result unmeasured, so that a wrong kernel would have passed too.
 
-Zeros, or a copy of an input, may be right at any inputs. So the reference is run at others, to tell that from bad luck.
+Zeros, ones or an input's copy may be right at any inputs. The reference is run at others, to tell that from bad luck.
 """
 
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ from .variations import Variations
 
 _MOST_ERROR = 0.1
 """An error of more than this part of the norm is no pass, whatever rounding explains."""
-_FEWEST_INTEGERS = 8
-"""Fewer integers than this may well be zeros by chance."""
+_FEWEST_ALIKE = 8
+"""Fewer values than this may well be all ones, or all integer zeros, by chance."""
 _LARGE = 2.0**20
 """Values of this size reach any clamp."""
 
@@ -57,7 +57,7 @@ def _why_unmeasured(
     variations: Variations,
     held_zeros: Sequence[str],
 ) -> str | None:
-    if not holds_floats(spread.truth) and actual.size < _FEWEST_INTEGERS:
+    if not holds_floats(spread.truth) and actual.size < _FEWEST_ALIKE:
         return None
     precision = variations.reference.attempt.truth[place].precision
     is_computed = precision is None or precision.roundings > 0
@@ -70,10 +70,12 @@ def _why_unmeasured(
         return is_near and judge("", answer, spread).row.verdict == "pass"
 
     if would_pass(np.zeros_like(actual)):
-        if may_be_designed and _is_always_zero(variations, place):
+        if may_be_designed and _is_always(0, variations, place):
             return None
         cause = "rounding could be as large as the result" if spread.flat.any() else "the result is zero"
         return f"Zeros would pass too, since {cause} at these inputs; {advice}"
+    if actual.size >= _FEWEST_ALIKE and (actual == 1).all() and not _is_always(1, variations, place):
+        return f"Ones would pass too, since the result is within rounding of 1 at these inputs; {advice}"
     for name, x in variations.arrays.items():
         is_alike = (x.shape, x.dtype) == (actual.shape, actual.dtype)
         if is_alike and would_pass(x) and not (may_be_designed and _is_always_a_copy(variations, place, name)):
@@ -107,9 +109,9 @@ def _is_residue(variations: Variations, x: np.ndarray, scale: float = 1.0) -> bo
     return bool(sizes.size and sizes.max() <= residue * scale)
 
 
-def _is_always_zero(variations: Variations, place: int) -> bool:
+def _is_always(value: int, variations: Variations, place: int) -> bool:
     results = variations.random_results()
-    return results is not None and _is_residue(variations, as_real(results[place]))
+    return results is not None and _is_residue(variations, as_real(results[place] - np.float64(value)))
 
 
 def _is_always_a_copy(variations: Variations, place: int, name: str) -> bool:
