@@ -16,7 +16,7 @@ import lastbit as lb  # noqa: E402
 
 x = np.random.default_rng(0).standard_normal((8192, 4096), np.float32)
 tensor = torch.from_numpy(x)
-STOCHASTIC = {"rounding": "stochastic", "seed": 0}
+STOCHASTIC = {"rounding": "stochastic", "seed": 0, "scale": "standard"}
 TRAINING = {**STOCHASTIC, "scale": "up"}
 
 

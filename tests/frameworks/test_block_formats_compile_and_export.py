@@ -32,7 +32,7 @@ def parts(x):
 
 
 def given_scale(x):
-    return lb.quantize(x, "nvfp4", rounding="stochastic", seed=1, tensor_scale=1.1e-41, block=24)
+    return lb.quantize(x, "nvfp4", rounding="stochastic", seed=1, tensor_scale=1.1e-41, block=24, scale="standard")
 
 
 def check(actual, expected):

@@ -120,7 +120,9 @@ RESULTS = {
     "cast, float32 to float8_e4m3fn": each("float32", lb.cast, "float8_e4m3fn", saturate=True),
     "stochastic_cast, float32 to bfloat16": each("float32", lb.stochastic_cast, "bfloat16", 2026),
     "stochastic_cast, float64 to int8": each("float64", lb.stochastic_cast, "int8", 7, alg="threefry", offset=2**40),
-    "quantize, stochastic mxfp4": each("float32", lb.quantize, "mxfp4", rounding="stochastic", seed=1),
+    "quantize, stochastic mxfp4": each(
+        "float32", lb.quantize, "mxfp4", rounding="stochastic", seed=1, scale="standard"
+    ),
     "quantize, mxfp8 of columns": each("bfloat16", lb.quantize, "mxfp8", axis=0),
     "quantize, nvfp4": each("float32", lb.quantize, "nvfp4", tensor_scale=0.3),
     "sum of rows, under flush-to-zero": partial(with_flush_to_zero, each("float32", lb.sum, -1)),

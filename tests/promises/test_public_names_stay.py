@@ -22,6 +22,7 @@ PARTS = (*MODULES, "results", "commands")
 HERE = Path(__file__).parent
 # The defaults that were changed on purpose: each name's old argument, and today's. The changelog explains each.
 NEW_DEFAULTS = {
+    "lastbit.quantize": {"scale='standard'": "scale=None"},
     "lastbit.jax.low_precision": {"state_dtype='bfloat16'": "state_dtype=None"},
     "lastbit.torch.ExponentialAverage": {"dtype=torch.bfloat16": "dtype=None"},
     "lastbit.torch.LowPrecision": {"state_dtype=torch.bfloat16": "state_dtype=None"},

@@ -61,6 +61,14 @@ def test_any_format_matches_fractions(exponent_bits, mantissa_bits, bias, subnor
         assert_same(lb.quantize(x, format, rounding=mode), [round_value(v, on, mode) for v in values(x)], x)
 
 
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp6", "mxfp8", "mxint8", "nvfp4"])
+def test_stochastic_rounding_to_a_block_format_is_unbiased_by_default(name):
+    """The standard scales would clip 7.99 in each MX format, and 6.3 in NVFP4."""
+    value = np.float32(6.3 if name == "nvfp4" else 7.99)
+    draws = lb.quantize(np.full(1 << 18, value), name, rounding="stochastic", seed=0).astype(float)
+    assert abs(draws.mean() - value) < 5 * draws.std() / len(draws) ** 0.5
+
+
 def test_tf32_keeps_ten_bits_of_float32():
     x = random_codes("float32", 2000)
     top = (2 - Fraction(1, 1024)) * 2**127

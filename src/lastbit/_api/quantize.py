@@ -29,7 +29,7 @@ class _Options(TypedDict, total=False):
     noise: ArrayLike | None
     axis: int
     block: int | tuple[int, int] | None
-    scale: Literal["standard", "up"]
+    scale: Literal["standard", "up"] | None
 
 
 @overload
@@ -82,7 +82,7 @@ def quantize(
     noise: ArrayLike | None = None,
     axis: int = -1,
     block: int | tuple[int, int] | None = None,
-    scale: Literal["standard", "up"] = "standard",
+    scale: Literal["standard", "up"] | None = None,
     tensor_scale: ArrayLike | Literal["auto"] | None = None,
     return_parts: bool = False,
 ) -> Any:
@@ -103,9 +103,10 @@ def quantize(
             when adding them to the rounded fraction carries.
         axis: The axis along which blocks run. The last block may be short.
         block: A length in place of the format's own, or `(rows, columns)` for blocks over the last two axes.
-        scale: "standard" is the format's own rule, which may clip a block's largest values, and so biases stochastic
-            rounding. "up" takes the smallest scale that clips nothing. Unless `saturate` is set, a block that no
-            scale can cover then becomes NaN, and a result beyond x's dtype becomes infinite.
+        scale: "standard" is the format's own rule, which may clip a block's largest values. "up" takes the smallest
+            scale that clips nothing, and is the default for stochastic rounding, which clipping would bias. With it,
+            unless `saturate` is set, a block that no scale can cover becomes NaN, and a result beyond x's dtype
+            becomes infinite.
         tensor_scale: NVFP4's float32 scale for the whole tensor; 1 if not given. "auto" fits it to the largest finite
             magnitude, which keeps small tensors from rounding to zero.
         return_parts: For a block format, return `(scales, elements)` in float32, with no gradient. With
@@ -134,6 +135,8 @@ def quantize(
     elif noise is not None:
         inputs.append(_noise_like(framework, x, noise, bits or 0))
 
+    if scale is None:
+        scale = "up" if mode == "stochastic" and grid in BLOCKS else "standard"
     up = choice("scale", scale, ("standard", "up")) == "up"
     two_levels = grid in BLOCKS and BLOCKS[str(grid)].two_levels
     if tensor_scale is not None and not two_levels:
