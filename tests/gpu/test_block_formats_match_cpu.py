@@ -26,11 +26,11 @@ def joined(x, name, **options):
     [
         ("mxfp8_e4m3", "bfloat16", {"axis": 0}),
         ("mxfp8_e5m2", "float16", {"scale": "up", "rounding": "to_odd"}),
-        ("mxfp6_e2m3", "float32", {"block": (3, 5), **STOCHASTIC, "alg": "threefry"}),
+        ("mxfp6_e2m3", "float32", {"block": (3, 5), **STOCHASTIC, "scale": "standard", "alg": "threefry"}),
         ("mxfp6_e3m2", "float64", {"block": 40}),
         ("mxfp4", "float32", {"scale": "up", **STOCHASTIC, "offset": 2**32 - 16}),
         ("mxint8", "float32", {"block": 7, **STOCHASTIC, "random_bits": 20}),
-        ("nvfp4", "float32", {"tensor_scale": 0.3, **STOCHASTIC, "offset": 3}),
+        ("nvfp4", "float32", {"tensor_scale": 0.3, **STOCHASTIC, "scale": "standard", "offset": 3}),
         ("nvfp4", "float16", {"tensor_scale": "auto", "block": (16, 16)}),
         ("nvfp4", "bfloat16", {"tensor_scale": "auto", "scale": "up", **STOCHASTIC}),
         ("nvfp4", "float64", {"tensor_scale": 1e-42, "scale": "up", "saturate": True, **STOCHASTIC}),
