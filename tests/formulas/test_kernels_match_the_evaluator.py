@@ -76,6 +76,16 @@ def test_sums_against_fractions(length, across):
         assert not actual[10].signbit()
 
 
+@pytest.mark.parametrize(("lines", "length"), [(1800, 5), (225, 40), (2, 8500)])
+def test_rows_that_lie_in_several_lines(lines, length):
+    """As a group of channels does in a channels-last image."""
+    torch.manual_seed(0)
+    rows = hard_rows(lines * length)
+    scattered = rows.view(-1, lines, length).transpose(0, 1).contiguous()
+    found = [x.view(-1, 1) for x in _totals(scattered, over=(-3, -1))]
+    assert lb.fingerprint(found) == lb.fingerprint(list(step_by_step(_totals.function, rows, over=(-1,))))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_ties_zeros_and_nans_stay_in_the_kernel(dtype, evaluations):
     torch.manual_seed(0)

@@ -44,7 +44,7 @@ class Launch:
         summed = [axis for axis in reversed(outer) if axis.summed]
         kept = [axis for axis in reversed(outer) if not axis.summed]
         single = Axis(1, True, (0,) * len(lanes.strides))
-        terms = summed.pop(0) if summed and not lanes.summed else single
+        terms = summed.pop(0) if summed else single
         header = Header(
             length=math.prod(axis.size for axis in walk.axes if axis.summed),
             stretches=math.prod(axis.size for axis in summed),

@@ -5,6 +5,7 @@ axis's size and strides: the lanes' axis, the one that is summed beside it, the 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ...._arithmetic.formulas.graph import Graph, Pass
@@ -140,7 +141,13 @@ class _Loops:
 
 
 class _Along(_Loops):
-    """A unit is a row, and its reductions stay in registers."""
+    """A unit is a row, and its reductions stay in registers. A line is its part on the lanes' axis, and short lines
+    share a run."""
+
+    def __init__(self, emitter: Emitter, task: Task, starts: Sequence[Value]) -> None:
+        super().__init__(emitter, task, starts)
+        vectors = (self._lane_axis.size + (self._lanes - 1)) / self._lanes
+        self._lines_in_run = self._ops.maximum(self._ops.constant(LONGEST_RUN, U64) / vectors, 1)
 
     def unit(self, index: Value) -> None:
         row = self._row(index)
@@ -161,31 +168,42 @@ class _Along(_Loops):
         # A later pass finds a short row in the cache, and so has time to ask for the next.
         ahead = ops.minimum(size * 4, _FARTHEST) if known else _NEAR
 
+        def add_vector(runs: list[State], vector: Vector) -> list[Value]:
+            values = self._visit(turn, known, vector._replace(ahead=ahead))
+            terms = [ops.splat(values[each.operand], self._lanes) for each in reducers]
+
+            def padded() -> list[Value]:
+                inside = self._inside(vector.width)
+                return [ops.select(inside, x, each.padding) for x, each in zip(terms, reducers, strict=True)]
+
+            whole = ops.branch(vector.width < self._lanes, padded, lambda: terms)
+            return flatten([each.add(run, term) for each, run, term in zip(reducers, runs, whole, strict=True)])
+
+        def one_run(places: list[Value], first: Value, start: Value, *flat: Value) -> list[Value]:
+            """From element `start` of some lines, of which `first` is the first."""
+            states = shaped_like(empty, flat)
+            runs = [each.start_run(state) for each, state in zip(reducers, states, strict=True)]
+            stop = ops.minimum(start + LONGEST_RUN * self._lanes, size)
+
+            def one_line(line: Value, *flat: Value) -> list[Value]:
+                own = _moved(places, self._term_axis, line)
+
+                def one_vector(lane: Value, *flat: Value) -> list[Value]:
+                    return add_vector(shaped_like(runs, flat), self._vector(own, lane, size))
+
+                return ops.loop(start, stop, self._lanes, one_vector, *flat)
+
+            last = ops.minimum(first + self._lines_in_run, self._term_axis.size)
+            ended = shaped_like(runs, ops.count(first, last, one_line, *flatten(runs)))
+            return flatten([each.end_run(*own) for each, *own in zip(reducers, states, ended, strict=True)])
+
         def one_stretch(index: Value, *flat: Value) -> list[Value]:
             places = self._stretch(row, index)
 
-            def one_run(start: Value, *flat: Value) -> list[Value]:
-                states = shaped_like(empty, flat)
-                runs = [each.start_run(state) for each, state in zip(reducers, states, strict=True)]
+            def some_lines(first: Value, *flat: Value) -> list[Value]:
+                return ops.loop(0, size, LONGEST_RUN * self._lanes, partial(one_run, places, first), *flat)
 
-                def one_vector(lane: Value, *flat: Value) -> list[Value]:
-                    vector = self._vector(places, lane, size)._replace(ahead=ahead)
-                    values = self._visit(turn, known, vector)
-                    terms = [ops.splat(values[each.operand], self._lanes) for each in reducers]
-
-                    def padded() -> list[Value]:
-                        inside = self._inside(vector.width)
-                        return [ops.select(inside, x, each.padding) for x, each in zip(terms, reducers, strict=True)]
-
-                    whole = ops.branch(vector.width < self._lanes, padded, lambda: terms)
-                    parts = zip(reducers, shaped_like(runs, flat), whole, strict=True)
-                    return flatten([each.add(run, term) for each, run, term in parts])
-
-                stop = ops.minimum(start + LONGEST_RUN * self._lanes, size)
-                ended = shaped_like(runs, ops.loop(start, stop, self._lanes, one_vector, *flatten(runs)))
-                return flatten([each.end_run(*own) for each, *own in zip(reducers, states, ended, strict=True)])
-
-            return ops.loop(0, size, LONGEST_RUN * self._lanes, one_run, *flat)
+            return ops.loop(0, self._term_axis.size, self._lines_in_run, some_lines, *flat)
 
         return shaped_like(empty, ops.count(0, self._header.stretches, one_stretch, *flatten(empty)))
 
