@@ -131,3 +131,18 @@ def test_tensors_whose_memory_is_not_their_values():
     freed.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="needs 32 bytes"):
         function(freed)
+
+
+@pytest.mark.parametrize(("groups", "channels"), [(2, 2), (32, 4), (7, 10), (33, 31), (40, 31), (3, 40)])
+def test_groups_of_channels_last(groups, channels):
+    def function(x, by_group, by_channel, within):
+        centred = x * by_group - x.mean()
+        return centred * by_channel + within, (centred * centred).sum(), x.max()
+
+    torch.manual_seed(0)
+    x = torch.randn(2, 37, groups, channels).permute(0, 2, 3, 1)
+    x[0, 0, 1, 5], x[0, 1, 0, 9] = torch.inf, torch.nan
+    x[1, -1] = hard_rows(channels * 37)[3].view(37, channels).T
+    arguments = x, torch.randn(2, groups, 1, 1), torch.randn(groups, channels, 1), torch.randn(channels, 1)
+    expected = step_by_step(function, *arguments, over=(-2, -1))
+    assert lb.fingerprint(fused(function)(*arguments, over=(-2, -1))) == lb.fingerprint(expected)

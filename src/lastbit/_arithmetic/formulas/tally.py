@@ -55,6 +55,10 @@ class Tally(NamedTuple):
         high, error = two_sum(self.high, run.total)
         return Tally(high, self.low + error, self.size + ops.to_float64(run.size), run.key)
 
+    def join(self, ops: KernelOps, other: "Tally") -> "Tally":
+        high, error = two_sum(self.high, other.high)
+        return Tally(high, self.low + other.low + error, self.size + other.size, ops.minimum(self.key, other.key))
+
     def total(self, ops: KernelOps) -> Real:
         """Beside an infinity, `low` is NaN."""
         return ops.select(ops.abs(self.high) < float("inf"), self.high + self.low, self.high)

@@ -37,19 +37,21 @@ def strided_inputs(graph: Graph, walk: Walk) -> list[int]:
 
 
 class Launch:
-    """For inputs that are not empty, and of which none is strided."""
+    """For inputs that are not empty, and of which none is strided. A `team` (loops.Header) needs all the lanes to
+    be in one CHUNK."""
 
-    def __init__(self, graph: Graph, walk: Walk) -> None:
+    def __init__(self, graph: Graph, walk: Walk, team: int = 1) -> None:
         *outer, lanes = walk.axes
         summed = [axis for axis in reversed(outer) if axis.summed]
         kept = [axis for axis in reversed(outer) if not axis.summed]
         single = Axis(1, True, (0,) * len(lanes.strides))
         terms = summed.pop(0) if summed else single
         header = Header(
-            length=math.prod(axis.size for axis in walk.axes if axis.summed),
+            length=team * math.prod(axis.size for axis in walk.axes if axis.summed),
             stretches=math.prod(axis.size for axis in summed),
             summed_rank=len(summed),
             kept_rank=len(kept),
+            team=team,
         )
         dtypes = [*graph.inputs, *(graph.nodes[n].dtype for n in graph.outputs)]
         sizes = [*(SIZES[dtype] for dtype in dtypes), 1]

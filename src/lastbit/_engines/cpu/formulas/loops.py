@@ -30,12 +30,14 @@ class Header(NamedTuple):
         length: Of a row.
         stretches: How many places there are on the other summed axes.
         summed_rank, kept_rank: How many other summed axes there are, and how many others.
+        team: How many neighbouring lanes make one row, if the lanes lie across the rows. Each gets the row's results.
     """
 
     length: Word
     stretches: Word
     summed_rank: Word
     kept_rank: Word
+    team: Word
 
 
 class Task(NamedTuple):
@@ -229,6 +231,19 @@ class _Kept:
         for place, x in zip(self._places(lane), values, strict=True):
             self._ops.store(place, x)
 
+    def _places_of_one(self, lane: Value) -> list[Value]:
+        within = lane & lanes_of(self._like[0]) - 1
+        pairs = zip(self._places(lane - within), self._like, strict=True)
+        return [place + within * (4 if x.raw.type.element in (F32, U32) else 8) for place, x in pairs]
+
+    def load_one(self, lane: Value) -> list[Value]:
+        pairs = zip(self._places_of_one(lane), self._like, strict=True)
+        return [self._ops.load(place, x.raw.type.element) for place, x in pairs]
+
+    def store_one(self, lane: Value, values: Sequence[Value]) -> None:
+        for place, x in zip(self._places_of_one(lane), values, strict=True):
+            self._ops.store(place, x)
+
 
 class _Across(_Loops):
     """A unit is a CHUNK of neighbouring rows, which it reads in the order of their memory."""
@@ -294,8 +309,23 @@ class _Across(_Loops):
 
         self._each_vector(row, lambda lane, _: kept.store(lane, flatten(empty)))
         ops.count(0, self._header.stretches, one_stretch)
+        if reducers:
+            ops.branch(self._header.team > 1, lambda: self._join_teams(reducers, empty, kept), tuple)
         self._results |= {each.number: _Kept(ops, [ops.constant(0, F32, self._lanes)]) for each in reducers}
         self._each_vector(row, conclude)
+
+    def _join_teams(self, reducers: list[Reducer], empty: list[State], kept: _Kept) -> None:
+        ops, team = self._ops, self._header.team
+
+        def join(lane: Value, *flat: Value) -> list[Value]:
+            parts = zip(reducers, shaped_like(empty, flat), shaped_like(empty, kept.load_one(lane)), strict=True)
+            return flatten([each.join(state, other) for each, state, other in parts])
+
+        def one_team(first: Value) -> None:
+            joined = ops.count(first + 1, first + team, join, *kept.load_one(first))
+            ops.count(first, first + team, lambda lane: kept.store_one(lane, joined))
+
+        ops.loop(self._start, self._stop, team, one_team)
 
 
 def _lanes_for(graph: Graph, along: bool) -> int:

@@ -39,6 +39,10 @@ class Reducer(ABC):
     def end_run(self, state: State, run: State) -> State: ...
 
     @abstractmethod
+    def join(self, state: State, other: State) -> State:
+        """Two parts of one row."""
+
+    @abstractmethod
     def result(self, state: State, length: Value, along: bool) -> Result:
         """If the lanes lie `along` one row, they are joined, and the result is a scalar."""
 
@@ -57,6 +61,9 @@ class _Maximum(Reducer):
 
     def end_run(self, state: State, run: State) -> State:
         return run
+
+    def join(self, state: State, other: State) -> State:
+        return self.add(state, other[0])
 
     def result(self, state: State, length: Value, along: bool) -> Result:
         ops, [top] = self._ops, state
@@ -83,6 +90,9 @@ class _Sum(Reducer):
 
     def end_run(self, state: State, run: State) -> State:
         return Tally(*state).add(self._ops, Run(*run))
+
+    def join(self, state: State, other: State) -> State:
+        return Tally(*state).join(self._ops, Tally(*other))
 
     def result(self, state: State, length: Value, along: bool) -> Result:
         ops, whole = self._ops, Tally(*state)

@@ -10,9 +10,11 @@ from ...._arithmetic.formulas.graph import Graph
 from ...._arithmetic.formulas.tables import Table, with_tables
 from ...._arithmetic.formulas.walks import Layout, Walk, dense, walk
 from ...._engines.cpu.formulas.launch import Launch, strided_inputs
+from ...._engines.cpu.formulas.loops import CHUNK
 from .evaluator import evaluate
 
 _CPU = torch.device("cpu")
+_WIDE_GROUP = 32  # channels that fill a vector
 
 
 @lru_cache(1024)
@@ -51,9 +53,11 @@ class OnCpu:
         self._graph, self._summed = graph, summed
         self._copies: dict[int, Layout] = {}
         self._walk = self._walk_with_copies(list(layouts))
+        self._team_axis = self._spread_over_teams(list(layouts))
+        team = 1 if self._team_axis is None else self._walk.shape[self._team_axis]
         looking_up, tables = _for_the_kernel(graph)
         self._tables = [_TableOf(table) for table in tables]
-        self._launch = Launch(looking_up, self._walk)
+        self._launch = Launch(looking_up, self._walk, team)
         dtypes = (getattr(torch, graph.nodes[n].dtype) for n in graph.outputs)
         self._outputs = [
             partial(torch.empty_strided, *layout, dtype=dtype, device=_CPU)
@@ -75,6 +79,35 @@ class OnCpu:
             found = walk(self._graph, layouts, self._summed, found.order)
         return found
 
+    def _spread_over_teams(self, layouts: list[Layout]) -> int | None:
+        """A group of channels in a channels-last image would fill few of a vector's lanes. So the walk takes each
+        channel as a row, and the kernel joins their sums. Returns the axis within a group, if there is one."""
+        shape, order = self._walk.shape, self._walk.order
+        axes = [axis - len(shape) for axis in order if shape[axis] > 1]
+        if self._copies or len(axes) < 3:
+            return None
+        *outer, groups, within = axes
+        fits = shape[within] < _WIDE_GROUP and shape[groups] * shape[within] <= CHUNK
+        if not (fits and within in self._summed and groups not in self._summed and outer[-1] in self._summed):
+            return None
+        copies = {}
+        for n, x in enumerate(layouts):
+            lengths = [1] * (len(shape) - len(x.shape)) + list(x.shape)
+            if lengths[groups] != lengths[within] and 1 in (lengths[groups], lengths[within]):
+                lengths[groups], lengths[within] = shape[groups], shape[within]
+                layouts[n] = copies[n] = dense(tuple(lengths), order)
+        found = walk(self._graph, layouts, [axis for axis in self._summed if axis != within], order)
+        if found.axes[-1].size != shape[groups] * shape[within] or strided_inputs(self._graph, found):
+            return None
+        self._walk = found
+        self._copies = copies
+        return within
+
+    def _one_of_each_team(self, outputs: list[Tensor], axis: int) -> list[Tensor]:
+        by_element = self._graph.by_element()
+        pairs = zip(self._graph.outputs, outputs, strict=True)
+        return [x if by_element[n] else x.narrow(axis, 0, 1).clone() for n, x in pairs]
+
     def __call__(self, tensors: list[Tensor], numbers: Sequence[float]) -> list[Tensor]:
         for n, (shape, strides) in self._copies.items():
             tensors[n] = tensors[n].new_empty_strided(shape, strides).copy_(tensors[n])
@@ -86,6 +119,8 @@ class OnCpu:
         if doubts is None:
             del outputs
             return evaluate(self._graph, dict(enumerate(tensors)), numbers, self._summed)
+        if self._team_axis is not None:
+            outputs = self._one_of_each_team(outputs, self._team_axis)
         if doubts:
             self._redo(sorted(set(doubts)), tensors, numbers, outputs)
         return outputs
