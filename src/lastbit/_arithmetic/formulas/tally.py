@@ -1,6 +1,7 @@
 """The reductions of a graph, for float32 terms. A sum is a float64 one, with what it takes to certify its rounding.
 
-Terms go into a short `Run`, and runs into a `Tally`, which keeps the error of each of those additions.
+Terms go into a short `Run`, and runs into a `Tally`, which keeps the error of each of those additions and of each
+`join`.
 
 Proof of the bound. Write u = 2**-53, and M for the sum of the terms' sizes. A term meets at most `LONGEST_RUN`
 additions in its run, and at most 12 when lanes are joined, each of which errs by u times its result. The errors that
