@@ -36,6 +36,7 @@ BY_STRIDES = (
     "to",
     "_unsafe_view",
     "take_along_dim",
+    "native_group_norm",  # torch refuses other layouts, which `group_norm` copies first
     "conv_tbc",
 )
 # Their samples' gradients cancel to almost nothing, which leaves the float32 roundings of terms of up to 9.
