@@ -122,6 +122,21 @@ def test_the_blocks_of_attention_change_nothing(data, rows, columns, causal, dro
         torch.testing.assert_close(whole, truths, check_dtype=False, rtol=0, atol=2e-5)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("shape", [(1, 6, 420, 4), (1, 2, 1500, 4)])
+def test_the_larger_blocks_that_threads_share_change_nothing(mode, monkeypatch, shape, causal):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, *shape)
+    q[0, 0, 200, 0] = torch.nan
+    v[0, 0, 300, 1] = torch.inf
+    found = []
+    for threads in ("1", "2"):
+        monkeypatch.setenv("LASTBIT_NUM_THREADS", threads)
+        found.append(attend(q, k, v, None, is_causal=causal, dropout_p=0.1))
+    for alone, shared in zip(*found, strict=True):
+        assert_same_bits(alone, shared)
+
+
 def test_attention_is_the_formula_written_out_with_its_dropout(mode):
     q, k, v = torch.randn(3, 2, 3, 70, 8).requires_grad_()
     torch.manual_seed(5)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ....._arithmetic.formulas.graph import BOOL
+from ....._engines.cpu.threads import thread_count
 from ...fusion import Term, fused, where
 from ..common import widen
 from ..direct import multiply
@@ -15,10 +16,15 @@ from .problem import Block, Problem
 
 # A block has about this many scores, or this many queries or keys if that is more. No result depends on them.
 CPU_SCORES, DEVICE_SCORES, LINES = 1 << 18, 1 << 26, 128
+# One thread's block stays in the cache, but has too little work to share.
+SHARED_SCORES = 1 << 21
 
 
 def most_scores(problem: Problem) -> int:
-    return CPU_SCORES if problem.queries.is_cpu else DEVICE_SCORES
+    if not problem.queries.is_cpu:
+        return DEVICE_SCORES
+    threads = thread_count(problem.heads * problem.rows * problem.columns)
+    return SHARED_SCORES if threads > 1 else CPU_SCORES
 
 
 def lines_in(scores: int, problem: Problem, across: int) -> int:
