@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..table import route
 from .common import in_float32, result_dtype
+from .direct import is_followed, is_recorded
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -95,7 +96,9 @@ def _sample_grid(images: Tensor, grid: Tensor, interpolation: int, padding: int,
     batch, channels, height, width = images.shape
     dtype = result_dtype([images, grid])
     images = images.to(dtype)
-    grid = grid.to(dtype).view(batch, 1, *grid.shape[1:]).expand(-1, channels, -1, -1, -1)
+    grid = grid.to(dtype).view(batch, 1, *grid.shape[1:])
+    if is_recorded([grid]) or is_followed([grid]):  # its gradient is found for each channel, and then summed
+        grid = grid.expand(-1, channels, -1, -1, -1)
     x = _in_pixels(grid[..., 0], width, aligned)
     y = _in_pixels(grid[..., 1], height, aligned)
     if interpolation == _BICUBIC:
