@@ -76,3 +76,16 @@ def test_evenly_spaced_integers_start_from_whole_ends(function):
     expected = function(-1.7, 4.9, 9, dtype=torch.int64)
     with reproducible():
         assert torch.equal(function(-1.7, 4.9, 9, dtype=torch.int64), expected)
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "nearest", "bicubic"])
+def test_a_grid_samples_the_same_bits_whether_or_not_it_learns(mode, interpolation):
+    torch.manual_seed(0)
+    images, grid = torch.randn(2, 3, 5, 6, requires_grad=True), torch.randn(2, 4, 7, 2)
+    gradient = torch.randn(2, 3, 4, 7)
+    found = []
+    for learns in (False, True):
+        out = F.grid_sample(images, grid.requires_grad_(learns), interpolation, align_corners=False)
+        found.append([out.detach(), *torch.autograd.grad(out, images, gradient)])
+    for fixed, learning in zip(*found, strict=True):
+        assert_same_bits(fixed, learning)

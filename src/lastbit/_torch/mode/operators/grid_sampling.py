@@ -44,9 +44,9 @@ def _pixels(images: Tensor, x: Tensor, y: Tensor, weights: Tensor | int = 1) -> 
     batch, channels, height, width = images.shape
     inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
     rows, columns = (torch.where(inside, places.long(), 0) for places in (y, x))
-    each_image = torch.arange(batch, device=images.device).view(batch, 1, 1, 1)
-    each_channel = torch.arange(channels, device=images.device).view(1, channels, 1, 1)
-    return images[each_image, each_channel, rows, columns] * torch.where(inside, weights, 0)
+    places = (rows * width + columns).flatten(2).expand(batch, channels, -1)
+    found = images.flatten(2).gather(2, places).view(batch, channels, *x.shape[2:])
+    return found * torch.where(inside, weights, 0)
 
 
 def _in_turn(terms: Iterable[Tensor]) -> Tensor:
