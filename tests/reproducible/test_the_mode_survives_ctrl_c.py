@@ -186,6 +186,7 @@ def interrupt_the_import(event, arguments):
         signal.raise_signal(signal.SIGINT)
 
 x = torch.tensor([1e8, 1, -1e8])
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
 sys.addaudithook(interrupt_the_import)
 for _ in range(2):  # as the mode loads, and as its first kernel does
     try:
