@@ -20,9 +20,10 @@ from ..checks.wording import UNCHECKED
 from ..outputs.precision import precision_name
 from ..wording import first_few
 from .by_reference import Standard, compare_with_reference
-from .flat_function import FlatFunction, Slot, norm, typical
+from .flat_function import FlatFunction
 from .linearity import Departure, forward_nonlinearities, nonlinearities
 from .other_inputs import confirm_trivial_gradients, hidden_by_blanks, responds_to_inputs
+from .reconcile import reconcile
 from .report import Failure, GradientReport, InputReport, Mode
 from .search import Search, SearchResult
 from .shared_gradients import SharedGradients, random_weights
@@ -34,7 +35,6 @@ from .side_effects import (
     overwritten_by_backward,
     overwritten_inputs,
 )
-from .thresholds import BFLOAT16_EPS, HALF_THE_DIGITS
 from .user_function import Backward, MalformedGradient, UserFunction
 
 _MISSHAPEN = re.compile("invalid gradient at index|bwd rule.*shape|could not be broadcast|non-broadcastable output")
@@ -44,14 +44,6 @@ _NO_EFFECT = (
     "No input has any effect here. Does fn use its arguments, and not arrays it closes over? "
     "Does it return a constant, such as the sum of a softmax?"
 )
-_ALIKE_ROUNDINGS = 6
-"""Gradients in two dtypes are alike within so many roundings of their norm, and twice that in any element."""
-_GARBAGE_DRIFT = 0.5
-"""Outputs in a wider dtype that differ by more than this part are those of another function."""
-_LOSS_PER_DRIFT = 8
-"""A gradient that departs this many times further than the outputs do has code of its own for the dtype."""
-_LOST = 10
-"""A gradient that is off by this many times its norm has no digits left."""
 
 
 class CheckResult(NamedTuple):
@@ -105,8 +97,18 @@ def check_gradients(
     >>> check_gradients(np.sin, (x,), grad=lambda u, x: -u * np.cos(x)).failures[0].pattern
     'sign'
     """
-    options: dict[str, Any] = {"reference": reference, "precision": precision, "strided": strided}
-    return run_check(fn, inputs, grad=grad, compile=compile, seed=seed, forward=forward, order=order, **options).report
+    return run_check(
+        fn,
+        inputs,
+        grad=grad,
+        compile=compile,
+        seed=seed,
+        forward=forward,
+        order=order,
+        reference=reference,
+        precision=precision,
+        strided=strided,
+    ).report
 
 
 def run_check(
@@ -147,9 +149,19 @@ def run_check(
             return _Check(function, int(seed), standard).run(forward, order, exhaustive, strided)
     # JAX and TensorFlow functions take NumPy arrays, but it is their own that they can differentiate.
     converted = map_leaves(lambda x: home.from_numpy(np.asarray(x)) if is_differentiable(x) else x, user_fn.inputs)
-    options: dict[str, Any] = {"seed": seed, "forward": forward, "order": order}
-    options |= {"reference": reference, "precision": precision, "strided": strided}
-    return run_check(fn, converted, exhaustive=exhaustive, quiet=quiet, compile=compile, **options)
+    return run_check(
+        fn,
+        converted,
+        exhaustive=exhaustive,
+        quiet=quiet,
+        compile=compile,
+        seed=seed,
+        forward=forward,
+        order=order,
+        reference=reference,
+        precision=precision,
+        strided=strided,
+    )
 
 
 class _Check:
@@ -359,7 +371,7 @@ class _Check:
             slot = own.inputs[i]
             stage(f"{slot.name} ({mode})", i, len(own.inputs) + 1)
             if formal and wide:
-                result = self._reconcile(shared, wide, slot, formal[i])
+                result = reconcile(shared, wide, slot, formal[i], self._rng)
             else:
                 result = Search(shared, slot, self._rng).run()
             if result.unused and result.verdict == "pass":
@@ -375,62 +387,3 @@ class _Check:
             with suppress(Exception):
                 return SharedGradients(wide, shared.u, self._rng)
         return None
-
-    def _reconcile(
-        self, shared: SharedGradients, wide_shared: SharedGradients, slot: Slot, formal: SearchResult
-    ) -> SearchResult:
-        """Given the verdict on the formula in a wide dtype, judge the gradient that the user's dtype gives."""
-        own = shared.function
-        wide = wide_shared.function
-        dtype = slot.dtype.name
-        wider = wide.outputs[0].dtype.name
-        actual = shared.g[slot.span]
-        exact = wide_shared.g[slot.span]
-        known = np.isfinite(exact) & np.isfinite(own.x[slot.span])
-        deviations = np.where(known, np.nan_to_num(np.abs(actual - exact), nan=np.inf, posinf=np.inf), 0.0)
-        furthest = int(deviations.argmax())
-        size = norm(exact[known])
-        loss = norm(deviations) / size if size else np.inf if deviations.any() else 0.0
-        rounding = _ALIKE_ROUNDINGS * own.eps
-        alike = loss <= rounding and deviations[furthest] <= 2 * rounding * np.abs(exact[known]).max(initial=0.0)
-        alike &= np.array_equal(np.isfinite(actual), np.isfinite(exact)) and not own.forward
-        # A pass rests on comparing the two gradients too, and that is only as fine as they are close.
-        element = max(formal.element_resolution, deviations[furthest] / typical(exact))
-        carried = replace(formal, resolution=max(formal.resolution, loss), element_resolution=element)
-        if alike and formal.verdict in ("pass", "fail"):
-            return carried
-        direct = Search(shared, slot, self._rng).run(furthest)
-        finite = np.isfinite(own.y - wide.y)
-        drift = norm((own.y - wide.y)[finite]) / (norm(wide.y[finite]) or 1.0)
-        if formal.verdict == "fail":
-            # The wide dtype may take a path of its own, or be read as garbage. Then its error isn't the user's.
-            passes_as_given = direct.verdict == "pass" and (direct.resolution < loss or not known.all())
-            return formal if drift <= _GARBAGE_DRIFT and not passes_as_given and not direct.failure else direct
-        if direct.failure:
-            # Only a gradient that departs from the wide one, while the outputs don't, points to code of its own.
-            offset = int(np.ravel_multi_index(direct.failure.index or (), slot.shape)) if slot.shape else 0
-            departs = own.forward or slot.dtype.kind == "c" or deviations[offset] > rounding * abs(exact[offset])
-            extreme = any(map(own.is_extreme, [*own.scales.values(), typical(own.y), typical(exact)]))
-            outputs_agree = drift < max(loss / _LOSS_PER_DRIFT, 2 * own.eps)
-            if departs and outputs_agree and direct.failure.pattern != "nan" and not extreme:
-                if formal.verdict == "pass":
-                    direct.notes.append(f"it is right in {wider}, so look at the code for {dtype}")
-                return direct
-        if formal.verdict != "pass":
-            return direct if direct.verdict == "pass" else formal
-        if np.isfinite(deviations[furthest]):
-            # Half the digits may go, of those that the outputs themselves have, as under autocast.
-            if formal.unused or loss <= HALF_THE_DIGITS * np.sqrt(max(own.eps, min(drift, BFLOAT16_EPS))):
-                return carried
-            if direct.verdict == "pass" and direct.resolution < loss / 2:
-                return direct  # the function itself depends on the dtype
-        worst_place = slot.span.start + furthest
-        place, part = ", ".join(map(str, slot.index(worst_place))), slot.part(worst_place)
-        note = (
-            f"right in {wider}, but "
-            + (f"off by {loss:.2g} of its norm" if loss < _LOST else "lost")
-            + f" in {dtype}; "
-            f"for a random cotangent, at {slot.name}[{place}] = {slot.element(own.x, worst_place):.6g} "
-            f"{f'its {part[1:]} part' if part else 'it'} is {actual[furthest]:.4g}, not {exact[furthest]:.4g}"
-        )
-        return SearchResult("imprecise", notes=[note])
