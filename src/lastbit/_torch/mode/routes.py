@@ -11,7 +11,7 @@ import torch
 
 from ..._frameworks.torch import compat as torch_compat
 from . import compat
-from .arguments import is_ordinary, tensors_in
+from .arguments import is_ordinary, is_ordinary_and_real, tensors_in
 from .compat import Operator
 from .dispatcher import raise_as_torch
 from .table import TABLE, Entry
@@ -22,7 +22,7 @@ def _run(operator: Operator, entry: Entry, keys: Any, *args: Any, **kwargs: Any)
     """Autocast casts the arguments and calls the operator anew."""
     own_route = partial(operator.redispatch, keys.remove(compat.ROUTING_KEY), *args, **kwargs)
     function = entry.under_autocast if compat.has_autocast(keys) else entry.run
-    ordinary = all(is_ordinary(x) and not x.is_complex() for x in tensors_in(args))
+    ordinary = all(map(is_ordinary if entry.complex else is_ordinary_and_real, tensors_in(args)))
     if function is None or not ordinary or torch_compat.recording() or torch_compat.in_fake_mode():
         return own_route()
     if compat.current_block() is None:  # the block that this thread joined has ended

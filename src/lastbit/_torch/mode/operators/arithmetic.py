@@ -75,7 +75,7 @@ def _real_or_complex(
     if not (_is_complex(x) or _is_complex(y)):
         return real(x, y, *args, **kwargs)
     dtype = torch.result_type(x, y)
-    if kwargs.get("rounding_mode") or any(type(value) is complex for value in (*args, *kwargs.values())):
+    if kwargs.get("rounding_mode"):
         raise NotCovered("on complex tensors")
     device = max(tensors, key=lambda tensor: not tensor.is_cpu).device
     return torch.complex(*of_parts(*_parts(x, dtype, device), *_parts(y, dtype, device), *args, **kwargs))
@@ -117,7 +117,7 @@ def _dividing(in_place: bool) -> Callable[..., Tensor]:
     return run
 
 
-def _complex_product(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> tuple[Tensor, Tensor]:
+def _complex_product(a: Tensor, b: Tensor, c: Operand, d: Operand) -> tuple[Tensor, Tensor]:
     return a * c - b * d, a * d + b * c
 
 
@@ -136,9 +136,20 @@ def _whole_quotient(x: Operand, y: Operand, rounding_mode: str) -> Tensor:
     return _floor_divide(x, y) if rounding_mode == "floor" else (as_tensor(x, y) / as_tensor(y, x)).trunc()
 
 
-_binary("add", _is_one_operation, partial(_adding, 1.0), lambda a, b, c, d, alpha=1: (a + c * alpha, b + d * alpha))
-_binary("sub", _is_one_operation, partial(_adding, -1.0), lambda a, b, c, d, alpha=1: (a - c * alpha, b - d * alpha))
-_binary("rsub", _is_one_wide_operation, _subtracting_from, lambda a, b, c, d, alpha=1: (c - a * alpha, d - b * alpha))
+def _complex_sum(sign: float, a: Tensor, b: Tensor, c: Tensor, d: Tensor, alpha: complex = 1) -> tuple[Tensor, Tensor]:
+    if isinstance(alpha, complex):
+        c, d = _complex_product(c, d, alpha.real, alpha.imag)
+        alpha = 1
+    return a + c * (sign * alpha), b + d * (sign * alpha)
+
+
+def _complex_difference_from(a: Tensor, b: Tensor, c: Tensor, d: Tensor, alpha: complex = 1) -> tuple[Tensor, Tensor]:
+    return _complex_sum(-1.0, c, d, a, b, alpha)
+
+
+_binary("add", _is_one_operation, partial(_adding, 1.0), partial(_complex_sum, 1.0))
+_binary("sub", _is_one_operation, partial(_adding, -1.0), partial(_complex_sum, -1.0))
+_binary("rsub", _is_one_wide_operation, _subtracting_from, _complex_difference_from)
 _binary("mul", _is_one_operation, partial(promoting, lambda x, y: x * y), _complex_product)
 _binary("div", _is_one_division, _dividing, _complex_quotient)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...._frameworks.torch.dispatch import run_in_layout
 from ...._operations.base import Operation
 from .. import compat
-from ..arguments import map_tensors, tensors_in
+from ..arguments import is_inexact, map_tensors, tensors_in
 from ..table import formula
 
 WIDE = torch.float32, torch.float64
@@ -31,6 +31,14 @@ def kernel(operation: Operation, *tensors: Tensor) -> Tensor:
 def positive_zeros(x: Tensor) -> Tensor:
     """Turn −0 into +0, in place. Which zero wins a tie varies, and so does the sign of a sum with zeros for padding."""
     return x.add_(0) if x.is_floating_point() else x
+
+
+def as_real(x: Tensor) -> Tensor:
+    """A complex tensor's parts, along a new last axis.
+
+    Within an entry, most operators ignore the mark that `conj()` leaves on a view. This does not.
+    """
+    return torch.view_as_real(x.resolve_conj())
 
 
 def widen(x: Tensor) -> Tensor:
@@ -70,8 +78,9 @@ def like_first(result: Tensor, tensors: Sequence[Tensor]) -> Tensor:
 
 def result_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
     """As torch promotes floats: a tensor with no dimensions counts only among its like."""
-    floats = [x for x in tensors if x.is_floating_point()]
-    return reduce(promote_types, [x.dtype for x in floats if x.ndim] or [x.dtype for x in floats])
+    floats = [x for x in tensors if is_inexact(x)]
+    dtype = reduce(promote_types, [x.dtype for x in floats if x.ndim] or [x.dtype for x in floats])
+    return promote_types(dtype, torch.complex32) if any(map(Tensor.is_complex, floats)) else dtype
 
 
 def promoted(function: Callable[..., Any], least: torch.dtype = torch.float32) -> Callable[..., Any]:
@@ -83,7 +92,7 @@ def promoted(function: Callable[..., Any], least: torch.dtype = torch.float32) -
         dtype, device = tensors[0].dtype, tensors[0].device
         if tensors[1:]:
             dtype, device = result_dtype(tensors), next((x.device for x in tensors if not x.is_cpu), device)
-        wide = torch.float64 if dtype is torch.float64 else least
+        wide = promote_types(dtype, least) if dtype is torch.float64 or dtype.is_complex else least
 
         def convert(x: Tensor) -> Tensor:
             return x.to(device, wide) if x.device != device and not x.ndim else narrow(x, wide)

@@ -1,4 +1,7 @@
-"""Matrix products. A form that adds a term rounds the product first, so that it agrees with `matmul` and `add`."""
+"""Matrix products. A form that adds a term rounds the product first, so that it agrees with `matmul` and `add`.
+
+Each part of a complex result is one exact sum of real products, rounded once.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,12 +14,16 @@ from torch import Tensor
 
 from ...._operations.products import Product
 from .. import compat
+from ..arguments import is_inexact
 from ..table import formula, rounded, route
-from .common import composite, dtype_name, in_float32, kernel, narrow, pointwise, positive_zeros, widen
+from .common import as_real, composite, dtype_name, in_float32, kernel, narrow, pointwise, positive_zeros, widen
 
 _product = lru_cache(Product)
 # About the most bytes of a matrix that are copied to float64 at once. No result depends on it.
 _WIDENED = 1 << 20
+_MATRICES = "mk", "kn", "mn"
+_BATCHES = "bmk", "bkn", "bmn"
+_VECTORS = "k", "k", ""
 
 
 def _multiply(labels: tuple[str, str, str], x: Tensor, y: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -24,17 +31,36 @@ def _multiply(labels: tuple[str, str, str], x: Tensor, y: Tensor, dtype: torch.d
         raise ValueError(
             f"cannot multiply {x.dtype} of {x.shape} on {x.device} by {y.dtype} of {y.shape} on {y.device}"
         )
+    if x.is_complex() and dtype is None:
+        return _multiply_complex(x, y)
     return positive_zeros(kernel(_product(dtype_name(dtype or x.dtype), *labels), x, y))
 
 
-_MATRICES = "mk", "kn", "mn"
-for _names, _labels in {
+def _multiply_complex(x: Tensor, y: Tensor) -> Tensor:
+    """As a real product, in which each number of the smaller operand becomes a 2 × 2 matrix."""
+    if y.ndim == 1:
+        return _multiply_complex(torch.atleast_2d(x), y.unsqueeze(1)).view(x.shape[:-1])
+    if x.numel() < y.numel():
+        return _multiply_complex(y.mT, x.mT).mT.clone(memory_format=torch.contiguous_format)
+    parts = as_real(y)
+    turned = torch.stack([-parts[..., 1], parts[..., 0]], -1)
+    columns = torch.stack([parts, turned], -3).flatten(-2).flatten(-3, -2)
+    out = _multiply(_MATRICES if x.ndim == 2 else _BATCHES, as_real(x).flatten(-2), columns)
+    return out.view(x.dtype) if out.numel() else x.new_empty(*x.shape[:-1], y.shape[-1])
+
+
+for _name, _labels in {
     "mm": _MATRICES,
-    "bmm": ("bmk", "bkn", "bmn"),
+    "bmm": _BATCHES,
     "mv": ("mk", "k", "m"),
-    "dot vdot": ("k", "k", ""),
+    "dot": _VECTORS,
 }.items():
-    rounded(_names)(partial(_multiply, _labels))
+    rounded(_name, complex=True)(partial(_multiply, _labels))
+
+
+@rounded("vdot", complex=True)
+def _conjugate_dot(x: Tensor, y: Tensor) -> Tensor:
+    return _multiply(_VECTORS, x.conj(), y)
 
 
 def _plus(
@@ -43,13 +69,14 @@ def _plus(
     x: Tensor,
     y: Tensor,
     dtype: torch.dtype | None = None,
-    beta: float = 1,
-    alpha: float = 1,
+    beta: complex = 1,
+    alpha: complex = 1,
 ) -> Tensor:
     """`linear` takes no factors, so with those the product may stay in float32. With a beta of 0 the term may be NaN,
     and as in BLAS, with an alpha of 0 a product of matrices may be."""
     if x.dtype is not y.dtype or term.dtype not in (x.dtype, dtype):
         raise ValueError(f"cannot add {term.dtype} to a product of {x.dtype} and {y.dtype}")
+    term = term.resolve_conj()
     if alpha == 1 and beta == 1 and dtype is None:
         return multiply(x, y).add_(term)
     total = multiply(widen(x), widen(y))
@@ -71,18 +98,18 @@ def _linear(bias: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return _multiply(_MATRICES, x, y).add_(bias)
 
 
-@formula("addmm")
+@formula("addmm", complex=True)
 def _add_to_product(term: Tensor, x: Tensor, y: Tensor, *args: Any, **factors: Any) -> Tensor:
     """A linear layer's one addition is exact as it is, and so is spared the dispatcher."""
-    if not (args or factors) and term.dtype is x.dtype:
+    if not (args or factors) and term.dtype is x.dtype and not term.is_complex():
         return compat.outside_modes(_linear, term, x, y)
     return _plus(torch.mm, term, x, y, *args, **factors)
 
 
-formula("baddbmm")(partial(_plus, torch.bmm))
-formula("addmv")(partial(_plus, torch.mv))
-formula("addbmm")(partial(_plus, _summed_over_batch))
-pointwise("addr")(partial(_plus, torch.outer))
+formula("baddbmm", complex=True)(partial(_plus, torch.bmm))
+formula("addmv", complex=True)(partial(_plus, torch.mv))
+formula("addbmm", complex=True)(partial(_plus, _summed_over_batch))
+pointwise("addr", complex=True)(partial(_plus, torch.outer))
 
 
 @rounded("_int_mm", integers=True, exact_if=lambda x, y, **_: not x.is_cpu)
@@ -99,10 +126,12 @@ def _product_of_bytes(x: Tensor, y: Tensor) -> Tensor:
     return out
 
 
-@formula("linalg_solve_triangular")
+@formula("linalg_solve_triangular", complex=True)
 @in_float32
 def _substitute(matrix: Tensor, sides: Tensor, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
     """A row at a time, each from one rounded product of the rows before."""
+    matrix = matrix.resolve_conj().resolve_neg()
+    sides = sides.resolve_conj().resolve_neg()
     if not left:
         matrix, sides, upper = matrix.mT, sides.mT, not upper
     if matrix.shape[-2:] != (size := sides.shape[-2], size):
@@ -115,7 +144,7 @@ def _substitute(matrix: Tensor, sides: Tensor, upper: bool, left: bool = True, u
     return out if left else out.mT
 
 
-@pointwise("linalg_cross")
+@pointwise("linalg_cross", complex=True)
 def _cross(x: Tensor, y: Tensor, dim: int = -1) -> Tensor:
     if x.ndim != y.ndim or (x.shape[dim], y.shape[dim]) != (3, 3):
         raise ValueError(f"shapes {x.shape} and {y.shape} have no cross product")
@@ -150,7 +179,7 @@ composite("transformers::grouped_mm_fallback transformers::grouped_mm_fallback_b
 # For these, torch picks a method or an order of products by the operands' shapes and layouts.
 
 
-@route("tensordot")
+@route("tensordot", complex=True)
 def _tensordot(x: Tensor, y: Tensor, x_dims: list[int], y_dims: list[int]) -> Tensor:
     if not x_dims or [x.shape[dim] for dim in x_dims] != [y.shape[dim] for dim in y_dims]:
         return NotImplemented
@@ -160,20 +189,20 @@ def _tensordot(x: Tensor, y: Tensor, x_dims: list[int], y_dims: list[int]) -> Te
     return torch.mm(rows, columns.T).view(x.shape[:-1] + y.shape[:-1])
 
 
-@route("linalg_vecdot")
+@route("linalg_vecdot", complex=True)
 def _vecdot(x: Tensor, y: Tensor, dim: int = -1) -> Tensor:
     """The sum of the rounded products, for one pair of vectors as for a batch."""
-    return (x * y).sum(dim) if x.dtype is y.dtype and x.is_floating_point() else NotImplemented
+    return (x.conj() * y).sum(dim) if x.dtype is y.dtype and is_inexact(x) else NotImplemented
 
 
-@route("einsum")
+@route("einsum", complex=True)
 def _einsum(equation: str, operands: Sequence[Tensor], path: Any = None) -> Tensor:
     """From left to right. The path also depends on whether opt_einsum is installed."""
     out = compat.run_composite(torch.ops.aten.einsum.default, equation, operands)
-    return out + 0 if len(operands) > 1 and out.is_floating_point() else out  # a sum of one term may be −0
+    return out + 0 if len(operands) > 1 and is_inexact(out) else out  # a sum of one term may be −0
 
 
-@route("linalg_multi_dot")
+@route("linalg_multi_dot", complex=True)
 def _multi_dot(matrices: Sequence[Tensor]) -> Tensor:
     usable = len(matrices) > 2 and all(x.ndim in (1, 2) for x in matrices) and all(x.ndim == 2 for x in matrices[1:-1])
     return reduce(torch.matmul, matrices) if usable else NotImplemented
