@@ -16,7 +16,7 @@ from lastbit._torch.mode.fusion import formula, fused, on_cpu
 
 def step_by_step(function, *arguments, over=()):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(formula, "_runner", lambda *_: None)
+        patch.setattr(formula, "_engine", lambda *_: None)
         return fused(function)(*arguments, over=over)
 
 

@@ -6,11 +6,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-import numba
-from llvmlite import binding
-
 from .interrupts import defer_signals
-from .numba_compat import keep_on_disk
+from .numba_compat import binding, keep_on_disk, numba
 
 _PACKAGE = Path(__file__).parents[2]
 

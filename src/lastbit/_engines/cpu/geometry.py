@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import carray, types
-from numba.extending import intrinsic, register_jitable
+
+from .numba_compat import carray, intrinsic, register_jitable, types
 
 # A run shorter than this is not worth a loop of its own.
 LONG = 32

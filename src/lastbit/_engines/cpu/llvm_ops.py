@@ -8,12 +8,10 @@ A value is a vector or a scalar; a scalar that meets a vector is repeated. Addre
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import types
-from numba.extending import intrinsic
+from llvmlite import ir
 
 from ..._arithmetic.symbolic import Value
-from .numba_compat import cgutils
+from .numba_compat import binding, cgutils, intrinsic, types
 
 binding.initialize_native_asmparser()
 

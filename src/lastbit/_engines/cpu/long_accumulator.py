@@ -9,8 +9,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import int64, uint64
-from numba.extending import register_jitable
 
 from ..._arithmetic.casts import rounding
 from ..._arithmetic.casts.rounding import EXPONENT_OFFSET, FormatConstants, Parts
@@ -33,6 +31,7 @@ from .elements import Source, load_codes
 from .geometry import integers_at, locate
 from .llvm_ops import U64, LlvmOps, traced
 from .memory import address
+from .numba_compat import int64, register_jitable, uint64
 
 LIMBS = (UNIT + 2048 + 64) // 32 + 2
 # A row's limbs are followed by its flags, and by how many of them, from the top and from the bottom, may be in use.

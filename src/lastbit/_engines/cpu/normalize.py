@@ -11,7 +11,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
 
 from ..._arithmetic.formats import FLOATS, Format, storage_bits
 from ..._arithmetic.summation.compensated_sum import exact_depth
@@ -25,6 +24,7 @@ from .geometry import integers_at
 from .llvm_ops import U8, U64, LlvmOps, traced, word_type
 from .long_accumulator import round_exact
 from .memory import address, new_array, words
+from .numba_compat import register_jitable
 from .partial_sums import total_rows
 from .rows import Rows
 from .threads import split, thread_count

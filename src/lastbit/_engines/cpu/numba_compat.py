@@ -1,4 +1,7 @@
-"""Every private name of Numba that lastbit uses. Importing this checks that each exists, and tests what each does."""
+"""Loads Numba, which cannot be loaded again if Ctrl-C cuts that short. So the engine takes Numba's names from here.
+
+This also has every private one that lastbit uses. Importing it checks that each exists, and tests what each does.
+"""
 
 import os
 import pickle
@@ -6,12 +9,22 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
-import numba
-from numba.core import cgutils as cgutils
-from numba.core.caching import CompileResultCacheImpl, FunctionCache
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.dispatcher import Dispatcher
-from numba.core.serialize import dumps
+from .interrupts import defer_signals
+
+with defer_signals():
+    import numba as numba
+    from llvmlite import binding as binding
+    from numba import carray as carray
+    from numba import int64 as int64
+    from numba import types as types
+    from numba import uint64 as uint64
+    from numba.core import cgutils as cgutils
+    from numba.core.caching import CompileResultCacheImpl, FunctionCache
+    from numba.core.compiler_lock import global_compiler_lock
+    from numba.core.dispatcher import Dispatcher
+    from numba.core.serialize import dumps
+    from numba.extending import intrinsic as intrinsic
+    from numba.extending import register_jitable as register_jitable
 
 if not all(hasattr(FunctionCache, name) for name in ("_impl_class", "_index_key", "load_overload", "save_overload")):
     raise ImportError(f"Numba {numba.__version__} has changed its cache; upgrade lastbit, or use Numba 0.68")

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from ..._arithmetic.casts.random import Stream
 from ..._arithmetic.casts.sixteen_bits import widen_code
@@ -19,6 +18,7 @@ from .compiler import has_feature, kernel
 from .float_mode import ieee_mode
 from .llvm_ops import F32, F64, U8, U16, U32, U64, LlvmOps, lanes_of, traced, word_type
 from .memory import address
+from .numba_compat import cgutils
 from .threads import split, thread_count
 
 _PIECE = 512

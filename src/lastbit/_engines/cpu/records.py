@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from numba import types
-
 from ..._arithmetic.symbolic import Value
 from .llvm_ops import LlvmOps, traced
+from .numba_compat import types
 
 Body = Callable[..., Value | None]
 

@@ -1,7 +1,7 @@
 """Runs an operation on real tensors, with the kernel for their device, and records nothing."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,7 @@ from ..._engines.cpu.float_mode import ieee_mode
 from ..._operations.base import Fill, Operation, as_tuple, from_tuple
 from . import access, gpu_queue, memory
 from .layouts import is_permuted
-
-_MOST_PLANS = 1024
-_CPU = torch.device("cpu")
+from .plans import Plans
 
 
 class Plan(NamedTuple):
@@ -21,19 +19,18 @@ class Plan(NamedTuple):
 
     fill: Fill
     extents: list[int]
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+    new_result: Callable[[], torch.Tensor]
 
     def run(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
         """None if the usual kernel must run after all."""
-        out = torch.empty(self.shape, dtype=self.dtype, device=_CPU)  # which a tracer may have made a fake one
+        out = self.new_result()  # which a tracer may have made a fake one
         if (addresses := access.addresses([*tensors, out], self.extents)) is None:
             return None
         with ieee_mode():
             return None if self.fill(*addresses) else out
 
 
-_PLANS: dict[Hashable, Plan | None] = {}
+_PLANS: Plans[Plan | None] = Plans()
 
 
 def _new_plan(operation: Operation, tensors: Sequence[torch.Tensor]) -> Plan | None:
@@ -46,9 +43,9 @@ def _new_plan(operation: Operation, tensors: Sequence[torch.Tensor]) -> Plan | N
     [shape] = operation.shapes(*(tuple(x.shape) for x in tensors))
     dtype = np.dtype(operation.dtype)
     size = math.prod(shape) * dtype.itemsize
-    if not memory.has_dtype(dtype) or size >= memory.HUGE:
+    if not memory.has_dtype(dtype):
         return None
-    return Plan(fill, [*map(access.extent, tensors), size], shape, getattr(torch, dtype.name))
+    return Plan(fill, [*map(access.extent, tensors), size], memory.maker(shape, None, getattr(torch, dtype.name)))
 
 
 def plan_for(operation: Operation, tensors: Sequence[torch.Tensor]) -> Plan | None:
@@ -59,10 +56,7 @@ def plan_for(operation: Operation, tensors: Sequence[torch.Tensor]) -> Plan | No
     try:
         return _PLANS[key]
     except KeyError:
-        if len(_PLANS) >= _MOST_PLANS:
-            _PLANS.clear()
-        plan = _PLANS[key] = _new_plan(operation, tensors)
-        return plan
+        return _PLANS.keep(key, _new_plan(operation, tensors))
 
 
 def _is_dense_on_cpu(x: torch.Tensor) -> bool:

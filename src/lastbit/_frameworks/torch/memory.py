@@ -3,8 +3,8 @@
 import ctypes
 import math
 import sys
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
@@ -17,7 +17,7 @@ from .access import readable, span
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-HUGE = 1 << 22  # the bytes from which NumPy asks for huge pages
+_LARGE = 1 << 16  # bytes
 _WORDS = {1: "uint8", 2: "int16", 4: "int32"}
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1))  # all of it, since NumPy refuses address 0
 _CPU = torch.device("cpu")
@@ -41,12 +41,27 @@ def is_dtensor(x: object) -> TypeGuard["DTensor"]:
     return type(x) is not Tensor and isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def maker(shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype) -> Callable[[], Tensor]:
+    """A function that makes room for a dense CPU tensor. A large one comes from NumPy, and its storage cannot grow.
+
+    torch asks for aligned blocks, and glibc cannot give a freed one to the next request of the same size, so the heap
+    fills with holes. NumPy also asks for huge pages, without which page faults can outlast the work.
+    """
+    if math.prod(shape) * dtype.itemsize >= _LARGE:
+        return partial(_from_new_array, tuple(shape), strides, numpy_dtype(dtype))
+    if strides is None:
+        return partial(torch.empty, shape, dtype=dtype, device=_CPU)
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=_CPU)
+
+
+def _from_new_array(shape: tuple[int, ...], strides: Sequence[int] | None, dtype: np.dtype) -> Tensor:
+    x = from_numpy(new_array(shape, dtype))
+    return x if strides is None else x.as_strided_(shape, strides)
+
+
 def new_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Room for a temporary, whose storage may not be resizable. A large one comes from NumPy, which asks for huge
-    pages where torch does not. Page faults could otherwise take longer than the work that fills it."""
-    if device.type == "cpu" and math.prod(shape) * dtype.itemsize >= HUGE:
-        return from_numpy(new_array(tuple(shape), numpy_dtype(dtype)))
-    return torch.empty(shape, dtype=dtype, device=device)
+    """Room for a temporary, whose storage may not be resizable."""
+    return maker(shape, None, dtype)() if device.type == "cpu" else torch.empty(shape, dtype=dtype, device=device)
 
 
 def to_numpy(x: Tensor) -> np.ndarray:

@@ -1,12 +1,14 @@
 """Keeps an operand's packed columns from one product to the next, for a loop that multiplies many rows by it."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ..memory import address, new_array
-from .plan import Block
+
+if TYPE_CHECKING:
+    from .plan import Block
 
 MOST_ELEMENTS = 1 << 21
 """The packed form of a larger operand leaves the cache, and then costs as much to read as to make."""
@@ -27,10 +29,10 @@ class Panels:
     def __init__(self) -> None:
         self._rooms: dict[Hashable, Room] = {}
 
-    def find(self, block: Block) -> Room | None:
+    def find(self, block: "Block") -> Room | None:
         return self._rooms.get((block.y, block.items, block.columns))
 
-    def keep(self, block: Block, room: Room) -> None:
+    def keep(self, block: "Block", room: Room) -> None:
         """Call this once all the block's columns are packed."""
         if not room.is_packed:
             self._rooms[block.y, block.items, block.columns] = room._replace(is_packed=True)

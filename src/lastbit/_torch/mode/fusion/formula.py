@@ -14,9 +14,9 @@ from ...._arithmetic.formulas.tally import LONGEST_ROW
 from ...._arithmetic.formulas.terms import Term, Tracer
 from ...._arithmetic.formulas.walks import Layout, broadcast_shape
 from ...._frameworks.torch import access, gpu_queue
+from ...._frameworks.torch.plans import Plans
 from .. import compat
 from .evaluator import evaluate
-from .on_cpu import OnCpu
 from .on_gpu import OnGpu, gpu_of
 
 Runner = Callable[[list[Tensor], Sequence[float]], list[Tensor]]
@@ -24,7 +24,6 @@ Runner = Callable[[list[Tensor], Sequence[float]], list[Tensor]]
 
 _NAMES = {getattr(torch, name): name for name in DTYPES}
 _NUMBERS = (float, int)
-_MOST_PLANS = 256
 
 
 class _Input(NamedTuple):
@@ -37,6 +36,11 @@ class _Traced(NamedTuple):
 
     graph: Graph
     present: tuple[bool, ...]
+
+
+class _Engine(NamedTuple):
+    run: Runner
+    overwrite: Runner | None = None
 
 
 class _Plan(NamedTuple):
@@ -74,15 +78,20 @@ def _evaluate(graph: Graph, summed: tuple[int, ...], tensors: list[Tensor], numb
     return evaluate(graph, inputs, numbers, summed)
 
 
-def _runner(graph: Graph, tensors: Sequence[Tensor], summed: tuple[int, ...]) -> Runner | None:
-    """An engine's, if one takes these tensors."""
+def _engine(graph: Graph, tensors: Sequence[Tensor], summed: tuple[int, ...]) -> _Engine | None:
+    """If one takes these tensors."""
+    from .on_cpu import OnCpu
+
     layouts = [Layout(tuple(x.shape), x.stride()) for x in tensors]
     shape = broadcast_shape(layouts)
     if not graph.compiles or 0 in shape or math.prod(shape[axis] for axis in summed) >= LONGEST_ROW:
         return None
     if device := gpu_of(tensors):
-        return OnGpu(graph, layouts, summed, device, partial(_evaluate, graph, summed))
-    return OnCpu(graph, layouts, summed) if all(x.is_cpu for x in tensors) else None
+        return _Engine(OnGpu(graph, layouts, summed, device, partial(_evaluate, graph, summed)))
+    if not all(x.is_cpu for x in tensors):
+        return None
+    on_cpu = OnCpu(graph, layouts, summed)
+    return _Engine(on_cpu, on_cpu.overwrite if on_cpu.can_overwrite else None)
 
 
 def _first_lies_apart(addresses: Sequence[int], extents: Sequence[int]) -> bool:
@@ -102,7 +111,7 @@ class Formula:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self._plans: dict[Hashable, _Plan] = {}
+        self._plans: Plans[_Plan] = Plans()
 
     def __call__(self, *arguments: Any, over: tuple[int, ...] = (), in_place: bool = False) -> Any:
         """`over` has the summed axes, counted from the end and in order. A result for each row keeps them.
@@ -136,12 +145,9 @@ class Formula:
     def _plan(self, key: Hashable, arguments: Sequence[Any], tensors: list[Tensor], summed: tuple[int, ...]) -> _Plan:
         graph, present = self.traced(arguments)
         step_by_step = partial(_evaluate, graph, summed)
-        if len(self._plans) >= _MOST_PLANS:
-            self._plans.clear()
-        run = _runner(graph, tensors, summed) or step_by_step
-        overwrite = run.overwrite if isinstance(run, OnCpu) and run.can_overwrite else None
-        plan = self._plans[key] = _Plan(run, step_by_step, overwrite, [access.extent(x) for x in tensors], present)
-        return plan
+        run, overwrite = _engine(graph, tensors, summed) or _Engine(step_by_step)
+        extents = [access.extent(x) for x in tensors]
+        return self._plans.keep(key, _Plan(run, step_by_step, overwrite, extents, present))
 
 
 def fused(function: Callable[..., Any]) -> Formula:

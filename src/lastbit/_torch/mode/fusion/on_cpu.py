@@ -1,7 +1,7 @@
 """Runs a graph on CPU tensors of some layouts, and has the evaluator redo the rows that the kernel leaves in doubt."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from ...._arithmetic.formulas.tables import Table, with_tables
 from ...._arithmetic.formulas.walks import Layout, Walk, dense, walk
 from ...._engines.cpu.formulas.launch import Launch, strided_inputs
 from ...._engines.cpu.formulas.loops import CHUNK
+from ...._frameworks.torch.memory import maker
 from .evaluator import evaluate
 
 _CPU = torch.device("cpu")
@@ -59,10 +60,7 @@ class OnCpu:
         self._tables = [_TableOf(table) for table in tables]
         self._launch = Launch(looking_up, self._walk, team)
         dtypes = (getattr(torch, graph.nodes[n].dtype) for n in graph.outputs)
-        self._outputs = [
-            partial(torch.empty_strided, *layout, dtype=dtype, device=_CPU)
-            for layout, dtype in zip(self._walk.outputs, dtypes, strict=True)
-        ]
+        self._outputs = [maker(*layout, dtype) for layout, dtype in zip(self._walk.outputs, dtypes, strict=True)]
         # A result in doubt is found again from the inputs.
         never_doubts = not (graph.reduces or any(node.step in ("function", "unless") for node in looking_up.nodes))
         same_dtype = [graph.nodes[n].dtype for n in graph.outputs] == [graph.inputs[0]]

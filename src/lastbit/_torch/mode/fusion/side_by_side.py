@@ -5,21 +5,23 @@ On a CPU its kernel reads and writes them where they lie. To cut and join them w
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ...._arithmetic.formulas.terms import Term
 from ...._arithmetic.formulas.walks import Axis, Layout, Walk
-from ...._engines.cpu.formulas.launch import Launch
 from ...._frameworks.torch import access, gpu_queue
+from ...._frameworks.torch.plans import Plans
 from .formula import Formula
+
+if TYPE_CHECKING:
+    from ...._engines.cpu.formulas.launch import Launch
 
 T = TypeVar("T")
 Matrices = Sequence[Tensor | None]
 
-_MOST_PLANS = 256
 _CPU = torch.device("cpu")
 
 
@@ -30,7 +32,7 @@ class _Plan(NamedTuple):
         places: For each term that is read or written, its matrix's number among those that exist, and its offset.
     """
 
-    launch: Launch
+    launch: "Launch"
     extents: list[int]
     outputs: list[tuple[tuple[int, int], torch.dtype] | None]
     places: list[tuple[int, int]]
@@ -63,7 +65,7 @@ class SideBySide:
             return [x for group in results for x in (*group, None)]
 
         self._formula = Formula(flat)
-        self._plans: dict[Hashable, _Plan | None] = {}
+        self._plans: Plans[_Plan | None] = Plans()
 
     def __call__(self, options: tuple[Hashable, ...], width: int, matrices: Matrices) -> list[Any]:
         """With the dispatch modes off. Each term has `width` columns."""
@@ -71,9 +73,7 @@ class SideBySide:
         if given[0].is_cpu and not gpu_queue.available("cpu"):
             key = options, width, *[x if x is None else (x.dtype, x.shape, x.stride(), x.is_cpu) for x in matrices]
             if key not in self._plans:
-                if len(self._plans) >= _MOST_PLANS:
-                    self._plans.clear()
-                self._plans[key] = self._plan(options, width, matrices)
+                self._plans.keep(key, self._plan(options, width, matrices))
             if (plan := self._plans.get(key)) and (starts := access.addresses(given, plan.extents)):
                 outputs = plan.new_outputs()
                 starts += [x.data_ptr() for x in outputs if x is not None]
@@ -89,6 +89,8 @@ class SideBySide:
         return [options, tuple(map(len, parts)), *(x for each in parts for x in each)]
 
     def _plan(self, options: tuple[Hashable, ...], width: int, matrices: Matrices) -> _Plan | None:
+        from ...._engines.cpu.formulas.launch import Launch
+
         given = [x for x in matrices if x is not None]
         graph, present = self._formula.traced(self._arguments(options, width, matrices))
         if not graph.compiles or not all(x.is_cpu and x.stride(1) <= 1 for x in given):

@@ -5,7 +5,6 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from ...._engines.cpu.products.by_float32 import multiply_by_float32
 from ...._frameworks.torch import memory
 from .common import narrow, widen
 
@@ -29,6 +28,8 @@ def product_in_segments(x: Tensor, y: Tensor, bias: Tensor | None = None) -> Ten
         y: Of shape (groups, segments, length, columns).
         bias: Of shape (groups, rows).
     """
+    from ...._engines.cpu.products.by_float32 import multiply_by_float32
+
     if not has_chains(x):
         return _by_definition(x, y, bias)
     terms = torch.zeros(x.shape[:2], dtype=torch.float32, device=x.device) if bias is None else widen(bias)

@@ -6,19 +6,21 @@ computed in float64, on the host.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...._engines.cpu.taps.resampling import Resampling, Terms
 from ...._operations.functions import Function
 from ...._operations.reductions import Reduce
 from ..table import formula
 from . import taps
 from .common import in_float32, memory_format
+
+if TYPE_CHECKING:
+    from ...._engines.cpu.taps.resampling import Resampling, Terms
 
 
 class Taps(NamedTuple):
@@ -33,7 +35,9 @@ class Taps(NamedTuple):
             return places, None
         return places, torch.from_numpy(self.weights).to(x).view(*self.weights.shape, *[1] * (-axis - 1))
 
-    def terms(self, axis: int, old: int, backward: bool) -> Terms:
+    def terms(self, axis: int, old: int, backward: bool) -> "Terms":
+        from ...._engines.cpu.taps.resampling import Terms
+
         new = self.places.shape[-1]
         inputs = self.places.reshape(-1)
         results = np.arange(len(inputs)) % new
@@ -52,6 +56,7 @@ class Resizing:
         self._axes = dict(enumerate(axes, -len(axes)))
         self._old = tuple(old)
         self._new = tuple(each.places.shape[-1] for each in axes)
+        self._plans: dict[bool, Resampling] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self._by_kernel(x, False, memory_format(x))
@@ -63,13 +68,13 @@ class Resizing:
         out = self._by_kernel(gradient, True, layout)
         return _resample_backward(gradient, self._axes, self._old) if out is None else out
 
-    @cached_property
-    def _forward_plan(self) -> Resampling:
-        return Resampling([each.terms(axis, self._old[axis], False) for axis, each in reversed(self._axes.items())])
+    def _plan(self, backward: bool) -> "Resampling":
+        from ...._engines.cpu.taps.resampling import Resampling
 
-    @cached_property
-    def _backward_plan(self) -> Resampling:
-        return Resampling([each.terms(axis, self._old[axis], True) for axis, each in self._axes.items()])
+        if backward not in self._plans:
+            axes = self._axes.items() if backward else reversed(self._axes.items())
+            self._plans[backward] = Resampling([each.terms(axis, self._old[axis], backward) for axis, each in axes])
+        return self._plans[backward]
 
     def _by_kernel(self, x: Tensor, backward: bool, layout: torch.memory_format) -> Tensor | None:
         lengths = self._old if backward else self._new
@@ -80,7 +85,7 @@ class Resizing:
             return None if out is None else out[0]
         if x.ndim != len(lengths) + 2:
             return None
-        return taps.resample(x, self._backward_plan if backward else self._forward_plan, lengths, layout)
+        return taps.resample(x, self._plan(backward), lengths, layout)
 
 
 @in_float32

@@ -7,19 +7,20 @@ in the rare case that they leave a result in doubt.
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ...._engines.cpu.taps import weight_gradient as gradients
-from ...._engines.cpu.taps.resampling import Resampling
-from ...._engines.cpu.taps.scatter import Scatter, scatter_sums
 from ...._engines.cpu.taps.tiles import LANES, NO_PLANES, Batch, Planes, with_rank
-from ...._engines.cpu.taps.window_plans import Axis
-from ...._engines.cpu.taps.windows import ONES, Weights, sum_windows
 from ...._frameworks.torch import access, gpu_queue
 from .. import compat
 from .windows import Windows
+
+if TYPE_CHECKING:
+    from ...._engines.cpu.taps.resampling import Resampling
+    from ...._engines.cpu.taps.window_plans import Axis
+    from ...._engines.cpu.taps.windows import Weights
 
 _DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _CPU = torch.device("cpu")
@@ -75,14 +76,18 @@ def _one_of_each(x: Tensor, axis: int, number: int, multiplier: int) -> Tensor:
     return x if multiplier == 1 else x.unflatten(axis, (-1, multiplier)).select(axis + 1, number)
 
 
-def _weights(weight: Tensor | None, bias: Tensor | None) -> Weights:
+def _weights(weight: Tensor | None, bias: Tensor | None) -> "Weights":
+    from ...._engines.cpu.taps.windows import ONES, Weights
+
     if weight is None:
         return ONES
     return Weights(weight.data_ptr(), 0 if bias is None else bias.data_ptr(), weight.shape[0])
 
 
 @lru_cache(256)
-def _axes(windows: Windows) -> tuple[Axis, ...]:
+def _axes(windows: Windows) -> "tuple[Axis, ...]":
+    from ...._engines.cpu.taps.window_plans import Axis
+
     return tuple(map(Axis, *windows))
 
 
@@ -97,6 +102,8 @@ def window_sums(
 ) -> Tensor | None:
     """A convolution of each channel by itself, or its transpose. With no weight, the weights are 1. With a weight for
     each of several outputs of a channel, the result is contiguous whatever the layout."""
+    from ...._engines.cpu.taps.windows import sum_windows
+
     dtype = _DTYPES[x.dtype]
     by_window = NO_PLANES if divisors is None else _planes(divisors)
     with compat.without_modes():
@@ -119,6 +126,8 @@ def window_sums(
 
 def weight_gradient(x: Tensor, gradient: Tensor, windows: Windows) -> Tensor | None:
     """Of a convolution of each channel by itself."""
+    from ...._engines.cpu.taps import weight_gradient as gradients
+
     dtype = _DTYPES[x.dtype]
     batch = Batch(*x.shape[:2])
     multiplier = gradient.shape[1] // batch.channels
@@ -132,7 +141,7 @@ def weight_gradient(x: Tensor, gradient: Tensor, windows: Windows) -> Tensor | N
         return parts[0] if multiplier == 1 else torch.stack(parts, 1).flatten(0, 1)
 
 
-def resample(x: Tensor, plan: Resampling, lengths: Sequence[int], layout: torch.memory_format) -> Tensor | None:
+def resample(x: Tensor, plan: "Resampling", lengths: Sequence[int], layout: torch.memory_format) -> Tensor | None:
     with compat.without_modes():
         x = _readable(x)
         out = _empty(x, lengths, layout)
@@ -145,6 +154,8 @@ def scatter(
 ) -> Tensor:
     """Each value summed into its place in its own plane. `redo(values, places, lengths)` does the same, for the few
     planes that the kernel cannot."""
+    from ...._engines.cpu.taps.scatter import Scatter, scatter_sums
+
     values = values.contiguous(memory_format=layout)
     places = places.contiguous(memory_format=layout)
     out = _empty(values, lengths, layout)

@@ -1,7 +1,6 @@
 """A small forward pass on a CPU, such as that of one token, as three kernels that are chosen once for its layouts."""
 
 import math
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from ....._engines.cpu.float_mode import ieee_mode
 from ....._frameworks.torch import access
 from ....._frameworks.torch.dispatch import plan_for
+from ....._frameworks.torch.plans import Plans
 from ....._operations.base import Fill
 from ....._operations.products import Product
 from ....._operations.softmax import Softmax
@@ -19,7 +19,6 @@ from .problem import Block, Problem
 _PRODUCT = Product("float32", "bmk", "bkn", "bmn")
 _SOFTMAX = Softmax("float32", (-1,), False)
 _CPU = torch.device("cpu")
-_MOST_PLANS = 256
 
 
 class _Plan(NamedTuple):
@@ -32,7 +31,7 @@ class _Plan(NamedTuple):
     fill_out: Fill
 
 
-_PLANS: dict[Hashable, _Plan | None] = {}
+_PLANS: Plans[_Plan | None] = Plans()
 
 
 def _empty(shape: tuple[int, ...]) -> Tensor:
@@ -75,10 +74,7 @@ def _plan_of(problem: Problem) -> _Plan | None:
     try:
         return _PLANS[key]
     except KeyError:
-        if len(_PLANS) >= _MOST_PLANS:
-            _PLANS.clear()
-        plan = _PLANS[key] = _new_plan(problem)
-        return plan
+        return _PLANS.keep(key, _new_plan(problem))
 
 
 def plain_product(problem: Problem) -> tuple[Tensor, Tensor] | None:
