@@ -204,3 +204,12 @@ def test_mixed_dtypes_and_extreme_values_give_torchs_results(call):
 def test_float64_becomes_float16_by_way_of_float32(mode):
     x = torch.tensor([1 + 2**-11 + 2**-30], dtype=torch.float64)
     assert x.half() == torch.empty(1, dtype=HALF).copy_(x) == 1
+
+
+@pytest.mark.parametrize("values", [[-0.0, 0.0, 0.0, -0.0, -1, -0.0], [0.0, -1, float("nan"), 3, -INF, -INF]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_maximum_along_one_axis_is_the_same_with_no_gradient(values, dtype):
+    x = torch.tensor([values], dtype=dtype)
+    with reproducible():
+        plain, recorded = (F.max_pool1d(x.clone().requires_grad_(flag), 3, 1, 1) for flag in (False, True))
+    assert repr(plain.tolist()) == repr(recorded.tolist())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
+from ..fusion import Term, fused, where
 from ..table import formula, route
 from .common import in_float32
 
@@ -28,11 +29,10 @@ def _distances_within(x: Tensor, order: float = 2) -> Tensor:
     return torch.cdist(x, x, order)[tuple(torch.triu_indices(len(x), len(x), 1, device=x.device))]
 
 
-def _differences(x: Tensor, y: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _some_rows(x: Tensor, y: Tensor) -> Iterator[slice]:
     size = math.prod(torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])) * y.shape[-2] * y.shape[-1]
     step = max(_DIFFERENCES // max(size, 1), 1)
-    for rows in (slice(start, start + step) for start in range(0, max(x.shape[-2], 1), step)):
-        yield rows, x[..., rows, None, :] - y[..., None, :, :]
+    return (slice(start, start + step) for start in range(0, max(x.shape[-2], 1), step))
 
 
 def _lengths(gaps: Tensor, order: float) -> Tensor:
@@ -47,19 +47,36 @@ def _forward(x: Tensor, y: Tensor, order: float, _: Any) -> Tensor:
     if order < 0 or x.shape[-1] != y.shape[-1]:
         raise ValueError(f"shapes {x.shape} and {y.shape} have no distances of order {order}")
     order = order if x.shape[-1] else 2
-    return torch.cat([_lengths(gaps, order) for _, gaps in _differences(x, y)], -2)
+    return torch.cat([_lengths(x[..., rows, None, :] - y.unsqueeze(-3), order) for rows in _some_rows(x, y)], -2)
+
+
+@fused
+def _pulls(gradient: Term, x: Term, y: Term, distances: Term | None, sizes: Term | None) -> Term:
+    """Summed over the rows of `y`. Each pull's size is given, or is its gap over the distance, or is 1."""
+    gaps = x - y
+    signs = where(gaps > 0, 1, where(gaps < 0, -1, 0)).to(x.dtype)
+    if distances is not None:
+        sizes = gaps.abs() / distances
+    return where(gaps == 0, 0, (signs if sizes is None else signs * sizes) * gradient).sum()
+
+
+def _sizes(gaps: Tensor, distances: Tensor, order: float) -> Tensor:
+    if order == 0:
+        return torch.zeros_like(gaps)
+    if order == math.inf and gaps.numel():
+        return (gaps.abs() == gaps.abs().amax(-1, True)).to(gaps.dtype)
+    return (gaps.abs() / distances).pow(order - 1)
 
 
 @formula("_cdist_backward")
 @in_float32
 def _backward(gradient: Tensor, x: Tensor, y: Tensor, order: float, distances: Tensor) -> Tensor:
+    others = y.unsqueeze(-3)
     parts = []
-    for rows, gaps in _differences(x, y):
-        if order == 0:
-            sizes = torch.zeros_like(gaps)
-        elif order == math.inf and gaps.numel():
-            sizes = gaps.abs() == gaps.abs().amax(-1, True)
-        else:
-            sizes = (gaps.abs() / distances[..., rows, :, None]).pow(order - 1)
-        parts.append(torch.where(gaps == 0, 0, gaps.sign() * sizes * gradient[..., rows, :, None]).sum(-2))
+    for rows in _some_rows(x, y):
+        own = x[..., rows, None, :]
+        lengths = distances[..., rows, :, None]
+        sizes = None if order in (1, 2) else _sizes(own - others, lengths, order)
+        pulls = _pulls(gradient[..., rows, :, None], own, others, lengths if order == 2 else None, sizes, over=(-2,))
+        parts.append(pulls.squeeze(-2))
     return torch.cat(parts, -2)

@@ -15,6 +15,7 @@ from ..fusion import Term, fused
 from ..table import formula, rounded, route
 from . import taps
 from .common import along, each_axis, in_float32, memory_format, widen
+from .direct import is_followed, is_recorded
 from .scatters import element_ids, scatter, segment_sum
 from .windows import Windows
 
@@ -178,7 +179,17 @@ def _fractional_maximum(operator: Operator, x: Tensor, kernel: Any, lengths: Any
     return values.to(x.dtype), places
 
 
+def _has_minus_zero(x: Tensor) -> bool:
+    """As a signed integer, −0 is the least of all."""
+    words = x.view(getattr(torch, f"int{8 * x.itemsize}"))
+    return bool(words.amin() == torch.iinfo(words.dtype).min)
+
+
 @route("max_pool1d")
-def _maximum_1d(*args: Any) -> Tensor:
-    """With no gradient to record, the CPU has a kernel of its own, which may choose the other zero."""
-    return compat.run_composite(torch.ops.aten.max_pool1d_with_indices.default, *args)[0]
+def _maximum_1d(x: Tensor, *settings: Any) -> Tensor:
+    """With no gradient to record, the CPU has a quicker kernel of its own, which may choose the other zero."""
+    if taps.takes(x) and not (is_recorded([x]) or is_followed([x])):
+        with compat.without_modes(), compat.without_routes():
+            if not _has_minus_zero(x):
+                return torch.max_pool1d(x, *settings)
+    return compat.run_composite(torch.ops.aten.max_pool1d_with_indices.default, x, *settings)[0]
