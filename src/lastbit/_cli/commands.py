@@ -6,16 +6,17 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
-import numpy as np
 import typer
 from typer import Argument, Option
 
 from .. import __version__
 from .._tools.checkpoints.errors import UserError, brief
-from .._tools.checkpoints.selection import Filter
 from .._tools.wording import printable
+
+if TYPE_CHECKING:
+    from .._tools.checkpoints.selection import Filter
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -25,6 +26,12 @@ Include = Annotated[
     list[str] | None, Option(metavar="GLOB", help="Only tensors with such a name, like '*.weight'. Repeatable.")
 ]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="No tensors with such a name, or in such a file.")]
+
+
+def _filter(include: list[str] | None, exclude: list[str] | None) -> "Filter":
+    from .._tools.checkpoints.selection import Filter
+
+    return Filter(include or (), exclude or ())
 
 
 def _version(asked: bool) -> None:
@@ -56,15 +63,13 @@ def audit(
     """Measure the installed frameworks against exact results, and what FILE would lose in narrower formats."""
     from .audit import run
 
-    _exit_after(
-        lambda: run(file, framework or (), section or (), dtype, Filter(include or (), exclude or ()), json, html)
-    )
+    _exit_after(lambda: run(file, framework or (), section or (), dtype, _filter(include, exclude), json, html))
 
 
 @app.command()
 def diff(
-    a: Annotated[Path, Argument(metavar="A", help="The reference: a tensor file or a model's folder.")],
-    b: Annotated[Path, Argument(metavar="B", help="The checkpoint to compare with it.")],
+    a: Annotated[Path, Argument(metavar="A", help="The reference: a tensor file, a model's folder or a log.")],
+    b: Annotated[Path, Argument(metavar="B", help="What to compare with it.")],
     max_ulps: Annotated[int | None, Option(min=0, metavar="N", help="Allow this distance in ULPs.")] = None,
     rtol: Annotated[float | None, Option(min=0, metavar="X", help="Allow this difference, relative to A.")] = None,
     atol: Annotated[float | None, Option(min=0, metavar="X", help="Allow this absolute difference.")] = None,
@@ -81,12 +86,12 @@ def diff(
     json: Json = False,
     html: Html = None,
 ) -> None:
-    """Compare two checkpoints, or two captures. Exits with 0 if they match, 1 if not, and 2 on trouble."""
+    """Compare two checkpoints, captures or logs. Exits with 0 if they match, 1 if not, and 2 on trouble."""
     from .diff import run
 
     given = {"max_ulps": max_ulps, "rtol": rtol, "atol": atol}
     tolerance: dict[str, float] = {name: value for name, value in given.items() if value is not None}
-    wanted = Filter(include or (), exclude or ())
+    wanted = _filter(include, exclude)
     _exit_after(lambda: run(a, b, tolerance, wanted, json, html, strip_prefix or (), transpose or (), whole))
 
 
@@ -107,7 +112,7 @@ def cast(
     """Convert a checkpoint's floats, and report what overflowed or went to zero. Other tensors are copied."""
     from .cast import run
 
-    _exit_after(lambda: run(source, target, to, seed, saturate, Filter(include or (), exclude or ()), force, json))
+    _exit_after(lambda: run(source, target, to, seed, saturate, _filter(include, exclude), force, json))
 
 
 @app.command()
@@ -123,6 +128,20 @@ def explain(
     from .explain import run
 
     _exit_after(lambda: run([a] if b is None else [a, b], json, html))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[
+        list[str], Argument(metavar="COMMAND...", help="Such as python, torchrun or pytest, or a .py file.")
+    ],
+    stock: Annotated[bool, Option("--stock", help="Leave torch and NumPy as they are, to log them.")] = False,
+    no_strict: Annotated[bool, Option("--no-strict", help="Run what the mode does not cover, and warn.")] = False,
+) -> None:
+    """Run a command with all its Python processes in the reproducible mode. Exits as the command does."""
+    from .run import run
+
+    _exit_after(lambda: run(command, None, stock, not no_strict))
 
 
 def _exit_after(command: Callable[[], int]) -> NoReturn:
@@ -149,6 +168,10 @@ def _exit_after(command: Callable[[], int]) -> NoReturn:
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["run"]:  # whose command gets the arguments, signals and environment as they came
+        app(prog_name="lastbit", windows_expand_args=False)
+    import numpy as np
+
     # Being told to stop unwinds like Ctrl-C, so that unfinished output is removed.
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) is signal.SIG_DFL:

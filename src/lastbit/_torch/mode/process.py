@@ -1,13 +1,35 @@
 """The mode's changes to the whole process. `reach/` adds more of them."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import torch
 
 from . import compat, reach_compat
+from .blocks import THREAD
 from .settings import Changes, Patch, Setting
+
+
+class _ByThread:
+    """Stands for a setting of the whole process. A thread that has stepped out sees it as it was."""
+
+    def __init__(self, in_mode: object, before: object) -> None:
+        self._in_mode = in_mode
+        self._before = before
+
+    def _value(self) -> object:
+        return self._in_mode if THREAD.hidden_mode is None else self._before
+
+    def __bool__(self) -> bool:
+        return bool(self._value())
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._value(), name)
+
+
+def _by_thread(read: Callable[[], Any], write: Callable[[Any], object], in_mode: object) -> Setting[Any]:
+    return Setting(read, write, partial(_ByThread, in_mode))
 
 
 class _Switched(NamedTuple):
@@ -63,11 +85,20 @@ def _leaving_inference(leave: Callable[..., None]) -> Callable[..., None]:
     return leave_but_keep_keys
 
 
+_LEAVING_GUARD = Patch(reach_compat.INFERENCE_GUARD, "__exit__", _leaving_inference)
+
+
+def prepare_for_inference_mode() -> None:
+    """A `with inference_mode():` that is older than the patch of its `__exit__` needs one of what that calls."""
+    if torch.is_inference_mode_enabled():
+        _LEAVING_GUARD.make()
+
+
 # While any thread is in the mode.
 WHILE_ON = Changes(
     [
-        Setting(reach_compat.stance, reach_compat.set_stance, reach_compat.EAGER),
-        Setting(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False),
+        _by_thread(reach_compat.stance, reach_compat.set_stance, reach_compat.EAGER),
+        _by_thread(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False),
         _OneFormOfOptimizers(),
     ]
 )

@@ -18,6 +18,8 @@ try:
 
     Engine = torch._C._ImperativeEngine
     current_node = torch._C._current_autograd_node
+    _current_pass = torch._C._current_graph_task_id
+    INFERENCE_GUARD = torch._C._InferenceMode
     next_node_number = torch._C._autograd._get_sequence_nr
     EAGER = _eval_frame.DynamoStance("force_eager")
     set_stance = _eval_frame._set_stance
@@ -40,6 +42,10 @@ NEXT_BATCH = _BaseDataLoaderIter, "__next__"
 def never_compile(function: Callable[..., object]) -> None:
     """Have Dynamo pass over this function's frames, as it does over torch's own, and not over those that it calls."""
     _skip_code(function.__code__)
+
+
+def is_in_backward_pass() -> bool:
+    return bool(_current_pass() != -1)
 
 
 def stance() -> Any:

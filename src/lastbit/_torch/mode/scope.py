@@ -4,11 +4,14 @@ Visits may end in any order, as those of generators and coroutines do. Ctrl-C ma
 and `leave` is right after any part of them.
 """
 
+import inspect
 import os
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -17,9 +20,9 @@ from torch import is_grad_enabled
 from ..._engines.cpu import threads
 from ..._engines.cpu.interrupts import followed_by
 from ..team import TEAM
-from . import compat, process
+from . import compat, process, reach_compat, summons
 from .arguments import tensors_in
-from .blocks import Block, Visit, Visits
+from .blocks import STOCK, THREAD, Block, Visit, Visits
 from .builds import constructors
 from .compat import Operator
 from .dispatcher import Dispatcher
@@ -32,6 +35,7 @@ class ThreadMode(Dispatcher):
     """One thread's mode, which autograd's threads share. It stays until the thread's last visit ends.
 
     Only a thread itself can change its modes. So a guest's stays after the block has ended, and is then idle.
+    Even an idle mode changes some of torch's formulas, so a thread that steps out hides its mode.
     """
 
     def __init__(self) -> None:
@@ -41,6 +45,8 @@ class ThreadMode(Dispatcher):
         self.thread = threading.get_ident()
         self._routing_before = compat.is_routing()
         self._team_before = threads.borrowed()
+        self._depth = 0  # among torch's dispatch modes, when it was hidden
+        self._function_depth: int | None = None
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.recorder.waiting:
@@ -61,16 +67,24 @@ class ThreadMode(Dispatcher):
         """Otherwise `torch.compile` would stay off on a thread that outlives its block."""
         return self.visits.innermost() is None
 
+    def catch_up(self) -> None:
+        """Give the nodes that this thread has made since the last mark to the side that it is on."""
+        self.recorder.catch_up(STOCK if THREAD.hidden_mode is self else self.visits.innermost())
+
     def note_last_block(self) -> None:
         """Only a plain visit has one block throughout."""
         last = self.visits[-1] if self.visits else None
-        self.last_block = last.block if type(last) is Visit else None
+        self.last_block = last.block if type(last) is Visit and last.block.enabled else None
 
-    def switch_on(self) -> None:
-        compat.push_mode(self)
+    def switch_on(self, depth: int | None = None, function_depth: int | None = None) -> None:
+        """Go above that many of torch's dispatch and function modes, or by default above all."""
+        modes = compat.modes()
+        if self not in modes:
+            modes.insert(len(modes) if depth is None else depth, self)
+            compat.set_modes(modes)
         compat.set_routing(True)
         threads.borrow(TEAM)
-        constructors.watch()
+        constructors.watch(function_depth)
 
     def hide(self) -> None:
         compat.set_routing(self._routing_before)
@@ -81,6 +95,20 @@ class ThreadMode(Dispatcher):
         threads.borrow(self._team_before)
         constructors.stop_watching()
 
+    def change_sides(self) -> None:
+        """Step out or back in, if the innermost block asks for that."""
+        block = self.visits.governing()
+        if block and not block.enabled:
+            if self in (modes := compat.modes()):
+                self._depth = modes.index(self)
+                self._function_depth = constructors.depth()
+                THREAD.hidden_mode = self
+                self.switch_off()
+        elif THREAD.hidden_mode is self:
+            if self.visits:
+                self.switch_on(self._depth, self._function_depth)
+            THREAD.hidden_mode = None
+
 
 def _records_subclass(args: Sequence[Any]) -> bool:
     """Whether autograd may be recording, and a second call would go straight to the subclass's dispatch."""
@@ -88,20 +116,27 @@ def _records_subclass(args: Sequence[Any]) -> bool:
     return any(x.requires_grad for x in tensors) and not torch.overrides.has_torch_function(tensors)
 
 
+@dataclass
+class _Process:
+    block: Block | None = None  # that of `enable()`
+
+
+PROCESS = _Process()
 # Every visit in the process, and its thread's mode.
 VISITS: dict[Visit, ThreadMode] = {}
 _lock = threading.RLock()
 
 
 def thread_mode() -> ThreadMode | None:
-    return next((mode for mode in compat.modes() if isinstance(mode, ThreadMode)), None)
+    return next((mode for mode in compat.modes() if isinstance(mode, ThreadMode)), THREAD.hidden_mode)
 
 
 def _change_process() -> None:
     _lock.acquire()
     visits = VISITS.copy()
     process.FOR_GOOD.set(True)
-    process.WHILE_ON.set(any(not visit.block.ended for visit in visits))
+    blocks = [PROCESS.block, *(visit.block for visit in visits)]
+    process.WHILE_ON.set(any(block and block.enabled and not block.ended for block in blocks))
     process.WHILE_VISITED.set(bool(visits))
 
 
@@ -115,26 +150,30 @@ def enter(visit: Visit) -> None:
     found = thread_mode()
     mode = VISITS[visit] = found or ThreadMode()
     followed_by(_change_process, _unlock)
-    mode.recorder.catch_up(mode.visits.innermost())
-    mode.visits.append(visit)
+    mode.catch_up()
+    mode.visits.insert(0 if visit.outermost else len(mode.visits), visit)
     mode.note_last_block()
     if found is None:
-        mode.switch_on()
+        mode.switch_on(0 if visit.outermost else None)
+    mode.change_sides()
 
 
 def leave(visit: Visit) -> None:
     if mode := VISITS.get(visit):
-        if mode.thread == threading.get_ident():
-            mode.recorder.catch_up(mode.visits.innermost())
+        if mode.thread == threading.get_ident() or mode is THREAD.hidden_mode:
+            mode.catch_up()
         mode.recorder.mark_all()
         with suppress(ValueError):
             mode.visits.remove(visit)
         mode.note_last_block()
+        mode.change_sides()
         if not mode.visits and mode.thread == threading.get_ident():
             mode.switch_off()
         del VISITS[visit]
     if visit.last:
         visit.block.ended = True
+        if not visit.block.enabled and any(guest.block is visit.block for guest in VISITS.copy()):
+            on_other_threads(leave_ended_blocks)  # or they would stay outside
     followed_by(_change_process, _unlock)
 
 
@@ -163,16 +202,47 @@ def leave_ended_blocks() -> None:
         _leave_all([visit for visit in mode.visits if visit.block.ended])
 
 
+def _is_free() -> bool:
+    """Whether this thread's modes may change now. After an operator or a backward pass, torch puts back the old."""
+    codes = [frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    if any(code.co_name == "__torch_dispatch__" or code in (enter.__code__, leave.__code__) for code in codes):
+        return False
+    has_mode = any(mode.thread == threading.get_ident() for mode in VISITS.copy().values())
+    set_aside = has_mode and thread_mode() is None
+    return not (set_aside or reach_compat.is_in_backward_pass())
+
+
+@cache
+def _when_free(change: Callable[[], None]) -> summons.Errand:
+    def errand() -> bool:
+        if free := _is_free():
+            change()
+        return free
+
+    return errand
+
+
+def on_other_threads(change: Callable[[], None]) -> None:
+    """Have every other thread change its modes, before its next operator."""
+    summons.summon(_when_free(change))
+
+
 def own_blocks() -> list[Block]:
     """The blocks that this thread is in, from the outermost."""
-    mode: compat.Mode | None = compat.current_mode()
+    mode: compat.Mode | None = compat.current_mode() or THREAD.hidden_mode
     return [visit.block for visit in mode.visits.copy() if visit.in_force()] if mode else []
 
 
+def governing_block() -> Block | None:
+    """This thread's innermost block, even one that steps out."""
+    return STOCK if THREAD.hidden_mode else compat.current_block()
+
+
 def open_blocks() -> list[Block]:
-    """The blocks that any thread is hosting, and last those that this one is in."""
+    """The blocks of the process and of other hosts, and last those that this thread is in. Only these may step out."""
     own = own_blocks()
-    return [visit.block for visit in VISITS.copy() if visit.host and visit.block not in own] + own
+    hosted = dict.fromkeys([PROCESS.block, *(visit.block for visit in VISITS.copy() if visit.host)])
+    return [block for block in hosted if block and block.enabled and block not in own] + own
 
 
 def mark_last_results() -> None:

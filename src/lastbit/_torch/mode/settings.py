@@ -14,18 +14,18 @@ class Change(Protocol):
 
 
 class Setting(Generic[T]):
-    """A value that a library reads and writes through two functions."""
+    """A value that a library reads and writes through two functions. `replace` makes the new one from the old."""
 
-    def __init__(self, read: Callable[[], T], write: Callable[[T], object], value: T) -> None:
+    def __init__(self, read: Callable[[], T], write: Callable[[T], object], replace: Callable[[T], T]) -> None:
         self._read = read
         self._write = write
-        self._value = value
+        self._replace = replace
         self._before: T = _MISSING
 
     def make(self) -> None:
         if self._before is _MISSING:
             self._before = self._read()
-        self._write(self._value)
+        self._write(self._replace(self._before))
 
     def undo(self) -> None:
         if self._before is not _MISSING:

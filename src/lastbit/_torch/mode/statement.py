@@ -11,7 +11,7 @@ from typing import Any
 
 from ..._engines.cpu.interrupts import defer_signals
 from ..._frameworks.torch.compat import get_eval_frame_callback
-from .blocks import Block, Visit
+from .blocks import Block, Visit, stock_block
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ def _scope() -> ModuleType:
     """Import the mode. This takes seconds, and it, Dynamo and Numba cannot be imported again if it is cut short."""
     with defer_signals():
         from ..._engines.cpu import compiler  # noqa: F401
-        from . import reach, scope  # noqa: F401
+        from . import everywhere, reach, scope  # noqa: F401
     return scope
 
 
@@ -83,9 +83,35 @@ def _scope_to_enter() -> ModuleType:
     return _scope()
 
 
-def enter(owner: object, strict: bool, uncovered: dict[str, str]) -> None:
+def set_process(strict: bool | None) -> None:
+    """Put every thread in the mode, or with None take them out. An interrupt waits until that is done."""
+    if strict is None and not _scope.cache_info().currsize:
+        return
+    _scope_to_enter()
+    from . import everywhere
+
+    with defer_signals():
+        if strict is None:
+            everywhere.disable()
+        else:
+            everywhere.enable(strict)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of one `reproducible()`."""
+
+    strict: bool
+    enabled: bool
+    uncovered: dict[str, str]
+
+    def new_block(self) -> Block:
+        return Block(self.strict, self.uncovered) if self.enabled else stock_block()
+
+
+def enter(owner: object, request: Request) -> None:
     scope = _scope_to_enter()
-    entry = _Entry(owner, threading.get_ident(), Visit(Block(strict, uncovered), host=True, last=True))
+    entry = _Entry(owner, threading.get_ident(), Visit(request.new_block(), host=True, last=True))
     try:
         _tie_to_statement(entry)
         _ENTRIES.append(entry)
@@ -117,16 +143,16 @@ def leave_last(owner: object) -> None:
     _leave(([entry for entry in entries if entry.thread == threading.get_ident()] or entries)[-1])
 
 
-def decorate(function: Callable[..., Any], strict: bool, uncovered: dict[str, str]) -> Callable[..., Any]:
+def decorate(function: Callable[..., Any], request: Request) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         scope = _scope_to_enter()
-        visit = Visit(Block(strict, uncovered), host=True, last=True)
+        visit = Visit(request.new_block(), host=True, last=True)
         return scope.run_in([visit], partial(function, *args, **kwargs))
 
     def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         """One block lasts as long as the generator, so that a thread which it starts stays in between its items."""
         scope = _scope_to_enter()
-        block = Block(strict, uncovered)
+        block = request.new_block()
         generator = function(*args, **kwargs)
         resume = partial(generator.send, None)
         try:

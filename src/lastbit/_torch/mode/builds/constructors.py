@@ -77,10 +77,22 @@ def _rounds_once() -> bool:
         return bool(torch.tensor(1 + 2**-11 + 2**-40, dtype=torch.float16, device="cpu").item() != 1)
 
 
-def watch() -> None:
-    """Start on this thread, if that is needed and not yet done. Outside the mode it changes nothing."""
-    if _rounds_once() and _MODE not in private.function_modes():
-        private.push_function_mode(_MODE)
+def watch(depth: int | None = None) -> None:
+    """Start on this thread, if that is needed and not yet done. Outside the mode it changes nothing.
+
+    Args:
+        depth: How many function modes are to stay beneath this one. By default all do.
+    """
+    if _rounds_once() and _MODE not in (modes := private.function_modes()):
+        above = [] if depth is None else [private.pop_function_mode() for _ in modes[depth:]]
+        for mode in [_MODE, *reversed(above)]:
+            private.push_function_mode(mode)
+
+
+def depth() -> int | None:
+    """How many function modes are beneath this one, if it is on."""
+    modes = private.function_modes()
+    return modes.index(_MODE) if _MODE in modes else None
 
 
 def watching(work: Callable[[], T]) -> T:

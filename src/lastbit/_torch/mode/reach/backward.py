@@ -1,6 +1,7 @@
 """The backward pass of what the mode recorded is in the mode, whenever and wherever it runs.
 
 A pass that meets a marked node runs in the mode, with its hooks. Its other nodes step outside, one at a time.
+What was recorded with `enabled=False` does so even in a pass that starts inside the mode.
 """
 
 from bisect import bisect_left
@@ -18,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from ...._engines.cpu.interrupts import followed_by
 from ...._frameworks.torch.compat import AccumulateGrad
 from .. import compat, reach_compat, recorder, scope
-from ..blocks import Block, Visit
+from ..blocks import STOCK, Block, Visit
 from ..builds import constructors
 from ..settings import Patch
 
@@ -60,20 +61,28 @@ def _graph(roots: Iterable[Tensor | GradientEdge]) -> dict[Node, list[Node]]:
     return graph
 
 
+def _is_inside(block: Block | None) -> bool:
+    return block is not None and block.enabled
+
+
 def _recorded(graph: dict[Node, list[Node]]) -> dict[Node, Block | None]:
-    """The block that recorded each node. A leaf, and so its hooks, goes with any of the nodes that use it."""
+    """The block that recorded each node. A leaf, and so its hooks, is in the mode if any node that uses it is.
+
+    Each thread numbers its own nodes, so two gaps may claim one. The mode's then wins.
+    """
     nodes = {node: recorder.block_of(node) for node in graph}
     unmarked = [node for node, block in nodes.items() if block is None and not isinstance(node, AccumulateGrad)]
     if unmarked:
         unmarked.sort(key=reach_compat.node_number)
         numbers = list(map(reach_compat.node_number, unmarked))
-        for block in dict.fromkeys(filter(None, nodes.values())):
+        for block in dict.fromkeys([STOCK, *scope.own_blocks(), *filter(None, nodes.values())]):
             for gap in block.gaps.copy():
                 found = unmarked[bisect_left(numbers, gap.start) : bisect_left(numbers, gap.stop)]
                 nodes.update(dict.fromkeys(found, block))
     for node, parents in graph.items():
-        if nodes[node]:
-            nodes.update((parent, nodes[node]) for parent in parents if isinstance(parent, AccumulateGrad))
+        for leaf in parents:
+            if isinstance(leaf, AccumulateGrad) and not _is_inside(nodes[leaf]):
+                nodes[leaf] = nodes[node] or nodes[leaf]
     return nodes
 
 
@@ -85,7 +94,9 @@ def _step_outside(*_: object) -> None:
 
 
 def _run_pass(nodes: dict[Node, Block | None], work: Callable[[], T]) -> T:
-    blocks = [block for block in nodes.values() if block]
+    blocks = [block for block in nodes.values() if block and block.enabled]
+    if not blocks and any(nodes.values()):  # those that stepped out do so again, and the others follow the caller
+        blocks = list(filter(None, [compat.current_block()]))
     if not blocks:
         return _outside(work)
     own = Block(all(block.strict for block in blocks), blocks[0].uncovered)
@@ -95,7 +106,7 @@ def _run_pass(nodes: dict[Node, Block | None], work: Callable[[], T]) -> T:
         mode = scope.thread_mode()
         assert mode is not None
         for node, block in nodes.items():
-            if block is None and not isinstance(node, AccumulateGrad):  # which other passes may be running
+            if not _is_inside(block) and not isinstance(node, AccumulateGrad):  # which other passes may be running
                 hooks.append(node.register_prehook(_step_outside))
                 hooks.append(node.register_hook(lambda *_: mode.recorder.catch_up(None)))
         return work()
@@ -129,7 +140,7 @@ def _outside(work: Callable[[], T]) -> T:
 
 def _in_mode(block: Block, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call a function with the settings of a block that may have ended."""
-    visits = [] if _is_hosting() else [Visit(Block(block.strict, block.uncovered), host=True, last=True)]
+    visits = [] if block.enabled and _is_hosting() else [Visit(block.again(), host=True, last=True)]
     return scope.run_in(visits, partial(function, *args, **kwargs))
 
 
@@ -148,10 +159,15 @@ reach_compat.never_compile(_Engine.run_backward)
 
 @torch.compiler.disable
 def _run_backward(roots: Iterable[Tensor | GradientEdge], work: Callable[[], T]) -> T:
-    if _is_hosting():
+    if _is_hosting() and not STOCK.gaps:
         return constructors.watching(work)
     scope.mark_last_results()
-    return _run_pass(_recorded(_graph(roots)) if recorder.MARKING else {}, work)
+    if mode := scope.thread_mode():
+        mode.catch_up()
+    nodes = _recorded(_graph(roots)) if recorder.MARKING or STOCK.gaps else {}
+    if _is_hosting() and all(block is None or block.enabled for block in nodes.values()):
+        return constructors.watching(work)
+    return _run_pass(nodes, work)
 
 
 def _making_function(make: Callable[..., None]) -> Callable[..., None]:
@@ -168,7 +184,7 @@ def _taking_vjp(vjp: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any,
 
     @wraps(vjp)
     def vjp_in_mode(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        block = compat.current_block()
+        block = scope.governing_block()
         outputs, backward, *others = vjp(*args, **kwargs)
         return outputs, partial(_in_mode, block, backward) if block else backward, *others
 
@@ -180,7 +196,7 @@ def _recomputation(_: object) -> property:
     name = reach_compat.RECOMPUTATION[1]
 
     def write(frame: object, function: Callable[..., None]) -> None:
-        vars(frame).update({name: function, "_lastbit_block": compat.current_block()})
+        vars(frame).update({name: function, "_lastbit_block": scope.governing_block()})
 
     def read(frame: object) -> Callable[..., None]:
         function, block = vars(frame)[name], vars(frame).get("_lastbit_block")

@@ -16,16 +16,18 @@ T = TypeVar("T")
 _IN_MODE: WeakSet[BaseProcess] = WeakSet()
 
 
-def _work(strict: bool, loop: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    scope.run_in([Visit(Block(strict), host=True, last=True)], partial(loop, *args, **kwargs))
+def _work(block: Block, loop: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    scope.run_in([Visit(block.again(), host=True, last=True)], partial(loop, *args, **kwargs))
 
 
 def _starting(start: Callable[[BaseProcess], None]) -> Callable[[BaseProcess], None]:
     @wraps(start)
     def start_in_mode(process: BaseProcess) -> None:
-        if (block := compat.current_block()) and reach_compat.is_loader_worker(process):
-            reach_compat.set_target(process, partial(_work, block.strict, reach_compat.target_of(process)))
-            _IN_MODE.add(process)
+        if (block := scope.governing_block()) and reach_compat.is_loader_worker(process):
+            settings = Block(block.strict, enabled=block.enabled)
+            reach_compat.set_target(process, partial(_work, settings, reach_compat.target_of(process)))
+            if block.enabled:
+                _IN_MODE.add(process)
         return start(process)
 
     return start_in_mode

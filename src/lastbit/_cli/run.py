@@ -1,0 +1,18 @@
+"""`lastbit run`."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._program import command, process
+from .._tools.wording import printable
+
+
+def run(words: Sequence[str], log: Path | None, stock: bool, strict: bool) -> int:
+    """Returns only if the command could not start."""
+    try:
+        resolved = command.check(words)
+        command.run(resolved, None if stock else process.mode_for(strict), log)
+    except command.CommandError as error:
+        print(f"lastbit: {printable(str(error))}", file=sys.stderr)
+        return error.status

@@ -1,0 +1,115 @@
+"""`pytest --reproducible` and its marker. pytest loads this in every project, so it imports no library itself."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytest
+
+from . import process
+from .startup import LENIENT, STRICT
+
+_MARKER = "reproducible"
+_SIGNATURE = "reproducible(enabled=True, strict=True)"
+_MODE_BEFORE = pytest.StashKey[str | None]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("lastbit")
+    group.addoption(
+        "--reproducible",
+        action="store_true",
+        dest="lastbit_reproducible",
+        help="Run collection, fixtures and tests in lastbit's reproducible mode.",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may compute as it is imported."""
+    if early_config.known_args_namespace.lastbit_reproducible:
+        _switch_on(early_config)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{_SIGNATURE}: run a test in lastbit's reproducible mode, or outside it.")
+    if config.getoption("lastbit_reproducible"):  # for a plugin that a conftest.py has loaded
+        _switch_on(config)
+    config.pluginmanager.register(_Markers())
+
+
+def _switch_on(config: pytest.Config) -> None:
+    """Under `lastbit run --no-strict`, the mode stays lenient."""
+    if _MODE_BEFORE not in config.stash:
+        before = config.stash[_MODE_BEFORE] = process.current_mode()
+        config.add_cleanup(lambda: process.set_mode(before))
+        process.set_mode(before or STRICT)
+
+
+def pytest_report_header(config: pytest.Config) -> str | None:
+    mode = process.current_mode()
+    return f"lastbit: reproducible mode ({mode})" if mode else None
+
+
+@contextmanager
+def _in_mode(mode: str | None) -> Iterator[None]:
+    before = process.current_mode()
+    try:
+        if mode != before:
+            process.set_mode(mode)
+        yield
+    finally:
+        if process.current_mode() != before:
+            process.set_mode(before)
+
+
+class _Markers:
+    """Puts each test, and each fixture, in the mode that it asks for."""
+
+    def __init__(self) -> None:
+        self._usual = process.current_mode()
+        self._marked: dict[pytest.Item, str | None] = {}
+        self._running: pytest.Item | None = None
+
+    def _mode_for(self, enabled: object = True, strict: object = None) -> str | None:
+        if not isinstance(enabled, bool) or not isinstance(strict, bool | None):
+            raise TypeError("it takes True or False")
+        if not enabled:
+            return None
+        return self._usual or STRICT if strict is None else process.mode_for(strict)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        for item in items:
+            if marker := item.get_closest_marker(_MARKER):
+                try:
+                    self._marked[item] = self._mode_for(*marker.args, **marker.kwargs)
+                except TypeError:
+                    raise pytest.UsageError(
+                        f"{item.nodeid} has a wrong marker; write {_SIGNATURE}, with True or False for each"
+                    ) from None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._running = item
+        if item not in self._marked and self._usual is None:
+            return (yield)
+        with _in_mode(self._marked.get(item, self._usual)):  # which also undoes a test's own `disable()`
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> Generator[None, object, object]:
+        """A fixture that tests share is in the mode if any of them is, whichever runs first."""
+        if fixturedef.scope == "function" or not self._marked:
+            return (yield)
+        users = [
+            item
+            for item in request.session.items
+            if item is self._running
+            or (fixturedef.argname in getattr(item, "fixturenames", ()) and request.node in item.listchain())
+        ]
+        if self._marked.keys().isdisjoint(users):
+            return (yield)
+        modes = {self._marked.get(item, self._usual) for item in users}
+        with _in_mode(next((mode for mode in (STRICT, LENIENT) if mode in modes), None)):
+            return (yield)
