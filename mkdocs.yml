@@ -53,6 +53,7 @@ nav:
   - Overview: index.md
   - Manual:
       - reproducible.md
+      - programs.md
       - operators.md
       - reductions.md
       - products.md

@@ -22,7 +22,7 @@ def lastbit(*arguments, status=0):
 @pytest.mark.parametrize("command", get_command(app).commands)
 def test_each_command_has_help(command):
     assert command in lastbit("--help")
-    assert "--json" in lastbit(command, "--help")
+    assert ("--no-strict" if command == "run" else "--json") in lastbit(command, "--help")
 
 
 def test_bad_usage_is_explained():

@@ -7,7 +7,7 @@ from ._distributed import all_reduce, all_reduce_hook
 from ._functions import clip_grad_norm_, stochastic_add_, stochastic_copy_
 from ._gradients import ExactGradients, exact_gradients
 from ._low_precision import LowPrecision, low_precision
-from ._reproducible import reproducible
+from ._reproducible import disable, enable, reproducible
 from ._trainer import trainer_optimizer
 
 __all__ = [
@@ -25,6 +25,8 @@ __all__ = [
     "all_reduce",
     "all_reduce_hook",
     "clip_grad_norm_",
+    "disable",
+    "enable",
     "exact_gradients",
     "low_precision",
     "reproducible",
