@@ -51,6 +51,13 @@ SERIES = [
         dict.fromkeys((1, 2), (0, 2.4675)),
         spare_bits=1,
     ),
+    Series(
+        "ATAN",
+        "atan(t) / t, in t**2",
+        lambda k: mpf((-1) ** k) / (2 * k + 1),
+        120,
+        dict.fromkeys((1, 2), (0, 0.1716)),
+    ),
     ERF,
 ]
 
@@ -180,7 +187,8 @@ def lines() -> Iterator[str]:
     for name, value, words in [
         ("LN2", mpmath.ln2, 4),
         ("PI", mpmath.pi, 3),
-        ("INVERSE_LN2", 1 / mpmath.ln2, 1),
+        ("INVERSE_LN2", 1 / mpmath.ln2, 2),
+        ("INVERSE_LN10", 1 / mpmath.ln10, 2),
         ("INVERSE_PI", 1 / mpmath.pi, 1),
     ]:
         yield f"{name} = {split(+value, words)}"

@@ -20,7 +20,15 @@ from lastbit._engines.cpu import softmax as rows
 from lastbit._engines.cpu.llvm_ops import F64, traced
 from lastbit._engines.cpu.multiword import evaluate
 
-EXACT = {**oracle.EXACT, "pow": mpmath.power}
+EXACT = {**oracle.EXACT, **oracle.MORE}
+REACHES = {
+    **dict.fromkeys(("exp", "exp2", "sinh", "cosh"), 100),
+    **dict.fromkeys(("asin", "acos", "atanh"), 1),
+    "expm1": 59,
+    "sigmoid": 59,
+    "tanh": 29,
+}
+LOWEST = {**dict.fromkeys(("log", "log2", "log10", "rsqrt", "pow"), 0), "log1p": -1, "acosh": 1}
 
 
 def in_one_word(name, arguments):
@@ -53,15 +61,11 @@ def test_element_wise_functions(name, words):
     x = np.concatenate([samples.mixed(dtype, 100), samples.edges(dtype), samples.cast(rng.uniform(-6, 6, 200), dtype)])
     with np.errstate(all="ignore"):
         x = x.astype(float)
-        reach = {"exp": 100, "expm1": 59, "sigmoid": 59, "tanh": 29, "erf": 2 + 2 * words}.get(name, np.inf)
-        reach = 2.0**24 if words == 1 and name in ("sin", "cos") else reach
-        x = x[
-            (abs(x) < reach)
-            & (x > {"log": 0, "rsqrt": 0, "pow": 0, "log1p": -1}.get(name, -np.inf))
-            & (x != 0)
-            & (x != 1)
-        ]
+        reach = 2.0**24 if words == 1 and name in ("sin", "cos", "tan") else REACHES.get(name, np.inf)
+        reach = 2 + 2 * words if name == "erf" else reach
+        x = x[(abs(x) < reach) & (x > LOWEST.get(name, -np.inf)) & (x != 0) & (x != 1)]
     arguments = [x, rng.uniform(-1, 1, len(x)) * [100, 800][words - 1] / np.log(x)] if name == "pow" else [x]
+    arguments = [x, rng.permutation(x)] if name in ("atan2", "hypot") else arguments
     planes = in_one_word(name, arguments) if words == 1 else evaluate(name, x.shape, arguments)
     with mpmath.workprec(300):
         truths = [EXACT[name](*map(mpf, row)) for row in np.transpose(arguments).tolist()]

@@ -24,6 +24,15 @@ EXACT = {
     "rsqrt": lambda x: 1 / mpmath.sqrt(x),
 }
 NAMES = list(EXACT)
+# Those that take two arguments, or that only NumPy's ufuncs reach.
+MORE = {
+    **{name: getattr(mpmath, name) for name in ("tan", "asin", "acos", "atan", "atan2", "hypot", "log10")},
+    **{name: getattr(mpmath, name) for name in ("sinh", "cosh", "asinh", "acosh", "atanh")},
+    "pow": mpmath.power,
+    "exp2": lambda x: 2**x,
+    "log2": lambda x: mpmath.log(x, 2),
+    "cbrt": lambda x: mpmath.sign(x) * mpmath.cbrt(abs(x)),
+}
 _SATURATING = ("exp", "expm1", "tanh", "erf", "sigmoid")
 
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from ..formats import BFLOAT16, FLOAT32, FLOATS, Format
+from ..formats import BFLOAT16, FLOAT32, FLOAT64, FLOATS, Format
 from ..ops import KernelOps, Mask, Real, Word
 from ..summation.certificate import certify, with_special_values
-from ..summation.error_bounds import Ball
+from ..summation.error_bounds import Ball, ends
 from .multiword import SIGN, Multiword, Number, power_of_two
 
 FAST_FORMATS = FLOAT32, FLOATS["bfloat16"], FLOATS["float16"]
@@ -43,6 +43,21 @@ def round_ball(
     code, certain = certify(ops, Ball(high, low, radius), target, exponent)
     code, special = with_special_values(ops, code, high, target)
     return code, ~(certain | special)
+
+
+def round_float64(ops: KernelOps, estimate: Estimate) -> tuple[Word, Mask]:
+    """As `round_ball`, but quicker where all the results are normal: an addition then rounds, and scaling is exact."""
+    high, low, radius, exponent = to_ball(ops, estimate)
+    centre, below, above, _ = ends(ops, Ball(high, low, radius))
+    code, other = (ops.bits_of(centre + end) for end in (below, above))
+    binade = (code >> 52) & 0x7FF
+    normal = (binade - 1 < 0x7FE) & (binade + exponent - 1 < 0x7FE)
+    found = ops.branch(
+        ops.any(~normal),
+        lambda: round_ball(ops, FLOAT64, high, low, radius, exponent),
+        lambda: (code + (exponent << 52), code != other),
+    )
+    return found[0], found[1]
 
 
 def round_fast(ops: KernelOps, target: Format, estimate: Estimate) -> tuple[Word, Mask]:

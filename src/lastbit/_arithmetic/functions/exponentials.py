@@ -9,7 +9,7 @@ where n is 1, and each quotient adds three roundings, so that all are within 16u
 from ..ops import KernelOps, Real, Word
 from .coefficients import EXP, EXP_QUOTIENT, INVERSE_LN2, LN2
 from .estimates import Estimate, estimate
-from .multiword import ROUNDER, SIGN, Multiword, Number, power_of_two, scale, whole_word
+from .multiword import ROUNDER, Multiword, Number, power_of_two, scale, whole_word
 
 LIMITS = {1: 110.0, 2: 900.0, 3: 900.0}
 """For each number of words: beyond this, e**x overflows or rounds to zero in all the formats of that pass."""
@@ -52,6 +52,14 @@ def exp(wide: Multiword, x: Real) -> Estimate:
     return estimate(wide, *exp_in_range(wide, wide.clamp((x,), -limit, limit)))
 
 
+def exp2(wide: Multiword, x: Real) -> Estimate:
+    limit = LIMITS[wide.words] * INVERSE_LN2[0]
+    (near,) = wide.clamp((x,), -limit, limit)
+    rounded = near + ROUNDER
+    r = wide.tidy(wide.multiply((near - (rounded - ROUNDER),), LN2))
+    return estimate(wide, wide.multiply(r, wide.polynomial(EXP, r), (1.0,)), whole_word(wide.ops, rounded))
+
+
 def expm1(wide: Multiword, x: Real) -> Estimate:
     return estimate(wide, *expm1_in_range(wide, wide.clamp((x,), -_NEGLIGIBLE, LIMITS[wide.words])))
 
@@ -59,7 +67,21 @@ def expm1(wide: Multiword, x: Real) -> Estimate:
 def tanh(wide: Multiword, x: Real) -> Estimate:
     """For a positive x it is t / (t + 2), where t = e**2x - 1."""
     t, _ = expm1_in_range(wide, wide.clamp((wide.ops.abs(x) * 2,), high=_NEGLIGIBLE))
-    return estimate(wide, wide.flip_sign(wide.divide(t, wide.add(t, (2.0,))), wide.ops.bits_of(x) & SIGN))
+    return estimate(wide, wide.times_sign(wide.divide(t, wide.add(t, (2.0,))), x))
+
+
+def sinh(wide: Multiword, x: Real) -> Estimate:
+    """For a positive x it is (t + t / (t + 1)) / 2, where t = e**x - 1."""
+    t, excess = expm1_in_range(wide, wide.clamp((wide.ops.abs(x),), high=LIMITS[wide.words]))
+    twice = wide.add(t, wide.divide(t, wide.add(t, (1.0,))))
+    return estimate(wide, wide.times_sign(scale(twice, 0.5), x), excess)
+
+
+def cosh(wide: Multiword, x: Real) -> Estimate:
+    value, exponent = exp_in_range(wide, wide.clamp((wide.ops.abs(x),), high=LIMITS[wide.words]))
+    power, excess = _capped_power(wide, exponent - 1)
+    half = wide.tidy(scale(value, power))
+    return estimate(wide, wide.add(half, wide.divide((0.25,), half)), excess)
 
 
 def _short_sigmoid(ops: KernelOps, negated: Real) -> Real:

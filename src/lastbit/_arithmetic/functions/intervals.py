@@ -74,6 +74,13 @@ class Intervals:
     def log(self, a: Interval) -> Interval:
         return self._rising(self._down.ln, a, 1)
 
+    def sqrt(self, a: Interval) -> Interval:
+        """Of a number that is not negative. The root rounds to nearest in any context."""
+        low, high = (self._down.sqrt(max(end, ZERO.low)) for end in a)
+        if a.low == a.high and self.multiply(Interval(low, low), Interval(low, low)) == a:
+            return Interval(low, low)
+        return Interval(self._down.next_minus(low), self._up.next_plus(high))
+
     def series(self, first: Interval, variable: Interval, ratio: Callable[[int], tuple[int, int]]) -> Interval:
         """The sum of terms, each of which is the one before it, numbered k, times the variable times a fraction
         `ratio(k)`. Once that factor is under a half, it must stay so."""

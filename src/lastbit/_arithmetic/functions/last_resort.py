@@ -1,8 +1,9 @@
 """The functions in interval arithmetic, at a precision that doubles until the whole interval rounds one way (Ziv).
 
 That ends unless the result is a tie. A result is a rational number only in the cases that are worked out exactly here:
-at 0 or 1, a power of a perfect power, and a softmax of equal elements (Lindemann and Weierstrass). The same is believed
-of erf, and is not proved; see `MOST_DIGITS`. Arguments are finite, since earlier passes settle the others.
+at 0 or 1, a power of a perfect power, a whole hypotenuse, and a softmax of equal elements (Lindemann and Weierstrass).
+A rational cube root, or logarithm to base 2 or 10, has too few bits to be a tie. The same is believed of erf, and is
+not proved; see `MOST_DIGITS`. Arguments are finite, since earlier passes settle the others.
 """
 
 import math
@@ -82,6 +83,37 @@ def _sigmoid(on: Intervals, x: Interval) -> Interval:
     return on.divide(ONE, on.add(ONE, on.exp(negative(x))))
 
 
+def _sum_of_squares(on: Intervals, x: Interval, y: Interval) -> Interval:
+    return on.add(on.multiply(x, x), on.multiply(y, y))
+
+
+def _angle(on: Intervals, rise: Interval, run: Interval, backwards: bool = False) -> Interval:
+    """Of a point whose run is not negative, or of its mirror image. Each step of the loop halves the angle."""
+    for _ in range(2):
+        run = on.add(run, on.sqrt(_sum_of_squares(on, rise, run)))
+    slope = on.divide(rise, run)
+    quarter = on.series(slope, on.multiply(slope, slope), lambda k: (-(2 * k + 1), 2 * k + 3))
+    angle = on.multiply(quarter, point(4))
+    return on.subtract(_pi(on.digits), angle) if backwards else angle
+
+
+def _other_side(on: Intervals, x: float) -> Interval:
+    return on.sqrt(on.multiply(on.subtract(ONE, point(x)), on.add(ONE, point(x))))
+
+
+def _hyperbolic(on: Intervals, x: float, sign: int) -> Interval:
+    return on.multiply(on.add(on.exp(point(x)), on.multiply(on.exp(point(-x)), point(sign))), _HALF)
+
+
+def _area(on: Intervals, x: float, offset: int) -> Interval:
+    return on.log(on.add(point(x), on.sqrt(on.add(on.multiply(point(x), point(x)), point(offset)))))
+
+
+def _odd(function: Callable[..., Interval]) -> Callable[..., Interval]:
+    """A function that is odd in its first argument, from its values where that is positive."""
+    return lambda on, x, *rest: negative(function(on, -x, *rest)) if x < 0 else function(on, x, *rest)
+
+
 FUNCTIONS: dict[str, Callable[..., Interval]] = {
     "exp": lambda on, x: on.exp(point(x)),
     "expm1": lambda on, x: on.subtract(on.exp(point(x)), ONE),
@@ -95,6 +127,21 @@ FUNCTIONS: dict[str, Callable[..., Interval]] = {
     "sqrt": lambda on, x: _power(on, x, 0.5),
     "rsqrt": lambda on, x: _power(on, x, -0.5),
     "pow": _power,
+    "exp2": lambda on, x: _power(on, 2, x),
+    "log2": lambda on, x: on.divide(on.log(point(x)), on.log(_TWO)),
+    "log10": lambda on, x: on.divide(on.log(point(x)), on.log(point(10))),
+    "tan": lambda on, x: on.divide(_sine(on, x, 0), _sine(on, x, 1)),
+    "asin": _odd(lambda on, x: _angle(on, point(x), _other_side(on, x))),
+    "acos": lambda on, x: _angle(on, _other_side(on, x), point(abs(x)), x < 0),
+    "atan": _odd(lambda on, x: _angle(on, point(x), ONE)),
+    "atan2": _odd(lambda on, y, x: _angle(on, point(y), point(abs(x)), x < 0)),
+    "sinh": lambda on, x: _hyperbolic(on, x, -1),
+    "cosh": lambda on, x: _hyperbolic(on, x, 1),
+    "asinh": _odd(lambda on, x: _area(on, x, 1)),
+    "acosh": lambda on, x: _area(on, x, -1),
+    "atanh": lambda on, x: on.multiply(on.log(on.divide(on.add(ONE, point(x)), on.subtract(ONE, point(x)))), _HALF),
+    "cbrt": _odd(lambda on, x: on.exp(on.divide(on.log(point(x)), point(3)))),
+    "hypot": lambda on, x, y: on.sqrt(_sum_of_squares(on, point(x), point(y))),
 }
 """Each takes the `Intervals` to work on, and its arguments."""
 

@@ -3,12 +3,15 @@
 With x = 2**n (1 + f) and 1 + f within a factor of the root of 2 from 1, log x is n ln 2 + s P(s**2), where
 s = f / (2 + f). In one word s errs by 3u and P by 1.1u (coefficients.py), and n ln 2 by 1.4u, which is at most twice
 the result; so with the last rounding that is within 9u. In two words it is within 2**9 u**2.
+
+The inverse hyperbolic functions are log(1 + g), where g is made of positive terms, and so errs by under 6u or
+2**8 u**2. The logarithm passes on no more than that.
 """
 
 from math import inf, nan
 
 from ..ops import KernelOps, Real, Word
-from .coefficients import LN2, LOG
+from .coefficients import INVERSE_LN2, INVERSE_LN10, LN2, LOG
 from .estimates import Estimate, estimate
 from .multiword import Multiword, Number, power_of_two, scale, whole_float
 
@@ -52,9 +55,53 @@ def log(wide: Multiword, x: Real) -> Estimate:
     return estimate(wide, log_of(wide, x, wide.words > 1))
 
 
+def log2(wide: Multiword, x: Real) -> Estimate:
+    return estimate(wide, wide.multiply(log_of(wide, x, wide.words > 1), INVERSE_LN2))
+
+
+def log10(wide: Multiword, x: Real) -> Estimate:
+    return estimate(wide, wide.multiply(log_of(wide, x, wide.words > 1), INVERSE_LN10))
+
+
+def _shrunk(wide: Multiword, x: Real) -> tuple[Real, Word]:
+    """A number that is under 2**1000, and the shift that makes up for that. Beside one so large, 1 does not matter."""
+    if wide.words == 1:
+        return x, None
+    huge = x > 2.0**900
+    return wide.ops.select(huge, x * 2.0**-64, x), wide.ops.resize(huge, 64) * 64
+
+
 def log1p(wide: Multiword, x: Real) -> Estimate:
-    ops, argument, shift = wide.ops, x, None
+    argument, shift = _shrunk(wide, x)
+    return estimate(wide, _with_special_values(wide.ops, log1p_in_range(wide, (argument,), shift), x + 1))
+
+
+def _area(wide: Multiword, size: Real, growth: Number) -> Number:
+    """log(1 + growth), for a growth that nears twice the size, and may have overflowed on the way there."""
+    argument, shift = _shrunk(wide, size)
     if wide.words > 1:
-        huge = x > 2.0**900
-        argument, shift = ops.select(huge, x * 2.0**-64, x), ops.resize(huge, 64) * 64
-    return estimate(wide, _with_special_values(ops, log1p_in_range(wide, (argument,), shift), x + 1))
+        growth = wide.select(size > 2.0**200, (argument * 2,), growth)
+    high, *low = log1p_in_range(wide, growth, shift)
+    return wide.ops.select(size < inf, high, size), *low
+
+
+def asinh(wide: Multiword, x: Real) -> Estimate:
+    size = wide.ops.abs(x)
+    square = wide.multiply((size,), (size,))
+    root = wide.sqrt(wide.add(square, (1.0,)))
+    growth = wide.add((size,), wide.divide(square, wide.add(root, (1.0,))))
+    return estimate(wide, wide.times_sign(_area(wide, size, growth), x))
+
+
+def acosh(wide: Multiword, x: Real) -> Estimate:
+    excess = wide.add((x,), (-1.0,))
+    root = wide.sqrt(wide.tidy(wide.multiply(excess, wide.add((x,), (1.0,)))))
+    return estimate(wide, wide.select(x < 1, (nan,), _area(wide, x, wide.add(excess, root))))
+
+
+def atanh(wide: Multiword, x: Real) -> Estimate:
+    size = wide.ops.abs(x)
+    rest = wide.add((-size,), (1.0,))
+    twice = log1p_in_range(wide, wide.divide((size * 2,), rest))
+    special = wide.ops.select(size == 1, inf, size * nan)
+    return estimate(wide, wide.times_sign(wide.select(size < 1, scale(twice, 0.5), (special,)), x))

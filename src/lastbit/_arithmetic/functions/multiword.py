@@ -82,6 +82,14 @@ class Multiword:
         rest = rest + a[1] if a[1:] else rest
         return quotient, (self.ops.fma(-quotient, b[1], rest) if b[1:] else rest) / b[0]
 
+    def sqrt(self, a: Number) -> Number:
+        """In one word or two, of a tidy number. What a rounded root leaves over is exact in one fma too."""
+        root = self.ops.sqrt(a[0])
+        if self.words == 1:
+            return (root,)
+        rest = self.ops.fma(-root, root, a[0])
+        return root, self.ops.select(root == 0, 0.0, (rest + a[1] if a[1:] else rest) / (root + root))
+
     def polynomial(self, coefficients: dict[int, list[tuple[float, ...]]], x: Number) -> Number:
         """Each step of Horner's rule works in as many words as its coefficient has."""
         *lower, total = coefficients[self.words]
@@ -110,6 +118,9 @@ class Multiword:
 
     def flip_sign(self, x: Number, sign: Word) -> Number:
         return tuple(self.ops.from_bits(self.ops.bits_of(word) ^ sign) for word in x)
+
+    def times_sign(self, x: Number, of: Real) -> Number:
+        return self.flip_sign(x, self.ops.bits_of(of) & SIGN)
 
 
 def scale(x: Number, factor: Real) -> Number:

@@ -37,6 +37,44 @@ def rsqrt(wide: Multiword, x: Real) -> Estimate:
     return estimate(wide, wide.select((x > 0) & (x < inf), (root, *low), (special,)), exponent)
 
 
+def _towards_one(ops: KernelOps, size: Real, shift: int) -> tuple[Real, Word]:
+    """A factor that moves a size beyond 2**±300 by `shift` binades, and the sign of the exponent that undoes it."""
+    huge, tiny = size > 2.0**300, size < 2.0**-300
+    factor = ops.select(huge, 2.0**-shift, ops.select(tiny, 2.0**shift, ops.from_bits(ops.bits_of(size) & 0) + 1))
+    return factor, ops.resize(huge, 64) - ops.resize(tiny, 64)
+
+
+def cbrt(wide: Multiword, x: Real) -> Estimate:
+    """A third of the negated code is within 3.5% of r = 1 / cbrt(x). With e = 1 - x r**3, each step leaves r within
+    e**4 / 6, so two leave only the last one's 2u of rounding. The root is x r**2, which is within 6u, and a step of
+    Newton's method in two words takes that to 2**8 u**2."""
+    ops, size, exponent = wide.ops, wide.ops.abs(x), None
+    if wide.words > 1:
+        factor, direction = _towards_one(ops, size, 3 * 230)
+        size, exponent = size * factor, direction * 230
+    third = ((ops.bits_of(size) >> 32) * 0x55555556) & (0xFFFFFFFF << 32)
+    r = ops.from_bits((0x553EF0FF << 32) - third)
+    for _ in range(2):
+        e = ops.fma(-(size * r), r * r, 1.0)
+        r = ops.fma(r * e, ops.fma(ops.fma(e, 14 / 81, 2 / 9), e, 1 / 3), r)
+    root: Number = (size * r * r,)
+    if wide.words > 1:
+        rest = wide.tidy(wide.multiply(wide.multiply(root, root), (-root[0],), (size,)))
+        root = root[0], rest[0] * (r * r / 3)
+    return estimate(wide, wide.select((size > 0) & (size < inf), wide.times_sign(root, x), (x,)), exponent)
+
+
+def hypot(wide: Multiword, x: Real, y: Real) -> Estimate:
+    """An infinity gives infinity, even beside NaN."""
+    ops, exponent = wide.ops, None
+    infinite = (ops.abs(x) == inf) | (ops.abs(y) == inf)
+    if wide.words > 1:
+        factor, direction = _towards_one(ops, ops.abs(x) + ops.abs(y), 700)
+        x, y, exponent = x * factor, y * factor, direction * 700
+    root = wide.sqrt(wide.tidy(wide.multiply((x,), (x,), wide.multiply((y,), (y,)))))
+    return estimate(wide, wide.select(infinite, (inf,), root), exponent)
+
+
 def _is_whole(ops: KernelOps, size: Real) -> Mask:
     return (size >= 2.0**52) | ((size + 2.0**52) - 2.0**52 == size)
 

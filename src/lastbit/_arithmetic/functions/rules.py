@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from ..ops import KernelOps, Real
-from . import exponentials, logarithms, powers, sines
+from . import angles, exponentials, log_sums, logarithms, powers, sines
 from .coefficients import ERF, ERF_ABOVE, ERF_BELOW
 from .estimates import Estimate, estimate
 from .multiword import Multiword
@@ -67,4 +67,22 @@ RULES: dict[str, Rule] = {
     "sqrt": powers.sqrt,
     "rsqrt": powers.rsqrt,
     "pow": powers.pow,
+    "exp2": exponentials.exp2,
+    "log2": logarithms.log2,
+    "log10": logarithms.log10,
+    "tan": _through_zero(sines.tan, True),
+    "asin": _through_zero(angles.asin, True),
+    "acos": angles.acos,
+    "atan": _through_zero(angles.atan, True),
+    "atan2": angles.atan2,
+    "sinh": _through_zero(exponentials.sinh, True),
+    "cosh": exponentials.cosh,
+    "asinh": _through_zero(logarithms.asinh, True),
+    "acosh": logarithms.acosh,
+    "atanh": _through_zero(logarithms.atanh, True),
+    "cbrt": powers.cbrt,
+    "hypot": powers.hypot,
 }
+
+UNCERTIFIED: dict[str, Rule] = {"logaddexp": log_sums.logaddexp, "logaddexp2": log_sums.logaddexp2}
+"""Fixed formulas. They claim no error, so nothing is left in doubt, and each of their steps decides the bits."""

@@ -1,4 +1,4 @@
-"""The sine and the cosine, of arguments of any size.
+"""The sine, the cosine and the tangent, of arguments of any size.
 
 With n the whole number nearest x / pi and r = x - n pi, sin x is (-1)**n r P(r**2). The cosine is the sine of a
 quarter turn more. In one word r errs by 2u, since no float32 under 2**24 is within 2**-30 of a multiple of pi / 2, and
@@ -69,3 +69,13 @@ def sin(wide: Multiword, x: Real) -> Estimate:
 
 def cos(wide: Multiword, x: Real) -> Estimate:
     return _sine(wide, x, True)
+
+
+def tan(wide: Multiword, x: Real) -> Estimate:
+    """The quotient errs by 19u or 2**13 u**2, so the sine's stated error covers it."""
+    above, below = sin(wide, x), cos(wide, x)
+    value = wide.divide(wide.tidy(above.value), wide.tidy(below.value))
+    if wide.words == 1:
+        return Estimate(value, above.error)
+    slack = wide.ops.fma(wide.ops.abs(value[0]), below.slack, above.slack) / wide.ops.abs(below.value[0])
+    return Estimate(value, above.error, None, slack * 2)

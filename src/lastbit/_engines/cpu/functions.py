@@ -88,7 +88,8 @@ def _pick(arguments: Sequence[Argument], places: np.ndarray | slice) -> list[Arg
     return [x if isinstance(x, float) else x[places] for x in arguments]
 
 
-def _in_two_words(name: str, arguments: Sequence[Argument], out: np.ndarray) -> np.ndarray:
+def in_two_words(name: str, arguments: Sequence[Argument], out: np.ndarray) -> np.ndarray:
+    """Fill a vector with correctly rounded results, from the second pass on."""
     doubts = np.concatenate(
         [
             start + round_planes(evaluate(name, part.shape, _pick(arguments, slice(start, start + BLOCK))), part)
@@ -106,7 +107,7 @@ def _in_two_words(name: str, arguments: Sequence[Argument], out: np.ndarray) -> 
 def _table(name: str, dtype: np.dtype) -> np.ndarray:
     """The result for each code. A format of under a byte ignores the bits above its own."""
     codes = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}") & ((1 << FLOATS[dtype.name].bits) - 1)
-    return _in_two_words(name, [codes.view(dtype)], np.empty(codes.size, dtype))
+    return in_two_words(name, [codes.view(dtype)], np.empty(codes.size, dtype))
 
 
 @cache
@@ -149,7 +150,7 @@ def apply_function(
         return result
     out, arguments = result.reshape(-1), [_as_argument(x) for x in given]
     if all(isinstance(x, float) for x in arguments):
-        out[:] = _in_two_words(name, arguments, np.empty(1, dtype))
+        out[:] = in_two_words(name, arguments, np.empty(1, dtype))
         return result
     route = _route(name, dtype, tuple(None if isinstance(x, float) else x.dtype for x in arguments))
     places = [np.float64(x).view(np.int64).item() if isinstance(x, float) else address(x) for x in arguments]
@@ -162,9 +163,9 @@ def apply_function(
         for first in range(start, stop, _CHUNK):
             last = min(first + _CHUNK, stop)
             if route is None:
-                _in_two_words(name, _pick(arguments, slice(first, last)), out[first:last])
+                in_two_words(name, _pick(arguments, slice(first, last)), out[first:last])
             elif count := route(places[0], places[-1], address(out), first, last, address(listed)):
-                out[listed[:count]] = _in_two_words(name, _pick(arguments, listed[:count]), np.empty(count, dtype))
+                out[listed[:count]] = in_two_words(name, _pick(arguments, listed[:count]), np.empty(count, dtype))
 
     split(piece, out.size, thread_count(out.size * (_SLOW_COST if route is None else _FAST_COST)))
     return result
