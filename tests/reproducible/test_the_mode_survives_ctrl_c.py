@@ -77,6 +77,11 @@ def nested_blocks():
         pass
 
 
+def stepping_out():
+    with reproducible(enabled=False):
+        X.sum()
+
+
 @reproducible()
 def decorated():
     F.dropout(X)
@@ -104,7 +109,7 @@ HOOKS = pytest.mark.parametrize("hook", [sys.setprofile, sys.settrace], ids=["ca
 @HOOKS
 @pytest.mark.parametrize(
     ("program", "step"),
-    [(block, 1), (nested_blocks, 3), (decorated, 5), (failing, 3), (inferring, 5), (backward_afterwards, 3)],
+    [(block, 1), (stepping_out, 3), (nested_blocks, 3), (decorated, 5), (failing, 3), (inferring, 5), (backward_afterwards, 3)],
 )
 def test_torch_is_restored_and_the_next_block_is_whole(program, step, hook):
     with ThreadPoolExecutor(1) as other:
@@ -116,7 +121,7 @@ def test_torch_is_restored_and_the_next_block_is_whole(program, step, hook):
 
 
 @HOOKS
-@pytest.mark.parametrize("program", [nested_blocks, lambda: F.dropout(W), lambda: F.silu(W).backward(X)])
+@pytest.mark.parametrize("program", [nested_blocks, stepping_out, lambda: F.dropout(W), lambda: F.silu(W).backward(X)])
 def test_a_block_that_catches_the_interrupt_stays_on(program, hook):
     with reproducible():
         for interrupt in each_interrupt(program, hook, 3):
@@ -206,6 +211,17 @@ def test_the_first_entry_may_be_interrupted_and_the_last_need_never_end():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert (done.stdout.split(), done.returncode) == (["0.0", "0.0", "1.0"], 0), done.stderr
     assert "Error" not in done.stderr and "Exception" not in done.stderr
+
+
+def test_numba_loads_only_with_the_first_kernel():
+    """It takes 56 MB, which would add to the peak of loading a model."""
+    script = (
+        "import sys, torch, lastbit.torch\n"
+        "with lastbit.torch.reproducible():\n"
+        "    x = torch.ones(3).bfloat16().float()\n"
+        "    print('numba' in sys.modules, x.sum().item(), 'numba' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["False", "3.0", "True"]
 
 
 def test_entering_by_hand():

@@ -38,9 +38,8 @@ _ENTRIES: list[_Entry] = []
 
 @cache
 def _scope() -> ModuleType:
-    """Import the mode. This takes seconds, and it, Dynamo and Numba cannot be imported again if it is cut short."""
+    """Import the mode. This takes seconds, and neither it nor Dynamo can be imported again if it is cut short."""
     with defer_signals():
-        from ..._engines.cpu import compiler  # noqa: F401
         from . import everywhere, reach, scope  # noqa: F401
     return scope
 
