@@ -193,7 +193,7 @@ def interrupt_the_import(event, arguments):
 x = torch.tensor([1e8, 1, -1e8])
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
 sys.addaudithook(interrupt_the_import)
-for _ in range(2):  # as the mode loads, and as its first kernel does
+for _ in range(3):  # as the mode loads, as Numba does, and as the first kernel does
     try:
         with reproducible():
             print("whole", x.sum())
@@ -209,7 +209,7 @@ print(x.clone().requires_grad_().sum().item())
 
 def test_the_first_entry_may_be_interrupted_and_the_last_need_never_end():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
-    assert (done.stdout.split(), done.returncode) == (["0.0", "0.0", "1.0"], 0), done.stderr
+    assert (done.stdout.split(), done.returncode) == (["0.0", "0.0", "0.0", "1.0"], 0), done.stderr
     assert "Error" not in done.stderr and "Exception" not in done.stderr
 
 

@@ -11,6 +11,17 @@ def switch(library: str, variables: Mapping[str, str]) -> None:
         raise ValueError(f"{MODE} is {mode!r}; unset it, and use `lastbit run`")
     if library == "torch":
         _switch_torch(mode)
+    else:
+        _switch_numpy(mode)
+
+
+def _switch_numpy(mode: str | None) -> None:
+    from .. import _numpy
+
+    if mode is None:
+        _numpy.uninstall()
+    else:
+        _numpy.install()
 
 
 def _switch_torch(mode: str | None) -> None:

@@ -36,6 +36,7 @@ def disable() -> None:
     if block := scope.PROCESS.block:
         scope.end(block)
         scope.PROCESS.block = None
+    process.LEAVING_GUARD.undo()
     _follow_process()
     scope.on_other_threads(_follow_process)
 

@@ -85,13 +85,13 @@ def _leaving_inference(leave: Callable[..., None]) -> Callable[..., None]:
     return leave_but_keep_keys
 
 
-_LEAVING_GUARD = Patch(reach_compat.INFERENCE_GUARD, "__exit__", _leaving_inference)
+LEAVING_GUARD = Patch(reach_compat.INFERENCE_GUARD, "__exit__", _leaving_inference)
 
 
 def prepare_for_inference_mode() -> None:
     """A `with inference_mode():` that is older than the patch of its `__exit__` needs one of what that calls."""
     if torch.is_inference_mode_enabled():
-        _LEAVING_GUARD.make()
+        LEAVING_GUARD.make()
 
 
 # While any thread is in the mode.

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch import is_grad_enabled
 
+from ... import _numpy
 from ..._engines.cpu import threads
 from ..._engines.cpu.interrupts import followed_by
 from ..team import TEAM
@@ -104,9 +105,11 @@ class ThreadMode(Dispatcher):
                 self._function_depth = constructors.depth()
                 THREAD.hidden_mode = self
                 self.switch_off()
+                _numpy.step_out(True)
         elif THREAD.hidden_mode is self:
             if self.visits:
                 self.switch_on(self._depth, self._function_depth)
+            _numpy.step_out(False)
             THREAD.hidden_mode = None
 
 

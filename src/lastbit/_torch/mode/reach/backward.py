@@ -16,6 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 from torch.utils.hooks import RemovableHandle
 
+from .... import _numpy
 from ...._engines.cpu.interrupts import followed_by
 from ...._frameworks.torch.compat import AccumulateGrad
 from .. import compat, reach_compat, recorder, scope
@@ -93,6 +94,10 @@ def _step_outside(*_: object) -> None:
         mode.hide()
 
 
+def _set_numpy(stock: bool, *_: object) -> None:
+    _numpy.step_out(stock)
+
+
 def _run_pass(nodes: dict[Node, Block | None], work: Callable[[], T]) -> T:
     blocks = [block for block in nodes.values() if block and block.enabled]
     if not blocks and any(nodes.values()):  # those that stepped out do so again, and the others follow the caller
@@ -109,11 +114,15 @@ def _run_pass(nodes: dict[Node, Block | None], work: Callable[[], T]) -> T:
             if not _is_inside(block) and not isinstance(node, AccumulateGrad):  # which other passes may be running
                 hooks.append(node.register_prehook(_step_outside))
                 hooks.append(node.register_hook(lambda *_: mode.recorder.catch_up(None)))
+                if block:  # it stepped out, and its node may be a Function that computes with NumPy
+                    hooks.append(node.register_prehook(partial(_set_numpy, True)))
+                    hooks.append(node.register_hook(partial(_set_numpy, False)))
         return work()
 
     def remove_hooks() -> None:
         for hook in hooks:
             hook.remove()
+        _set_numpy(False)
 
     return scope.run_in([_Pass(own, host=True, last=True, nodes=nodes)], partial(followed_by, with_hooks, remove_hooks))
 
