@@ -1,6 +1,7 @@
 """Exact gradient accumulation's public face."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -13,13 +14,21 @@ if TYPE_CHECKING:
     from .._torch.gradients.accumulator import Accumulator
 
 
-def exact_gradients(parameters: Iterable[torch.Tensor] | torch.Tensor) -> "ExactGradients":
+def exact_gradients(
+    parameters: Iterable[torch.Tensor] | torch.Tensor, split: Literal["fixed", "any"] = "fixed"
+) -> "ExactGradients":
     """Make each parameter's `.grad` the exact sum of all that `backward()` adds to it, rounded once.
 
     Call it once, before the training loop. Clearing `.grad`, or any other write to it, starts the sum again from what
     it then holds. NaN and infinities come through as in `lastbit.sum`. Sparse gradients are refused.
     `DistributedDataParallel` gets the mean of the ranks' unrounded sums, and FSDP2 needs `attach`.
     [Exact gradients](../accumulation.md) has the details.
+
+    Args:
+        parameters: Such as `model.parameters()`.
+        split: With `"fixed"`, the terms are the micro-batches' gradients. With `"any"`, inside `reproducible()`, they
+            are those of the products, sums and scatters that make the gradients, so the size of the micro-batches
+            changes no bit. `backward()` then refuses whatever would depend on it, such as active dropout.
 
     >>> weight = torch.zeros((), dtype=torch.bfloat16, requires_grad=True)
     >>> gradients = exact_gradients([weight])
@@ -28,21 +37,23 @@ def exact_gradients(parameters: Iterable[torch.Tensor] | torch.Tensor) -> "Exact
     >>> weight.grad.item()  # torch's own sum stalls at 256
     512.0
     """
-    return ExactGradients(parameters)
+    return ExactGradients(parameters, split)
 
 
 class ExactGradients:
     """What `exact_gradients` returns. The sums stay exact until `remove`, whether or not this object is kept."""
 
-    def __init__(self, parameters: Iterable[torch.Tensor] | torch.Tensor) -> None:
+    def __init__(
+        self, parameters: Iterable[torch.Tensor] | torch.Tensor, split: Literal["fixed", "any"] = "fixed"
+    ) -> None:
         from .._torch.gradients import compat, lookout
-        from .._torch.gradients.accumulator import Accumulator
 
+        choice("split", split, ("fixed", "any"))
         found = _checked([parameters] if isinstance(parameters, torch.Tensor) else parameters)
         if any(map(compat.is_flattened, found.values())):
             raise TypeError(lookout.FLATTENED)
         lookout.start()
-        self._accumulators: dict[int, Accumulator] = {id(x): Accumulator.of(x, name) for name, x in found.items()}
+        self._accumulators = _accumulators_of(found, split)
         self._reducers: list[ddp.Reducer | fsdp.Reducer] = []
 
     @torch.compiler.disable
@@ -117,6 +128,29 @@ class ExactGradients:
 
     def __repr__(self) -> str:
         return f"ExactGradients({len(self._accumulators)} parameters)"
+
+
+def _accumulators_of(parameters: dict[str, torch.Tensor], split: str) -> dict[int, "Accumulator"]:
+    """A parameter has one, which all the calls that name it share."""
+    from .._torch.gradients.accumulator import Accumulator
+
+    found = {name: each for name, x in parameters.items() if (each := Accumulator.find(x))}
+    for name, x in parameters.items():
+        if name in found and found[name].split != split:
+            raise ValueError(
+                f"{name} has exact gradients with split={found[name].split!r} already; remove() those first"
+            )
+        if split == "any" and x.is_complex():
+            raise TypeError(
+                f'{name} is complex, which split="any" does not take; store it as real pairs, or use split="fixed"'
+            )
+    make: Callable[[torch.Tensor, str], Accumulator] = Accumulator
+    if split == "any":
+        from .._torch.gradients.any_split.accumulator import AnySplitAccumulator
+        from .._torch.gradients.any_split.total import Budget
+
+        make = partial(AnySplitAccumulator, budget=Budget())
+    return {id(x): found[name].shared() if name in found else make(x, name) for name, x in parameters.items()}
 
 
 def _require_group() -> None:

@@ -17,7 +17,7 @@ from ..formats import FLOAT32, FLOAT64, FLOATS, Format
 from ..ops import KernelOps, Mask, Real, Word
 from . import error_bounds, statistics
 from .addends import Addend
-from .certificate import certify
+from .certificate import certify, with_special_values
 from .error_bounds import Ball, round_to_odd, two_sum
 from .long_accumulator import round_limbs
 
@@ -61,10 +61,16 @@ class Job(NamedTuple):
     rule: str  # a key of RULES
     dtype: str
     option: bool = False
+    narrowed: str | None = None  # a narrower dtype, for the results of float64 sums
 
     @property
     def format(self) -> Format:
         return FLOATS[self.dtype]
+
+    @property
+    def target(self) -> Format:
+        """That of the results."""
+        return FLOATS[self.narrowed or self.dtype]
 
     def run(self, ops: KernelOps, elements: Elements) -> None:
         RULES[self.rule](ops, self, elements)
@@ -191,7 +197,7 @@ def narrow_code(ops: KernelOps, dtype: str, x: Real) -> Word:
 
 
 def _divide(ops: KernelOps, job: Job, elements: Elements) -> None:
-    """Round each sum over the divisor. Where that takes limbs, report it and write `high`.
+    """Round each sum over the divisor. Where that takes limbs, report it, and write `high` unless narrowing.
 
     Operands: `high`, `low`, and the result, which may be `high`.
     """
@@ -199,13 +205,17 @@ def _divide(ops: KernelOps, job: Job, elements: Elements) -> None:
     low = _load_low(ops, job, elements, 1)
     divisor = ops.to_float64(elements.divisor)
     if job.format == FLOAT64:
-        code, certain = certify(ops, error_bounds.divide(ops, Ball(high, low, ops.abs(low) * 0), divisor), FLOAT64)
+        quotient = error_bounds.divide(ops, Ball(high, low, ops.abs(low) * 0), divisor)
+        code, certain = certify(ops, quotient, job.target)
+        if job.narrowed:
+            zero = ops.resize((old_code >> 63) << (job.target.bits - 1), job.target.bits)
+            old_code, _ = with_special_values(ops, zero, high, job.target)
     else:
         total, error = (ops.to_float64(part) for part in two_sum(high, low))
         code = narrow_code(ops, job.dtype, quotient_to_odd(ops, total, error, divisor))
         certain = ops.abs(error) < _INFINITY
     unchanged = ((high == 0) | ~(ops.abs(high) < _INFINITY)) & (low == low)
-    elements.store(2, job.format.bits, ops.select(certain & ~unchanged, code, old_code))
+    elements.store(2, job.target.bits, ops.select(certain & ~unchanged, code, old_code))
     doubtful = ~(certain | unchanged)
     ops.branch(ops.any(doubtful), lambda: elements.report(doubtful), tuple)
 
@@ -215,7 +225,6 @@ def _settle(ops: KernelOps, job: Job, elements: Elements) -> None:
 
     Operands: `high` and `low` of one sum and of the other, the columns, and the result.
     """
-    format = job.format
     limbs = limbs_of(job.format)
     addends = []
     flags = elements.load(4, 64) | statistics.NOT_NEGATIVE_ZERO
@@ -240,7 +249,7 @@ def _settle(ops: KernelOps, job: Job, elements: Elements) -> None:
     statistic = statistics.STATISTICS["mean" if job.option else "sum"]
     count = (flags & 0) + elements.divisor
     bounds = (limbs.start, limbs.stop)
-    elements.store(5, format.bits, round_limbs(ops, statistic, format, count, flags, bounds, limb))
+    elements.store(5, job.target.bits, round_limbs(ops, statistic, job.target, count, flags, bounds, limb))
 
 
 RULES: dict[str, Callable[[KernelOps, Job, Elements], None]] = {"add": _add, "divide": _divide, "settle": _settle}

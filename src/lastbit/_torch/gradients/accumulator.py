@@ -72,12 +72,24 @@ def _plain(gradient: Tensor, name: str) -> Tensor:
     return own.detach()
 
 
+def memory_order(x: Tensor) -> tuple[int, ...] | None:
+    """A plain tensor's axes, outermost first, unless that is C order."""
+    if x.is_contiguous() or not is_permuted(x):
+        return None
+    return tuple(sorted(range(x.ndim), key=lambda axis: (x.shape[axis] > 1, -x.stride()[axis])))
+
+
 class _Kept(NamedTuple):
-    """The rest of a sum, and what `.grad` was when it was kept. `high` is None if `.grad` holds it."""
+    """The rest of a sum. `high` is None if `.grad` holds it."""
 
     high: Tensor | None
     low: Tensor | None
     spill: Spill | None
+
+
+class Mark(NamedTuple):
+    """What `.grad` was when a sum was kept."""
+
     gradient: "weakref.ref[Tensor]"
     version: int
     form: tuple[object, ...]
@@ -109,6 +121,8 @@ class Accumulator:
         hooks: Those that the last `release` removes.
     """
 
+    split = "fixed"
+
     def __init__(self, parameter: Tensor, name: str) -> None:
         self.parameter = parameter
         self.name = name
@@ -116,6 +130,7 @@ class Accumulator:
         self.copies = 1
         self.attached = False
         self._kept: _Kept | None = None
+        self._mark: Mark | None = None
         self._storing: weakref.ref[_Storing] | None = None
         self._users = 1
         self._arrived = False
@@ -133,12 +148,10 @@ class Accumulator:
                 return found
         return None
 
-    @staticmethod
-    def of(parameter: Tensor, name: str) -> "Accumulator":
-        """That one, or a new one. Each call needs its own `release`."""
-        if found := Accumulator.find(parameter):
-            found._users += 1
-        return found or Accumulator(parameter, name)
+    def shared(self) -> "Accumulator":
+        """For one more user, who must `release` it too."""
+        self._users += 1
+        return self
 
     @property
     def released(self) -> bool:
@@ -215,29 +228,35 @@ class Accumulator:
                 f"FSDP has reduced and rounded the gradient of {self.name} by itself; "
                 "call gradients.attach(model) before the first backward pass"
             )
-        if parameter.grad is not None:
+        if self.held is not None:
             _place_gradient(parameter)
 
     # Layout
 
     @property
     def order(self) -> tuple[int, ...] | None:
-        """The parameter's axes, outermost first, unless that is C order."""
-        own = local(self.parameter)
-        if own.is_contiguous() or not is_permuted(own):
-            return None
-        return tuple(sorted(range(own.ndim), key=lambda axis: (own.shape[axis] > 1, -own.stride()[axis])))
+        return memory_order(local(self.parameter))
+
+    @property
+    def held(self) -> Tensor | None:
+        """`.grad`, as it lies in memory."""
+        return compat.GRAD.__get__(self.parameter)
 
     @property
     def dtype(self) -> torch.dtype:
         """That of the gradient."""
-        held = self.parameter.grad
+        held = self.held
         return held.dtype if held is not None else getattr(self.parameter, "grad_dtype", None) or self.parameter.dtype
+
+    @property
+    def sum_dtype(self) -> torch.dtype:
+        """That of the `high` of its sums."""
+        return self.dtype.to_real()
 
     @property
     def _gradient(self) -> Tensor:
         """A `.grad` that exists."""
-        held = self.parameter.grad
+        held = self.held
         assert held is not None
         return held
 
@@ -273,8 +292,12 @@ class Accumulator:
     # The sum
 
     def forget(self) -> None:
-        self._kept = None
+        self._drop_sum()
         self.copies = 1
+
+    def _drop_sum(self) -> None:
+        self._kept = None
+        self._mark = None
 
     def _version(self) -> int:
         held = self._gradient
@@ -287,39 +310,56 @@ class Accumulator:
         """Hold on to the sum for as long as `.grad`, whose vector this is, stays as it is now."""
         high = None if sums.high is vector else sums.high
         if high is None and sums.low is None and sums.spill is None:
-            self._kept = None
+            self._drop_sum()
             return
-        self._kept = _Kept(
-            high,
-            sums.low,
-            sums.spill,
-            gradient=weakref.ref(self._gradient, self._drop),
+        self._kept = _Kept(high, sums.low, sums.spill)
+        self._set_mark(vector, checksum)
+
+    def _set_mark(self, vector: Tensor, checksum: int | None = None) -> None:
+        self._mark = Mark(
+            gradient=weakref.ref(self._gradient, self._on_gradient_gone),
             version=self._version(),
             form=self._form(vector),
             checksum=checksum or kernels.checksum(vector),
         )
 
-    def _drop(self, gradient: "weakref.ref[Tensor]") -> None:
-        if (kept := self._kept) and kept.gradient is gradient and not self.by_value:
-            self._kept = None
+    def _on_gradient_gone(self, gradient: "weakref.ref[Tensor]") -> None:
+        if (mark := self._mark) and mark.gradient is gradient and not self.by_value:
+            self._drop_sum()
+
+    def _is_as_marked(self, vector: Tensor) -> bool:
+        mark = self._mark
+        return bool(
+            mark
+            and (self.by_value or (mark.gradient() is self.held and mark.version == self._version()))
+            and mark.form == self._form(vector)
+            and mark.checksum == kernels.checksum(vector)
+        )
 
     def take(self, vector: Tensor) -> Sums:
         """The exact sum, which is then the caller's. Its `high` may be the vector of `.grad` itself."""
-        kept = self._kept
-        self._kept = None
-        if (
-            kept
-            and (self.by_value or (kept.gradient() is self.parameter.grad and kept.version == self._version()))
-            and kept.form == self._form(vector)
-            and kept.checksum == kernels.checksum(vector)
-        ):
+        kept = self._kept if self._is_as_marked(vector) else None
+        self._drop_sum()
+        if kept:
             return Sums(vector if kept.high is None else kept.high, kept.low, kept.spill)
-        if self.copies == 1 or _is_zero(vector):
+        return self._written(vector)
+
+    def put_back(self, sums: Sums, vector: Tensor) -> None:
+        """Undo `take`."""
+        self.keep(sums, vector)
+
+    def _written(self, vector: Tensor) -> Sums:
+        """The sum that a `.grad` stands for after a write to it."""
+        if self.copies == 1 or is_zero(vector):
             return Sums(vector)
         sums = Sums(torch.full_like(vector, -0.0))
         for _ in range(self.copies):
             sums.add(Sums(vector))
         return sums
+
+    def nothing(self, vector: Tensor) -> Sums:
+        """The sum of no terms."""
+        return Sums(torch.full_like(vector, -0.0, dtype=self.sum_dtype))
 
     def add(self, other: Sums) -> None:
         """Add to a `.grad` that exists."""
@@ -330,7 +370,7 @@ class Accumulator:
         if abs(other.high.data_ptr() - vector.data_ptr()) < vector.nbytes:  # they share memory
             other = Sums.joined([other])
         # After `zero_grad(set_to_none=False)`, the first term leaves no rest.
-        checksum = sums.add(other, keep_rest=sums.low is not None or other.low is not None or not _is_zero(vector))
+        checksum = sums.add(other, keep_rest=sums.low is not None or other.low is not None or not is_zero(vector))
         self.show(vector)
         self.keep(sums, vector, checksum)
 
@@ -338,19 +378,19 @@ class Accumulator:
 def _place_gradient(parameter: Any) -> Any:
     """Give a DTensor's `.grad` the shards of its parameter. Autograd leaves it as the first term came, and torch 2.11
     replicates one whose shards are uneven. A replicated parameter may keep its gradient in parts."""
-    held = parameter.grad
+    held = compat.GRAD.__get__(parameter)
     pairs = zip(held.placements, parameter.placements, strict=True)
     wanted = tuple(has if has.is_partial() and own.is_replicate() else own for has, own in pairs)
     if held.placements != wanted:
-        parameter.grad = held.redistribute(placements=wanted)
-    return parameter.grad
+        held = parameter.grad = parameter.grad.redistribute(placements=wanted)
+    return held
 
 
 def _placed_like(x: "DTensor", model: Any) -> Tensor:
     return x if x.placements == model.placements else x.redistribute(placements=model.placements)
 
 
-def _is_zero(vector: Tensor) -> bool:
+def is_zero(vector: Tensor) -> bool:
     """Whether every element is +0. A look at a few usually settles it."""
     size = vector.nbytes
     codes = vector.view(torch.uint8)

@@ -1,9 +1,10 @@
 """The private names of torch that `exact_gradients` needs. Its tests fail if one changes its meaning."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,15 +15,21 @@ if TYPE_CHECKING:
 
 try:
     from torch._dynamo import compiled_autograd as _compiled_autograd
+    from torch.utils._python_dispatch import TorchDispatchMode  # noqa: F401
 
+    GRAD: Any = vars(torch._C.TensorBase)["grad"]  # the descriptor, whatever a subclass has put in its place
+    _storage_users = torch._C._storage_Use_Count
     without_modes = torch._C._DisableTorchDispatch
     at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
     _graph_task = torch._C._current_graph_task_id
-except (AttributeError, ImportError) as error:
+except (AttributeError, ImportError, KeyError) as error:
     raise ImportError(
         f"torch {torch.__version__} lacks a name that lastbit needs ({error}); upgrade lastbit, or use torch 2.13"
     ) from error
 
+T = TypeVar("T", bound=Tensor)
+Node = Any
+"""One of autograd's. torch's stubs lack most of what a node has."""
 Watcher = Callable[..., None]
 
 
@@ -41,6 +48,64 @@ def version(x: Tensor) -> int:
 
 def hooks_of(x: Tensor) -> list[Callable[..., Any]]:
     return list((x._backward_hooks or {}).values())
+
+
+def replace_grad(kind: type[Tensor], descriptor: property) -> None:
+    for name in ("grad", "_grad"):
+        setattr(kind, name, descriptor)
+
+
+def _holders_of_grad(x: Tensor) -> tuple[int, int]:
+    """Counts that grow with the references to `.grad`, and to its memory."""
+    grad = GRAD.__get__(x)
+    own = getattr(grad, "_local_tensor", grad)
+    references = sys.getrefcount(grad) - (own is grad)
+    return references, _storage_users(own.untyped_storage()._cdata)
+
+
+def is_grad_held(x: Tensor, with_memory: bool) -> bool:
+    """Whether anything but `x` refers to its `.grad`, or else to the memory of that."""
+    if GRAD.__get__(x) is None:
+        return False
+    probe = torch.empty(0, device="cpu")
+    GRAD.__set__(probe, torch.empty(0, device="cpu"))
+    references, users = _holders_of_grad(x)
+    least_references, least_users = _holders_of_grad(probe)
+    return references > least_references or (with_memory and users > least_users)
+
+
+def wrapper(kind: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> T:
+    """A contiguous tensor of a subclass, with no memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def result_shapes(node: Node) -> list[tuple[int, ...]]:
+    """Those of the results of the operator that made a node."""
+    return [tuple(each.shape) for each in node._input_metadata]
+
+
+def module_of_function(kind: type) -> str | None:
+    """For the class of a node, the module that defines its `autograd.Function`, if it has one."""
+    return getattr(getattr(kind, "_forward_cls", None), "__module__", None)
+
+
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return x if x._base is None else x._base
+
+
+def around_backward(function: Callable[..., Any]) -> None:
+    """Have it run each pass that adds to `.grad`. It takes the roots, `create_graph`, and what starts the pass."""
+    run = torch.autograd._engine_run_backward
+
+    @wraps(run)
+    def around(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        work = partial(run, roots, *args, **kwargs)
+        if not kwargs.get("accumulate_grad"):
+            return work()
+        return function(roots, args[2] if len(args) > 2 else kwargs.get("create_graph", False), work)
+
+    torch.autograd._engine_run_backward = around  # type: ignore[assignment]
 
 
 def own_parameter(module: torch.nn.Module, name: str) -> Tensor | None:

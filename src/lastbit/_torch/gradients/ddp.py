@@ -83,12 +83,12 @@ class Reducer:
             outs = buffer.detach().view(-1).split(sizes)
             for each in accumulators:
                 # Outside a backward pass, `Join` is standing in for a rank that has run out of data.
-                sums.append(_take(each) if compat.in_backward() and each.parameter.grad is not None else None)
+                sums.append(_take(each) if compat.in_backward() and each.held is not None else None)
         if compat.in_backward():
             self._own += [(each, own) for each, own in zip(accumulators, sums, strict=True) if not each.released]
             if bucket.is_last():  # DDP writes the totals in a callback that it has yet to queue
                 compat.at_end_of_backward(partial(compat.at_end_of_backward, partial(self._keep, link.rank)))
-        work = partial(self._exchange, link, describe(accumulators, self.op), sums, outs)
+        work = partial(self._exchange, link, accumulators, sums, outs)
         if not (link.is_gloo and buffer.is_cpu):  # NCCL needs one order of all its calls, and so one thread
             work()
             return finished(buffer, [buffer])
@@ -111,10 +111,12 @@ class Reducer:
         self.worker.submit(in_worker)
         return result
 
-    def _exchange(self, link: Link, description: list[str], sums: list[Sums | None], outs: list[Tensor]) -> None:
+    def _exchange(
+        self, link: Link, accumulators: list[Accumulator], sums: list[Sums | None], outs: list[Tensor]
+    ) -> None:
         with plain_work():
-            agreement = exchange.agree(link, description, sums)
-            exchange.all_reduce(link, agreement, sums, outs, link.ranks if self.op == "mean" else 1)
+            agreement = exchange.agree(link, describe(accumulators, self.op), sums)
+            exchange.all_reduce(link, agreement, accumulators, sums, outs, link.ranks if self.op == "mean" else 1)
 
     @torch.compiler.disable
     def _keep(self, rank: int) -> None:
@@ -122,9 +124,9 @@ class Reducer:
         self._own = []
         with plain_work():
             for each, sums in own:
-                if each.parameter.grad is not None:
+                if each.held is not None:
                     vector = each.vector()
-                    each.keep(sums or Sums(torch.full_like(vector, -0.0)), vector)
+                    each.keep(sums or each.nothing(vector), vector)
                     each.copies = int(self.op == "mean" or rank == 0)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..distributed.link import Link
 from ..distributed.rounds import Round, cut, one_ahead, share
+from .accumulator import Accumulator
 from .sums import LIMB_ROWS, LOW_DTYPES, Spill, Sums
 
 # Elements that all the ranks together sum at a time, and the fewest that one does.
@@ -37,6 +38,14 @@ class _Report(NamedTuple):
     present: int  # another
     lows: int
     spills: int
+
+
+class _Kind(NamedTuple):
+    """What the vectors that travel together share: two dtypes and a device."""
+
+    sums: torch.dtype
+    results: torch.dtype
+    device: torch.device
 
 
 def _digest(text: str) -> int:
@@ -71,7 +80,7 @@ def _disagreement(link: Link, peer: int, description: Sequence[str]) -> ValueErr
     here, there = next(pair for pair in pairs if pair[0] != pair[1])
     return ValueError(
         f"rank {link.rank} brings {here}, but rank {peer} brings {there}; "
-        "every rank must pass the same op, and the same parameters in the same order"
+        "every rank must pass the same op and split, and the same parameters in the same order"
     )
 
 
@@ -134,23 +143,32 @@ def collect(link: Link, agreement: Agreement, rounds: Sequence[Slices], keep_res
 
 
 def all_reduce(
-    link: Link, agreement: Agreement, sums: Sequence[Sums | None], outs: Sequence[Tensor | None], divisor: int
+    link: Link,
+    agreement: Agreement,
+    accumulators: Sequence[Accumulator],
+    sums: Sequence[Sums | None],
+    outs: Sequence[Tensor | None],
+    divisor: int,
 ) -> None:
     """Write each total over the divisor into its vector, which may be the sum's `high`. Nothing else is changed."""
-    kinds: dict[tuple[torch.dtype, torch.device], dict[int, Tensor]] = defaultdict(dict)
+    kinds: dict[_Kind, dict[int, Tensor]] = defaultdict(dict)
     for number, out in enumerate(outs):
         if out is not None and agreement.present[number] and len(out):
-            kinds[out.dtype, out.device][number] = out
-
-    def rounded(total: Sums) -> Tensor:
-        total.round_into(total.high, divisor)
-        return total.high
-
+            kinds[_Kind(accumulators[number].sum_dtype, out.dtype, out.device)][number] = out
     for kind, vectors in kinds.items():
-        own = {number: sums[number] or Sums.of_nothing(len(out), *kind) for number, out in vectors.items()}
+        own = {
+            number: sums[number] or Sums.of_nothing(len(out), kind.sums, kind.device) for number, out in vectors.items()
+        }
         rounds = cut(vectors, link.ranks, max(_ROUND, _LEAST_SLICE * link.ranks))
-        totals = collect(link, agreement, [_slices_of(own, each) for each in rounds], keep_rest=divisor > 1)
-        share(link, rounds, map(rounded, totals), vectors)
+        keep_rest = divisor > 1 or kind.results is not kind.sums
+        totals = collect(link, agreement, [_slices_of(own, each) for each in rounds], keep_rest)
+        share(link, rounds, (_rounded(total, kind.results, divisor) for total in totals), vectors)
+
+
+def _rounded(total: Sums, dtype: torch.dtype, divisor: int) -> Tensor:
+    out = total.high if dtype is total.high.dtype else torch.empty_like(total.high, dtype=dtype)
+    total.round_into(out, divisor)
+    return out
 
 
 def _slices_of(sums: Mapping[int, Sums], places: Round) -> Slices:

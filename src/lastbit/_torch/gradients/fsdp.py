@@ -14,7 +14,10 @@ from torch.utils.hooks import RemovableHandle
 from ..distributed.link import Link
 from . import compat, exchange
 from .accumulator import Accumulator, accumulating_node, check_dense, local, plain_work, thawed
-from .by_hand import describe
+from .any_split import passes
+from .any_split.accumulator import AnySplitAccumulator, add_terms
+from .any_split.total import Total
+from .by_hand import describe, settings
 from .sums import Sums
 
 
@@ -51,6 +54,19 @@ class _Shard:
             self.watched = unsharded
             with thawed(unsharded):
                 self.hooks.append(unsharded.register_hook(self._on_gradient))
+            self._on_watch(unsharded)
+
+    def _on_watch(self, unsharded: Tensor) -> None:
+        pass
+
+    def close_sum(self) -> None:
+        """Make `waiting` hold all that has arrived."""
+
+    def detach(self) -> None:
+        self.accumulator.attached = False
+        self.waiting = None
+        while self.hooks:
+            self.hooks.pop().remove()
 
     @torch.compiler.disable
     def _on_gradient(self, gradient: Tensor | None) -> None:
@@ -60,10 +76,10 @@ class _Shard:
             node.metadata[self] = node.register_prehook(self._add)
 
     @torch.compiler.disable
-    def _add(self, gradients: tuple[Tensor | None]) -> None:
+    def _add(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
         """The vector holds each rank's shard in turn."""
         if gradients[0] is None or not self.hooks:
-            return
+            return None
         check_dense(gradients[0], self.accumulator.name)
         whole = self.managed.plain_gradient(gradients[0])
         axis = self.managed.axis
@@ -75,6 +91,7 @@ class _Shard:
                 self.waiting.add(Sums(vector))
             else:
                 self.waiting = Sums(vector)
+        return None
 
     def slices(self, device: torch.device) -> list[Sums]:
         """Each rank's part of what is waiting. FSDP cuts as `torch.chunk` does."""
@@ -82,7 +99,7 @@ class _Shard:
         shape = local(self.watched).shape
         size = shape.numel()
         length = shape[self.managed.axis]
-        sums = self.waiting or Sums.of_nothing(size, self.accumulator.dtype, device)
+        sums = self.waiting or Sums.of_nothing(size, self.accumulator.sum_dtype, device)
         step = -(-length // self._ranks) * (size // length) if size else 0
         return [sums.between(min(rank * step, size), min((rank + 1) * step, size)) for rank in range(self._ranks)]
 
@@ -91,6 +108,48 @@ class _Shard:
         """FSDP is about to add its buffer to `.grad`, or has just done so, and so `.grad` was set aside."""
         if self.aside is not None:
             self.accumulator.parameter.grad, self.aside = self.aside, None
+
+
+class _AnySplitShard(_Shard):
+    """The terms of the whole gradient wait in a `Total`."""
+
+    accumulator: AnySplitAccumulator
+    _total: Total | None = None
+
+    def _on_watch(self, unsharded: Tensor) -> None:
+        passes.COVERED[id(unsharded)] = unsharded
+
+    def detach(self) -> None:
+        super().detach()
+        self._total = None
+        passes.COVERED.pop(id(self.watched), None)
+
+    @torch.compiler.disable
+    def _add(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
+        unsharded = self.watched
+        if gradients[0] is None or unsharded is None or not self.hooks:
+            return None
+        own = local(unsharded)
+        self._total = self._total or Total(own.numel(), own.device, self.accumulator.budget)
+        add_terms(self._total, gradients[0], unsharded)
+        if unsharded.grad is None:  # FSDP reduces only what has one
+            unsharded.grad = torch.zeros_like(unsharded)
+        return (None,)
+
+    def close_sum(self) -> None:
+        if self._total is None:
+            return
+        assert self.watched is not None
+        self.waiting = self._total.sums()
+        self._total = None
+        if axis := self.managed.axis:
+            own = local(self.watched)
+            places = torch.arange(own.numel(), device=own.device).view(own.shape)
+            self.waiting = self.waiting.at(torch.cat(places.chunk(self._ranks, axis)).view(-1))
+
+
+def _shard_of(managed: compat.FsdpParameter, accumulator: Accumulator, ranks: int) -> _Shard:
+    return (_AnySplitShard if isinstance(accumulator, AnySplitAccumulator) else _Shard)(managed, accumulator, ranks)
 
 
 class Reducer:
@@ -102,7 +161,7 @@ class Reducer:
         self._shard_group, self._replica_group = group.process_groups
         ranks = self._shard_group.size() if self._shard_group else 1
         self._shards = [
-            _Shard(each, accumulators[id(each.sharded)], ranks)
+            _shard_of(each, accumulators[id(each.sharded)], ranks)
             for each in group.parameters
             if id(each.sharded) in accumulators
         ]
@@ -116,10 +175,7 @@ class Reducer:
         for undo in self._undo:
             undo()
         for shard in self._shards:
-            shard.accumulator.attached = False
-            shard.waiting = None
-            while shard.hooks:
-                shard.hooks.pop().remove()
+            shard.detach()
 
     @torch.compiler.disable
     def _watch(self, *_: object) -> None:
@@ -134,6 +190,8 @@ class Reducer:
                 "gradients; call module.unshard() once before gradients.attach(model)"
             )
         with plain_work():
+            for shard in self._shards:
+                shard.close_sum()
             totals = self._scatter(buffer.device)
             for shard in self._shards:
                 shard.waiting = None
@@ -152,16 +210,17 @@ class Reducer:
         if self._shard_group is None or self._shard_group.size() == 1:
             return waiting
         link = Link(self._shard_group, device)
-        description = [f"op={self._op!r}"] + [
-            f"{each.name} as {each.dtype} of shape {tuple(each.parameter.shape)}"
-            for each in (shard.accumulator for shard in self._shards)
-        ]
+        accumulators = [shard.accumulator for shard in self._shards]
+        description = [settings(accumulators, self._op)]
+        description += [f"{each.name} as {each.dtype} of shape {tuple(each.parameter.shape)}" for each in accumulators]
         agreement = exchange.agree(link, description, waiting)
         totals: list[Sums | None] = [None] * len(waiting)
         present = {number: shard for number, shard in enumerate(self._shards) if agreement.present[number]}
-        for dtype in dict.fromkeys(shard.accumulator.dtype for shard in present.values()):
+        for dtype in dict.fromkeys(shard.accumulator.sum_dtype for shard in present.values()):
             cuts = {
-                number: shard.slices(device) for number, shard in present.items() if shard.accumulator.dtype == dtype
+                number: shard.slices(device)
+                for number, shard in present.items()
+                if shard.accumulator.sum_dtype == dtype
             }
             [total] = exchange.collect(link, agreement, [list(zip(*cuts.values(), strict=True))], True)
             start = 0
@@ -199,14 +258,15 @@ class Reducer:
                 vectors[number] = each.vector()
         with plain_work():
             if replicas and agreement:
-                exchange.all_reduce(replicas, agreement, sums, vectors, divisor)
+                exchange.all_reduce(replicas, agreement, accumulators, sums, vectors, divisor)
             for each, own, vector in zip(accumulators, sums, vectors, strict=True):
                 if vector is None:
                     continue
-                own = own or Sums(torch.full_like(vector, -0.0))
+                own = own or each.nothing(vector)
                 if not replicas:
                     own.round_into(vector, divisor)
-                    own.high = own.high if divisor > 1 else vector
+                    if divisor == 1 and each.split == "fixed":
+                        own.high = vector
                 each.show(vector)
                 each.keep(own, vector)
 

@@ -1,6 +1,6 @@
 """A vector of exact sums, in tensors. `_arithmetic/summation/elementwise_sums.py` describes its parts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +26,16 @@ class Spill(NamedTuple):
     def between(self, start: int, stop: int) -> "Spill | None":
         first, last = torch.searchsorted(self.places, self.places.new_tensor([start, stop])).tolist()
         return Spill(self.places[first:last] - start, self.limbs[:, first:last]) if first < last else None
+
+    def over(self, older: "Spill | None") -> "Spill":
+        """These, in order, and the older ones at any other positions."""
+        places, limbs = self
+        if older:
+            kept = ~torch.isin(older.places, places)
+            places = torch.cat([places, older.places[kept]])
+            limbs = torch.cat([limbs, older.limbs[:, kept]], 1)
+        places, order = places.sort()
+        return Spill(places, limbs[:, order])
 
     @staticmethod
     def of(pieces: Sequence["Sums"]) -> "Spill | None":
@@ -66,6 +76,10 @@ class Sums:
     def size(self) -> int:
         return self.high.numel()
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.high, self.low, *(self.spill or ())) if part is not None)
+
     def to(self, device: torch.device) -> "Sums":
         if device == self.high.device:
             return self
@@ -73,7 +87,7 @@ class Sums:
         return Sums(self.high.to(device), None if self.low is None else self.low.to(device), spill)
 
     def between(self, start: int, stop: int) -> "Sums":
-        """A view, to be read."""
+        """A view."""
         if stop - start == self.size:
             return self
         low = None if self.low is None else self.low[start:stop]
@@ -96,22 +110,53 @@ class Sums:
             self.low.index_fill_(0, places, SPILLED)
         return None
 
+    def at(self, places: Tensor) -> "Sums":
+        """A copy of those at some positions."""
+        low = None if self.low is None else self.low[places]
+        spill = None
+        if self.spill and low is not None and len(own := (low == SPILLED).nonzero().squeeze(1)):
+            spill = Spill(own, self.spill.limbs[:, torch.searchsorted(self.spill.places, places[own])])
+        return Sums(self.high[places], low, spill)
+
+    def add_at(self, places: slice | Tensor, terms: Iterable[Tensor]) -> None:
+        """Add some vectors to the sums in a range, or at some distinct positions."""
+        if self.low is None:
+            self.low = torch.zeros_like(self.high, dtype=LOW_DTYPES[self.high.dtype])
+        part = self.between(places.start, places.stop) if isinstance(places, slice) else self.at(places)
+        for term in terms:
+            part.add(Sums(term))
+        if isinstance(places, Tensor):
+            assert part.low is not None
+            self.high[places] = part.high
+            self.low[places] = part.low
+        if part.spill and part is not self:
+            own = part.spill.places
+            positions = own + places.start if isinstance(places, slice) else places[own]
+            self.spill = Spill(positions, part.spill.limbs).over(self.spill)
+
     def round_into(self, out: Tensor, divisor: int) -> None:
-        """Write each sum over the divisor, rounded once. If `out` is `high`, these sums are of no more use."""
-        if divisor == 1:
+        """Write each sum over the divisor, rounded once. If `out` is `high`, these sums are of no more use.
+
+        For sums of float64, `out` may have any dtype.
+        """
+        if divisor == 1 and out.dtype is self.high.dtype:
             if out is not self.high:
                 out.copy_(self.high)
             return
-        places, _ = kernels.run(Job("divide", FLOAT_NAMES[out.dtype]), self.high, self.low, out, divisor=divisor)
+        places, _ = kernels.run(self._job("divide", out), self.high, self.low, out, divisor=divisor)
         if places is not None:
             self._settle(places, None, out, divisor)
+
+    def _job(self, rule: str, out: Tensor, option: bool = False) -> Job:
+        narrowed = None if out.dtype is self.high.dtype else FLOAT_NAMES[out.dtype]
+        return Job(rule, FLOAT_NAMES[self.high.dtype], option, narrowed)
 
     def _settle(self, places: Tensor, other: "Sums | None", out: Tensor, divisor: int) -> Spill:
         """Work out some elements in limbs, and write them. They include all that either vector has spilled."""
         if self.spill and len(self.spill.places) == len(places):
             limbs = self.spill.limbs.contiguous()
         else:
-            limbs = places.new_zeros(LIMB_ROWS[out.dtype], len(places))
+            limbs = places.new_zeros(LIMB_ROWS[self.high.dtype], len(places))
             if self.spill:
                 limbs.index_copy_(1, torch.searchsorted(places, self.spill.places), self.spill.limbs)
         if other and other.spill:
@@ -121,6 +166,6 @@ class Sums:
         parts = [self.high, self.low] + ([other.high, other.low] if other else [None, None])
         terms = [None if part is None else part.index_select(0, places) for part in parts]
         results = out.new_empty(len(places))
-        kernels.run(Job("settle", FLOAT_NAMES[out.dtype], divisor > 1), *terms, limbs, results, divisor=divisor)
+        kernels.run(self._job("settle", out, divisor > 1), *terms, limbs, results, divisor=divisor)
         out.index_copy_(0, places, results)
         return Spill(places, limbs)

@@ -6,7 +6,8 @@ On the CPU, a depthwise one has kernels that give the same bits with no copies (
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import product as combinations
 from typing import Any
 
@@ -149,6 +150,22 @@ def _weight_gradient_by_products(x: Tensor, y: Tensor, windows: Windows, groups:
             columns = _as_columns(elements[:, some, channels].flatten(1, 2), len(part))
             part.copy_(product(rows[some], columns.transpose(1, 2)).view(part.shape))
     return out.flatten(0, 1)
+
+
+def weight_operands(
+    gradient: Tensor, x: Tensor, weight: Tensor, settings: Sequence[Any]
+) -> list[Callable[[], tuple[Tensor, Tensor]]]:
+    """The weight's gradient is the sum of `a.mT @ b`, over the pairs that these functions make for a few images each.
+    Both have a matrix for each group."""
+    transposed, _, groups = settings[3:]
+    windows = _windows(x, weight, settings)
+    x, y = (gradient, x) if transposed else (x, gradient)
+
+    def operands(images: slice) -> tuple[Tensor, Tensor]:
+        return _as_rows(y[images], groups).mT, _as_columns(windows.of(x[images].contiguous()), groups).mT
+
+    size = x.shape[1] * math.prod(windows.kernel) * math.prod(windows.counts)
+    return [partial(operands, images) for images in _pieces(len(x), size)]
 
 
 @fused

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .. import dependence
 from ..fusion import Term
 from ..table import formula, route
 from .distributions import fill_with_share
@@ -21,12 +22,23 @@ def scale_kept(x: Tensor, kept: Tensor, p: float) -> Tensor:
 def _dropout(x: Tensor, p: float, training: bool) -> Tensor:
     if not 0 <= p <= 1:
         return NotImplemented
-    return torch.native_dropout(x, p, True)[0] if training and p else x
+    if not (training and p):
+        return x
+    dependence.note(dependence.DROPOUT)
+    return torch.native_dropout(x, p, True)[0]
 
 
 @route("dropout_")
 def _dropout_in_place(x: Tensor, p: float, training: bool) -> Tensor:
     return x.copy_(_dropout(x, p, training)) if training and 0 < p <= 1 else NotImplemented
+
+
+@route("alpha_dropout alpha_dropout_ feature_alpha_dropout feature_alpha_dropout_ feature_dropout feature_dropout_")
+def _other_dropout(x: Tensor, p: float, training: bool) -> Tensor:
+    """torch's own formula serves."""
+    if training and p:
+        dependence.note(dependence.DROPOUT)
+    return NotImplemented
 
 
 @elementwise("native_dropout_backward", "first")

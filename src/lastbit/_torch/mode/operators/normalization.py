@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...._arithmetic.formulas.graph import working
-from .. import compat
+from .. import compat, dependence
 from ..fusion import Term, fused, where
 from ..table import formula, route
 from .common import along, composite, in_float32
@@ -78,6 +78,11 @@ def _weight_gradients(gradient: Term, x: Term, mean: Term, scale: Term, summed: 
     """The weight's and the bias's. With nothing to sum, a zero keeps its sign."""
     terms = gradient * ((x - mean) * scale), gradient.to(working(gradient.dtype))
     return (terms[0].sum(), gradient.sum()) if summed else terms
+
+
+def weight_terms(gradient: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
+    """What the gradient of a normalization's weight is the sum of."""
+    return _weight_gradients(gradient, x, mean, scale, False)[0]
 
 
 def _if_wanted(gradients: Sequence[Tensor], shape: Sequence[int], wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -241,7 +246,19 @@ def _batch_norm_without_cudnn(
     """torch ignores the last argument, and takes cuDNN whenever it can. An empty input reaches no kernel."""
     if x.ndim < 2 or not x.numel() or (not training and (running_mean is None or running_variance is None)):
         return NotImplemented
+    if training:
+        dependence.note(dependence.BATCH_NORM)
     return torch.native_batch_norm(x, weight, bias, running_mean, running_variance, training, momentum, eps)[0]
+
+
+@route("instance_norm")
+def _instance_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None, *rest: Any
+) -> Tensor:
+    """torch's own formula, which is a batch norm of one example with all the channels. Only running statistics join
+    the examples."""
+    run = partial(compat.run_composite, torch.ops.aten.instance_norm.default, x, weight, bias, running_mean, *rest)
+    return dependence.excused(run) if running_mean is None else NotImplemented
 
 
 @formula("native_batch_norm _native_batch_norm_legit.default", in_mode=False)
@@ -271,6 +288,16 @@ def _batch_norm(
     return out, mean.view(-1), scale.view(-1)
 
 
+def statistics_by_channel(
+    x: Tensor, running_mean: Tensor, running_variance: Tensor, mean: Tensor, scale: Tensor, training: bool, eps: float
+) -> list[Tensor]:
+    """The mean and the scale that a batch norm used, in shapes that broadcast."""
+    if not training:
+        mean = running_mean
+        scale = _scale_of(running_variance, eps)
+    return [along(vector, 1, x.ndim) for vector in (mean, scale)]
+
+
 @formula("native_batch_norm_backward", in_mode=False)
 def _batch_norm_backward(
     gradient: Tensor,
@@ -284,10 +311,8 @@ def _batch_norm_backward(
     eps: float,
     wanted: Sequence[bool],
 ) -> Results:
-    if not training:
-        mean = running_mean
-        scale = _scale_of(running_variance, eps)
-    statistics, weights = _by_channel(x, mean, scale), _by_channel(x, weight)
+    statistics = statistics_by_channel(x, running_mean, running_variance, mean, scale, training, eps)
+    weights = _by_channel(x, weight)
     of_input = None
     if wanted[0] and not training:
         of_input = _scaled_gradient(gradient, statistics[1], *weights)

@@ -87,6 +87,18 @@ def _recorded(graph: dict[Node, list[Node]]) -> dict[Node, Block | None]:
     return nodes
 
 
+def blocks_of(roots: Iterable[Tensor | GradientEdge]) -> dict[Node, Block | None]:
+    """The block that recorded each node of a backward pass in the mode, or None."""
+    _mark_last_nodes()
+    return {node: block if _is_inside(block) else None for node, block in _recorded(_graph(roots)).items()}
+
+
+def _mark_last_nodes() -> None:
+    scope.mark_last_results()
+    if mode := scope.thread_mode():
+        mode.catch_up()
+
+
 def _step_outside(*_: object) -> None:
     """Even an idle mode changes some of torch's derivative formulas. Autograd puts it back after each node."""
     if (mode := scope.thread_mode()) and mode.visits.innermost() is None:
@@ -170,9 +182,7 @@ reach_compat.never_compile(_Engine.run_backward)
 def _run_backward(roots: Iterable[Tensor | GradientEdge], work: Callable[[], T]) -> T:
     if _is_hosting() and not STOCK.gaps:
         return constructors.watching(work)
-    scope.mark_last_results()
-    if mode := scope.thread_mode():
-        mode.catch_up()
+    _mark_last_nodes()
     nodes = _recorded(_graph(roots)) if recorder.MARKING or STOCK.gaps else {}
     if _is_hosting() and all(block is None or block.enabled for block in nodes.values()):
         return constructors.watching(work)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....._frameworks.torch import compat as torch_compat
-from ... import compat
+from ... import compat, dependence
 from ...table import route
 from ..direct import backward_is_followed, is_followed, is_recorded
 from ..random import draw_key
@@ -18,7 +18,10 @@ from .problem import Problem
 
 
 class _Function(torch.autograd.Function):
-    """It keeps no scores for the backward pass."""
+    """It keeps no scores for the backward pass.
+
+    If its node has been given a function `take_mask_terms`, that gets the mask's gradient before any sum.
+    """
 
     @staticmethod
     def forward(ctx: Any, settings: tuple[Any, ...], *tensors: Any) -> Tensor:
@@ -32,8 +35,13 @@ class _Function(torch.autograd.Function):
         tensors = ctx.saved_tensors
         wanted = ctx.needs_input_grad[1:]
         if not backward_is_followed([gradient]):
+            take_terms = getattr(ctx, "take_mask_terms", None)
+            queries, keys, values, mask = tensors
             with compat.without_modes():
-                return None, *gradients_of(Problem(*tensors, *ctx.settings), gradient, wanted[3])
+                if take_terms:
+                    mask = mask.expand(*queries.shape[:-1], keys.shape[-2])
+                found = gradients_of(Problem(queries, keys, values, mask, *ctx.settings), gradient, wanted[3])
+            return None, *found._replace(mask=take_terms(found.mask) if take_terms else found.mask)
         # For higher derivatives, autograd must record the steps. The views tell apart inputs that are one tensor.
         higher = torch.is_grad_enabled()
         with torch.autocast(gradient.device.type, enabled=False):
@@ -41,8 +49,8 @@ class _Function(torch.autograd.Function):
                 tensors = [x if x is None else x.view_as(x) for x in tensors]
                 out = step_by_step(Problem(*tensors, *ctx.settings))
             inputs = [x for x, flag in zip(tensors, wanted, strict=True) if flag]
-            found = iter(torch.autograd.grad(out, inputs, gradient, create_graph=higher))
-        return None, *(next(found) if flag else None for flag in wanted)
+            each = iter(torch.autograd.grad(out, inputs, gradient, create_graph=higher))
+        return None, *(next(each) if flag else None for flag in wanted)
 
 
 def _repeating_first(
@@ -110,6 +118,7 @@ def _draw(queries: Tensor, keys: Tensor, dropout: float) -> int | Tensor:
     """Under `vmap`, only a random operator follows its `randomness`. It keeps the same weights as its key would."""
     if not dropout:
         return 0
+    dependence.note(dependence.DROPOUT)
     if not torch_compat.in_functorch():
         return draw_key()
     weights = torch.empty(*queries.shape[:-1], keys.shape[-2], dtype=torch.bool, device=queries.device)

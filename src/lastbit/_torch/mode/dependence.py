@@ -1,0 +1,61 @@
+"""Notes the layers that make an example's result depend on its micro-batch, for `split="any"` to refuse.
+
+One that no gradient passes through leaves no trace in autograd's graph. So a note holds the number of the next node.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+
+from . import compat
+from .blocks import Block
+from .reach_compat import next_node_number
+
+T = TypeVar("T")
+
+DROPOUT = (
+    "active dropout, whose draws depend on an example's place in its micro-batch; "
+    "set each dropout's probability to 0, or put those layers in eval mode"
+)
+BATCH_NORM = (
+    "batch norm in training, whose statistics depend on the micro-batch; "
+    "put those layers in eval mode, or use group norm"
+)
+_MOST_NOTES = 1 << 14
+
+
+class _Note(NamedTuple):
+    node: int
+    cause: str
+
+
+class _Thread(threading.local):
+    is_excused = False
+
+
+_NOTES: WeakKeyDictionary[Block, deque[_Note]] = WeakKeyDictionary()
+_THREAD = _Thread()
+
+
+def note(cause: str) -> None:
+    if torch.is_grad_enabled() and not _THREAD.is_excused and (block := compat.current_block()):
+        _NOTES.setdefault(block, deque(maxlen=_MOST_NOTES)).append(_Note(next_node_number(), cause))
+
+
+def excused(work: Callable[[], T]) -> T:
+    """For work that uses such a layer on each example alone."""
+    try:
+        _THREAD.is_excused = True
+        return work()
+    finally:
+        _THREAD.is_excused = False
+
+
+def cause_among(blocks: Iterable[Block], nodes: range) -> str | None:
+    """Of a layer that ran in one of the blocks, while autograd was making the nodes with these numbers."""
+    notes = (each for block in blocks for each in _NOTES.get(block, deque()).copy())
+    return next((each.cause for each in notes if each.node in nodes), None)

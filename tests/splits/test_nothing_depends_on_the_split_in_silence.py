@@ -1,0 +1,192 @@
+"""What `split="any"` refuses."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
+
+import lastbit.torch as lt
+
+
+class Model(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.inner = nn.Linear(4, 4)
+        self.vector = nn.Parameter(torch.ones(4))
+        self.frozen = nn.Parameter(torch.ones(4, 4), requires_grad=False)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def assert_refused(model, message, batch=2):
+    lt.exact_gradients(model.parameters(), split="any")
+    with lt.reproducible():
+        loss = model(torch.ones(batch, 3, 4)).sum()
+        with pytest.raises(RuntimeError, match=message) as caught:
+            loss.backward()
+    assert 'split="fixed"' in str(caught.value)
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.sum((0, 1))
+
+
+def _positions(self):
+    return functional.embedding(torch.arange(3)[None], self.inner.weight)
+
+
+def _hooked_positions(self, x):
+    positions = _positions(self)
+    positions.register_hook(lambda gradient: gradient * 3)
+    return x + positions
+
+
+WEIGHT, VECTOR = r"parameter \d \(inner.weight\)", r"parameter \d \(vector\)"
+ROUNDED = {
+    "exp": (lambda self, x: x * self.vector.exp(), VECTOR + " passes through Exp"),
+    "a scaled vector": (lambda self, x: x * (self.vector * 3), VECTOR + " is summed over each micro-batch in Mul"),
+    "a scaled weight": (lambda self, x: x @ (self.inner.weight * 3).T, WEIGHT),
+    "a scaled table": (lambda self, x: x + (self.inner.weight * 3)[torch.arange(3)], WEIGHT),
+    "a product of weights": (lambda self, x: x @ (self.inner.weight @ self.inner.weight), WEIGHT),
+    "a product with a frozen weight": (lambda self, x: x @ (self.inner.weight @ self.frozen), WEIGHT),
+    "a merged scale": (lambda self, x: functional.linear(x, self.frozen * self.vector), VECTOR),
+    "a merged scale in einsum": (lambda self, x: torch.einsum("btd,de->bte", x, self.frozen * self.vector), VECTOR),
+    "a penalty": (lambda self, x: self.inner(x).sum() + (self.vector * self.vector).sum(), VECTOR),
+    "a custom function": (lambda self, x: Scale.apply(x, self.vector), VECTOR + " passes through Scale.apply"),
+    "a checkpoint's argument": (lambda self, x: checkpoint(torch.mul, x, self.vector, use_reentrant=True), VECTOR),
+    "a table that divides": (
+        lambda self, x: functional.embedding(x[..., 0].long(), self.inner.weight, scale_grad_by_freq=True),
+        WEIGHT,
+    ),
+}
+ROUNDED_IN_A_BATCH = {
+    "scaled positions": (lambda self, x: x + _positions(self) * 3, WEIGHT),
+    "projected positions": (lambda self, x: x + self.inner(torch.ones(3, 4)), "inner"),
+    "hooked positions": (_hooked_positions, WEIGHT + " is rounded by a hook"),
+    "checkpointed positions": (
+        lambda self, x: checkpoint(torch.add, x, _positions(self) * 3, use_reentrant=True),
+        WEIGHT,
+    ),
+    "a product of examples": (lambda self, x: (y := self.inner(x[:, 0])) @ y.T, "inner"),
+}
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("name", ROUNDED)
+def test_a_gradient_that_is_rounded_on_its_way(name, batch):
+    function, message = ROUNDED[name]
+    assert_refused(Model(function), message, batch)
+
+
+@pytest.mark.parametrize("name", ROUNDED_IN_A_BATCH)
+def test_a_tensor_that_the_examples_share(name):
+    function, message = ROUNDED_IN_A_BATCH[name]
+    assert_refused(Model(function), message)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [parametrizations.weight_norm, parametrizations.spectral_norm, lambda x: prune.l1_unstructured(x, "weight", 0.5)],
+)
+def test_a_weight_that_torch_computes(change):
+    assert_refused(nn.Sequential(change(nn.Linear(4, 4))), r"0\..*orig")
+
+
+def test_a_recurrent_layer():
+    model = Model(lambda self, x: self.inner(x)[0])
+    model.inner = nn.GRU(4, 4, batch_first=True)
+    assert_refused(model, r"inner\.(weight|bias)_hh")
+
+
+@pytest.mark.parametrize("first", [False, True], ids=["later", "on the input"])
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (nn.Dropout(0.1), "dropout"),
+        (nn.Dropout(0.1, inplace=True), "dropout"),
+        (nn.Dropout1d(0.1), "dropout"),
+        (nn.AlphaDropout(0.1), "dropout"),
+        (Model(lambda self, x: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1)), "dropout"),
+        (nn.BatchNorm1d(3, affine=False), "batch norm"),
+        (nn.BatchNorm1d(3, track_running_stats=False).eval(), "batch norm"),
+        (nn.InstanceNorm1d(3, track_running_stats=True), "batch norm"),
+    ],
+)
+def test_a_layer_that_depends_on_the_micro_batch(layer, message, first):
+    layers = [layer, nn.Linear(4, 4)]
+    model = nn.Sequential(*(layers if first else layers[::-1]))
+    assert_refused(model, message, batch=1)
+    assert all(x.grad is None for x in model.parameters())
+
+
+def test_another_models_dropout_is_no_reason_to_refuse():
+    model, other = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Dropout())
+    lt.exact_gradients(model.parameters(), split="any")
+    with lt.reproducible():
+        for each in (other, model, other, model):
+            each(torch.ones(2, 4)).sum().backward()
+    assert model.bias.grad.tolist() == [4] * 4
+
+
+def test_use_outside_the_mode():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    lt.exact_gradients(model.parameters(), split="any")
+    x = torch.ones(2, 4)
+    loss = model(x).sum()
+    with pytest.raises(RuntimeError, match=r"\(\d\.\w+\) was used outside it.*reproducible\(\)"):
+        loss.backward()
+    with lt.reproducible():
+        with pytest.raises(RuntimeError, match="was used outside it"):
+            loss.backward()
+        hidden = model[0](x)
+        with lt.reproducible(enabled=False):
+            hidden = model[1](hidden)
+        with pytest.raises(RuntimeError, match="was used outside it, by way of Tanh"):
+            model[2](hidden).sum().backward()
+        assert model[2].bias.grad is None
+        loss = model(x).sum()
+    (loss / 2).backward()
+    assert model[2].bias.grad.tolist() == [1] * 4
+
+
+def test_a_gradient_that_no_layer_made():
+    model = nn.Linear(4, 4)
+    lt.exact_gradients(model.parameters(), split="any")
+    with lt.reproducible():
+        for x in (model.weight, model.weight.T):
+            with pytest.raises(RuntimeError, match=r"parameter 0 \(weight\) comes from .* the call to backward"):
+                x.backward(torch.ones(4, 4))
+        model.bias.register_hook(lambda gradient: gradient * 2)
+        with pytest.raises(RuntimeError, match=r"parameter 1 \(bias\) comes from a hook"):
+            model(torch.ones(2, 4)).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:Using backward", "ignore:.*is not covered")
+def test_other_refusals():
+    model = nn.Linear(4, 4, dtype=torch.float64)
+    with pytest.raises(ValueError, match="split"):
+        lt.exact_gradients(model.parameters(), split="all")
+    with pytest.raises(TypeError, match="parameter 0 is complex"):
+        lt.exact_gradients([torch.ones(2, dtype=torch.complex64, requires_grad=True)], split="any")
+    lt.exact_gradients(model.parameters(), split="any")
+    with pytest.raises(ValueError, match="split='any' already"):
+        lt.exact_gradients(model.parameters())
+    with lt.reproducible():
+        with pytest.raises(RuntimeError, match="create_graph"):
+            model(torch.ones(2, 4).double()).sum().backward(create_graph=True)
+        with pytest.raises(OverflowError, match=r"parameter 0 .*float64 factors"):
+            model(torch.full((99, 4), 1e-300, dtype=torch.float64)).sum().backward()
+    table = nn.Embedding(3, 4, sparse=True)
+    lt.exact_gradients(table.parameters(), split="any")
+    with lt.reproducible(strict=False), pytest.raises(RuntimeError, match="passes through Embedding"):
+        table(torch.tensor([1])).sum().backward()
