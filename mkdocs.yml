@@ -62,6 +62,7 @@ nav:
       - training.md
       - optimizer_state.md
       - accumulation.md
+      - trainer.md
       - optimizers.md
       - kernels.md
       - gradients.md

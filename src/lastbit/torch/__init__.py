@@ -7,6 +7,7 @@ from ._distributed import all_reduce, all_reduce_hook
 from ._functions import clip_grad_norm_, stochastic_add_, stochastic_copy_
 from ._gradients import ExactGradients, exact_gradients
 from ._low_precision import LowPrecision, low_precision
+from ._prepare_trainer import prepare_trainer
 from ._reproducible import disable, enable, reproducible
 from ._trainer import trainer_optimizer
 
@@ -29,6 +30,7 @@ __all__ = [
     "enable",
     "exact_gradients",
     "low_precision",
+    "prepare_trainer",
     "reproducible",
     "stochastic_add_",
     "stochastic_copy_",

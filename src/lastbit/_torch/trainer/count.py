@@ -1,0 +1,34 @@
+"""Finds out whether a loss uses Trainer's count of the step's labels.
+
+Trainer assumes so of any model that takes `**kwargs`. Many of those return a micro-batch's mean all the same, and their
+gradients then grow with the number of micro-batches and ranks.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..._tree import leaves
+
+_TO_PYTHON = Tensor.item, Tensor.tolist, Tensor.__float__, Tensor.__int__
+
+
+class Uses(TorchFunctionMode):
+    """Follows a tensor through the functions that are called meanwhile."""
+
+    def __init__(self, count: Tensor) -> None:
+        super().__init__()
+        self._made_from = WeakIdKeyDictionary({count: True})
+        self._became_a_number = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if any(isinstance(x, Tensor) and x in self._made_from for _, x in leaves([args, kwargs])):
+            self._became_a_number |= function in _TO_PYTHON
+            self._made_from.update({x: True for _, x in leaves(result) if isinstance(x, Tensor)})
+        return result
+
+    def reach(self, loss: Tensor) -> bool:
+        return self._became_a_number or loss in self._made_from

@@ -1,0 +1,183 @@
+"""`prepare_trainer`, with the real trainers of transformers and TRL."""
+
+import json
+from functools import cache
+
+import pytest
+import torch
+import transformers as hf
+from sampling import LONG
+from scale.processes import run_python
+from trainer import runs
+from trainer.runs import STEP, settings_for
+
+import lastbit as lb
+import lastbit.torch as lt
+from lastbit._torch.trainer import trl_compat
+
+fingerprint = cache(runs.fingerprint)
+MAKERS = [runs.causal, runs.padded_on_the_left, runs.classifier, runs.regression, runs.tagger]
+OF_TRL = [runs.sft, runs.lora, runs.dpo, runs.grpo]
+
+
+@pytest.mark.parametrize("make", MAKERS + OF_TRL)
+def test_the_size_of_a_micro_batch_changes_no_bit(make):
+    assert len({fingerprint(make, batch) for batch in ((1, 3, 4, STEP) if LONG else (3, STEP))}) == 1
+
+
+def test_the_side_of_the_padding_changes_no_bit():
+    assert fingerprint(runs.padded_on_the_left, 3) == fingerprint(runs.causal, STEP)
+
+
+def test_fixed_micro_batches_keep_their_own_bits():
+    assert fingerprint(runs.causal, 4, "fixed") != fingerprint(runs.causal, STEP, "fixed")
+
+
+def on_ranks(ranks, jobs):
+    launcher = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"
+    text = json.dumps([(make.__name__, *rest) for make, *rest in jobs])
+    status, output = run_python(*launcher, runs.__file__, text)
+    assert status == 0, output[-4000:]
+    return json.loads(output.rpartition(runs.RESULTS)[2].splitlines()[0])
+
+
+def test_three_ranks_equal_one():
+    any_split = [runs.causal, runs.classifier, runs.tagger, runs.sft, *([runs.lora, runs.dpo] if LONG else [])]
+    fixed = [runs.with_dropout, runs.masked_at_random]
+    jobs = [(make, 2, "any", {}) for make in any_split] + [(make, 2, "fixed", {}) for make in fixed]
+    alone = [fingerprint(make, STEP) for make in any_split] + [fingerprint(make, 2, "fixed") for make in fixed]
+    assert on_ranks(3, jobs) == alone
+
+
+@pytest.mark.parametrize("make", [runs.causal, runs.classifier, runs.regression, runs.tagger, runs.sft, runs.dpo])
+def test_a_step_is_that_of_stock_trainer_on_one_large_batch(make, tmp_path):
+    """With plain SGD and no clipping, a step shows the gradient's scale."""
+
+    def step(batch, prepare):
+        plain = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1}
+        trainer = make(settings_for(tmp_path, batch, **plain))
+        for model in filter(None, [trainer.model, getattr(trainer, "ref_model", None)]):
+            model.float()
+        before = torch.nn.utils.parameters_to_vector(trainer.model.parameters())
+        prepare(trainer).train()
+        return torch.nn.utils.parameters_to_vector(trainer.model.parameters()) - before
+
+    with lt.reproducible():
+        ours, stock = step(3, lt.prepare_trainer), step(STEP, lambda trainer: trainer)
+    assert stock.norm() > 0 and (ours - stock).norm() < 1e-4 * stock.norm()
+
+
+@pytest.mark.parametrize(("make", "split"), [(runs.causal, "any"), (runs.with_dropout, "fixed")])
+def test_a_run_resumes_in_a_later_epoch(make, split, tmp_path):
+    def train(batch, start=None):
+        settings = settings_for(tmp_path, batch, max_steps=5, save_strategy="steps", save_steps=4)
+        trainer = lt.prepare_trainer(make(settings), split)
+        trainer.train(start)
+        return lb.fingerprint(trainer.model.state_dict())
+
+    with lt.reproducible():
+        assert train(4) == train(6 if split == "any" else 4, str(tmp_path / "checkpoint-4"))
+
+
+def test_grpos_sampler_and_trainer_get_the_same_log_probabilities(tmp_path):
+    sampled, trained = [], []
+    with lt.reproducible():
+        trainer = lt.prepare_trainer(runs.grpo(settings_for(tmp_path, STEP, max_steps=1)))
+        generate, score = trainer.model.generate, trainer._get_per_token_logps_and_entropies
+
+        def watched_generate(*args, **kwargs):
+            out = generate(*args, **kwargs, output_logits=True, return_dict_in_generate=True)
+            tokens = out.sequences[:, -len(out.logits) :, None]
+            every = (torch.stack(out.logits, 1) / trainer.temperature).log_softmax(-1)
+            sampled.extend(every.gather(-1, tokens).squeeze(-1)[tokens.squeeze(-1) > 1].tolist())
+            return out.sequences
+
+        def watched_score(model, ids, mask, count, *args, **kwargs):
+            found = score(model, ids, mask, count, *args, **kwargs)
+            assert not mask[:, 0].all()
+            trained.extend(found[0][ids[:, -count:] > 1].tolist())
+            return found
+
+        trainer.model.generate = watched_generate
+        trainer._get_per_token_logps_and_entropies = watched_score
+        trainer.train()
+    assert len(trained) > 30 and sorted(trained) == sorted(sampled)
+
+
+@pytest.mark.parametrize("support", [False, True])
+@pytest.mark.parametrize("most_logits", [30, 1 << 20])
+def test_the_plain_output_layer_means_what_trls_does(support, most_logits, monkeypatch):
+    from trl.kernels.chunked_logprob import OPTIONAL_OUTPUTS, ChunkedLogProbFunction
+
+    monkeypatch.setattr(trl_compat, "_MOST_LOGITS", most_logits)
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(7, 5), (12, 5), (12,)]]
+    targets = torch.randint(5, (7,))
+    ids = torch.stack([targets, targets + 5, torch.full_like(targets, -1)], 1)
+    settings = targets, 0.7, 4, 3.0, 1.5, OPTIONAL_OUTPUTS, ids if support else None, ids, 10
+    found = []
+    for apply in (trl_compat._apply, ChunkedLogProbFunction.apply):
+        results = apply(*inputs, *settings)
+        loss = sum(x.square().sum() for x in results if x.requires_grad)
+        found.append([*results, *torch.autograd.grad(loss, inputs)])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+class OwnCount(hf.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs, num_items_in_batch=(inputs["labels"] >= 0).sum()).loss
+
+
+class MeanOfMeans(hf.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs).logits[inputs["labels"] >= 0].square().mean()
+
+
+class ByProduct(hf.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        logits = model(**inputs).logits.flatten()
+        return logits @ logits
+
+
+def with_noise(settings):
+    return runs.causal(settings | {"neftune_noise_alpha": 1.0})
+
+
+def with_experts(settings):
+    config = hf.MixtralConfig(num_attention_heads=2, num_key_value_heads=2, output_router_logits=True, **runs.SIZES)
+    return runs.causal(settings, model=hf.MixtralForCausalLM(config))
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda settings: runs.causal(settings, kind=MeanOfMeans), "mean of the micro-batches' means"),
+        (lambda settings: runs.causal(settings, kind=OwnCount), "a sum that is averaged"),
+        (lambda settings: runs.causal(settings, kind=ByProduct), "ends in no sum or mean"),
+        (lambda settings: runs.causal(settings | {"auto_find_batch_size": True}), "auto_find_batch_size"),
+        (runs.with_dropout, "dropout"),
+        (runs.masked_at_random, "the data collator draws"),
+        (with_noise, "the model or its loss draws"),
+        (with_experts, "router_aux_loss_coef"),
+    ],
+)
+def test_what_depends_on_the_split_is_refused_before_any_step(make, cause, tmp_path):
+    trainer = make(settings_for(tmp_path, 4))
+    before = lb.fingerprint(trainer.model.state_dict())
+    with pytest.raises((ValueError, RuntimeError), match=cause), lt.reproducible():
+        lt.prepare_trainer(trainer).train()
+    assert lb.fingerprint(trainer.model.state_dict()) == before
+
+
+def test_a_notebook_may_prepare_evaluate_and_train_again(tmp_path):
+    trainer = runs.causal(settings_for(tmp_path, 4, max_steps=1))
+    with lt.reproducible():
+        before = trainer.evaluate(trainer.train_dataset)["eval_loss"]
+        for _ in range(2):
+            assert lt.prepare_trainer(trainer) is trainer
+            assert trainer.train().training_loss == pytest.approx(before, rel=0.2)
+        assert trainer.evaluate(trainer.train_dataset)["eval_loss"] < before
+    with pytest.raises(ValueError, match="prepared with split='any'"):
+        lt.prepare_trainer(trainer, "fixed")
+    with pytest.raises(TypeError, match="not a LlamaForCausalLM"):
+        lt.prepare_trainer(trainer.model)
