@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._frameworks.torch import compat as torch_compat
-from . import compat, operators  # noqa: F401  (they fill the table)
+from . import compat, operators, sharded  # noqa: F401  (the operators fill the table)
 from .arguments import (
     is_inexact,
     is_ordinary,
@@ -44,8 +44,7 @@ class Dispatcher(compat.Mode):
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
-            # The subclass goes first, and the operators that it calls come back here. Fake tensors have no values.
-            return operator(*args, **kwargs or {}) if torch_compat.in_fake_mode() else NotImplemented
+            return self._for_subclasses(operator, types, args, kwargs or {})
         if not _TINY + _TINY > 0.0:
             raise RuntimeError(
                 "this thread flushes subnormals to zero, which changes torch's own arithmetic; "
@@ -67,6 +66,22 @@ class Dispatcher(compat.Mode):
         except NotCovered as cause:
             self.visits.report(f"{operator} {cause}".strip())
         return operator(*args, **kwargs)
+
+    def _for_subclasses(self, operator: Operator, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Any but a DTensor goes first, and the operators that it calls come back here. Fake tensors have no values."""
+        if torch_compat.in_fake_mode():
+            return operator(*args, **kwargs)
+        if not sharded.TYPES.issuperset(types):
+            return NotImplemented
+        if id(operator) not in _ENTRIES:
+            _ENTRIES[id(operator)] = entry_for(operator)
+        entry = _ENTRIES[id(operator)]
+        if entry is COMPOSITE and self._is_outer and torch.is_inference_mode_enabled():
+            return self._as_the_caller(operator, any(x.is_cuda for x in tensors_in(args)), args, kwargs)
+        if entry and sharded.entry.takes_apart(operator, entry):
+            assert entry.run is not None
+            return self._call(entry, entry.run, (operator, *args) if entry.takes_operator else args, kwargs)
+        return sharded.entry.run(self, operator, args, kwargs)
 
     def _run(self, operator: Operator, entry: Entry | None, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in([*args, *kwargs.values()] if kwargs else args)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ..._frameworks.torch import compat as torch_compat
-from . import compat
+from ..._frameworks.torch.memory import is_dtensor
+from . import compat, sharded
 from .arguments import is_ordinary, is_ordinary_and_real, tensors_in
 from .compat import Operator
 from .dispatcher import raise_as_torch
@@ -22,11 +23,17 @@ def _run(operator: Operator, entry: Entry, keys: Any, *args: Any, **kwargs: Any)
     """Autocast casts the arguments and calls the operator anew."""
     own_route = partial(operator.redispatch, keys.remove(compat.ROUTING_KEY), *args, **kwargs)
     function = entry.under_autocast if compat.has_autocast(keys) else entry.run
-    ordinary = all(map(is_ordinary if entry.complex else is_ordinary_and_real, tensors_in(args)))
+    tensors = tensors_in(args)
+    ordinary = all(map(is_ordinary if entry.complex else is_ordinary_and_real, tensors))
     if function is None or not ordinary or torch_compat.recording() or torch_compat.in_fake_mode():
         return own_route()
     if compat.current_block() is None:  # the block that this thread joined has ended
         return own_route()
+    if function is entry.run and any(map(is_dtensor, tensors)):
+        result = sharded.regions.run_route(operator, function, args, kwargs)
+        return own_route() if result is NotImplemented else result
+    if sharded.has_conversions:
+        sharded.regions.check_draws(operator, args)
     try:
         result = function(*args, **kwargs)
     except (RuntimeError, ValueError, IndexError) as error:

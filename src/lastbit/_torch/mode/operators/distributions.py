@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 
 from ..table import formula
 from .common import composite, in_float32, narrow, promote_types, widen
-from .random import Draws, below, draw_key
+from .random import SHARING, Draws, Part, below, draw_key
 
 sampler = partial(formula, integers=True)
 # The elements that are drawn at once, which bounds the memory. On a CPU they stay in the cache.
@@ -25,11 +25,30 @@ _NEGLIGIBLE = 1 << 31
 def _fill(x: Tensor, generator: Generator | None, values: Callable[[Draws], Tensor]) -> Tensor:
     key = draw_key(generator)
     size = x.numel()
+    if size and (sharing := SHARING.get()) and sharing.part:
+        return _fill_part(x, sharing.part, key, values)
     step = _CHUNK[x.is_cpu]
     flat = x.view(-1) if x.is_contiguous() else x.new_empty(size)
     for start in range(0, size, step):
         flat[start : start + step] = values(Draws(key, start, min(step, size - start), x.device))
     return x if x.is_contiguous() else x.copy_(flat.view(x.shape))
+
+
+def _fill_part(x: Tensor, part: Part, key: int, values: Callable[[Draws], Tensor]) -> Tensor:
+    """For some rows at a time, draw the stretch of the whole that holds them, and pick them out."""
+    *leading, columns = part.indices
+    starts = columns.new_zeros(())
+    for length, indices in zip(part.shape, leading, strict=False):
+        starts = starts[..., None] * length + indices
+    starts = starts.view(-1, 1) * part.shape[-1]
+    rows = x.view(len(starts), -1) if x.is_contiguous() else x.new_empty(len(starts), len(columns))
+    step = max(_CHUNK[x.is_cpu] // part.shape[-1], 1)
+    for row in range(0, len(rows), step):
+        positions = starts[row : row + step] + columns
+        first = int(positions[0, 0]) // 2 * 2
+        stretch = values(Draws(key, first, int(positions[-1, -1]) + 1 - first, x.device))
+        rows[row : row + step] = stretch[positions - first]
+    return x if x.is_contiguous() else x.copy_(rows.view(x.shape))
 
 
 def _working_dtype(x: Tensor) -> torch.dtype:

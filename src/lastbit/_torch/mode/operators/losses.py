@@ -194,7 +194,7 @@ def _binary_cross_entropy_backward(
     return _binary_slopes(gradient, x, target, weight, _count(x, reduction))
 
 
-class _Classes(NamedTuple):
+class Classes(NamedTuple):
     """Their axis; and with that axis kept, each target's class, whether it counts, and any weight that it has."""
 
     axis: int
@@ -203,7 +203,7 @@ class _Classes(NamedTuple):
     weights: Tensor | None
 
 
-def _classes(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> _Classes:
+def classes_of(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> Classes:
     axis = min(x.ndim - 1, 1)
     target = target.reshape(()) if x.ndim == 1 else target
     if target.shape != x.shape[:axis] + x.shape[axis + 1 :] or target.dtype not in (torch.int64, torch.uint8):
@@ -211,7 +211,7 @@ def _classes(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> 
     target = target.long().unsqueeze(axis)
     counted = target != ignored
     indices = target * counted
-    return _Classes(axis, indices, counted, None if weight is None else weight.view(x.shape[axis])[indices])
+    return Classes(axis, indices, counted, None if weight is None else weight.view(x.shape[axis])[indices])
 
 
 @fused
@@ -225,13 +225,18 @@ def _likelihoods(chosen: Term, counted: Term, weights: Term | None, reduced: boo
     return losses.to(chosen.dtype), shares.sum()
 
 
+def likelihood(chosen: Tensor, classes: Classes, reduction: int) -> tuple[Tensor, Tensor]:
+    """From the input's value at each target."""
+    reduced = reduction in (_MEAN, _SUM)
+    settings = reduced, reduction == _MEAN
+    losses, total = _likelihoods(chosen, classes.counted, classes.weights, *settings, over=_every_axis(chosen))
+    return losses.view(()) if reduced else losses.squeeze(classes.axis), total.view(())
+
+
 @formula("nll_loss_forward nll_loss2d_forward", in_mode=False)
 def _negative_log_likelihood(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
-    axis, indices, counted, weights = _classes(x, target, weight, ignored)
-    reduced = reduction in (_MEAN, _SUM)
-    chosen = x.gather(axis, indices)
-    losses, total = _likelihoods(chosen, counted, weights, reduced, reduction == _MEAN, over=_every_axis(x))
-    return losses.view(()) if reduced else losses.squeeze(axis), total.view(())
+    classes = classes_of(x, target, weight, ignored)
+    return likelihood(x.gather(classes.axis, classes.indices), classes, reduction)
 
 
 @fused
@@ -242,14 +247,20 @@ def _likelihood_slopes(gradient: Term, counted: Term, weights: Term | None, tota
     return where(counted, slopes if weights is None else slopes * weights.to(wide), 0).to(dtype)
 
 
+def likelihood_slopes(gradient: Tensor, classes: Classes, reduction: int, total: Tensor, dtype: torch.dtype) -> Tensor:
+    """The input's gradient at each target."""
+    gradient = gradient.reshape(classes.indices.shape if reduction == _NONE else ())
+    divisor = total if reduction == _MEAN else None
+    return _likelihood_slopes(gradient, classes.counted, classes.weights, divisor, dtype_name(dtype))
+
+
 @formula("nll_loss_backward nll_loss2d_backward", in_mode=False)
 def _negative_log_likelihood_backward(
     gradient: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
 ) -> Tensor:
-    axis, indices, counted, weights = _classes(x, target, weight, ignored)
-    gradient = gradient.reshape(indices.shape if reduction == _NONE else ())
-    slopes = _likelihood_slopes(gradient, counted, weights, total if reduction == _MEAN else None, dtype_name(x.dtype))
-    return x.new_zeros(x.shape).scatter_(axis, indices, slopes)
+    classes = classes_of(x, target, weight, ignored)
+    slopes = likelihood_slopes(gradient, classes, reduction, total, x.dtype)
+    return x.new_zeros(x.shape).scatter_(classes.axis, classes.indices, slopes)
 
 
 def _hinge(margins: Tensor) -> Tensor:

@@ -1,6 +1,9 @@
 """Uniform and normal numbers, from one key and each number's position."""
 
 import math
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +13,30 @@ from ...._operations.random_words import RandomWords
 from .. import compat
 
 
+class Part(NamedTuple):
+    """One rank's part of a tensor: the whole's shape, and the indices that it holds along each axis, in order."""
+
+    shape: Sequence[int]
+    indices: Sequence[Tensor]
+
+
+class Sharing(NamedTuple):
+    """For an operator on DTensors: what turns this rank's key into that of all, and the part that it fills."""
+
+    agree: Callable[[int], int]
+    part: Part | None
+
+
+SHARING: ContextVar[Sharing | None] = ContextVar("sharing", default=None)
+
+
 def draw_key(generator: torch.Generator | None = None) -> int:
     """One 64-bit draw from torch's CPU generator, or from the one given."""
     with compat.without_modes():
         key = torch.empty((), dtype=torch.int64, device="cpu" if generator is None else generator.device)
-        return int(key.random_(-(2**63), None, generator=generator)) % 2**64
+        own = int(key.random_(-(2**63), None, generator=generator)) % 2**64
+        sharing = SHARING.get()
+        return sharing.agree(own) if sharing else own
 
 
 def rows_of_words(key: int, starts: Tensor, length: int) -> Tensor:

@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from .... import _numpy
 from ...._engines.cpu.interrupts import followed_by
 from ...._frameworks.torch.compat import AccumulateGrad
-from .. import compat, reach_compat, recorder, scope
+from .. import compat, reach_compat, recorder, scope, sharded
 from ..blocks import STOCK, Block, Visit
 from ..builds import constructors
 from ..settings import Patch
@@ -172,7 +172,10 @@ class _Engine(reach_compat.Engine):
         work = partial(super().run_backward, *args, **kwargs)
         if not (recorder.MARKING or scope.VISITS):
             return work()
-        return _run_backward(args[0] if args else kwargs.get("tensors", ()), work)
+        roots = args[0] if args else kwargs.get("tensors", ())
+        if sharded.has_conversions:
+            work = partial(sharded.gradient_order.run_backward, roots, recorder.block_of, work)
+        return _run_backward(roots, work)
 
 
 reach_compat.never_compile(_Engine.run_backward)
@@ -193,6 +196,7 @@ def _making_function(make: Callable[..., None]) -> Callable[..., None]:
     def make_in_mode(context: Node) -> None:
         if block := compat.current_block():
             recorder.mark_function(context, block)
+            sharded.note_function(context)
         make(context)
 
     return make_in_mode
