@@ -12,6 +12,7 @@ from . import (  # noqa: F401
     embeddings,
     exact,
     factories,
+    fourier,
     functions,
     grid_sampling,
     losses,
