@@ -43,12 +43,12 @@ def third(x: torch.Tensor) -> torch.Tensor:
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda: torch.fft.fft(X), "_fft_r2c"),
-        (lambda: torch.i0(torch.arange(3)), "aten.i0"),
-        (lambda: X.clone().i0_(), "aten.i0_"),
+        (lambda: torch.special.airy_ai(X), "special_airy_ai"),
+        (lambda: torch.special.bessel_j0(torch.arange(3)), "aten.special_bessel_j0"),
+        (lambda: X.clone().igamma_(X), "aten.igamma_"),
         (lambda: third(X), "tests.third"),
         (lambda: torch.binomial(X, X), "binomial"),
-        (lambda: torch.complex(X, X).exp(), "exp.default on complex tensors"),
+        (lambda: torch.complex(X, X).asin(), "asin.default on complex tensors"),
         (lambda: SPARSE @ torch.eye(3), "sparse"),
         (lambda: torch.eye(3) + SPARSE, "sparse"),
         (lambda: torch.nn.init.orthogonal_(torch.empty(2, 2)), "by way of|linalg_qr"),

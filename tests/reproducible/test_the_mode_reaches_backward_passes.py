@@ -130,10 +130,10 @@ def test_an_older_thread_takes_the_last_result_while_the_block_is_open():
 
 
 def test_the_outside_of_a_mixed_graph_is_stock_torch():
-    """The mode refuses an FFT, and torch has another formula for `cumprod` under any dispatch mode."""
+    """The mode refuses `zeta`, and torch has another formula for `cumprod` under any dispatch mode."""
 
     def first(x):
-        return torch.fft.rfft(x.cumprod(1)).abs()
+        return torch.special.zeta(2, x.cumprod(1).abs() + 1)
 
     def run(whole):
         x = DATA.clone().requires_grad_()

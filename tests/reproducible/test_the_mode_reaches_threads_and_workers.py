@@ -98,7 +98,7 @@ def test_a_thread_that_outlives_its_block_goes_back_to_stock_torch():
 
     def stock_results():
         x = values.clone().requires_grad_()
-        torch.fft.rfft(x.cumprod(1)).abs().sum().backward()
+        torch.special.zeta(2, x.cumprod(1).abs() + 1).sum().backward()
         compiled = torch.compile(lambda x: x.sum(), backend=lambda graph, inputs: lambda x: [torch.tensor(7.0)])
         return lb.fingerprint([x.grad, compiled(X), torch.einsum("ij,jk", values, values)])
 

@@ -103,8 +103,8 @@ class Graph(NamedTuple):
 
     @property
     def compiles(self) -> bool:
-        """Whether the engines have a kernel for it. They have no function or reduction in float64."""
-        hard = [node for node in self.nodes if node.step == "function" or node.step in REDUCTIONS]
+        """Whether the engines have a kernel for it. In float64 they have no reduction, and no function but sqrt."""
+        hard = [node for node in self.nodes if node.step in ("function", *REDUCTIONS) and node.detail != "sqrt"]
         return all(self.nodes[node.operands[0]].dtype != FLOAT64 for node in hard)
 
 

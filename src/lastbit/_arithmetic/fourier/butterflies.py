@@ -3,42 +3,15 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
-from ..symbolic import Value
+from ..complex_numbers import Complex
 from .roots import roots_of_unity
 
 RADICES = 8, 4, 2, 3, 5, 7, 11, 13
 """The lengths that have a butterfly, in the order in which they are taken out of a longer one."""
-
-
-@dataclass(frozen=True)
-class Complex:
-    real: Value
-    imag: Value
-
-    def __add__(self, other: "Complex") -> "Complex":
-        return Complex(self.real + other.real, self.imag + other.imag)
-
-    def __sub__(self, other: "Complex") -> "Complex":
-        return Complex(self.real - other.real, self.imag - other.imag)
-
-    def __mul__(self, other: "Complex") -> "Complex":
-        real = self.real * other.real - self.imag * other.imag
-        return Complex(real, self.real * other.imag + self.imag * other.real)
-
-    def scaled(self, factor: Value | float) -> "Complex":
-        return Complex(self.real * factor, self.imag * factor)
-
-    def conjugate(self) -> "Complex":
-        return Complex(self.real, -self.imag)
-
-    def turned(self) -> "Complex":
-        """Times −i."""
-        return Complex(self.imag, -self.real)
 
 
 def butterfly(line: Sequence[Complex]) -> list[Complex]:

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+from ..complex_numbers import Complex
 from ..ops import WordOps
 from ..symbolic import Value
-from .butterflies import RADICES, Complex, butterfly
+from .butterflies import RADICES, butterfly
 
 
 class Step(NamedTuple):

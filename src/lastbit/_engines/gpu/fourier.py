@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..._arithmetic.fourier.butterflies import Complex
+from ..._arithmetic.complex_numbers import Complex
 from ..._arithmetic.fourier.plans import Job, Lines
 from ..._arithmetic.fourier.steps import RULES, Step
 from ..._arithmetic.symbolic import Value

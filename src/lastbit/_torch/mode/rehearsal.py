@@ -110,6 +110,8 @@ def _has_no_answer(error: Exception, tensors: list[Tensor]) -> bool:
     """Whether torch's kernel fails for a reason that is no fault of the call."""
     if isinstance(error, NotImplementedError):  # the mode has 16-bit forms that a device's kernel may lack
         return any(x.is_floating_point() and x.itemsize < 4 for x in tensors)
+    if "MKL FFT error" in str(error):  # it takes no empty batch, and at most seven axes
+        return True
     refused = torch.are_deterministic_algorithms_enabled() and "deterministic" in str(error)
     return refused or isinstance(error, torch.OutOfMemoryError)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...._arithmetic.fourier.butterflies import Complex
+from ...._arithmetic.complex_numbers import Complex
 from ...._arithmetic.fourier.plans import Job, Lines, Plan, complex_plan, real_plan
 from ...._arithmetic.fourier.steps import RULES, Step
 from ...._arithmetic.symbolic import Value
@@ -20,7 +20,7 @@ from ..threads import split, thread_count
 from .tiles import Copier, Tile
 
 # A longer line has a tile to itself, which then fits the cache better. No result depends on it.
-_LONGEST_SIDE_BY_SIDE = 1 << 14
+_LONGEST_SIDE_BY_SIDE = 1 << 15
 # The factors of a longer line take so much memory that few plans are kept.
 _LONG = 1 << 14
 _PAGE = 4096

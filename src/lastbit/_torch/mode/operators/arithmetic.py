@@ -4,6 +4,7 @@ torch fuses `alpha` into an addition on some processors. CUDA divides by a numbe
 16-bit tensor, some kernels round a number to 16 bits first, and others don't.
 """
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
@@ -11,11 +12,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ...._arithmetic.complex_numbers import Complex
 from ..arguments import is_ordinary, require_ordinary
 from ..fusion import Term, where
 from ..table import NotCovered, enter, formula
-from .common import WIDE, pointwise, promoted
-from .elementwise import elementwise, promoting
+from .common import WIDE, as_real, is_complex, pointwise, promoted
+from .elementwise import elementwise, like, promoting
+from .plane import argument, as_complex, modulus, on_parts, quotient, widened
 
 Operand: TypeAlias = Tensor | float
 # With this exponent any fraction overflows float64, and with its negative it rounds to zero.
@@ -50,42 +53,34 @@ def _is_one_division(x: Operand, y: Operand, rounding_mode: str | None = None, o
     return bool(x.is_cpu or (isinstance(y, Tensor) and y.is_cuda))
 
 
-def as_tensor(value: Operand, like: Any) -> Tensor:
+def as_tensor(value: Operand, other: Any) -> Tensor:
     """One of two operands, at least one of which is a tensor."""
     if isinstance(value, Tensor):
         return value
-    return like.new_full((), value) if abs(value) < 3e38 else like.new_full((), value, dtype=torch.float64).to(like)
-
-
-def _parts(x: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
-    return torch.view_as_real(torch.as_tensor(x, dtype=dtype, device=device).resolve_conj()).unbind(-1)
-
-
-def _is_complex(x: Operand) -> bool:
-    return x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex)
+    return other.new_full((), value) if abs(value) < 3e38 else other.new_full((), value, dtype=torch.float64).to(other)
 
 
 def _real_or_complex(
-    real: Callable[..., Tensor], of_parts: Callable[..., Any], x: Operand, y: Operand, *args: Any, **kwargs: Any
+    real: Callable[..., Tensor], of_complex: Callable[..., Tensor], x: Operand, y: Operand, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """`of_parts` is a formula for the parts of two complex numbers."""
+    """`of_complex` takes two tensors of one complex dtype."""
     tensors = [value for value in (x, y) if isinstance(value, Tensor)]
     for tensor in tensors:
         require_ordinary(tensor, True)
-    if not (_is_complex(x) or _is_complex(y)):
+    if not (is_complex(x) or is_complex(y)):
         return real(x, y, *args, **kwargs)
     dtype = torch.result_type(x, y)
-    if kwargs.get("rounding_mode"):
+    if kwargs.pop("rounding_mode", None):
         raise NotCovered("on complex tensors")
     device = max(tensors, key=lambda tensor: not tensor.is_cpu).device
-    return torch.complex(*of_parts(*_parts(x, dtype, device), *_parts(y, dtype, device), *args, **kwargs))
+    return of_complex(as_complex(x, dtype, device), as_complex(y, dtype, device), *args, **kwargs)
 
 
 def _binary(
-    name: str, exact_if: Callable[..., bool], real: Callable[..., Callable[..., Tensor]], of_parts: Callable[..., Any]
+    name: str, exact_if: Callable[..., bool], real: Callable[..., Callable[..., Tensor]], of_complex: Callable[..., Any]
 ) -> None:
     """`real(in_place=)` gives the form for real numbers."""
-    plain, in_place = (partial(_real_or_complex, real(in_place=flag), of_parts) for flag in (False, True))
+    plain, in_place = (partial(_real_or_complex, real(in_place=flag), of_complex) for flag in (False, True))
     formula(name, exact_if=exact_if, in_place=in_place, complex=True)(plain)
 
 
@@ -117,18 +112,26 @@ def _dividing(in_place: bool) -> Callable[..., Tensor]:
     return run
 
 
-def _complex_product(a: Tensor, b: Tensor, c: Operand, d: Operand) -> tuple[Tensor, Tensor]:
-    return a * c - b * d, a * d + b * c
+def _complex_sum(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, alpha: complex = 1) -> Tensor:
+    parts = as_real(y * alpha) if isinstance(alpha, complex) else as_real(y) if alpha == 1 else as_real(y) * alpha
+    return torch.view_as_complex(combine(as_real(x), parts))
 
 
-def _complex_quotient(a: Tensor, b: Tensor, c: Tensor, d: Tensor, rounding_mode: None = None) -> tuple[Tensor, Tensor]:
-    """As in torch, a divisor with one infinite part gives zeros, and a divisor of zero divides each part by +0."""
-    size = torch.maximum(c.abs(), d.abs())
-    infinite = c.isinf() != d.isinf()
-    c, d = (torch.where(infinite & part.isinf(), part.sign(), part / size) for part in (c, d))
-    divisor = (c * c + d * d) * size
-    real = torch.where(size == 0, a / size, (a * c + b * d) / divisor)
-    return real, torch.where(size == 0, b / size, (b * c - a * d) / divisor)
+def _complex_difference_from(x: Tensor, y: Tensor, alpha: complex = 1) -> Tensor:
+    return _complex_sum(operator.sub, y, x, alpha)
+
+
+def _in_own_dtype(function: Callable[[Complex, Complex], Complex]) -> Callable[[Tensor, Tensor], Tensor]:
+    """Each step is rounded to the parts' dtype, which a kernel does not do for 16 bits."""
+    at_once = on_parts(function)
+
+    def run(x: Tensor, y: Tensor) -> Tensor:
+        if x.dtype is not torch.complex32:
+            return at_once(x, y)
+        result = function(Complex(*as_real(x).unbind(-1)), Complex(*as_real(y).unbind(-1)))
+        return torch.complex(result.real, result.imag)
+
+    return run
 
 
 @promoted
@@ -136,22 +139,11 @@ def _whole_quotient(x: Operand, y: Operand, rounding_mode: str) -> Tensor:
     return _floor_divide(x, y) if rounding_mode == "floor" else (as_tensor(x, y) / as_tensor(y, x)).trunc()
 
 
-def _complex_sum(sign: float, a: Tensor, b: Tensor, c: Tensor, d: Tensor, alpha: complex = 1) -> tuple[Tensor, Tensor]:
-    if isinstance(alpha, complex):
-        c, d = _complex_product(c, d, alpha.real, alpha.imag)
-        alpha = 1
-    return a + c * (sign * alpha), b + d * (sign * alpha)
-
-
-def _complex_difference_from(a: Tensor, b: Tensor, c: Tensor, d: Tensor, alpha: complex = 1) -> tuple[Tensor, Tensor]:
-    return _complex_sum(-1.0, c, d, a, b, alpha)
-
-
-_binary("add", _is_one_operation, partial(_adding, 1.0), partial(_complex_sum, 1.0))
-_binary("sub", _is_one_operation, partial(_adding, -1.0), partial(_complex_sum, -1.0))
+_binary("add", _is_one_operation, partial(_adding, 1.0), partial(_complex_sum, operator.add))
+_binary("sub", _is_one_operation, partial(_adding, -1.0), partial(_complex_sum, operator.sub))
 _binary("rsub", _is_one_wide_operation, _subtracting_from, _complex_difference_from)
-_binary("mul", _is_one_operation, partial(promoting, lambda x, y: x * y), _complex_product)
-_binary("div", _is_one_division, _dividing, _complex_quotient)
+_binary("mul", _is_one_operation, partial(promoting, lambda x, y: x * y), _in_own_dtype(operator.mul))
+_binary("div", _is_one_division, _dividing, _in_own_dtype(quotient))
 
 
 @enter(
@@ -165,20 +157,27 @@ def _reciprocal(x: Tensor) -> Tensor:
     return torch.ones_like(x) / x
 
 
-@enter("abs", "exact", exact_if=lambda x, **_: not x.is_complex(), in_mode=True, complex=True)
-def _modulus(x: Tensor) -> Tensor:
-    return torch.hypot(*torch.view_as_real(x.resolve_conj()).unbind(-1))
+absolute = on_parts(lambda z: modulus(widened(z)))
+_argument = on_parts(lambda z: argument(widened(z)))
+enter("abs", "exact", exact_if=lambda x, **_: not x.is_complex(), complex=True)(absolute)
+
+
+@on_parts
+def _over_modulus(z: Complex) -> Complex:
+    size = modulus(widened(z)).to(z.real.dtype)
+    direction = quotient(z, Complex(size, like(0, size)))
+    return Complex(where(size == 0, 0, direction.real), where(size == 0, 0, direction.imag))
 
 
 @enter("sgn", "exact", exact_if=lambda x, **_: not x.is_complex(), in_mode=True, complex=True)
 def _direction(x: Tensor) -> Tensor:
-    return (x / x.abs()).masked_fill_(x == 0, 0)
+    return (x / x.abs()).masked_fill_(x == 0, 0) if x.dtype is torch.complex32 else _over_modulus(x)
 
 
 @formula("angle", complex=True)
 def _angle(x: Tensor) -> Tensor:
     if x.is_complex():
-        return torch.atan2(*torch.view_as_real(x.resolve_conj()).unbind(-1)[::-1])
+        return _argument(x)
     return torch.where(x != x, x, torch.zeros_like(x).masked_fill_(x < 0, torch.pi))
 
 

@@ -1,7 +1,8 @@
 """What the entries share: the dtypes in which formulas work, and calls to lastbit's kernels."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, reduce, wraps
+from dataclasses import replace
+from functools import cache, partial, reduce, wraps
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ...._frameworks.torch.dispatch import run_in_layout
 from ...._operations.base import Operation
 from .. import compat
 from ..arguments import is_inexact, map_tensors, tensors_in
-from ..table import formula
+from ..table import TABLE, formula
 
 WIDE = torch.float32, torch.float64
 promote_types = cache(torch.promote_types)  # which is an operator, and so is slow in the mode
@@ -115,6 +116,22 @@ def pointwise(names: str, least: torch.dtype = torch.float32, **options: Any) ->
 def composite(names: str) -> None:
     """Operators whose kernel in torch only calls other operators, whatever the device."""
     formula(names, takes_operator=True, integers=True, complex=True, as_the_caller=True)(compat.run_composite)
+
+
+def is_complex(x: object) -> bool:
+    return x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex)
+
+
+def with_complex(name: str, run: Callable[..., Tensor]) -> None:
+    """Give an entry a form for the calls that have a complex argument. It is in the mode if the entry is."""
+    entry = TABLE[name]
+
+    def either(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return (run if any(map(is_complex, args)) else real)(*args, **kwargs)
+
+    assert entry.run is not None
+    in_place = entry.in_place and partial(either, entry.in_place)
+    TABLE[name] = replace(entry, run=partial(either, entry.run), in_place=in_place, complex=True)
 
 
 def axes_of(x: Tensor, dims: Dims) -> tuple[int, ...]:

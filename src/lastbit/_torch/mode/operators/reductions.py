@@ -1,6 +1,7 @@
 """Sums, means, deviations, norms and scans."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import lru_cache, partial
 
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from ...._operations.prefix_sums import PrefixSums
 from ...._operations.reductions import Reduce
+from ..arguments import is_inexact
 from ..fusion import Term, fused
-from ..table import NotCovered, formula, rounded
-from .arithmetic import times_power_of_two
+from ..table import formula, rounded
+from .arithmetic import absolute, times_power_of_two
 from .common import (
     Dims,
+    as_real,
     axes_of,
     composite,
     dtype_name,
@@ -25,6 +28,7 @@ from .common import (
     widen,
 )
 from .functions import power
+from .plane import on_parts
 
 _reduction = lru_cache(512)(Reduce)
 # A little inside float64's range of normal numbers.
@@ -36,13 +40,6 @@ _SMALL, _SHORT = 1 << 13, 16  # elements, in all and along the last axis
 def _converted(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     """What `dtype=` does to the input first, unless that changes no value."""
     return x if dtype is None or (dtype.is_floating_point and dtype.itemsize > x.itemsize) else narrow(x, dtype)
-
-
-def _integers(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """For a `dtype=` that is no real float. With integers, torch's own kernel is exact."""
-    if dtype.is_complex:
-        raise NotCovered("on complex tensors")
-    return x.to(dtype)
 
 
 @fused
@@ -63,6 +60,9 @@ def _statistic(
     name: str, x: Tensor, dims: Dims, keepdim: bool, dtype: torch.dtype | None, correction: float = 0
 ) -> Tensor:
     x, axes, dtype = _converted(x, dtype), axes_of(x, dims), dtype or x.dtype
+    if torch.complex32 in (x.dtype, dtype):  # which NumPy lacks
+        parts = as_real(x).unbind(-1)
+        return torch.complex(*(_statistic(name, part, dims, keepdim, dtype.to_real()) for part in parts))
     if name in ("sum", "mean") and {x.dtype, dtype} <= _IN_FORMULAS and _suits_a_formula(x, axes):
         rows = _add_up(x, name, dtype_name(dtype), over=axes)
         return rows if keepdim else rows.squeeze(axes)
@@ -88,7 +88,7 @@ def _nansum(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dt
     return _sum(x.masked_fill(x != x, 0), dims, keepdim, dtype)
 
 
-@rounded("trace")
+@rounded("trace", complex=True)
 def _trace(x: Tensor) -> Tensor:
     if x.ndim != 2:
         raise ValueError(f"shape {x.shape} has no trace")
@@ -98,11 +98,19 @@ def _trace(x: Tensor) -> Tensor:
 def _spread(name: str, x: Tensor, dims: Dims = None, correction: float | None = None, keepdim: bool = False) -> Tensor:
     """As in torch, a correction that leaves no degrees of freedom gives ∞, or NaN where all values are equal."""
     correction = 1 if correction is None else correction
+    if x.is_complex():
+        return _complex_spread(name, x, dims, correction, keepdim)
     if x.numel() and correction >= math.prod(x.shape[axis] for axis in axes_of(x, dims)):
         least, most = (extreme(dims or (), keepdim) for extreme in (x.amin, x.amax))
         differ = (least < most) & least.isfinite() & most.isfinite()
         return torch.full_like(most, math.nan).masked_fill_(differ, math.inf)
     return _statistic(name, x, dims, keepdim, None, correction)
+
+
+def _complex_spread(name: str, x: Tensor, dims: Dims, correction: float, keepdim: bool) -> Tensor:
+    """From the sum of the two parts' variances, which are float64s."""
+    real, imag = (_spread("var", part.double(), dims, correction, keepdim) for part in as_real(x).unbind(-1))
+    return narrow(real + imag if name == "var" else power(real + imag, 0.5), x.dtype.to_real())
 
 
 def _spread_and_mean(
@@ -112,15 +120,21 @@ def _spread_and_mean(
 
 
 for _name in ("var", "std"):
-    rounded(f"{_name}.correction")(partial(_spread, _name))
-    rounded(f"{_name}_mean.correction")(partial(_spread_and_mean, _name))
+    rounded(f"{_name}.correction", complex=True)(partial(_spread, _name))
+    rounded(f"{_name}_mean.correction", complex=True)(partial(_spread_and_mean, _name))
 
 
-@rounded("linalg_vector_norm norm")
+@rounded("linalg_vector_norm norm", complex=True)
 def _norm(
     x: Tensor, order: float | None = 2, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """Orders other than 0, 1, 2 and ±∞ are a formula."""
+    """Orders other than 0, 1, 2 and ±∞ are a formula. So is 1 for complex numbers, whose moduli are rounded first."""
+    if x.is_complex():
+        x = x.to(dtype.to_complex()) if dtype else x
+        if order not in (None, 2):
+            return _norm(absolute(x), order, dims, keepdim)
+        axes = [axis - 1 for axis in axes_of(x, dims)]
+        return _norm(as_real(x), 2, [*axes, -1], True).squeeze([-1] if keepdim else [*axes, -1])
     if order in (None, 2):
         return _statistic("norm", x, dims, keepdim, dtype)
     assert order is not None
@@ -133,14 +147,15 @@ def _norm(
     return power(_sum(power(sizes.to(wide), order), dims, keepdim), 1 / order).to(dtype)
 
 
-@formula("linalg__powsum")
+@formula("linalg__powsum", complex=True)
 def _sum_of_powers(
     x: Tensor, order: float = 2, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
 ) -> Tensor:
-    return widen(x.to(dtype or x.dtype)).abs().pow(order).sum(dims, keepdim).to(dtype or x.dtype)
+    dtype = dtype or x.dtype
+    return widen(x.to(dtype)).abs().pow(order).sum(dims, keepdim).to(dtype.to_real())
 
 
-@formula("renorm")
+@formula("renorm", complex=True)
 @in_float32
 def _renorm(x: Tensor, order: float, dim: int, most: float) -> Tensor:
     if x.ndim < 2 or order <= 0 or most < 0:
@@ -149,12 +164,14 @@ def _renorm(x: Tensor, order: float, dim: int, most: float) -> Tensor:
     return x * torch.where(norms > most, most / (norms + 1e-7), 1)
 
 
-@rounded("cumsum")
+@rounded("cumsum", complex=True)
 def _cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    if dtype is not None and not dtype.is_floating_point:
-        return _integers(x, dtype).cumsum(dim, dtype=dtype)
+    if (dtype := dtype or x.dtype).is_complex:
+        return torch.complex(*(_cumsum(part, dim) for part in as_real(x.to(dtype)).unbind(-1)))
+    if not dtype.is_floating_point:
+        return x.to(dtype).cumsum(dim, dtype=dtype)
     rows = torch.atleast_1d(_converted(x, dtype))
-    return positive_zeros(kernel(PrefixSums(dtype_name(dtype or x.dtype), *axes_of(rows, dim)), rows)).view(x.shape)
+    return positive_zeros(kernel(PrefixSums(dtype_name(dtype), *axes_of(rows, dim)), rows)).view(x.shape)
 
 
 def _scan(combine: Callable[[Tensor, Tensor], Tensor], totals: Tensor) -> Tensor:
@@ -166,8 +183,8 @@ def _scan(combine: Callable[[Tensor, Tensor], Tensor], totals: Tensor) -> Tensor
 
 
 def _rows(x: Tensor, dim: int) -> Tensor:
-    """A float64 copy, with that axis last."""
-    return torch.atleast_1d(x).to(torch.float64, copy=True).movedim(dim, -1)
+    """A copy in float64 or complex128, with that axis last."""
+    return torch.atleast_1d(x).to(promote_types(x.dtype, torch.float64), copy=True).movedim(dim, -1)
 
 
 def _from_rows(rows: Tensor, like: Tensor, dim: int) -> Tensor:
@@ -192,7 +209,12 @@ def _multiply_split(x: Tensor, y: Tensor) -> Tensor:
     return product
 
 
+_multiply_complex = on_parts(operator.mul)
+
+
 def _products(walk: Callable[..., Tensor], factors: Tensor) -> Tensor:
+    if factors.is_complex():
+        return walk(_multiply_complex, factors)
     if _stays_normal(factors):
         return walk(torch.mul, factors)
     return times_power_of_two(*walk(_multiply_split, _split(factors)))
@@ -207,11 +229,11 @@ def _pairwise(combine: Callable[[Tensor, Tensor], Tensor], factors: Tensor) -> T
     return factors
 
 
-@formula("cumprod", in_mode=False)
+@formula("cumprod", in_mode=False, complex=True)
 def _cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    if dtype is not None and not dtype.is_floating_point:
-        return _integers(x, dtype).cumprod(dim, dtype=dtype)
     x = narrow(x, dtype or x.dtype)
+    if not is_inexact(x):
+        return x.cumprod(dim, dtype=dtype)
     return _from_rows(_products(_scan, _rows(x, dim)), x, dim)
 
 
@@ -220,12 +242,12 @@ def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
     return _from_rows(_scan(torch.logaddexp, _rows(x, dim)), x, dim)
 
 
-@formula("prod", in_mode=False)
+@formula("prod", in_mode=False, complex=True)
 def _prod(x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or x.dtype
-    if not dtype.is_floating_point or not x.numel():
-        return _integers(x, dtype).prod(*(() if dim is None else (dim, keepdim)), dtype=dtype)
     x = narrow(x, dtype)
+    if not (is_inexact(x) and x.numel()):
+        return x.prod(*(() if dim is None else (dim, keepdim)), dtype=dtype)
     products = _products(_pairwise, _rows(x.flatten(), 0) if dim is None else _rows(x, dim))
     kept = products.movedim(-1, dim) if keepdim and dim is not None and x.ndim else products[..., 0]
     return narrow(kept, dtype).contiguous()

@@ -10,16 +10,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...._arithmetic.functions.coefficients import LN2
-from ..fusion import Term, where
+from ...._arithmetic.complex_numbers import Complex
+from ...._arithmetic.functions.coefficients import LN2 as LN2_WORDS
+from ..fusion import Term, fused, where
 from ..table import NotCovered
 from .common import composite, pointwise
 from .elementwise import elementwise, like
+from .plane import argument, modulus
 
 in_float64 = partial(pointwise, least=torch.float64)
 
-_LN2 = LN2[0]
-_LN10 = 2.302585092994046
+LN2 = LN2_WORDS[0]
+LN10 = 2.302585092994046
+_DECADES = range(-324, 309)  # the logarithms of finite float64s, rounded
 _LN_ROOT_TAU = 0.9189385332046728
 _ROOT_PI = math.sqrt(math.pi)
 _BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510  # B2, B4 and so on
@@ -41,13 +44,20 @@ def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
 def _log2(x: Tensor) -> Tensor:
     fraction, exponent = x.frexp()
     low = fraction < 0.75
-    return torch.where(low, fraction * 2, fraction).log() / _LN2 + (exponent - low.int())
+    return torch.where(low, fraction * 2, fraction).log() / LN2 + (exponent - low.int())
 
 
 @in_float64("log10")
 def _log10(x: Tensor) -> Tensor:
-    result = x.log() / _LN10
-    return torch.where(torch.pow(10, result.round()) == x, result.round(), result)
+    """A power of ten gives its whole exponent."""
+    result = x.log() / LN10
+    whole = result.round()
+    if x.numel() > len(_DECADES):  # then it is quicker to find each power once
+        table = torch.pow(10, torch.arange(_DECADES.start, _DECADES.stop, device=x.device).double())
+        powers = table.take(whole.nan_to_num(0, 0, 0).sub_(_DECADES.start).long())
+    else:
+        powers = torch.pow(10, whole)
+    return torch.where(powers == x, whole, result)
 
 
 @in_float64("logit")
@@ -91,7 +101,7 @@ def _log_of_sum(x: Term, y: Term, log_base: float) -> Term:
 
 
 elementwise("logaddexp")(lambda x, y: _log_of_sum(x, y, 1))
-elementwise("logaddexp2")(lambda x, y: _log_of_sum(x, y, _LN2))
+elementwise("logaddexp2")(lambda x, y: _log_of_sum(x, y, LN2))
 
 
 # Circular and hyperbolic functions
@@ -112,16 +122,12 @@ def _sinc(x: Tensor) -> Tensor:
     return (_sin_pi(x) / (x * math.pi)).masked_fill_(x == 0, 1)
 
 
-@in_float64("atan2")
-def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    """Halving an angle of up to π/4 three times leaves a tangent under 0.1, for the Taylor series."""
-    low, high = torch.minimum(x.abs(), y.abs()), torch.maximum(x.abs(), y.abs())
-    tangent = (low / high).masked_fill_(low == high, 1).masked_fill_(high == 0, 0)
-    for _ in range(3):
-        tangent = tangent / ((tangent * tangent + 1).sqrt() + 1)
-    angle = tangent * _polynomial([8 * (-1) ** k / (2 * k + 1) for k in range(9)], tangent * tangent)
-    angle = torch.where(y.abs() > x.abs(), math.pi / 2 - angle, angle)
-    return torch.where(x.signbit(), math.pi - angle, angle).copysign(y)
+@fused
+def _atan2(y: Term, x: Term) -> Term:
+    return argument(Complex(x, y))
+
+
+in_float64("atan2")(lambda y, x: _atan2(y, x))
 
 
 @in_float64("atan")
@@ -139,11 +145,12 @@ def _acos(x: Tensor) -> Tensor:
     return _atan2(((1 - x) * (1 + x)).sqrt(), x)
 
 
-@in_float64("hypot")
-def _hypot(x: Tensor, y: Tensor) -> Tensor:
-    size = torch.maximum(x.abs(), y.abs())
-    scale = torch.ones_like(size).masked_fill_(size > 2.0**500, 2.0**-600).masked_fill_(size < 2.0**-500, 2.0**600)
-    return (((x * scale).square() + (y * scale).square()).sqrt() / scale).masked_fill_(x.isinf() | y.isinf(), math.inf)
+@fused
+def _hypot(x: Term, y: Term) -> Term:
+    return modulus(Complex(x, y))
+
+
+in_float64("hypot")(lambda x, y: _hypot(x, y))
 
 
 def _half_exp(size: Tensor) -> Tensor:
@@ -167,13 +174,13 @@ def _cosh(x: Tensor) -> Tensor:
 def _asinh(x: Tensor) -> Tensor:
     size = x.abs()
     near = (size + x * x / ((x * x + 1).sqrt() + 1)).log1p()
-    return torch.where(size > 1e9, size.log() + _LN2, near).copysign(x)
+    return torch.where(size > 1e9, size.log() + LN2, near).copysign(x)
 
 
 @in_float64("acosh")
 def _acosh(x: Tensor) -> Tensor:
     near = (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p()
-    return torch.where(x > 1e9, x.log() + _LN2, near)
+    return torch.where(x > 1e9, x.log() + LN2, near)
 
 
 @in_float64("atanh")
