@@ -51,6 +51,7 @@ STRICT = [
     (step(lbt.AdamW, torch.bfloat16), 8, ["st.global.v4", "div.rn.f32", "sqrt.rn.f32", "fma.rn.f32"]),
     (step(lbt.Adam, torch.float64, dialect="optax"), 1, ["div.rn.f64", "sqrt.rn.f64"]),
     (step(lbt.AdamW, torch.bfloat16, state_dtype="8bit", capturable=True), (1, 32), ["st.global.v4", "div.rn.f64"]),
+    (lambda x: lbt.reproducible()(torch.fft.rfft)(x), 38, ["mul.rn.f64", "add.rn.f64"]),
 ]
 
 

@@ -19,9 +19,9 @@ aten = torch.ops.aten
 
 # What torch's suite has, but the mode refuses or no one could compare.
 LEFT_OUT = (
-    *("fft.", "stft", "istft", "sparse", "to_sparse", "jiterator", "hash_tensor", "_segment_reduce", "histogram"),
+    *("sparse", "to_sparse", "jiterator", "hash_tensor", "_segment_reduce", "histogram"),
     *("cholesky", "geqrf", "lu", "qr", "svd", "ormqr", "pca_", "pinverse", "logdet", "matrix_exp", "triangular_solve"),
-    *("i0", "igamma", "polygamma", "special.", "linalg.", "signal.windows.kaiser", "norm.nuc", "grid_sampler_3d"),
+    *("igamma", "polygamma", "special.", "linalg.", "norm.nuc", "grid_sampler_3d"),
     *("empty", "new_empty", "resize", "_batch_norm_with_update", "_native_batch_norm_legit", "torch.ops.aten._"),
     *(
         "nn.functional.linear_cross_entropy.",
@@ -33,7 +33,7 @@ LEFT_OUT = (
     ),
 )
 KEPT = (
-    *("special.entr", "special.erfcx", "special.log_ndtr", "special.ndtr", "special.xlog1py"),
+    *("special.entr", "special.erfcx", "special.log_ndtr", "special.ndtr", "special.xlog1py", "special.i0"),
     *(
         "linalg.solve_triangular",
         "linalg.cross",
@@ -80,6 +80,8 @@ def from_torch(dtype, most):
         torch.manual_seed(0)
         samples = list(islice(info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd), 7 * most))
         forms = info.inplace_variant, info.supports_out and name not in ("nonzero", "complex", *WIDE_STATISTICS)
+        if name in ("fft.ihfft2", "fft.ihfftn"):  # over one axis, torch's own never writes its `out`
+            forms = None, False
         chosen = samples[:: -max(len(samples) // most, 1)][:most]
         special = None
         if isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo) and isinstance(samples[0].input, torch.Tensor):
@@ -167,6 +169,53 @@ def _complex(x, y):
     return [torch.view_as_real(result).to(x.dtype) for result in results]
 
 
+def _of_complex(function, *shapes):
+    """Each argument comes as its two parts, and so does each result."""
+
+    def run(*parts):
+        wide = [x.float() if x.itemsize < 4 else x for x in parts]
+        results = function(*map(torch.complex, wide[::2], wide[1::2]))
+        return [(torch.view_as_real(z.resolve_conj()) if z.is_complex() else z).to(parts[0].dtype) for z in results]
+
+    return _of(run, *(shape for shape in shapes for _ in range(2)))
+
+
+def _complex_products(x, y):
+    return (
+        torch.addmm(x[:, :1], x, y.mH, alpha=0.5j, beta=2 - 1j),
+        torch.baddbmm(y[:, 0], x[None], y.mH[None]),
+        torch.addr(x, x[:, 0], y[0].conj()),
+        torch.einsum("ik,jk,jl->il", x, y, y.conj()),
+        torch.linalg.vecdot(x[0], y),
+        torch.vdot(x[0], y[0]),
+        F.conv1d(x[None], y[None, :3, :2]),
+        torch.linalg.solve_triangular(x[:, :3].mH + 3 * torch.eye(3), x, upper=True),
+    )
+
+
+def _complex_functions(z, w):
+    names = "exp expm1 exp2 log log1p log2 log10 sqrt rsqrt sin cos tan sinh cosh tanh sigmoid sgn"
+    powers = z**3, z**0.3, (2j) ** z, z**w
+    return (
+        *(getattr(z, name)() for name in names.split()),
+        *powers,
+        z.addcmul(w, w, value=1j),
+        z.addcdiv(z, w),
+        z.lerp(w, w),
+    )
+
+
+def _complex_totals(z):
+    norms = (torch.linalg.vector_norm(z, order, 1) for order in (1, 2, 3, torch.inf))
+    windows = F.pad(z, (2, 1), "reflect").unfold(1, 3, 2)
+    return *norms, z.var(1), z.std(), z.cumsum(1), z.cumprod(1), z.prod(0), z.trace(), windows
+
+
+def _transforms(z):
+    fft = torch.fft
+    return fft.fft(z), fft.ifft2(z, norm="ortho"), fft.rfft(z.real, 143), fft.irfft(z, 400), fft.hfft2(z, (5, 33))
+
+
 _ENDS = torch.tensor([8, 8, 24], dtype=torch.int32)
 _IDS = torch.tensor([3, 0, 3, 1, 3, 0])
 _ENCODER = partial(nn.TransformerEncoderLayer, 8, 2, 12, 0.0, batch_first=True)
@@ -226,6 +275,11 @@ OWN = {
     "foreach": _of(_each, (3, 11), (3, 11)),
     "memory": _of(_memory, (3, 2)),
     "complex numbers": _of(_complex, (19, 2), (19, 2)),
+    "complex products": _of_complex(_complex_products, (3, 7), (5, 7)),
+    "complex functions": _of_complex(_complex_functions, (3, 7), (3, 7)),
+    "complex totals": _of_complex(_complex_totals, (3, 7)),
+    "transforms": _of_complex(_transforms, (3, 34)),
+    "kaiser window": _of(lambda x: x * torch.kaiser_window(19, True, 7.0, dtype=torch.float64).to(x.dtype), (19,)),
     **{
         f"{mode} to {size}{', antialiased' * antialias}": _of(
             partial(_resize, size=size, mode=mode, antialias=antialias), (2, 2, *[7, 9, 5][: len(size)])

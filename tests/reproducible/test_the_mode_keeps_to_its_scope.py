@@ -63,16 +63,16 @@ SPARSE = torch.eye(3).to_sparse()
 
 
 def test_without_strict_it_runs_warns_once_and_is_listed():
-    expected = torch.i0(X)
+    expected = torch.special.bessel_j0(X)
     with reproducible() as outer:
         with warnings.catch_warnings(record=True, action="always") as caught, reproducible(strict=False) as inner:
             for _ in range(3):
-                assert_same_bits(torch.i0(X), expected)
+                assert_same_bits(torch.special.bessel_j0(X), expected)
             assert inside()
         assert inside()
         with pytest.raises(NotImplementedError):
-            torch.i0(X)
-    assert [str(x.message).split(",")[0] for x in caught] == list(inner.uncovered) == ["aten.i0.default"]
+            torch.special.bessel_j0(X)
+    assert [str(x.message).split(",")[0] for x in caught] == list(inner.uncovered) == ["aten.special_bessel_j0.default"]
     assert inner.uncovered == outer.uncovered and __file__ in repr(inner) and restored()
 
 

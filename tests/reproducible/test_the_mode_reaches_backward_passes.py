@@ -249,15 +249,15 @@ def test_a_tensor_subclass():
 
 def test_each_step_keeps_its_blocks_strictness():
     x = X.clone().requires_grad_()
-    with pytest.warns(RuntimeWarning), reproducible(), reproducible(strict=False) as lenient:
-        y = torch.i0(x * 0)
-    with pytest.warns(RuntimeWarning, match="special_i1"):
+    with reproducible(), reproducible(strict=False) as lenient:
+        y = torch.polygamma(1, x * 0 + 1)  # whose derivative is not covered
+    with pytest.warns(RuntimeWarning, match="polygamma"):
         reproducible()(torch.sum)(y).backward()
-    assert "aten.special_i1.default" in lenient.uncovered
+    assert "aten.polygamma.default of an order above 1" in lenient.uncovered
     with reproducible():
         y = x * 2
-    y.register_hook(torch.i0)
-    with pytest.raises(NotImplementedError, match="i0"):
+    y.register_hook(torch.special.bessel_j0)
+    with pytest.raises(NotImplementedError, match="bessel_j0"):
         y.backward(X)
     assert restored()
 

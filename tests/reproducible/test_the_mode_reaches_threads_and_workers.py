@@ -171,11 +171,11 @@ def test_an_older_pools_callbacks_are_in_it():
 def test_threads_share_their_blocks_strictness_and_list():
     with ThreadPoolExecutor(1) as pool, reproducible() as outer:
         with pytest.raises(NotImplementedError, match=__file__):
-            pool.submit(lambda: torch.i0(X)).result()
+            pool.submit(lambda: torch.special.bessel_j0(X)).result()
         with pytest.warns(RuntimeWarning), reproducible(strict=False) as inner:
-            pool.submit(torch.i0, X).result()
+            pool.submit(torch.special.bessel_j0, X).result()
         assert pool.submit(inside).result()
-    assert list(inner.uncovered) == list(outer.uncovered) == ["aten.i0.default"]
+    assert list(inner.uncovered) == list(outer.uncovered) == ["aten.special_bessel_j0.default"]
 
 
 def test_a_generators_threads_stay_in_between_its_items():

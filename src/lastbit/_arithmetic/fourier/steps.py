@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from ..complex_numbers import Complex
-from ..ops import WordOps
+from ..ops import KernelOps
 from ..symbolic import Value
 from .butterflies import RADICES, butterfly
 
@@ -45,7 +45,7 @@ class Buffers(Protocol):
         """`kept` where the condition holds, and else `usual()`."""
 
 
-def _split(radix: int, ops: WordOps, step: Step, group: Value, buffers: Buffers) -> None:
+def _split(radix: int, ops: KernelOps, step: Step, group: Value, buffers: Buffers) -> None:
     """A pass of Stockham's algorithm, which leaves `radix` times as many transforms, each that much shorter."""
     first, *others = butterfly([buffers.read(group + step.groups * j) for j in range(radix)])
 
@@ -56,23 +56,23 @@ def _split(radix: int, ops: WordOps, step: Step, group: Value, buffers: Buffers)
         buffers.write(group * radix + k, z)
 
 
-def _padded(ops: WordOps, step: Step, group: Value, z: Complex) -> Complex:
+def _padded(ops: KernelOps, step: Step, group: Value, z: Complex) -> Complex:
     inside = group < step.count
     return Complex(ops.select(inside, z.real, 0.0), ops.select(inside, z.imag, 0.0))
 
 
-def _multiply(conjugates: bool, ops: WordOps, step: Step, group: Value, buffers: Buffers) -> None:
+def _multiply(conjugates: bool, ops: KernelOps, step: Step, group: Value, buffers: Buffers) -> None:
     """Each element, or its conjugate, times its own factor. Zeros follow."""
     index = ops.minimum(group, step.count - 1)
     z = buffers.read(index)
     buffers.write(group, _padded(ops, step, group, (z.conjugate() if conjugates else z) * buffers.factor(index)))
 
 
-def _real_if(ops: WordOps, condition: Value, z: Complex) -> Complex:
+def _real_if(ops: KernelOps, condition: Value, z: Complex) -> Complex:
     return Complex(z.real, ops.select(condition, 0.0, z.imag))
 
 
-def _fold(inverse: bool, ops: WordOps, step: Step, group: Value, buffers: Buffers) -> None:
+def _fold(inverse: bool, ops: KernelOps, step: Step, group: Value, buffers: Buffers) -> None:
     """Between the spectrum of 2m real numbers, and the transform of the same numbers in m pairs."""
     half = step.groups if inverse else step.count
     own, mirrored = (buffers.read(ops.select(k == step.count, 0, k)) for k in (group, half - group))
@@ -82,7 +82,7 @@ def _fold(inverse: bool, ops: WordOps, step: Step, group: Value, buffers: Buffer
     buffers.write(group, z if inverse else _real_if(ops, (group == 0) | (group == half), z))
 
 
-def _one_side(inverse: bool, ops: WordOps, step: Step, group: Value, buffers: Buffers) -> None:
+def _one_side(inverse: bool, ops: KernelOps, step: Step, group: Value, buffers: Buffers) -> None:
     """The first half of the spectrum of an odd count of real numbers. On the way back, each element after the first
     stands for its mirror image too, and zeros follow."""
     z = _real_if(ops, group == 0, buffers.read(ops.minimum(group, step.count - 1)))
@@ -92,7 +92,7 @@ def _one_side(inverse: bool, ops: WordOps, step: Step, group: Value, buffers: Bu
 
 
 MULTIPLY, MULTIPLY_CONJUGATE, FOLD, UNFOLD, ONE_SIDE, BOTH_SIDES = range(max(RADICES) + 1, max(RADICES) + 7)
-RULES: dict[int, Callable[[WordOps, Step, Value, Buffers], None]] = {
+RULES: dict[int, Callable[[KernelOps, Step, Value, Buffers], None]] = {
     **{radix: partial(_split, radix) for radix in RADICES},
     MULTIPLY: partial(_multiply, False),
     MULTIPLY_CONJUGATE: partial(_multiply, True),

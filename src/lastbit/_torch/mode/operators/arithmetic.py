@@ -17,8 +17,9 @@ from ..arguments import is_ordinary, require_ordinary
 from ..fusion import Term, where
 from ..table import NotCovered, enter, formula
 from .common import WIDE, as_real, is_complex, pointwise, promoted
+from .complex_products import complex_product
 from .elementwise import elementwise, like, promoting
-from .plane import argument, as_complex, modulus, on_parts, quotient, widened
+from .plane import argument, as_complex, in_own_dtype, modulus, on_parts, quotient, widened
 
 Operand: TypeAlias = Tensor | float
 # With this exponent any fraction overflows float64, and with its negative it rounds to zero.
@@ -121,19 +122,6 @@ def _complex_difference_from(x: Tensor, y: Tensor, alpha: complex = 1) -> Tensor
     return _complex_sum(operator.sub, y, x, alpha)
 
 
-def _in_own_dtype(function: Callable[[Complex, Complex], Complex]) -> Callable[[Tensor, Tensor], Tensor]:
-    """Each step is rounded to the parts' dtype, which a kernel does not do for 16 bits."""
-    at_once = on_parts(function)
-
-    def run(x: Tensor, y: Tensor) -> Tensor:
-        if x.dtype is not torch.complex32:
-            return at_once(x, y)
-        result = function(Complex(*as_real(x).unbind(-1)), Complex(*as_real(y).unbind(-1)))
-        return torch.complex(result.real, result.imag)
-
-    return run
-
-
 @promoted
 def _whole_quotient(x: Operand, y: Operand, rounding_mode: str) -> Tensor:
     return _floor_divide(x, y) if rounding_mode == "floor" else (as_tensor(x, y) / as_tensor(y, x)).trunc()
@@ -142,8 +130,8 @@ def _whole_quotient(x: Operand, y: Operand, rounding_mode: str) -> Tensor:
 _binary("add", _is_one_operation, partial(_adding, 1.0), partial(_complex_sum, operator.add))
 _binary("sub", _is_one_operation, partial(_adding, -1.0), partial(_complex_sum, operator.sub))
 _binary("rsub", _is_one_wide_operation, _subtracting_from, _complex_difference_from)
-_binary("mul", _is_one_operation, partial(promoting, lambda x, y: x * y), _in_own_dtype(operator.mul))
-_binary("div", _is_one_division, _dividing, _in_own_dtype(quotient))
+_binary("mul", _is_one_operation, partial(promoting, lambda x, y: x * y), complex_product)
+_binary("div", _is_one_division, _dividing, in_own_dtype(quotient))
 
 
 @enter(

@@ -27,7 +27,7 @@ def _series(ratios: Iterable[float], x: Term) -> Term:
 
 @fused
 def _of_order(x: Term, first: bool, scaled: bool) -> Term:
-    """If `scaled`, it is divided by exp |x|."""
+    """If `scaled`, it is divided by exp |x|. If not, ∞ gives NaN, as in torch."""
     order = int(first)
     size = x.abs()
     small = _series((1 / (4 * k * (k + order)) for k in range(1, _POWER_TERMS)), x * x)
@@ -37,7 +37,7 @@ def _of_order(x: Term, first: bool, scaled: bool) -> Term:
         small = small * (-size).exp()
     else:
         root = (size / 2).exp()
-        large = where(size == math.inf, size, large * root * root)
+        large = large * root * root
     if first:
         return where(size < _LARGE, small * x / 2, where(x < 0, -large, large))
     return where(size < _LARGE, small, large)

@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ def _in_float64(function: Callable[..., Complex]) -> Callable[..., Tensor]:
     """For tensors and numbers, which are first converted to the result's dtype."""
     of_tensors = on_parts(lambda *operands: function(*map(widened, operands)))
 
-    def run(*operands: Tensor | complex) -> Tensor:
+    def run(*operands: Any) -> Tensor:
         tensors = [x for x in operands if isinstance(x, Tensor)]
         dtype = torch.result_type(*operands) if len(operands) == 2 else result_dtype(tensors)
         device = max(tensors, key=lambda x: not x.is_cpu).device

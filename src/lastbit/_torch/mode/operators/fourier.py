@@ -101,9 +101,10 @@ def _along(x: Tensor, out: Tensor, dim: int, inverse: bool, normalization: int) 
 
     if not out.numel():
         return out
-    x = access.readable(x.resolve_conj().resolve_neg())
+    x = access.readable(x)
     if len(_batch(x.shape, x.stride(), out.stride(), dim)) > 2:
-        x = _empty(x, x.shape, x.dtype, sorted(range(x.ndim), key=out.stride, reverse=True)).copy_(x)
+        order = sorted(range(x.ndim), key=out.stride, reverse=True)
+        x = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
     with ieee_mode():
         if gpu_queue.available(x.device.type) and _ran_on_gpu(_job(x, out, dim, inverse, normalization), x.device):
             return out
@@ -114,11 +115,7 @@ def _along(x: Tensor, out: Tensor, dim: int, inverse: bool, normalization: int) 
     return out.copy_(_along(x.cpu(), torch.empty_like(out, device="cpu"), dim, inverse, normalization))
 
 
-def _empty(x: Tensor, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Tensor:
-    return torch.empty_permuted(shape, order, dtype=dtype, device=x.device)
-
-
-def _result(x: Tensor, dims: Sequence[int], dtype: torch.dtype, last_length: int | None = None) -> Tensor:
+def _result(x: Tensor, dims: list[int], dtype: torch.dtype, last_length: int | None = None) -> Tensor:
     """Room for it, laid out as torch would: with the transformed axes innermost. `last_length` is that of a real
     axis, or of its spectrum."""
     shape = list(x.shape)
@@ -126,17 +123,17 @@ def _result(x: Tensor, dims: Sequence[int], dtype: torch.dtype, last_length: int
     if last_length is not None:
         shape[dims[-1]] = last_length
         innermost = [dims[-1]]
-    order = sorted(range(x.ndim), key=lambda axis: (axis in innermost, axis in dims, -x.stride(axis)))
-    return _empty(x, shape, dtype, order)
+    order = sorted(range(x.ndim), key=lambda axis: (axis in innermost, axis in dims, -x.stride()[axis]))
+    return torch.empty_permuted(shape, order, dtype=dtype, device=x.device)
 
 
-def _along_each(x: Tensor, out: Tensor, dims: Sequence[int], inverse: bool, normalization: int) -> Tensor:
+def _along_each(x: Tensor, out: Tensor, dims: list[int], inverse: bool, normalization: int) -> Tensor:
     for dim in sorted(dims, reverse=True):
         x = _along(x, out, dim, inverse, normalization)
     return x
 
 
-def _checked(x: Tensor, dims: Sequence[int]) -> Tensor:
+def _checked(x: Tensor, dims: list[int]) -> Tensor:
     """In float32 at least."""
     if len({*dims} & {*range(x.ndim)}) < len(dims) or any(not x.shape[dim] for dim in dims):
         raise ValueError(f"the dimensions {list(dims)} of {x.shape} repeat, are out of range, or are empty")
@@ -144,7 +141,7 @@ def _checked(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 @formula("_fft_c2c", in_mode=False, complex=True)
-def _complex_to_complex(x: Tensor, dims: Sequence[int], normalization: int, forward: bool) -> Tensor:
+def _complex_to_complex(x: Tensor, dims: list[int], normalization: int, forward: bool) -> Tensor:
     if not dims:
         return x.clone()
     wide = _checked(x, dims)
@@ -152,7 +149,7 @@ def _complex_to_complex(x: Tensor, dims: Sequence[int], normalization: int, forw
 
 
 @formula("_fft_r2c", in_mode=False)
-def _real_to_complex(x: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Tensor:
+def _real_to_complex(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> Tensor:
     wide = _checked(x, dims)
     *others, last = dims
     length = x.shape[last]
@@ -167,7 +164,7 @@ def _real_to_complex(x: Tensor, dims: Sequence[int], normalization: int, oneside
 
 
 @formula("_fft_c2r", in_mode=False, complex=True)
-def _complex_to_real(x: Tensor, dims: Sequence[int], normalization: int, length: int) -> Tensor:
+def _complex_to_real(x: Tensor, dims: list[int], normalization: int, length: int) -> Tensor:
     *others, last = dims
     wide = _checked(x, dims).narrow(last, 0, length // 2 + 1)
     if others:

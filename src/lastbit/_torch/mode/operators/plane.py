@@ -98,3 +98,16 @@ def on_parts(function: Callable[..., Complex | Term]) -> Callable[..., Tensor]:
         return torch.complex(*parts) if parts[1:] else parts[0]
 
     return lambda *tensors: compat.outside_modes(run, *tensors)
+
+
+def in_own_dtype(function: Callable[[Complex, Complex], Complex]) -> Callable[[Tensor, Tensor], Tensor]:
+    """Each step is rounded to the parts' dtype, which a kernel does not do for 16 bits."""
+    at_once = on_parts(function)
+
+    def run(x: Tensor, y: Tensor) -> Tensor:
+        if x.dtype is not torch.complex32:
+            return at_once(x, y)
+        result = function(Complex(*as_real(x).unbind(-1)), Complex(*as_real(y).unbind(-1)))
+        return torch.complex(result.real, result.imag)
+
+    return run

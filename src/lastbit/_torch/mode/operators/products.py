@@ -42,10 +42,11 @@ def _multiply_complex(x: Tensor, y: Tensor) -> Tensor:
         return _multiply_complex(torch.atleast_2d(x), y.unsqueeze(1)).view(x.shape[:-1])
     if x.numel() < y.numel():
         return _multiply_complex(y.mT, x.mT).mT.clone(memory_format=torch.contiguous_format)
-    parts = as_real(y)
-    turned = torch.stack([-parts[..., 1], parts[..., 0]], -1)
-    columns = torch.stack([parts, turned], -3).flatten(-2).flatten(-3, -2)
-    out = _multiply(_MATRICES if x.ndim == 2 else _BATCHES, as_real(x).flatten(-2), columns)
+    # Each row has its numbers' parts in turn. Any copy follows the order of memory.
+    rows = as_real(x.contiguous()).flatten(-2) if x.stride(-2) != 1 else as_real(x).movedim(-3, -1).flatten(-3, -2).mT
+    y = y.resolve_conj()
+    columns = as_real(torch.stack([y, torch.complex(-y.imag, y.real)], -2).contiguous())
+    out = _multiply(_MATRICES if x.ndim == 2 else _BATCHES, rows, columns.flatten(-2).flatten(-3, -2))
     return out.view(x.dtype) if out.numel() else x.new_empty(*x.shape[:-1], y.shape[-1])
 
 

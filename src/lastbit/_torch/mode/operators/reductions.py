@@ -1,7 +1,6 @@
 """Sums, means, deviations, norms and scans."""
 
 import math
-import operator
 from collections.abc import Callable
 from functools import lru_cache, partial
 
@@ -27,8 +26,8 @@ from .common import (
     promote_types,
     widen,
 )
+from .complex_products import complex_product
 from .functions import power
-from .plane import on_parts
 
 _reduction = lru_cache(512)(Reduce)
 # A little inside float64's range of normal numbers.
@@ -209,12 +208,9 @@ def _multiply_split(x: Tensor, y: Tensor) -> Tensor:
     return product
 
 
-_multiply_complex = on_parts(operator.mul)
-
-
 def _products(walk: Callable[..., Tensor], factors: Tensor) -> Tensor:
     if factors.is_complex():
-        return walk(_multiply_complex, factors)
+        return walk(complex_product, factors)
     if _stays_normal(factors):
         return walk(torch.mul, factors)
     return times_power_of_two(*walk(_multiply_split, _split(factors)))
