@@ -109,7 +109,15 @@ HOOKS = pytest.mark.parametrize("hook", [sys.setprofile, sys.settrace], ids=["ca
 @HOOKS
 @pytest.mark.parametrize(
     ("program", "step"),
-    [(block, 1), (stepping_out, 3), (nested_blocks, 3), (decorated, 5), (failing, 3), (inferring, 5), (backward_afterwards, 3)],
+    [
+        (block, 1),
+        (stepping_out, 3),
+        (nested_blocks, 3),
+        (decorated, 5),
+        (failing, 3),
+        (inferring, 5),
+        (backward_afterwards, 3),
+    ],
 )
 def test_torch_is_restored_and_the_next_block_is_whole(program, step, hook):
     with ThreadPoolExecutor(1) as other:

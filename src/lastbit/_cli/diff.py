@@ -12,11 +12,12 @@ from pathlib import Path
 
 from .._tools.audit.section import Cell, Finding, Plot, Section
 from .._tools.checkpoints.diff import Entry, Report, diff, fails
+from .._tools.checkpoints.errors import UserError
 from .._tools.checkpoints.selection import Filter, Skipped
 from .._tools.checkpoints.suggestions import Suggestion
 from .._tools.compare.norms import figures
 from .._tools.wording import first_few
-from . import diff_captures, page
+from . import diff_captures, diff_logs, page
 from .terminal import print_json, show
 
 _WORDS = {
@@ -46,6 +47,10 @@ def run(
     transpose: Sequence[str] = (),
     whole: bool = False,
 ) -> int:
+    if diff_logs.are_logs(path_a, path_b):
+        if tolerance or wanted or prefixes or transpose:
+            raise UserError("logs hold hashes, so they take no tolerance and no choice of tensors; drop that option")
+        return diff_logs.run(path_a, path_b, whole, as_json, html)
     # A tolerance, a prefix or a transposition asks for the usual comparison, tensor by tensor.
     if not (tolerance or prefixes or transpose) and diff_captures.are_captures(path_a, path_b):
         return diff_captures.run(path_a, path_b, wanted, whole, as_json, html)

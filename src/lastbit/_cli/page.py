@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from html import escape
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import __version__
 from .._tools.audit.section import Cell, Plot, Section
@@ -15,6 +16,9 @@ from .._tools.checkpoints.atomic import check_destination, write_atomically
 from .._tools.checkpoints.errors import UserError
 from .._tools.wording import printable
 from .terminal import is_figure
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 64rem; margin: 2rem auto;
@@ -84,13 +88,24 @@ def _section(section: Section) -> str:
         titles = (gap.join(_text(title).rsplit(" ", 1)) for title in section.columns)
         heads = (f'<th class="{kind}">{title}</th>' for kind, title in zip(kinds, titles, strict=True))
         rows = (f"<tr>{''.join(map(_cell, row, kinds))}</tr>" for row in section.rows)
-        parts += ['<div class="table"><table><tr>', *heads, "</tr>", *rows, "</table></div>"]
+        heading = ["<tr>", *heads, "</tr>"] if any(section.columns) else []
+        parts += ['<div class="table"><table>', *heading, *rows, "</table></div>"]
     return "\n".join([*parts, "</section>\n"])
 
 
 def _cell(entry: str | Cell, kind: str) -> str:
     cell = entry if isinstance(entry, Cell) else Cell(entry)
     return f'<td class="{kind} {_CLASSES[cell.ok]}">{_text(cell.text)}</td>'
+
+
+def _scale_from_zero(axes: "Axes", plot: Plot) -> None:
+    """Logarithmic above 1 and linear below, since counts and ULPs may be zero."""
+    top = max((value for values in plot.series.values() for value in values if math.isfinite(value)), default=0)
+    if top > 10:
+        axes.set_yscale("symlog", linthresh=1)
+        if top < 1e4:
+            axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_ylim(0, 2 * top if top > 10 else 1.1 * top or 1)
 
 
 def _image(plot: Plot) -> str:
@@ -113,13 +128,11 @@ def _image(plot: Plot) -> str:
         axes.set_xticks(range(len(plot.x)), plot.x, rotation=45, ha="right", rotation_mode="anchor")
     if plot.kind == "log_lines":
         axes.set_xscale("log")
-    # Logarithmic above 1 and linear below, since counts and ULPs may be zero.
-    top = max((value for values in plot.series.values() for value in values if math.isfinite(value)), default=0)
-    if top > 10:
-        axes.set_yscale("symlog", linthresh=1)
-        if top < 1e4:
-            axes.yaxis.set_major_formatter("{x:g}")
-    axes.set_ylim(0, 2 * top if top > 10 else 1.1 * top or 1)
+    if plot.kind in ("steps", "log_steps"):
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+        axes.set_yscale("log" if plot.kind == "log_steps" else "linear")
+    else:
+        _scale_from_zero(axes, plot)
     axes.set_title(printable(plot.title), parse_math=False)
     axes.set(xlabel=plot.x_label, ylabel=plot.y_label, axisbelow=True)
     axes.grid(axis="y", alpha=0.3)

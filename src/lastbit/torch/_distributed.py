@@ -1,5 +1,6 @@
 """An all-reduce that is correctly rounded, and its hook for DistributedDataParallel."""
 
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from .._api.arguments import choice
 from .._api.reductions import result_dtype
 from .._frameworks import framework_named
-from .._frameworks.torch import access, memory
+from .._frameworks.torch import access, memory, unseen
 from .._operations.reductions import Reduce
 from .._torch.distributed.all_reduce import reduce_across_ranks
 from .._torch.distributed.link import Link, finished
@@ -34,7 +35,9 @@ def all_reduce(tensor: torch.Tensor, op: Literal["sum", "mean"] = "sum", group: 
     if ranks < 0:
         raise ValueError("this rank is not in the group; call all_reduce only on the ranks that are")
     if ranks > 1 and tensor.numel():
-        reduce_across_ranks(Link(group, tensor.device), operation, tensor)
+        work = partial(reduce_across_ranks, Link(group, tensor.device), operation, tensor)
+        call = unseen.Call("lastbit.all_reduce", [tensor], {"op": op}, lambda _: tensor, kind="sharded")
+        unseen.as_operators(work, lambda: [call])
     return tensor
 
 

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar, Literal, get_args
 
 import torch
@@ -13,7 +14,7 @@ from .._arithmetic.optimizers.dialects import rule_for
 from .._arithmetic.optimizers.planner import EIGHT_BITS, Planner
 from .._engines.cpu.float_mode import ieee_mode
 from .._engines.cpu.interrupts import defer_signals
-from .._frameworks.torch import gpu_queue
+from .._frameworks.torch import gpu_queue, unseen
 from .._frameworks.torch.optimizers import settings_of
 from .._torch.optimizers.counts import Group
 from .._torch.optimizers.state import check_complete, convert_blocks, has_codes, restore_state
@@ -26,6 +27,8 @@ EightBits = Literal["8bit"]
 # These cover the layout of the state and the mapping from seeds to noise. A group is saved in the lowest that holds it.
 _VERSION = 1
 _VERSION_WITH_8_BITS = 2
+# The entries of a group that decide no bit.
+_NO_SETTINGS = "params", "param_names", "initial_lr", "capturable", "foreach", "fused", "lastbit_version"
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -119,8 +122,27 @@ class Optimizer(torch.optim.Optimizer):
         self._update()
         return loss
 
+    def _calls(self) -> Iterator[unseen.Call]:
+        """A step, as a log of operators shows it."""
+
+        def state_of(x: torch.Tensor) -> list[Any]:
+            return [value for _, value in sorted(self.state.get(x, {}).items())]
+
+        name = f"lastbit.{type(self).__name__}"
+        for group in self.param_groups:
+            settings = {key: value for key, value in group.items() if key not in _NO_SETTINGS}
+            tensors = [value for value in settings.values() if isinstance(value, torch.Tensor)]
+            for x in group["params"]:
+                if x.grad is not None:
+                    reads = [x, x.grad, state_of(x), tensors]
+                    numbers = {key: each for key, each in self.state.get(x, {}).items() if not torch.is_tensor(each)}
+                    yield unseen.Call(name, reads, settings | numbers, partial(lambda x, _: [x, state_of(x)], x))
+
     @torch.compiler.disable
     def _update(self) -> None:
+        unseen.as_operators(self._run_step, self._calls)
+
+    def _run_step(self) -> None:
         # GradScaler sets these two attributes for the length of a step.
         if getattr(self, "found_inf", None):
             return

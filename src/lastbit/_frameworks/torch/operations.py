@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from ..._operations.base import Operation, as_tuple, from_tuple
 from ..._operations.text import from_text, from_version_1, to_text
-from . import access, compat, memory
+from . import access, compat, memory, unseen
 from .derivatives import TorchMath, gradients, save_inputs
 from .dispatch import run_in_layout
 from .layouts import is_permuted
@@ -80,8 +80,9 @@ def is_plain(x: Any) -> bool:
 
 
 def _is_watched() -> bool:
-    """Whether a compiler or a dispatch mode must see each operation."""
-    return torch.compiler.is_compiling() or compat.dispatch_mode_count() > 0 or torch.jit.is_tracing()
+    """Whether a compiler, a dispatch mode or a log must see each operation."""
+    is_traced = torch.compiler.is_compiling() or compat.dispatch_mode_count() > 0 or torch.jit.is_tracing()
+    return is_traced or unseen.is_logged()
 
 
 def _on_tape(tensors: Sequence[Any]) -> bool:

@@ -55,7 +55,7 @@ class Plot:
     y_label: str
     x: Sequence[float] | Sequence[str]
     series: dict[str, Sequence[float]]
-    kind: Literal["lines", "log_lines", "bars"] = "lines"
+    kind: Literal["lines", "log_lines", "bars", "steps", "log_steps"] = "lines"
 
 
 @dataclass(frozen=True)

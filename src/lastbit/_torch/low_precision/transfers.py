@@ -2,6 +2,8 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._engines.cpu.memory import address, new_array
-from ..._frameworks.torch import access, operations
+from ..._frameworks.torch import access, operations, unseen
 from ..._operations.rounding import Cast
 
 NARROW = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
@@ -79,6 +81,16 @@ class Transfers:
         return target
 
     def finish(self) -> None:
+        unseen.as_operators(self._move_all, self._calls)
+
+    def _calls(self) -> Iterator[unseen.Call]:
+        """The waiting copies, as a log of operators shows them."""
+        for (_, noise), pairs in self._waiting.items():
+            for pair in pairs:
+                source, target = (pair.narrow, pair.wide) if noise is None else (pair.wide, pair.narrow)
+                yield unseen.Call("lastbit.cast", [source], {"noise": noise}, partial(lambda x, _: x, target))
+
+    def _move_all(self) -> None:
         while self._waiting:
             from ..._engines.cpu import copies
 

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import chain, combinations
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from ..._arithmetic.optimizers.block_state import block_axis, scales_shape
 from ..._arithmetic.optimizers.optimizer_step import Placement, Plan, Updates, in_rows, pack_scalars, placement
 from ..._frameworks.strides import overlapping
-from ..._frameworks.torch import access, compat
+from ..._frameworks.torch import access, compat, unseen
 from ..._frameworks.torch.access import span
 from ..._frameworks.torch.gpu_queue import Queue
 from .engines import engine_for, queue_on_gpu
@@ -239,6 +239,15 @@ class Batch:
 
     def run(self, finished: Callable[[list[int]], None] = lambda numbers: None) -> None:
         """Run the updates, and tell `finished` of each set of them as soon as it is written."""
+        unseen.as_operators(partial(self._run, finished), lambda: map(self._call, range(len(self._tensors))))
+
+    def _call(self, number: int) -> unseen.Call:
+        """An update, as a log of operators shows it. Its first tensor is the gradient."""
+        tensors = self._tensors[number]
+        key, coefficients = self._scalars[number]
+        return unseen.Call("lastbit.update", tensors, {"key": key, "coefficients": coefficients}, lambda _: tensors[1:])
+
+    def _run(self, finished: Callable[[list[int]], None]) -> None:
         for launch, tensors in self.launches():
             launch.run(tensors, pack_scalars(launch.plan, [self._scalars[number] for number in launch.updates]))
             # So that autograd refuses a graph that saved the old weights.

@@ -1,0 +1,121 @@
+"""Decides which pairs of calls are differences, and whether a run ends early."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._logs.format import Ending
+from .keys import Flag
+from .pairing import NONE, Pairing, Side, is_among, out_of_turn
+from .runs import Thread
+
+
+class Pair(NamedTuple):
+    """The numbers of a call in each run."""
+
+    a: int
+    b: int
+
+
+class Differences:
+    """Of one rank."""
+
+    def __init__(self, pairing: Pairing) -> None:
+        self.pairing = pairing
+        self._first, self._second = pairing.pairs()
+
+    def _same(self, name: str) -> np.ndarray:
+        a, b = (getattr(side.run.keys, name) for side in self.pairing)
+        return a[self._first] == b[self._second]
+
+    @cached_property
+    def _last_agreement(self) -> int:
+        """The last call of A's first thread that gives a new value which B has too."""
+        a = self.pairing.a.run
+        agree = self._same("values") & (self._first < a.threads[0].stop) & ~a.keys.having(Flag.TRIVIAL)[self._first]
+        calls = self._first[agree]
+        return int(calls[np.unique(a.keys.values[calls], return_index=True)[1]].max(initial=NONE))
+
+    @cached_property
+    def differing(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each call, whether it has a partner whose results have other values."""
+        chosen = ~self._same("values") & (self._same("sizes") | ~self.pairing.a.only_split[self._first])
+        flags = np.zeros(len(self.pairing.a.run), bool), np.zeros(len(self.pairing.b.run), bool)
+        flags[0][self._first[chosen]] = True
+        flags[1][self._second[chosen]] = True
+        return flags
+
+    def _follows_another(self) -> np.ndarray:
+        """Whether each pair's calls both read a result of a pair that differs."""
+        follow = []
+        for side, differing, calls in zip(self.pairing, self.differing, (self._first, self._second), strict=True):
+            flags = np.zeros(len(side.run), bool)
+            flags[side.run.links.readers[differing[side.run.links.sources]]] = True
+            follow.append(flags[calls])
+        return follow[0] & follow[1]
+
+    def _telling(self) -> np.ndarray:
+        """Which pairs are surely one operator of the program. Others may be what each run happens to print."""
+        a_known, b_known = self.pairing.a.known[self._first], self.pairing.b.known[self._second]
+        differ = self.differing[0][self._first]
+        moved = self._same("values") & ~self._same("order")
+        if not (differ.any() or moved.any()):
+            return differ
+        same_call = self._same("whole") & (differ | moved)
+        same_line = differ & self._same("site") & ~(a_known & b_known)
+        is_last = (self._first > self._last_agreement) & self._same("made")
+        new = differ & ~a_known & ~b_known & (self._follows_another() | is_last)
+        # If a call's inputs are in another order, they may be other views, which a later view puts right.
+        shuffled = moved & self._same("shapes") & self._same("made") & self._same("name")
+        return same_call | same_line | new | shuffled
+
+    def in_order(self) -> Iterator[Pair]:
+        """The pairs that are differences, from the earliest. Those of the threads that only help come last."""
+        telling = self._telling()
+        swapped = out_of_turn(self.pairing)
+        first = np.concatenate([self._first[telling], swapped[0]])
+        second = np.concatenate([self._second[telling], swapped[1]])
+        a, b = self.pairing
+        helpers_start = max((thread.stop for thread in a.run.leaders), default=0)
+        for index in np.lexsort([first, np.where(first < helpers_start, a.step[first], np.iinfo(np.int32).max)]):
+            pair = Pair(int(first[index]), int(second[index]))
+            is_waste = a.run.is_thrown_away(pair.a) and b.run.is_thrown_away(pair.b)
+            if not is_waste or self._last_agreement < pair.a < helpers_start:
+                yield pair
+
+
+def first_beyond_end(longer: Side, shorter: Side) -> int | None:
+    """The first call that one run goes on to where the other has ended early, if it has."""
+    for own, other in zip(longer.run.leaders, shorter.run.leaders, strict=False):
+        if (number := _beyond_end(longer, own, shorter, other)) is not None:
+            return own.start + number
+    return None
+
+
+def _beyond_end(longer: Side, own: Thread, shorter: Side, other: Thread) -> int | None:
+    part = slice(own.start, own.stop)
+    keys, steps, known = longer.run.keys, longer.step[part], longer.known[part]
+    sites = keys.site[part]
+    paired = longer.partner[part] != NONE
+    alone = ~paired & ~keys.having(Flag.READOUT)[part]
+    last_step = other.file.steps + shorter.start
+
+    def first_after(marks: np.ndarray, wanted: np.ndarray) -> int | None:
+        start = int(np.flatnonzero(marks).max(initial=NONE)) + 1
+        found = np.flatnonzero(wanted[start:])
+        return start + int(found[0]) if len(found) else None
+
+    is_cut = other.file.ending != Ending.FINISHED
+    if (alone & (~known | is_cut) & (steps >= last_step) & keys.having(Flag.OPTIMIZER)[part]).any():
+        return first_after(steps < last_step, alone)
+    if is_cut:
+        return first_after(paired, alone & (~known | is_among(sites, sites[paired])))
+    # A loop that goes round again, and not a line that was added, nor one that one run reaches more seldom.
+    last = steps >= last_step
+    distinct, counts = np.unique(sites[last], return_counts=True)
+    in_loop = paired & last & is_among(sites, distinct[counts > 1])
+    end = int(np.flatnonzero(in_loop).max(initial=NONE)) + 1
+    even = is_among(sites, sites[in_loop]) & ~is_among(sites, sites[:end][alone[:end]])
+    return first_after(in_loop, alone & even & ~longer.only_split[part])

@@ -1,0 +1,187 @@
+"""Pairs the calls of two runs, first by their results and their order, and then by what else they have in common."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+import numpy as np
+
+from .keys import Flag, mix
+from .runs import Run
+
+NONE = -1
+
+
+class Side(NamedTuple):
+    """One run, beside the other. Each array has an element for each call.
+
+    Attributes:
+        partner: The number of the other run's call, or `NONE`.
+        known: Whether the other run has its results' values anywhere.
+        step: Counted from where the run that started first did, and so from `start`.
+        only_split: Whether its line gives the same values in each run's step, in pieces of other sizes.
+    """
+
+    run: Run
+    partner: np.ndarray
+    known: np.ndarray
+    step: np.ndarray
+    only_split: np.ndarray
+    start: int
+
+
+class Pairing(NamedTuple):
+    a: Side
+    b: Side
+
+    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        first = np.flatnonzero(self.a.partner != NONE).astype(np.int32)
+        return first, self.a.partner[first]
+
+    def differ(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Whether the results of some calls have other values. Another order alone may be another view."""
+        return self.a.run.keys.values[first] != self.b.run.keys.values[second]
+
+
+def is_among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+    order = np.argsort(keys)  # a search for sorted keys stays in the cache
+    ordered, others = keys[order], np.sort(others)
+    found = np.zeros(len(keys), bool)
+    if len(others):
+        found[order] = others[np.minimum(others.searchsorted(ordered), len(others) - 1)] == ordered
+    return found
+
+
+def match(first: np.ndarray, second: np.ndarray, only_once: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The places of equal keys: the nth in one array with the nth in the other, or only the first with the first."""
+    if not (len(first) and len(second)):
+        return np.zeros(0, np.int32), np.zeros(0, np.int32)
+    order, other_order = (np.argsort(keys, kind="stable").astype(np.int32) for keys in (first, second))
+    first, second = first[order], second[other_order]
+    earlier = np.arange(len(first), dtype=np.int32) - first.searchsorted(first).astype(np.int32)
+    places = second.searchsorted(first).astype(np.int32) + earlier
+    found = (places < len(second)) & (second[np.minimum(places, len(second) - 1)] == first)
+    if only_once:
+        found &= earlier == 0
+    by_first = np.argsort(order[found])
+    return order[found][by_first], other_order[places[found]][by_first]
+
+
+def _longest_rising(numbers: np.ndarray) -> np.ndarray:
+    """Which of some distinct numbers are in a longest rising subsequence."""
+    chosen = np.ones(len(numbers), bool)
+    if len(numbers) < 2 or (np.diff(numbers) > 0).all():
+        return chosen
+    # Numbers that are above all before them and below all after them are in any, and cut the rest into parts.
+    settled = (np.maximum.accumulate(numbers) == numbers) & (np.minimum.accumulate(numbers[::-1])[::-1] == numbers)
+    doubtful = np.flatnonzero(~settled)
+    ends: list[int] = []
+    lengths = np.empty(len(doubtful), np.int32)
+    for index, number in enumerate(map(int, numbers[doubtful])):
+        length = lengths[index] = bisect_left(ends, number)
+        ends[length : length + 1] = [number]
+    wanted = len(ends) - 1
+    for index in range(len(doubtful) - 1, -1, -1):
+        if lengths[index] == wanted:
+            wanted -= 1
+        else:
+            chosen[doubtful[index]] = False
+    return chosen
+
+
+def _resumes_at(whole: Run, resumed: Run) -> int:
+    """The step of one run at which another starts: that whose weights it has before its own first step."""
+    if not whole.steps:
+        return 0
+    new = np.setdiff1d(_first_values(resumed), _first_values(whole))
+    keys = whole.keys
+    updates = np.flatnonzero(keys.having(Flag.OPTIMIZER) & ~keys.having(Flag.TRIVIAL))
+    found = updates[match(keys.values[updates], new, only_once=True)[0]]
+    return int(keys.step[found].max()) + 1 if len(found) else 0
+
+
+def _first_values(run: Run) -> np.ndarray:
+    """Those that it has before it takes a step."""
+    early = (run.keys.step == 0) & ~run.keys.having(Flag.OPTIMIZER)
+    early[run.threads[0].stop :] = False
+    return np.concatenate([run.keys.values[early], run.first_inputs])
+
+
+def _stretches(side: Side) -> np.ndarray:
+    """A key for each call's thread and step. All the threads that only help are as one."""
+    keys = np.zeros(len(side.run), np.uint64)
+    for index, thread in enumerate(side.run.leaders):
+        part = slice(thread.start, thread.stop)
+        keys[part] = side.step[part].astype(np.uint64) + np.uint64((index + 1) << 32)
+    return keys
+
+
+def pair(a: Run, b: Run) -> Pairing:
+    def side(run: Run, other: Run, start: int) -> Side:
+        known = is_among(run.keys.values, other.keys.values)
+        steps = run.keys.step + start if start else run.keys.step
+        return Side(run, np.full(len(run), NONE, np.int32), known, steps, np.zeros(len(run), bool), start)
+
+    b_start = _resumes_at(a, b)
+    sides = Pairing(side(a, b, 0 if b_start else _resumes_at(b, a)), side(b, a, b_start))
+    stretches = [_stretches(each) for each in sides]
+
+    def join(scopes: list[np.ndarray], *names: str, only_once: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Calls that have no partner yet, and that share a scope and these keys."""
+        free = [np.flatnonzero((x.partner == NONE) & ~x.run.keys.having(Flag.READOUT)).astype(np.int32) for x in sides]
+        keys = [
+            mix(scope[calls], *(getattr(each.run.keys, name)[calls] for name in names))
+            for each, scope, calls in zip(sides, scopes, free, strict=True)
+        ]
+        first, second = match(keys[0], keys[1], only_once)
+        return free[0][first], free[1][second]
+
+    def marry(first: np.ndarray, second: np.ndarray) -> None:
+        sides.a.partner[first] = second
+        sides.b.partner[second] = first
+
+    # Where a value first appears in a step, it marks a point that both runs pass. Those in order cut them into gaps.
+    first, second = join(stretches, "values", "order", only_once=True)
+    in_order = _longest_rising(second)
+    gaps = []
+    for stretch, marks in zip(stretches, (first[in_order], second[in_order]), strict=True):
+        passed = np.zeros(len(stretch), np.int32)
+        passed[marks] = 1
+        gaps.append(mix(stretch, np.cumsum(passed, out=passed)))
+    marry(first, second)
+    marry(*join(gaps, "values", "order", "name"))
+    marry(*join(gaps, "values", "name"))
+    marry(*join(stretches, "values", "order", "site"))
+    for names in (("site", "sizes"), ("name", "reads"), ("name", "sizes"), ("site",)):
+        marry(*join(gaps, *names))
+    _mark_splits(sides)
+    return sides
+
+
+def _mark_splits(sides: Pairing) -> None:
+    """A hash is a sum over the elements, so those of a batch's pieces add up to that of the whole."""
+    strange = [np.flatnonzero(~side.known) for side in sides]
+    lines = [mix(side.step[calls], side.run.keys.site[calls]) for side, calls in zip(sides, strange, strict=True)]
+    totals, owners = [], []
+    for side, calls, keys in zip(sides, strange, lines, strict=True):
+        distinct, owner = np.unique(keys, return_inverse=True)
+        sums = np.zeros(len(distinct), np.uint32)
+        np.add.at(sums, owner, side.run.keys.values[calls].astype(np.uint32))
+        totals.append(mix(distinct, sums))
+        owners.append(owner)
+    for side, calls, own, other, owner in zip(sides, strange, totals, totals[::-1], owners, strict=True):
+        side.only_split[calls] = is_among(own, other)[owner]
+
+
+def out_of_turn(pairing: Pairing) -> tuple[np.ndarray, np.ndarray]:
+    """The nth calls of each line, where a line meets the same values in each run, but in another order."""
+    calls, keys = [], []
+    for side in pairing:
+        stretches = _stretches(side)
+        calls.append(np.flatnonzero((side.run.keys.turn != 0) & (stretches != 0)))
+        keys.append(mix(stretches[calls[-1]], side.run.keys.turn[calls[-1]]))
+    places = match(keys[0], keys[1])
+    uneven = np.concatenate([np.delete(own, found) for own, found in zip(keys, places, strict=True)])
+    first, second = calls[0][places[0]], calls[1][places[1]]
+    swapped = pairing.differ(first, second) & pairing.a.known[first] & pairing.b.known[second]
+    swapped[swapped] = ~is_among(keys[0][places[0][swapped]], uneven)
+    return first[swapped], second[swapped]

@@ -1,0 +1,157 @@
+"""Gathers a log's files by rank. The calls of all of a rank's threads and workers are numbered as one sequence."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._logs.folder import SUFFIX
+from ..._logs.format import Ending
+from ..checkpoints.errors import UserError, parse_errors
+from .files import Call, ThreadFile
+from .keys import Flag, KeyMaker, Keys, Links
+
+
+class Thread(NamedTuple):
+    """The calls from `start` up to `stop`.
+
+    Attributes:
+        helps: Whether it only works for another, as a DataLoader's worker does. Such threads share their work out by
+            chance, and keep no count of steps.
+    """
+
+    file: ThreadFile
+    start: int
+    stop: int
+    helps: bool
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.name.endswith(SUFFIX) and not path.name.startswith("."))
+
+
+def by_rank(folder: Path) -> dict[int, list[ThreadFile]]:
+    """A process with no rank has its parent's, or else 0."""
+    files = []
+    for path in files_in(folder):
+        with parse_errors(path, "log"):
+            if (file := ThreadFile(path)).about:
+                files.append(file)
+    if not files:
+        raise UserError(f"{folder}: this log has no operators; log a program that runs torch, and let it finish a step")
+    ranks = {file.about.process: file.rank for file in files if file.about and file.rank is not None}
+    grouped = defaultdict(list)
+    for file in files:
+        assert file.about is not None
+        grouped[ranks.get(file.about.process, ranks.get(file.about.parent, 0))].append(file)
+    return dict(grouped)
+
+
+class _Read(NamedTuple):
+    file: ThreadFile
+    keys: list[Keys]
+    links: list[Links]
+    first_inputs: np.ndarray
+
+    def helps(self) -> bool:
+        about = self.file.about
+        assert about is not None
+        is_child = about.birth[0] > 0 and self.file.rank is None
+        is_lesser = about.worker or about.thread > 0 or is_child
+        return is_lesser and not any(keys.having(Flag.OPTIMIZER).any() for keys in self.keys)
+
+    def standing(self) -> tuple[object, ...]:
+        assert self.file.about is not None
+        return self.helps(), self.file.rank is None, self.file.about.birth, self.file.about.thread
+
+
+def _read(file: ThreadFile, advance: Callable[[int], None]) -> _Read:
+    maker = KeyMaker(file)
+    with parse_errors(file.path, "log"):
+        parts = [maker.describe(batch) for batch in file.batches(advance)]
+    return _Read(file, [keys for keys, _ in parts], [links for _, links in parts], np.concatenate(maker.first_inputs))
+
+
+def _columns(rows: list[list[np.ndarray]]) -> Iterable[np.ndarray]:
+    """Each column joined, and freed at once."""
+    while rows[0]:
+        yield np.concatenate([row.pop(0) for row in rows])
+
+
+class Run:
+    """One rank's part of one log."""
+
+    def __init__(self, files: list[ThreadFile], advance: Callable[[int], None]) -> None:
+        self.threads: list[Thread] = []
+        keys, links = [], []
+        read = sorted((_read(file, advance) for file in files), key=_Read.standing)
+        self.first_inputs = read[0].first_inputs
+        for each in read:
+            start = self.threads[-1].stop if self.threads else 0
+            self.threads.append(Thread(each.file, start, start + len(each.file), each.helps()))
+            keys += map(list, each.keys)
+            links += ([column + np.int32(start) for column in some] for some in each.links)
+            each.keys.clear()
+            each.links.clear()
+        self.keys = Keys(*_columns(keys))
+        self.links = Links(*_columns(links))
+
+    def __len__(self) -> int:
+        return self.threads[-1].stop
+
+    @property
+    def leaders(self) -> list[Thread]:
+        return [thread for thread in self.threads if not thread.helps]
+
+    @property
+    def steps(self) -> int:
+        return max(thread.file.steps for thread in self.threads)
+
+    @property
+    def ending(self) -> Ending:
+        return self.threads[0].file.ending
+
+    def thread_of(self, number: int) -> Thread:
+        return self.threads[bisect_right([thread.start for thread in self.threads], number) - 1]
+
+    def call(self, number: int) -> Call:
+        thread = self.thread_of(number)
+        with parse_errors(thread.file.path, "log"):
+            return thread.file.call(number - thread.start, thread.start)
+
+    @cached_property
+    def _by_source(self) -> tuple[np.ndarray, np.ndarray]:
+        order = np.argsort(self.links.sources, kind="stable")
+        return self.links.sources[order], self.links.readers[order]
+
+    def readers_of(self, number: int) -> list[int]:
+        sources, readers = self._by_source
+        start, stop = sources.searchsorted(np.array([number, number + 1], sources.dtype))
+        return list(readers[start:stop].tolist())
+
+    @cached_property
+    def _is_replaced(self) -> np.ndarray:
+        flags = np.zeros(len(self), bool)
+        flags[self.links.replaced] = True
+        return flags
+
+    def is_thrown_away(self, number: int) -> bool:
+        """Whether all that came of a call was written over or never read, as are the first weights of a model that is
+        then loaded. Any other result that no call reads may have been printed or saved."""
+        if not (len(self.links.replaced) or self.keys.flags[number] & Flag.FILL):
+            return False
+        waiting, seen = [number], {number}
+        while waiting:
+            number = waiting.pop()
+            readers = self.readers_of(number)
+            if self.keys.flags[number] & Flag.FILL:
+                readers = [reader for reader in readers if not self.keys.flags[reader] & Flag.READOUT]
+            elif not (readers or self._is_replaced[number]):
+                return False
+            waiting += [reader for reader in reversed(readers) if reader not in seen]
+            seen.update(readers)
+        return True

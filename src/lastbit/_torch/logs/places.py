@@ -1,0 +1,183 @@
+"""Finds the line and the module that called an operator, and in a backward pass those that recorded it."""
+
+import linecache
+import sys
+import sysconfig
+import zlib
+from bisect import bisect_right
+from collections.abc import Callable, Hashable
+from functools import partial
+from pathlib import Path
+from threading import get_ident
+from types import CodeType, FrameType
+from typing import NamedTuple
+from weakref import ref
+
+import torch
+from torch.nn import Module
+
+from ..._logs.format import Phase, Place
+from . import compat
+
+_OURS = str(Path(__file__).parents[2])
+_TORCH = str(Path(torch.__file__).parent)
+# These files of torch's only pass a call on.
+_PLUMBING = tuple(str(Path(_TORCH, name)) for name in ("_ops.py", "_tensor.py", "_compile.py", "_dynamo", "autograd"))
+_STANDARD = sysconfig.get_path("stdlib"), "<frozen"
+_MOST_STACKS = 1 << 16
+_MOST_NODES = 1 << 18
+# The name of each module that is alive, by its id. A module need not be hashable.
+_NAMES: dict[int, tuple[ref[Module], str]] = {}
+
+
+class _Lines(NamedTuple):
+    """What a stack of frames says."""
+
+    line: str
+    within: str | None
+    site: int
+    in_optimizer: bool
+    codes: list[CodeType]  # so that no other code can take their ids
+
+
+class Places:
+    """Numbers the places of one thread's operators."""
+
+    def __init__(self, add: Callable[[Place], int]) -> None:
+        self._add = add
+        self._thread = get_ident()
+        self._stacks: dict[tuple[int, ...], _Lines] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._places: dict[int, Place] = {}
+        # The nodes below each limit, and from the one before it on, were recorded at the place beside it.
+        self._limits = [compat.next_node_number()]
+        self._recorders: list[int | None] = [None]
+
+    def here(self) -> int:
+        own_thread = get_ident() == self._thread
+        # Autograd's threads work for one that is waiting in `backward()`.
+        lines, module = self._walk(sys._getframe(1) if own_thread else sys._current_frames().get(self._thread))
+        node = compat.current_node()
+        forward = None if node is None else self._recorder_of(compat.node_number(node))
+        key = lines.line, lines.site, module, forward, type(node), compat.is_in_mode()
+        number = self._numbers.get(key)
+        if number is None:
+            place = self._place(lines, module, node is not None, forward)
+            number = self._numbers[key] = self._add(place)
+            self._places[number] = place
+        return number
+
+    def _place(self, lines: _Lines, module: str | None, backward: bool, forward: int | None) -> Place:
+        if not backward:
+            phase: Phase = "optimizer" if lines.in_optimizer else "forward"
+            return Place(lines.line, lines.within, module, lines.site, phase, None, compat.is_in_mode())
+        site = lines.site
+        if forward is not None:
+            module = module or self._places[forward].module
+            site = zlib.crc32(b"backward of %d" % self._places[forward].site, site)
+        return Place(lines.line, lines.within, module, site, "backward", forward, compat.is_in_mode())
+
+    def note_nodes(self, place: int) -> bool:
+        """After an operator, give its place to the nodes that autograd has made since the last. Were there any?"""
+        limit = compat.next_node_number()
+        if limit == self._limits[-1] or get_ident() != self._thread:
+            return False
+        if len(self._limits) > _MOST_NODES:
+            del self._limits[: _MOST_NODES // 2], self._recorders[: _MOST_NODES // 2]
+            self._recorders[0] = None
+        self._limits.append(limit)
+        self._recorders.append(place)
+        return True
+
+    def _recorder_of(self, node: int) -> int | None:
+        index = bisect_right(self._limits, node)
+        return self._recorders[index] if index < len(self._recorders) else None
+
+    def _walk(self, top: FrameType | None) -> tuple[_Lines, str | None]:
+        key = []
+        caller = None
+        frame = top
+        module_call = compat.MODULE_CALL
+        while frame is not None:
+            code = frame.f_code
+            key.append(id(code) + (frame.f_lasti << 64))
+            if caller is None and code is module_call:
+                caller = frame
+            frame = frame.f_back
+        stack = tuple(key)
+        lines = self._stacks.get(stack)
+        if lines is None:
+            if len(self._stacks) >= _MOST_STACKS:
+                self._stacks.clear()
+            lines = self._stacks[stack] = _lines_of(frames_from(top))
+        return lines, None if caller is None else _module_name(caller)
+
+
+def frames_from(frame: FrameType | None) -> list[FrameType]:
+    """It and its callers."""
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def is_called_by_loader() -> bool:
+    """A DataLoader draws a seed for its workers even if it has none. Any other seed is drawn to be used."""
+    files = (frame.f_code.co_filename for frame in frames_from(sys._getframe()))
+    return next((file for file in files if not file.startswith(_OURS)), None) == torch.utils.data.dataloader.__file__
+
+
+def _is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
+def _lines_of(frames: list[FrameType]) -> _Lines:
+    def where(frame: FrameType) -> str:
+        return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+    def text(frame: FrameType) -> str:
+        return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).strip() or str(frame.f_lineno)
+
+    callers, outside_torch, own = [], [], []
+    for frame in frames:
+        file = frame.f_code.co_filename
+        if file.startswith((_OURS, *_PLUMBING)) or (file.startswith(_STANDARD) and not _is_installed(file)):
+            continue
+        callers.append(frame)
+        if not file.startswith((_TORCH, "<eval_with_key>")):
+            outside_torch.append(frame)
+            if not _is_installed(file):
+                own.append(frame)
+    line = next(map(where, own or outside_torch or callers), "unknown:0")
+    within = next((where(frame) for frame in outside_torch[:1] + callers[:1] if where(frame) != line), None)
+    site = zlib.crc32("\n".join(map(text, callers[:1] + outside_torch[:1] + own)).encode(errors="replace"))
+    codes = [frame.f_code for frame in frames]
+    return _Lines(line, within, site, _is_updating(frames), codes)
+
+
+def _is_updating(frames: list[FrameType]) -> bool:
+    """Whether this is within an optimizer's step, but in no model that its closure calls."""
+    for frame in frames:
+        if frame.f_code is compat.OPTIMIZER_STEP or frame.f_code is compat.MODULE_CALL:
+            return frame.f_code is compat.OPTIMIZER_STEP
+    return False
+
+
+def _module_name(frame: FrameType) -> str:
+    """The name that `named_modules` gives it, in the outermost module that is running. That one has its class's."""
+    module = frame.f_locals["self"]
+    if id(module) not in _NAMES:
+        methods = [each for each in frames_from(frame) if each.f_code.co_varnames[:1] == ("self",)]
+        for root in reversed([each.f_locals.get("self") for each in methods]):
+            if isinstance(root, Module) and id(module) not in _NAMES:
+                _name_all(root)
+    return _NAMES[id(module)][1]
+
+
+def _name_all(root: Module) -> None:
+    known = _NAMES.get(id(root))
+    prefix = known[1] if known and known[1] != type(root).__name__ else ""
+    for name, module in root.named_modules(prefix=prefix):
+        watch = ref(module, partial(_NAMES.pop, id(module)))
+        _NAMES[id(module)] = watch, name or type(root).__name__
