@@ -53,6 +53,7 @@ nav:
   - Overview: index.md
   - Manual:
       - reproducible.md
+      - logs.md
       - programs.md
       - operators.md
       - reductions.md

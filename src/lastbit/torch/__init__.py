@@ -6,6 +6,7 @@ from ._classes import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RMSpro
 from ._distributed import all_reduce, all_reduce_hook
 from ._functions import clip_grad_norm_, stochastic_add_, stochastic_copy_
 from ._gradients import ExactGradients, exact_gradients
+from ._logs import log_operators
 from ._low_precision import LowPrecision, low_precision
 from ._prepare_trainer import prepare_trainer
 from ._reproducible import disable, enable, reproducible
@@ -29,6 +30,7 @@ __all__ = [
     "disable",
     "enable",
     "exact_gradients",
+    "log_operators",
     "low_precision",
     "prepare_trainer",
     "reproducible",
@@ -37,5 +39,5 @@ __all__ = [
     "trainer_optimizer",
 ]
 
-for _class in (ExactGradients, ExponentialAverage, LowPrecision, reproducible):
+for _class in (ExactGradients, ExponentialAverage, LowPrecision, log_operators, reproducible):
     _class.__module__ = __name__
