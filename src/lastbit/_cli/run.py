@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._program import command, process
+from .._tools.checkpoints.errors import UserError
 from .._tools.wording import printable
 
 
 def run(words: Sequence[str], log: Path | None, stock: bool, strict: bool) -> int:
     """Returns only if the command could not start."""
+    if stock and not strict:
+        raise UserError("--no-strict is for the mode, which --stock leaves off; pass one of them")
     try:
         resolved = command.check(words)
         command.run(resolved, None if stock else process.mode_for(strict), log)
