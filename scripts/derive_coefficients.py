@@ -58,6 +58,14 @@ SERIES = [
         120,
         dict.fromkeys((1, 2), (0, 0.1716)),
     ),
+    Series(
+        "ASIN",
+        "asin(s) / s, in s**2",
+        lambda k: mpmath.binomial(2 * k, k) / (4**k * (2 * k + 1)),
+        150,
+        {1: (0, 0.25)},
+        spare_bits=3,
+    ),
     ERF,
 ]
 
@@ -189,6 +197,7 @@ def lines() -> Iterator[str]:
         ("PI", mpmath.pi, 3),
         ("INVERSE_LN2", 1 / mpmath.ln2, 2),
         ("INVERSE_LN10", 1 / mpmath.ln10, 2),
+        ("LOG10_OF_TWO", mpmath.log10(2), 2),
         ("INVERSE_PI", 1 / mpmath.pi, 1),
     ]:
         yield f"{name} = {split(+value, words)}"

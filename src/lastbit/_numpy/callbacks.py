@@ -23,13 +23,11 @@ _THREAD = _Thread()
 
 def _raise_in(frame: FrameType, error: BaseException) -> None:
     """Raise at the frame's next instruction, which follows the ufunc's call. Only a trace function can do that."""
-    own_trace, own_steps = frame.f_trace, frame.f_trace_opcodes
 
     def trace(frame: FrameType, event: str, argument: object) -> NoReturn:
         _THREAD.failed = None
-        frame.f_trace = own_trace
-        frame.f_trace_opcodes = own_steps
-        raise error
+        frame.f_trace_opcodes = False
+        raise error  # and Python stops tracing
 
     _THREAD.failed = frame
     frame.f_trace = trace
@@ -43,16 +41,17 @@ def callback(prototype: Any, function: Callable[..., None], spoil: Callable[...,
     @without_check_on_entry
     def guarded(*arguments: Any) -> None:
         try:
-            if _THREAD.failed is sys._getframe().f_back is not None:  # NumPy goes on to the rest of the array
+            if _THREAD.failed and _THREAD.failed is sys._getframe().f_back:  # NumPy goes on to the rest of the array
                 spoil(*arguments)
             else:
                 function(*arguments)
         except BaseException as error:
             caller = sys._getframe().f_back
+            if caller is not None:
+                _raise_in(caller, error)
             spoil(*arguments)
             if caller is None:
                 raise  # and ctypes prints it
-            _raise_in(caller, error)
 
     return address_of(forever(prototype(guarded)))
 

@@ -1,20 +1,25 @@
-"""One replaced inner loop of a ufunc, and the kind that Python runs."""
+"""What all the replaced inner loops share."""
 
 import ctypes
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import NamedTuple
+from traceback import walk_stack
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from .._engines.cpu.float_mode import ieee_mode
-from .._engines.cpu.interrupts import followed_by
+from .._engines.cpu.interrupts import defer_signals, followed_by
 from .callbacks import callback, give_errors
 from .compat import LoopFunction, replace_loop, step_out, stepped_out, take_errors
 
+T = TypeVar("T")
+
 _COMPILER = "numba", "llvmlite", "ml_dtypes"
+# An operand's steps may be negative, so the buffer behind a view of it is all of memory, from address 1.
+_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1))
 
 
 class Call(NamedTuple):
@@ -30,23 +35,20 @@ def words_at(address: int, count: int) -> list[int]:
     return (ctypes.c_ssize_t * count).from_address(address)[:]
 
 
-_MEMORY = ctypes.c_char * (sys.maxsize - 1)
-
-
 def view_at(address: int, shape: Sequence[int], steps: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """Steps may be negative, so the buffer is all of memory."""
-    return np.ndarray(shape, dtype, _ALL, address - 1, steps)
+    return np.ndarray(shape, dtype, _MEMORY, max(address - 1, 0), steps)
 
 
-_ALL = memoryview(_MEMORY.from_address(1))
+def real_dtype(dtype: np.dtype) -> np.dtype:
+    """That of a complex dtype's parts, or else itself."""
+    return np.dtype(dtype.char.lower())
 
 
 def _can_load() -> bool:
-    """Numba calls NumPy while it loads, and can then be neither imported nor asked to compile."""
-    frame = sys._getframe(1)
-    while frame := frame.f_back:  # type: ignore[assignment]
+    """Numba and its kin call NumPy while they load or compile, and nothing of theirs can be used until they finish."""
+    for frame, _ in walk_stack(sys._getframe()):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package in _COMPILER or (package == "lastbit" and frame.f_code.co_name == "<module>" and frame.f_back):
+        if package in _COMPILER or (package == "lastbit" and frame.f_code.co_name == "<module>"):
             return False
     return not sys.is_finalizing()
 
@@ -59,7 +61,7 @@ class Loop(ABC):
         self.ufunc = ufunc
         self.dtypes = [np.dtype(letter) for letter in types]
         self.stock = ctypes.c_void_p()
-        self.installed = False
+        self._installed = False
         self._loaded = False
 
     @cached_property
@@ -72,14 +74,20 @@ class Loop(ABC):
         return self.in_python
 
     def install(self) -> None:
-        self.installed = True
-        replace_loop(self.ufunc, self.dtypes, self.address, None if self.stock else self.stock)
+        if not self.stock:  # it is kept for ever, as calls under way on other threads may need it
+            replace_loop(self.ufunc, self.dtypes, self.address, before=self.stock)
+        self._installed = True
+        self.publish()
 
     def uninstall(self) -> None:
-        """Calls that are under way on other threads may still need `stock`, so it is kept."""
-        if self.installed and self.stock.value:
-            replace_loop(self.ufunc, self.dtypes, self.stock.value)
-        self.installed = False
+        self._installed = False
+        self.publish()
+
+    def publish(self) -> None:
+        """Give NumPy the loop that it should have, even if another thread changes that meanwhile."""
+        given = None
+        while given != (wanted := self.address if self._installed else self.stock.value):
+            replace_loop(self.ufunc, self.dtypes, given := wanted or 0)
 
     @abstractmethod
     def load(self) -> None:
@@ -95,21 +103,24 @@ class Loop(ABC):
         fields = zip(words_at(call.pointers, count), words_at(call.steps, count), self.dtypes, strict=True)
         return [view_at(address, shape, [step], dtype) for address, step, dtype in fields]
 
-    def run_stock(self, call: Call) -> None:
+    def run_stock(self, call: Call) -> int:
+        take_errors()
         LoopFunction(self.stock.value or 0)(*call)
+        return int(take_errors())
 
     def _enter(self, *addresses: int) -> None:
         call = Call(*addresses)
-        if stepped_out() or not (self._loaded or _can_load()):
-            self.run_stock(call)
-            return
         errors = take_errors()  # NumPy may call a loop many times, and casts between, before it looks
+        if stepped_out() or not (self._loaded or _can_load()):
+            give_errors(errors | self.run_stock(call))
+            return
         with np.errstate(all="ignore"), ieee_mode():
             if not self._loaded:
-                outside(self.load)
+                with defer_signals():  # a library cannot be imported again once that was cut short
+                    outside(self.load)
                 self._loaded = True
             take_errors()
-            errors |= self.run(call)
+            errors |= unless_torn_down(partial(self.run, call), partial(self.run_stock, call))
         take_errors()
         give_errors(errors)
 
@@ -117,11 +128,21 @@ class Loop(ABC):
         self.operands(Call(*addresses))[-1].fill(np.nan)
 
 
-def outside(work: Callable[[], object]) -> None:
+def outside(work: Callable[[], T]) -> T:
     """Do some work with stock NumPy."""
 
-    def stepped() -> None:
+    def stepped() -> T:
         step_out(True)
-        work()
+        return work()
 
-    followed_by(stepped, partial(step_out, stepped_out()))
+    return followed_by(stepped, partial(step_out, stepped_out()))
+
+
+def unless_torn_down(ours: Callable[[], T], stock: Callable[[], T]) -> T:
+    """Destructors may run after `atexit`, when Python imports nothing more. A kernel that is missing then stays so."""
+    try:
+        return ours()
+    except Exception:
+        if not sys.is_finalizing():
+            raise
+        return stock()

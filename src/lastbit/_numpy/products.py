@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from .._engines.cpu.float_errors import INVALID, OVERFLOW
-from .._engines.cpu.interrupts import defer_signals
-from .loops import Call, Loop, view_at, words_at
+from .loops import Call, Loop, real_dtype, view_at, words_at
 
 if TYPE_CHECKING:
     from .._operations.products import Product
@@ -30,11 +29,10 @@ class ProductLoop(Loop):
         self._labels = list(dict.fromkeys(axes.x + axes.y))
 
     def load(self) -> None:
-        with defer_signals():  # Numba cannot be imported again once that was cut short
-            from .._engines.cpu.products import multiply  # noqa: F401
-            from .._operations.products import Product
+        from .._engines.cpu.products import multiply  # noqa: F401  (which a product would import as it first ran)
+        from .._operations.products import Product
 
-        dtype = np.zeros((), self.dtypes[-1]).real.dtype.name
+        dtype = real_dtype(self.dtypes[-1]).name
         x, y, out, _ = self._axes
         # For whether each operand has a batch. One that is shared is packed once.
         self._products = {
@@ -51,7 +49,7 @@ class ProductLoop(Loop):
         for k, address in enumerate(words_at(call.pointers, 3)):
             labels = self._axes[:3][k]
             shape = [batch, *(sizes[label] for label in labels)]
-            views.append(view_at(address or 1, shape, [steps[k], *steps[own : own + len(labels)]], self.dtypes[k]))
+            views.append(view_at(address, shape, [steps[k], *steps[own : own + len(labels)]], self.dtypes[k]))
             own += len(labels)
         return views
 

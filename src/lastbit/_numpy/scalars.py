@@ -8,7 +8,7 @@ import numpy as np
 
 from .compat import power_slot, set_power, stepped_out
 
-_KINDS = np.float16, np.float32, np.float64
+_NUMBERS = float, int, np.floating, np.integer, np.bool_
 _LEAST_NORMAL = {np.float16: 2.0**-14, np.float32: 2.0**-126, np.float64: 2.0**-1022}
 
 
@@ -24,14 +24,14 @@ def _corrected(stock: Callable[..., Any], reflected: bool) -> Callable[..., Any]
 
     def power(self: Any, other: Any, modulus: None = None) -> Any:
         result = stock(self, other, modulus)
-        least = _LEAST_NORMAL.get(type(result))
-        if least is None or not 0 < (size := abs(float(result))) < inf or stepped_out():
+        kind = type(result)
+        if kind not in _LEAST_NORMAL or not isinstance(other, _NUMBERS) or not 0 < abs(result) < inf or stepped_out():
             return result
-        operands = (other, self) if reflected else (self, other)
-        if size > least:
-            return np.power(*operands, dtype=result.dtype)
+        base, exponent = (other, self) if reflected else (self, other)
+        if abs(result) > _LEAST_NORMAL[kind]:
+            return np.power(kind(base), kind(exponent))
         with np.errstate(all="ignore"):  # it has warned already
-            return np.power(*operands, dtype=result.dtype)
+            return np.power(kind(base), kind(exponent))
 
     return power
 
@@ -42,7 +42,8 @@ class _InPython:
 
 
 _STOCK = {
-    kind: _Power(power_slot(kind), {name: vars(kind)[name] for name in ("__pow__", "__rpow__")}) for kind in _KINDS
+    kind: _Power(power_slot(kind), {name: vars(kind)[name] for name in ("__pow__", "__rpow__")})
+    for kind in _LEAST_NORMAL
 }
 
 

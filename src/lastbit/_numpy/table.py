@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from .compiled import CompiledLoop
+from .complex_functions import FORMULAS
+from .complex_loops import ComplexLoop
 from .loops import Loop
 from .products import Axes, ProductLoop
 
@@ -39,5 +41,6 @@ LOOPS: list[Loop] = [
     *(CompiledLoop(*found, rule) for name, rule in RULES.items() for found in _signatures(name, _REAL)),
     *(CompiledLoop(*found, name) for name in COMPLEX_ARITHMETIC for found in _signatures(name, _COMPLEX)),
     *(CompiledLoop(np.absolute, types, "hypot") for types in ("Ff", "Dd")),
+    *(ComplexLoop(*found) for name in FORMULAS for found in _signatures(name, _COMPLEX)),
     *(ProductLoop(*found, axes) for name, axes in PRODUCTS.items() for found in _signatures(name, _REAL + _COMPLEX)),
 ]

@@ -1,15 +1,14 @@
 """The inverse circular functions, each as the angle of a point.
 
 A reflection brings the angle within pi / 8 of a multiple of pi / 4, and the tangent t of what is left is one quotient.
-The angle is then that multiple, plus or minus t P(t**2). In one word t errs by 3u, and by 4u more of the result if a
-side is a root; P errs by 2u (coefficients.py); and the multiple is at most twice the result. So that is within 16u, and
-in two words within 2**10 u**2.
+The angle is then that multiple, plus or minus t P(t**2). In one word t errs by 3u and P by 2u (coefficients.py), and
+the multiple is at most twice the result. So that is within 16u, and in two words within 2**11 u**2.
 """
 
 from math import inf
 
 from ..ops import Mask, Real, Word
-from .coefficients import ATAN, PI
+from .coefficients import ASIN, ATAN, PI
 from .estimates import Estimate, estimate
 from .logarithms import take_apart
 from .multiword import Multiword, Number, power_of_two, scale
@@ -26,26 +25,49 @@ def _angle(wide: Multiword, rise: Number, run: Number, backwards: Mask = None) -
     diagonal = short[0] > long[0] * _TAN_OF_EIGHTH
     above = wide.select(diagonal, wide.add(short, tuple(-word for word in long)), short)
     t = wide.divide(above, wide.select(diagonal, wide.add(short, long), long))
-    quarters = ops.select(diagonal, 1.0, ops.select(steep, 2.0, ops.from_bits(ops.bits_of(t[0]) & 0)))
+    pi = PI[: wide.words]
+    zero = (ops.from_bits(ops.bits_of(t[0]) & 0),) * wide.words
+    turn = wide.select(diagonal, scale(pi, 0.25), wide.select(steep, scale(pi, 0.5), zero))
     subtracted = steep
     if backwards is not None:
-        quarters = ops.select(backwards, 4 - quarters, quarters)
+        turn = wide.select(backwards, wide.add(pi, scale(turn, -1.0)), turn)
         subtracted = steep ^ backwards
     slope = wide.polynomial(ATAN, wide.tidy(wide.multiply(t, t)))
     signed = wide.select(subtracted, tuple(-word for word in t), t)
-    return wide.tidy(wide.multiply(signed, slope, wide.multiply((quarters,), scale(PI, 0.25))))
+    return wide.tidy(wide.multiply(signed, slope, turn))
 
 
 def _other_side(wide: Multiword, x: Real) -> Number:
-    return wide.sqrt(wide.tidy(wide.multiply(wide.add((-x,), (1.0,)), wide.add((x,), (1.0,)))))
+    return wide.sqrt(wide.tidy(wide.multiply((-x,), (x,), (1.0,))))
+
+
+def _short_arcsine(wide: Multiword, x: Real) -> tuple[Mask, Real]:
+    """In one word, with no division: whether |x| is over a half, and then asin |x| if not, or else half of acos |x|.
+
+    That is within 9u, and the functions take it, or twice it, from an angle that is at most three times the result.
+    """
+    ops, size = wide.ops, wide.ops.abs(x)
+    far = size > 0.5
+    square = ops.select(far, ops.fma(size, -0.5, 0.5), x * x)
+    return far, ops.select(far, ops.sqrt(square), size) * wide.polynomial(ASIN, (square,))[0]
 
 
 def asin(wide: Multiword, x: Real) -> Estimate:
-    return estimate(wide, wide.times_sign(_angle(wide, (wide.ops.abs(x),), _other_side(wide, x)), x))
+    if wide.words == 1:
+        far, angle = _short_arcsine(wide, x)
+        size: Number = (wide.ops.select(far, wide.ops.fma(angle, -2.0, PI[0] / 2), angle),)
+    else:
+        size = _angle(wide, (wide.ops.abs(x),), _other_side(wide, x))
+    return estimate(wide, wide.times_sign(size, x))
 
 
 def acos(wide: Multiword, x: Real) -> Estimate:
-    return estimate(wide, _angle(wide, _other_side(wide, x), (wide.ops.abs(x),), x < 0))
+    ops = wide.ops
+    if wide.words > 1:
+        return estimate(wide, _angle(wide, _other_side(wide, x), (ops.abs(x),), x < 0))
+    far, angle = _short_arcsine(wide, x)
+    (signed,) = wide.times_sign((angle,), x)
+    return estimate(wide, (ops.select(far, ops.fma(signed, 2.0, ops.select(x < 0, PI[0], x * 0)), PI[0] / 2 - signed),))
 
 
 def atan(wide: Multiword, x: Real) -> Estimate:

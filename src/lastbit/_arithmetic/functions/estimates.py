@@ -45,19 +45,29 @@ def round_ball(
     return code, ~(certain | special)
 
 
-def round_float64(ops: KernelOps, estimate: Estimate) -> tuple[Word, Mask]:
-    """As `round_ball`, but quicker where all the results are normal: an addition then rounds, and scaling is exact."""
-    high, low, radius, exponent = to_ball(ops, estimate)
-    centre, below, above, _ = ends(ops, Ball(high, low, radius))
-    code, other = (ops.bits_of(centre + end) for end in (below, above))
-    binade = (code >> 52) & 0x7FF
-    normal = (binade - 1 < 0x7FE) & (binade + exponent - 1 < 0x7FE)
-    found = ops.branch(
-        ops.any(~normal),
-        lambda: round_ball(ops, FLOAT64, high, low, radius, exponent),
-        lambda: (code + (exponent << 52), code != other),
-    )
-    return found[0], found[1]
+def round_normal(ops: KernelOps, target: Format, estimate: Estimate) -> tuple[Word, Mask]:
+    """A short cut for `round_estimate`. It holds for codes above the least normal number's and below infinity's, and
+    gives no such code to a result that is outside that range, unless in doubt."""
+    if target == FLOAT64:  # an addition rounds, and scaling is exact
+        high, low, radius, exponent = to_ball(ops, estimate)
+        centre, below, above, _ = ends(ops, Ball(high, low, radius))
+        code, other = (ops.bits_of(centre + end) for end in (below, above))
+        binade = (code >> 52) & 0x7FF
+        normal = (binade - 1 < 0x7FE) & (binade + exponent - 1 < 0x7FE)
+        return code + (exponent << 52), (code != other) | ~normal
+    (value,), error, exponent, _ = estimate
+    if target != FLOAT32 or not isinstance(error, float):
+        return round_fast(ops, target, estimate)
+    # A tie is a pattern of the last 29 bits.
+    value = value if exponent is None else value * power_of_two(ops, exponent)
+    margin = int(error * 2**54)
+    from_tie = (ops.resize(ops.bits_of(value), 32) + (margin - (1 << 28))) & ((1 << 29) - 1)
+    return ops.bits_of(ops.to_float32(value)), from_tie < 2 * margin
+
+
+def round_estimate(ops: KernelOps, target: Format, estimate: Estimate) -> tuple[Word, Mask]:
+    """From two words to float64, or from one to a narrower format."""
+    return round_ball(ops, target, *to_ball(ops, estimate)) if target == FLOAT64 else round_fast(ops, target, estimate)
 
 
 def round_fast(ops: KernelOps, target: Format, estimate: Estimate) -> tuple[Word, Mask]:

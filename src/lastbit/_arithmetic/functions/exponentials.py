@@ -64,9 +64,28 @@ def expm1(wide: Multiword, x: Real) -> Estimate:
     return estimate(wide, *expm1_in_range(wide, wide.clamp((x,), -_NEGLIGIBLE, LIMITS[wide.words])))
 
 
+def _as_quotient(ops: KernelOps, x: Real) -> tuple[Real, Real, Real, Real]:
+    """r, E, O and 2**n, where e**r is (E + r O) / (E - r O) to within 8u. That takes half the terms, and serves a rule
+    in one word that must divide anyway. Leaving out the second word of ln 2 moves r by 0.21u times n."""
+    rounded = ops.fma(x, INVERSE_LN2[0], ROUNDER)
+    r = ops.fma(rounded - ROUNDER, -LN2[0], x)
+    even, odd = (ops.fma(ops.fma(r * r, c, b), r * r, a) for a, b, c in (EXP_QUOTIENT[::2], EXP_QUOTIENT[1::2]))
+    return r, even, odd, power_of_two(ops, whole_word(ops, rounded))
+
+
+def _short_tanh(ops: KernelOps, twice: Real) -> Real:
+    """In one word. The quotient's error falls faster than r does, and so costs at most 23u; the roundings cost 16u."""
+    r, even, odd, power = _as_quotient(ops, twice)
+    less, more, odd_terms = power - 1, power + 1, r * odd
+    return ops.fma(more, odd_terms, less * even) / ops.fma(less, odd_terms, more * even)
+
+
 def tanh(wide: Multiword, x: Real) -> Estimate:
     """For a positive x it is t / (t + 2), where t = e**2x - 1."""
-    t, _ = expm1_in_range(wide, wide.clamp((wide.ops.abs(x) * 2,), high=_NEGLIGIBLE))
+    twice = wide.clamp((wide.ops.abs(x) * 2,), high=_NEGLIGIBLE)
+    if wide.words == 1:
+        return estimate(wide, wide.times_sign((_short_tanh(wide.ops, twice[0]),), x))
+    t, _ = expm1_in_range(wide, twice)
     return estimate(wide, wide.times_sign(wide.divide(t, wide.add(t, (2.0,))), x))
 
 
@@ -85,13 +104,10 @@ def cosh(wide: Multiword, x: Real) -> Estimate:
 
 
 def _short_sigmoid(ops: KernelOps, negated: Real) -> Real:
-    """In one word. It must divide anyway, so e**r may be a quotient, which takes half the terms. Leaving out the second
-    word of ln 2 errs by 34u, the quotient by 8u, and the roundings by under 10u."""
-    rounded = ops.fma(negated, INVERSE_LN2[0], ROUNDER)
-    r = ops.fma(rounded - ROUNDER, -LN2[0], negated)
-    even, odd = (ops.fma(ops.fma(r * r, c, b), r * r, a) for a, b, c in (EXP_QUOTIENT[::2], EXP_QUOTIENT[1::2]))
+    """In one word. r errs by 34u, the quotient by 8u, and the roundings by under 10u."""
+    r, even, odd, power = _as_quotient(ops, negated)
     below = ops.fma(-r, odd, even)
-    return below / ops.fma(ops.fma(r, odd, even), power_of_two(ops, whole_word(ops, rounded)), below)
+    return below / ops.fma(ops.fma(r, odd, even), power, below)
 
 
 def sigmoid(wide: Multiword, x: Real) -> Estimate:

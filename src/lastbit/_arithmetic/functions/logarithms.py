@@ -2,20 +2,32 @@
 
 With x = 2**n (1 + f) and 1 + f within a factor of the root of 2 from 1, log x is n ln 2 + s P(s**2), where
 s = f / (2 + f). In one word s errs by 3u and P by 1.1u (coefficients.py), and n ln 2 by 1.4u, which is at most twice
-the result; so with the last rounding that is within 9u. In two words it is within 2**9 u**2.
+the result; so with the last rounding that is within 9u. In two words it is within 2**9 u**2. Another
+base costs 3u more, or 2**6 u**2.
 
 The inverse hyperbolic functions are log(1 + g), where g is made of positive terms, and so errs by under 6u or
 2**8 u**2. The logarithm passes on no more than that.
 """
 
 from math import inf, nan
+from typing import NamedTuple
 
 from ..ops import KernelOps, Real, Word
-from .coefficients import INVERSE_LN2, INVERSE_LN10, LN2, LOG
+from .coefficients import INVERSE_LN2, INVERSE_LN10, LN2, LOG, LOG10_OF_TWO
 from .estimates import Estimate, estimate
 from .multiword import Multiword, Number, power_of_two, scale, whole_float
 
 _ROOT_OF_HALF = 0x3FE6A09E667F3BCD
+
+
+class Base(NamedTuple):
+    """Two logarithms to a base. None stands for 1."""
+
+    log_of_two: Number | None
+    log_of_e: Number | None
+
+
+_NATURAL = Base(LN2, None)
 
 
 def take_apart(ops: KernelOps, x: Real, subnormals: bool) -> tuple[Real, Word]:
@@ -27,20 +39,27 @@ def take_apart(ops: KernelOps, x: Real, subnormals: bool) -> tuple[Real, Word]:
     return significand, ops.select(tiny, exponent - 64, exponent) if subnormals else exponent
 
 
-def _from_parts(wide: Multiword, f: Number, exponent: Word) -> Number:
+def _from_parts(wide: Multiword, f: Number, exponent: Word, base: Base = _NATURAL) -> Number:
     s = wide.divide(f, wide.add(f, (2.0,)))
-    whole = wide.multiply((whole_float(wide.ops, exponent),), LN2)
-    return wide.tidy(wide.multiply(s, wide.polynomial(LOG, wide.tidy(wide.multiply(s, s))), whole))
+    whole: Number = (whole_float(wide.ops, exponent),)
+    whole = whole if base.log_of_two is None else wide.multiply(whole, base.log_of_two)
+    scaled = s if base.log_of_e is None else wide.multiply(s, base.log_of_e)
+    return wide.tidy(wide.multiply(scaled, wide.polynomial(LOG, wide.tidy(wide.multiply(s, s))), whole))
 
 
-def _with_special_values(ops: KernelOps, value: Number, x: Real) -> Number:
-    special = ops.select(x == 0, -inf, ops.select(x < 0, nan, x))
-    return ops.select((x > 0) & (x < inf), value[0], special), *value[1:]
+def _with_special_values(wide: Multiword, value: Number, x: Real) -> Number:
+    ops, ordinary = wide.ops, (x > 0) & (x < inf)
+
+    def mended() -> Number:
+        special = ops.select(x == 0, -inf, ops.select(x < 0, nan, x))
+        return ops.select(ordinary, value[0], special), *value[1:]
+
+    return wide.mend(value, ~ordinary, mended)
 
 
-def log_of(wide: Multiword, x: Real, subnormals: bool) -> Number:
+def log_of(wide: Multiword, x: Real, subnormals: bool, base: Base = _NATURAL) -> Number:
     significand, exponent = take_apart(wide.ops, x, subnormals)
-    return _with_special_values(wide.ops, _from_parts(wide, (significand - 1,), exponent), x)
+    return _with_special_values(wide, _from_parts(wide, (significand - 1,), exponent, base), x)
 
 
 def log1p_in_range(wide: Multiword, x: Number, shift: Word = None) -> Number:
@@ -56,11 +75,11 @@ def log(wide: Multiword, x: Real) -> Estimate:
 
 
 def log2(wide: Multiword, x: Real) -> Estimate:
-    return estimate(wide, wide.multiply(log_of(wide, x, wide.words > 1), INVERSE_LN2))
+    return estimate(wide, log_of(wide, x, wide.words > 1, Base(None, INVERSE_LN2)))
 
 
 def log10(wide: Multiword, x: Real) -> Estimate:
-    return estimate(wide, wide.multiply(log_of(wide, x, wide.words > 1), INVERSE_LN10))
+    return estimate(wide, log_of(wide, x, wide.words > 1, Base(LOG10_OF_TWO, INVERSE_LN10)))
 
 
 def _shrunk(wide: Multiword, x: Real) -> tuple[Real, Word]:
@@ -73,7 +92,7 @@ def _shrunk(wide: Multiword, x: Real) -> tuple[Real, Word]:
 
 def log1p(wide: Multiword, x: Real) -> Estimate:
     argument, shift = _shrunk(wide, x)
-    return estimate(wide, _with_special_values(wide.ops, log1p_in_range(wide, (argument,), shift), x + 1))
+    return estimate(wide, _with_special_values(wide, log1p_in_range(wide, (argument,), shift), x + 1))
 
 
 def _area(wide: Multiword, size: Real, growth: Number) -> Number:

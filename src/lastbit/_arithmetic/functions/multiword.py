@@ -10,7 +10,8 @@ size at each. A step rounds or drops at most 7u of the last word of two, or 12u 
 steps, the term of power i errs by under (4 (i + 2) u)**w of its size; and by (i + 1) u if the argument is one word.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import product
 
 from ..ops import KernelOps, Mask, Real, Word
@@ -26,8 +27,15 @@ SIGN = 1 << 63
 
 
 class Multiword:
-    def __init__(self, ops: KernelOps, words: int) -> None:
-        self.ops, self.words = ops, words
+    def __init__(self, ops: KernelOps, words: int, branches: bool = False) -> None:
+        """`branches` says that the engine gains by skipping work which none of its elements needs."""
+        self.ops = ops
+        self.words = words
+        self._branches = branches
+
+    def mend(self, x: Number, unusual: Mask, mended: Callable[[], Number]) -> Number:
+        """`mended()`, which must equal x wherever `unusual` does not hold."""
+        return tuple(self.ops.branch(self.ops.any(unusual), mended, lambda: x)) if self._branches else mended()
 
     def sum_levels(self, *given: Sequence[Real]) -> Number:
         """The sum of all the terms, which come level by level. Its words may overlap."""
@@ -121,6 +129,11 @@ class Multiword:
 
     def times_sign(self, x: Number, of: Real) -> Number:
         return self.flip_sign(x, self.ops.bits_of(of) & SIGN)
+
+
+def horner(ops: KernelOps, coefficients: Sequence[float], x: Real) -> Real:
+    """A polynomial in one word. It starts at power 0."""
+    return reduce(lambda total, coefficient: ops.fma(total, x, coefficient), reversed(coefficients))
 
 
 def scale(x: Number, factor: Real) -> Number:

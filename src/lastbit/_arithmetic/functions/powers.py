@@ -105,7 +105,29 @@ def pow(wide: Multiword, x: Real, y: Real) -> Estimate:
         exact = exact & (ops.abs(logarithm[0]) < limit)
         value, exponent = wide.select(exact, whole_value, value), ops.select(exact, whole_exponent, exponent)
         error = ops.select(exact, 0.0, ops.from_bits(exponent & 0) + error)
-    whole = _is_whole(ops, ops.abs(y))
-    odd = whole & ~_is_whole(ops, ops.abs(y) * 0.5)
-    high, *low = wide.flip_sign(value, ops.select(odd, ops.bits_of(x) & SIGN, 0))
-    return Estimate((ops.select((x < 0) & (x > -inf) & ~whole, nan, high), *low), error, exponent)
+
+    def signed() -> Number:
+        whole = _is_whole(ops, ops.abs(y))
+        odd = whole & ~_is_whole(ops, ops.abs(y) * 0.5)
+        high, *low = wide.flip_sign(value, ops.select(odd, ops.bits_of(x) & SIGN, 0))
+        return ops.select((x < 0) & (x > -inf) & ~whole, nan, high), *low
+
+    return Estimate(wide.mend(value, ops.bits_of(x) >= SIGN, signed), error, exponent)
+
+
+SIMPLE_EXPONENTS = -1, 0, 0.5, 1, 2
+
+
+def simple_power(wide: Multiword, x: Real, y: Real, half_is_root: bool) -> Estimate:
+    """For one of `SIMPLE_EXPONENTS`, the same in all elements. Each is one operation, which may be rounded twice as a
+    root may. If `half_is_root`, −0 and −∞ give their roots, which differ from their powers."""
+    ops = wide.ops
+
+    def root() -> list[Real]:
+        return [ops.sqrt(x if half_is_root else ops.select(x == -inf, inf, x + 0.0))]
+
+    def whole() -> list[Real]:
+        product = ops.select(y == 0, 1.0, x * ops.select(y == 2, x, 1.0))
+        return ops.branch(ops.any(y == -1), lambda: [1 / x], lambda: [product])
+
+    return Estimate(tuple(ops.branch(ops.any(y == 0.5), root, whole)), 0.0)

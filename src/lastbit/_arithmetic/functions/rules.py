@@ -1,13 +1,12 @@
 """Each element-wise function, by name."""
 
 from collections.abc import Callable
-from functools import reduce
 
 from ..ops import KernelOps, Real
 from . import angles, exponentials, log_sums, logarithms, powers, sines
 from .coefficients import ERF, ERF_ABOVE, ERF_BELOW
 from .estimates import Estimate, estimate
-from .multiword import Multiword
+from .multiword import Multiword, horner
 
 Rule = Callable[..., Estimate]
 """Takes a `Multiword`, and then each argument as a float64."""
@@ -20,10 +19,7 @@ def _erf_as_quotient(ops: KernelOps, x: Real) -> Real:
     and with the last two roundings that makes 42u.
     """
     square = x * x
-    above, below = (
-        reduce(lambda total, coefficient: ops.fma(total, square, coefficient), reversed(coefficients))
-        for coefficients in (ERF_ABOVE, ERF_BELOW)
-    )
+    above, below = (horner(ops, coefficients, square) for coefficients in (ERF_ABOVE, ERF_BELOW))
     return x * above / below
 
 
@@ -70,7 +66,7 @@ RULES: dict[str, Rule] = {
     "exp2": exponentials.exp2,
     "log2": logarithms.log2,
     "log10": logarithms.log10,
-    "tan": _through_zero(sines.tan, True),
+    "tan": _through_zero(sines.tan, False),
     "asin": _through_zero(angles.asin, True),
     "acos": angles.acos,
     "atan": _through_zero(angles.atan, True),

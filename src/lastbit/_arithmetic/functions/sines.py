@@ -8,12 +8,14 @@ cancellation, which is the slack.
 
 from math import inf
 
-from ..ops import Real, Word
+from ..ops import KernelOps, Mask, Real, Word
 from .coefficients import INVERSE_PI, INVERSE_PI_BITS, PI, SIN
 from .estimates import ERRORS, Estimate
-from .multiword import ROUNDER, Multiword, Number, whole_float, whole_word
+from .multiword import ROUNDER, Multiword, Number, horner, scale, whole_float, whole_word
 
 _LARGE = 2.0**24
+_TAN_ABOVE = 2027025.0, -270270.0, 6930.0, -36.0
+_TAN_BELOW = 2027025.0, -945945.0, 51975.0, -630.0, 1.0
 _LIMBS, _LIMB = 7, 0xFFFFFFFF
 
 
@@ -42,14 +44,19 @@ def _remainder_of_large(wide: Multiword, x: Real, cosine: bool) -> tuple[Number,
     return wide.tidy(wide.multiply(wide.tidy(turns), PI)), top >> 31
 
 
+def _error_unless(ops: KernelOps, large: Mask, x: Real) -> Real:
+    """The error of a pass in one word, which leaves large arguments in doubt."""
+    return ops.select(large, 0.5, ops.from_bits(ops.bits_of(x) & 0) + ERRORS[1])
+
+
 def _sine(wide: Multiword, x: Real, cosine: bool) -> Estimate:
     ops, size = wide.ops, wide.ops.abs(x)
     rounded = ops.fma(size, INVERSE_PI[0], 0.5) + ROUNDER if cosine else ops.fma(size, INVERSE_PI[0], ROUNDER)
     count = (rounded - ROUNDER) - 0.5 if cosine else rounded - ROUNDER
     r, half_turns = wide.remainder((size,), count, PI), whole_word(ops, rounded)
     large, error, slack = (size >= _LARGE) & (size < inf), ERRORS[wide.words], None
-    if wide.words == 1:  # leave those in doubt
-        r, error = wide.select(large, (1.0,), r), ops.select(large, 0.5, ops.from_bits(half_turns & 0) + error)
+    if wide.words == 1:
+        r, error = wide.select(large, (1.0,), r), _error_unless(ops, large, x)
     else:
 
         def mended() -> list[Real]:
@@ -71,11 +78,24 @@ def cos(wide: Multiword, x: Real) -> Estimate:
     return _sine(wide, x, True)
 
 
+def _short_tan(wide: Multiword, x: Real) -> Estimate:
+    """In one word, from the nearest multiple of pi / 2. Eight steps of Lambert's continued fraction are within 5u of
+    tan r, r's own error costs 4u, and the roundings 12u."""
+    ops = wide.ops
+    rounded = ops.fma(x, 2 * INVERSE_PI[0], ROUNDER)
+    (r,) = wide.remainder((x,), rounded - ROUNDER, scale(PI, 0.5))
+    above, below = (horner(ops, terms, r * r) for terms in (_TAN_ABOVE, _TAN_BELOW))
+    odd = ops.bits_of(rounded) & 1 == 0  # ROUNDER is odd
+    value = ops.select(odd, -below, r * above) / ops.select(odd, r * above, below)
+    large = (ops.abs(x) >= _LARGE) & (ops.abs(x) < inf)
+    return Estimate(wide.select(large, (1.0,), (value,)), _error_unless(ops, large, x))
+
+
 def tan(wide: Multiword, x: Real) -> Estimate:
-    """The quotient errs by 19u or 2**13 u**2, so the sine's stated error covers it."""
+    """In two words the quotient errs by 2**13 u**2, so the sine's stated error covers it."""
+    if wide.words == 1:
+        return _short_tan(wide, x)
     above, below = sin(wide, x), cos(wide, x)
     value = wide.divide(wide.tidy(above.value), wide.tidy(below.value))
-    if wide.words == 1:
-        return Estimate(value, above.error)
     slack = wide.ops.fma(wide.ops.abs(value[0]), below.slack, above.slack) / wide.ops.abs(below.value[0])
     return Estimate(value, above.error, None, slack * 2)

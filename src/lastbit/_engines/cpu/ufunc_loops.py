@@ -6,28 +6,27 @@ for what is rare: results in doubt, floating-point errors, and a thread that flu
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from math import inf
-from operator import and_, or_
+from operator import or_
 from typing import NamedTuple
 
 from llvmlite import ir
 
 from ..._arithmetic.formats import FLOAT64, Format
 from ..._arithmetic.functions.complex_arithmetic import FORMULAS
-from ..._arithmetic.functions.estimates import Estimate, round_fast, round_float64
+from ..._arithmetic.functions.estimates import Estimate, round_estimate, round_normal
 from ..._arithmetic.functions.multiword import Multiword
-from ..._arithmetic.functions.rules import RULES, UNCERTIFIED
+from ..._arithmetic.functions.powers import SIMPLE_EXPONENTS, simple_power
+from ..._arithmetic.functions.rules import RULES, UNCERTIFIED, Rule
 from ..._arithmetic.symbolic import Value
-from .compiler import kernel
+from .compiler import has_feature, kernel
 from .elements import reals_of
-from .float_errors import DIVIDE, INVALID, OVERFLOW, UNDERFLOW
+from .float_errors import Codes
 from .llvm_ops import F64, U32, U64, LlvmOps, traced, word_type
 
 DOUBT_WORDS = 3
 """A doubt is listed as the address of its result, and then its two arguments as float64."""
 
 _MOST_DOUBTS = 512
-_WITH_POLES = "log", "log2", "log10", "log1p", "atanh"
 
 
 class Hosts(NamedTuple):
@@ -128,6 +127,15 @@ class _Operand:
         ops.branch(self._is_ragged(count), staged, lambda: ops.store(first, codes))
 
 
+def _lanes(spec: Spec) -> int:
+    """Several of the CPU's vectors, so that one's polynomial runs while another's waits."""
+    if spec.rule in FORMULAS:
+        return 8
+    if spec.format == FLOAT64:
+        return 16
+    return 64 if has_feature("avx512f") else 32
+
+
 class _Loop:
     """The code of one loop."""
 
@@ -135,8 +143,8 @@ class _Loop:
         self.ops = ops
         self.spec = spec
         self._hosts = hosts
-        self.wide = Multiword(ops, 2 if spec.format == FLOAT64 else 1)
-        self.lanes = 8 if spec.rule in FORMULAS else 32 // self.wide.words
+        self._codes = Codes(ops, spec.format)
+        self.lanes = _lanes(spec)
         self.length = ops.load(lengths, U64)
         *self.inputs, self.output = (
             _Operand(
@@ -166,7 +174,24 @@ class _Loop:
 
     def run(self) -> Value:
         """Write the results, and return their floating-point errors."""
-        return self._run_formula() if self.spec.rule in FORMULAS else self._run_rule()
+        name = self.spec.rule
+        if name in FORMULAS:
+            return self._run_formula()
+        if name != "pow":
+            return self._run_rule((RULES | UNCERTIFIED)[name], certified=name in RULES)
+        # NumPy has short cuts for these too.
+        ops, exponents = self.ops, self.inputs[1]
+        exponent = reals_of(ops, self.spec.format, ops.load(exponents.start, word_type(self.spec.format.bits)))
+        simple = (exponents.step == 0) & reduce(or_, (exponent == y for y in SIMPLE_EXPONENTS))
+
+        def by_one_operation(wide: Multiword, x: Value, y: Value) -> Estimate:
+            return simple_power(wide, x, exponent, self.spec.half_is_root)
+
+        return ops.branch(
+            simple,
+            lambda: [self._run_rule(by_one_operation, certified=False)],
+            lambda: [self._run_rule(RULES[name], certified=True)],
+        )[0]
 
     def _run_formula(self) -> Value:
         ops = self.ops
@@ -178,8 +203,9 @@ class _Loop:
         self._each_vector(body)
         return self.take_errors()
 
-    def _run_rule(self) -> Value:
+    def _run_rule(self, rule: Rule, certified: bool) -> Value:
         ops, format = self.ops, self.spec.format
+        wide = Multiword(ops, 2 if format == FLOAT64 else 1, branches=True)
         doubts = ops.scratch(8 * DOUBT_WORDS * (_MOST_DOUBTS + self.lanes))
         none = ops.constant(0, U64)
 
@@ -188,74 +214,40 @@ class _Loop:
             return [none]
 
         def body(index: Value, count: Value, codes: Sequence[Value], listed: Value, errors: Value) -> list[Value]:
-            arguments = [reals_of(ops, format, x) for x in codes]
-            code, doubt, value = self._rounded(arguments)
+            found = rule(wide, *(reals_of(ops, format, x) for x in codes))
+            quick, unsure = round_normal(ops, format, found)
+            # Zeros are common, and a function that passes through one is exact there.
+            unusual = ~self._codes.is_normal(quick) & (self._codes.size(quick | codes[0]) != 0)
 
             def with_care() -> list[Value]:
-                self.output.write(index, count, [self._with_one_nan(code)])
-                more = self._list_doubts(doubts, listed, index, count, doubt, arguments)
+                code, doubt = round_estimate(ops, format, found)
+                self.output.write(index, count, [self._codes.with_one_nan(code)])
+                more = self._list_doubts(doubts, listed, index, count, doubt & certified, codes)
                 due = (more >= _MOST_DOUBTS) | (self.chained & (more != 0))
                 (left,) = ops.branch(due, lambda: settle(more), lambda: [more])
-                return [left, errors | self._errors(arguments, value, code)]
+                return [left, errors | self._codes.errors(self.spec.rule, codes, code)]
 
             def plainly() -> list[Value]:
-                self.output.write(index, count, [code])
+                self.output.write(index, count, [quick])
                 return [listed, errors]
 
-            return ops.branch(ops.any(doubt | self._is_abnormal(code)), with_care, plainly)
+            return ops.branch(ops.any(unsure | unusual), with_care, plainly)
 
         listed, errors = self._each_vector(body, none, ops.constant(0, U32))
         ops.branch(listed != 0, lambda: settle(listed), lambda: [none])
         self.take_errors()  # the rules raise some that the results do not deserve
         return errors
 
-    # Results
-
-    def _rounded(self, arguments: Sequence[Value]) -> list[Value]:
-        """The codes, which of them are in doubt, and the leading word of each before it was scaled and rounded."""
-        ops, name = self.ops, self.spec.rule
-
-        def by_rule() -> list[Value]:
-            return self._round((RULES | UNCERTIFIED)[name](self.wide, *arguments))
-
-        if name != "pow":
-            return by_rule()
-        # NumPy makes these powers quick too. Each is one operation, which may be rounded twice without harm.
-        x, exponent = arguments[0], ops.lane(arguments[1], 0)
-        simple = (exponent == 2) | (exponent == 1) | (exponent == 0.5) | (exponent == -1) | (exponent == 0)
-
-        def simply() -> list[Value]:
-            def root() -> list[Value]:
-                return [ops.sqrt(x if self.spec.half_is_root else ops.select(x == -inf, inf, x + 0.0))]
-
-            def whole() -> list[Value]:
-                product = ops.select(exponent == 0, 1.0, x * ops.select(exponent == 2, x, 1.0))
-                return ops.branch(exponent == -1, lambda: [1 / x], lambda: [product])
-
-            (value,) = ops.branch(exponent == 0.5, root, whole)
-            code, doubt, _ = self._round(Estimate((value,), 0.0))
-            return [code, doubt & False, ops.select(value == 0, x, value)]
-
-        return ops.branch(simple & (self.inputs[1].step == 0), simply, by_rule)
-
-    def _round(self, found: Estimate) -> list[Value]:
-        ops, format = self.ops, self.spec.format
-        if self.wide.words == 1:
-            code, doubt = round_fast(ops, format, found)
-        else:
-            code, doubt = round_float64(ops, found)
-        return [code, doubt & (self.spec.rule in RULES), found.value[0]]
-
     def _list_doubts(
-        self, doubts: Value, listed: Value, index: Value, count: Value, doubt: Value, arguments: Sequence[Value]
+        self, doubts: Value, listed: Value, index: Value, count: Value, doubt: Value, codes: Sequence[Value]
     ) -> Value:
         ops = self.ops
 
         def append_all() -> list[Value]:
             flags = ops.resize(ops.mask_bits(doubt), 64)
-            planes = [ops.scratch(8 * self.lanes) for _ in arguments]
-            for plane, x in zip(planes, arguments, strict=True):
-                ops.store(plane, x)
+            planes = [ops.scratch(8 * self.lanes) for _ in codes]
+            for plane, x in zip(planes, codes, strict=True):
+                ops.store(plane, reals_of(ops, self.spec.format, x))
 
             def append(lane: Value, total: Value) -> list[Value]:
                 entry = doubts + total * (8 * DOUBT_WORDS)
@@ -267,40 +259,6 @@ class _Loop:
             return ops.count(0, count, append, listed)
 
         return ops.branch(ops.any(doubt), append_all, lambda: [listed])[0]
-
-    # Floating-point errors, from the arguments and the results alone
-
-    @property
-    def _least_normal(self) -> int:
-        return 1 << self.spec.format.mantissa_bits
-
-    @property
-    def _infinity(self) -> int:
-        return (1 << (self.spec.format.bits - 1)) - self._least_normal
-
-    def _size(self, code: Value) -> Value:
-        return code & ((1 << (self.spec.format.bits - 1)) - 1)
-
-    def _is_abnormal(self, code: Value) -> Value:
-        return self._size(code) - self._least_normal >= self._infinity - self._least_normal
-
-    def _with_one_nan(self, code: Value) -> Value:
-        """Processors differ in the sign that they give a NaN."""
-        return self.ops.select(self._size(code) > self._infinity, self._infinity + self._least_normal // 2, code)
-
-    def _errors(self, arguments: Sequence[Value], value: Value, code: Value) -> Value:
-        ops, size = self.ops, self._size(code)
-        finite = reduce(and_, (ops.abs(x) < inf for x in arguments))
-        nonzero = reduce(and_, (x != 0 for x in arguments))
-        infinite = finite & (size == self._infinity)
-        pole = infinite & (arguments[0] == 0 if self.spec.rule == "pow" else self.spec.rule in _WITH_POLES)
-        masks = {
-            INVALID: reduce(and_, (x == x for x in arguments), size > self._infinity),
-            DIVIDE: pole,
-            OVERFLOW: infinite & ~pole,
-            UNDERFLOW: finite & nonzero & (value != 0) & (size < self._least_normal),
-        }
-        return reduce(or_, (ops.resize(ops.any(mask), 32) * error for error, mask in masks.items()))
 
 
 def _keeps_subnormals(ops: LlvmOps) -> Value:
@@ -328,7 +286,8 @@ def _write_loop(ops: LlvmOps, spec: Spec, hosts: Value, arguments: Sequence[Valu
         errors = earlier | ops.branch(~_keeps_subnormals(ops), in_python, lambda: [loop.run()])[0]
         ops.branch(errors != 0, lambda: give(errors), lambda: None)
 
-    ops.branch(_call(ops, loop.host("read_key"), U64, loop.host("key")) != 0, lambda: hand_on("stock"), inside)
+    stepped_out = _call(ops, loop.host("read_key"), U64, loop.host("key")) != 0
+    ops.branch(stepped_out | (loop.length == 0), lambda: hand_on("stock"), inside)
 
 
 @kernel
