@@ -56,6 +56,7 @@ nav:
       - logs.md
       - programs.md
       - operators.md
+      - factorisations.md
       - reductions.md
       - products.md
       - functions.md

@@ -20,8 +20,8 @@ aten = torch.ops.aten
 # What torch's suite has, but the mode refuses or no one could compare.
 LEFT_OUT = (
     *("sparse", "to_sparse", "jiterator", "hash_tensor", "_segment_reduce", "histogram"),
-    *("cholesky", "geqrf", "lu", "qr", "svd", "ormqr", "pca_", "pinverse", "logdet", "matrix_exp", "triangular_solve"),
-    *("igamma", "polygamma", "special.", "linalg.", "norm.nuc", "grid_sampler_3d"),
+    *("linalg.ldl", "linalg.eig"),
+    *("igamma", "polygamma", "special.", "grid_sampler_3d"),
     *("empty", "new_empty", "resize", "_batch_norm_with_update", "_native_batch_norm_legit", "torch.ops.aten._"),
     *(
         "nn.functional.linear_cross_entropy.",
@@ -34,17 +34,12 @@ LEFT_OUT = (
 )
 KEPT = (
     *("special.entr", "special.erfcx", "special.log_ndtr", "special.ndtr", "special.xlog1py", "special.i0"),
-    *(
-        "linalg.solve_triangular",
-        "linalg.cross",
-        "linalg.vec",
-        "linalg.multi_dot",
-        "linalg.diagonal",
-        "torch.ops.aten._safe_softmax",
-    ),
+    *("linalg.eigh", "linalg.eigvalsh", "torch.ops.aten._safe_softmax"),
 )
 # They break ties by a rule of their own, which test_ties_and_repeats.py checks.
 TIED = ("sort", "argsort", "msort", "topk", "mode", "median", "nanmedian", "kthvalue", "masked.median")
+# Their vectors have signs of their own, which test_factorisations_are_accurate.py checks.
+SIGNED = ("svd", "linalg.svd", "linalg.eigh")
 # The results after the first are statistics, which stay in float32.
 WIDE_STATISTICS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
 

@@ -41,20 +41,26 @@ LEFT_OUT = re.compile("LinearCrossEntropyLoss|^TransformerEncoder|grouped produc
 UNCHECKED = re.compile(
     "(?i)conv|lstm|gru|rnn|batch.?norm|instance_?norm|weight_norm|_aa$|^tri[lu]$|embedding_bag|ctc|other forms|addmv|"
     "multi.*margin|backward|dropout|multi_?head|grid_sampler|vecdot|solve_triangular|median|group_norm|pdist|transformer|space"
+    "|lu_unpack|lstsq"
 )
 # The mode leaves out terms with a weight of zero, and has no ∞ − ∞ on its way, so it has fewer NaNs than torch.
 FEWER_NANS = re.compile("(?i)_mean|interpolate|upsample|group_?norm")
 # torch's own results are wrong or odd for some `out=` or in place: they have other values, shapes or versions.
 ODD_WHEN_WRITING = re.compile("gelu|avg_pool3d|functional.linear$|kron|nanmean|addbmm|functional.threshold")
 # torch's strides depend on the backend that it picks.
-BACKENDS_STRIDES = re.compile("(?i)conv.*3d|max_?pool1d")
+BACKENDS_STRIDES = re.compile("(?i)conv.*3d|max_?pool1d|lstsq")  # whose solution is a slice of its workspace
 # torch's derivative formulas for these differ under any dispatch mode, or the mode lets autograd derive one.
 OTHER_GRADIENT_STRIDES = re.compile(
     "(?i)masked_select|no_dim|_foreach_max|prod|margin|grid_sample|ctc|lstm|gru|rnn|attention|transformer|dist|dot|median"
+    "|ormqr"
 )
 # With huge or infinite inputs, the results of these depend on the order of their steps.
 ILL_CONDITIONED = re.compile(
     "(?i)ctc|other forms|soft_?margin|grid_sample|transformer|attention|antialiased|multi_dot|space"
+)
+# For a singular matrix, or one with huge or infinite elements, the results of these are rounding errors.
+FACTORISING = re.compile(
+    r"^(linalg\.(?!cross|vec|multi_dot|diag)|chol|geqrf|lu|qr|svd|ormqr|pca|pinv|logdet|matrix_exp)|triangular_solve|nuc"
 )
 # torch may return the first in any order, and its trigamma has no poles. In the third, a rounding can switch a ReLU.
 OTHER_VALUES = re.compile("topk|gamma|nn.Transformer")
@@ -177,7 +183,7 @@ def varied(name, case, chance, in_place=None, takes_out=False, differentiable=Fa
     count = max(len(tensors((case.args, case.kwargs))), 1)
     checked = not UNCHECKED.search(name)
     writes = checked and not ODD_WHEN_WRITING.search(name)
-    if chance.random() < 0.2 and not ILL_CONDITIONED.search(name):
+    if chance.random() < 0.2 and not (ILL_CONDITIONED.search(name) or FACTORISING.search(name)):
         case = case.but("special values", only(chance.randrange(count), partial(with_special_values, chance.random())))
     elif checked and chance.random() < 0.25 and all(x.numel() for x in tensors(case.args)):
         dtype, chosen = chance.choice(DTYPES[2:7]), chance.randrange(count)
@@ -193,6 +199,7 @@ def varied(name, case, chance, in_place=None, takes_out=False, differentiable=Fa
         case = with_other_number(case, chance)
     if chance.random() < 0.7:
         layout = chance.choice([reversed_axes, channels_last] * 2 + [with_gaps, reversed_with_gaps, expanded] * checked)
+        layout = with_gaps if layout is expanded and FACTORISING.search(name) else layout
         chosen = chance.choice([None, chance.randrange(count)])
         case = case.but(f"tensor {chosen} {layout.__name__}", only(chosen, layout))
     form = chance.randrange(5)
@@ -316,6 +323,7 @@ def differences(name, case):
             if part == "results" and sharing(x, ours.inputs) != sharing(y, stock.inputs):
                 yield f"memory: {part}[{index}] shares {sharing(x, ours.inputs)}, for {sharing(y, stock.inputs)}"
             tied = name in calls.TIED and (part == "gradients" or not x.is_floating_point())
+            tied = tied or name in calls.SIGNED
             if x.numel() and not (ours.drew or tied or OTHER_VALUES.search(name)) and (wrong := apart(x, y, eps)).any():
                 truth = observe(widened(case), nullcontext)
                 if not truth.error and (exact := getattr(truth, part)[index]).shape == x.shape:

@@ -41,7 +41,7 @@ BY_STRIDES = (
 )
 # Their samples' gradients cancel to almost nothing, which leaves the float32 roundings of terms of up to 9.
 CANCELLING = ("cov", "corrcoef", "native_layer_norm", "nn.functional.layer_norm", "grid_sampler_2d")
-CANCELLING += ("torch.ops.aten._safe_softmax.default",)
+CANCELLING += ("torch.ops.aten._safe_softmax.default", "ormqr", "linalg.householder_product")
 USED = set()
 
 
@@ -112,6 +112,7 @@ def error(x, truth):
 def faults(name, call, dtype, ours, drew, special):
     """How the results differ from torch's, in form, or by more than torch's own error and a few roundings."""
     stock = run(call, *arguments(call, dtype, dtype))
+    drew = drew or name in calls.SIGNED  # so that only the forms are compared
     if len(ours) != len(stock):
         yield f"{len(ours)} results for {len(stock)}"
     truths = stock if drew else run(call, *arguments(call, dtype, torch.float64))

@@ -29,9 +29,9 @@ def test_integers_whose_packing_depends_on_the_processor_are_refused():
 def test_an_error_names_the_operator_and_the_line():
     x = torch.eye(2)
     with pytest.raises(NotImplementedError) as caught, reproducible():
-        torch.linalg.inv(x)
+        torch.linalg.eig(x)
     line = inspect.currentframe().f_lineno - 1
-    assert f"aten.linalg_inv_ex.default, called at {__file__}:{line}." in str(caught.value)
+    assert f"aten.linalg_eig.default, called at {__file__}:{line}." in str(caught.value)
     assert "strict=False" in str(caught.value) and restored()
 
 
@@ -51,7 +51,7 @@ def third(x: torch.Tensor) -> torch.Tensor:
         (lambda: torch.complex(X, X).asin(), "asin.default on complex tensors"),
         (lambda: SPARSE @ torch.eye(3), "sparse"),
         (lambda: torch.eye(3) + SPARSE, "sparse"),
-        (lambda: torch.nn.init.orthogonal_(torch.empty(2, 2)), "by way of|linalg_qr"),
+        (lambda: torch.linalg.ldl_factor(torch.eye(2)), "linalg_ldl_factor_ex"),
     ],
 )
 def test_what_is_not_covered_is_refused(mode, call, words):

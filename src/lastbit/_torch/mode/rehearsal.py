@@ -113,7 +113,8 @@ def _has_no_answer(error: Exception, tensors: list[Tensor]) -> bool:
     if "MKL FFT error" in str(error):  # it takes no empty batch, and at most seven axes
         return True
     refused = torch.are_deterministic_algorithms_enabled() and "deterministic" in str(error)
-    return refused or isinstance(error, torch.OutOfMemoryError)
+    # Whether a matrix is singular depends on its values and on roundings, so that is the entry's to say.
+    return refused or isinstance(error, torch.OutOfMemoryError | torch.linalg.LinAlgError)
 
 
 class Rehearsals:

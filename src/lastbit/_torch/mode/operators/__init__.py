@@ -18,6 +18,7 @@ from . import (  # noqa: F401
     fourier,
     functions,
     grid_sampling,
+    linalg,
     losses,
     narrowing,
     normalization,
