@@ -137,7 +137,8 @@ def _power(x: Part, y: Part, u: Part, v: Part) -> Parts:
 
 
 def _whole_power(z: np.ndarray, exponents: np.ndarray) -> np.ndarray:
-    total, square, counts = np.ones_like(z), z, abs(exponents)
+    total, square = np.ones_like(z), z
+    counts = np.abs(exponents)
     for bit in range(int(counts.max(initial=0)).bit_length()):
         total = np.where(counts >> bit & 1, total * square, total)
         square = square * square
