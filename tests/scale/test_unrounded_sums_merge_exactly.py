@@ -9,6 +9,7 @@ import pytest
 from lastbit._arithmetic.summation.statistics import UNIT, read_flags
 from lastbit._engines.cpu import exact_sums
 from lastbit._engines.cpu.exact_sums import ExactSums
+from lastbit._operations.products import Product
 
 LARGEST = np.finfo(float).max
 
@@ -47,3 +48,15 @@ def test_zeros_infinities_and_overflows_stay_apart(floats):
     assert minus.tolist() == [True, False, False, True, False]
     assert infinite.tolist() == [False, False, False, True, False]
     assert nan.tolist() == [False, False, False, False, True]
+
+
+@pytest.mark.parametrize("binades", [4, 15, 19, 60])
+def test_products_of_bfloat16_lose_no_bit_where_plain_sums_just_do_or_just_fail(binades):
+    """Each column's sizes span up to so many binades. The sums are long enough for three pieces."""
+    random = np.random.default_rng(binades)
+    spans = np.linspace(1, binades, 20).astype(int)
+    x, y = np.ldexp(random.uniform(1, 2, (2, 600, 20)), random.integers(0, spans, (2, 600, 20))).astype("bfloat16")
+    found = Product("float64", "km", "kn", "mn").partial(x, y).sums.as_floats()
+    whole_numbers = [np.frompyfunc(int, 1, 1)(each.astype(float) * 128) for each in (x, y)]
+    exact = whole_numbers[0].T @ whole_numbers[1]
+    assert [sum(map(Fraction, column)) * 128**2 for column in zip(*found, strict=True)] == exact.ravel().tolist()

@@ -1,6 +1,7 @@
 """A vector of unrounded sums on the host, which the pieces of a reduction or a product merge before rounding."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..._arithmetic.summation.statistics import (
     NOT_NEGATIVE_ZERO,
     UNIT,
     Total,
+    read_flags,
     to_units,
 )
 from .float_mode import ieee_mode
@@ -64,6 +66,20 @@ class ExactSums:
             return np.asarray(self.planes.astype(np.int64).sum(0))
         return np.array([total.units >> UNIT for total in self.totals(np.arange(self.size))], object)
 
+    def as_floats(self) -> list[np.ndarray]:
+        """Vectors that add up to the sums, none of which is all zeros.
+
+        Raises:
+            OverflowError: If a sum has digits outside float64's range.
+        """
+        further: list[np.ndarray] = []
+        for column, total in self.spilled.items():
+            for level, part in enumerate(_floats_of(total)):
+                if level == len(further):
+                    further.append(np.zeros(self.size))
+                further[level][column] = part
+        return [plane for plane in self.planes if plane.any()] + further
+
     def merge(self, other: "ExactSums") -> "ExactSums":
         """Of two vectors with planes of one shape."""
         planes = np.empty(self.planes.shape)
@@ -94,6 +110,20 @@ def _add(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> np.ndarray:
     special = ~(np.isfinite(a[0]) & np.isfinite(b[0]))
     out[1:, special] = 0
     return exact | special
+
+
+def _floats_of(total: Total) -> Iterator[float]:
+    """The reverse of `total_of`, but for the sign of a zero."""
+    minus, infinite, nan = read_flags(total.flags)
+    if infinite or nan:
+        yield math.nan if nan else -math.inf if minus else math.inf
+        return
+    units = total.units
+    while units:
+        if not (part := units / (1 << UNIT)):
+            raise OverflowError("a sum has digits below the least float64")
+        yield part
+        units -= to_units(part)
 
 
 def total_of(high: float, *lower: float) -> Total:

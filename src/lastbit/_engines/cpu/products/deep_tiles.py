@@ -10,14 +10,14 @@ from operator import or_
 from ...._arithmetic.formats import Format
 from ...._arithmetic.products import offset_sum
 from ...._arithmetic.products.offset_sum import WINDOW, Expansion
-from ...._arithmetic.products.plain_sum import unit_of
+from ...._arithmetic.products.plain_sum import is_exact, unit_of
 from ...._arithmetic.symbolic import Value
 from ..compiler import kernel
 from ..llvm_ops import F64, U64, LlvmOps, traced
 from .results import Results, size_of
-from .strips import KEY, SHIFT, SUMS, X_LINES, X_SIZES, X_STRIPS, Y_LINES, Y_SIZES, Y_STRIPS, strip_size
+from .strips import KEY, NORM, SHIFT, SUMS, X_LINES, X_SIZES, X_STRIPS, Y_LINES, Y_SIZES, Y_STRIPS, strip_size
 from .tiles import plain_sums
-from .vectors import LANES, VECTOR, filled, first_lanes, load, when, whole_vectors
+from .vectors import LANES, VECTOR, either, filled, first_lanes, load, when, whole_vectors
 
 # The radius of a result that is not wanted.
 UNWANTED = -1.0
@@ -77,10 +77,11 @@ def starter(size: int) -> Callable[..., int]:
 
 
 @kernel
-def accumulator(depth: int) -> Callable[..., int]:
+def accumulator(depth: int, few_bits: bool) -> Callable[..., int]:
     """Add `length` steps to a block's sums, for the packed columns, which start at `first` of `all_columns`.
 
-    A tile in which no wanted result has a product but zero costs only the sum of its sizes.
+    A tile in which no wanted result has a product but zero costs only the sum of its sizes. With `few_bits`, the
+    operands are so narrow that many tiles' plain sums are exact, and those cost no more than that.
     """
 
     @traced
@@ -141,7 +142,34 @@ def accumulator(depth: int) -> Callable[..., int]:
 
                 ops.branch(~anywhere([own != 0 for own in sizes]), only_zeros, in_depth)
 
-            when(ops, anywhere(wanted), add_products)
+            def may_round() -> Value:
+                """By the lines' norms. An infinity or NaN counts too."""
+                y_at = work + Y_LINES + (first + y_line) * 8
+                y_norm = load(ops, y_at + NORM)
+                y_unit = unit_of(ops, ops.load(y_at + KEY, U64, LANES))
+                masks = []
+                for row in range(LANES):
+                    x_at = work + X_LINES + (x_line + ops.minimum(height - 1, row)) * 8
+                    x_unit = unit_of(ops, ops.load(x_at + KEY, U64))
+                    masks.append(~is_exact(y_norm * ops.load(x_at + NORM, F64), y_unit * x_unit))
+                return anywhere(masks)
+
+            def add_plain_sums() -> None:
+                for row, total in enumerate(plain_sums(ops, x, [y], length)):
+                    ops.store(scratch + row * VECTOR, total)
+
+                def add_row(row: Value) -> None:
+                    old = _load_sums(ops, sums + row * row_stride)
+                    new = old.add(ops, [load(ops, scratch + row * VECTOR)], filled(ops, 0))
+                    radius = ops.select(old.radius == UNWANTED, old.radius, new.radius)
+                    _store_sums(ops, sums + row * row_stride, new._replace(radius=radius))
+
+                ops.loop(0, height, 1, add_row)
+
+            def add_few_bits() -> None:
+                either(ops, may_round(), add_products, add_plain_sums)
+
+            when(ops, anywhere(wanted), add_few_bits if few_bits else add_products)
 
         def one_item(item: Value) -> None:
             def one_strip(row: Value) -> None:

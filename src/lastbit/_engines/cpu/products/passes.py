@@ -234,7 +234,9 @@ def _deep_pieces(plan: Plan, block: Block) -> tuple[int, list[tuple[int, int]]]:
 
 def _add_deeply(plan: Plan, work: Workspace, block: Block, depth: int, scaled: bool) -> bool:
     """False if it stopped at a line that needs scaling."""
-    at, add, (steps, spans) = work.address, deep_tiles.accumulator(depth), _deep_pieces(plan, block)
+    at = work.address
+    add = deep_tiles.accumulator(depth, plan.wide and all(source.size == 2 for source in plan.sources))
+    steps, spans = _deep_pieces(plan, block)
     pack = _Packer(plan)
 
     def in_range(extreme: int, strips: int, measures: int, lines: int, length: int) -> bool:
