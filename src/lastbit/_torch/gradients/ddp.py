@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from ..._frameworks.torch import unseen
 from ..distributed.link import Link, finished
 from . import compat, exchange
 from .accumulator import Accumulator, plain_work
@@ -88,6 +89,7 @@ class Reducer:
             self._own += [(each, own) for each, own in zip(accumulators, sums, strict=True) if not each.released]
             if bucket.is_last():  # DDP writes the totals in a callback that it has yet to queue
                 compat.at_end_of_backward(partial(compat.at_end_of_backward, partial(self._keep, link.rank)))
+        unseen.note_exact_gradient(buffer, to_come=True)
         work = partial(self._exchange, link, accumulators, sums, outs)
         if not (link.is_gloo and buffer.is_cpu):  # NCCL needs one order of all its calls, and so one thread
             work()
