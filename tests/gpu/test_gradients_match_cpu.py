@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from sampling import one_in
 from scale.terms import DTYPES, awkward_terms, exactly, feed
+from splits.common import fractions, nearest, spread
 
 import lastbit.torch as lt
 from lastbit._torch.gradients.sums import Sums
@@ -47,3 +49,20 @@ def test_a_write_that_torch_does_not_count_is_noticed(gpu, written):
         weights.grad.data[-1] *= 1 + written
         feed(weights, torch.ones_like(weights))
     assert weights.grad[0] == (256 if written else 258)
+
+
+@pytest.mark.parametrize("dtype", one_in(3, DTYPES[:3]), ids=str)
+@pytest.mark.parametrize("examples", [1, 40], ids=["as operands", "as sums"])
+def test_any_split(gpu, dtype, examples):
+    torch.manual_seed(0)
+    x, gradient = spread(2, 2, examples, 8, dtype=dtype, binades=6 if dtype is torch.float16 else 60)
+    model = torch.nn.Linear(8, 8).to(gpu.device, dtype)
+    lt.exact_gradients(model.parameters(), split="any")
+    with gpu.engine(), lt.reproducible():
+        for inputs, term in zip(x, gradient, strict=True):
+            model(inputs.to(gpu.device)).backward(term.to(gpu.device))
+        found = [each.grad for each in model.parameters()]
+    assert {each.device.type for each in found} == {gpu.device}
+    terms = fractions(gradient.flatten(0, 1))
+    gpu.same(found[0], nearest(terms.T @ fractions(x.flatten(0, 1)), dtype))
+    gpu.same(found[1], nearest(terms.sum(0), dtype))

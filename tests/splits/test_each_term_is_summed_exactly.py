@@ -13,7 +13,7 @@ from splits.common import DTYPES, assert_any_split, fractions, gradients_for, ne
 from torch import nn
 from torch.nn import functional
 
-from lastbit._torch.gradients.any_split import total
+from lastbit._torch.gradients.any_split import pieces, total
 from lastbit._torch.gradients.sums import Sums
 
 EXAMPLES = 6
@@ -25,10 +25,13 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["operands", "sums"])
+@pytest.fixture(params=["operands", "sums", "pieces"])
 def kept_as(request, monkeypatch):
-    """Whether a product is held until `.grad` is read, or is worked out at once."""
+    """Whether a product is held until `.grad` is read, or is worked out at once: by the CPU's kernels, or as
+    other devices do."""
     monkeypatch.setattr(total, "_ALLOWED", 1 << 40 if request.param == "operands" else 0)
+    if request.param == "pieces":
+        monkeypatch.setattr(pieces, "_has_kernels", lambda x: False)
 
 
 class Layer(nn.Module):
@@ -185,7 +188,16 @@ def _attention_with_a_mask(self, x):
     return functional.scaled_dot_product_attention(x, x, x, self.mask)
 
 
+def _writes_into_views(self, x):
+    x = (x.flatten(0, 1) @ self.w).view(x.shape)
+    x += self.positions
+    x[:, 0] = self.first
+    x[:, 1:] *= self.scale
+    return x
+
+
 FUNCTIONS = {
+    "writes into views": (_writes_into_views, {"w": (4, 4), "positions": (1, 3, 4), "first": (4,), "scale": (4,)}),
     "weight on the left": (lambda self, x: self.w @ x, {"w": (2, 3)}),
     "a vector": (lambda self, x: x @ self.w, {"w": (4,)}),
     "einsum": (lambda self, x: torch.einsum("btd,tde->bte", x, self.w), {"w": (3, 4, 2)}),
@@ -197,6 +209,7 @@ FUNCTIONS = {
     "chosen rows": (lambda self, x: x @ self.w.index_select(0, torch.tensor([2, 0, 2])).T, {"w": (3, 4)}),
     "a class token": (lambda self, x: torch.cat([self.w.expand(len(x), 1, 4), x], 1).softmax(1), {"w": (1, 1, 4)}),
     "a mask token": (lambda self, x: torch.where(x > 0, x, self.w), {"w": (4,)}),
+    "a token for some places": (lambda self, x: x.index_put([x[..., 0] > 0], self.w), {"w": (4,)}),
     "a divisor": (lambda self, x: x / self.w, {"w": (1, 3, 1)}),
     "addcmul": (lambda self, x: torch.addcmul(self.v, x, self.w), {"v": (4,), "w": (4,)}),
     "positions on the input": (lambda self, x: (x + self.v) @ self.w, {"v": (1, 3, 4), "w": (4, 2)}),
@@ -245,4 +258,4 @@ def test_sums_of_float64_round_once_to_a_narrower_dtype(seed, dtype, divisor):
         sums.add_at(slice(0, 7), [rest[:7]])
         sums.add_at(slice(7, size), [rest[7:]])
     sums.round_into(out := torch.empty(size, dtype=dtype), divisor)
-    assert_same_bits(out + 0, nearest(fractions(terms).sum(0) / divisor, dtype))
+    assert_same_bits(out, nearest(fractions(terms).sum(0) / divisor, dtype))

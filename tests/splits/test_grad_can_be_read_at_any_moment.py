@@ -137,12 +137,12 @@ def test_memory_is_bounded_and_is_given_back():
     [accumulator] = run.gradients._accumulators.values()
     for _ in range(12):
         run.backward(8)
-        assert accumulator.budget.spare >= 0
+        assert accumulator.budget.taken <= 32 * run.weight.numel()
     run.check()
     total = weakref.ref(accumulator._total)
     run.model.zero_grad()
     assert total() is None
-    assert accumulator.budget.spare == 0
+    assert accumulator.budget.taken == 0
     run.backward()
     weight = weakref.ref(run.weight)
     del run, accumulator

@@ -61,6 +61,11 @@ ROUNDED = {
     "a product with a frozen weight": (lambda self, x: x @ (self.inner.weight @ self.frozen), WEIGHT),
     "a merged scale": (lambda self, x: functional.linear(x, self.frozen * self.vector), VECTOR),
     "a merged scale in einsum": (lambda self, x: torch.einsum("btd,de->bte", x, self.frozen * self.vector), VECTOR),
+    "a scaled vector in a loop": (
+        lambda self, x: sum(row * scaled for scaled in [self.vector * 3] for row in x.flatten(0, 1)),
+        VECTOR + " is summed over the uses",
+    ),
+    "a scaled vector in a view": (lambda self, x: x.clone()[:].add_(self.vector * 3), VECTOR),
     "a penalty": (lambda self, x: self.inner(x).sum() + (self.vector * self.vector).sum(), VECTOR),
     "a custom function": (lambda self, x: Scale.apply(x, self.vector), VECTOR + " passes through Scale.apply"),
     "a checkpoint's argument": (lambda self, x: checkpoint(torch.mul, x, self.vector, use_reentrant=True), VECTOR),
@@ -72,6 +77,7 @@ ROUNDED = {
 ROUNDED_IN_A_BATCH = {
     "scaled positions": (lambda self, x: x + _positions(self) * 3, WEIGHT),
     "projected positions": (lambda self, x: x + self.inner(torch.ones(3, 4)), "inner"),
+    "projected positions in a view": (lambda self, x: x.clone()[:].add_(self.inner(torch.ones(3, 4))), "inner"),
     "hooked positions": (_hooked_positions, WEIGHT + " is rounded by a hook"),
     "checkpointed positions": (
         lambda self, x: checkpoint(torch.add, x, _positions(self) * 3, use_reentrant=True),
@@ -129,6 +135,13 @@ def test_a_layer_that_depends_on_the_micro_batch(layer, message, first):
     assert all(x.grad is None for x in model.parameters())
 
 
+def test_parameters_that_only_a_checkpoint_knows_of():
+    def function(self, x):
+        return functional.dropout(checkpoint(self.inner, x.requires_grad_(), use_reentrant=True))
+
+    assert_refused(Model(function), "dropout")
+
+
 def test_another_models_dropout_is_no_reason_to_refuse():
     model, other = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Dropout())
     lt.exact_gradients(model.parameters(), split="any")
@@ -184,7 +197,7 @@ def test_other_refusals():
     with lt.reproducible():
         with pytest.raises(RuntimeError, match="create_graph"):
             model(torch.ones(2, 4).double()).sum().backward(create_graph=True)
-        with pytest.raises(OverflowError, match=r"parameter 0 .*float64 factors"):
+        with pytest.raises(OverflowError, match="float64 factors"):
             model(torch.full((99, 4), 1e-300, dtype=torch.float64)).sum().backward()
     table = nn.Embedding(3, 4, sparse=True)
     lt.exact_gradients(table.parameters(), split="any")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._engines.cpu.threads import borrowing
-from ..._frameworks.torch import access
+from ..._frameworks.torch import access, unseen
 from ..._frameworks.torch.compat import is_view
 from ..._frameworks.torch.layouts import is_permuted
 from ..._frameworks.torch.memory import is_dtensor
@@ -288,6 +288,7 @@ class Accumulator:
             target.data.copy_(values.view(target.shape))
         if not is_view(own):  # or every gradient in the same buffer would seem to have been written
             torch.autograd.graph.increment_version(own)
+        unseen.note_exact_gradient(own)
 
     # The sum
 

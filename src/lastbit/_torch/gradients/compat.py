@@ -3,7 +3,7 @@
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -63,14 +63,19 @@ def _holders_of_grad(x: Tensor) -> tuple[int, int]:
     return references, _storage_users(own.untyped_storage()._cdata)
 
 
+@cache
+def _fewest_holders() -> tuple[int, int]:
+    probe = torch.empty(0, device="cpu")
+    GRAD.__set__(probe, torch.empty(0, device="cpu"))
+    return _holders_of_grad(probe)
+
+
 def is_grad_held(x: Tensor, with_memory: bool) -> bool:
     """Whether anything but `x` refers to its `.grad`, or else to the memory of that."""
     if GRAD.__get__(x) is None:
         return False
-    probe = torch.empty(0, device="cpu")
-    GRAD.__set__(probe, torch.empty(0, device="cpu"))
     references, users = _holders_of_grad(x)
-    least_references, least_users = _holders_of_grad(probe)
+    least_references, least_users = _fewest_holders()
     return references > least_references or (with_memory and users > least_users)
 
 
@@ -223,6 +228,12 @@ class FsdpGroup(NamedTuple):
     @property
     def parameters(self) -> list[FsdpParameter]:
         return [FsdpParameter(parameter) for parameter in self.inner.fsdp_params]
+
+    def find_replacements(self) -> None:
+        """FSDP would notice a parameter that was replaced after `fully_shard` only in its first forward pass."""
+        if not self.inner._reset_sharded_params:
+            for parameter in self.inner.fsdp_params:
+                parameter.reset_sharded_param()
 
     @property
     def process_groups(self) -> tuple["torch.distributed.ProcessGroup | None", "torch.distributed.ProcessGroup | None"]:

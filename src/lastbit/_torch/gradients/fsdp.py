@@ -39,6 +39,7 @@ class _Shard:
     def __init__(self, managed: compat.FsdpParameter, accumulator: Accumulator, ranks: int) -> None:
         self.managed = managed
         self.accumulator = accumulator
+        self.parameter = accumulator.parameter
         self._ranks = ranks
         self.waiting: Sums | None = None
         self.aside: Tensor | None = None
@@ -117,12 +118,12 @@ class _AnySplitShard(_Shard):
     _total: Total | None = None
 
     def _on_watch(self, unsharded: Tensor) -> None:
-        passes.COVERED[id(unsharded)] = unsharded
+        passes.RECEIVERS[id(unsharded)] = self
 
     def detach(self) -> None:
         super().detach()
         self._total = None
-        passes.COVERED.pop(id(self.watched), None)
+        passes.RECEIVERS.pop(id(self.watched), None)
 
     @torch.compiler.disable
     def _add(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
@@ -131,7 +132,7 @@ class _AnySplitShard(_Shard):
             return None
         own = local(unsharded)
         self._total = self._total or Total(own.numel(), own.device, self.accumulator.budget)
-        add_terms(self._total, gradients[0], unsharded)
+        add_terms(self._total, gradients[0], unsharded, self.parameter)
         if unsharded.grad is None:  # FSDP reduces only what has one
             unsharded.grad = torch.zeros_like(unsharded)
         return (None,)
@@ -281,6 +282,7 @@ def plan(model: torch.nn.Module, accumulators: Mapping[int, Accumulator], op: st
         if len(groups) > 1:
             raise ValueError("FSDP takes no custom reduction with a mesh for each parameter; give each module one mesh")
         for group in groups:
+            group.find_replacements()
             if group.is_customized:
                 raise ValueError(
                     "this model has an all-reduce hook or a gradient divide factor, which attach would replace; "

@@ -137,7 +137,7 @@ class Sums:
     def round_into(self, out: Tensor, divisor: int) -> None:
         """Write each sum over the divisor, rounded once. If `out` is `high`, these sums are of no more use.
 
-        For sums of float64, `out` may have any dtype.
+        For sums of float64, `out` may be narrower, and its zeros are then all +0.
         """
         if divisor == 1 and out.dtype is self.high.dtype:
             if out is not self.high:
@@ -146,6 +146,8 @@ class Sums:
         places, _ = kernels.run(self._job("divide", out), self.high, self.low, out, divisor=divisor)
         if places is not None:
             self._settle(places, None, out, divisor)
+        if out.dtype is not self.high.dtype:
+            out.add_(0)
 
     def _job(self, rule: str, out: Tensor, option: bool = False) -> Job:
         narrowed = None if out.dtype is self.high.dtype else FLOAT_NAMES[out.dtype]

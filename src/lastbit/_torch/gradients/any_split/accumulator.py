@@ -8,27 +8,19 @@ from ..accumulator import Accumulator, is_zero, local, plain_work
 from ..sums import Sums
 from . import late_gradients, passes
 from .parts import part_of
-from .pieces import OutOfRange
-from .refusals import OR_FIXED, describe, refuse
+from .refusals import refuse
 from .total import Budget, Total
 from .unrounded import Unrounded
 
-_OUT_OF_RANGE = "has float64 factors above 1e135 or below 1e-135, which an exact sum cannot hold"
 
-
-def add_terms(total: Total, gradient: Tensor, parameter: Tensor) -> None:
-    """Add what autograd has brought for a parameter."""
+def add_terms(total: Total, gradient: Tensor, leaf: Tensor, parameter: Tensor) -> None:
+    """Add what autograd has brought to the leaf of a parameter."""
     if not isinstance(gradient, Unrounded):
         refuse(parameter, "comes from a hook, from compiled code or from the call to backward, and not from a layer")
     for term in gradient.terms:
-        part = part_of(term, parameter)
-        try:
-            with plain_work():
-                total.add(part)
-        except OutOfRange:
-            raise OverflowError(
-                f"the gradient of {describe(parameter)} {_OUT_OF_RANGE}; scale the loss, {OR_FIXED}"
-            ) from None
+        part = part_of(term, leaf)
+        with plain_work():
+            total.add(part)
 
 
 class AnySplitAccumulator(Accumulator):
@@ -43,14 +35,14 @@ class AnySplitAccumulator(Accumulator):
         self.budget = budget
         self._total: Total | None = None
         passes.start()
-        passes.COVERED[id(parameter)] = parameter
+        passes.RECEIVERS[id(parameter)] = self
         late_gradients.watch(type(parameter))
 
     def release(self) -> None:
         self.settle()
         super().release()
         if self.released:
-            del passes.COVERED[id(self.parameter)]
+            del passes.RECEIVERS[id(self.parameter)]
 
     @property
     def sum_dtype(self) -> torch.dtype:
@@ -72,7 +64,7 @@ class AnySplitAccumulator(Accumulator):
                 # Only code that goes round `.grad` could see these values.
                 compat.GRAD.__set__(self.parameter, torch.full_like(self.parameter, torch.nan, dtype=self.dtype))
             self._owe(total)
-            add_terms(total, gradient, self.parameter)
+            add_terms(total, gradient, self.parameter, self.parameter)
             if is_watched:
                 self.settle()
         return (None,)
@@ -106,12 +98,7 @@ class AnySplitAccumulator(Accumulator):
                 return
             assert self._total is not None
             vector = self.vector()
-            try:
-                self._total.round_into(vector)
-            except OutOfRange:
-                raise OverflowError(
-                    f"the gradient of {self.name} {_OUT_OF_RANGE}; scale the loss, {OR_FIXED}"
-                ) from None
+            self._total.round_into(vector)
             self.show(vector)
             self._set_mark(vector)
             del late_gradients.OWED[id(self.parameter)]

@@ -5,7 +5,7 @@ the nodes of tensors that are a parameter in another form, or that were gathered
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
@@ -13,7 +13,6 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ...._frameworks.torch.compat import AccumulateGrad
 from ...mode.operators.attention import entry as attention
 from .. import compat
 from ..compat import Node
@@ -44,11 +43,19 @@ _MOVING = _names(
 )
 _ADDING = _names("Add MaskedFill Rsub Sub Where")
 _SPREADING = _names("Embedding Expand Gather Index IndexSelect Repeat")
-_BROADCASTING = _ADDING | _names("Addcdiv Addcmul Atan2 Div Hypot Lerp Maximum Minimum Mul Pow PreluKernel Xlogy")
+_BROADCASTING = _ADDING | _names(
+    "Addcdiv Addcmul Atan2 CopyBackwards Div Hypot Lerp Maximum Minimum Mul Pow PreluKernel Xlogy"
+)
 _LOSSES = _names("BinaryCrossEntropyWithLogits HuberLoss MseLoss SmoothL1Loss")
 # These return what an inner backward pass left, or what they were given.
 _RELAYS = _names("BackwardHookFunction CheckpointFunction RegisterPostBackwardFunction")
+# These change where a DTensor's values lie. Terms are made whole, or cut to a shard, only at the parameter.
+CONVERSIONS = _names("Redistribute.apply _FromTorchTensor.apply")
+ATTENTION = "Attention"
 _ATTENTION_MASK = 3
+# The node of any write into a view. Its first operand is the base, and the others are those of a hidden operator.
+IN_VIEW = "CopySlices"
+_WRITING = frozenset([IN_VIEW, "IndexPut"])
 
 
 class _Layer(NamedTuple):
@@ -79,7 +86,7 @@ _LAYERS = {
     "NativeBatchNorm": _WITH_BIAS,
     "NativeGroupNorm": _WITH_BIAS,
     "NativeLayerNorm": _WITH_BIAS,
-    "Attention": _Layer(exact=(_ATTENTION_MASK,), added=_ATTENTION_MASK),
+    ATTENTION: _Layer(exact=(_ATTENTION_MASK,), added=_ATTENTION_MASK),
 }
 
 
@@ -125,7 +132,7 @@ class Crossing(NamedTuple):
 @cache
 def _name_of_type(kind: type) -> str:
     if compat.module_of_function(kind) == attention.__name__:
-        return "Attention"
+        return ATTENTION
     name = kind.__name__.rstrip("0123456789").removesuffix("Backward")
     is_users = issubclass(kind, BackwardCFunction) and name not in _RELAYS
     return f"{name}.apply" if is_users else name
@@ -136,9 +143,10 @@ def _name_of(node: Node) -> str:
     return _name_of_type(kind)
 
 
-def _in_order(roots: Iterable[Node]) -> Iterator[Node]:
+def in_order(roots: Iterable[Node]) -> list[Node]:
     """Each node, after all that it hands gradients to."""
     done: dict[Node, bool] = {}
+    nodes = []
     waiting = list(roots)
     while waiting:
         node = waiting[-1]
@@ -147,7 +155,8 @@ def _in_order(roots: Iterable[Node]) -> Iterator[Node]:
             waiting += [parent for parent, _ in node.next_functions if parent is not None and parent not in done]
         elif not done[waiting.pop()]:
             done[node] = True
-            yield node
+            nodes.append(node)
+    return nodes
 
 
 def _may_be_batched(shape: Shape) -> bool:
@@ -160,33 +169,22 @@ def _is_shared_by_examples(operand: Shape, result: Shape) -> bool:
 
 
 class Graph:
-    """The nodes of one backward pass that lead to parameters.
+    """The nodes of one backward pass that lead to parameters, given all its nodes in order, and some of their origins."""
 
-    Args:
-        is_covered: Says whether a leaf is one of the parameters.
-        outer: For a pass inside another, the node that runs it, and a parameter that lies beyond that.
-    """
-
-    def __init__(
-        self, roots: Iterable[Node], is_covered: Callable[[Tensor], bool], outer: tuple[Node, Tensor] | None
-    ) -> None:
-        self.origins: dict[Node, Origin] = {}
+    def __init__(self, nodes: Iterable[Node], origins: dict[Node, Origin]) -> None:
+        self.origins = dict(origins)
         self.crossings: list[Crossing] = []
-        for node in _in_order(roots):
-            if not isinstance(node, AccumulateGrad):
+        self._users: dict[tuple[Node, int], Node] = {}  # of computed tensors
+        for node in nodes:
+            if node not in origins:
                 self._visit(node)
-            elif is_covered(node.variable):
-                self.origins[node] = Origin(Kind.PARAMETER, node.variable)
-            elif outer:
-                relayed = _name_of(outer[0]) in _RELAYS and _is_relayed(outer[0], node.variable.shape)
-                self.origins[node] = Origin(Kind.SPREAD if relayed else Kind.EXAMPLES, outer[1])
 
     def _edges(self, node: Node) -> list[Edge]:
         edges = []
         for place, (parent, output) in enumerate(node.next_functions):
             if origin := self.origins.get(parent):
                 edge = Edge(place, parent, output, *origin)
-                if _name_of(parent) in _RELAYS and _is_relayed(parent, edge.shape):
+                if _name_of(parent) in _RELAYS and is_relayed(parent, edge.shape):
                     edge = edge._replace(kind=Kind.SPREAD)
                 edges.append(edge)
         return edges
@@ -195,6 +193,9 @@ class Graph:
         if not (edges := self._edges(node)):
             return
         name = _name_of(node)
+        for edge in edges:
+            if edge.kind is Kind.COMPUTED and self._users.setdefault((edge.node, edge.output), node) is not node:
+                refuse(edge.parameter, "is summed over the uses of a tensor that is computed from it, and rounded")
         nearest = min(edges, key=lambda edge: edge.kind.value)
         kind = _kind_if_exact(node, name, edges)
         taking = edges
@@ -205,10 +206,10 @@ class Graph:
             self.crossings.append(Crossing(node, name, kind, taking))
 
 
-def _is_relayed(relay: Node, shape: Shape) -> bool:
+def is_relayed(relay: Node, shape: Shape) -> bool:
     """Whether a tensor passes through a relay beside a batch, and is shared by its examples."""
     batches = (result[0] for result in compat.result_shapes(relay) if result)
-    return _may_be_batched(shape) and max(batches, default=0) > 1
+    return _name_of(relay) in _RELAYS and _may_be_batched(shape) and max(batches, default=0) > 1
 
 
 def _operands(node: Node) -> list[Node | None]:
@@ -222,6 +223,9 @@ def _kind_if_exact(node: Node, name: str, edges: list[Edge]) -> Kind | None:
         return None
     if name in _SPREADING:
         return Kind.SPREAD
+    if name in CONVERSIONS:
+        [edge] = edges
+        return Kind.PARAMETER if edge.kind is Kind.PARAMETER and [edge.shape] == compat.result_shapes(node) else None
     if name not in _MOVING and name not in _ADDING:
         return None
     if any(edge.kind is Kind.SPREAD for edge in edges):
@@ -248,7 +252,8 @@ class _Border:
         """The kind of its result, and the operands whose gradients stay unrounded."""
         taking = []
         for edge in self._edges:
-            if edge.kind in UNROUNDED and self._keeps_exact(edge):
+            is_written = self._name in _WRITING and edge.place > 0  # only its gradient will tell if it was broadcast
+            if is_written or (edge.kind in UNROUNDED and self._keeps_exact(edge)):
                 taking.append(edge)
             elif edge.kind is Kind.PARAMETER:
                 refuse(edge.parameter, rounded_in(self._name))
@@ -282,16 +287,15 @@ class _Border:
             factors = self._layer.factors
             if edge.kind is Kind.COMPUTED:
                 return not self._is_input(edge)
-            weight_comes_first = bool(factors) and self._kinds.get(factors[0]) in UNROUNDED
+            weight_comes_first = bool(factors) and self._kinds.get(factors[0]) is Kind.PARAMETER
             return edge.place in self._layer.weights and not weight_comes_first
         if self._layer or self._name in _BROADCASTING or self._name in _LOSSES or self._name in ("Expand", "Repeat"):
             return self._is_broadcast(edge)
         if self._name == "Embedding":
             return True
-        is_unknown = isinstance(self._node, BackwardCFunction) or self._name == "CopySlices"
+        is_unknown = isinstance(self._node, BackwardCFunction)
         if edge.kind is Kind.COMPUTED:
-            is_simple = len(self._node.next_functions) == 1 or self._name in _MOVING
-            return is_unknown or self._name in _SPREADING or not is_simple
+            return is_unknown or self._name in _SPREADING or len(self._node.next_functions) > 1
         return is_unknown and edge.kind is Kind.SPREAD and self._is_broadcast(edge)
 
     def _is_broadcast(self, edge: Edge) -> bool:
@@ -301,7 +305,7 @@ class _Border:
         return _is_shared_by_examples(edge.shape, shape)
 
     def _has_no_examples(self) -> bool:
-        if self._layer or not set(self._kinds.values()) <= {Kind.PARAMETER, Kind.COMPUTED}:
+        if self._layer or self._name in _WRITING or not set(self._kinds.values()) <= {Kind.PARAMETER, Kind.COMPUTED}:
             return False
         if sum(map(bool, _operands(self._node))) > len(self._edges):
             return False

@@ -9,10 +9,12 @@ from torch import Tensor
 from ...mode.arguments import map_tensors
 from .. import compat
 from .shards import whole
-from .terms import Shape, Step, Term, permuting, placing, reshaping, scattering, stacked_addends, summing
-from .unrounded import Call, Unrounded, rule
+from .terms import Shape, Step, Term, kept_shape, permuting, placing, reshaping, scattering, stacked_addends, summing
+from .unrounded import Call, Unrounded, element_by_element, rule
 
 aten = torch.ops.aten
+
+rule(aten.index.Tensor, aten._prelu_kernel_backward.default)(element_by_element)
 
 
 def _shape_of(call: Call, x: Tensor) -> Shape:
@@ -158,7 +160,7 @@ def _sum(call: Call, x: Unrounded, axes: Sequence[int] | None = None, keep: bool
     if dtype is not None:
         return NotImplemented
     step = summing(x.shape, axes or range(x.ndim))
-    kept = [1 if axis in step.axes else length for axis, length in enumerate(x.shape)]
+    kept = kept_shape(x.shape, step.axes)
     if keep:
         return call.after(x, kept, step)
     shape = [length for axis, length in enumerate(x.shape) if axis not in step.axes]
@@ -208,6 +210,21 @@ def _join(call: Call, x: Tensor, y: Tensor, alpha: float = 1) -> Any:
     if isinstance(x, Unrounded) and isinstance(y, Unrounded):
         return call.result([*x.terms, *y.terms], x.shape)
     return NotImplemented
+
+
+@rule(aten.clone.default)
+def _clone(call: Call, x: Unrounded, **_: Any) -> Any:
+    """This and `copy_` are how the mode joins the uses of a tensor that passes through FSDP's modules."""
+    return x.at_stage(x.stage) if x.stage == "by example" else NotImplemented
+
+
+@rule(aten.copy_.default)
+def _copy(call: Call, target: Tensor, x: Tensor, *_: Any) -> Any:
+    if not (isinstance(target, Unrounded) and isinstance(x, Unrounded) and target.stage == x.stage == "by example"):
+        return NotImplemented
+    target.terms = x.terms
+    target.rounded = x.rounded
+    return target
 
 
 def _join_by_example(call: Call, x: Tensor, y: Tensor) -> Any:

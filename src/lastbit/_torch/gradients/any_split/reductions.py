@@ -12,12 +12,10 @@ from ...mode.arguments import map_tensors
 from ...mode.operators import convolution, normalization
 from .moves import selection
 from .shards import whole
-from .terms import Product, Shape, Term, reshaping, summing
-from .unrounded import Call, Unrounded, element_by_element, is_given, rounded, rule
+from .terms import Product, Shape, Term, kept_shape, reshaping, summing
+from .unrounded import Call, Unrounded, is_given, rounded, rule
 
 aten = torch.ops.aten
-
-rule(aten._prelu_kernel_backward.default)(element_by_element)
 
 
 @rule(aten.mm.default, aten.bmm.default)
@@ -72,8 +70,7 @@ def _results(call: Call, weight: Sequence[Term], bias: Sequence[Term], shapes: S
 
 def _summed(source: Callable[[], Tensor], shape: Shape, axes: Sequence[int], result: Shape) -> list[Term]:
     step = summing(shape, axes)
-    kept = [1 if axis in step.axes else length for axis, length in enumerate(shape)]
-    return [Term(source, (step, reshaping(kept, result)))]
+    return [Term(source, (step, reshaping(kept_shape(shape, step.axes), result)))]
 
 
 def _all_but_channels(x: Tensor) -> list[int]:

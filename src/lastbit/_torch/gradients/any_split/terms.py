@@ -8,6 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...._operations import products
+from ...tensors import FLOAT_NAMES
+
 Shape = Sequence[int]
 
 
@@ -20,6 +23,10 @@ class Product(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return *self.x.shape[:-2], self.x.shape[-1], self.y.shape[-1]
+
+    def operation(self, dtype: torch.dtype) -> products.Product:
+        labels = ("km", "kn", "mn") if self.x.ndim == 2 else ("bkm", "bkn", "bmn")
+        return products.Product(FLOAT_NAMES[dtype], *labels)
 
     def transposed(self) -> "Product":
         return Product(self.y, self.x)
@@ -63,6 +70,11 @@ class Term(NamedTuple):
     def adds(self) -> bool:
         return addends(self.steps) > 1
 
+    @property
+    def adds_examples(self) -> bool:
+        """Whether it starts with a sum along a first axis that is longer than one."""
+        return self.values is not None and bool(self.steps) and 0 in self.steps[0].axes and len(self.values) > 1
+
     def then(self, *steps: Step) -> "Term":
         return self._replace(steps=self.steps + steps)
 
@@ -101,6 +113,11 @@ def placing(shape: Shape, part: Callable[[Tensor], Tensor]) -> Step:
     return Step(run, part)
 
 
+def kept_shape(shape: Shape, axes: Sequence[int]) -> list[int]:
+    """That of a sum over some axes."""
+    return [1 if axis in axes else length for axis, length in enumerate(shape)]
+
+
 def summing(shape: Shape, axes: Iterable[int]) -> Step:
     """It keeps the axes, with a length of one."""
     axes = tuple(sorted(axis % len(shape) for axis in axes))
@@ -121,7 +138,7 @@ def stacked_addends(values: Tensor, steps: Sequence[Step]) -> Tensor | None:
     """What the steps would give for each addend of the sum with which they start, along a new first axis. Or None."""
     stack = values.unsqueeze(0)
     if steps and (axes := steps[0].axes):
-        kept = [1 if axis in axes else length for axis, length in enumerate(values.shape)]
+        kept = kept_shape(values.shape, axes)
         stack = values.movedim(axes, tuple(range(len(axes)))).reshape(steps[0].addends, *kept)
         steps = steps[1:]
     if addends(steps) > 1:

@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 
 from ...._frameworks.torch import access, dispatch
-from ...._operations import products
-from ...tensors import FLOAT_NAMES
 from ..sums import Sums
 from .parts import Part, Region
 from .pieces import pieces_of
@@ -23,21 +21,27 @@ from .terms import Product, scattering
 # Bytes for each weight: all that the totals of one model may take together, and what `Sums` of float64 take.
 _ALLOWED = 28
 _SUMS = 16
-# About the most results of a product that are worked out exactly at a time.
-_BLOCK = 1 << 20
-_LABELS = {2: ("km", "kn", "mn"), 3: ("bkm", "bkn", "bmn")}
+# About the most results of a product that are worked out at a time, exactly or rounded.
+_EXACT_BLOCK = 1 << 20
+_ROUNDED_BLOCK = 1 << 22
 
 
 class Budget:
     """The memory that some totals share. A narrow layer's operands are large for its size, and a wide one's small."""
 
     def __init__(self) -> None:
-        self.spare = 0
+        self.weights = 0
+        self.taken = 0  # bytes
         self._lock = threading.RLock()
 
-    def change(self, size: int) -> None:
+    @property
+    def is_exceeded(self) -> bool:
+        return self.taken > _ALLOWED * self.weights
+
+    def change(self, weights: int, taken: int) -> None:
         with self._lock:
-            self.spare += size
+            self.weights += weights
+            self.taken += taken
 
 
 class Total:
@@ -51,16 +55,19 @@ class Total:
         self._products: dict[Region, list[Product]] = defaultdict(list)
         self._scatters: list[Part] = []
         self._held = 0  # bytes
-        self._spare = 0
+        self._taken = 0  # of the budget
+        self._is_changing = False
+        self._was_rounded = False
+        budget.change(size, 0)
         self._account()
 
     def __del__(self) -> None:
-        self._budget.change(-self._spare)
+        self._budget.change(-self._size, -self._taken)
 
     def _account(self) -> None:
-        spare = _ALLOWED * self._size - self._held - (self._sums.nbytes if self._sums else 0)
-        self._budget.change(spare - self._spare)
-        self._spare = spare
+        taken = self._held + (self._sums.nbytes if self._sums else 0)
+        self._budget.change(0, taken - self._taken)
+        self._taken = taken
 
     def add(self, part: Part) -> None:
         if 0 in part.region.shape:
@@ -72,7 +79,7 @@ class Total:
         else:
             self._add_exactly(part)
         self._account()
-        if self._budget.spare < 0 and self._held > (_ALLOWED - _SUMS) * self._size:
+        if self._budget.is_exceeded and self._held > (_ALLOWED - _SUMS) * self._size:
             self.sums()
 
     def _hold(self, x: Tensor) -> Tensor:
@@ -82,40 +89,52 @@ class Total:
 
     def sums(self) -> Sums:
         """All of it."""
+        self._check_whole()
+        self._is_changing = True
+        sums = self._own_sums()
         while self._products:
             region, held = self._products.popitem()
-            self._add_exactly(Part(_joined(held), (), region))
+            for product, block in _blocks(held, region, _EXACT_BLOCK):
+                self._add_exactly(Part(product, (), block))
         while self._scatters:
             self._add_exactly(self._scatters.pop())
         self._held = 0
-        sums = self._own_sums()
+        self._is_changing = False
         self._account()
         return sums
+
+    def _check_whole(self) -> None:
+        if self._is_changing:
+            raise RuntimeError("an interrupt or an error cut short the sum of a gradient; clear .grad, and start again")
 
     def _own_sums(self) -> Sums:
         self._sums = self._sums or Sums(torch.zeros(self._size, dtype=torch.float64, device=self._device))
         return self._sums
 
     def _add_exactly(self, part: Part) -> None:
-        for source, steps, region, rows in _blocks(part):
-            if rows is not None:
-                rows, among_them = rows.unique(return_inverse=True)
-                steps = [*steps, scattering(among_them, len(rows))]
-                rows = rows.to(self._device)
-            pieces = (piece.to(self._device).reshape(-1).contiguous() for piece in pieces_of(source, steps))
-            self._own_sums().add_at(region.places(self._device, rows), pieces)
+        source, steps, region, rows = part
+        if rows is not None:
+            rows, among_them = rows.unique(return_inverse=True)
+            steps = [*steps, scattering(among_them, len(rows))]
+            rows = rows.to(self._device)
+        pieces = (piece.to(self._device).reshape(-1).contiguous() for piece in pieces_of(source, steps))
+        self._own_sums().add_at(region.places(self._device, rows), pieces)
 
     def round_into(self, out: Tensor) -> None:
         """Write each sum, rounded once, into a vector."""
-        if not self._can_multiply_at_once():
+        self._check_whole()
+        if self._was_rounded or not self._can_multiply_at_once():  # or each read would repeat all the earlier work
             self.sums().round_into(out, 1)
-            return
+        else:
+            self._multiply_into(out)
+        self._was_rounded = True
+
+    def _multiply_into(self, out: Tensor) -> None:
         if sum(region.view().numel() for region in self._products) < self._size:
             out.zero_()
         for region, held in self._products.items():
-            product = _joined(held)
-            operation = products.Product(FLOAT_NAMES[out.dtype], *_LABELS[product.x.ndim])
-            region.of(out).copy_(dispatch.run(operation, product))
+            for product, block in _blocks(held, region, _ROUNDED_BLOCK):
+                block.of(out).copy_(dispatch.run(product.operation(out.dtype), product))
         if self._scatters:
             self._round_scattered_rows(out)
         out.add_(0)  # which turns −0 into +0
@@ -146,21 +165,12 @@ class Total:
         region.of(out)[touched.to(out.device)] = values
 
 
-def _joined(held: Sequence[Product]) -> Product:
-    """One product that is the sum of these. `cat` widens any operands that differ in dtype."""
-    if len(held) == 1:
-        return held[0]
-    return Product(torch.cat([x for x, _ in held], -2), torch.cat([y for _, y in held], -2))
-
-
-def _blocks(part: Part) -> Iterator[Part]:
-    """A large product as several, each for some of its rows."""
-    if part.product is None:
-        yield part
-        return
-    x, y = part.product
-    view = part.region.view()
-    step = max(_BLOCK * x.shape[-1] // view.numel(), 1)
-    for start in range(0, x.shape[-1], step):
+def _blocks(held: Sequence[Product], region: Region, size: int) -> Iterator[tuple[Product, Region]]:
+    """The sum of some products as one, for about `size` of its results at a time."""
+    y = torch.cat([y for _, y in held], -2)
+    view = region.view()
+    count = view.shape[-2]
+    step = max(size * count // view.numel(), 1)
+    for start in range(0, count, step):
         rows = slice(start, start + step)
-        yield Part(Product(x[..., rows], y), (), Region.like(view[..., rows, :]))
+        yield Product(torch.cat([x[..., rows] for x, _ in held], -2), y), Region.like(view[..., rows, :])

@@ -153,3 +153,16 @@ class GoingFirst(compat.TorchDispatchMode):
         if Unrounded in types:
             return Unrounded.__torch_dispatch__(operator, types, args, kwargs)
         return operator(*args, **kwargs or {})
+
+
+class GivingInView(GoingFirst):
+    """For the node of a write into a view. It hands the operator's own formula a copy of the view's gradient."""
+
+    _has_given = False
+
+    def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(operator, types, args, kwargs)
+        if self._has_given or operator is not torch.ops.aten.clone.default:
+            return result
+        self._has_given = True
+        return Unrounded.given(result)
