@@ -164,9 +164,9 @@ def test_an_empty_batch_gives_an_empty_result(mode):
     ],
 )
 def test_wrong_arguments_get_torchs_errors(call):
-    with pytest.raises(RuntimeError) as theirs:
+    with pytest.raises((RuntimeError, TypeError)) as theirs:
         call()
-    with pytest.raises(RuntimeError) as ours, reproducible():
+    with pytest.raises(theirs.type) as ours, reproducible():
         call()
     assert str(ours.value) == str(theirs.value)
 

@@ -74,7 +74,7 @@ def _log_of_normal_share(x: Tensor) -> Gradients:
 
 
 def _log10(x: Tensor) -> Gradients:
-    return lambda gradient: [gradient / (x * _LOG_OF_TEN)]
+    return lambda gradient: [gradient / (x.conj() * _LOG_OF_TEN)]
 
 
 # Each takes an operator's arguments.
@@ -112,7 +112,7 @@ def _is_recorded(args: Sequence[Any]) -> bool:
     tensors = list(tensors_in(args))
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors) and compat.current_block()):
         return False
-    return all(is_ordinary(x) and not x.is_complex() for x in tensors) and not torch_compat.compiling()
+    return all(map(is_ordinary, tensors)) and not torch_compat.compiling()
 
 
 def _own_route(operator: Operator, keys: Any) -> Callable[..., Tensor]:
