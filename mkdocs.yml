@@ -57,6 +57,7 @@ nav:
       - programs.md
       - operators.md
       - factorisations.md
+      - fourier.md
       - reductions.md
       - products.md
       - functions.md
