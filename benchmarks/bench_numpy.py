@@ -64,3 +64,5 @@ compare("exp, 100 float32s", partial(np.exp, few.astype("float32")), repeats=100
 compare("exp, 100 float64s", partial(np.exp, few), repeats=1000)
 compare("a scalar ** 1.5", lambda: scalar**1.5, repeats=1000)
 compare("matmul, 3 x 3 float64", lambda: matrix @ matrix, repeats=1000)
+compare("vecdot, 1,000 float64s", partial(np.vecdot, x[:1000], x[1000:2000]), repeats=1000)
+compare("exp, 1 complex128", partial(np.exp, 1j), repeats=1000)

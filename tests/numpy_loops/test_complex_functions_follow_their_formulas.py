@@ -1,3 +1,5 @@
+import sys
+
 import mpmath
 import numpy as np
 import pytest
@@ -33,6 +35,7 @@ def test_accuracy(name):
 
 
 # NumPy's own formulas for the others overflow or cancel needlessly.
+@pytest.mark.skipif(sys.platform == "win32", reason="and so do those of Microsoft's C library")
 @pytest.mark.parametrize("name", sorted(FORMULAS.keys() - {"expm1", "log1p", "sign", "power", "float_power"}))
 def test_branch_cuts_and_extremes_are_numpys(name):
     z = joined(*(plane.ravel() for plane in np.meshgrid(specials(float), specials(float))))

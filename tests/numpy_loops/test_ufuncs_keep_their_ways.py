@@ -17,7 +17,7 @@ from oracles.bits import assert_same_bits
 
 from lastbit import _numpy
 from lastbit._engines.cpu.float_mode import _exchange
-from lastbit._numpy.compiled import CompiledLoop
+from lastbit._numpy.elementwise import ElementwiseLoop
 from lastbit._numpy.products import ProductLoop
 
 X = np.random.default_rng(0).uniform(0.5, 2, 20_000).astype("float32")
@@ -136,7 +136,7 @@ def fail(*_):
 
 
 def test_a_failure_reaches_the_caller_and_leaves_no_garbage(monkeypatch):
-    x, out = np.ones((3, 4, 2, 2), "float32")[:, :3], np.zeros((3, 3, 2, 2), "float32")
+    x, out = np.ones((3, 4, 2, 2), "complex64")[:, :3], np.zeros((3, 3, 2, 2), "complex64")
     with monkeypatch.context() as patch, pytest.raises(MemoryError, match="no room"):
         patch.setattr(ProductLoop, "run", fail)
         np.matmul(x, x, out=out)
@@ -156,11 +156,11 @@ def test_a_failure_while_settling_doubts(monkeypatch):
 
 def test_a_failure_to_load_is_tried_again(monkeypatch):
     _numpy.uninstall()
-    loop = CompiledLoop(np.exp, "ff", "exp")
+    loop = ElementwiseLoop(np.exp, "ff", "exp")
     loop.install()
     try:
         with monkeypatch.context() as patch, pytest.raises(MemoryError):
-            patch.setattr(CompiledLoop, "load", fail)
+            patch.setattr(ElementwiseLoop, "load", fail)
             np.exp(X)
         assert np.exp(X[:50]).tolist() == oracle.function("exp", X[:50])
     finally:
@@ -172,7 +172,7 @@ def test_ctrl_c_just_before_a_loop_starts():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            list(map(operator.call, [_thread.interrupt_main, partial(np.matmul, *CANCELLING)]))
+            list(map(operator.call, [_thread.interrupt_main, partial(np.vecdot, X, X)]))
     finally:
         signal.signal(signal.SIGINT, previous)
     assert is_ours()

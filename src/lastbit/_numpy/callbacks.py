@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._engines.cpu.float_errors import DIVIDE, INVALID, OVERFLOW, UNDERFLOW
-from .compat import address_of, forever, without_check_on_entry
+from .._engines.cpu.ufuncs.errors import DIVIDE, INVALID, OVERFLOW, UNDERFLOW
+from .compat import address_of, forever, take_errors, without_check_on_entry
 
 
 class _Thread(threading.local):
@@ -50,6 +50,7 @@ def callback(prototype: Any, function: Callable[..., None], spoil: Callable[...,
             if caller is not None:
                 _raise_in(caller, error)
             spoil(*arguments)
+            take_errors()  # they are not the results'
             if caller is None:
                 raise  # and ctypes prints it
 

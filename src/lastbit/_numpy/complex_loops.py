@@ -5,8 +5,9 @@ import ctypes
 import numpy as np
 
 from .._engines.cpu.memory import address
+from .calls import Call
 from .complex_functions import FORMULAS, joined
-from .loops import Call, Loop
+from .loops import Loop
 
 _BLOCK = 1 << 12  # elements whose many temporaries stay in the cache
 

@@ -2,46 +2,28 @@
 
 import ctypes
 import sys
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property, partial
 from traceback import walk_stack
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from .._engines.cpu.float_mode import ieee_mode
 from .._engines.cpu.interrupts import defer_signals, followed_by
 from .callbacks import callback, give_errors
-from .compat import LoopFunction, replace_loop, step_out, stepped_out, take_errors
+from .calls import Call, run_at, view_at, words_at
+from .compat import KEY, LoopFunction, address_of, forever, read_key, replace_loop, step_out, stepped_out, take_errors
 
 T = TypeVar("T")
 
 _COMPILER = "numba", "llvmlite", "ml_dtypes"
-# An operand's steps may be negative, so the buffer behind a view of it is all of memory, from address 1.
-_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1))
+_GiveErrors = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
-
-class Call(NamedTuple):
-    """The addresses with which NumPy calls a loop."""
-
-    pointers: int
-    lengths: int
-    steps: int
-    data: int | None
-
-
-def words_at(address: int, count: int) -> list[int]:
-    return (ctypes.c_ssize_t * count).from_address(address)[:]
-
-
-def view_at(address: int, shape: Sequence[int], steps: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    return np.ndarray(shape, dtype, _MEMORY, max(address - 1, 0), steps)
-
-
-def real_dtype(dtype: np.dtype) -> np.dtype:
-    """That of a complex dtype's parts, or else itself."""
-    return np.dtype(dtype.char.lower())
+# This makes `weakref` watch for the exit now. Numba's finalizers fail if they are the first, and come during `atexit`.
+weakref.finalize(_GiveErrors, int)
 
 
 def _can_load() -> bool:
@@ -61,6 +43,7 @@ class Loop(ABC):
         self.ufunc = ufunc
         self.dtypes = [np.dtype(letter) for letter in types]
         self.stock = ctypes.c_void_p()
+        self.compiled = 0
         self._installed = False
         self._loaded = False
 
@@ -71,7 +54,7 @@ class Loop(ABC):
     @property
     def address(self) -> int:
         """Of the C function that NumPy is to call."""
-        return self.in_python
+        return self.compiled or self.in_python
 
     def install(self) -> None:
         if not self.stock:  # it is kept for ever, as calls under way on other threads may need it
@@ -89,13 +72,29 @@ class Loop(ABC):
         while given != (wanted := self.address if self._installed else self.stock.value):
             replace_loop(self.ufunc, self.dtypes, given := wanted or 0)
 
+    def link(self, linker: Callable[[int], int], settle: int = 0) -> None:
+        """From now on, have NumPy call the machine code that a kernel gives."""
+        from .._engines.cpu.ufuncs.entry import Hosts
+
+        hosts = Hosts(
+            stock=self.stock.value or 0,
+            in_python=self.in_python,
+            read_key=address_of(read_key),
+            key=KEY,
+            take_errors=address_of(take_errors),
+            give_errors=callback(_GiveErrors, give_errors, lambda errors: None),
+            settle=settle,
+        )
+        self.compiled = linker(ctypes.addressof(forever((ctypes.c_size_t * len(hosts))(*hosts))))
+        self.publish()
+
     @abstractmethod
     def load(self) -> None:
         """Import and compile, while the thread has stepped out."""
 
     @abstractmethod
     def run(self, call: Call) -> int:
-        """Write the results, and return their floating-point errors."""
+        """Write the results of a call that reaches Python, and return their floating-point errors."""
 
     def operands(self, call: Call) -> list[np.ndarray]:
         count = len(self.dtypes)
@@ -104,9 +103,7 @@ class Loop(ABC):
         return [view_at(address, shape, [step], dtype) for address, step, dtype in fields]
 
     def run_stock(self, call: Call) -> int:
-        take_errors()
-        LoopFunction(self.stock.value or 0)(*call)
-        return int(take_errors())
+        return run_at(self.stock.value or 0, call)
 
     def _enter(self, *addresses: int) -> None:
         call = Call(*addresses)
@@ -114,15 +111,21 @@ class Loop(ABC):
         if stepped_out() or not (self._loaded or _can_load()):
             give_errors(errors | self.run_stock(call))
             return
-        with np.errstate(all="ignore"), ieee_mode():
-            if not self._loaded:
-                with defer_signals():  # a library cannot be imported again once that was cut short
-                    outside(self.load)
-                self._loaded = True
-            take_errors()
-            errors |= unless_torn_down(partial(self.run, call), partial(self.run_stock, call))
+        with np.errstate(all="ignore"):
+            work = self._run_in_ieee_mode if self._loaded else self._load_and_run
+            errors |= unless_torn_down(partial(work, call), partial(self.run_stock, call))
         take_errors()
         give_errors(errors)
+
+    def _run_in_ieee_mode(self, call: Call) -> int:
+        with ieee_mode():
+            return self.run(call)
+
+    def _load_and_run(self, call: Call) -> int:
+        with ieee_mode(), defer_signals():  # a library cannot be imported again once that was cut short
+            outside(self.load)
+        self._loaded = True
+        return run_at(self.address, call)
 
     def _spoil(self, *addresses: int) -> None:
         self.operands(Call(*addresses))[-1].fill(np.nan)

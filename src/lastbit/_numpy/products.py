@@ -1,53 +1,52 @@
 """`matmul`, `vecdot`, `matvec` and `vecmat`, as correctly rounded products."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._engines.cpu.float_errors import INVALID, OVERFLOW
-from .loops import Call, Loop, real_dtype, view_at, words_at
+from .._arithmetic.products.axes import Labels
+from .._engines.cpu.ufuncs.errors import INVALID, OVERFLOW
+from .calls import Call, real_dtype, view_at, words_at
+from .loops import Loop
 
 if TYPE_CHECKING:
     from .._operations.products import Product
 
-
-class Axes(NamedTuple):
-    """The labels of each operand's own axes, as in `einsum`, and whether the first operand is conjugated."""
-
-    x: str
-    y: str
-    out: str
-    conjugates: bool = False
+_CONJUGATING = "vecdot", "vecmat"  # their first operand
 
 
 class ProductLoop(Loop):
     """NumPy gives each distinct axis's length, and then each operand's steps: first along the batch, then its own."""
 
-    def __init__(self, ufunc: np.ufunc, types: str, axes: Axes) -> None:
+    def __init__(self, ufunc: np.ufunc, types: str, labels: Labels) -> None:
+        """`labels` leave out the batch, which is "b". The summed axis is "k"."""
         super().__init__(ufunc, types)
-        self._axes = axes
-        self._labels = list(dict.fromkeys(axes.x + axes.y))
+        self._labels = labels
+        self._distinct = list(dict.fromkeys(labels.x + labels.y))
 
     def load(self) -> None:
-        from .._engines.cpu.products import multiply  # noqa: F401  (which a product would import as it first ran)
+        from .._arithmetic.formats import FLOATS
+        from .._engines.cpu.ufuncs.small_products import link_product
         from .._operations.products import Product
 
         dtype = real_dtype(self.dtypes[-1]).name
-        x, y, out, _ = self._axes
+        x, y, out = self._labels
         # For whether each operand has a batch. One that is shared is packed once.
         self._products = {
             (left, right): Product(dtype, "b" * left + x, "b" * right + y, "b" * (left or right) + out)
             for left in (False, True)
             for right in (False, True)
         }
+        if self.dtypes[-1].kind == "f":
+            self.link(link_product(self._labels, FLOATS[dtype]))
 
     def operands(self, call: Call) -> list[np.ndarray]:
-        batch, *lengths = words_at(call.lengths, 1 + len(self._labels))
-        sizes = dict(zip(self._labels, lengths, strict=True))
-        steps = words_at(call.steps, 3 + len("".join(self._axes[:3])))
+        batch, *lengths = words_at(call.lengths, 1 + len(self._distinct))
+        sizes = dict(zip(self._distinct, lengths, strict=True))
+        steps = words_at(call.steps, 3 + len("".join(self._labels)))
         views, own = [], 3
         for k, address in enumerate(words_at(call.pointers, 3)):
-            labels = self._axes[:3][k]
+            labels = self._labels[k]
             shape = [batch, *(sizes[label] for label in labels)]
             views.append(view_at(address, shape, [steps[k], *steps[own : own + len(labels)]], self.dtypes[k]))
             own += len(labels)
@@ -67,7 +66,7 @@ class ProductLoop(Loop):
 
     def _complex(self, product: "Product", x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Each part is one real product, along a summed axis of twice the length."""
-        across = -x.imag if self._axes.conjugates else x.imag
+        across = -x.imag if self.ufunc.__name__ in _CONJUGATING else x.imag
         left = np.concatenate([x.real, across], product.x.index("k"))
         real, imaginary = (
             product.run(left, np.concatenate(halves, product.y.index("k")))

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .compiled import CompiledLoop
+from .._arithmetic.products.axes import Labels
 from .complex_functions import FORMULAS
 from .complex_loops import ComplexLoop
+from .elementwise import ElementwiseLoop
 from .loops import Loop
-from .products import Axes, ProductLoop
+from .products import ProductLoop
 
 _REAL, _COMPLEX = "efd", "FD"
 
@@ -22,10 +23,10 @@ RULES = {
 }
 COMPLEX_ARITHMETIC = "multiply", "square", "divide", "reciprocal"
 PRODUCTS = {
-    "matmul": Axes("mk", "kn", "mn"),
-    "vecdot": Axes("k", "k", "", conjugates=True),
-    "matvec": Axes("mk", "k", "m"),
-    "vecmat": Axes("k", "kn", "n", conjugates=True),
+    "matmul": Labels("mk", "kn", "mn"),
+    "vecdot": Labels("k", "k", ""),
+    "matvec": Labels("mk", "k", "m"),
+    "vecmat": Labels("k", "kn", "n"),
 }
 
 
@@ -38,9 +39,13 @@ def _signatures(name: str, letters: str) -> Iterator[tuple[np.ufunc, str]]:
 
 
 LOOPS: list[Loop] = [
-    *(CompiledLoop(*found, rule) for name, rule in RULES.items() for found in _signatures(name, _REAL)),
-    *(CompiledLoop(*found, name) for name in COMPLEX_ARITHMETIC for found in _signatures(name, _COMPLEX)),
-    *(CompiledLoop(np.absolute, types, "hypot") for types in ("Ff", "Dd")),
+    *(ElementwiseLoop(*found, rule) for name, rule in RULES.items() for found in _signatures(name, _REAL)),
+    *(ElementwiseLoop(*found, name) for name in COMPLEX_ARITHMETIC for found in _signatures(name, _COMPLEX)),
+    *(ElementwiseLoop(np.absolute, types, "hypot") for types in ("Ff", "Dd")),
     *(ComplexLoop(*found) for name in FORMULAS for found in _signatures(name, _COMPLEX)),
-    *(ProductLoop(*found, axes) for name, axes in PRODUCTS.items() for found in _signatures(name, _REAL + _COMPLEX)),
+    *(
+        ProductLoop(*found, labels)
+        for name, labels in PRODUCTS.items()
+        for found in _signatures(name, _REAL + _COMPLEX)
+    ),
 ]

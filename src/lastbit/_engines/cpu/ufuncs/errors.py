@@ -1,14 +1,14 @@
-"""NumPy's floating-point errors, and which of them a function's result deserves. Importing this loads no compiler."""
+"""NumPy's floating-point errors, and which of them a function's result deserves."""
 
 from collections.abc import Sequence
 from functools import reduce
 from operator import and_, or_
 from typing import TYPE_CHECKING
 
-from ..._arithmetic.ops import KernelOps, Mask, Word
+from ...._arithmetic.ops import KernelOps, Mask, Word
 
 if TYPE_CHECKING:
-    from ..._arithmetic.formats import Format
+    from ...._arithmetic.formats import Format
 
 DIVIDE, OVERFLOW, UNDERFLOW, INVALID = 1, 2, 4, 8
 
@@ -32,6 +32,9 @@ class Codes:
         """And is not the least normal number, to which some that are not may round."""
         return self.size(code) - (self._least_normal + 1) < self._infinity - (self._least_normal + 1)
 
+    def is_finite(self, code: Word) -> Mask:
+        return self.size(code) < self._infinity
+
     def with_one_nan(self, code: Word) -> Word:
         """Processors differ in the sign that they give a NaN."""
         return self._ops.select(self.size(code) > self._infinity, self._infinity + self._least_normal // 2, code)
@@ -39,7 +42,7 @@ class Codes:
     def errors(self, rule: str, arguments: Sequence[Word], result: Word) -> Word:
         """Those of all the elements together."""
         ops, size, sizes = self._ops, self.size(result), [self.size(x) for x in arguments]
-        finite = reduce(and_, (x < self._infinity for x in sizes))
+        finite = reduce(and_, map(self.is_finite, arguments))
         infinite = finite & (size == self._infinity)
         pole = infinite & (sizes[0] == 0 if rule == "pow" else rule in _WITH_POLES)
         tiny = finite & (size < self._least_normal) & (rule not in _NEVER_UNDERFLOW)
