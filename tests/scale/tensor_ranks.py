@@ -252,8 +252,8 @@ def what_cannot_be_right_is_refused(mesh):
     x = spread(torch.randn(4, 4, requires_grad=True), mesh, Shard(0))
     with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
         x + torch.ones(4, 4)
-    with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        x @ x[:3]
+    with pytest.raises(RuntimeError, match="If the shards are uneven"):
+        parallelize_module(Model(hidden=7), mesh["tp"], plan()).gated(torch.randn(1, 2, WIDTH))
     with pytest.raises(IndexError):
         F.embedding(spread(torch.tensor([4]), mesh, Replicate()), x)
     model = parallelize_module(Model(dropout=0.5), mesh["tp"], plan())
@@ -276,7 +276,7 @@ def run_transformers(model):
     for _ in range(2):
         loss = model(ids, labels=ids).loss
         loss.backward()
-    with torch.no_grad():
+    with torch.inference_mode():
         logits = model(ids).logits
     tokens = model.generate(ids, max_new_tokens=2, do_sample=False, pad_token_id=1)
     return [loss, logits, tokens, *(x.grad for x in model.parameters())]

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 from lastbit.torch import reproducible
 
-# They read memory or addresses, which a DTensor has not, or make tensors that no DTensor can hold.
-LEFT_OUT = ("as_strided.partial", "to_sparse", "sparse")
+# gloo cannot gather int16, so `full_tensor` fails.
+LEFT_OUT = ("short",)
 
 
 def whole(x):
@@ -72,8 +72,8 @@ def faults(call, mesh, dtype, choose):
         try:
             with implicit_replication():  # some of torch's formulas make plain tensors
                 found = outcome(call, scatter, dtype, form)
-            for x, y in zip(found, expected, strict=True):
-                assert_same_bits(*(z.cfloat() if z.dtype is torch.complex32 else z for z in (x, y)))
+            for place, pair in enumerate(zip(found, expected, strict=True)):
+                assert_same_bits(*(x.cfloat() if x.dtype is torch.complex32 else x for x in pair), [place] * pair[0].numel())
         except Exception as error:
             yield f"{form}, {[(tuple(x.shape), x.placements) for x in chosen]}: {error!r:.300}"
 

@@ -117,6 +117,11 @@ def _has_no_answer(error: Exception, tensors: list[Tensor]) -> bool:
     return refused or isinstance(error, torch.OutOfMemoryError | torch.linalg.LinAlgError)
 
 
+def written_arguments(operator: Operator) -> list[str]:
+    """By name. Batch normalization writes its running statistics, though its schema does not say so."""
+    return [x.name for x in compat.schema(operator).arguments if x.is_write or x.name.startswith("running_")]
+
+
 class Rehearsals:
     """What torch has said of one operator."""
 
@@ -127,8 +132,7 @@ class Rehearsals:
         self._outs = [argument.name for argument in schema.arguments if argument.is_out]
         self._in_place = schema.name.endswith("_")
         self._mutable = schema.is_mutable
-        # Batch normalization writes its running statistics, though its schema does not say so.
-        self._written = [x.name for x in schema.arguments if x.is_write or x.name.startswith("running_")]
+        self._written = written_arguments(operator)
         self._random = torch.Tag.nondeterministic_seeded in operator.tags
         self._asserts = self._random or schema.name in _ASSERTING
         # A backward pass gets what the mode's forward pass saved, which may be wider than torch's kernel takes.

@@ -12,6 +12,7 @@ from .. import compat as mode_compat
 from ..arguments import map_tensors, tensors_in
 from ..compat import Mode, Operator
 from ..kinds import describe
+from ..rehearsal import written_arguments
 from ..variants import name_of
 from . import axes, compat, draws, mirrors, plans
 from .layouts import Layout, is_cut, moved
@@ -23,6 +24,7 @@ _RESHAPING = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
 _MAKING = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
 # The second argument of these is the result's shape.
 _SIZED = _MAKING | {"expand", "slice_backward", "select_backward"}
+_UNEVEN = "If the shards are uneven, DTensor.from_local needs the whole shape: pass it, or use_local_output=False."
 
 
 class Runner:
@@ -40,8 +42,7 @@ class Runner:
         self.rule = self.rule or axes.RULES.get(self.name)
         self.is_view = operator.is_view or self.name == "_unsafe_view"
         self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
-        # Batch normalization writes its running statistics, though its schema does not say so.
-        self.writes = [x.name for x in self.schema.arguments if x.is_write or x.name.startswith("running_")]
+        self.writes = written_arguments(operator)
         self._plans: dict[Hashable, tuple[list[Layout], Plan]] = {}
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -123,7 +124,10 @@ class Runner:
             kwargs = {name: x for name, x in kwargs.items() if name not in ("device", "pin_memory", "generator")}
             try:
                 results = self.operator(*args, **kwargs)
-            except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
+            except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
+                if self.name in axes.PRODUCTS:  # whose shapes the ranks may not agree on, so nothing must be sent
+                    error.add_note(_UNEVEN)
+                    raise
                 return None  # the real call will tell whether that is the arguments' fault
         return axes.Call(self.named(args, kwargs), tensors, tensors_in([results]))
 

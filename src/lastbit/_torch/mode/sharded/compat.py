@@ -13,6 +13,7 @@ try:
     from torch.distributed.tensor._dtensor_spec import DTensorSpec as Spec
     from torch.distributed.tensor._dtensor_spec import TensorMeta
     from torch.distributed.tensor._redistribute import Redistribute
+    from torch.distributed.tensor.parallel.loss import customized_loss_ops as _OF_LOSSES
     from torch.distributed.tensor.placement_types import _StridedShard as StridedShard  # noqa: F401
 
     _DISPATCHER = DTensor._op_dispatcher
@@ -83,4 +84,4 @@ def replicates_implicitly() -> bool:
 
 def is_loss_parallel(operator: Operator) -> bool:
     """Whether it is one of the operators that `loss_parallel()` changes, inside such a block."""
-    return operator in _HANDLERS and torch.ops.aten._log_softmax.default in _HANDLERS
+    return operator in _HANDLERS and operator in _OF_LOSSES

@@ -20,7 +20,7 @@ from .layouts import mesh_of
 from .shortcuts import SHORTCUTS
 
 # These do no arithmetic and move no values, or are collectives. They are left to DTensor.
-_OF_TORCH = {"is_same_size", "is_pinned", "record_stream", "_has_same_storage_numel"}
+_OF_TORCH = {"is_same_size", "is_pinned", "record_stream"}
 _NAMESPACES_OF_TORCH = {"prim", "fsdp", "c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"}
 # The entries of these only call other operators, for one tensor of their lists at a time.
 _FOR_EACH = "_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd"

@@ -188,7 +188,7 @@ def _exchange(part: Tensor, layout: Layout, dimension: int, new: Any) -> Tensor:
 
     def message(x: Tensor) -> list[Tensor]:
         """In C order, since `from_local` lets the ranks' strides differ."""
-        return [x.resolve_conj().resolve_neg().contiguous().view(-1)]
+        return [x.resolve_conj().resolve_neg().contiguous().as_strided([x.numel()], [1])]
 
     pieces = {peer: own.new_empty(shape_with(sum(map(len, runs[peer])))) for peer in link.peers}
     if is_cut(new):

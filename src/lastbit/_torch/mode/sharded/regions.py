@@ -11,13 +11,13 @@ from torch.distributed.tensor import DTensor, Shard
 from .. import compat as mode_compat
 from ..arguments import map_tensors, tensors_in
 from ..compat import Operator
+from ..rehearsal import written_arguments
 from ..variants import name_of
 from . import axes, compat, draws, plans
 from .layouts import Layout, is_cut, mesh_of
 
-# These routes only call a few operators, which may as well be given DTensors.
-_OF_OPERATORS = {"dropout", "dropout_", "einsum", "tensordot", "linalg_vecdot", "linalg_multi_dot"}
-_OF_OPERATORS |= {"_fused_rms_norm", "_weight_norm"}
+# These routes only call a few operators, which may as well be given DTensors. So do dropout and any that write.
+_OF_OPERATORS = {"einsum", "tensordot", "linalg_vecdot", "linalg_multi_dot", "_fused_rms_norm", "_weight_norm"}
 _ATTENTION = "scaled_dot_product_attention"
 # What may have made a tensor whole again, by the name of its node.
 _JOINING = re.compile("all_?(reduce|gather)", re.IGNORECASE)
@@ -27,7 +27,7 @@ _IS_WHOLE = "_lastbit_is_whole"
 def run_route(operator: Operator, route: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Give a route plain tensors, so that it takes the steps that it takes on one rank, forward and backward."""
     name = name_of(operator)
-    if name in _OF_OPERATORS:
+    if name in _OF_OPERATORS or "dropout" in name or written_arguments(operator):
         return route(*args, **kwargs)
     tensors = tensors_in(args)
     mesh = mesh_of(operator, [x for x in tensors if isinstance(x, DTensor)])
@@ -51,6 +51,8 @@ def _to_local(x: Tensor, layout: Layout) -> Tensor:
     if isinstance(x, DTensor) and x.device_mesh != layout.mesh:
         x = x.to_local()
     if not isinstance(x, DTensor):
+        if not any(map(is_cut, layout.placements)):
+            return x
         x = DTensor.from_local(x, layout.mesh)
     return (x if x.placements == layout.placements else x.redistribute(placements=layout.placements)).to_local()
 
@@ -81,8 +83,8 @@ def check_draws(operator: Operator, args: Sequence[Any]) -> None:
     if name_of(operator) == _ATTENTION:
         draws_any = bool(args[4:] and args[4])
     else:
-        draws_any = name_of(operator) in ("dropout", "dropout_") and bool(args[1] and args[2])
-    if draws_any and not isinstance(args[0], DTensor) and _comes_from_a_shard(args[0]):
+        draws_any = "dropout" in name_of(operator) and bool(args[1] and args[2])
+    if draws_any and _comes_from_a_shard(args[0]):
         mode_compat.current_mode().visits.report(
             f"random dropout in {operator} on one rank's shard, after to_local()",
             "keep the tensor a DTensor with use_local_output=False, set the dropout to 0",

@@ -201,3 +201,13 @@ def _likelihood_backward(mode: Mode, mesh: Any, given: Given) -> Any:
 
 SHORTCUTS["nll_loss_forward"] = SHORTCUTS["nll_loss2d_forward"] = _likelihood
 SHORTCUTS["nll_loss_backward"] = SHORTCUTS["nll_loss2d_backward"] = _likelihood_backward
+
+
+def _pack(mode: Mode, mesh: Any, given: Given) -> tuple[Tensor, Tensor]:
+    """The batch sizes stay a plain tensor, since torch reads their memory."""
+    tensors = [_whole(given[name], mesh, mode) for name in ("input", "lengths")]
+    values, sizes = torch.ops.aten._pack_padded_sequence(*tensors, given["batch_first"])
+    return Layout.of(values, mesh).wrap(values), sizes
+
+
+SHORTCUTS["_pack_padded_sequence"] = _pack
