@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import numpy as np
+
 RUN = [sys.executable, "-m", "lastbit", "run"]
 # Whether NumPy's side of the mode is on. Computing would load Numba, which takes a second.
 NUMPY_IS_IN = "hasattr(__import__('numpy').float64.__pow__, '__code__')"
@@ -13,7 +15,7 @@ OLDER_CPU = {
     "ATEN_CPU_CAPABILITY": "default",
     "ONEDNN_MAX_CPU_ISA": "SSE41",
     "MKL_CBWR": "COMPATIBLE",
-    "NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4 AVX512_ICL AVX512_SPR",
+    "NPY_DISABLE_CPU_FEATURES": " ".join(np.show_config("dicts")["SIMD Extensions"].get("found", [])),
     "OPENBLAS_CORETYPE": "Nehalem",
     "GLIBC_TUNABLES": "glibc.cpu.hwcaps=-FMA,-AVX2",
 }

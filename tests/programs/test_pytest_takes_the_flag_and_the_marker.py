@@ -125,8 +125,12 @@ def test_leaves():
 STORED = "# serializer version: 1\n# name: test_stored\n  '9c1ea012d94f9876'\n# ---\n"
 
 
-def test_torch_follows_and_syrupy_checks_a_stored_fingerprint(run_pytest, tmp_path):
+def test_torch_follows_with_a_stored_fingerprint_and_a_log_for_each_test(run_pytest, tmp_path):
     (tmp_path / "__snapshots__").mkdir()
     (tmp_path / "__snapshots__" / "test_torch.ambr").write_text(STORED)
-    output = run_pytest("--reproducible", "-p", "syrupy", test_torch=WITH_TORCH + SNAPSHOT + FLAGGED)
+    flags = "--reproducible", "--log-operators", "logs", "-p", "syrupy"
+    output = run_pytest(*flags, test_torch=WITH_TORCH + SNAPSHOT + FLAGGED)
     assert "6 passed" in output and "1 snapshot passed" in output, output
+    assert len(list(tmp_path.glob("logs/*"))) == 6
+    assert len(list(tmp_path.glob("logs/test_torch.py-test_stored-*/*.operators"))) == 1
+    assert "is not an empty folder" in run_pytest(*flags)

@@ -64,6 +64,8 @@ def test_with_no_exec_it_waits_and_leaves_ctrl_c_to_the_command():
         (["no-such-command"], 127, "no command or file named 'no-such-command'"),
         (["missing.py"], 127, "no command or file named 'missing.py'"),
         (["./notes.txt"], 126, "is not a program"),
+        (["--log", ".", sys.executable], 2, "is not an empty folder"),
+        (["--log", "new", "no-such-command"], 127, "no command"),
         (["--stock", "--no-strict", sys.executable], 2, "--stock"),
         ([sys.executable, "-uS", "-c", "print('ran')"], 2, "with -S"),
     ],
@@ -72,6 +74,7 @@ def test_what_cannot_run_is_explained(words, status, message, tmp_path):
     (tmp_path / "notes.txt").touch()
     done = finished(*RUN, *words, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (status, "") and message in done.stderr and "Traceback" not in done.stderr
+    assert os.listdir(tmp_path) == ["notes.txt"]
 
 
 @pytest.mark.parametrize(

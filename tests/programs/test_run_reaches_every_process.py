@@ -148,7 +148,8 @@ threading.Timer(0.1, report).start()
 
 
 @pytest.mark.parametrize("first", ["lastbit.torch", *(["torch", "torch.nn", "torch._dynamo"] if LONG else [])])
-def test_torch_may_come_by_a_side_thread_and_stays_in_until_the_end(first):
+def test_torch_may_come_by_a_side_thread_and_stays_in_until_the_end(first, tmp_path):
     usual_exit = {"PYTHONPATH": str(SOURCE)}  # without the tests' sitecustomize, which skips Python's last collection
-    done = finished(*RUN, "--no-strict", sys.executable, "-c", THREADS, first, variables=usual_exit)
+    done = finished(*RUN, "--no-strict", "--log", tmp_path, sys.executable, "-c", THREADS, first, variables=usual_exit)
     assert (done.stdout.split(), done.stderr, done.returncode) == (["1.0", "1.0", "True", "1", "1.0", "1.0"], "", 0)
+    assert len(list(tmp_path.glob("*.operators"))) == 3  # the older thread, the main one and the timer

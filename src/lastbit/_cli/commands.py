@@ -135,13 +135,14 @@ def run(
     command: Annotated[
         list[str], Argument(metavar="COMMAND...", help="Such as python, torchrun or pytest, or a .py file.")
     ],
+    log: Annotated[Path | None, Option(metavar="FOLDER", help="Log torch's operators there, for diff.")] = None,
     stock: Annotated[bool, Option("--stock", help="Leave torch and NumPy as they are, to log them.")] = False,
     no_strict: Annotated[bool, Option("--no-strict", help="Run what the mode does not cover, and warn.")] = False,
 ) -> None:
     """Run a command with all its Python processes in the reproducible mode. Exits as the command does."""
     from .run import run
 
-    _exit_after(lambda: run(command, None, stock, not no_strict))
+    _exit_after(lambda: run(command, log, stock, not no_strict))
 
 
 def _exit_after(command: Callable[[], int]) -> NoReturn:

@@ -1,16 +1,22 @@
 """`pytest --reproducible` and its marker. pytest loads this in every project, so it imports no library itself."""
 
+import re
+import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import pytest
 
+from .._logs.folder import prepare
 from . import process
 from .startup import LENIENT, STRICT
 
 _MARKER = "reproducible"
 _SIGNATURE = "reproducible(enabled=True, strict=True)"
+_LONGEST_NAME = 100
 _MODE_BEFORE = pytest.StashKey[str | None]()
 
 
@@ -21,6 +27,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         dest="lastbit_reproducible",
         help="Run collection, fixtures and tests in lastbit's reproducible mode.",
+    )
+    group.addoption(
+        "--log-operators",
+        metavar="FOLDER",
+        dest="lastbit_logs",
+        help="Keep a log of torch's operators for each test in this new folder, for `lastbit diff`.",
     )
 
 
@@ -36,6 +48,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("lastbit_reproducible"):  # for a plugin that a conftest.py has loaded
         _switch_on(config)
     config.pluginmanager.register(_Markers())
+    if folder := config.getoption("lastbit_logs"):
+        config.pluginmanager.register(_Logs(config.invocation_params.dir / folder, config))
 
 
 def _switch_on(config: pytest.Config) -> None:
@@ -113,3 +127,31 @@ class _Markers:
         modes = {self._marked.get(item, self._usual) for item in users}
         with _in_mode(next((mode for mode in (STRICT, LENIENT) if mode in modes), None)):
             return (yield)
+
+
+class _Logs:
+    """Logs each test with its own fixtures. Shared ones are left out, so a log is the same in any order of tests."""
+
+    def __init__(self, root: Path, config: pytest.Config) -> None:
+        self._root = root
+        if find_spec("torch") is None:
+            raise pytest.UsageError("--log-operators logs torch's operators; install torch, or leave it out")
+        is_worker = hasattr(config, "workerinput")  # xdist's, whose controller has checked the folder
+        if not is_worker and root.exists() and (not root.is_dir() or any(root.iterdir())):
+            raise pytest.UsageError(f"{root} exists, and is not an empty folder; name a new one for the logs")
+
+    @pytest.fixture(autouse=True)
+    def _lastbit_log(self, request: pytest.FixtureRequest) -> Iterator[None]:
+        from .._torch.logs import session
+
+        folder = self._root / _folder_name(request.node.nodeid)
+        request.node.add_report_section("call", "log of operators", str(folder))
+        log = session.begin(prepare(folder))
+        yield
+        session.end(log, failed=False)
+
+
+def _folder_name(test: str) -> str:
+    """One that any file system takes. The hash tells apart names that differ only in case, or in what was replaced."""
+    readable = re.sub(r"[^\w.]+", "-", test, flags=re.ASCII)[-_LONGEST_NAME:].strip("-.")
+    return f"{readable}-{zlib.crc32(test.encode(errors='backslashreplace')):08x}"

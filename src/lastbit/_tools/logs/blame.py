@@ -113,7 +113,10 @@ class _Tracer:
             return False
         a, b = (each.run.keys for each in self._sides)
         pair = self._pair_of(side, number)
-        return bool(a.reads[pair.a] == b.reads[pair.b] or (a.site[pair.a] == b.site[pair.b] and a.sizes[pair.a] == b.sizes[pair.b]))
+        return bool(
+            a.reads[pair.a] == b.reads[pair.b]
+            or (a.site[pair.a] == b.site[pair.b] and a.sizes[pair.a] == b.sizes[pair.b])
+        )
 
     def _with_source(self, side: Side, reader: int, x: Tensor) -> Tensor:
         """The tensor before any copies that only this run makes, with its source even if that is another thread's."""
