@@ -1,4 +1,4 @@
-"""The private names of multiprocessing that a change of mode needs."""
+"""The private names of multiprocessing and pytest that whole programs need."""
 
 import os
 import sys
@@ -14,3 +14,8 @@ def retire_fork_server() -> None:
             alive = server._forkserver_alive_fd
             server._forkserver_pid = server._forkserver_address = server._forkserver_alive_fd = None
             os.close(alive)
+
+
+def spare_from_rewriting(pytest_hook: object) -> None:
+    """pytest would parse all of a plugin's package anew, to rewrite its assertions. Kernels must stay as written."""
+    getattr(pytest_hook, "_must_rewrite", set()).discard("lastbit")

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from .startup import LENIENT, LOG, MODE, STRICT
@@ -12,6 +13,8 @@ def switch(library: str, variables: Mapping[str, str]) -> None:
     mode = variables.get(MODE)
     if mode not in (None, STRICT, LENIENT):
         raise ValueError(f"{MODE} is {mode!r}; unset it, and use `lastbit run`")
+    if mode and not find_spec("numba"):  # which would not be missed until the first result
+        raise ModuleNotFoundError("No module named 'numba'")
     if library == "torch":
         if LOG in variables:
             _start_log(Path(variables[LOG]))

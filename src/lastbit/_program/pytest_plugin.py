@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from .._logs.folder import prepare
-from . import process
+from . import compat, process
 from .startup import LENIENT, STRICT
 
 _MARKER = "reproducible"
@@ -20,7 +20,8 @@ _LONGEST_NAME = 100
 _MODE_BEFORE = pytest.StashKey[str | None]()
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    compat.spare_from_rewriting(pluginmanager.rewrite_hook)
     group = parser.getgroup("lastbit")
     group.addoption(
         "--reproducible",
@@ -90,7 +91,7 @@ class _Markers:
             raise TypeError("it takes True or False")
         if not enabled:
             return None
-        return self._usual or STRICT if strict is None else process.mode_for(strict)
+        return (self._usual or STRICT) if strict is None else process.mode_for(strict)
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
