@@ -1,12 +1,14 @@
 """The route of attention, which checks its arguments and chooses how to run it."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....._frameworks.torch import compat as torch_compat
+from ....._frameworks.torch.unseen import as_operator
 from ... import compat, dependence
 from ...table import route
 from ..direct import backward_is_followed, is_followed, is_recorded
@@ -15,6 +17,15 @@ from .backward import gradients_of
 from .followed import for_each_head, step_by_step
 from .forward import result_of
 from .problem import Problem
+
+_NAME = "aten.scaled_dot_product_attention"
+_SETTINGS = "is_causal", "scale", "dropout_p", "key"
+
+
+def _forward(settings: tuple[Any, ...], tensors: tuple[Any, ...]) -> Tensor:
+    with compat.without_modes():
+        work = partial(result_of, Problem(*tensors, *settings))
+        return as_operator(_NAME, work, tensors, **dict(zip(_SETTINGS, settings, strict=True)))
 
 
 class _Function(torch.autograd.Function):
@@ -28,7 +39,7 @@ class _Function(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         ctx.settings = settings
         with compat.without_modes():
-            return result_of(Problem(*tensors, *settings)).detach()  # autograd must not take it for a view
+            return _forward(settings, tensors).detach()  # autograd must not take it for a view
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -40,7 +51,8 @@ class _Function(torch.autograd.Function):
             with compat.without_modes():
                 if take_terms:
                     mask = mask.expand(*queries.shape[:-1], keys.shape[-2])
-                found = gradients_of(Problem(queries, keys, values, mask, *ctx.settings), gradient, wanted[3])
+                work = partial(gradients_of, Problem(queries, keys, values, mask, *ctx.settings), gradient, wanted[3])
+                found = as_operator(f"{_NAME}_backward", work, [gradient, *tensors])
             return None, *found._replace(mask=take_terms(found.mask) if take_terms else found.mask)
         # For higher derivatives, autograd must record the steps. The views tell apart inputs that are one tensor.
         higher = torch.is_grad_enabled()
@@ -96,8 +108,7 @@ def _attention(
     _check_operands(queries, keys, values, mask)
     if is_recorded(tensors):
         return _Function.apply(settings, *tensors)
-    with compat.without_modes():
-        return result_of(Problem(*tensors, *settings))
+    return _forward(settings, tensors)
 
 
 def _check_mask(mask: Tensor, scores: list[int]) -> None:

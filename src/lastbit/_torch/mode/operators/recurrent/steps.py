@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ....._arithmetic.formulas.graph import working
+from ....._frameworks.torch.unseen import as_operator
 from ... import compat
 from ...fusion import Term
 from ...fusion.side_by_side import SideBySide
@@ -113,7 +114,7 @@ class _Function(torch.autograd.Function):
     def forward(ctx: Any, run: Callable[..., Any], loop: _Loop, number: int, *tensors: Any) -> tuple[Any, ...]:
         operands = _Operands(*tensors)
         with compat.without_modes():
-            *state, kept = run(operands)
+            *state, kept = as_operator("lastbit.recurrent_step", partial(run, operands), operands)
         width = state[0].shape[1]
         held = None
         if kept is None or kept.shape[1] < loop.cell.kept * width:
@@ -134,7 +135,8 @@ class _Function(torch.autograd.Function):
         if backward_is_followed(gradients) or (saved[-1] is not None and compat.is_autocast_on()):
             return None, None, None, *_gradients(ctx, saved, gradients, followed=True)
         with compat.without_modes():
-            return None, None, None, *_gradients(ctx, saved, gradients, followed=False)
+            work = partial(_gradients, ctx, saved, gradients, followed=False)
+            return None, None, None, *as_operator("lastbit.recurrent_step_backward", work, [gradients, saved])
 
 
 def _gradients(ctx: Any, saved: Sequence[Any], gradients: Sequence[Any], followed: bool) -> list[Tensor | None]:
@@ -198,7 +200,7 @@ class _FusedSteps:
         run = partial(_run, cell, self._product, state[0].dtype)
         if not is_recorded(operands):
             with compat.without_modes():
-                return run(operands)[:-1]
+                return as_operator("lastbit.recurrent_step", partial(run, operands), operands)[:-1]
         self._count += 1
         return list(_Function.apply(run, self._loop, self._count - 1, *operands)[:-1])
 
