@@ -177,7 +177,7 @@ def _across_steps(report: Report) -> Section:
         sizes = {f"rank {each.rank}": [each.sizes.get(step, np.nan) for step in sized] for each in ranks}
         plots.append(Plot("Typical difference", "step", "part of a result's size", sized, dict(sizes), "log_steps"))
     columns = ["rank", "steps in A", "steps in B", "agree", "differ", "only in A", "only in B"]
-    rows = []
+    rows: list[list[str | Cell]] = []
     for each in report.ranks:
         counts = [extent.steps for extent in each.extents] + [
             x.sum() for x in (each.agreeing, each.differing, *each.alone)

@@ -17,6 +17,7 @@ VERSION = 1
 LENGTH = struct.Struct("<I")
 _HEAD = struct.Struct("<IiB6I")
 _LARGEST_CHUNK = 1 << 28
+Kind = Literal["plain", "collective", "sharded", "readout", "fill"]
 Phase = Literal["forward", "backward", "optimizer"]
 
 
@@ -48,7 +49,7 @@ class Operator(NamedTuple):
     """
 
     name: str
-    kind: Literal["plain", "collective", "sharded", "readout", "fill"]
+    kind: Kind
 
 
 class Place(NamedTuple):

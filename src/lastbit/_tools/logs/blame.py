@@ -87,7 +87,7 @@ class _Tracer:
             return self._follow(pair, *_earliest(inputs))
         if inputs := [(x, y) for x, y in both if not (x.hashed and y.hashed)]:
             found = self._follow(pair, *inputs[0])
-            is_blamed_here = isinstance(found, Origin) and found.reason in ("data", "wiring")
+            is_blamed_here = isinstance(found, Origin) and found.reason == "data"
             return Origin("unwritten", *pair, pair, inputs[0]) if is_blamed_here else found
         if _forms(a) != _forms(b):
             return Origin("shapes", *pair, pair)

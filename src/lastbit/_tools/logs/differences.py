@@ -79,9 +79,10 @@ class Differences:
         second = np.concatenate([self._second[telling], swapped[1]])
         a, b = self.pairing
         helpers_start = max((thread.stop for thread in a.run.leaders), default=0)
+        harmless = [side.known & ~side.run.keys.having(Flag.READOUT) for side in self.pairing]
         for index in np.lexsort([first, np.where(first < helpers_start, a.step[first], np.iinfo(np.int32).max)]):
             pair = Pair(int(first[index]), int(second[index]))
-            is_waste = a.run.is_thrown_away(pair.a) and b.run.is_thrown_away(pair.b)
+            is_waste = a.run.is_thrown_away(pair.a, harmless[0]) and b.run.is_thrown_away(pair.b, harmless[1])
             if not is_waste or self._last_agreement < pair.a < helpers_start:
                 yield pair
 

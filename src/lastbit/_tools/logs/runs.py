@@ -87,7 +87,8 @@ class Run:
 
     def __init__(self, files: list[ThreadFile], advance: Callable[[int], None]) -> None:
         self.threads: list[Thread] = []
-        keys, links = [], []
+        keys: list[list[np.ndarray]] = []
+        links: list[list[np.ndarray]] = []
         read = sorted((_read(file, advance) for file in files), key=_Read.standing)
         self.first_inputs = read[0].first_inputs
         for each in read:
@@ -139,9 +140,10 @@ class Run:
         flags[self.links.replaced] = True
         return flags
 
-    def is_thrown_away(self, number: int) -> bool:
+    def is_thrown_away(self, number: int, harmless: np.ndarray) -> bool:
         """Whether all that came of a call was written over or never read, as are the first weights of a model that is
-        then loaded. Any other result that no call reads may have been printed or saved."""
+        then loaded. Any other result that no call reads may have been printed or saved. What came of a
+        `harmless` call does not count."""
         if not (len(self.links.replaced) or self.keys.flags[number] & Flag.FILL):
             return False
         waiting, seen = [number], {number}
@@ -152,6 +154,6 @@ class Run:
                 readers = [reader for reader in readers if not self.keys.flags[reader] & Flag.READOUT]
             elif not (readers or self._is_replaced[number]):
                 return False
-            waiting += [reader for reader in reversed(readers) if reader not in seen]
+            waiting += [reader for reader in reversed(readers) if reader not in seen and not harmless[reader]]
             seen.update(readers)
         return True

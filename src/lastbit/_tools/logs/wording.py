@@ -101,7 +101,7 @@ def explain(parting: Parting, extents: tuple[Extent, Extent] | None) -> Explanat
                 f"B runs this where A runs {a.operator.name}, at {a.place.line}.",
                 "Compare the two programs at these lines. Formulas that are equal on paper round differently.",
             )
-        case "wiring" if parting.tensors and parting.tensors[0].values == parting.tensors[1].values:
+        case "wiring" if parting.tensors and 0 != parting.tensors[0].values == parting.tensors[1].values:
             return Explanation(
                 "It is given the same values in another order.",
                 "Check the views and transpositions that lead to it. Outside the mode, a sum depends on its order.",

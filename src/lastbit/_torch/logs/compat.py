@@ -38,6 +38,8 @@ try:
     _Namespace = torch._ops._OpNamespace
     _PYTHON = torch._C.DispatchKey.Python
     modes_are_off = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, _PYTHON)
+    _fake_mode = partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
+    _proxy_mode = partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY)
     _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     _NEVER = _eval_frame._FrameExecStrategy(_eval_frame._FrameAction.SKIP, _eval_frame._FrameAction.SKIP)
 except (AttributeError, ImportError) as error:
@@ -47,6 +49,7 @@ except (AttributeError, ImportError) as error:
 
 Operator = Any
 """One overload of one of torch's operators, such as `torch.ops.aten.add.Tensor`."""
+_KEYS_READ: dict[int, tuple[Any, bool]] = {}
 OPTIMIZER_STEP: CodeType = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
@@ -76,7 +79,7 @@ def after_each_first_look_up(notify: Callable[[str], None]) -> None:
         notify(f"{space.name}::{name}")
         return packet
 
-    _Namespace.__getattr__ = look_up_and_notify  # type: ignore[method-assign, assignment]
+    _Namespace.__getattr__ = look_up_and_notify  # type: ignore[method-assign]
 
 
 def is_composite(name: str) -> bool:
@@ -85,14 +88,21 @@ def is_composite(name: str) -> bool:
     return _has_kernel(name, "CompositeImplicitAutograd") and not any(_has_kernel(name, key) for key in own)
 
 
-def has_autocast(keys: Any) -> bool:
-    """Whether autocast is on, and has a rule for the operator that is being called with these dispatch keys."""
-    return bool(keys.has(_AUTOCAST[0]) or keys.has(_AUTOCAST[1]))
+def read_keys(keys: Any) -> tuple[Any, bool]:
+    """Those that follow the tap's, and whether autocast is on and has a rule for the operator that is being called."""
+    code = keys.raw_repr()
+    if code not in _KEYS_READ:
+        _KEYS_READ[code] = keys.remove(TAP_KEY), any(map(keys.has, _AUTOCAST))
+    return _KEYS_READ[code]
 
 
-def has_subclass(keys: Any) -> bool:
-    """Whether a tensor subclass or a dispatch mode will get the operator that is being called with these keys."""
-    return bool(keys.has(_PYTHON))
+def redispatch_of(operator: Operator) -> Callable[..., Any]:
+    return operator._handle.redispatch_boxed
+
+
+def is_tracing() -> bool:
+    """Whether a compiler is running operators on stand-ins, or writing them into a graph."""
+    return _fake_mode() is not None or _proxy_mode() is not None
 
 
 def never_compile(function: Callable[..., object]) -> None:

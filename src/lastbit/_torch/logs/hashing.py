@@ -1,5 +1,6 @@
 """Hashes a tensor's values, on its own device."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 
@@ -10,7 +11,6 @@ from ..._arithmetic.digests import FLOATS, SIZE, axes_of
 from ..._engines.cpu.interrupts import defer_signals
 from ..._engines.cpu.threads import GRAIN, borrowing
 from ..._frameworks.torch import access, gpu_queue
-from ..._frameworks.torch import compat as torch_compat
 from ..team import TEAM
 from . import compat
 
@@ -25,39 +25,40 @@ class Layout:
     def __init__(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> None:
         name = str(dtype).removeprefix("torch.")
         self.axes = axes_of(shape, strides)
-        self.extent = dtype.itemsize * (1 + sum((axis.length - 1) * axis.stride for axis in self.axes))
-        self.is_large = self.extent >= GRAIN
+        self.itemsize = dtype.itemsize
+        self.bytes = dtype.itemsize * math.prod(shape)
+        self.extent = self.bytes and dtype.itemsize * (1 + sum((x.length - 1) * x.stride for x in self.axes))
+        self._is_large = self.bytes >= GRAIN
         self._is_float = name in FLOATS
-        self._needs_copy = dtype.is_complex or (name.startswith("float8") and not self._is_float)
+        self._needs_copy = dtype.is_complex or name.startswith("float8")
         self._dtype = name if self._is_float else f"uint{8 * dtype.itemsize}"
         self._hashers: dict[bool, Callable[[int], bytes]] = {}
 
     def digest(self, x: Tensor, sized: bool) -> Digest:
-        """For a plain tensor, whose storage holds all of it."""
-        sized = sized and self._is_float
+        """For a plain tensor, whose storage holds all of it. With `sized`, floats get all of a `Digest`'s fields."""
         if self._needs_copy or x.is_neg():
             return _digest_of_copy(x, sized)
-        if gpu_queue.available("cpu" if x.is_cpu else x.device.type):
-            return self._on_gpu(x, sized)
-        return self.on_cpu(x, sized) if x.is_cpu else self._by_way_of_host(x, sized)
+        if x.is_cpu:
+            return self.on_cpu(x, sized)
+        return self.on_gpu(x, sized) if gpu_queue.available(x.device.type) else self._by_way_of_host(x, sized)
 
     def on_cpu(self, x: Tensor, sized: bool) -> bytes:
         hasher = self._hashers.get(sized) or self._new_hasher(sized)
-        if not self.is_large:
+        if not self._is_large:
             return hasher(x.data_ptr())
         with borrowing(TEAM):
             return hasher(x.data_ptr())
 
     def _new_hasher(self, sized: bool) -> Callable[[int], bytes]:
-        hasher = self._hashers[sized] = _hasher_class()(self._dtype, self.axes, sized)
+        hasher = self._hashers[sized] = _hasher_class()(self._dtype, self.axes, sized and self._is_float)
         return hasher
 
-    def _on_gpu(self, x: Tensor, sized: bool) -> Digest:
+    def on_gpu(self, x: Tensor, sized: bool) -> Digest:
         from ..._engines.gpu.digests import digest
 
         try:
             with compat.without_modes(), compat.without_functorch():
-                return digest(gpu_queue.Queue(x.device), x, self._dtype, self.axes, sized)
+                return digest(gpu_queue.Queue(x.device), x, self._dtype, self.axes, sized and self._is_float)
         except gpu_queue.CompileError:
             return self._by_way_of_host(x, sized)
 
@@ -84,7 +85,7 @@ def _digest_of_copy(x: Tensor, sized: bool) -> Digest:
     with compat.without_modes(), compat.without_functorch():
         x = x.detach().resolve_conj().resolve_neg()
         x = torch.view_as_real(x) if x.is_complex() else x.float() if x.itemsize == 1 and x.is_floating_point() else x
-    return layout_of(x.dtype, x.shape, x.stride()).digest(x, sized or x.is_floating_point())
+    return layout_of(x.dtype, x.shape, x.stride()).digest(x, sized)
 
 
 def plain_parts(x: Tensor) -> list[Tensor]:
@@ -95,7 +96,7 @@ def plain_parts(x: Tensor) -> list[Tensor]:
         names = x.__tensor_flatten__()[0] if hasattr(x, "__tensor_flatten__") else ()
         return [part for name in names if isinstance(inner := getattr(x, name), Tensor) for part in plain_parts(inner)]
     if x.layout is torch.strided and not (x.is_nested or x.is_quantized):
-        return [] if x.is_meta or not x.numel() or torch_compat.is_zero_tensor(x) else [x]
+        return [x]
     with compat.without_modes(), compat.without_functorch():
         return [part for inner in _unpacked(x.detach()) for part in plain_parts(inner)]
 

@@ -5,9 +5,12 @@ import os
 import socket
 import time
 import zlib
+from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
 from threading import get_ident
+from types import FrameType
+from typing import TypeVar
 from uuid import uuid4
 
 import torch
@@ -16,9 +19,11 @@ import torch.distributed as dist
 from ..._logs.folder import SUFFIX
 from ..._logs.format import About, Ending
 from . import compat
+from .calls import Call
 from .stream import Stream
 from .writer import Writer
 
+T = TypeVar("T")
 _MOST_ROWS = 1 << 14  # in a chunk, which also ends with each step
 _SECONDS = 5  # for which a chunk may grow, so that a killed run with no optimizer leaves a log too
 
@@ -93,11 +98,36 @@ class Log:
         stream.step = self.step
         return stream
 
-    def after_call(self, stream: Stream, place: int) -> None:
-        if stream.places.note_nodes(place):
-            self._recording = stream
+    def record(self, work: Callable[[], T], calls: Sequence[Call], caller: FrameType | None) -> T:
+        """Do the work of some calls."""
+        if (stream := self.stream()) is None:
+            return work()
+        with compat.without_torch_function(), stream.lock:
+            place = stream.places.of(caller)
+            begun = list(map(stream.begin, calls))
+        result = work()
+        with compat.without_torch_function(), stream.lock:
+            for call, pending in zip(calls, begun):  # noqa: B905  (a keyword slows each operator)
+                stream.finish(call, pending, place, result)
+            if stream.places.note_nodes(place):
+                self._recording = stream
         if stream.writer.waiting_rows >= _MOST_ROWS or time.monotonic() > self._due:
             self._flush(stream)
+        return result
+
+    def note_memory(self, x: object, entered: bool, caller: FrameType | None) -> None:
+        """For a tensor that has just `entered` from NumPy or a list, or else has been allocated."""
+        if stream := self.stream():
+            with compat.without_torch_function(), stream.lock:
+                if entered:
+                    stream.note_entry(x, stream.places.of(caller))
+                else:
+                    stream.note_blank(x)
+
+    def is_untouched(self, x: torch.Tensor) -> bool:
+        """Whether it was allocated, and no operator has written any of it."""
+        stream = self.stream()
+        return stream is not None and stream.is_untouched(x)
 
     def after_step(self) -> None:
         self.step += 1

@@ -3,75 +3,79 @@
 import numpy as np
 from torch import Tensor
 
+from .writer import NO_SOURCE
+
 _MOST_PARTS = 1024
-Part = tuple[int, int]
-"""The bytes of a storage from a tensor's first to its last."""
 
 
 class Memory:
-    """What a log knows of one storage, which keeps it as an attribute.
+    """What a log knows of one storage, which keeps it as an attribute. Parts of it are given as ranges of bytes.
 
     Attributes:
+        owner: Names the stream whose calls and places the numbers count.
         entered: One more than the number of the place where it came from NumPy or from a list, or 0.
+        has_blanks: Whether any part may never have been written.
     """
 
-    __slots__ = ("_blank", "_writers", "_written", "entered", "owner")
+    owner: object = None
+    entered = 0
+    has_blanks = False
+    _last = NO_SOURCE  # the call that last wrote all of it
+    _parts: dict[tuple[int, int], int] | None = None  # those that have written some since, from the oldest
+    _written: np.ndarray | None = None  # a flag for each element, while it is being filled
+    _size = 0
 
-    def __init__(self, owner: object, blank: bool = False) -> None:
-        self.owner = owner  # the stream whose calls the numbers count
-        self.entered = 0
-        self._writers: dict[Part, int] = {}  # from the oldest
-        self._blank = blank
-        self._written: np.ndarray | None = None  # a flag for each element, while a blank one is being filled
+    def clear(self, blank: bool) -> None:
+        vars(self).clear()
+        self.has_blanks = blank
 
-    def writer_of(self, part: Part) -> int | None:
-        for (start, stop), number in reversed(self._writers.items()):
-            if start < part[1] and part[0] < stop:
+    def writer_of(self, start: int, stop: int) -> int:
+        for part, number in reversed(self._parts.items()) if self._parts else ():
+            if part[0] < stop and start < part[1]:
                 return number
-        return None
+        return self._last
 
-    def writer_of_just(self, part: Part) -> int | None:
-        return self._writers.get(part)
+    def writer_of_just(self, start: int, stop: int) -> int:
+        return (self._parts or {}).get((start, stop), self._last if (start, stop) == (0, self._size) else NO_SOURCE)
 
-    def note_writer(self, owner: object, part: Part, number: int, whole: bool) -> None:
-        if whole or owner is not self.owner:
+    def note_writer(self, owner: object, start: int, stop: int, is_whole: bool, number: int) -> None:
+        if is_whole or owner is not self.owner:
             self.owner = owner
-            self._writers = {part: number}
-            return
-        self._writers.pop(part, None)
-        self._writers[part] = number
-        if len(self._writers) > _MOST_PARTS:
-            del self._writers[next(iter(self._writers))]
+            self.entered = 0
+            self._last = number if is_whole else NO_SOURCE
+            self._size = stop
+            self._parts = None
+        if not is_whole:
+            parts = self._parts = self._parts or {}
+            parts.pop((start, stop), None)
+            parts[start, stop] = number
+            if len(parts) > _MOST_PARTS:
+                del parts[next(iter(parts))]
 
     def is_untouched(self) -> bool:
-        return self._blank and self._written is None
+        return self.has_blanks and self._written is None
 
-    def is_written(self, x: Tensor, size: int) -> bool:
-        """Whether each element of `x` has been. Its storage has `size` bytes."""
-        if not self._blank:
-            return True
+    def written_in(self, x: Tensor) -> np.ndarray:
+        """Whether each element of `x` has been written, or one flag for them all."""
+        if self._written is not None and len(self._written) != _elements_in_storage(x):
+            self.has_blanks = False  # it has been resized, or holds other dtypes too
+            self._written = None
         if self._written is None:
-            return False
-        flags = self._flags(x, size)
-        return flags is None or bool(flags.all())
-
-    def mark(self, x: Tensor, size: int, written: bool) -> None:
-        """Note that the elements of `x` now have values, or have been given those of unwritten ones."""
-        if x.nbytes == size:
-            self._blank = not written
-            self._written = None
-        elif self._blank or not written:
-            if self._written is None:
-                self._written = (np.zeros if self._blank else np.ones)(size // x.itemsize, bool)
-                self._blank = True
-            if (flags := self._flags(x, size)) is not None:
-                flags[...] = written
-
-    def _flags(self, x: Tensor, size: int) -> np.ndarray | None:
-        """Those of the elements of `x`. A storage that is resized, or used for other dtypes too, counts as written."""
-        assert self._written is not None
-        if len(self._written) != size // x.itemsize:
-            self._blank = False
-            self._written = None
-            return None
+            return np.array(not self.has_blanks)
         return np.ndarray(tuple(x.shape), bool, self._written, int(x.storage_offset()), x.stride())
+
+    def mark(self, x: Tensor, is_whole: bool, written: bool | np.ndarray) -> None:
+        """Note that the elements of `x` now have values, or have been given those of unwritten ones."""
+        if is_whole and (written is True or not np.any(written)):
+            self.has_blanks = written is not True
+            self._written = None
+            return
+        if self._written is None or len(self._written) != _elements_in_storage(x):
+            self._written = (np.zeros if self.is_untouched() else np.ones)(_elements_in_storage(x), bool)
+            self.has_blanks = True
+        flags = self.written_in(x)
+        flags[...] = written if np.shape(written) == flags.shape else np.all(written)
+
+
+def _elements_in_storage(x: Tensor) -> int:
+    return x.untyped_storage().nbytes() // x.itemsize

@@ -53,10 +53,10 @@ class Places:
         self._limits = [compat.next_node_number()]
         self._recorders: list[int | None] = [None]
 
-    def here(self) -> int:
-        own_thread = get_ident() == self._thread
-        # Autograd's threads work for one that is waiting in `backward()`.
-        lines, module = self._walk(sys._getframe(1) if own_thread else sys._current_frames().get(self._thread))
+    def of(self, caller: FrameType | None) -> int:
+        if get_ident() != self._thread:  # autograd's threads work for one that is waiting in `backward()`
+            caller = sys._current_frames().get(self._thread)
+        lines, module = self._walk(caller)
         node = compat.current_node()
         forward = None if node is None else self._recorder_of(compat.node_number(node))
         key = lines.line, lines.site, module, forward, type(node), compat.is_in_mode()
@@ -100,7 +100,8 @@ class Places:
         module_call = compat.MODULE_CALL
         while frame is not None:
             code = frame.f_code
-            key.append(id(code) + (frame.f_lasti << 64))
+            key.append(id(code))
+            key.append(frame.f_lasti)
             if caller is None and code is module_call:
                 caller = frame
             frame = frame.f_back

@@ -1,15 +1,18 @@
 """What each of torch's operators does with each argument. Its schema says most of that, and the lists here the rest."""
 
-from collections.abc import Iterator, Sequence
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import partial
+from itertools import compress
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from ..._logs import format
 from . import compat
+from .calls import Call
 from .compat import Operator
+from .places import is_called_by_loader
 
 
 def _names(text: str) -> frozenset[str]:
@@ -43,6 +46,7 @@ _MOVING = _names(
     "put slice_scatter select_scatter as_strided_scatter roll flip repeat constant_pad_nd _pin_memory index "
     "index_select gather split_with_sizes_copy all_gather_copy_in"
 )
+_COPYING = _names("clone _to_copy copy_ _pin_memory")
 _UPDATING_STATISTICS = _names(
     "native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats batch_norm_gather_stats "
     "batch_norm_gather_stats_with_counts batch_norm _batch_norm_impl_index instance_norm"
@@ -63,22 +67,9 @@ _NO_SETTINGS = _names(
 )
 
 
-class Use(Enum):
-    READ = auto()
-    UPDATE = auto()
-    FILL = auto()
-    SETTING = auto()
-    NONE = auto()
-
-
-class Operands(NamedTuple):
-    """The arguments of one call, by their use."""
-
-    reads: list[Any]
-    updates: list[Any]  # these are among the reads too
-    fills: list[Any]
-    settings: dict[str, Any]
-    generator: torch.Generator | None
+_NUMBERS = {int, float, bool, complex}
+_PLAIN = {Tensor, torch.nn.Parameter, type(None)}
+Use = Literal["read", "update", "fill", "setting", "none"]
 
 
 def computes_nothing(name: str, schema: Any) -> bool:
@@ -90,8 +81,7 @@ def computes_nothing(name: str, schema: Any) -> bool:
         return False
     if any(result.alias_info and not result.alias_info.is_write for result in schema.returns):
         return True
-    gives_tensors = schema.is_mutable or any("Tensor" in str(result.type) for result in schema.returns)
-    return not gives_tensors and compat.is_composite(name)
+    return not _gives_tensors(schema) and compat.is_composite(name)
 
 
 class Signature:
@@ -99,79 +89,123 @@ class Signature:
 
     def __init__(self, operator: Operator) -> None:
         schema = compat.schema(operator)
-        space, _, short = schema.name.partition("::")
-        self.name = f"{space}.{short}"
+        space, _, name = schema.name.partition("::")
+        single = name.removeprefix("_foreach_")
         self.overload = operator
-        self._short = short
-        self.is_foreach = short.startswith("_foreach_")
-        single = short.removeprefix("_foreach_")
-        self.allocates = short in _ALLOCATING
-        self.enters = short in _ENTERING
+        self.redispatch = compat.redispatch_of(operator)
+        self.allocates = name in _ALLOCATING
+        self.resizes = name.startswith("resize_")
+        self.enters = name in _ENTERING
         self.is_composite = compat.is_composite(operator.name())
-        self.moves = single.removesuffix("_") in _MOVING
         self.draws = torch.Tag.nondeterministic_seeded in operator.tags
-        self.whole_results = _WHOLE_RESULTS.get(short)
-        self.is_collective = space in _COLLECTIVES
-        self.is_readout = short == "_local_scalar_dense"
-        self.resizes = short.startswith("resize_")
-        self.operator = format.Operator(self.name, "fill" if short in _DRAWING else "plain")
-        if self.is_collective or self.is_readout:
-            self.operator = format.Operator(self.name, "readout" if self.is_readout else "collective")
+        self._operator = format.Operator(f"{space}.{name}", _kind(space, name))
         only_views = operator.is_view or torch.Tag.inplace_view in operator.tags
-        gives_values = schema.is_mutable or any("Tensor" in str(result.type) for result in schema.returns)
-        self.is_idle = short in _IDLE or only_views or not (gives_values or self.is_collective or self.is_readout)
-        self._names = [argument.name for argument in schema.arguments]
-        self._uses = [self._use(single, place, argument) for place, argument in enumerate(schema.arguments)]
-        self._by_name = dict(zip(self._names, self._uses, strict=True))
-        self._tensor_places = [place for place, each in enumerate(schema.arguments) if str(each.type) == "Tensor"]
+        gives_nothing = self._operator.kind == "plain" and not _gives_tensors(schema)
+        self.is_idle = name in _IDLE or only_views or gives_nothing
+        self._is_foreach = single != name
+        self._moves = single.removesuffix("_") in _MOVING
+        self._copies = single in _COPYING
+        self._replaces = self._copies or self._operator.kind == "collective"
+        self._whole_results = _WHOLE_RESULTS.get(name)
+        self._uses = {each.name: _use(space, single, place, each) for place, each in enumerate(schema.arguments)}
+        self._takes_tensors = ["Tensor" in str(each.type) for each in schema.arguments]
 
-    def _use(self, name: str, place: int, argument: Any) -> Use:
-        if "Tensor" not in str(argument.type):
-            return Use.NONE if argument.name in _NO_SETTINGS else Use.SETTING
-        if place == 0 and name in _LIKE:
-            return Use.NONE
-        if argument.is_out or (place == 0 and name in _FILLING):
-            return Use.FILL
-        if self.name.startswith("c10d."):  # whose schemas may not say what is written
-            if argument.name.startswith("output"):
-                return Use.FILL
-            return Use.UPDATE if argument.name == "tensors" and name != "send" else Use.READ
-        updates_statistics = name in _UPDATING_STATISTICS and argument.name.startswith("running_")
-        return Use.UPDATE if updates_statistics or (argument.alias_info and argument.alias_info.is_write) else Use.READ
+    def survey(self, args: Sequence[Any]) -> tuple[bool, bool]:
+        """Whether a Python number stands for a tensor, and whether any tensor may be of a subclass.
 
-    def has_number_for_tensor(self, args: Sequence[Any]) -> bool:
-        """torch hands over the 2 of `x * 2` as a Python number, and takes it back only in a new call."""
-        for place in self._tensor_places:
-            if place < len(args) and isinstance(args[place], int | float | complex):
-                return True
-        return False
+        torch hands over the 2 of `x * 2` as a number, and takes it back only in a new call.
+        """
+        has_number = has_subclass = False
+        for x in compress(args, self._takes_tensors):
+            if type(x) in _NUMBERS:
+                has_number = True
+            elif type(x) not in _PLAIN:
+                has_subclass = True
+        return has_number, has_subclass
 
-    def operands(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Operands:
-        reads, updates, fills, settings = [], [], [], {}
+    def gives_values(self, result: object) -> bool:
+        """Whether it has returned one tensor, which it has not just allocated, as `empty_like` would."""
+        return isinstance(result, Tensor) and "empty" not in self._operator.name
+
+    def calls(self, args: Sequence[Any], kwargs: dict[str, Any], is_sharded: bool) -> list[Call]:
+        """An operator on lists makes a call for each tensor, as a loop over them would."""
+        operator = self._operator
+        if is_sharded and operator.kind == "plain":
+            operator = operator._replace(kind="sharded")
+        elif operator.name == "aten.random_" and not is_called_by_loader():
+            operator = operator._replace(kind="plain")
+        named = [*zip(self._uses, args), *kwargs.items()]  # noqa: B905  (a keyword slows each operator)
+        if operator.name == "c10d.broadcast_" and _receives(args):
+            return [Call(operator, (), {}, lambda _: args[0], replaces=args[0])]
+        if not self._is_foreach:
+            return [self._call(operator, named, None)]
+        return [
+            self._call(operator, [(name, x[index] if isinstance(x, list) else x) for name, x in named], index)
+            for index in range(len(args[0]))
+        ]
+
+    def _call(self, operator: format.Operator, named: list[tuple[str, Any]], index: int | None) -> Call:
+        reads, updates, fills = [], [], []
+        settings = {}
         generator = None
-        named: Any = zip(self._names, self._uses, args, strict=False)
-        if kwargs:
-            named = [*named, *((name, self._by_name[name], value) for name, value in kwargs.items())]
-        for name, use, value in named:
-            if value is None or use is Use.NONE:
+        for name, value in named:
+            use = self._uses[name]
+            if value is None or use == "none":
                 continue
-            if use is Use.FILL or (use is Use.UPDATE and self._short == "broadcast_" and _receives(args)):
+            if use == "fill":
                 fills.append(value)
-            elif use is not Use.SETTING and isinstance(value, Tensor | list | tuple):
+            elif use != "setting" and type(value) not in _NUMBERS:
                 reads.append(value)
-                if use is Use.UPDATE:
+                if use == "update":
                     updates.append(value)
-            elif isinstance(value, torch.Generator):
+            elif name == "generator":
                 generator = value
             else:
                 settings[name] = _reduction(value) if name == "reduce_op" else value
-        return Operands(reads, updates, fills, settings, generator)
+        writes = partial(self._writes, fills + updates, index)
+        replaces = fills if self._replaces else ()
+        workspace = self._workspace if self._whole_results else None
+        return Call(
+            operator, reads, settings, writes, updates, replaces, workspace, self.draws, generator, self._moves,
+            self._copies,
+        )  # fmt: skip
 
-    def each_of_foreach(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Operands]:
-        """A call for each tensor of the lists, as a loop over them would make."""
-        for index in range(len(args[0])):
-            own = [x[index] if isinstance(x, list | tuple) else x for x in args]
-            yield self.operands(own, {name: x[index] if isinstance(x, list) else x for name, x in kwargs.items()})
+    def _writes(self, changed: list[Any], index: int | None, result: Any) -> object:
+        if self._whole_results:
+            return result[: self._whole_results], changed
+        if not changed:
+            return result if index is None else result[index]
+        if isinstance(result, tuple):
+            return [x for x in result if isinstance(x, Tensor) and not any(x is y for y in changed)], changed
+        return changed if result is changed[0] or not isinstance(result, Tensor) else (result, changed)
+
+    def _workspace(self, result: Any) -> object:
+        return result[self._whole_results :]
+
+
+def _gives_tensors(schema: Any) -> bool:
+    return bool(schema.is_mutable or any("Tensor" in str(result.type) for result in schema.returns))
+
+
+def _kind(space: str, name: str) -> format.Kind:
+    if space in _COLLECTIVES:
+        return "collective"
+    return "readout" if name == "_local_scalar_dense" else "fill" if name in _DRAWING else "plain"
+
+
+def _use(space: str, name: str, place: int, argument: Any) -> Use:
+    if "Tensor" not in str(argument.type):
+        return "none" if argument.name in _NO_SETTINGS else "setting"
+    if (place == 0 and name in _LIKE) or (argument.name == "noise" and name.startswith("rrelu")):
+        return "none"
+    if argument.is_out or (place == 0 and name in _FILLING):
+        return "fill"
+    if space == "c10d":  # whose schemas may not say what is written
+        if argument.name.startswith("output"):
+            return "fill"
+        return "update" if argument.name == "tensors" and name != "send" else "read"
+    updates_statistics = name in _UPDATING_STATISTICS and argument.name.startswith("running_")
+    return "update" if updates_statistics or (argument.alias_info and argument.alias_info.is_write) else "read"
 
 
 def _receives(args: Sequence[Any]) -> bool:

@@ -4,7 +4,6 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +13,10 @@ from ..._logs.format import About, Chunk, Ending
 from .hashing import Digest, fetch
 
 _MOST_ENTRIES = 1 << 16
+NO_SOURCE = -1
+_FIELDS = "role", "hashed", "form", "offset", "source", "entered", "digest"
+Row = tuple[int, bool, int, int, int, int, Digest]
+"""The `_FIELDS` of a row of `format.TENSOR`, but its source is a call's number. A named tuple is slow to make."""
 
 
 class Table:
@@ -41,18 +44,6 @@ class Table:
         """The lines that are new since the last call."""
         lines, self._new = self._new, []
         return "".join(lines).encode(errors="backslashreplace")
-
-
-class Row(NamedTuple):
-    """A row of `format.TENSOR`, but its source is the number of a call, or -1."""
-
-    role: int
-    hashed: bool
-    form: int
-    offset: int
-    source: int
-    entered: int
-    digest: Digest
 
 
 class Writer:
@@ -92,14 +83,14 @@ class Writer:
         out = np.zeros(len(rows), format.TENSOR)
         if not rows:
             return out
-        columns = Row(*zip(*rows, strict=True))
+        columns = dict(zip(_FIELDS, zip(*rows, strict=True), strict=True))
         for name in ("role", "hashed", "form", "entered"):
-            out[name] = getattr(columns, name)
-        out["offset"] = np.array(columns.offset).astype(np.uint32)
-        sources = np.array(columns.source)
+            out[name] = columns[name]
+        out["offset"] = np.array(columns["offset"]).astype(np.uint32)
+        sources = np.array(columns["source"])
         numbers = np.repeat(np.arange(self.count - len(calls), self.count), calls["tensors"])
-        out["source"] = np.where(sources < 0, 0, numbers - sources)
-        sums = np.frombuffer(fetch(list(columns.digest)), np.uint64).reshape(len(rows), -1)  # type: ignore[arg-type]
+        out["source"] = np.where(sources == NO_SOURCE, 0, numbers - sources)
+        sums = np.frombuffer(fetch(list(columns["digest"])), np.uint64).reshape(len(rows), -1)
         out["values"] = (sums[:, 0] & 0xFFFFFFFF) | (sums[:, 1] << 32)
         out["order"] = sums[:, 2].astype(np.uint32)
         with np.errstate(all="ignore"):
