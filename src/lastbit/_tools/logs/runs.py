@@ -147,8 +147,10 @@ class Run:
         if not (len(self.links.replaced) or self.keys.flags[number] & Flag.FILL):
             return False
         waiting, seen = [number], {number}
+        is_dropped = False
         while waiting:
             number = waiting.pop()
+            is_dropped |= bool(self._is_replaced[number] or self.keys.flags[number] & Flag.FILL)
             readers = self.readers_of(number)
             if self.keys.flags[number] & Flag.FILL:
                 readers = [reader for reader in readers if not self.keys.flags[reader] & Flag.READOUT]
@@ -156,4 +158,4 @@ class Run:
                 return False
             waiting += [reader for reader in reversed(readers) if reader not in seen and not harmless[reader]]
             seen.update(readers)
-        return True
+        return is_dropped

@@ -127,7 +127,7 @@ class Log:
     def is_untouched(self, x: torch.Tensor) -> bool:
         """Whether it was allocated, and no operator has written any of it."""
         stream = self.stream()
-        return stream is not None and stream.is_untouched(x)
+        return stream is not None and x.layout is torch.strided and stream.is_untouched(x)
 
     def after_step(self) -> None:
         self.step += 1

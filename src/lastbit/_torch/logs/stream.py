@@ -119,10 +119,7 @@ class Stream:
             held.memory.entered = place + 1
 
     def is_untouched(self, x: Tensor) -> bool:
-        if type(x) not in _PLAIN or x.layout is not torch.strided or x.is_nested:
-            return False
-        memory = getattr(x.untyped_storage(), self._attribute, None)
-        return memory is not None and memory.is_untouched()
+        return type(x) in _PLAIN and any(held.memory.is_untouched() for held in self._held([x], []))
 
     def begin(self, call: Call) -> Pending:
         """Hash the inputs."""
