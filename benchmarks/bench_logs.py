@@ -100,11 +100,15 @@ def time_diff(operators, scratch):
     for name, other_from in (("that match", 1), ("that part early", 0.01), ("that part near the end", 0.99)):
         other = lengthened(folder / "real", folder / name, operators, other_from)
         # A process that Python starts from this one would begin with its peak memory.
-        measure = "import os, sys, subprocess; print(*os.wait4(subprocess.Popen(sys.argv[1:], stdout=-3).pid, 0)[2][:3])"
+        measure = (
+            "import os, sys, subprocess; print(*os.wait4(subprocess.Popen(sys.argv[1:], stdout=-3).pid, 0)[2][:3])"
+        )
         command = [sys.executable, "-c", measure, sys.executable, "-m", "lastbit", "diff", base, other]
         user, system, peak = map(float, subprocess.check_output(command).split())
         target = "20 s, 500 MB" if operators == 10**6 else "200 s"
-        print(f"| `diff` of {operators:,} operators {name} | {user + system:.1f} s, {peak / 1024:.0f} MB | | | {target} |")
+        print(
+            f"| `diff` of {operators:,} operators {name} | {user + system:.1f} s, {peak / 1024:.0f} MB | | | {target} |"
+        )
 
 
 if __name__ == "__main__":

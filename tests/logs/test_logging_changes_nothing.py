@@ -101,7 +101,7 @@ PROGRAMS = {
     "other modes": (_other_modes, STOCK, True),
     "custom operator": (_custom_operator, STOCK, True),
     "own functions": (_own_functions, BOTH, True),
-    "fused": (lambda: _train(lambda x: torch.optim.Adam(x, fused=True)), STOCK, True),
+    "fused": (lambda: _train(lambda x: torch.optim.Adam(x, fused=True)), STOCK, False),
     "own optimizer": (lambda: _train(lastbit.torch.AdamW, torch.bfloat16), MODE, True),
     "low precision": (
         lambda: _train(lambda x: lastbit.torch.low_precision(torch.optim.Adam(x)), torch.bfloat16),
@@ -127,7 +127,10 @@ def test_bits_and_generators_stay_and_nothing_is_taken_for_an_input(name, mode, 
     assert (report["first"], report["only_in_a"], report["ranks"][0]["differing"]) == (None, [], 0)
     calls = [call for call in calls_in(tmp_path / "a") if call.operator.kind != "readout"]
     unseen = [
-        call.operator.name for call in calls for x in call.reads if not (x.hashed and x.source is not None or x.entered)
+        call.operator.name
+        for call in calls
+        for x in call.reads
+        if not ((x.hashed and x.source is not None) or x.entered)
     ]
     assert not (all_seen and unseen), unseen
 

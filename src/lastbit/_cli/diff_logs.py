@@ -1,6 +1,5 @@
 """`lastbit diff`, for two logs of operators."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from .._tools.logs import wording
 from .._tools.logs.blame import CAUSES, RECEIVED
 from .._tools.logs.compare import Lone, Parting, RankReport, Report, Row, compare
 from .._tools.logs.files import Call
+from .._tools.logs.wording import short
 from . import page
 from .terminal import print_json, say, show
 
@@ -82,15 +82,8 @@ def _verdict(report: Report) -> Section:
     return Section(title, "", ["", ""], rows + [("note", note) for note in _notes(report)])
 
 
-def _short(line: str) -> str:
-    """Without the folder that the user is in, or that which holds the libraries."""
-    for folder in ("site-packages", "dist-packages"):
-        line = line.rpartition(folder + os.sep)[2]
-    return line.removeprefix(os.getcwd() + os.sep)
-
-
 def _with_library(line: str, within: str | None) -> str:
-    return f"{_short(line)}, by way of {_short(within)}" if within else _short(line)
+    return f"{short(line)}, by way of {short(within)}" if within else short(line)
 
 
 def _notes(report: Report) -> list[str]:
@@ -111,7 +104,7 @@ def _notes(report: Report) -> list[str]:
 def _details(report: Report, whole: bool) -> list[Section]:
     sections = []
     if report.first and report.first.around:
-        columns = ["", "operator", "module", "line", "result"]
+        columns = ["  operator", "module", "line", "result"]
         sections.append(Section("Around it", "", columns, list(map(_row, report.first.around))))
     if _has_ranks(report) and report.first:
         columns = ["rank", "step", "operator", "line", "cause"]
@@ -132,7 +125,7 @@ def _row(row: Row) -> list[str | Cell]:
     else:
         result = Cell(f"only in {'B' if row.b else 'A'}", ok=False if row.is_first else None)
     line = (call.forward or call.place).line
-    return [">" * row.is_first, call.operator.name, call.place.module or "", _short(line), result]
+    return [f"{'>' if row.is_first else ' '} {call.operator.name}", call.place.module or "", short(line), result]
 
 
 def _rank_row(each: RankReport, report: Report) -> list[str | Cell]:
@@ -142,13 +135,13 @@ def _rank_row(each: RankReport, report: Report) -> list[str | Cell]:
     is_received = parting.reason in RECEIVED and parting is not report.first
     cause = "received from another rank" if is_received else CAUSES[parting.reason]
     call = parting.call
-    return [str(each.rank), Cell(f"{parting.step:,}"), call.operator.name, _short(call.place.line), cause]
+    return [str(each.rank), Cell(f"{parting.step:,}"), call.operator.name, short(call.place.line), cause]
 
 
 def _lone_section(name: str, lone: list[Lone], parted: bool, whole: bool) -> Section:
     shown = lone if whole else lone[:_LISTED]
     rows: list[list[str | Cell]] = [
-        [call.operator.name, call.place.module or "", _short(call.place.line), Cell(f"{times:,}")]
+        [call.operator.name, call.place.module or "", short(call.place.line), Cell(f"{times:,}")]
         for call, times in shown
     ]
     note = "Up to that step." if parted else "They change no value that both runs have."

@@ -38,6 +38,8 @@ class Watcher(Protocol):
 
     def run(self, work: Callable[[], T], calls: Iterable[Call]) -> T: ...
 
+    def cover(self, name: str, result: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None: ...
+
 
 WATCHERS: list[Watcher] = []
 """Empty until a process first keeps a log."""
@@ -56,6 +58,12 @@ def as_operators(work: Callable[[], T], calls: Callable[[], Iterable[Call]]) -> 
 def as_operator(name: str, work: Callable[[], T], reads: Sequence[object], **settings: object) -> T:
     """As `as_operators`, for one call that changes no tensor and returns those that it makes."""
     return WATCHERS[0].run(work, [Call(name, reads, settings)]) if is_logged() else work()
+
+
+def cover(operator: Any, result: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """After doing the work of one of torch's operators: if a log saw nothing write the result, it has that operator."""
+    if is_logged():
+        WATCHERS[0].cover(operator.name(), result, args, kwargs)
 
 
 def note_exact_gradient(gradient: object, to_come: bool = False) -> None:

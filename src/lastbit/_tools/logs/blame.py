@@ -126,10 +126,12 @@ class _Tracer:
                 x = x._replace(source=copy.reads[0].source, entered=copy.reads[0].entered)
             else:
                 x = copy.reads[0]
-        if x.source is None and x.values and len(side.run.threads) > 1:
+        if x.source is None and x.values:
             own = side.run.thread_of(reader)
             found = np.flatnonzero((side.run.keys.values == x.values) & ~side.run.keys.having(Flag.COPY | Flag.READOUT))
             others = found[(found < own.start) | (found >= own.stop)]
+            if side.run.call(reader).forward:  # autograd keeps its own copy of what an operator writes over
+                others = found[found < reader][::-1]
             return x._replace(source=int(others[0])) if len(others) else x
         return x
 

@@ -1,6 +1,7 @@
 """Pairs the calls of two runs, first by their results and their order, and then by what else they have in common."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,10 +37,6 @@ class Pairing(NamedTuple):
     def pairs(self) -> tuple[np.ndarray, np.ndarray]:
         first = np.flatnonzero(self.a.partner != NONE).astype(np.int32)
         return first, self.a.partner[first]
-
-    def differ(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """Whether the results of some calls have other values. Another order alone may be another view."""
-        return self.a.run.keys.values[first] != self.b.run.keys.values[second]
 
 
 def is_among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -157,31 +154,39 @@ def pair(a: Run, b: Run) -> Pairing:
     return sides
 
 
-def _mark_splits(sides: Pairing) -> None:
-    """A hash is a sum over the elements, so those of a batch's pieces add up to that of the whole."""
-    strange = [np.flatnonzero(~side.known) for side in sides]
-    lines = [mix(side.step[calls], side.run.keys.site[calls]) for side, calls in zip(sides, strange, strict=True)]
+def _add_up_alike(lines: Sequence[np.ndarray], terms: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """For some calls of each run: whether the terms of all those with its line have the same sum in the other run."""
     totals, owners = [], []
-    for side, calls, keys in zip(sides, strange, lines, strict=True):
+    for keys, own in zip(lines, terms, strict=True):
         distinct, owner = np.unique(keys, return_inverse=True)
         sums = np.zeros(len(distinct), np.uint32)
-        np.add.at(sums, owner, side.run.keys.values[calls].astype(np.uint32))
+        np.add.at(sums, owner, own.astype(np.uint32))
         totals.append(mix(distinct, sums))
         owners.append(owner)
-    for side, calls, own, other, owner in zip(sides, strange, totals, totals[::-1], owners, strict=True):
-        side.only_split[calls] = is_among(own, other)[owner]
+    return [is_among(own, other)[owner] for own, other, owner in zip(totals, totals[::-1], owners, strict=True)]
+
+
+def _mark_splits(sides: Pairing) -> None:
+    """A hash is a sum over the elements, so those of a batch's pieces add up to that of the whole."""
+    strange = [(side, np.flatnonzero(~side.known)) for side in sides]
+    lines = [mix(side.step[calls], side.run.keys.site[calls]) for side, calls in strange]
+    alike = _add_up_alike(lines, [side.run.keys.values[calls] for side, calls in strange])
+    for (side, calls), flags in zip(strange, alike, strict=True):
+        side.only_split[calls] = flags
 
 
 def out_of_turn(pairing: Pairing) -> tuple[np.ndarray, np.ndarray]:
     """The nth calls of each line, where a line meets the same values in each run, but in another order."""
-    calls, keys = [], []
+    calls, lines, terms = [], [], []
     for side in pairing:
-        stretches = _stretches(side)
-        calls.append(np.flatnonzero((side.run.keys.turn != 0) & (stretches != 0)))
-        keys.append(mix(stretches[calls[-1]], side.run.keys.turn[calls[-1]]))
-    places = match(keys[0], keys[1])
-    uneven = np.concatenate([np.delete(own, found) for own, found in zip(keys, places, strict=True)])
+        keys, stretches = side.run.keys, _stretches(side)
+        own = np.flatnonzero((keys.turn != 0) & (stretches != 0))
+        calls.append(own)
+        lines.append(mix(stretches[own], keys.turn[own]))
+        terms.append(mix(keys.values[own]))
+    places = match(lines[0], lines[1])
     first, second = calls[0][places[0]], calls[1][places[1]]
-    swapped = pairing.differ(first, second) & pairing.a.known[first] & pairing.b.known[second]
-    swapped[swapped] = ~is_among(keys[0][places[0][swapped]], uneven)
+    swapped = pairing.a.run.keys.values[first] != pairing.b.run.keys.values[second]
+    if swapped.any():
+        swapped &= _add_up_alike(lines, terms)[0][places[0]]
     return first[swapped], second[swapped]

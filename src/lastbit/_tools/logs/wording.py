@@ -1,6 +1,7 @@
 """Says in plain words why two runs part, and what to try."""
 
 import math
+import os
 from typing import NamedTuple
 
 from ..._arithmetic.formats import FORMATS, Format
@@ -16,6 +17,13 @@ _ENDINGS = {Ending.NONE: "was killed, or is still running", Ending.FAILED: "ende
 class Explanation(NamedTuple):
     why: str
     advice: str
+
+
+def short(line: str) -> str:
+    """Without the folder that the user is in, or that which holds the libraries."""
+    for folder in ("site-packages", "dist-packages"):
+        line = line.rpartition(folder + os.sep)[2]
+    return line.removeprefix(os.getcwd() + os.sep)
 
 
 def where(call: Call) -> str:
@@ -56,7 +64,7 @@ def explain(parting: Parting, extents: tuple[Extent, Extent] | None) -> Explanat
             assert parting.tensors is not None
             x, y = parting.tensors
             how = "has the same values in another order" if x.values == y.values else "differs"
-            entered = f" It became a tensor at {line}." if (line := entered_at(parting)) else ""
+            entered = f" It became a tensor at {short(line)}." if (line := entered_at(parting)) else ""
             return Explanation(
                 f"One of its inputs ({_described(y)}) {how}, and no logged operator made it so.{entered}",
                 "Check the data and its order, any checkpoint that was loaded, the seeds of Python and NumPy, and any "
@@ -98,7 +106,7 @@ def explain(parting: Parting, extents: tuple[Extent, Extent] | None) -> Explanat
         case "replaced":
             assert a and b
             return Explanation(
-                f"B runs this where A runs {a.operator.name}, at {a.place.line}.",
+                f"B runs this where A runs {a.operator.name}, at {short(a.place.line)}.",
                 "Compare the two programs at these lines. Formulas that are equal on paper round differently.",
             )
         case "wiring" if parting.tensors and 0 != parting.tensors[0].values == parting.tensors[1].values:
@@ -127,10 +135,12 @@ def explain(parting: Parting, extents: tuple[Extent, Extent] | None) -> Explanat
         case "missing rank":
             return Explanation(f"{other} has no rank {parting.rank}.", "Log as many ranks, and copy all their files.")
     assert extents is not None
-    short, long = extents if b else extents[::-1]
-    how = _ENDINGS.get(short.ending, "ends early")
+    shorter, longer = extents if b else extents[::-1]
+    how = _ENDINGS.get(shorter.ending, "ends early")
     steps = (
-        f", after {short.first_step + short.steps:,} steps of {long.first_step + long.steps:,}" if long.steps else ""
+        f", after {shorter.first_step + shorter.steps:,} steps of {longer.first_step + longer.steps:,}"
+        if longer.steps
+        else ""
     )
     return Explanation(f"{other} {how}{steps}. Only {own} goes on from here.", "Up to here, the runs agree.")
 

@@ -124,10 +124,11 @@ class Log:
                 else:
                     stream.note_blank(x)
 
-    def is_untouched(self, x: torch.Tensor) -> bool:
-        """Whether it was allocated, and no operator has written any of it."""
-        stream = self.stream()
-        return stream is not None and x.layout is torch.strided and stream.is_untouched(x)
+    def has_missed(self, result: torch.Tensor, args: Sequence[object]) -> bool:
+        if (stream := self.stream()) is None:
+            return False
+        with compat.without_torch_function(), stream.lock:
+            return stream.is_unseen(result, args)
 
     def after_step(self) -> None:
         self.step += 1

@@ -123,10 +123,6 @@ class Signature:
                 has_subclass = True
         return has_number, has_subclass
 
-    def gives_values(self, result: object) -> bool:
-        """Whether it has returned one tensor, which it has not just allocated, as `empty_like` would."""
-        return isinstance(result, Tensor) and "empty" not in self._operator.name
-
     def calls(self, args: Sequence[Any], kwargs: dict[str, Any], is_sharded: bool) -> list[Call]:
         """An operator on lists makes a call for each tensor, as a loop over them would."""
         operator = self._operator

@@ -118,8 +118,10 @@ class Stream:
             held.memory.owner = self._name
             held.memory.entered = place + 1
 
-    def is_untouched(self, x: Tensor) -> bool:
-        return type(x) in _PLAIN and any(held.memory.is_untouched() for held in self._held([x], []))
+    def is_unseen(self, x: Tensor, args: Iterable[object]) -> bool:
+        """Whether a result is new, and no logged call has written it."""
+        found = [held.memory for held in self._held([x], []) if held.memory.owner is None]
+        return bool(found) and not any(held.memory is found[0] for held in self._held(args, []))
 
     def begin(self, call: Call) -> Pending:
         """Hash the inputs."""

@@ -73,10 +73,13 @@ def _anew(operator: compat.Operator, args: Sequence[Any], kwargs: dict[str, Any]
         return operator(*args, **kwargs)
 
 
+def _new_signature(name: str) -> Signature:
+    signature = _SIGNATURES[name] = Signature(compat.operator_named(name))
+    return signature
+
+
 def _receive(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    signature = _SIGNATURES[name]
-    if signature is None:
-        signature = _SIGNATURES[name] = Signature(compat.operator_named(name))
+    signature = _SIGNATURES[name] or _new_signature(name)
     later_keys, has_autocast = compat.read_keys(keys)
     anew, has_subclass = signature.survey(args)
     if anew:
@@ -93,11 +96,15 @@ def _receive(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     if signature.is_idle:
         return work()
     if signature.is_composite and not anew and not _goes_whole():
-        result = work()  # the operators that it calls come back here
-        if signature.gives_values(result) and any(log.is_untouched(result) for log in LOGS):
-            return _record(lambda: result, signature.calls(args, kwargs, False), caller)  # its own loop wrote it
-        return result
+        return _covered(signature, work(), args, kwargs)  # the operators that it calls come back here
     return _record(work, signature.calls(args, kwargs, has_subclass and _has_any(args, _is_sharded)), caller)
+
+
+def _covered(signature: Signature, result: T, args: Sequence[Any], kwargs: dict[str, Any]) -> T:
+    """Log an operator that should have left its work to others, if it has written its result by itself."""
+    if type(result) is Tensor and result.layout is torch.strided and any(log.has_missed(result, args) for log in LOGS):
+        _record(lambda: result, signature.calls(args, kwargs, False), sys._getframe())
+    return result
 
 
 def _goes_whole() -> bool:
@@ -125,6 +132,9 @@ class _Unseen:
         with compat.untapped():
             own = [Call(Operator(x.name, x.kind), x.reads, x.settings, x.writes, draws=x.draws) for x in calls]
         return _record(work, own, sys._getframe())
+
+    def cover(self, name: str, result: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        _covered(_SIGNATURES[name] or _new_signature(name), result, args, kwargs)
 
 
 def _watch_inductor() -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..._frameworks.torch import compat as torch_compat
+from ..._frameworks.torch import unseen
 from ..._frameworks.torch.memory import is_dtensor
 from . import compat, sharded
 from .arguments import is_ordinary, is_ordinary_and_real, tensors_in
@@ -38,6 +39,7 @@ def _run(operator: Operator, entry: Entry, keys: Any, *args: Any, **kwargs: Any)
         result = function(*args, **kwargs)
     except (RuntimeError, ValueError, IndexError) as error:
         raise_as_torch(error, operator, args, kwargs)
+    unseen.cover(operator, result, args, kwargs)
     return own_route() if result is NotImplemented else result
 
 
