@@ -4,10 +4,12 @@ python benchmarks/bench_splits.py [DTYPE...] [--micro-batches 8] [--ranks 2]
 """
 
 import argparse
+import resource
 import tempfile
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 from unittest import mock
 
 from harness import use_threads
@@ -24,17 +26,15 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH = 256
 
 
-def extra_bytes(gradients):
-    """What the sums hold beside `.grad`."""
-    first = next(iter(gradients._accumulators.values()))
-    return first.budget.taken if first.split == "any" else 0
+class Step(NamedTuple):
+    seconds: float  # of processor time
+    peak: int  # the most bytes that the process has ever held
+    sent: int
 
 
 def step(model, optimizer, batches, split, ranks):
-    """Its processor time, the most bytes that the sums held, and the bytes that this rank sent."""
     gradients = lt.exact_gradients(model.parameters(), split=split)
     start = time.process_time()
-    most = 0
     sent = []
 
     def send(messages, original=dist.batch_isend_irecv):
@@ -44,31 +44,30 @@ def step(model, optimizer, batches, split, ranks):
     with lt.reproducible(), mock.patch.object(dist, "batch_isend_irecv", send):
         for tokens in batches:
             (model(tokens, labels=tokens).loss / len(batches)).backward()
-            most = max(most, extra_bytes(gradients))
         if ranks > 1:
             gradients.all_reduce()
         optimizer.step()
         optimizer.zero_grad()
-    taken = time.process_time() - start
+    seconds = time.process_time() - start
     gradients.remove()
-    return taken, most, sum(sent)
+    return Step(seconds, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, sum(sent))
 
 
-def run(rank, options, store):
+def run(rank, options, dtype, store):
     dist.init_process_group("gloo", init_method=store.as_uri(), world_size=options.ranks, rank=rank)
     text = AutoTokenizer.from_pretrained(NAME)(" ".join(topics.values())[:200_000], return_tensors="pt").input_ids
     batches = text.split(LENGTH, 1)[: options.micro_batches][rank :: options.ranks]
-    for dtype in options.dtypes:
-        model = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype, use_cache=False)
-        optimizer = lt.AdamW(model.parameters(), lr=0, seed=0)
-        weights = sum(x.numel() for x in model.parameters())
-        for split in ("fixed", "any"):  # which loads the kernels
-            step(model, optimizer, [batches[0][:, :16]] * 2, split, 1)
-        fixed, _, fixed_sent = step(model, optimizer, batches, "fixed", options.ranks)
-        ours, most, sent = step(model, optimizer, batches, "any", options.ranks)
-        if rank == 0:
-            times = f"{ours:.1f} s | {fixed:.1f} s | {ours / fixed:.2f}"
-            print(f"| {dtype} | {times} | {most / weights:.1f} | {sent / weights:.1f} | {fixed_sent / weights:.1f} |")
+    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype, use_cache=False)
+    optimizer = lt.AdamW(model.parameters(), lr=0, seed=0)
+    weights = sum(x.numel() for x in model.parameters())
+    for split in ("fixed", "any"):  # which loads the kernels
+        step(model, optimizer, [batches[0][:, :16]] * 2, split, 1)
+    fixed = step(model, optimizer, batches, "fixed", options.ranks)
+    ours = step(model, optimizer, batches, "any", options.ranks)
+    if rank == 0:
+        times = f"{ours.seconds:.1f} s | {fixed.seconds:.1f} s | {ours.seconds / fixed.seconds:.2f}"
+        sizes = " | ".join(f"{size / weights:.1f}" for size in (ours.peak - fixed.peak, ours.sent, fixed.sent))
+        print(f"| {dtype} | {times} | {sizes} |", flush=True)
     dist.destroy_process_group()
 
 
@@ -78,7 +77,8 @@ if __name__ == "__main__":
     parser.add_argument("--micro-batches", type=int, default=8, help=f"of {LENGTH} tokens, on all the ranks together")
     parser.add_argument("--ranks", type=int, default=1)
     options = parser.parse_args()
-    print('| Weights | "any" | "fixed" | Ratio | Extra bytes a weight | Bytes sent a weight | With "fixed" |')
+    print('| Weights | "any" | "fixed" | Ratio | More bytes a weight, at the peak | Bytes sent a weight | With "fixed" |')
     print("|---|---|---|---|---|---|---|", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run, (options, Path(folder) / "store"), options.ranks)
+    for dtype in options.dtypes:
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.spawn(run, (options, dtype, Path(folder) / "store"), options.ranks)
