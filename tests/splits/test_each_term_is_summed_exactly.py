@@ -196,7 +196,14 @@ def _writes_into_views(self, x):
     return x
 
 
+def _every_expert(self, x):
+    tokens = x.flatten(0, 1) @ self.first
+    outputs = (tokens @ self.experts + tokens * self.scales).tanh()
+    return outputs.sum(0).view(x.shape)
+
+
 FUNCTIONS = {
+    "every expert": (_every_expert, {"first": (4, 4), "experts": (2, 4, 4), "scales": (2, 1, 4)}),
     "writes into views": (_writes_into_views, {"w": (4, 4), "positions": (1, 3, 4), "first": (4,), "scale": (4,)}),
     "weight on the left": (lambda self, x: self.w @ x, {"w": (2, 3)}),
     "a vector": (lambda self, x: x @ self.w, {"w": (4,)}),

@@ -78,6 +78,8 @@ ROUNDED_IN_A_BATCH = {
     "scaled positions": (lambda self, x: x + _positions(self) * 3, WEIGHT),
     "projected positions": (lambda self, x: x + self.inner(torch.ones(3, 4)), "inner"),
     "projected positions in a view": (lambda self, x: x.clone()[:].add_(self.inner(torch.ones(3, 4))), "inner"),
+    "projected queries": (lambda self, x: self.inner(torch.ones(1, 3, 4)) @ x.mT, "inner"),
+    "expanded queries": (lambda self, x: torch.cat([self.inner(torch.ones(1, 4)).expand(2, 1, 4), x], 1), "inner"),
     "hooked positions": (_hooked_positions, WEIGHT + " is rounded by a hook"),
     "checkpointed positions": (
         lambda self, x: checkpoint(torch.add, x, _positions(self) * 3, use_reentrant=True),

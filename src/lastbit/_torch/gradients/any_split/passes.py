@@ -21,7 +21,8 @@ from ...mode.reach.backward import blocks_of
 from .. import compat
 from ..compat import Node
 from . import moves, reductions  # noqa: F401  (they fill the rules)
-from .graph import ATTENTION, CONVERSIONS, IN_VIEW, UNROUNDED, Crossing, Edge, Graph, Kind, Origin, in_order, is_relayed
+from .graph import Crossing, Graph, Origin, in_order, is_relayed
+from .nodes import ATTENTION, CONVERSIONS, IN_VIEW, UNROUNDED, Edge, Kind
 from .refusals import OR_FIXED, describe, refuse, rounded_in, summed_in
 from .terms import Term
 from .unrounded import GivingInView, GoingFirst, Unrounded, rounded
