@@ -21,9 +21,10 @@ from .routines import Lines, Number, Pointer, Routine, in_shares, line, step
 from .scalars import exponent_of, hypotenuse, larger_part, power_of_two, scaled, shrunk, zero_like
 from .stacks import identities, require_square
 from .sums import dot
-from .vectors import subtract_multiple
+from .vectors import LANES, subtract_multiple
 
-_STRIP_BYTES = 1 << 23  # how much of the vectors is rotated at once: no result depends on it
+_CACHED_FLOATS = 1 << 20
+_NARROWEST_STRIP = 256
 
 
 class Spectrum(NamedTuple):
@@ -80,11 +81,16 @@ def _finish(left: Lines, right: Lines, values: Pointer, count: int, factor: Poin
         _turn_to_unit(line(right, j), right.length, turn)
 
 
+def _strip_width(lines: int) -> int:
+    """How many floats of each line to rotate at once, so that they stay in the cache. No result depends on it."""
+    return max(_CACHED_FLOATS // (lines + 1) // LANES * LANES, _NARROWEST_STRIP)
+
+
 def _diagonalize(routine: Routine, band: Band, *vectors: np.ndarray) -> np.ndarray:
     """The values. Each strip of the vectors finds the rotations anew, which costs little beside applying them."""
     floats = [x.view(np.float64) for x in vectors]
     _, number, length = floats[0].shape
-    width = max(_STRIP_BYTES // (8 * number * len(floats) + 1) // 64, 4) * 64
+    width = _strip_width(number * len(floats))
     results = []
 
     def task(share: slice) -> None:

@@ -18,7 +18,7 @@ _LOG_OF_TWO = 0.6931471805599453
 
 def _noise(x: Tensor) -> float:
     """For float64, the rounding error of one term. Narrower input leaves room for the errors of many."""
-    return 2.0**-53 if x.dtype.to_real() is torch.float64 else 2.0**-44
+    return 2.0**-53 if x.dtype.to_real() is torch.float64 else 2.0**-36
 
 
 class LU(NamedTuple):
