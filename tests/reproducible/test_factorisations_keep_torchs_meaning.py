@@ -3,7 +3,7 @@ samples. Never edit factorisations.json to make a test pass: those bits are prom
 
 import json
 from contextlib import nullcontext
-from itertools import islice
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -12,7 +12,6 @@ from oracles.bits import assert_same_bits
 from reproducible.matrices import DTYPES, uniform
 from sampling import one_in
 from torch import inf, linalg, nan, nn, tensor
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
 import lastbit as lb
@@ -143,17 +142,31 @@ def test_results_and_gradients_are_torchs(name, dtype):
     torch.testing.assert_close(ours, run(), rtol=1e-9, atol=1e-9)
 
 
-_SAMPLED = "cholesky_solve", "geqrf", "ormqr", "triangular_solve", "linalg.lu_solve", "linalg.solve", "linalg.lstsq"
-_SAMPLED += "linalg.solve_triangular", "linalg.pinv", "linalg.matrix_rank", "linalg.householder_product", "linalg.qr"
+def with_options(x, sides, first, second):
+    """Each function that has options, on batches that broadcast with each other."""
+    either = sides if first else sides.mT
+    yield linalg.solve(x, either, left=first)
+    yield linalg.lu_solve(*linalg.lu_factor(x), either, left=first, adjoint=second)
+    yield linalg.solve_triangular(x, either, left=first, upper=second, unitriangular=first)
+    yield torch.triangular_solve(sides, x, upper=first, transpose=second, unitriangular=second)
+    yield torch.cholesky_solve(sides, linalg.cholesky(positive(x), upper=first), upper=first)
+    yield torch.cholesky_inverse(linalg.cholesky(positive(x), upper=first), upper=first)
+    yield torch.ormqr(*torch.geqrf(x[0, 0, :, :3]), either[0, 0], left=first, transpose=second)
+    yield linalg.qr(x[..., :3], "complete" if first else "r")
+    yield linalg.pinv(x, atol=0.5 if second else None, hermitian=first)
+    yield linalg.matrix_rank(x, rtol=0.3, hermitian=first)
+    lacking = x[..., [0, 1, 1] if second else [0, 1, 2, 0, 1, 2, 0]]
+    yield linalg.lstsq(lacking, sides.expand(2, 3, 5, 2), driver="gelsd" if first else "gelss")
+    yield linalg.lstsq(x[..., :3], sides.expand(2, 3, 5, 2), driver="gels" if first else "gelsd")
 
 
-@pytest.mark.parametrize("info", [info for info in op_db if info.name in _SAMPLED], ids=lambda info: info.full_name)
-def test_torchs_complex_samples_with_their_options_and_broadcasting(info):
-    torch.manual_seed(0)
-    for sample in one_in(5, islice(info.sample_inputs("cpu", torch.complex128), 300)):
-        with reproducible():
-            ours = info.op(sample.input, *sample.args, **sample.kwargs)
-        torch.testing.assert_close(ours, info.op(sample.input, *sample.args, **sample.kwargs))
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+@pytest.mark.parametrize("options", list(product([False, True], repeat=2)), ids=str)
+def test_options_and_broadcasting_are_torchs(options, dtype):
+    x, sides = uniform(2, 1, 5, 5, dtype=dtype), uniform(1, 3, 5, 2, dtype=dtype, seed=1)
+    with reproducible():
+        ours = list(with_options(x, sides, *options))
+    torch.testing.assert_close(ours, list(with_options(x, sides, *options)), rtol=1e-9, atol=1e-9)
 
 
 def test_transforms_reach_them():

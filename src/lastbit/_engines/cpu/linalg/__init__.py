@@ -13,13 +13,12 @@ from .exponential import matrix_exp
 from .least_squares import fit, pseudo_inverse
 from .products import inner_products
 from .reflections import Reflections, product_of, qr, reflect
-from .spectra import NoConvergence, Spectrum, eigh, svd
+from .spectra import Spectrum, eigh, svd
 from .stacks import identities, transposed
 from .substitution import invert_from_lu, solve_from_lu, substitute
 
 __all__ = [
     "Determinants",
-    "NoConvergence",
     "Reflections",
     "Spectrum",
     "cholesky",

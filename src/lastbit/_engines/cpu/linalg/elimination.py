@@ -8,7 +8,7 @@ not positive, and leaves that on the diagonal.
 
 An exact sum keeps the rounding errors of its terms, so that two equal rows would leave a tiny pivot and no error.
 So a candidate for the pivot counts as zero if its size is under `noise` times that of one of its terms. For Cholesky
-that term is aⱼⱼ.
+that term is aⱼⱼ. The mode passes 2⁻⁵³ for float64 input, and 2⁻³⁶ for narrower.
 """
 
 import math

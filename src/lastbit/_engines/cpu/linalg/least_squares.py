@@ -72,7 +72,8 @@ def fit(sides: np.ndarray, lines: np.ndarray, is_wide: bool, cutoff: float | Non
     solutions = np.zeros((count, sides.shape[1], long if is_wide else short), sides.dtype)
     solutions[:, :, :short] = sides[:, :, :short]
     substitute(solutions[:, :, :short], rows, upper=not is_wide)
-    values, kept = np.empty((count, 0)), np.ones((count, short), bool)
+    values = np.empty((count, 0))
+    kept = np.ones((count, short), bool)
     if cutoff is not None:
         values = svd(triangle.copy(), are_rows=False, with_vectors=False).values
         kept = _exceeding(values, 0.0, cutoff)

@@ -7,7 +7,7 @@ already, τ = 0.
 A column y becomes y − (τ·⟦vᴴy⟧)·v, with τ̄ for Hᴴ, unless τ = 0. Reflections are applied one at a time.
 
 - QR reflects each column in turn onto the diagonal. Q is the reflections applied to the identity, from the last.
-- A square matrix becomes real and bidiagonal when its columns and the conjugates of its rows take turns.
+- A square matrix A becomes real and bidiagonal by reflecting column k of A, and then of Aᴴ, for each k.
 - A Hermitian one becomes real and tridiagonal by A ← A − (vwᴴ + wvᴴ), where p = τ·⟦Av⟧ and w = p − ½τ·⟦pᴴv⟧·v.
 """
 
@@ -48,7 +48,8 @@ class Band(NamedTuple):
 @step
 def _make_reflection(x: Pointer, count: int) -> Number:
     """Overwrite x with β, v₁, v₂... and return τ."""
-    largest, is_done = larger_part(x[0]), x[0].imag == 0
+    largest = larger_part(x[0])
+    is_done = x[0].imag == 0
     for i in range(1, count):
         largest = max(largest, larger_part(x[i]))
         is_done &= x[i] == 0
@@ -142,14 +143,14 @@ def product_of(reflections: Reflections, width: int, border: int = 0) -> np.ndar
 def _reduce_line(lines: Lines, k: int, start: int, taus: Pointer, multiples: Pointer, v: Pointer, w: Pointer) -> float:
     """Reflect line k onto its place `start`, and the later lines with it. Returns β.
 
-    `lines` are the columns of A or of Aᴴ. The other was reflected last, by the vector `v`, which is indexed by these
-    lines. Each first catches up with that, by losing a multiple of `w`. This leaves the next `w` in `multiples`.
+    `lines` are the columns of A or of Aᴴ. Unless this is the first step, the other of those has just lost v·wᴴ, where
+    v has its 1 at place k. So each line j here first loses v̄ⱼ·w. This leaves the next step's w in `multiples`.
     """
     count = lines.length - start
     own = after(line(lines, k), start)
     for j in range(k, lines.number):
         y = after(line(lines, j), start)
-        if k + start:
+        if start > 0:
             weight = v[j].conjugate() if j > k else zero_like(v[j]) + 1
             subtract_multiple(weight, after(w, start), y, count)
         if j == k:

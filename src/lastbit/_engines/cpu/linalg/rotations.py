@@ -12,7 +12,6 @@ it stops, and its vectors play no part in that.
 The band's largest element must be near 2**SCALE, and any eᵢ under 2⁻⁵⁰⁰ is negligible. Values are sorted by selection.
 """
 
-import math
 from typing import NamedTuple
 
 from .routines import Lines, Pointer, Routine, line, step
@@ -98,9 +97,10 @@ def _sort(d: Pointer, sign: float, vectors: Lines, others: Lines) -> None:
 def _split_symmetric(d: Pointer, e: Pointer, block: Block, is_stuck: bool) -> bool:
     """Set the negligible elements to zero, and say whether there were any."""
     begin, end = _end_of(block) - block.last, _end_of(block)
-    floor, found = _UNDERFLOWING, False
+    floor = _UNDERFLOWING
     for i in range(begin, end if is_stuck else begin):
         floor = max(floor, _U * max(abs(e[i]), max(abs(d[i]), abs(d[i + 1]))))
+    found = False
     for i in range(begin, end):
         if e[i] * e[i] <= _U * _U * abs(d[i] * d[i + 1]) or abs(e[i]) < floor:
             e[i] = 0.0
@@ -146,7 +146,8 @@ def diagonalize_symmetric(d: Pointer, e: Pointer, vectors: Lines) -> None:
         else:
             _sweep_symmetric(d, e, block, vectors)
             sweeps += 1
-    _sort(d, 1.0, vectors, Lines(vectors.start, n, vectors.length * 0, vectors.step))
+    no_others = Lines(vectors.start, n, 0, 0)
+    _sort(d, 1.0, vectors, no_others)
 
 
 @step
@@ -239,5 +240,5 @@ def diagonalize_bidiagonal(d: Pointer, e: Pointer, left: Lines, right: Lines) ->
         if d[i] < 0:
             for k in range(right.length):
                 line(right, i)[k] = -line(right, i)[k]
-        d[i] = math.fabs(d[i])
+        d[i] = abs(d[i])
     _sort(d, -1.0, left, right)

@@ -126,7 +126,8 @@ def _describe(arguments: tuple[Any, ...]) -> tuple[tuple[str, ...], list[int]]:
 
 @kernel
 def _for_each(routine: "Routine", kinds: tuple[str, ...]) -> Callable[..., None]:
-    function, arguments = routine.function, _reader(kinds)
+    function = routine.function
+    arguments = _reader(kinds)
 
     def run(table: int, start: int, stop: int) -> None:
         for index in range(start, stop):
@@ -152,7 +153,9 @@ class Routine:
 
     def __call__(self, *arguments: Any) -> None:
         kinds, words = _describe(arguments)
-        table, run, stack = np.array(words, np.int64), _for_each(self, kinds), arguments[0]
+        table = np.array(words, np.int64)
+        run = _for_each(self, kinds)
+        stack = arguments[0]
         split(lambda start, stop: run(address(table), start, stop), len(stack), thread_count(_work(stack)))
 
 

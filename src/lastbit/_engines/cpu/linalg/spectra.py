@@ -35,14 +35,11 @@ class Spectrum(NamedTuple):
     right: np.ndarray
 
 
-class NoConvergence(ArithmeticError):
-    """The sweeps of rotations ran out."""
-
-
 @Routine
 def _normalize(lines: Lines, factor: Pointer) -> None:
     """A matrix that is not finite becomes zeros, with a factor of NaN."""
-    largest, is_finite = 0.0, True
+    largest = 0.0
+    is_finite = True
     for j in range(lines.number):
         for i in range(lines.length):
             x = line(lines, j)[i]
@@ -70,12 +67,13 @@ def _finish(left: Lines, right: Lines, values: Pointer, count: int, factor: Poin
         values[j] /= factor[0]
         if left.length == 0:
             continue
-        vector, best, largest = line(left, j), 0, 0.0
+        vector = line(left, j)
+        best, largest = 0, 0.0
         for i in range(left.length):
             modulus = hypotenuse(vector[i].real, vector[i].imag)
             if np.float32(modulus) > np.float32(largest):
                 best, largest = i, modulus
-        turn = shrunk(vector[best].conjugate(), largest * (factor[0] / factor[0]))
+        turn = shrunk(vector[best].conjugate(), math.nan if math.isnan(factor[0]) else largest)
         _turn_to_unit(vector, left.length, turn)
         vector[best] = vector[best].real
         _turn_to_unit(line(right, j), right.length, turn)
@@ -101,7 +99,7 @@ def _diagonalize(routine: Routine, band: Band, *vectors: np.ndarray) -> np.ndarr
 
     in_shares(task, floats[0], length)
     if results[0].beside.any():
-        raise NoConvergence
+        raise RuntimeError("the rotations failed to converge, which is a fault of lastbit's; please report the matrix")
     return results[0].diagonal
 
 

@@ -49,9 +49,9 @@ def from_columns(columns: np.ndarray, matrices: Tensor) -> Tensor:
     return for_each(columns.transpose(0, 2, 1), matrices)
 
 
-def nothing(like: Tensor) -> Tensor:
+def nothing(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """What torch returns for a result that was not asked for."""
-    return like.new_empty(0)
+    return like.new_empty(0, dtype=dtype)
 
 
 def are_vectors(sides: Tensor, matrices: Tensor) -> bool:
@@ -81,6 +81,13 @@ class Sides:
         return tensor_of(
             columns.reshape(*self._shape, columns.shape[2]).transpose(*axes, -1, -2), self._like, keep_zeros
         )
+
+
+def first_zeros(diagonals: np.ndarray) -> np.ndarray:
+    """As LAPACK's `info`: the place of each line's first zero, counted from 1, or else 0."""
+    is_zero = diagonals == 0
+    leading = np.logical_and.accumulate(~is_zero, 1).sum(1)
+    return np.where(is_zero.any(1), leading + 1, 0).astype(np.int32)
 
 
 def check(info: Tensor, name: str) -> None:

@@ -5,8 +5,19 @@ import torch
 from torch import Tensor
 
 from . import engine
-from .host import Sides, are_vectors, array_of, check, columns_of, for_each, from_columns, nothing, on_host, rows_of
-from .solutions import first_zeros
+from .host import (
+    Sides,
+    are_vectors,
+    array_of,
+    check,
+    columns_of,
+    first_zeros,
+    for_each,
+    from_columns,
+    nothing,
+    on_host,
+    rows_of,
+)
 
 
 @on_host("geqrf")
@@ -65,11 +76,10 @@ def _lstsq(x: Tensor, sides: Tensor, rcond: float | None = None, driver: str | N
         check(for_each(first_zeros(fit.diagonal) * ~is_zero, x), "torch.linalg.lstsq")
         fit.solutions[is_zero] = 0
     solutions = stack.tensor_of(fit.solutions)
-    real = nothing(x).real
     has_residuals = height > width and driver != "gelsy" and (driver == "gels" or (fit.ranks == width).all())
     return (
         solutions[..., 0] if vectors else solutions,
-        stack.tensor_of(fit.residuals[..., None])[..., 0, :] if has_residuals else real.clone(),
-        nothing(x).real.long() if driver == "gels" else for_each(fit.ranks, x),
-        for_each(fit.singular_values, x) if driver in ("gelsd", "gelss") else real.clone(),
+        stack.tensor_of(fit.residuals[..., None])[..., 0, :] if has_residuals else nothing(x, x.dtype.to_real()),
+        nothing(x, torch.int64) if driver == "gels" else for_each(fit.ranks, x),
+        for_each(fit.singular_values, x) if driver in ("gelsd", "gelss") else nothing(x, x.dtype.to_real()),
     )

@@ -9,7 +9,7 @@ from ...table import formula
 from ..common import in_float32
 from . import engine
 from .factors import factor
-from .host import Sides, are_vectors, check, columns_of, for_each, from_columns, on_host, rows_of
+from .host import Sides, are_vectors, check, columns_of, first_zeros, for_each, from_columns, on_host, rows_of
 
 # For such systems in float32, a matrix product for each row is the quicker route. No result depends on these.
 _FEW_ROWS = 128
@@ -68,12 +68,6 @@ def _cholesky_solve(sides: Tensor, triangle: Tensor, upper: bool = False) -> Ten
     return stack.tensor_of(stack.columns)
 
 
-def first_zeros(diagonals: np.ndarray) -> np.ndarray:
-    """As LAPACK's `info`: the place of each line's first zero, counted from 1, or else 0."""
-    places = np.arange(1, diagonals.shape[1] + 1, dtype=np.int32)
-    return np.where(diagonals == 0, places, len(places) + 1).min(1, initial=len(places) + 1) % (len(places) + 1)
-
-
 @on_host("cholesky_inverse")
 def _cholesky_inverse(triangle: Tensor, upper: bool = False) -> Tensor:
     """⟦L⁻ᴴL⁻¹⟧, which is exactly Hermitian."""
@@ -110,9 +104,9 @@ def _solve_triangular(
     """This alone rounds each step to float32, for real input that is no wider."""
     if not left:
         return _solve_triangular(triangle.mT, sides.mT, not upper, True, unitriangular).mT
-    if triangle.shape[-2:] != (sides.shape[-2],) * 2:
-        raise ValueError(f"a matrix of {triangle.shape} does not fit right-hand sides of {sides.shape}")
     size = sides.shape[-2]
+    if triangle.shape[-2:] != (size, size):
+        raise ValueError(f"a matrix of {triangle.shape} does not fit right-hand sides of {sides.shape}")
     is_broad = sides.dtype is torch.float32 and size <= _FEW_ROWS and sides.numel() > _MANY_SIDES * size
     if not sides.is_complex() and (is_broad or not sides.is_cpu):
         return _substitute_by_rows(triangle, sides, upper, unitriangular)

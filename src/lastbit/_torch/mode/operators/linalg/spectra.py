@@ -3,8 +3,6 @@
 A matrix that is not finite is an error where LAPACK's is sure to be one, and otherwise gives NaN.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,13 +22,6 @@ _CLOSED_FORM = 2
 _DIVIDED = 25
 
 
-def _converged(compute: Callable[[], "engine.Spectrum"], name: str) -> "engine.Spectrum":
-    try:
-        return compute()
-    except engine.NoConvergence:
-        raise torch.linalg.LinAlgError(f"{name}: The algorithm failed to converge.") from None
-
-
 def _refuse(elements: np.ndarray, x: Tensor, info: int, name: str) -> None:
     if elements.any():
         check(for_each(np.where(elements.any((1, 2)), info, 0).astype(np.int32), x), name)
@@ -41,7 +32,7 @@ def _eigenpairs(x: Tensor, upper: bool, with_vectors: bool) -> "engine.Spectrum"
     size = x.shape[-1]
     if size > _CLOSED_FORM and not (with_vectors and size > _DIVIDED):
         _refuse(np.isnan(columns), x, size - 1, "linalg.eigh")
-    return _converged(partial(engine.eigh, columns, with_vectors), "linalg.eigh")
+    return engine.eigh(columns, with_vectors)
 
 
 @on_host("_linalg_eigh")
@@ -56,7 +47,7 @@ def _singular_triples(x: Tensor, with_vectors: bool, full: bool = False) -> "eng
     _refuse(np.isnan(lines), x, _NAN_IN_SVD, "linalg.svd")
     if with_vectors and min(x.shape[-2:]) > _DIVIDED:
         _refuse(np.isinf(lines), x, 1, "linalg.svd")
-    return _converged(partial(engine.svd, lines, is_wide, with_vectors, full), "linalg.svd")
+    return engine.svd(lines, is_wide, with_vectors, full)
 
 
 @on_host("_linalg_svd")
