@@ -12,12 +12,13 @@ The inverse hyperbolic functions are log(1 + g), where g is made of positive ter
 from math import inf, nan
 from typing import NamedTuple
 
-from ..ops import KernelOps, Real, Word
+from ..ops import KernelOps, Mask, Real, Word
 from .coefficients import INVERSE_LN2, INVERSE_LN10, LN2, LOG, LOG10_OF_TWO
 from .estimates import Estimate, estimate
 from .multiword import Multiword, Number, power_of_two, scale, whole_float
 
 _ROOT_OF_HALF = 0x3FE6A09E667F3BCD
+_LARGEST_FLOAT32 = 0x7F7FFFFF
 
 
 class Base(NamedTuple):
@@ -54,7 +55,11 @@ def _with_special_values(wide: Multiword, value: Number, x: Real) -> Number:
         special = ops.select(x == 0, -inf, ops.select(x < 0, nan, x))
         return ops.select(ordinary, value[0], special), *value[1:]
 
-    return wide.mend(value, ~ordinary, mended)
+    def unusual() -> Mask:
+        """In one word, x mostly began as a float32, whose code is quicker to test."""
+        return ops.bits_of(ops.to_float32(x)) - 1 >= _LARGEST_FLOAT32 if wide.words == 1 else ~ordinary
+
+    return wide.mend(value, unusual, mended)
 
 
 def log_of(wide: Multiword, x: Real, subnormals: bool, base: Base = _NATURAL) -> Number:

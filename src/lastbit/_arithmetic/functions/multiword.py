@@ -33,9 +33,9 @@ class Multiword:
         self.words = words
         self._branches = branches
 
-    def mend(self, x: Number, unusual: Mask, mended: Callable[[], Number]) -> Number:
-        """`mended()`, which must equal x wherever `unusual` does not hold."""
-        return tuple(self.ops.branch(self.ops.any(unusual), mended, lambda: x)) if self._branches else mended()
+    def mend(self, x: Number, unusual: Callable[[], Mask], mended: Callable[[], Number]) -> Number:
+        """`mended()`, which must equal x wherever `unusual()` does not hold."""
+        return tuple(self.ops.branch(self.ops.any(unusual()), mended, lambda: x)) if self._branches else mended()
 
     def sum_levels(self, *given: Sequence[Real]) -> Number:
         """The sum of all the terms, which come level by level. Its words may overlap."""

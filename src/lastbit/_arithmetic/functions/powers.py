@@ -112,7 +112,7 @@ def pow(wide: Multiword, x: Real, y: Real) -> Estimate:
         high, *low = wide.flip_sign(value, ops.select(odd, ops.bits_of(x) & SIGN, 0))
         return ops.select((x < 0) & (x > -inf) & ~whole, nan, high), *low
 
-    return Estimate(wide.mend(value, ops.bits_of(x) >= SIGN, signed), error, exponent)
+    return Estimate(wide.mend(value, lambda: ops.bits_of(x) >= SIGN, signed), error, exponent)
 
 
 SIMPLE_EXPONENTS = -1, 0, 0.5, 1, 2
