@@ -55,6 +55,7 @@ nav:
       - reproducible.md
       - logs.md
       - programs.md
+      - numpy.md
       - operators.md
       - factorisations.md
       - fourier.md
