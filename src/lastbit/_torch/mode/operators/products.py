@@ -16,7 +16,7 @@ from ...._operations.products import Product
 from .. import compat
 from ..arguments import is_inexact
 from ..table import formula, rounded, route
-from .common import as_real, composite, dtype_name, in_float32, kernel, narrow, pointwise, positive_zeros, widen
+from .common import as_real, composite, dtype_name, kernel, narrow, pointwise, positive_zeros, widen
 
 _product = lru_cache(Product)
 # About the most bytes of a matrix that are copied to float64 at once. No result depends on it.
@@ -125,24 +125,6 @@ def _product_of_bytes(x: Tensor, y: Tensor) -> Tensor:
         columns = slice(start, start + step)
         out[:, columns] = torch.mm(rows, y[:, columns].double()).long()
     return out
-
-
-@formula("linalg_solve_triangular", complex=True)
-@in_float32
-def _substitute(matrix: Tensor, sides: Tensor, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
-    """A row at a time, each from one rounded product of the rows before."""
-    matrix = matrix.resolve_conj().resolve_neg()
-    sides = sides.resolve_conj().resolve_neg()
-    if not left:
-        matrix, sides, upper = matrix.mT, sides.mT, not upper
-    if matrix.shape[-2:] != (size := sides.shape[-2], size):
-        raise ValueError(f"a matrix of {matrix.shape} does not fit right-hand sides of {sides.shape}")
-    out = sides.new_empty(*torch.broadcast_shapes(matrix.shape[:-2], sides.shape[:-2]), *sides.shape[-2:])
-    for i in reversed(range(size)) if upper else range(size):
-        row, known = slice(i, i + 1), slice(i + 1, None) if upper else slice(i)
-        rest = sides[..., row, :] - matrix[..., row, known] @ out[..., known, :]
-        out[..., row, :] = rest if unitriangular else rest / matrix[..., row, row]
-    return out if left else out.mT
 
 
 @pointwise("linalg_cross", complex=True)

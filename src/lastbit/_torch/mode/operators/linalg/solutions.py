@@ -96,7 +96,7 @@ def _substitute_by_rows(triangle: Tensor, sides: Tensor, upper: bool, unit: bool
     return out
 
 
-@formula("linalg_solve_triangular.default", complex=True)
+@formula("linalg_solve_triangular", complex=True)
 @in_float32
 def _solve_triangular(
     triangle: Tensor, sides: Tensor, upper: bool, left: bool = True, unitriangular: bool = False
