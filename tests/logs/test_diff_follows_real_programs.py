@@ -101,14 +101,14 @@ def test_optimizers_on_lists_pair_with_loops(first):
     assert first(program, (0.1, False), (0.2, True))["reason"] == "settings"
 
 
-@pytest.mark.parametrize(("lost", "reason"), [(None, None), ("optimizer", "data"), ("generator", "generator")])
+@pytest.mark.parametrize(("lost", "reason"), [(None, None), ("optimizer", "lost state"), ("generator", "generator")])
 def test_a_resumed_run_is_paired_with_the_steps_that_it_repeats(log, lost, reason):
     file = io.BytesIO()
 
     def program(start):
         torch.manual_seed(start)
         model = nn.Sequential(nn.Linear(4, 4), nn.Dropout())
-        optimizer = torch.optim.Adam(model.parameters())
+        optimizer = torch.optim.Adam(model.parameters(), fused=lost != "optimizer")
         if start:
             saved = torch.load(io.BytesIO(file.getvalue()))
             model.load_state_dict(saved[0])
@@ -155,6 +155,75 @@ def test_a_difference_in_a_worker_is_named_there_at_the_step_that_uses_it(tmp_pa
                 optimizer.step()
     found = labels.diff(tmp_path / "a", tmp_path / "b")["first"]
     assert (found["operator"], found["step"], found["cause"]) == ("aten.stack", 2, "input")
+
+
+def _one_step(make_optimizer, steps=1, after_step=lambda step, loss: None, at_end=lambda model: None):
+    torch.manual_seed(0)
+    model = nn.Linear(3, 3)
+    optimizer = make_optimizer(model.parameters())
+    for step in range(steps):
+        loss = model(torch.randn(3)).square().sum()
+        loss.backward()
+        optimizer.step()
+        after_step(step, loss.detach())
+    at_end(model.requires_grad_(False))
+
+
+def test_last_results_count_though_nothing_reads_them(first):
+    assert first(_one_step, torch.optim.Adam, torch.optim.Adamax)["phase"] == "optimizer"
+    assert first(lambda layer: layer(torch.arange(4.0) - 2), nn.ReLU(), nn.GELU())["reason"] == "replaced"
+    edits = lambda model: model.weight.abs(), lambda model: model.weight.mul_(3)
+    assert first(lambda edit: _one_step(torch.optim.SGD, at_end=edit), *edits)["reason"] == "extra"
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_running_loss_that_is_printed_more_often_is_no_difference(first, in_place):
+    def program(every):
+        total = [torch.tensor(0.0)]
+
+        def tally(step, loss):
+            total[0] = total[0] + loss
+            if (step + 1) % every == 0:
+                (total[0] / every).item()
+                total[0] = total[0].sub_(total[0]) if in_place else torch.tensor(0.0)
+
+        _one_step(torch.optim.SGD, 6, tally)
+
+    assert first(program, 2, 3) is None
+
+
+def test_examples_that_both_runs_meet_elsewhere_still_differ(first):
+    def program(order):
+        torch.manual_seed(0)
+        model = nn.Linear(2, 2)
+        for index in order:
+            model(torch.tensor([index, 1.0]))
+
+    assert first(program, [1, 2, 1, 2], [1, 2, 2, 2])["cause"] == "input"
+
+
+def test_two_lines_that_call_one_module_may_change_places(first):
+    def program(swapped):
+        torch.manual_seed(0)
+        model, anchor, other = nn.Linear(2, 2), torch.randn(2), torch.randn(2)
+        if not swapped:
+            x = model(anchor)
+        y = model(other)
+        if swapped:
+            x = model(anchor)
+        x @ y
+
+    assert first(program, False, True) is None
+
+
+def test_work_that_moves_to_a_thread_is_still_compared(first):
+    def program(case):
+        scale, threaded = case
+        thread = threading.Thread(target=lambda: (torch.arange(3.0) * scale).exp().cumsum(0))
+        (thread.start(), thread.join()) if threaded else thread.run()
+
+    assert first(program, (2, False), (2, True)) is None
+    assert first(program, (2, False), (3, True))["settings"] == {"other": "3"}
 
 
 def test_unrelated_programs_do_not_match(log):

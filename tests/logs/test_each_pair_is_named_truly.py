@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from logs import labels, language_model, other_programs, ranks
+from logs import edited_script, labels, language_model, other_programs, ranks
 
 CASES = {
     name: (module.train, label)
@@ -20,6 +20,11 @@ def logged(tmp_path_factory):
     return cache(lambda train, name: labels.logged(tmp_path_factory.mktemp("log"), train, name))
 
 
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    return edited_script.write(tmp_path_factory.mktemp("script") / "script.py")
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_in_one_process(logged, name):
     train, label = CASES[name]
@@ -28,6 +33,14 @@ def test_in_one_process(logged, name):
     for a, b in ((base, changed), (changed, base)):
         found, wanted = labels.found_and_wanted(labels.diff(a, b), train, label)
         assert found == wanted
+
+
+@pytest.mark.parametrize("name", [*edited_script.PARTINGS, *edited_script.HARMLESS])
+def test_after_an_edit(logged, tmp_path, script, name):
+    old, new, label = edited_script.PARTINGS.get(name) or (*edited_script.HARMLESS[name], None)
+    edited = logged(edited_script.run, edited_script.write(tmp_path / "edited.py", old, new))
+    found, wanted = edited_script.found_and_wanted(labels.diff(logged(edited_script.run, script), edited), label)
+    assert found == wanted
 
 
 def test_across_ranks(tmp_path):

@@ -10,7 +10,7 @@ from .._logs.format import Ending
 from .._tools.audit.section import Cell, Finding, Plot, Section
 from .._tools.checkpoints.errors import UserError
 from .._tools.logs import wording
-from .._tools.logs.blame import CAUSES, RECEIVED
+from .._tools.logs.blame import RECEIVED, cause_of
 from .._tools.logs.compare import Lone, Parting, RankReport, Report, Row, compare
 from .._tools.logs.files import Call
 from .._tools.logs.wording import short
@@ -75,7 +75,7 @@ def _verdict(report: Report) -> Section:
         rows.append(("line in A", _with_library(first.a.place.line, first.a.place.within)))
     if call.forward:
         rows.append(("forward line", _with_library(call.forward.line, call.forward.within)))
-    rows.append(("cause", f"{CAUSES[first.reason]}. {explanation.why}"))
+    rows.append(("cause", f"{cause_of(first.reason)}. {explanation.why}"))
     rows.append(("try", explanation.advice))
     if first.size:
         rows.append(("size", wording.size_in_words(first.size)))
@@ -87,18 +87,16 @@ def _with_library(line: str, within: str | None) -> str:
 
 
 def _notes(report: Report) -> list[str]:
-    notes = {}
+    notes = []
     for each in report.ranks:
         for name, other, extent in zip("AB", "BA", each.extents, strict=True):
             if extent.first_step:
-                notes[
-                    f"{name} resumes from {other}'s step {extent.first_step:,}, and steps are counted as in {other}."
-                ] = 0
+                notes.append(f"{name} resumes from {other}'s step {extent.first_step:,}. Steps count as in {other}.")
             if extent.ending == Ending.NONE:
-                notes[f"{name}'s log has no end, so it was read up to its last whole step."] = 0
+                notes.append(f"{name}'s log has no end, so it was read up to its last whole step.")
     if report.first is None and (count := sum(int(each.differing.sum()) for each in report.ranks)):
-        notes[f"{count:,} operators give other values, which feed nothing that both runs keep."] = 0
-    return list(notes)
+        notes.append(f"Another {count:,} of them differed, and fed nothing that both runs keep.")
+    return list(dict.fromkeys(notes))
 
 
 def _details(report: Report, whole: bool) -> list[Section]:
@@ -117,6 +115,13 @@ def _details(report: Report, whole: bool) -> list[Section]:
     return sections
 
 
+def _nearest_line(call: Call) -> str:
+    """A library's line tells more than the one line of the user's that runs a whole Trainer, unless it is torch's."""
+    place = call.forward or call.place
+    within = short(place.within or "")
+    return within if within and Path(within).parts[0] != "torch" else short(place.line)
+
+
 def _row(row: Row) -> list[str | Cell]:
     call = row.b or row.a
     assert call is not None
@@ -124,8 +129,12 @@ def _row(row: Row) -> list[str | Cell]:
         result = Cell(wording.briefly(row.size), ok=False) if row.size else Cell("same", ok=True)
     else:
         result = Cell(f"only in {'B' if row.b else 'A'}", ok=False if row.is_first else None)
-    line = (call.forward or call.place).line
-    return [f"{'>' if row.is_first else ' '} {call.operator.name}", call.place.module or "", short(line), result]
+    return [
+        f"{'>' if row.is_first else ' '} {call.operator.name}",
+        call.place.module or "",
+        _nearest_line(call),
+        result,
+    ]
 
 
 def _rank_row(each: RankReport, report: Report) -> list[str | Cell]:
@@ -133,7 +142,7 @@ def _rank_row(each: RankReport, report: Report) -> list[str | Cell]:
     if parting is None:
         return [str(each.rank), Cell(""), "", "", "none"]
     is_received = parting.reason in RECEIVED and parting is not report.first
-    cause = "received from another rank" if is_received else CAUSES[parting.reason]
+    cause = "received from another rank" if is_received else cause_of(parting.reason)
     call = parting.call
     return [str(each.rank), Cell(f"{parting.step:,}"), call.operator.name, short(call.place.line), cause]
 
@@ -141,8 +150,7 @@ def _rank_row(each: RankReport, report: Report) -> list[str | Cell]:
 def _lone_section(name: str, lone: list[Lone], parted: bool, whole: bool) -> Section:
     shown = lone if whole else lone[:_LISTED]
     rows: list[list[str | Cell]] = [
-        [call.operator.name, call.place.module or "", short(call.place.line), Cell(f"{times:,}")]
-        for call, times in shown
+        [call.operator.name, call.place.module or "", _nearest_line(call), Cell(f"{times:,}")] for call, times in shown
     ]
     note = "Up to that step." if parted else "They change no value that both runs have."
     more = [Finding("There are more.", "Pass --all to list them.")] if len(shown) < len(lone) else []
@@ -201,7 +209,7 @@ def _parting_as_json(report: Report, parting: Parting | None) -> dict[str, Any] 
         **_call_as_json(parting.call),
         "step": parting.step,
         "rank": parting.rank,
-        "cause": CAUSES[parting.reason],
+        "cause": cause_of(parting.reason),
         "reason": parting.reason,
         "why": explanation.why,
         "advice": explanation.advice,

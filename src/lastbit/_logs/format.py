@@ -58,7 +58,8 @@ class Place(NamedTuple):
     Attributes:
         line: The innermost line of the user's own code, as "file:number".
         within: The line of a library that made the call for it.
-        site: A hash of the text of those lines and of their callers', so that it stays when lines move.
+        site: A hash of the text of those lines, which stays when they move.
+        path: The same, with the text of each of the user's lines that led there.
         forward: In a backward pass, the number of the place that recorded this part of it.
         in_mode: Whether the thread was in the reproducible mode.
     """
@@ -67,6 +68,7 @@ class Place(NamedTuple):
     within: str | None
     module: str | None
     site: int
+    path: int
     phase: Phase
     forward: int | None
     in_mode: bool

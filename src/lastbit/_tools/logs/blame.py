@@ -12,15 +12,10 @@ from .pairing import NONE, Side
 
 _MOST_SEARCHED = 10_000
 Reason = Literal[
-    "data", "generator", "unwritten", "lost state", "settings", "extra", "extra draw", "replaced", "wiring", "shapes", "bits",
-    "received", "terms", "ends early", "missing rank",
+    "data", "generator", "unwritten", "lost state",
+    "settings", "extra", "extra draw", "replaced", "wiring", "shapes", "terms", "ends early", "missing rank",
+    "bits", "received",
 ]  # fmt: skip
-CAUSES: dict[Reason, str] = {
-    **dict.fromkeys(("data", "generator", "unwritten", "lost state"), "input"),
-    **dict.fromkeys(("settings", "extra", "extra draw", "replaced", "wiring", "shapes"), "program"),
-    **dict.fromkeys(("terms", "ends early", "missing rank"), "program"),
-    **dict.fromkeys(("bits", "received"), "operator"),
-}
 RECEIVED = "received", "terms"
 """The reasons for a difference that may have begun on another rank."""
 
@@ -40,16 +35,10 @@ class Origin(NamedTuple):
     tensors: tuple[Tensor, Tensor] | None = None
 
 
-def origin_of(differences: Differences, pair: Pair) -> Origin:
-    tracer = _Tracer(differences)
-    found: Pair | Origin = pair
-    visited = set()
-    while isinstance(found, Pair):
-        if found in visited:  # the calls of two threads may each seem to come before the other
-            return Origin("wiring", *found, found)
-        visited.add(found)
-        found = tracer.step_back(found)
-    return found
+def cause_of(reason: Reason) -> Literal["input", "program", "operator"]:
+    if reason in ("data", "generator", "unwritten", "lost state"):
+        return "input"
+    return "operator" if reason in ("bits", "received") else "program"
 
 
 def _unshared(a: list[Tensor], b: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -65,12 +54,25 @@ def _earliest(inputs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     return min(inputs, key=lambda both: math.inf if both[0].source is None else both[0].source)
 
 
-class _Tracer:
+class Tracer:
     def __init__(self, differences: Differences) -> None:
         self._sides = differences.pairing
         self._differing = differences.differing
+        self._origins: dict[Pair, Origin] = {}
 
-    def step_back(self, pair: Pair) -> Pair | Origin:
+    def origin_of(self, pair: Pair) -> Origin:
+        found: Pair | Origin = pair
+        passed = set()
+        while isinstance(found, Pair):
+            if found in passed:  # the calls of two threads may each seem to come before the other
+                found = Origin("wiring", *found, found)
+            else:
+                passed.add(found)
+                found = self._origins.get(found) or self._step_back(found)
+        self._origins.update(dict.fromkeys(passed, found))
+        return found
+
+    def _step_back(self, pair: Pair) -> Pair | Origin:
         """For calls whose results differ: an earlier such pair that is to blame, or else why these differ."""
         a, b = (side.run.call(number) for side, number in zip(self._sides, pair, strict=True))
         if inputs := _unshared(a.reads, b.reads):
@@ -197,6 +199,8 @@ class _Tracer:
                 return Pair(first, second)
             if a.known[first] != b.known[second]:  # one has only moved
                 first, second = (None, second) if a.known[first] else (first, None)
+        if (_converts_data(a, first, x, y) and second is None) or (_converts_data(b, second, y, x) and first is None):
+            return Origin("data", *seen, seen, (x, y))
         if (first is None) != (second is None) and (_starts_state(a, first) or _starts_state(b, second)):
             return Origin("lost state", *seen, seen)
         first, second = self._in_forward_pass(a, first), self._in_forward_pass(b, second)
@@ -235,6 +239,14 @@ class _Tracer:
             x, y = a.run.call(pair.a).generators[0], b.run.call(pair.b).generators[0]
             if (x.values, x.order) == (y.values, y.order):
                 return pair if self._differs(a, pair.a) else Origin("generator", *seen, seen)
+
+
+def _converts_data(side: Side, number: int | None, own: Tensor, other: Tensor) -> bool:
+    """Whether it only gives the other run's dtype to data that came in another."""
+    if number is None or number != own.source or other.source is not None:
+        return False
+    call = side.run.call(number)
+    return call.operator.name == "aten._to_copy" and call.reads[0].source is None and own.form.dtype == other.form.dtype
 
 
 def _starts_state(side: Side, number: int | None) -> bool:

@@ -11,10 +11,11 @@ import numpy as np
 from ..._arithmetic.digests import FLOATS, WEIGHT_SCALE
 from ..._logs.format import Ending
 from ..progress import Progress
-from .blame import RECEIVED, Origin, Reason, origin_of
-from .differences import Differences, Pair, first_beyond_end
+from .blame import RECEIVED, Reason
+from .differences import Differences
 from .files import Call, Tensor
 from .keys import Flag
+from .origins import first_origin
 from .pairing import NONE, Pairing, Side, pair
 from .runs import Run, by_rank, files_in
 
@@ -160,22 +161,8 @@ def _report(rank: int, differences: Differences, with_sizes: bool) -> RankReport
     )
 
 
-def _origin(differences: Differences) -> tuple[Origin, Pair | None] | None:
-    """And the pair from which it was traced."""
-    a, b = differences.pairing
-    for found in differences.in_order():
-        return origin_of(differences, found), found
-    if (number := first_beyond_end(a, b)) is not None:
-        return Origin("ends early", number, None, None), None
-    if (number := first_beyond_end(b, a)) is not None:
-        return Origin("ends early", None, number, None), None
-    if (a.partner == NONE).all() and not (a.known.all() or b.known.all()):
-        return Origin("replaced", 0, 0, None), None
-    return None
-
-
 def _parting(rank: int, differences: Differences) -> Parting | None:
-    if (found := _origin(differences)) is None:
+    if (found := first_origin(differences)) is None:
         return None
     origin, start = found
     a, b = sides = differences.pairing

@@ -1,4 +1,4 @@
-"""Decides which pairs of calls are differences, and whether a run ends early."""
+"""Decides which pairs of calls are differences."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._logs.format import Ending
 from .keys import Flag
-from .pairing import NONE, Pairing, Side, is_among, out_of_turn
-from .runs import Thread
+from .pairing import NONE, Pairing, out_of_turn
 
 
 class Pair(NamedTuple):
@@ -25,6 +23,7 @@ class Differences:
     def __init__(self, pairing: Pairing) -> None:
         self.pairing = pairing
         self._first, self._second = pairing.pairs()
+        self._helpers_start = max((thread.stop for thread in pairing.a.run.leaders), default=0)
 
     def _same(self, name: str) -> np.ndarray:
         a, b = (getattr(side.run.keys, name) for side in self.pairing)
@@ -77,46 +76,16 @@ class Differences:
         swapped = out_of_turn(self.pairing)
         first = np.concatenate([self._first[telling], swapped[0]])
         second = np.concatenate([self._second[telling], swapped[1]])
-        a, b = self.pairing
-        helpers_start = max((thread.stop for thread in a.run.leaders), default=0)
-        harmless = [side.known & ~side.run.keys.having(Flag.READOUT) for side in self.pairing]
-        for index in np.lexsort([first, np.where(first < helpers_start, a.step[first], np.iinfo(np.int32).max)]):
-            pair = Pair(int(first[index]), int(second[index]))
-            is_waste = a.run.is_thrown_away(pair.a, harmless[0]) and b.run.is_thrown_away(pair.b, harmless[1])
-            if not is_waste or self._last_agreement < pair.a < helpers_start:
-                yield pair
+        steps = np.where(first < self._helpers_start, self.pairing.a.step[first], np.iinfo(np.int32).max)
+        for index in np.lexsort([first, steps]):
+            yield Pair(int(first[index]), int(second[index]))
 
+    @cached_property
+    def _harmless(self) -> list[np.ndarray]:
+        return [side.known & ~side.run.keys.having(Flag.READOUT) for side in self.pairing]
 
-def first_beyond_end(longer: Side, shorter: Side) -> int | None:
-    """The first call that one run goes on to where the other has ended early, if it has."""
-    for own, other in zip(longer.run.leaders, shorter.run.leaders, strict=False):
-        if (number := _beyond_end(longer, own, shorter, other)) is not None:
-            return own.start + number
-    return None
-
-
-def _beyond_end(longer: Side, own: Thread, shorter: Side, other: Thread) -> int | None:
-    part = slice(own.start, own.stop)
-    keys, steps, known = longer.run.keys, longer.step[part], longer.known[part]
-    sites = keys.site[part]
-    paired = longer.partner[part] != NONE
-    alone = ~paired & ~keys.having(Flag.READOUT)[part]
-    last_step = other.file.steps + shorter.start
-
-    def first_after(marks: np.ndarray, wanted: np.ndarray) -> int | None:
-        start = int(np.flatnonzero(marks).max(initial=NONE)) + 1
-        found = np.flatnonzero(wanted[start:])
-        return start + int(found[0]) if len(found) else None
-
-    is_cut = other.file.ending != Ending.FINISHED
-    if (alone & (~known | is_cut) & (steps >= last_step) & keys.having(Flag.OPTIMIZER)[part]).any():
-        return first_after(steps < last_step, alone)
-    if is_cut:
-        return first_after(paired, alone & (~known | is_among(sites, sites[paired])))
-    # A loop that goes round again, and not a line that was added, nor one that one run reaches more seldom.
-    last = steps >= last_step
-    distinct, counts = np.unique(sites[last], return_counts=True)
-    in_loop = paired & last & is_among(sites, distinct[counts > 1])
-    end = int(np.flatnonzero(in_loop).max(initial=NONE)) + 1
-    even = is_among(sites, sites[in_loop]) & ~is_among(sites, sites[:end][alone[:end]])
-    return first_after(in_loop, alone & even & ~longer.only_split[part])
+    def is_thrown_away(self, pair: Pair) -> bool:
+        """Whether both runs drop what came of it, and go on to agree."""
+        each = zip(self.pairing, pair, self._harmless, strict=True)
+        is_dropped = all(side.run.is_thrown_away(number, harmless) for side, number, harmless in each)
+        return is_dropped and not self._last_agreement < pair.a < self._helpers_start

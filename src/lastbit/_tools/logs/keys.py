@@ -19,7 +19,6 @@ class Flag(IntFlag):
     COPY = 4  # its one result is its one input
     OPTIMIZER = 8
     TRIVIAL = 16  # it gives one number, or only zeros
-    DRAWS = 32
 
 
 class Keys(NamedTuple):
@@ -35,7 +34,8 @@ class Keys(NamedTuple):
         sizes: Of their numbers of elements.
         name: Of its operator, whether in place, on a list or neither.
         site: Of that and the text of its lines.
-        turn: Of that and its module, if the order in which it meets its inputs matters. Otherwise 0.
+        path: Of that and the text of the lines that led there.
+        turn: Of its site and its module, if the order in which it meets its inputs matters. Otherwise 0.
     """
 
     values: np.ndarray
@@ -47,6 +47,7 @@ class Keys(NamedTuple):
     sizes: np.ndarray
     name: np.ndarray
     site: np.ndarray
+    path: np.ndarray
     turn: np.ndarray
     step: np.ndarray
     flags: np.ndarray
@@ -61,6 +62,19 @@ class Links(NamedTuple):
     readers: np.ndarray
     sources: np.ndarray
     replaced: np.ndarray
+
+
+class Weights(NamedTuple):
+    """Hashes by which a resumed run is known.
+
+    Attributes:
+        first: Of each tensor that was read or written before the first step.
+        updated: Of each that an optimizer wrote, at the step beside it in `steps`. Only a call's first result counts.
+    """
+
+    first: np.ndarray
+    updated: np.ndarray
+    steps: np.ndarray
 
 
 def mix(*parts: np.ndarray) -> np.ndarray:
@@ -99,16 +113,45 @@ class _Columns:
         return np.frombuffer(self._numbers, np.uint32).reshape(-1, self._width)[entries].T
 
 
+class _Rows:
+    """A batch's tensors, with the number of each one's call in `owners`."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._starts = batch.starts
+        self.tensors = tensors = batch.tensors
+        self.owners = np.repeat(np.arange(len(batch.calls)), batch.calls["tensors"])
+        self.values = tensors["values"].copy()
+        self.order = tensors["order"].copy()
+        self.has_source = tensors["source"] != 0
+        self.is_read = tensors["role"] == Role.READ
+        self.is_state = tensors["role"] == Role.GENERATOR
+        self.is_written = tensors["role"] == Role.WRITTEN
+        self.is_result = self.is_written & (tensors["hashed"] != 0)
+
+    def _running(self, terms: np.ndarray) -> np.ndarray:
+        sums = np.zeros(len(terms) + 1, np.uint64)
+        np.cumsum(terms.astype(np.uint64, copy=False), out=sums[1:])
+        return sums
+
+    def total(self, terms: np.ndarray | int, chosen: np.ndarray) -> np.ndarray:
+        """For each call, over its chosen tensors."""
+        return np.diff(self._running(np.where(chosen, terms, 0))[self._starts])
+
+    def places_among(self, chosen: np.ndarray) -> np.ndarray:
+        """For each tensor, how many chosen ones of its call come before it."""
+        counts = self._running(chosen)
+        return counts[:-1] - counts[self._starts[self.owners]]
+
+
 class KeyMaker:
     """For the batches of one file, in order."""
 
     def __init__(self, file: ThreadFile) -> None:
         self._file = file
         self._done = 0
-        self.first_inputs: list[np.ndarray] = []  # the hashes of what it took from outside before its first step ended
         self._operators = _Columns(file.operators.__len__, self._of_operator, 2)
         self._settings = _Columns(file.settings.__len__, lambda number: (zlib.crc32(file.settings[number]),), 1)
-        self._places = _Columns(file.places.__len__, self._of_place, 4)
+        self._places = _Columns(file.places.__len__, self._of_place, 5)
         self._forms = _Columns(file.forms.__len__, self._of_form, 2)
 
     def _of_operator(self, number: int) -> tuple[int, ...]:
@@ -119,57 +162,77 @@ class KeyMaker:
         place = self._file.place(number)
         module = _hash(place.module) if place.phase == "forward" and place.module else 0
         is_direct = place.phase == "forward" and place.within is None
-        return place.site, module, is_direct, Flag.OPTIMIZER if place.phase == "optimizer" else 0
+        return place.site, place.path, module, is_direct, Flag.OPTIMIZER if place.phase == "optimizer" else 0
 
     def _of_form(self, number: int) -> tuple[int, ...]:
         dtype, shape, _ = self._file.form(number)
         return _hash(dtype, shape), math.prod(shape) % 2**32
 
-    def describe(self, batch: Batch) -> tuple[Keys, Links]:
-        calls, tensors = batch.calls, batch.tensors
-        owners = np.repeat(np.arange(len(calls)), calls["tensors"])
-        within = np.arange(len(tensors)) - batch.starts[owners]
+    def describe(self, batch: Batch) -> tuple[Keys, Links, Weights]:
+        rows = _Rows(batch)
+        keys = self._keys(batch, rows)
+        found = keys, self._links(rows), self._weights(rows, keys)
+        self._done += len(batch.calls)
+        return found
 
-        def total(terms: np.ndarray | int, chosen: np.ndarray) -> np.ndarray:
-            """Over each call's chosen tensors."""
-            running = np.zeros(len(tensors) + 1, np.uint64)
-            np.cumsum(np.where(chosen, terms, 0).astype(np.uint64, copy=False), out=running[1:])
-            return running[batch.starts[1:]] - running[batch.starts[:-1]]
+    def _keys(self, batch: Batch, rows: _Rows) -> Keys:
+        name, kind = self._operators.at(batch.calls["operator"])
+        (settings,) = self._settings.at(batch.calls["settings"])
+        site, path, module, is_direct, phase = self._places.at(batch.calls["place"])
+        shape, size = self._forms.at(batch.tensors["form"])
+        results = rows.total(1, rows.is_result)
+        draws = rows.total(1, rows.is_state) > 0
 
-        role, values, order = tensors["role"], tensors["values"].copy(), tensors["order"].copy()
-        is_read, is_state = role == Role.READ, role == Role.GENERATOR
-        is_result = (role == Role.WRITTEN) & (tensors["hashed"] != 0)
-        has_source = tensors["source"] != 0
-        name, flags = self._operators.at(calls["operator"])
-        (settings,) = self._settings.at(calls["settings"])
-        site, module, is_direct, phase = self._places.at(calls["place"])
-        shape, size = self._forms.at(tensors["form"])
+        telling = np.where(results[rows.owners] > 0, rows.is_result, rows.is_read)
+        order = rows.total(rows.order, telling)
+        values = rows.total(rows.values, telling) + np.where(results == 0, mix(name), 0)
+        values += np.where(draws, mix(order), 0)  # any two permutations, and many masks, have the same values
 
-        results, draws = total(1, is_result), total(1, is_state) > 0
-        telling = np.where(results[owners] > 0, is_result, is_read)
-        own_values, own_order = total(values, telling), total(order, telling)
-        # Any two permutations, and many masks, have the same values.
-        own_values += np.where(draws, mix(own_order), 0) + np.where(results == 0, mix(name), 0)
-        each_input = mix(values, order, np.where(is_state, 0, within))
-        reads, made = total(each_input, is_read | is_state), total(each_input, is_read & has_source)
-        counted = is_read | (role == Role.WRITTEN)
-        counted_within = np.cumsum(counted) - np.concatenate([[0], np.cumsum(counted)])[batch.starts[owners]]
-        shapes, sizes = (total(mix(each, counted_within), counted) for each in (shape, size))
+        inputs = mix(rows.values, rows.order, np.where(rows.is_state, 0, rows.places_among(rows.is_read)))
+        reads = rows.total(inputs, rows.is_read | rows.is_state)
+        counted = rows.is_read | rows.is_written
+        positions = rows.places_among(counted)
+        shapes = rows.total(mix(shape, positions), counted)
 
-        is_copy = (results == 1) & (total(1, is_read) == 1) & (total(values, is_read) == own_values)
-        is_trivial = (own_values == 0) | (total(size, is_result) <= results)
-        flags = flags | phase | is_copy * Flag.COPY | is_trivial * Flag.TRIVIAL | draws * Flag.DRAWS
-        takes_data = (is_direct != 0) & (total(1, is_read & ~has_source) > 0)
-        turn = np.where(((module != 0) | takes_data) & ~is_copy, mix(name, site, module), 0)
+        has_one_of_each = (results == 1) & (rows.total(1, rows.is_read) == 1)
+        is_copy = has_one_of_each & (rows.total(rows.values, rows.is_read) == values)
+        is_trivial = (values == 0) | (rows.total(size, rows.is_result) <= results)
+        takes_data = (is_direct != 0) & (rows.total(1, rows.is_read & ~rows.has_source) > 0)
+        has_turns = ((module != 0) | takes_data) & ~is_copy
+        return Keys(
+            values=values,
+            order=_short(order),
+            reads=_short(reads),
+            made=_short(rows.total(inputs, rows.is_read & rows.has_source)),
+            whole=_short(mix(name, settings, reads, shapes)),
+            shapes=_short(shapes),
+            sizes=_short(rows.total(mix(size, positions), counted)),
+            name=_short(name),
+            site=_short(mix(name, site)),
+            path=_short(mix(name, path)),
+            turn=_short(np.where(has_turns, mix(name, site, module), 0)),
+            step=batch.steps.astype(np.int32),
+            flags=(kind | phase | is_copy * Flag.COPY | is_trivial * Flag.TRIVIAL).astype(np.uint8),
+        )
 
-        short = own_order, reads, made, mix(name, settings, reads, shapes), shapes, sizes, name, mix(name, site), turn
-        steps = batch.steps.astype(np.int32)
-        keys = Keys(own_values, *(x.astype(np.uint32) for x in short), steps, flags.astype(np.uint8))  # type: ignore[call-arg]
-        readers = (owners + self._done).astype(np.int32)
-        sources = (readers - tensors["source"]).astype(np.int32)
-        if len(sources) and sources.min() < 0:
+    def _links(self, rows: _Rows) -> Links:
+        readers = (rows.owners + self._done).astype(np.int32)
+        sources = readers - rows.tensors["source"].astype(np.int64)
+        if sources.min(initial=0) < 0:
             raise ValueError("a tensor comes from before its start")
-        self._done += len(calls)
-        self.first_inputs.append(np.unique(values[is_read & ~has_source & (size > 1) & (steps[owners] == 0)]))
-        linked = is_read & has_source
-        return keys, Links(readers[linked], sources[linked], sources[role == Role.REPLACED])
+        sources = sources.astype(np.int32)
+        linked = rows.is_read & rows.has_source
+        return Links(readers[linked], sources[linked], sources[rows.tensors["role"] == Role.REPLACED])
+
+    def _weights(self, rows: _Rows, keys: Keys) -> Weights:
+        steps = keys.step[rows.owners]
+        in_optimizer = keys.having(Flag.OPTIMIZER)[rows.owners]
+        is_rich = (self._forms.at(rows.tensors["form"])[1] > 1) & (rows.values != 0) & ~rows.is_state
+        updated = is_rich & in_optimizer & rows.is_result & (rows.places_among(rows.is_result) == 0)
+        first = np.unique(rows.values[is_rich & ~in_optimizer & (steps == 0)])
+        return Weights(first, rows.values[updated], steps[updated])
+
+
+def _short(hashes: np.ndarray) -> np.ndarray:
+    """32 bits are enough for a key that is compared only among neighbours."""
+    return hashes.astype(np.uint32)

@@ -10,6 +10,11 @@ from .keys import Flag, mix
 from .runs import Run
 
 NONE = -1
+Numbers = tuple[np.ndarray, np.ndarray]
+"""Those of some calls of A, and beside them some of B."""
+_HELPERS = 1
+# The keys by which calls whose results differ are paired, from the surest.
+_LIKENESSES = ("path", "sizes"), ("site", "sizes"), ("name", "reads"), ("name", "sizes"), ("site",)
 
 
 class Side(NamedTuple):
@@ -34,7 +39,7 @@ class Pairing(NamedTuple):
     a: Side
     b: Side
 
-    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+    def pairs(self) -> Numbers:
         first = np.flatnonzero(self.a.partner != NONE).astype(np.int32)
         return first, self.a.partner[first]
 
@@ -87,69 +92,65 @@ def _longest_rising(numbers: np.ndarray) -> np.ndarray:
 
 def _resumes_at(whole: Run, resumed: Run) -> int:
     """The step of one run at which another starts: that whose weights it has before its own first step."""
-    if not whole.steps:
-        return 0
-    new = np.setdiff1d(_first_values(resumed), _first_values(whole))
-    keys = whole.keys
-    updates = np.flatnonzero(keys.having(Flag.OPTIMIZER) & ~keys.having(Flag.TRIVIAL))
-    found = updates[match(keys.values[updates], new, only_once=True)[0]]
-    return int(keys.step[found].max()) + 1 if len(found) else 0
-
-
-def _first_values(run: Run) -> np.ndarray:
-    """Those that it has before it takes a step."""
-    early = (run.keys.step == 0) & ~run.keys.having(Flag.OPTIMIZER)
-    early[run.threads[0].stop :] = False
-    return np.concatenate([run.keys.values[early], run.first_inputs])
+    new = np.setdiff1d(resumed.weights.first, whole.weights.first)
+    found = match(whole.weights.updated, new, only_once=True)[0]
+    return int(whole.weights.steps[found].max(initial=NONE)) + 1
 
 
 def _stretches(side: Side) -> np.ndarray:
     """A key for each call's thread and step. All the threads that only help are as one."""
-    keys = np.zeros(len(side.run), np.uint64)
+    keys = np.full(len(side.run), _HELPERS, np.uint64)
     for index, thread in enumerate(side.run.leaders):
         part = slice(thread.start, thread.stop)
         keys[part] = side.step[part].astype(np.uint64) + np.uint64((index + 1) << 32)
     return keys
 
 
+def _side(run: Run, other: Run, start: int) -> Side:
+    known = is_among(run.keys.values, other.keys.values)
+    steps = run.keys.step + start if start else run.keys.step
+    return Side(run, np.full(len(run), NONE, np.int32), known, steps, np.zeros(len(run), bool), start)
+
+
+def _join(sides: Pairing, scopes: Sequence[np.ndarray], *names: str, only_once: bool = False) -> Numbers:
+    """Pair the calls that have no partner yet, and that share a scope and these keys. A scope of 0 is none."""
+    free, keys = [], []
+    for side, scope in zip(sides, scopes, strict=True):
+        calls = np.flatnonzero((side.partner == NONE) & (scope != 0) & ~side.run.keys.having(Flag.READOUT))
+        free.append(calls.astype(np.int32))
+        keys.append(mix(scope[calls], *(getattr(side.run.keys, name)[calls] for name in names)))
+    places = match(keys.pop(0), keys.pop(0), only_once)
+    first, second = free[0][places[0]], free[1][places[1]]
+    sides.a.partner[first] = second
+    sides.b.partner[second] = first
+    return first, second
+
+
+def _gaps(stretch: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """A key for each call's stretch, and for how many of the marked calls it has passed."""
+    passed = np.zeros(len(stretch), np.int32)
+    passed[marks] = 1
+    return mix(stretch, np.cumsum(passed, out=passed))
+
+
 def pair(a: Run, b: Run) -> Pairing:
-    def side(run: Run, other: Run, start: int) -> Side:
-        known = is_among(run.keys.values, other.keys.values)
-        steps = run.keys.step + start if start else run.keys.step
-        return Side(run, np.full(len(run), NONE, np.int32), known, steps, np.zeros(len(run), bool), start)
-
     b_start = _resumes_at(a, b)
-    sides = Pairing(side(a, b, 0 if b_start else _resumes_at(b, a)), side(b, a, b_start))
-    stretches = [_stretches(each) for each in sides]
-
-    def join(scopes: list[np.ndarray], *names: str, only_once: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """Calls that have no partner yet, and that share a scope and these keys."""
-        free = [np.flatnonzero((x.partner == NONE) & ~x.run.keys.having(Flag.READOUT)).astype(np.int32) for x in sides]
-        keys = [
-            mix(scope[calls], *(getattr(each.run.keys, name)[calls] for name in names))
-            for each, scope, calls in zip(sides, scopes, free, strict=True)
-        ]
-        first, second = match(keys[0], keys[1], only_once)
-        return free[0][first], free[1][second]
-
-    def marry(first: np.ndarray, second: np.ndarray) -> None:
-        sides.a.partner[first] = second
-        sides.b.partner[second] = first
-
+    sides = Pairing(_side(a, b, 0 if b_start else _resumes_at(b, a)), _side(b, a, b_start))
+    stretches = [_stretches(side) for side in sides]
     # Where a value first appears in a step, it marks a point that both runs pass. Those in order cut them into gaps.
-    first, second = join(stretches, "values", "order", only_once=True)
-    in_order = _longest_rising(second)
-    gaps = []
-    for stretch, marks in zip(stretches, (first[in_order], second[in_order]), strict=True):
-        passed = np.zeros(len(stretch), np.int32)
-        passed[marks] = 1
-        gaps.append(mix(stretch, np.cumsum(passed, out=passed)))
-    marry(first, second)
-    marry(*join(gaps, "values", "order", "name"))
-    marry(*join(gaps, "values", "name"))
-    marry(*join(stretches, "values", "order", "site"))
-    for names in (("site", "sizes"), ("name", "reads"), ("name", "sizes"), ("site",)):
-        marry(*join(gaps, *names))
+    marks = _join(sides, stretches, "values", "order", only_once=True)
+    in_order = _longest_rising(marks[1])
+    gaps = [_gaps(stretch, own[in_order]) for stretch, own in zip(stretches, marks, strict=True)]
+    _join(sides, gaps, "values", "order", "name")
+    _join(sides, gaps, "values", "name")
+    _join(sides, stretches, "values", "order", "site")
+    for names in _LIKENESSES:
+        _join(sides, gaps, *names)
+    if len(a.threads) != len(b.threads):  # one run may leave to other threads what the other does itself
+        a_helps, b_helps = (stretch == _HELPERS for stretch in stretches)
+        scopes = [np.where(sides.a.known, 0, 1 + a_helps), np.where(sides.b.known, 0, 2 - b_helps)]
+        for names in _LIKENESSES:
+            _join(sides, scopes, *names)
     _mark_splits(sides)
     return sides
 
@@ -175,18 +176,25 @@ def _mark_splits(sides: Pairing) -> None:
         side.only_split[calls] = flags
 
 
-def out_of_turn(pairing: Pairing) -> tuple[np.ndarray, np.ndarray]:
-    """The nth calls of each line, where a line meets the same values in each run, but in another order."""
+def out_of_turn(pairing: Pairing) -> Numbers:
+    """The nth calls of a line that runs as often in each run, where they give values that the other has elsewhere."""
+    a, b = pairing
     calls, lines, terms = [], [], []
     for side in pairing:
         keys, stretches = side.run.keys, _stretches(side)
-        own = np.flatnonzero((keys.turn != 0) & (stretches != 0))
+        own = np.flatnonzero((keys.turn != 0) & (stretches != _HELPERS))
+        line = mix(stretches[own], keys.turn[own])
+        # Where two of the user's lines call one module, they may only have changed places.
+        _, firsts, owners = np.unique(line, return_index=True, return_inverse=True)
+        has_one_caller = ~is_among(line, line[keys.path[own] != keys.path[own[firsts]][owners]])
+        own = own[has_one_caller]
         calls.append(own)
-        lines.append(mix(stretches[own], keys.turn[own]))
-        terms.append(mix(keys.values[own]))
+        lines.append(line[has_one_caller])
+        # With other numbers of steps, such as from a second optimizer, those of one number may be other batches'.
+        terms.append(np.ones(len(own)) if a.run.steps == b.run.steps else mix(keys.values[own]))
     places = match(lines[0], lines[1])
     first, second = calls[0][places[0]], calls[1][places[1]]
-    swapped = pairing.a.run.keys.values[first] != pairing.b.run.keys.values[second]
+    swapped = (a.run.keys.values[first] != b.run.keys.values[second]) & a.known[first] & b.known[second]
     if swapped.any():
         swapped &= _add_up_alike(lines, terms)[0][places[0]]
     return first[swapped], second[swapped]

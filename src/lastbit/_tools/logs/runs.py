@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ..._logs.folder import SUFFIX
 from ..._logs.format import Ending
 from ..checkpoints.errors import UserError, parse_errors
 from .files import Call, ThreadFile
-from .keys import Flag, KeyMaker, Keys, Links
+from .keys import Flag, KeyMaker, Keys, Links, Weights
 
 
 class Thread(NamedTuple):
@@ -52,17 +53,19 @@ def by_rank(folder: Path) -> dict[int, list[ThreadFile]]:
 
 
 class _Read(NamedTuple):
+    """A file's batches. Each is a list of the columns of a `Keys`, a `Links` or some `Weights`."""
+
     file: ThreadFile
-    keys: list[Keys]
-    links: list[Links]
-    first_inputs: np.ndarray
+    keys: list[list[np.ndarray]]
+    links: list[list[np.ndarray]]
+    weights: list[list[np.ndarray]]
 
     def helps(self) -> bool:
         about = self.file.about
         assert about is not None
         is_child = about.birth[0] > 0 and self.file.rank is None
         is_lesser = about.worker or about.thread > 0 or is_child
-        return is_lesser and not any(keys.having(Flag.OPTIMIZER).any() for keys in self.keys)
+        return is_lesser and not any(Keys(*keys).having(Flag.OPTIMIZER).any() for keys in self.keys)
 
     def standing(self) -> tuple[object, ...]:
         assert self.file.about is not None
@@ -71,9 +74,14 @@ class _Read(NamedTuple):
 
 def _read(file: ThreadFile, advance: Callable[[int], None]) -> _Read:
     maker = KeyMaker(file)
+    read = _Read(file, [], [], [])
     with parse_errors(file.path, "log"):
-        parts = [maker.describe(batch) for batch in file.batches(advance)]
-    return _Read(file, [keys for keys, _ in parts], [links for _, links in parts], np.concatenate(maker.first_inputs))
+        for batch in file.batches(advance):
+            keys, links, weights = maker.describe(batch)
+            read.keys.append(list(keys))
+            read.links.append(list(links))
+            read.weights.append(list(weights))
+    return read
 
 
 def _columns(rows: list[list[np.ndarray]]) -> Iterable[np.ndarray]:
@@ -87,19 +95,15 @@ class Run:
 
     def __init__(self, files: list[ThreadFile], advance: Callable[[int], None]) -> None:
         self.threads: list[Thread] = []
-        keys: list[list[np.ndarray]] = []
-        links: list[list[np.ndarray]] = []
         read = sorted((_read(file, advance) for file in files), key=_Read.standing)
-        self.first_inputs = read[0].first_inputs
         for each in read:
             start = self.threads[-1].stop if self.threads else 0
             self.threads.append(Thread(each.file, start, start + len(each.file), each.helps()))
-            keys += map(list, each.keys)
-            links += ([column + np.int32(start) for column in some] for some in each.links)
-            each.keys.clear()
-            each.links.clear()
-        self.keys = Keys(*_columns(keys))
-        self.links = Links(*_columns(links))
+            for column in chain.from_iterable(each.links):
+                column += start
+        self.keys = Keys(*_columns([batch for each in read for batch in each.keys]))
+        self.links = Links(*_columns([batch for each in read for batch in each.links]))
+        self.weights = Weights(*_columns(read[0].weights))
 
     def __len__(self) -> int:
         return self.threads[-1].stop

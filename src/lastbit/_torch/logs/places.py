@@ -36,6 +36,7 @@ class _Lines(NamedTuple):
     line: str
     within: str | None
     site: int
+    path: int
     in_optimizer: bool
     codes: list[CodeType]  # so that no other code can take their ids
 
@@ -59,7 +60,7 @@ class Places:
         lines, module = self._walk(caller)
         node = compat.current_node()
         forward = None if node is None else self._recorder_of(compat.node_number(node))
-        key = lines.line, lines.site, module, forward, type(node), compat.is_in_mode()
+        key = lines.line, lines.path, module, forward, type(node), compat.is_in_mode()
         number = self._numbers.get(key)
         if number is None:
             place = self._place(lines, module, node is not None, forward)
@@ -68,14 +69,14 @@ class Places:
         return number
 
     def _place(self, lines: _Lines, module: str | None, backward: bool, forward: int | None) -> Place:
-        if not backward:
-            phase: Phase = "optimizer" if lines.in_optimizer else "forward"
-            return Place(lines.line, lines.within, module, lines.site, phase, None, compat.is_in_mode())
-        site = lines.site
+        phase: Phase = "backward" if backward else "optimizer" if lines.in_optimizer else "forward"
+        site, path = lines.site, lines.path
         if forward is not None:
-            module = module or self._places[forward].module
-            site = zlib.crc32(b"backward of %d" % self._places[forward].site, site)
-        return Place(lines.line, lines.within, module, site, "backward", forward, compat.is_in_mode())
+            recorder = self._places[forward]
+            module = module or recorder.module
+            site = zlib.crc32(b"%d" % recorder.site, site)
+            path = zlib.crc32(b"%d" % recorder.path, path)
+        return Place(lines.line, lines.within, module, site, path, phase, forward, compat.is_in_mode())
 
     def note_nodes(self, place: int) -> bool:
         """After an operator, give its place to the nodes that autograd has made since the last. Were there any?"""
@@ -140,6 +141,9 @@ def _lines_of(frames: list[FrameType]) -> _Lines:
     def text(frame: FrameType) -> str:
         return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).strip() or str(frame.f_lineno)
 
+    def hashed(some: list[FrameType]) -> int:
+        return zlib.crc32("\n".join(map(text, some)).encode(errors="replace"))
+
     callers, outside_torch, own = [], [], []
     for frame in frames:
         file = frame.f_code.co_filename
@@ -152,9 +156,9 @@ def _lines_of(frames: list[FrameType]) -> _Lines:
                 own.append(frame)
     line = next(map(where, own or outside_torch or callers), "unknown:0")
     within = next((where(frame) for frame in outside_torch[:1] + callers[:1] if where(frame) != line), None)
-    site = zlib.crc32("\n".join(map(text, callers[:1] + outside_torch[:1] + own)).encode(errors="replace"))
-    codes = [frame.f_code for frame in frames]
-    return _Lines(line, within, site, _is_updating(frames), codes)
+    site = hashed(callers[:1] + outside_torch[:1] + own[:1])
+    path = hashed(callers[:1] + outside_torch[:1] + own)
+    return _Lines(line, within, site, path, _is_updating(frames), [frame.f_code for frame in frames])
 
 
 def _is_updating(frames: list[FrameType]) -> bool:

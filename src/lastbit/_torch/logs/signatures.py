@@ -47,6 +47,7 @@ _MOVING = _names(
     "index_select gather split_with_sizes_copy all_gather_copy_in"
 )
 _COPYING = _names("clone _to_copy copy_ _pin_memory")
+_FUSED_OPTIMIZERS = "_fused_adam", "_fused_sgd", "_fused_adagrad"
 _UPDATING_STATISTICS = _names(
     "native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats batch_norm_gather_stats "
     "batch_norm_gather_stats_with_counts batch_norm _batch_norm_impl_index instance_norm"
@@ -102,7 +103,7 @@ class Signature:
         only_views = operator.is_view or torch.Tag.inplace_view in operator.tags
         gives_nothing = self._operator.kind == "plain" and not _gives_tensors(schema)
         self.is_idle = name in _IDLE or only_views or gives_nothing
-        self._is_foreach = single != name
+        self._is_foreach = single != name or name.startswith(_FUSED_OPTIMIZERS)
         self._moves = single.removesuffix("_") in _MOVING
         self._copies = single in _COPYING
         self._replaces = self._copies or self._operator.kind == "collective"
@@ -136,7 +137,7 @@ class Signature:
         if not self._is_foreach:
             return [self._call(operator, named, None)]
         return [
-            self._call(operator, [(name, x[index] if isinstance(x, list) else x) for name, x in named], index)
+            self._call(operator, [(name, x[index] if isinstance(x, list) and x else x) for name, x in named], index)
             for index in range(len(args[0]))
         ]
 
@@ -170,7 +171,7 @@ class Signature:
         if self._whole_results:
             return result[: self._whole_results], changed
         if not changed:
-            return result if index is None else result[index]
+            return result if index is None or isinstance(result, tuple) else result[index]
         if isinstance(result, tuple):
             return [x for x in result if isinstance(x, Tensor) and not any(x is y for y in changed)], changed
         return changed if result is changed[0] or not isinstance(result, Tensor) else (result, changed)

@@ -1,0 +1,47 @@
+"""Chooses one rank's first difference, and passes over those that do not matter."""
+
+from .blame import Origin, Reason, Tracer
+from .differences import Differences, Pair
+from .endings import beyond_end, last_edit, made_otherwise
+from .keys import Flag
+
+
+def first_origin(differences: Differences) -> tuple[Origin, Pair | None] | None:
+    """And the pair from which it was traced, if there is one."""
+    tracer = Tracer(differences)
+    for pair in differences.in_order():
+        if _is_a_tally(differences, tracer, pair) or differences.is_thrown_away(pair):
+            continue
+        return tracer.origin_of(pair), pair
+    a, b = differences.pairing
+    found = _in_one_run("ends early", beyond_end(a, b), beyond_end(b, a))
+    if found := found or _in_one_run("extra", last_edit(a), last_edit(b)):
+        return found, None
+    if calls := made_otherwise(differences.pairing):
+        return Origin("replaced", *calls, None), None
+    return None
+
+
+def _in_one_run(reason: Reason, a: int | None, b: int | None) -> Origin | None:
+    if b is not None:
+        return Origin(reason, None, b, None)
+    return None if a is None else Origin(reason, a, None, None)
+
+
+def _is_a_tally(differences: Differences, tracer: Tracer, pair: Pair) -> bool:
+    """Whether it is a single number in a training, such as a running loss, which one run has set to zero to print it.
+
+    If it goes on to change anything else, that is a difference of its own.
+    """
+    a, b = differences.pairing
+    if not (a.run.steps and a.run.keys.flags[pair.a] & Flag.TRIVIAL):
+        return False
+    origin = tracer.origin_of(pair)
+    if origin.reason == "extra":
+        side, number = (a, origin.a) if origin.b is None else (b, origin.b)
+        return (
+            number is not None and side.run.keys.values[number] == 0 and side.run.call(number).place.phase == "forward"
+        )
+    return origin.tensors is not None and any(
+        x.hashed and not x.values and x.form.shape in ([], [1]) for x in origin.tensors
+    )
