@@ -47,8 +47,8 @@ UNCHECKED = re.compile(
 FEWER_NANS = re.compile("(?i)_mean|interpolate|upsample|group_?norm")
 # torch's own results are wrong or odd for some `out=` or in place: they have other values, shapes or versions.
 ODD_WHEN_WRITING = re.compile("gelu|avg_pool3d|functional.linear$|kron|nanmean|addbmm|functional.threshold")
-# torch's strides depend on the backend that it picks.
-BACKENDS_STRIDES = re.compile("(?i)conv.*3d|max_?pool1d|lstsq")  # whose solution is a slice of its workspace
+# torch's strides depend on the backend that it picks, or on einsum's path. lstsq's solution is a slice of its workspace.
+BACKENDS_STRIDES = re.compile("(?i)conv.*3d|max_?pool1d|lstsq|complex products")
 # torch's derivative formulas for these differ under any dispatch mode, or the mode lets autograd derive one.
 OTHER_GRADIENT_STRIDES = re.compile(
     "(?i)masked_select|no_dim|_foreach_max|prod|margin|grid_sample|ctc|lstm|gru|rnn|attention|transformer|dist|dot|median"
@@ -57,6 +57,7 @@ OTHER_GRADIENT_STRIDES = re.compile(
 # With huge or infinite inputs, the results of these depend on the order of their steps.
 ILL_CONDITIONED = re.compile(
     "(?i)ctc|other forms|soft_?margin|grid_sample|transformer|attention|antialiased|multi_dot|space"
+    "|fft|stft|^transforms|complex (products|functions|totals)"
 )
 # For a singular matrix, or one with huge or infinite elements, the results of these are rounding errors.
 FACTORISING = re.compile(
@@ -293,6 +294,8 @@ def differences(name, case):
     stock = observe(case, nullcontext)
     if re.search("not implemented for '(Half|BFloat16)'", str(stock.error)):
         return  # the mode has 16-bit forms that torch lacks on this device
+    if "MKL FFT error" in str(stock.error):
+        return  # the mode transforms an empty batch too
     ours = observe(case, reproducible)
     if "does not cover" in str(ours.error) and (stock.error or "complex" in str(ours.error)):
         return
