@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,7 +54,7 @@ STOCK_TRAINING = training()
 def test_it_gives_stock_bits(switched_on):
     with stock():
         assert bare() and training() == STOCK_TRAINING
-    assert inside() and not torch.backends.mha.get_fastpath_enabled()
+    assert inside() and torch.backends.mha.get_fastpath_enabled() is False
 
 
 def test_it_changes_nothing_outside_the_mode():
@@ -180,3 +181,31 @@ def test_its_loaders_workers_follow_it(switched_on):
     with stock():
         assert list(loader) == [False, False]
     assert list(loader) == [True, True]
+
+
+def test_numpy_steps_out_too_and_so_does_a_backward_pass_that_uses_it():
+    seen = []
+
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(context, w):
+            return w.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            seen.append(np.exp(values))
+            return gradient
+
+    values = np.arange(1, 2000, dtype=np.float32) / 64
+    usual, exact = np.exp(values), lb.math.exp(values)
+    enable()
+    try:
+        y = Noting.apply(torch.ones(1, requires_grad=True))
+        with stock(), ThreadPoolExecutor(1) as pool:
+            y = Noting.apply(y)
+            seen += [np.exp(values), pool.submit(np.exp, values).result()]
+        y.backward()
+        seen.append(np.exp(values))
+    finally:
+        disable()
+    assert np.array_equal([*seen, np.exp(values)], [usual, usual, usual, exact, exact, usual])

@@ -46,8 +46,10 @@ def _start_log(folder: Path) -> None:
         if number := numbers.get(threading.get_ident()):
             log.join(number)
             compat.set_tapped(True)
+            summons.at_thread_end(__name__, log.leave)  # since a later thread may get its identifier
         return True
 
+    summons.at_thread_end(__name__, log.leave)
     summons.summon(join)
 
 

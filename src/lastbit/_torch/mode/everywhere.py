@@ -1,26 +1,9 @@
 """The block of `enable()`, which every thread is in, beneath any blocks of its own."""
 
-import sys
-import threading
-from collections.abc import Callable
+from functools import partial
 
-from . import process, scope
+from . import process, scope, summons
 from .blocks import Block, Visit
-
-_THREAD = threading.local()
-
-
-class _Stay:
-    """Ends a thread's visit as the thread dies. Otherwise torch would drop the mode later, when Python may be gone."""
-
-    def __init__(self, visit: Visit) -> None:
-        self._visit = visit
-        self._thread = threading.get_ident()
-
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # After a fork, the one thread that lives on drops the others' stays.
-        if not finalizing() and self._thread == threading.get_ident():
-            scope.leave(self._visit)
 
 
 def enable(strict: bool) -> None:
@@ -48,6 +31,7 @@ def _follow_process() -> None:
     mode = scope.thread_mode()
     if block and not block.ended and not (mode and block in mode.visits.blocks()):
         visit = Visit(block, host=True, outermost=True)
-        _THREAD.stay = _Stay(visit)
+        # Otherwise torch would drop the mode after the thread's end, when Python may be gone.
+        summons.at_thread_end(__name__, partial(scope.leave, visit))
         process.prepare_for_inference_mode()
         scope.enter(visit)

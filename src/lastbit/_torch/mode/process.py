@@ -1,7 +1,7 @@
 """The mode's changes to the whole process. `reach/` adds more of them."""
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -14,22 +14,17 @@ from .settings import Changes, Patch, Setting
 class _ByThread:
     """Stands for a setting of the whole process. A thread that has stepped out sees it as it was."""
 
-    def __init__(self, in_mode: object, before: object) -> None:
-        self._in_mode = in_mode
-        self._before = before
+    def __init__(self, setting: Setting[Any]) -> None:
+        self._setting = setting
 
-    def _value(self) -> object:
-        return self._in_mode if THREAD.hidden_mode is None else self._before
+    def _seen(self) -> object:
+        return self._setting.value if THREAD.hidden_mode is None else self._setting.before
 
     def __bool__(self) -> bool:
-        return bool(self._value())
+        return bool(self._seen())
 
     def __getattr__(self, name: str) -> object:
-        return getattr(self._value(), name)
-
-
-def _by_thread(read: Callable[[], Any], write: Callable[[Any], object], in_mode: object) -> Setting[Any]:
-    return Setting(read, write, partial(_ByThread, in_mode))
+        return getattr(self._seen(), name)
 
 
 class _Switched(NamedTuple):
@@ -94,14 +89,14 @@ def prepare_for_inference_mode() -> None:
         LEAVING_GUARD.make()
 
 
+_SETTINGS: list[Setting[Any]] = [
+    Setting(reach_compat.stance, reach_compat.set_stance, reach_compat.EAGER),
+    Setting(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False),
+]
 # While any thread is in the mode.
-WHILE_ON = Changes(
-    [
-        _by_thread(reach_compat.stance, reach_compat.set_stance, reach_compat.EAGER),
-        _by_thread(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False),
-        _OneFormOfOptimizers(),
-    ]
-)
+WHILE_ON = Changes([*_SETTINGS, _OneFormOfOptimizers()])
+# While, on top of that, any has stepped out.
+WHILE_MIXED = Changes(Setting(each.read, each.write, _ByThread(each)) for each in _SETTINGS)
 # While any thread has a dispatcher, even an idle one.
 WHILE_VISITED = Changes()
 # From the first block on, since graphs and workers outlive the block that made them.

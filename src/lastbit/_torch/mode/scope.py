@@ -139,7 +139,12 @@ def _change_process() -> None:
     visits = VISITS.copy()
     process.FOR_GOOD.set(True)
     blocks = [PROCESS.block, *(visit.block for visit in visits)]
-    process.WHILE_ON.set(any(block and block.enabled and not block.ended for block in blocks))
+    sides = {block.enabled for block in blocks if block and not block.ended}
+    mixed = sides == {True, False}
+    if not mixed:
+        process.WHILE_MIXED.set(False)
+    process.WHILE_ON.set(True in sides)
+    process.WHILE_MIXED.set(mixed)
     process.WHILE_VISITED.set(bool(visits))
 
 

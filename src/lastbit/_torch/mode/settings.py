@@ -14,23 +14,23 @@ class Change(Protocol):
 
 
 class Setting(Generic[T]):
-    """A value that a library reads and writes through two functions. `replace` makes the new one from the old."""
+    """A value that a library reads and writes through two functions."""
 
-    def __init__(self, read: Callable[[], T], write: Callable[[T], object], replace: Callable[[T], T]) -> None:
-        self._read = read
-        self._write = write
-        self._replace = replace
-        self._before: T = _MISSING
+    def __init__(self, read: Callable[[], T], write: Callable[[T], object], value: T) -> None:
+        self.read = read
+        self.write = write
+        self.value = value
+        self.before: T = _MISSING
 
     def make(self) -> None:
-        if self._before is _MISSING:
-            self._before = self._read()
-        self._write(self._replace(self._before))
+        if self.before is _MISSING:
+            self.before = self.read()
+        self.write(self.value)
 
     def undo(self) -> None:
-        if self._before is not _MISSING:
-            self._write(self._before)
-            self._before = _MISSING
+        if self.before is not _MISSING:
+            self.write(self.before)
+            self.before = _MISSING
 
 
 class Patch:

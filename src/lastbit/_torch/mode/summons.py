@@ -17,6 +17,7 @@ Errand = Callable[[], bool]
 _ERRANDS: dict[int, set[Errand]] = {}
 _START_TIMEOUT = 1.0
 _lock = threading.RLock()
+_FAREWELLS = threading.local()
 
 
 def summon(errand: Errand) -> None:
@@ -27,6 +28,22 @@ def summon(errand: Errand) -> None:
         _ERRANDS.setdefault(thread, set()).add(errand)
     if others:
         _watch()
+
+
+def at_thread_end(name: str, work: Callable[[], None]) -> None:
+    """Have this thread undo an errand as it ends, or as soon as other work takes the name."""
+    setattr(_FAREWELLS, name, _Farewell(work))
+
+
+class _Farewell:
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work = work
+        self._thread = threading.get_ident()
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # After a fork, the one thread that lives on drops those of the others.
+        if not finalizing() and self._thread == threading.get_ident():
+            self._work()
 
 
 def _wait_for_starting_threads() -> None:

@@ -77,7 +77,7 @@ def _recorded(graph: dict[Node, list[Node]]) -> dict[Node, Block | None]:
         unmarked.sort(key=reach_compat.node_number)
         numbers = list(map(reach_compat.node_number, unmarked))
         for block in dict.fromkeys([STOCK, *scope.own_blocks(), *filter(None, nodes.values())]):
-            for gap in block.gaps.copy():
+            for gap in [gap for gap in block.gaps.copy() if gap.stop > numbers[0]]:
                 found = unmarked[bisect_left(numbers, gap.start) : bisect_left(numbers, gap.stop)]
                 nodes.update(dict.fromkeys(found, block))
     for node, parents in graph.items():
