@@ -55,6 +55,12 @@ def test_numpy_may_be_imported_by_what_the_mode_needs(first):
     assert printed(*RUN, sys.executable, "-W", "error", "-c", f"import {first}; {PRINT_NUMPY}") == ["True"]
 
 
+def test_numpy_may_be_imported_by_an_import_that_fails(tmp_path):
+    (tmp_path / "ml_dtypes.py").write_text("import numpy; raise ImportError")
+    code = f"try: import ml_dtypes\nexcept ImportError: {PRINT_NUMPY}"
+    assert printed(*RUN, sys.executable, "-c", code, cwd=tmp_path) == ["True"]
+
+
 def test_looking_for_a_library_loads_nothing_and_leaves_its_loader():
     code = f"""if True:
         import importlib.util, sys

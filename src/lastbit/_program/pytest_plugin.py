@@ -2,8 +2,8 @@
 
 import re
 import zlib
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -104,30 +104,28 @@ class _Markers:
                         f"{item.nodeid} has a wrong marker; write {_SIGNATURE}, with True or False for each"
                     ) from None
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+    @pytest.hookimpl(hookwrapper=True)  # the newer `wrapper` would break every run of an older pytest
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Iterator[None]:
+        """The mode is restored afterwards, which also undoes a test's own `disable()`."""
         self._running = item
-        if item not in self._marked and self._usual is None:
-            return (yield)
-        with _in_mode(self._marked.get(item, self._usual)):  # which also undoes a test's own `disable()`
-            return (yield)
+        is_ours = item in self._marked or self._usual is not None
+        with _in_mode(self._marked.get(item, self._usual)) if is_ours else nullcontext():
+            yield
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> Generator[None, object, object]:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> Iterator[None]:
         """A fixture that tests share is in the mode if any of them is, whichever runs first."""
-        if fixturedef.scope == "function" or not self._marked:
-            return (yield)
-        users = [
-            item
-            for item in request.session.items
-            if item is self._running
-            or (fixturedef.argname in getattr(item, "fixturenames", ()) and request.node in item.listchain())
-        ]
-        if self._marked.keys().isdisjoint(users):
-            return (yield)
+        users = self._users(fixturedef.argname, request) if self._marked and fixturedef.scope != "function" else []
         modes = {self._marked.get(item, self._usual) for item in users}
-        with _in_mode(next((mode for mode in (STRICT, LENIENT) if mode in modes), None)):
-            return (yield)
+        strictest = next((mode for mode in (STRICT, LENIENT) if mode in modes), None)
+        with nullcontext() if self._marked.keys().isdisjoint(users) else _in_mode(strictest):
+            yield
+
+    def _users(self, fixture: str, request: pytest.FixtureRequest) -> list[pytest.Item]:
+        def uses(item: pytest.Item) -> bool:
+            return fixture in getattr(item, "fixturenames", ()) and request.node in item.listchain()
+
+        return [item for item in request.session.items if item is self._running or uses(item)]
 
 
 class _Logs:

@@ -30,12 +30,13 @@ _PLACE_OF_ENV = 11  # among the arguments of Popen.__init__
 
 
 class _Thread(_thread._local):
-    importing: "frozenset[str]" = frozenset()  # the watched packages whose import it is inside
+    def __init__(self) -> None:
+        self.importing: "set[str]" = set()  # the watched packages whose import it is inside  # noqa: UP037
+        self.due: "set[str]" = set()  # the libraries that it has loaded, and is to switch  # noqa: UP037
 
 
 # The variables that this process follows, and hands on. The program may well change `os.environ`.
 variables: "dict[str, str]" = {}
-_loaded: "set[str]" = set()
 _waiting: "set[str]" = set()  # the libraries that do not follow the variables yet
 _THREAD = _Thread()
 
@@ -64,22 +65,23 @@ def with_ours(environment: "Mapping[str, str]", ours: "Mapping[str, str]") -> "d
 
 def boot() -> None:
     variables.update({name: os.environ[name] for name in (MODE, LOG) if os.environ.get(name)})
-    try:
-        follow_variables()
-    except Exception as error:  # a .pth file has imported a library
-        _stop(error)
+    _or_stop(follow_variables)  # a .pth file may have imported a library
 
 
 def follow_variables() -> None:
     """Have the libraries and child processes follow `variables`: now, or as soon as they are imported."""
     _waiting.update(_NEEDS)
-    _loaded.update(name for name in _NEEDS if sys.modules.get(name))
+    _THREAD.due.update(_loaded())
     if variables and _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
     if not variables and _FINDER in sys.meta_path:
         sys.meta_path.remove(_FINDER)
     _patch_popen()
     _switch_libraries()
+
+
+def _loaded() -> "list[str]":
+    return [library for library in _NEEDS if sys.modules.get(library)]
 
 
 def _is_watched(name: str) -> bool:
@@ -112,30 +114,30 @@ class _Loader:
     def exec_module(self, module: "Any") -> None:
         name = module.__name__
         module.__spec__.loader = module.__loader__ = self._loader
-        _while_importing(name.partition(".")[0], lambda: self._loader.exec_module(module))
-        if name in _NEEDS:
-            _loaded.add(name)
-        if name == "subprocess":
-            _patch_popen()
         try:
-            _switch_libraries()
-        except Exception as error:
-            _stop(error)
+            _while_importing(name.partition(".")[0], self._loader.exec_module, module)
+            if name in _NEEDS:
+                _THREAD.due.add(name)
+            if name == "subprocess":
+                _patch_popen()
+        finally:  # even an import that failed may have loaded a library
+            _or_stop(_switch_libraries)
 
 
-def _while_importing(package: str, work: "Callable[[], object]") -> None:
+def _while_importing(package: str, work: "Callable[[Any], object]", argument: object) -> None:
     before = _THREAD.importing
     try:
         _THREAD.importing = before | {package}
-        work()
+        work(argument)
     finally:
         _THREAD.importing = before
 
 
 def _switch_libraries() -> None:
     for library, needs in _NEEDS.items():
-        if library in _loaded & _waiting and _THREAD.importing.isdisjoint(needs):
-            _while_importing("lastbit", lambda library=library: _switch(library))  # type: ignore[misc]
+        if library in _THREAD.due and _THREAD.importing.isdisjoint(needs):
+            _while_importing("lastbit", _switch, library)
+            _THREAD.due.discard(library)
             _waiting.discard(library)
 
 
@@ -145,14 +147,17 @@ def _switch(library: str) -> None:
     libraries.switch(library, variables)
 
 
-def _stop(error: Exception) -> None:
-    """The process ends, as a program may well catch an ImportError and go on with other arithmetic."""
-    sys.stderr.write(
-        f"lastbit: {sys.executable} imported {' and '.join(sorted(_loaded))}, but could not load lastbit "
-        f"({type(error).__name__}: {error}). Install or upgrade lastbit for that Python, "
-        "or its results would not be reproducible.\n"
-    )
-    raise SystemExit(FAILURE)
+def _or_stop(switch: "Callable[[], None]") -> None:
+    """A failure ends the process, as a program may well catch an ImportError and go on with other arithmetic."""
+    try:
+        switch()
+    except Exception as error:
+        sys.stderr.write(
+            f"lastbit: {sys.executable} imported {' and '.join(_loaded())}, but could not load lastbit "
+            f"({type(error).__name__}: {error}). Install or upgrade lastbit for that Python, "
+            "or its results would not be reproducible.\n"
+        )
+        raise SystemExit(FAILURE) from None
 
 
 def _patch_popen() -> None:
