@@ -47,7 +47,7 @@ UNCHECKED = re.compile(
 FEWER_NANS = re.compile("(?i)_mean|interpolate|upsample|group_?norm")
 # torch's own results are wrong or odd for some `out=` or in place: they have other values, shapes or versions.
 ODD_WHEN_WRITING = re.compile("gelu|avg_pool3d|functional.linear$|kron|nanmean|addbmm|functional.threshold")
-# torch's strides depend on the backend that it picks, or on einsum's path. lstsq's solution is a slice of its workspace.
+# torch's strides depend on its backend, or on einsum's path. lstsq's solution is a slice of its workspace.
 BACKENDS_STRIDES = re.compile("(?i)conv.*3d|max_?pool1d|lstsq|complex products")
 # torch's derivative formulas for these differ under any dispatch mode, or the mode lets autograd derive one.
 OTHER_GRADIENT_STRIDES = re.compile(
