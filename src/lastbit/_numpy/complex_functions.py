@@ -1,7 +1,7 @@
 """Functions of complex numbers, as fixed formulas in float64 over NumPy's real ufuncs, which are lastbit's by now.
 
 A formula takes the real and the imaginary part of each finite argument. Where it gives NaN, NumPy's own result stands,
-as it does for infinite arguments: those are special values, and the same everywhere.
+as it does for infinite arguments: those are special values, which stay as the platform has them.
 """
 
 from collections.abc import Callable
