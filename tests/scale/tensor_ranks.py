@@ -20,7 +20,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from oracles.bits import assert_same_bits
-from sampling import LONG
+from sampling import LONG, one_in
 from scale import tensor_sweep
 from scale.gradient_ranks import launch, start
 from scale.tensor_sweep import whole
@@ -40,7 +40,7 @@ from torch.distributed.tensor.parallel import (
 from torch.utils.checkpoint import checkpoint
 
 import lastbit.torch as lt
-from lastbit._torch.mode.sharded import layouts
+from lastbit._torch.mode.sharded import moves
 
 CHECKS = {}
 WORDS, WIDTH, HEAD = 37, 24, 4
@@ -166,11 +166,8 @@ def models_train_as_on_one_rank(mesh):
 
 @check
 def every_operator_has_the_whole_tensors_bits(mesh):
-    step = 1 if LONG else 24
-    dtype = torch.bfloat16 if LONG and mesh.size() == 3 else torch.float32
-    problems, count = tensor_sweep.sweep(
-        mesh, dtype, 3 if LONG else 1, lambda place, _: (place + mesh.size()) % step == 0
-    )
+    dtype = torch.bfloat16 if mesh.size() == 3 else torch.float32
+    problems, count = tensor_sweep.sweep(mesh, dtype, 3 if LONG else 1, partial(one_in, 24, turn=mesh.size()))
     assert problems == []
     assert count > 15
 
@@ -178,9 +175,9 @@ def every_operator_has_the_whole_tensors_bits(mesh):
 @check
 def long_sums_and_few_rows_send_unrounded_sums(mesh):
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(2, 301) * 100, torch.randn(301, 5), torch.randn(5)
+    x, weight, bias = torch.randn(2, 150_001) * 100, torch.randn(150_001, 5), torch.randn(5)
     rows = spread(x, mesh, Shard(1))
-    with mock.patch.object(layouts, "_exchange", side_effect=AssertionError("the terms travelled")):
+    with mock.patch.object(moves, "_start_exchange", side_effect=AssertionError("the terms travelled")):
         found = [rows.sum(), rows.mean(1, True), rows.norm(), rows.bfloat16().sum(1, dtype=torch.float32)]
         found.append(torch.addmm(spread(bias, mesh, Replicate()), rows, spread(weight, mesh, Shard(0))))
     expected = [x.sum(), x.mean(1, True), x.norm(), x.bfloat16().sum(1, dtype=torch.float32)]
@@ -188,9 +185,16 @@ def long_sums_and_few_rows_send_unrounded_sums(mesh):
 
 
 @check
+def a_large_product_is_shared_out(mesh):
+    x, weight = torch.randn(131, 257).bfloat16(), torch.randn(257, 263).bfloat16()
+    for rows, columns in [(x, weight), (weight.T, x.T)]:
+        same([spread(rows, mesh, Shard(1)) @ spread(columns, mesh, Shard(0))], [rows @ columns])
+
+
+@check
 def cuts_stay_where_no_value_need_move(mesh):
     x, weight = spread(torch.randn(2, 12, 8), mesh, Shard(1)), spread(torch.randn(8, 8), mesh, Replicate())
-    with mock.patch.object(layouts, "_exchange", side_effect=AssertionError("values travelled")):
+    with mock.patch.object(moves, "_start_exchange", side_effect=AssertionError("values travelled")):
         results = [F.gelu(x) * 2, x.softmax(-1), x.sum(-1), F.linear(x, weight), F.dropout(x), torch.cat([x, x])]
     assert [y.placements for y in results] == [x.placements] * len(results)
 

@@ -2,6 +2,7 @@
 
 import random
 from itertools import chain
+from unittest import mock
 
 import torch
 from oracles.bits import assert_same_bits
@@ -78,14 +79,15 @@ def faults(call, mesh, dtype, choose):
             yield f"{form}, {[(tuple(x.shape), x.placements) for x in chosen]}: {error!r:.300}"
 
 
-def sweep(mesh, dtype, samples, is_chosen):
-    """The problems, and the number of calls."""
+def sweep(mesh, dtype, samples, pick):
+    """The problems, and the number of calls. `pick` takes a list of families, and returns those to run."""
     problems = []
     count = 0
-    with reproducible():
-        for place, (name, family, _) in enumerate(chain(calls.from_torch(dtype, samples), calls.own(dtype))):
-            if is_chosen(place, name) and not name.startswith(LEFT_OUT):
-                choose = random.Random(name).choice
-                problems += [f"{name}, {text}" for call in family for text in faults(call, mesh, dtype, choose)]
-                count += len(family)
+    some = mock.patch.multiple(calls, op_db=pick(calls.op_db), OWN=dict(pick(list(calls.OWN.items()))))
+    with some, reproducible():
+        for name, family, _ in chain(calls.from_torch(dtype, samples), calls.own(dtype)):
+            choose = random.Random(name).choice
+            for call in family if name not in LEFT_OUT else ():
+                problems += [f"{name}, {text}" for text in faults(call, mesh, dtype, choose)]
+                count += 1
     return problems, count

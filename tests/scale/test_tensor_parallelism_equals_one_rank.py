@@ -17,8 +17,8 @@ def test_each_rank_of_each_mesh(tmp_path):
     """Four ranks are 2 × 2. Two also run transformers' plans, and then one of them dies."""
     sizes = [2, 3, 4] if LONG else [2, 4]
     output = ""
-    for batch in [[size] for size in sizes] if LONG else [sizes]:
-        status, printed = run_python("-m", "scale.tensor_ranks", tmp_path, *batch)
+    for launch in [[size] for size in sizes] if LONG else [sizes]:  # each has a time limit
+        status, printed = run_python("-m", "scale.tensor_ranks", tmp_path, *launch)
         assert status == 0, printed
         output += printed
     for size in sizes:

@@ -180,6 +180,11 @@ def _product(left: str, right: str, result: str, call: Call) -> Axes:
     return Axes(inputs[: len(call.tensors)], [tuple(result)])
 
 
+def multiplications(product: Call) -> int:
+    left = product.tensors["beta" in product.given]
+    return product.results[0].numel() * left.shape[-1]
+
+
 PRODUCTS = {
     **dict.fromkeys(["mm", "addmm"], ("mk", "kn", "mn")),
     **dict.fromkeys(["bmm", "baddbmm"], ("bmk", "bkn", "bmn")),

@@ -15,10 +15,13 @@ from ..kinds import describe
 from ..rehearsal import written_arguments
 from ..variants import name_of
 from . import axes, compat, draws, mirrors, plans
-from .layouts import Layout, is_cut, moved
+from .layouts import Layout, is_cut
+from .moves import moved, start_moving
 from .plans import Plan
 
 _MOST_PLANS = 1 << 12
+# A product with fewer multiplications takes less time than gathering its result would.
+_WORTH_SPREADING = 1 << 23
 _RESHAPING = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
 # These take nothing from their tensor but its dtype and device. With its shape, the result is cut as it is.
 _MAKING = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
@@ -57,7 +60,8 @@ class Runner:
         given = list(map(compat.local, tensors))
         for place in written:
             mirrors.before_write(given[place], mode)
-        parts = list(map(partial(moved, mode=mode), given, layouts, plan.inputs))
+        arrivals = list(map(partial(start_moving, mode=mode), given, layouts, plan.inputs))
+        parts = [arrival() for arrival in arrivals]
         if self.is_view and parts[0] is not given[0]:
             mirrors.note(parts[0], plan.inputs[0], given[0], layouts[0])
 
@@ -83,35 +87,32 @@ class Runner:
     ) -> tuple[list[Layout], Plan]:
         """How the tensors lie, and the plan. It holds the mesh, so no other can take its `id`."""
         placements = tuple([x.placements if isinstance(x, DTensor) else None for x in tensors])
-        spreads = self.name in axes.PRODUCTS or compat.is_loss_parallel(self.operator)
-        key = id(mesh), placements, spreads, describe((*args, *kwargs, *kwargs.values()))
+        of_loss = compat.is_loss_parallel(self.operator)
+        key = id(mesh), placements, of_loss, describe((*args, *kwargs, *kwargs.values()))
         if (found := self._plans.get(key)) is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             layouts = [Layout.of(x, mesh) for x in tensors]
-            found = self._plans[key] = layouts, self._plan(layouts, written, spreads, args, kwargs)
+            found = self._plans[key] = layouts, self._plan(layouts, written, args, kwargs)
         return found
 
-    def _plan(
-        self, layouts: list[Layout], written: list[int], spreads: bool, args: Any, kwargs: dict[str, Any]
-    ) -> Plan:
+    def _plan(self, layouts: list[Layout], written: list[int], args: Any, kwargs: dict[str, Any]) -> Plan:
         x = layouts[0]
         call = self._without_values(args, kwargs) if self.rule or self.reshapes or self.name in _MAKING else None
         if call is None or not call.results or any(call.tensors[i].shape != layouts[i].shape for i in written):
             return plans.on_whole_tensors(layouts)
         results = [Layout.of(y, x.mesh) for y in call.results]
         if self.name in _MAKING:
-            cuts = [
-                cut if is_cut(cut) else whole for cut, whole in zip(x.placements, x.whole().placements, strict=True)
-            ]
-            return Plan(layouts, [results[0].placed(cuts)] if results[0].shape == x.shape else results)
-        if self.rule:
-            plan = plans.by_axes(self.rule(call), layouts, results, written[0] if written else None, spreads)
-        else:
+            return Plan(layouts, [results[0].placed(x.summed().placements)] if results[0].shape == x.shape else results)
+        if self.rule is None:
             plan = plans.for_reshaping(x, results[0])
-        if spreads and self.name not in axes.PRODUCTS:  # `loss_parallel` leaves the classes cut
-            classes = next((each for each in layouts if any(map(is_cut, each.placements))), x.whole())
-            return plan._replace(finals=[results[0].placed(classes.placements)])
+        elif compat.is_loss_parallel(self.operator):  # which leaves the classes cut
+            classes = next((each for each in layouts if any(map(is_cut, each.placements))), x)
+            plan = plans.by_axes(self.rule(call), layouts, results, None, spreads=True)
+            return plan._replace(finals=[results[0].placed(classes.summed().placements)])
+        else:
+            spreads = self.name in axes.PRODUCTS and axes.multiplications(call) >= _WORTH_SPREADING
+            plan = plans.by_axes(self.rule(call), layouts, results, written[0] if written else None, spreads)
         keeps_partials = self.is_view or self.name == "clone"
         return plans.keeping_partials(plan, x) if keeps_partials else plan
 

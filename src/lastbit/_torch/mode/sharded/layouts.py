@@ -1,4 +1,4 @@
-"""How a whole tensor lies on a mesh, and the exchanges that lay it out otherwise. They change no value."""
+"""How a whole tensor lies on a mesh."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from ...._frameworks.torch.dtensor_layout import with_axis
-from ...distributed.link import Link
-from .. import compat as mode_compat
+from ..compat import Operator
 from . import compat
 
 Placements = tuple[Any, ...]
@@ -27,7 +26,7 @@ def groups_of(placement: Any) -> int:
     return int(placement.split_factor) if isinstance(placement, compat.StridedShard) else 1
 
 
-def mesh_of(operator: mode_compat.Operator, sharded: Sequence[DTensor]) -> Any:
+def mesh_of(operator: Operator, sharded: Sequence[DTensor]) -> Any:
     """A tensor that is replicated may be on another, as the norms of a model's gradients often are."""
     mesh = sharded[0].device_mesh
     if all(x.device_mesh is mesh for x in sharded):
@@ -46,16 +45,16 @@ def _chunk(span: range, count: int, index: int) -> range:
     return span[index * size : (index + 1) * size]
 
 
-def _runs(cut: Any, length: int, ranks: int, rank: int) -> list[range]:
+def runs_of(cut: Any, length: int, ranks: int, rank: int) -> list[range]:
     """The indices that a rank holds along a cut axis."""
     groups = groups_of(cut)
     return [_chunk(_chunk(range(length), groups, group), ranks, rank) for group in range(groups)]
 
 
-def _piece(x: Tensor, placement: Any, ranks: int, rank: int) -> Tensor:
+def piece_of(x: Tensor, placement: Any, ranks: int, rank: int) -> Tensor:
     if not is_cut(placement):
         return x
-    runs = _runs(placement, x.shape[placement.dim], ranks, rank)
+    runs = runs_of(placement, x.shape[placement.dim], ranks, rank)
     pieces = [x.narrow(placement.dim, run.start, len(run)) for run in runs]
     return torch.cat(pieces, placement.dim) if pieces[1:] else pieces[0]
 
@@ -82,6 +81,10 @@ class Layout:
     def whole(self) -> "Layout":
         return self.placed([WHOLE] * self.mesh.ndim)
 
+    def summed(self) -> "Layout":
+        """With each `Partial` made `Replicate`."""
+        return self.placed([WHOLE if placement.is_partial() else placement for placement in self.placements])
+
     def resized(self, axis: int, length: int) -> "Layout":
         shape = list(self.shape)
         shape[axis] = length
@@ -92,7 +95,7 @@ class Layout:
         shape = list(self.shape)
         for earlier, cut in enumerate(self.placements[:dimension]):
             if is_cut(cut):
-                runs = _runs(cut, shape[cut.dim], self.mesh.size(earlier), self.mesh.get_coordinate()[earlier])
+                runs = runs_of(cut, shape[cut.dim], self.mesh.size(earlier), self.mesh.get_coordinate()[earlier])
                 shape[cut.dim] = sum(map(len, runs))
         return shape
 
@@ -105,7 +108,7 @@ class Layout:
         found = torch.arange(self.shape[axis], device="cpu")
         for dimension, cut in enumerate(self.placements):
             if is_cut(cut) and cut.dim == axis:
-                found = _piece(
+                found = piece_of(
                     found, with_axis(cut, 0), self.mesh.size(dimension), self.mesh.get_coordinate()[dimension]
                 )
         return found
@@ -129,77 +132,3 @@ class Layout:
         if part.dtype not in self._specs:
             self._specs[part.dtype] = compat.spec(self.mesh, self.placements, self.shape, self.strides, part.dtype)
         return compat.wrap(part, self._specs[part.dtype])
-
-
-def moved(part: Tensor, layout: Layout, target: Layout, mode: mode_compat.Mode) -> Tensor:
-    """This rank's part under other placements, in new memory. Every rank of the mesh must call it."""
-    old, new = layout.placements, target.placements
-    if old == new:
-        return part
-    if any(placement.is_partial() for placement in old):
-        summed = layout.placed([WHOLE if placement.is_partial() else placement for placement in old])
-        total = mode_compat.call_in(mode, layout.wrap(part).redistribute, (layout.mesh, summed.placements), {})
-        return moved(compat.local(total), summed, target, mode)
-
-    given = part
-    changing = _changing(old, new)
-    coordinates = layout.mesh.get_coordinate()
-    first = changing[0]
-    if len(changing) == 1 and is_cut(old[first]) and is_cut(new[first]) and old[first].dim != new[first].dim:
-        return _exchange(part, layout, first, new[first])
-    for dimension in reversed(changing):
-        if is_cut(old[dimension]):
-            part = _exchange(part, layout, dimension, WHOLE)
-    for dimension in changing:
-        part = _piece(part, new[dimension], layout.mesh.size(dimension), coordinates[dimension])
-        if new[dimension].is_partial() and coordinates[dimension]:
-            part = _adding_nothing(part, new[dimension].reduce_op)
-    return part if part is not given and not any(map(is_cut, new)) else layout.copy_of(part)
-
-
-def _changing(old: Placements, new: Placements) -> list[int]:
-    """The dimensions of the mesh whose cuts must be made anew. A cut depends on the earlier ones of its axis."""
-    found = []
-    axes: set[int] = set()
-    for dimension, pair in enumerate(zip(old, new, strict=True)):
-        own = {placement.dim for placement in pair if is_cut(placement)}
-        if pair[0] != pair[1] or own & axes:
-            found.append(dimension)
-            axes |= own
-    return found
-
-
-def _adding_nothing(values: Tensor, reduction: str) -> Tensor:
-    """What the later ranks hold of a `Partial` whose first rank holds all."""
-    neutral = {"sum": -0.0, "product": 1, "bxor": 0}.get(reduction)
-    return values if neutral is None else torch.full_like(values, neutral)
-
-
-def _exchange(part: Tensor, layout: Layout, dimension: int, new: Any) -> Tensor:
-    """Join the pieces that one dimension of the mesh has cut. Of them, each rank gets only its `new` piece."""
-    cut = layout.placements[dimension]
-    length = layout.shape_before(dimension)[cut.dim]
-    link = Link(layout.mesh.get_group(dimension), part.device)
-    runs = [_runs(cut, length, link.ranks, rank) for rank in range(link.ranks)]
-    own = _piece(part, new, link.ranks, link.rank)
-
-    def shape_with(length: int) -> list[int]:
-        return [*own.shape[: cut.dim], length, *own.shape[cut.dim + 1 :]]
-
-    def message(x: Tensor) -> list[Tensor]:
-        """In C order, since `from_local` lets the ranks' strides differ."""
-        return [x.resolve_conj().resolve_neg().contiguous().as_strided([x.numel()], [1])]
-
-    pieces = {peer: own.new_empty(shape_with(sum(map(len, runs[peer])))) for peer in link.peers}
-    if is_cut(new):
-        outgoing = {peer: message(_piece(part, new, link.ranks, peer)) for peer in link.peers}
-    else:
-        outgoing = dict.fromkeys(link.peers, message(part))
-    wait = link.start(outgoing, {peer: message(piece) for peer, piece in pieces.items()})
-    wait()
-
-    joined = layout.empty(own, shape_with(length))
-    for rank, piece in (pieces | {link.rank: own}).items():
-        for run, values in zip(runs[rank], piece.split(list(map(len, runs[rank])), cut.dim), strict=True):
-            joined.narrow(cut.dim, run.start, len(run)).copy_(values)
-    return joined

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
 from ..compat import Mode
-from .layouts import Layout, moved
+from .layouts import Layout
+from .moves import moved
 
 
 @dataclass(frozen=True, eq=False)

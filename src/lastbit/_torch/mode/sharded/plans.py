@@ -140,5 +140,5 @@ def keeping_partials(plan: Plan, x: Layout) -> Plan:
         return layout.placed([own if own.is_partial() else new for own, new in pairs])
 
     assert plan.results is not None
-    stays = plan.inputs[0].placements == tuple(WHOLE if own.is_partial() else own for own in x.placements)
+    stays = plan.inputs[0].placements == x.summed().placements
     return Plan([x], list(map(restored, plan.results))) if stays else plan

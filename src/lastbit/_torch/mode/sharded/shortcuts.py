@@ -25,12 +25,15 @@ from ..operators import losses
 from ..operators.common import axes_of, dtype_name, positive_zeros
 from . import compat
 from .axes import PRODUCTS
-from .layouts import WHOLE, Layout, is_cut, moved
+from .layouts import WHOLE, Layout, is_cut
+from .moves import moved
 
 Given = dict[str, Any]
 SHORTCUTS: dict[str, Callable[[Mode, Any, Given], Any]] = {}
 # What a rank sends each other one for an unrounded sum.
 _SUM_BYTES = 24
+# Merging sums takes as long to begin as sending this much does.
+_START_BYTES = 1 << 19
 
 
 def _cutting(x: Layout, axes: Sequence[int]) -> list[int]:
@@ -57,7 +60,7 @@ def _dense(mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Layout
 def _merged(operation: Operation, mesh: Any, tensors: list[Tensor], cutting: list[int], results: int) -> Any:
     layouts = [Layout.of(x, mesh) for x in tensors]
     ranks = math.prod(map(mesh.size, cutting))
-    if ranks == 1 or _SUM_BYTES * results * ranks >= sum(x.nbytes for x in tensors):
+    if ranks == 1 or _START_BYTES + _SUM_BYTES * results * ranks >= sum(x.nbytes for x in tensors):
         return NotImplemented
     if not all(map(is_ordinary_float, tensors)) or any(p.is_partial() for x in layouts for p in x.placements):
         return NotImplemented
@@ -131,7 +134,7 @@ def _embedding(mode: Mode, mesh: Any, given: Given) -> Any:
     table, ids = Layout.of(given["weight"], mesh), Layout.of(given["indices"], mesh)
     if len(table.shape) != 2 or not (cutting := _cutting(table, [0])):
         return NotImplemented
-    table = table.placed([cut if is_cut(cut) else WHOLE for cut in table.placements])
+    table = table.summed()
     rows = _part(given["weight"], table, mode)
     places = _own_places(table, 0, _whole(given["indices"], mesh, mode))
     values = rows.new_zeros(*places.shape, rows.shape[1])
@@ -159,7 +162,7 @@ class _Targets:
         self.classes = losses.classes_of(x, _whole(given["target"], mesh, mode), weight, given["ignore_index"])
         self.axis = self.classes.axis
         layout = Layout.of(x, mesh)
-        self.layout = layout.placed([cut if is_cut(cut) else WHOLE for cut in layout.placements])
+        self.layout = layout.summed()
         self.cutting = _cutting(layout, [self.axis])
         # That of one value for each target.
         self.rows = _dense(
