@@ -77,7 +77,9 @@ if __name__ == "__main__":
     parser.add_argument("--micro-batches", type=int, default=8, help=f"of {LENGTH} tokens, on all the ranks together")
     parser.add_argument("--ranks", type=int, default=1)
     options = parser.parse_args()
-    print('| Weights | "any" | "fixed" | Ratio | More bytes a weight, at the peak | Bytes sent a weight | With "fixed" |')
+    print(
+        '| Weights | "any" | "fixed" | Ratio | More bytes a weight, at the peak | Bytes sent a weight | With "fixed" |'
+    )
     print("|---|---|---|---|---|---|---|", flush=True)
     for dtype in options.dtypes:
         with tempfile.TemporaryDirectory() as folder:

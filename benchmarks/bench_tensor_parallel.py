@@ -72,7 +72,9 @@ def measure(rank, store, dtype):
             row(name, job, "torch's rules", partial(with_torchs_rules, job), target, rounds=3)
         for name, job in jobs.items() if sys.platform == "linux" else ():
             ours, theirs = bytes_sent(job), bytes_sent(partial(with_torchs_rules, job))
-            print(f"| {name}: sent by each rank | {ours / 1e6:.2f} MB | {theirs / 1e6:.2f} MB | {ours / theirs:.2f} | |")
+            print(
+                f"| {name}: sent by each rank | {ours / 1e6:.2f} MB | {theirs / 1e6:.2f} MB | {ours / theirs:.2f} | |"
+            )
     dist.destroy_process_group()
 
 

@@ -230,6 +230,13 @@ def views_across_a_cut_stay_views(mesh):
     x = torch.randn(5, 4)
     same(steps(spread(x, mesh, Shard(0), Shard(1))), steps(x.clone()))
 
+    def gradient(x):
+        y = x.sin()
+        y[1:3].mul_(x[2:4])
+        return torch.autograd.grad(y.square().sum(), x)
+
+    same(gradient(spread(x.requires_grad_(), mesh, Shard(0))), gradient(x))
+
 
 @check
 def a_partial_is_summed_before_it_is_used(mesh):

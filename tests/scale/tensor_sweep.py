@@ -74,7 +74,9 @@ def faults(call, mesh, dtype, choose):
             with implicit_replication():  # some of torch's formulas make plain tensors
                 found = outcome(call, scatter, dtype, form)
             for place, pair in enumerate(zip(found, expected, strict=True)):
-                assert_same_bits(*(x.cfloat() if x.dtype is torch.complex32 else x for x in pair), [place] * pair[0].numel())
+                assert_same_bits(
+                    *(x.cfloat() if x.dtype is torch.complex32 else x for x in pair), [place] * pair[0].numel()
+                )
         except Exception as error:
             yield f"{form}, {[(tuple(x.shape), x.placements) for x in chosen]}: {error!r:.300}"
 

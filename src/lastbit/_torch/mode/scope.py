@@ -20,6 +20,7 @@ from torch import is_grad_enabled
 from ... import _numpy
 from ..._engines.cpu import threads
 from ..._engines.cpu.interrupts import followed_by
+from ..._frameworks.torch.compat import is_view
 from ..team import TEAM
 from . import compat, process, reach_compat, summons
 from .arguments import tensors_in
@@ -61,7 +62,8 @@ class ThreadMode(Dispatcher):
         if is_grad_enabled():
             if result is NotImplemented and _records_subclass(args):  # whose result would not come back this way
                 result = compat.call_in(self._for_formulas, operator, args, kwargs or {})
-            self.recorder.waiting[threading.get_ident()] = result, block
+            if not (types and _is_written_view(result, args)):
+                self.recorder.waiting[threading.get_ident()] = result, block
         return result
 
     def ignore_compile_internals(self) -> bool:  # type: ignore[override]  # torch calls it on the instance
@@ -111,6 +113,11 @@ class ThreadMode(Dispatcher):
                 self.switch_on(self._depth, self._function_depth)
             _numpy.step_out(False)
             THREAD.hidden_mode = None
+
+
+def _is_written_view(result: Any, args: Sequence[Any]) -> bool:
+    """Autograd locks such a view of a subclass while it takes the view again. To ask for its node then would hang."""
+    return isinstance(result, torch.Tensor) and result is args[0] and is_view(result)
 
 
 def _records_subclass(args: Sequence[Any]) -> bool:
