@@ -77,6 +77,7 @@ nav:
       - devices.md
       - gpu.md
       - scale.md
+      - tensor_parallel.md
       - performance.md
       - glossary.md
       - architecture.md
