@@ -110,9 +110,13 @@ def test_a_running_thread_joins_and_leaves(around):
 def test_a_thread_joins_once_its_backward_pass_is_over():
     in_hook, proceed, answers = threading.Event(), threading.Event(), []
 
+    def wait(_):
+        in_hook.set()
+        proceed.wait()
+
     def train():
         y = torch.ones(1, requires_grad=True) * 2
-        y.register_hook(lambda _: in_hook.set() or proceed.wait() and None)
+        y.register_hook(wait)
         y.backward()
         answers.append(inside())
 

@@ -23,6 +23,7 @@ def _hook(answer: Callable[[], bool], set_own: Callable[[None], None]) -> Any:
     def hook(*_: object) -> int:
         if answer():
             set_own(None)
+            sys._getframe(1).f_trace_opcodes = False
         return 0
 
     return _HOOK(hook)
