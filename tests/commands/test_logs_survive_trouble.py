@@ -79,6 +79,8 @@ def test_a_log_is_compared_only_with_a_log(lastbit, save, weights):
     logged("a")
     assert "does not exist" in lastbit("diff", "a", "b").refusal()
     assert "is not one" in lastbit("diff", save("w.safetensors", weights), "a").refusal()
+    logged("suite/test_one")
+    assert "such as suite/test_one" in lastbit("diff", "suite", "suite").refusal()
     assert "no tolerance" in lastbit("diff", "a", "a", "--rtol", 1).refusal()
 
 

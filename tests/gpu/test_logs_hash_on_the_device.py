@@ -38,3 +38,11 @@ def test_another_device_is_no_difference_and_no_operator_waits(gpu, tmp_path, mo
     assert len(gpu.launches) == 8
     report = labels.diff(tmp_path / "cpu", tmp_path / "gpu")
     assert (report["first"], report["ranks"][0]["agreeing"]) == (None, 4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_the_kernel_compiles_for_a_card(dtype):
+    from triton.backends.compiler import GPUTarget
+
+    ptx = digests._hasher(dtype, True, 2).compile(GPUTarget("cuda", 90, 32)).asm["ptx"]
+    assert "add.u64" in ptx and "add.f64" in ptx and ".ftz" not in ptx

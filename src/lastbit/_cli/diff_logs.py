@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._logs.folder import is_log
+from .._logs.folder import a_log_within, is_log
 from .._logs.format import Ending
 from .._tools.audit.section import Cell, Finding, Plot, Section
 from .._tools.checkpoints.errors import UserError
@@ -27,6 +27,8 @@ def are_logs(a: Path, b: Path) -> bool:
         if is_log(log) and not is_log(other):
             what = "is not one" if other.exists() else "does not exist"
             raise UserError(f"{log} is a log of operators, but {other} {what}; pass two folders that --log wrote")
+    if inner := a_log_within(a):
+        raise UserError(f"{a} is a folder of logs; pass one from each run, such as {inner}")
     return is_log(a)
 
 

@@ -26,5 +26,12 @@ def prepare(folder: str | os.PathLike[str], rank: int = 0, ranks: int = 1) -> Pa
     return path
 
 
+def a_log_within(path: Path) -> Path | None:
+    """One of the logs in a folder that has only other folders, as that of a test suite's logs does."""
+    if not (path.is_dir() and all(each.is_dir() for each in path.iterdir())):
+        return None
+    return next((claim.parent for claim in path.rglob(f"{_CLAIM}*")), None)
+
+
 def is_log(path: Path) -> bool:
     return path.is_dir() and any(name.startswith(_CLAIM) or name.endswith(SUFFIX) for name in os.listdir(path))

@@ -27,6 +27,7 @@ class Call:
         draws: Whether it may take numbers from `generator`, or with None from torch's default ones.
         moves: Whether it only moves values, so that what was never written stays so.
         copies: Whether it moves each to the same position.
+        is_late: Whether a result on the host may still be on its way from a GPU.
     """
 
     operator: Operator
@@ -40,6 +41,7 @@ class Call:
     generator: torch.Generator | None = None
     moves: bool = False
     copies: bool = False
+    is_late: bool = False
 
 
 def text_of(settings: Mapping[str, object]) -> str:

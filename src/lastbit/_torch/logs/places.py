@@ -1,6 +1,7 @@
 """Finds the line and the module that called an operator, and in a backward pass those that recorded it."""
 
 import linecache
+import os
 import sys
 import sysconfig
 import zlib
@@ -19,8 +20,8 @@ from torch.nn import Module
 from ..._logs.format import Phase, Place
 from . import compat
 
-_OURS = str(Path(__file__).parents[2])
-_TORCH = str(Path(torch.__file__).parent)
+_OURS = f"{Path(__file__).parents[2]}{os.sep}"
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 # These files of torch's only pass a call on.
 _PLUMBING = tuple(str(Path(_TORCH, name)) for name in ("_ops.py", "_tensor.py", "_compile.py", "_dynamo", "autograd"))
 _STANDARD = sysconfig.get_path("stdlib"), "<frozen"

@@ -159,13 +159,16 @@ class Signature:
                 generator = value
             else:
                 settings[name] = _reduction(value) if name == "reduce_op" else value
-        writes = partial(self._writes, fills + updates, index)
-        replaces = fills if self._replaces else ()
-        workspace = self._workspace if self._whole_results else None
-        return Call(
-            operator, reads, settings, writes, updates, replaces, workspace, self.draws, generator, self._moves,
-            self._copies,
-        )  # fmt: skip
+        call = Call(operator, reads, settings, partial(self._writes, fills + updates, index), updates)
+        call.replaces = fills if self._replaces else ()
+        call.workspace = self._workspace if self._whole_results else None
+        call.draws = self.draws
+        call.generator = generator
+        call.moves = self._moves
+        if self._copies:
+            call.copies = True
+            call.is_late = bool(dict(named).get("non_blocking")) and not all(x.is_cpu for x in reads)
+        return call
 
     def _writes(self, changed: list[Any], index: int | None, result: Any) -> object:
         if self._whole_results:

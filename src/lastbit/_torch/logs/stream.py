@@ -164,22 +164,23 @@ class Stream:
                 if len(self._drawers) >= _MOST_STATES:
                     del self._drawers[next(iter(self._drawers))]
                 self._drawers[after] = writer.count
-        self._add_results(rows, call.writes(result), pending.written, call.operator.kind != "collective")
+        self._add_results(rows, call, call.writes(result), pending.written)
         if call.workspace:
-            self._add_results(rows, call.workspace(result), False, False)
+            self._add_results(rows, call, call.workspace(result), False)
         if rows:
             operator = self._operators.get(call.operator)
             if operator is None:
                 operator = self._operators[call.operator] = writer.operators.add(call.operator)
             writer.add(operator, writer.settings.number(text_of(call.settings)), place, rows)
 
-    def _add_results(self, rows: list[Row], tensors: object, written: bool | np.ndarray, are_ready: bool) -> None:
-        hashed = are_ready and written is True
+    def _add_results(self, rows: list[Row], call: Call, tensors: object, written: bool | np.ndarray) -> None:
+        are_ready = written is True and call.operator.kind != "collective"
         for held in self._held((tensors,), []):
             memory = held.memory
             if memory.has_blanks or written is not True:
                 memory.mark(held.x, held.is_whole, written)
             memory.note_writer(self._name, held.start, held.stop, held.is_whole, self.writer.count)
+            hashed = are_ready and not (call.is_late and held.x.is_cpu)
             digest = held.layout.digest(held.x, True) if hashed else BLANK
             rows.append((_WRITTEN, hashed, held.form, held.offset, NO_SOURCE, 0, digest))
 
