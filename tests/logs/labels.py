@@ -55,3 +55,16 @@ def found_and_wanted(report, program, label):
         label.module and first["module"],
     )
     return found, (label.step, wanted, label.cause, label.module)
+
+
+def found_by_text(report, label):
+    """Either run's line may be the one, and for a backward pass its forward line."""
+    first = report["first"]
+    if label is None or first is None:
+        return first, label
+    places = [each[key] for each in (first["a"], first["b"]) if each for key in ("line", "forward_line") if each[key]]
+    texts = []
+    for file, _, number in (place.rpartition(":") for place in places):
+        with open(file) as lines:
+            texts.append(list(lines)[int(number) - 1].strip())
+    return (first["step"], label[1] if any(x.startswith(label[1]) for x in texts) else texts, first["cause"]), label

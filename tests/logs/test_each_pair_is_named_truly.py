@@ -1,28 +1,38 @@
 """The corpus: each pair of runs that parts is named at its step, line and cause, and no refactoring raises an alarm."""
 
+import runpy
 import subprocess
 import sys
 from functools import cache
 from pathlib import Path
 
 import pytest
-from logs import edited_script, labels, language_model, other_programs, ranks
+from logs import attention_script, coder_script, labels, language_model, other_programs, ranks
 
 CASES = {
     name: (module.train, label)
     for module in (language_model, other_programs)
     for name, label in {**module.PARTINGS, **dict.fromkeys(module.HARMLESS)}.items()
 }
+EDITS = {
+    name: (module.SCRIPT, *edit, None)[:4]
+    for module in (attention_script, coder_script)
+    for name, edit in {**module.PARTINGS, **module.HARMLESS}.items()
+}
+
+
+@pytest.fixture(scope="module")
+def run_text(tmp_path_factory):
+    def run(text):
+        (path := tmp_path_factory.mktemp("script") / "train.py").write_text(text)
+        runpy.run_path(str(path))
+
+    return run
 
 
 @pytest.fixture(scope="module")
 def logged(tmp_path_factory):
     return cache(lambda train, name: labels.logged(tmp_path_factory.mktemp("log"), train, name))
-
-
-@pytest.fixture(scope="module")
-def script(tmp_path_factory):
-    return edited_script.write(tmp_path_factory.mktemp("script") / "script.py")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -35,11 +45,12 @@ def test_in_one_process(logged, name):
         assert found == wanted
 
 
-@pytest.mark.parametrize("name", [*edited_script.PARTINGS, *edited_script.HARMLESS])
-def test_after_an_edit(logged, tmp_path, script, name):
-    old, new, label = edited_script.PARTINGS.get(name) or (*edited_script.HARMLESS[name], None)
-    edited = logged(edited_script.run, edited_script.write(tmp_path / "edited.py", old, new))
-    found, wanted = edited_script.found_and_wanted(labels.diff(logged(edited_script.run, script), edited), label)
+@pytest.mark.parametrize("name", EDITS)
+def test_after_an_edit(logged, run_text, name):
+    script, old, new, label = EDITS[name]
+    assert old in script
+    report = labels.diff(logged(run_text, script), logged(run_text, script.replace(old, new)))
+    found, wanted = labels.found_by_text(report, label)
     assert found == wanted
 
 

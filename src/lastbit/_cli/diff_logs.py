@@ -10,9 +10,9 @@ from .._logs.format import Ending
 from .._tools.audit.section import Cell, Finding, Plot, Section
 from .._tools.checkpoints.errors import UserError
 from .._tools.logs import wording
-from .._tools.logs.blame import RECEIVED, cause_of
 from .._tools.logs.compare import Lone, Parting, RankReport, Report, Row, compare
 from .._tools.logs.files import Call
+from .._tools.logs.reasons import RECEIVED, cause_of
 from .._tools.logs.wording import short
 from . import page
 from .terminal import print_json, say, show

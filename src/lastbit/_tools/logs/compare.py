@@ -11,12 +11,12 @@ import numpy as np
 from ..._arithmetic.digests import FLOATS, WEIGHT_SCALE
 from ..._logs.format import Ending
 from ..progress import Progress
-from .blame import RECEIVED, Reason
 from .differences import Differences
 from .files import Call, Tensor
 from .keys import Flag
 from .origins import first_origin
 from .pairing import NONE, Pairing, Side, pair
+from .reasons import RECEIVED, Reason
 from .runs import Run, by_rank, files_in
 
 _AROUND = 3
@@ -182,7 +182,7 @@ def _parting(rank: int, differences: Differences) -> Parting | None:
 def size_of(a: Call, b: Call) -> Size | None:
     """Of the first of their results that differs."""
     for x, y in zip(a.writes, b.writes, strict=False):
-        if (x.values, x.order) == (y.values, y.order):
+        if x.equals(y):
             continue
         dtype = x.form.dtype
         not_finite = "".join(name for name, each in (("A", x), ("B", y)) if not math.isfinite(each.length))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .keys import Flag
-from .pairing import NONE, Pairing, out_of_turn
+from .keys import Flag, mix
+from .pairing import NONE, Pairing, Side, is_among, out_of_turn
 
 
 class Pair(NamedTuple):
@@ -41,10 +41,31 @@ class Differences:
     def differing(self) -> tuple[np.ndarray, np.ndarray]:
         """For each call, whether it has a partner whose results have other values."""
         chosen = ~self._same("values") & (self._same("sizes") | ~self.pairing.a.only_split[self._first])
+        a_unhashed, b_unhashed = (side.run.keys.having(Flag.UNHASHED) for side in self.pairing)
+        chosen &= a_unhashed[self._first] == b_unhashed[self._second]
         flags = np.zeros(len(self.pairing.a.run), bool), np.zeros(len(self.pairing.b.run), bool)
         flags[0][self._first[chosen]] = True
         flags[1][self._second[chosen]] = True
         return flags
+
+    def sure_pair(self, side: Side, number: int) -> Pair | None:
+        """The call and its partner, if their values differ and they are surely one operator of the program."""
+        is_b = side is self.pairing.b
+        if not self.differing[is_b][number]:
+            return None
+        partner = int(side.partner[number])
+        pair = Pair(partner, number) if is_b else Pair(number, partner)
+        a, b = (each.run.keys for each in self.pairing)
+        is_one_line = a.site[pair.a] == b.site[pair.b] and a.sizes[pair.a] == b.sizes[pair.b]
+        return pair if is_one_line or a.reads[pair.a] == b.reads[pair.b] else None
+
+    def is_alone(self, side: Side, number: int) -> bool:
+        """Whether the other run lacks the call, though it ran that step."""
+        if side.only_split[number]:
+            return False
+        if side.partner[number] != NONE:
+            return bool(self.differing[side is self.pairing.b][number]) and not self.sure_pair(side, number)
+        return bool(side.step[number] >= max(each.start for each in self.pairing) or side.run.thread_of(number).helps)
 
     def _follows_another(self) -> np.ndarray:
         """Whether each pair's calls both read a result of a pair that differs."""
@@ -55,6 +76,13 @@ class Differences:
             follow.append(flags[calls])
         return follow[0] & follow[1]
 
+    def _have_only_moved(self, pairs: np.ndarray) -> np.ndarray:
+        """Whether each run has the other's results elsewhere, in their order. Many masks have as many ones."""
+        if not len(pairs):
+            return np.zeros(0, bool)
+        a, b = (mix(side.run.keys.values, side.run.keys.order) for side in self.pairing)
+        return is_among(a[self._first[pairs]], b) & is_among(b[self._second[pairs]], a)
+
     def _telling(self) -> np.ndarray:
         """Which pairs are surely one operator of the program. Others may be what each run happens to print."""
         a_known, b_known = self.pairing.a.known[self._first], self.pairing.b.known[self._second]
@@ -63,7 +91,9 @@ class Differences:
         if not (differ.any() or moved.any()):
             return differ
         same_call = self._same("whole") & (differ | moved)
-        same_line = differ & self._same("site") & ~(a_known & b_known)
+        same_line = differ & self._same("site")
+        doubtful = np.flatnonzero(same_line & a_known & b_known)
+        same_line[doubtful] = ~self._have_only_moved(doubtful)
         is_last = (self._first > self._last_agreement) & self._same("made")
         new = differ & ~a_known & ~b_known & (self._follows_another() | is_last)
         # If a call's inputs are in another order, they may be other views, which a later view puts right.

@@ -64,6 +64,9 @@ class Tensor(NamedTuple):
     projection: float
     length: float
 
+    def equals(self, other: "Tensor") -> bool:
+        return self.values == other.values and self.order == other.order
+
 
 class Call(NamedTuple):
     operator: Operator

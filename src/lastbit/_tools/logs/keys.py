@@ -19,6 +19,7 @@ class Flag(IntFlag):
     COPY = 4  # its one result is its one input
     OPTIMIZER = 8
     TRIVIAL = 16  # it gives one number, or only zeros
+    UNHASHED = 32  # none of its results is hashed
 
 
 class Keys(NamedTuple):
@@ -196,6 +197,8 @@ class KeyMaker:
 
         has_one_of_each = (results == 1) & (rows.total(1, rows.is_read) == 1)
         is_copy = has_one_of_each & (rows.total(rows.values, rows.is_read) == values)
+        is_copy &= rows.total(rows.order, rows.is_read) == order
+        flags = kind | phase | is_copy * Flag.COPY | (results == 0) * Flag.UNHASHED
         is_trivial = (values == 0) | (rows.total(size, rows.is_result) <= results)
         takes_data = (is_direct != 0) & (rows.total(1, rows.is_read & ~rows.has_source) > 0)
         has_turns = ((module != 0) | takes_data) & ~is_copy
@@ -212,7 +215,7 @@ class KeyMaker:
             path=_short(mix(name, path)),
             turn=_short(np.where(has_turns, mix(name, site, module), 0)),
             step=batch.steps.astype(np.int32),
-            flags=(kind | phase | is_copy * Flag.COPY | is_trivial * Flag.TRIVIAL).astype(np.uint8),
+            flags=(flags | is_trivial * Flag.TRIVIAL).astype(np.uint8),
         )
 
     def _links(self, rows: _Rows) -> Links:

@@ -1,9 +1,10 @@
 """Chooses one rank's first difference, and passes over those that do not matter."""
 
-from .blame import Origin, Reason, Tracer
+from .blame import Tracer
 from .differences import Differences, Pair
 from .endings import beyond_end, last_edit, made_otherwise
 from .keys import Flag
+from .reasons import Origin, Reason
 
 
 def first_origin(differences: Differences) -> tuple[Origin, Pair | None] | None:
@@ -37,11 +38,9 @@ def _is_a_tally(differences: Differences, tracer: Tracer, pair: Pair) -> bool:
     if not (a.run.steps and a.run.keys.flags[pair.a] & Flag.TRIVIAL):
         return False
     origin = tracer.origin_of(pair)
-    if origin.reason == "extra":
-        side, number = (a, origin.a) if origin.b is None else (b, origin.b)
-        return (
-            number is not None and side.run.keys.values[number] == 0 and side.run.call(number).place.phase == "forward"
-        )
-    return origin.tensors is not None and any(
-        x.hashed and not x.values and x.form.shape in ([], [1]) for x in origin.tensors
-    )
+    if origin.tensors:
+        return any(x.hashed and not x.values and x.form.shape in ([], [1]) for x in origin.tensors)
+    side, number = (a, origin.a) if origin.b is None else (b, origin.b)
+    if origin.reason != "extra" or number is None:
+        return False
+    return not side.run.keys.values[number] and side.run.call(number).place.phase == "forward"

@@ -24,7 +24,7 @@ class Side(NamedTuple):
         partner: The number of the other run's call, or `NONE`.
         known: Whether the other run has its results' values anywhere.
         step: Counted from where the run that started first did, and so from `start`.
-        only_split: Whether its line gives the same values in each run's step, in pieces of other sizes.
+        only_split: Whether its line gives the same values in each run's step, in another number of pieces.
     """
 
     run: Run
@@ -172,8 +172,9 @@ def _mark_splits(sides: Pairing) -> None:
     strange = [(side, np.flatnonzero(~side.known)) for side in sides]
     lines = [mix(side.step[calls], side.run.keys.site[calls]) for side, calls in strange]
     alike = _add_up_alike(lines, [side.run.keys.values[calls] for side, calls in strange])
-    for (side, calls), flags in zip(strange, alike, strict=True):
-        side.only_split[calls] = flags
+    as_many = _add_up_alike(lines, [np.ones(len(calls)) for _, calls in strange])
+    for (side, calls), is_alike, has_as_many in zip(strange, alike, as_many, strict=True):
+        side.only_split[calls] = is_alike & ~has_as_many
 
 
 def out_of_turn(pairing: Pairing) -> Numbers:

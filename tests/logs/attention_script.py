@@ -3,8 +3,6 @@
 A label gives the step, the start of the line at which the runs part, and the cause.
 """
 
-import runpy
-
 SCRIPT = """\
 import copy, io, math, random
 import numpy as np, torch, torch.nn.functional as F
@@ -139,26 +137,3 @@ HARMLESS = {
         _AT_STEP_2 + "with torch.random.fork_rng(devices=[]): model(features[:3])\n",
     ),
 }
-
-
-def write(path, old="", new=""):
-    assert old in SCRIPT
-    path.write_text(SCRIPT.replace(old, new) if old else SCRIPT)
-    return path
-
-
-def run(path):
-    runpy.run_path(str(path))
-
-
-def found_and_wanted(report, label):
-    """Either run's line may be the one, and for a backward pass its forward line."""
-    first = report["first"]
-    if label is None or first is None:
-        return first, label
-    places = [each[key] for each in (first["a"], first["b"]) if each for key in ("line", "forward_line") if each[key]]
-    texts = []
-    for file, _, number in (place.rpartition(":") for place in places):
-        with open(file) as lines:
-            texts.append(list(lines)[int(number) - 1].strip())
-    return (first["step"], label[1] if any(x.startswith(label[1]) for x in texts) else texts, first["cause"]), label
