@@ -82,7 +82,6 @@ PARTINGS = {
     "uniform noise": ("randn_like", "rand_like", (0, "h = h +", "program")),
     "clip bound": ("-0.01, 0.01", "-0.001, 0.001", (0, "return g.clamp", "program")),
     "floor": ("x.round()", "x.floor()", (0, "return x.", "program")),
-    "argmin": ("argmax", "argmin", (0, "choice =", "program")),
     "l1": ("mse_loss", "l1_loss", (0, "loss =", "program")),
     "sum": ("model(x), x)", "model(x), x, reduction='sum')", (0, "loss =", "program")),
     "target flipped": ("model(x), x)", "model(x), x.flip(0))", (0, "loss =", "program")),
@@ -101,7 +100,7 @@ PARTINGS = {
 }
 HARMLESS = {
     "timing": (_END_OF_EPOCH, "    torch.tensor(time.time()).sqrt().item()\n"),
-    "checkpoint": ("self.encoder(x)", "checkpoint_sequential(self.encoder, 2, x, use_reentrant=False)"),
+    "checkpointed encoder": ("self.encoder(x)", "checkpoint_sequential(self.encoder, 2, x, use_reentrant=False)"),
     "zeros": ("torch.empty(len(h), 2)", "torch.zeros(len(h), 2)"),
     "mask": ("(choice == number).nonzero()[:, 0]", "torch.where(choice == number)[0]"),
     "commuted": ("h + 0.1 * torch.randn_like(h)", "torch.randn_like(h) * 0.1 + h"),

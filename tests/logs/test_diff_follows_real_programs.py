@@ -202,6 +202,20 @@ def test_examples_that_both_runs_meet_elsewhere_still_differ(first):
     assert first(program, [1, 2, 1, 2], [1, 2, 2, 2])["cause"] == "input"
 
 
+@pytest.mark.parametrize("mode", [False, True])
+def test_an_extra_draw_is_named_though_later_ones_only_shift(first, mode):
+    def program(extra):
+        torch.manual_seed(0)
+        x = torch.ones(1, 1, 4, 4).cumsum(-1)
+        if extra:
+            torch.randn_like(x)  # @extra_draw
+        for _ in range(3):
+            x = nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5) + torch.randn_like(x)
+
+    found = first(program, False, True, mode=mode)
+    assert (found["reason"], found["line"]) == ("extra draw", labels.line_of(program, "extra_draw"))
+
+
 def test_two_lines_that_call_one_module_may_change_places(first):
     def program(swapped):
         torch.manual_seed(0)

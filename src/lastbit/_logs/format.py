@@ -59,8 +59,9 @@ class Place(NamedTuple):
         line: The innermost line of the user's own code, as "file:number".
         within: The line of a library that made the call for it.
         site: A hash of the text of those lines, which stays when they move.
-        path: The same, with the text of each of the user's lines that led there.
+        path: The same, with the text of each line that led there.
         forward: In a backward pass, the number of the place that recorded this part of it.
+        with_grad: Whether autograd was recording.
         in_mode: Whether the thread was in the reproducible mode.
     """
 
@@ -71,6 +72,7 @@ class Place(NamedTuple):
     path: int
     phase: Phase
     forward: int | None
+    with_grad: bool
     in_mode: bool
 
 

@@ -1,6 +1,6 @@
 """Tells a log of operators about work that torch's dispatcher does not see, such as a kernel that takes addresses.
 
-A log also passes over the operators that run with the dispatch modes off, unless they draw random numbers.
+A log also passes over the operators that run with the dispatch modes off. It gives their draws to the next call.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

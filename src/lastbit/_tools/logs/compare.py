@@ -175,7 +175,8 @@ def _parting(rank: int, differences: Differences) -> Parting | None:
     depth = int((timed.step[timed.run.thread_of(moment).start : moment] == step).sum())
     calls = [None if each is None else side.run.call(each) for side, each in ((a, origin.a), (b, origin.b))]
     size = size_of(a.run.call(origin.seen.a), b.run.call(origin.seen.b)) if origin.seen else None
-    around = _around(sides, side, number)
+    own = Row(calls[0], calls[1], size, True)
+    around = [own if row.is_first else row for row in _around(sides, side, number)]
     return Parting(rank, origin.reason, step, depth, calls[0], calls[1], origin.tensors, size, in_helper, around)
 
 

@@ -112,7 +112,9 @@ class Differences:
 
     @cached_property
     def _harmless(self) -> list[np.ndarray]:
-        return [side.known & ~side.run.keys.having(Flag.READOUT) for side in self.pairing]
+        """Single numbers that both runs have, such as whether a sampler must go round again."""
+        keys = [(side.known, side.run.keys) for side in self.pairing]
+        return [known & own.having(Flag.TRIVIAL) & ~own.having(Flag.READOUT) for known, own in keys]
 
     def is_thrown_away(self, pair: Pair) -> bool:
         """Whether both runs drop what came of it, and go on to agree."""

@@ -20,6 +20,8 @@ class Flag(IntFlag):
     OPTIMIZER = 8
     TRIVIAL = 16  # it gives one number, or only zeros
     UNHASHED = 32  # none of its results is hashed
+    DRAWS = 64
+    WITH_GRAD = 128
 
 
 class Keys(NamedTuple):
@@ -163,7 +165,8 @@ class KeyMaker:
         place = self._file.place(number)
         module = _hash(place.module) if place.phase == "forward" and place.module else 0
         is_direct = place.phase == "forward" and place.within is None
-        return place.site, place.path, module, is_direct, Flag.OPTIMIZER if place.phase == "optimizer" else 0
+        flags = Flag.OPTIMIZER * (place.phase == "optimizer") | Flag.WITH_GRAD * place.with_grad
+        return place.site, place.path, module, is_direct, flags
 
     def _of_form(self, number: int) -> tuple[int, ...]:
         dtype, shape, _ = self._file.form(number)
@@ -179,7 +182,7 @@ class KeyMaker:
     def _keys(self, batch: Batch, rows: _Rows) -> Keys:
         name, kind = self._operators.at(batch.calls["operator"])
         (settings,) = self._settings.at(batch.calls["settings"])
-        site, path, module, is_direct, phase = self._places.at(batch.calls["place"])
+        site, path, module, is_direct, state = self._places.at(batch.calls["place"])
         shape, size = self._forms.at(batch.tensors["form"])
         results = rows.total(1, rows.is_result)
         draws = rows.total(1, rows.is_state) > 0
@@ -198,7 +201,7 @@ class KeyMaker:
         has_one_of_each = (results == 1) & (rows.total(1, rows.is_read) == 1)
         is_copy = has_one_of_each & (rows.total(rows.values, rows.is_read) == values)
         is_copy &= rows.total(rows.order, rows.is_read) == order
-        flags = kind | phase | is_copy * Flag.COPY | (results == 0) * Flag.UNHASHED
+        flags = kind | state | draws * Flag.DRAWS | is_copy * Flag.COPY | (results == 0) * Flag.UNHASHED
         is_trivial = (values == 0) | (rows.total(size, rows.is_result) <= results)
         takes_data = (is_direct != 0) & (rows.total(1, rows.is_read & ~rows.has_source) > 0)
         has_turns = ((module != 0) | takes_data) & ~is_copy

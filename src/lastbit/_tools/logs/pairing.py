@@ -1,7 +1,7 @@
 """Pairs the calls of two runs, first by their results and their order, and then by what else they have in common."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,14 @@ Numbers = tuple[np.ndarray, np.ndarray]
 """Those of some calls of A, and beside them some of B."""
 _HELPERS = 1
 # The keys by which calls whose results differ are paired, from the surest.
-_LIKENESSES = ("path", "sizes"), ("site", "sizes"), ("name", "reads"), ("name", "sizes"), ("site",)
+_LIKENESSES = (
+    ("path", "sizes"),
+    ("site", "sizes", "flags"),
+    ("site", "sizes"),
+    ("name", "reads"),
+    ("name", "sizes"),
+    ("site",),
+)
 
 
 class Side(NamedTuple):
@@ -112,7 +119,7 @@ def _side(run: Run, other: Run, start: int) -> Side:
     return Side(run, np.full(len(run), NONE, np.int32), known, steps, np.zeros(len(run), bool), start)
 
 
-def _join(sides: Pairing, scopes: Sequence[np.ndarray], *names: str, only_once: bool = False) -> Numbers:
+def _join(sides: Pairing, scopes: Iterable[np.ndarray], *names: str, only_once: bool = False) -> Numbers:
     """Pair the calls that have no partner yet, and that share a scope and these keys. A scope of 0 is none."""
     free, keys = [], []
     for side, scope in zip(sides, scopes, strict=True):
@@ -124,6 +131,10 @@ def _join(sides: Pairing, scopes: Sequence[np.ndarray], *names: str, only_once: 
     sides.a.partner[first] = second
     sides.b.partner[second] = first
     return first, second
+
+
+def _without(scopes: Sequence[np.ndarray], left_out: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    return (np.where(flags, 0, scope) for scope, flags in zip(scopes, left_out, strict=True))
 
 
 def _gaps(stretch: np.ndarray, marks: np.ndarray) -> np.ndarray:
@@ -138,11 +149,14 @@ def pair(a: Run, b: Run) -> Pairing:
     sides = Pairing(_side(a, b, 0 if b_start else _resumes_at(b, a)), _side(b, a, b_start))
     stretches = [_stretches(side) for side in sides]
     # Where a value first appears in a step, it marks a point that both runs pass. Those in order cut them into gaps.
-    marks = _join(sides, stretches, "values", "order", only_once=True)
+    # But after one extra draw, each later one gives the numbers of the other run's next.
+    draws = [side.run.keys.having(Flag.DRAWS) for side in sides]
+    marks = _join(sides, _without(stretches, draws), "values", "order", only_once=True)
     in_order = _longest_rising(marks[1])
     gaps = [_gaps(stretch, own[in_order]) for stretch, own in zip(stretches, marks, strict=True)]
-    _join(sides, gaps, "values", "order", "name")
-    _join(sides, gaps, "values", "name")
+    _join(sides, _without(gaps, draws), "values", "order", "name")
+    _join(sides, _without(gaps, draws), "values", "name")
+    _join(sides, _without(gaps, [~each for each in draws]), "path", "sizes")
     _join(sides, stretches, "values", "order", "site")
     for names in _LIKENESSES:
         _join(sides, gaps, *names)

@@ -61,7 +61,7 @@ class Places:
         lines, module = self._walk(caller)
         node = compat.current_node()
         forward = None if node is None else self._recorder_of(compat.node_number(node))
-        key = lines.line, lines.path, module, forward, type(node), compat.is_in_mode()
+        key = lines.line, lines.path, module, forward, node is None, torch.is_grad_enabled(), compat.is_in_mode()
         number = self._numbers.get(key)
         if number is None:
             place = self._place(lines, module, node is not None, forward)
@@ -77,7 +77,8 @@ class Places:
             module = module or recorder.module
             site = zlib.crc32(b"%d" % recorder.site, site)
             path = zlib.crc32(b"%d" % recorder.path, path)
-        return Place(lines.line, lines.within, module, site, path, phase, forward, compat.is_in_mode())
+        state = torch.is_grad_enabled(), compat.is_in_mode()
+        return Place(lines.line, lines.within, module, site, path, phase, forward, *state)
 
     def note_nodes(self, place: int) -> bool:
         """After an operator, give its place to the nodes that autograd has made since the last. Were there any?"""
@@ -158,7 +159,7 @@ def _lines_of(frames: list[FrameType]) -> _Lines:
     line = next(map(where, own or outside_torch or callers), "unknown:0")
     within = next((where(frame) for frame in outside_torch[:1] + callers[:1] if where(frame) != line), None)
     site = hashed(callers[:1] + outside_torch[:1] + own[:1])
-    path = hashed(callers[:1] + outside_torch[:1] + own)
+    path = hashed(callers)
     return _Lines(line, within, site, path, _is_updating(frames), [frame.f_code for frame in frames])
 
 
@@ -178,12 +179,14 @@ def _module_name(frame: FrameType) -> str:
         for root in reversed([each.f_locals.get("self") for each in methods]):
             if isinstance(root, Module) and id(module) not in _NAMES:
                 _name_all(root)
-    return _NAMES[id(module)][1]
+    if name := _NAMES[id(module)][1]:
+        return name
+    # A module that is no child of its caller, as one that wraps a function may be, counts as that caller.
+    caller = next((each for each in frames_from(frame.f_back) if each.f_code is compat.MODULE_CALL), None)
+    return _module_name(caller) if caller else type(module).__name__
 
 
 def _name_all(root: Module) -> None:
     known = _NAMES.get(id(root))
-    prefix = known[1] if known and known[1] != type(root).__name__ else ""
-    for name, module in root.named_modules(prefix=prefix):
-        watch = ref(module, partial(_NAMES.pop, id(module)))
-        _NAMES[id(module)] = watch, name or type(root).__name__
+    for name, module in root.named_modules(prefix=known[1] if known else ""):
+        _NAMES[id(module)] = ref(module, partial(_NAMES.pop, id(module))), name

@@ -1,9 +1,9 @@
 """Describes each of one thread's operators: what it read, who wrote that, and what it wrote."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from .memory import Memory
 from .places import Places
 from .writer import NO_SOURCE, Row, Writer
 
+T = TypeVar("T")
 _MOST_FORMS = 1 << 14
 _MOST_STATES = 1 << 12
 _PLAIN = {Tensor, torch.nn.Parameter}
@@ -69,6 +70,7 @@ class Stream:
         self._forms: dict[object, tuple[int, Layout]] = {}
         self._operators: dict[Operator, int] = {}
         self._drawers: dict[Digest, int] = {}  # the call that left a generator in each state
+        self._drawn: list[Row] = []  # the states from which the next call has drawn
 
     def _held(self, values: Iterable[Any], found: list[_Held]) -> list[_Held]:
         for x in values:
@@ -145,8 +147,26 @@ class Stream:
                 if held.memory.owner is self._name and old != NO_SOURCE:
                     pending.rows.append((_REPLACED, False, held.form, held.offset, old, 0, BLANK))
         if call.draws:
-            pending.states = [(each, self._state_of(each)) for each in _generators(call.generator)]
+            pending.states = self._states(call.generator)
         return pending
+
+    def draw_ahead(self, work: Callable[[], T], generator: torch.Generator | None) -> T:
+        """Make a draw that belongs to the next call."""
+        states = self._states(generator)
+        result = work()
+        self._note_draws(states)
+        return result
+
+    def _states(self, given: torch.Generator | None) -> list[tuple[torch.Generator, Row]]:
+        return [(each, self._state_of(each)) for each in _generators(given)]
+
+    def _note_draws(self, states: list[tuple[torch.Generator, Row]]) -> None:
+        for generator, before in states:
+            if (after := self._state_of(generator)[-1]) != before[-1]:
+                self._drawn.append(before)
+                if len(self._drawers) >= _MOST_STATES:
+                    del self._drawers[next(iter(self._drawers))]
+                self._drawers[after] = self.writer.count
 
     def _state_of(self, generator: torch.Generator) -> Row:
         with compat.without_modes(), compat.without_functorch():
@@ -158,12 +178,10 @@ class Stream:
         """Hash what the call wrote, and add it to the log."""
         rows = pending.rows
         writer = self.writer
-        for generator, before in pending.states:
-            if (after := self._state_of(generator)[-1]) != before[-1]:
-                rows.append(before)
-                if len(self._drawers) >= _MOST_STATES:
-                    del self._drawers[next(iter(self._drawers))]
-                self._drawers[after] = writer.count
+        if pending.states or self._drawn:
+            self._note_draws(pending.states)
+            rows += self._drawn
+            self._drawn = []
         self._add_results(rows, call, call.writes(result), pending.written)
         if call.workspace:
             self._add_results(rows, call, call.workspace(result), False)

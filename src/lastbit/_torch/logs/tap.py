@@ -86,8 +86,10 @@ def _receive(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         work = partial(_anew, signature.overload, args, kwargs)
     else:
         work = partial(signature.redispatch, later_keys, *args, **kwargs)
-    if _THREAD.busy or not LOGS or (compat.modes_are_off() and not signature.draws):
+    if _THREAD.busy or not LOGS:
         return work()
+    if compat.modes_are_off():
+        return _draw_ahead(work, kwargs.get("generator")) if signature.draws else work()
     if (has_autocast and not anew) or _is_unreal(args, has_subclass):  # autocast calls the operator anew
         return work()
     caller = sys._getframe().f_back
@@ -98,6 +100,15 @@ def _receive(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     if signature.is_composite and not anew and not _goes_whole():
         return _covered(signature, work(), args, kwargs)  # the operators that it calls come back here
     return _record(work, signature.calls(args, kwargs, has_subclass and _has_any(args, _is_sharded)), caller)
+
+
+def _draw_ahead(work: Callable[[], T], generator: torch.Generator | None) -> T:
+    """The mode draws attention's key for dropout by itself. A log gives that draw to the next call."""
+    with compat.untapped():
+        for log in LOGS:
+            if stream := log.stream():
+                work = partial(stream.draw_ahead, work, generator)
+        return work()
 
 
 def _covered(signature: Signature, result: T, args: Sequence[Any], kwargs: dict[str, Any]) -> T:

@@ -19,13 +19,13 @@ from .forward import result_of
 from .problem import Problem
 
 _NAME = "aten.scaled_dot_product_attention"
-_SETTINGS = "is_causal", "scale", "dropout_p", "key"
+_SETTINGS = "is_causal", "scale", "dropout_p"  # a log has the generator's state in the place of the key
 
 
 def _forward(settings: tuple[Any, ...], tensors: tuple[Any, ...]) -> Tensor:
     with compat.without_modes():
         work = partial(result_of, Problem(*tensors, *settings))
-        return as_operator(_NAME, work, tensors, **dict(zip(_SETTINGS, settings, strict=True)))
+        return as_operator(_NAME, work, tensors, **dict(zip(_SETTINGS, settings, strict=False)))
 
 
 class _Function(torch.autograd.Function):
