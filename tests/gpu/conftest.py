@@ -202,3 +202,23 @@ def short_segments(monkeypatch, no_kept_launches):
 
     monkeypatch.setattr(tiling, "FEWEST_TURNS", 1)
     monkeypatch.setattr(tiling, "_cut", tiling._cut.__wrapped__)
+
+
+@pytest.fixture
+def take_route(monkeypatch):
+    """Send every product along one route. Only "expansions" can take a float64 operand or result."""
+    from lastbit._engines.gpu.products import by_expansions, by_float64, by_residues, by_streaming, multiply
+
+    routes = {
+        "int8": by_residues.ResidueRoute,
+        "float64": by_float64.Float64Route,
+        "stream": by_streaming.StreamRoute,
+        "expansions": by_expansions.ExpansionRoute,
+    }
+    return lambda name: monkeypatch.setattr(multiply, "route_for", lambda device, whole: routes[name])
+
+
+@pytest.fixture(params=["int8", "float64", "stream", "expansions"])
+def route(request, take_route):
+    take_route(request.param)
+    return request.param

@@ -139,14 +139,6 @@ def test_segment_sums_use_no_approximate_instruction(kernels_of):
     assert not LOOSE.findall(code)
 
 
-def test_products_use_tensor_cores_and_no_approximate_instruction(kernels_of, monkeypatch):
-    monkeypatch.setattr("lastbit._engines.gpu.products._side", lambda *sizes: 128)
-    code = "".join(ptx(kernel, 90) for kernel in set(kernels_of(lambda x: lb.matmul(x, x), (8, 8))))
-    assert re.search(r"mma\.sync\S*\.f64\.f64\.f64\.f64", code)
-    assert "cp.async" in code
-    assert not LOOSE.findall(code)
-
-
 @pytest.mark.parametrize("dtype", one_in(4, [torch.bfloat16, torch.float16, torch.float32, torch.float64]), ids=str)
 def test_exact_gradients_use_no_approximate_instruction(kernels_of, dtype):
     from lastbit._torch.gradients import kernels

@@ -70,7 +70,7 @@ class Product(Operation, stored_name="matmul"):
 
     @kernel("cuda")
     def run_on_gpu(self, device: "Device", x: "Tensor", y: "Tensor") -> "Tensor | None":
-        from .._engines.gpu.products import multiply
+        from .._engines.gpu.products.multiply import multiply
 
         _check_shapes(self.labels, tuple(x.shape), tuple(y.shape))
         return multiply(device, self.labels, x, y, self.dtype)

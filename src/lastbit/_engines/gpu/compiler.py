@@ -1,14 +1,16 @@
 """Turns traced source into kernels. Triton compiles each at first use, and keeps it on disk for later processes."""
 
 import linecache
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from hashlib import sha256
-from typing import Any, Protocol
+from itertools import islice
+from typing import Any, Protocol, get_type_hints
 
 import numpy as np
 import triton.language as tl
 
+from ..._arithmetic.symbolic import Value
 from .triton_compat import Settings, compile_function
 from .triton_ops import U64, TritonOps
 
@@ -40,6 +42,17 @@ def with_words(body: Callable[..., None], count: int) -> Callable[..., None]:
     return body
 
 
+def with_records(body: Callable[..., None]) -> Callable[..., None]:
+    """Let a body take named tuples of words, as its annotations say. A launch passes their fields in order."""
+    kinds = [kind for name, kind in get_type_hints(body).items() if name not in ("ops", "return")]
+
+    def flat(ops: TritonOps, *words: Value) -> None:
+        rest = iter(words)
+        body(ops, *(next(rest) if kind is Value else kind(*islice(rest, len(kind._fields))) for kind in kinds))
+
+    return with_words(flat, sum(1 if kind is Value else len(kind._fields) for kind in kinds))
+
+
 def kernel(build: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:
     """Turn a function that builds a kernel's body, `body(ops, *words)`, into one that returns the kernel."""
     return cache(lambda *spec: Kernel(f"lastbit_{build.__name__.lstrip('_')}", build(*spec)))
@@ -52,7 +65,9 @@ OnHost = Callable[..., Any]
 
 
 class Device(Protocol):
-    """One GPU's queue of work. Of these, only `settle_on_host` waits for it. Memory lasts until the work is done."""
+    """One GPU's queue of work. Only `settle_on_host` and `time` wait for it. Memory lasts until the work is done."""
+
+    device: Hashable  # which GPU it is
 
     def launch(self, kernel: Kernel, programs: int, *words: int) -> None: ...
 
@@ -75,6 +90,12 @@ class Device(Protocol):
 
     def upload(self, words: Sequence[int] | np.ndarray) -> int:
         """The address of a copy of some 64-bit words."""
+
+    def capturing(self) -> bool:
+        """Whether launches are going into a CUDA graph."""
+
+    def time(self, job: Callable[["Device"], None]) -> float:
+        """How long some work takes once it is compiled, or infinity if it cannot run. It runs a few times."""
 
     def refuse_capture(self, reason: str) -> None:
         """Raise if a CUDA graph is being captured. The reason follows the words "this lastbit call"."""

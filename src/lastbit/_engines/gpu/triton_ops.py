@@ -200,9 +200,10 @@ class TritonOps:
         return self.maxima(x, 1)
 
     def dot(self, a: Value, b: Value, sums: Value) -> Value:
-        """`sums + a @ b` in float64, by additions in an unspecified order."""
+        """`sums + a @ b` in the type of the sums, by additions in an unspecified order."""
         operands = ", ".join(x.raw.name for x in (a, b, sums))
-        return self.assign(f"tl.dot({operands}, input_precision='ieee', out_dtype=tl.float64)", F64, sums.raw.shape)
+        dtype = sums.raw.dtype
+        return self.assign(f"tl.dot({operands}, input_precision='ieee', out_dtype=tl.{dtype})", dtype, sums.raw.shape)
 
     def halves(self, x: Value) -> tuple[Value, Value]:
         """A tile's even columns, and its odd ones."""

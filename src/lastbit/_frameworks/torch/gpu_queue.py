@@ -1,5 +1,6 @@
 """Launches the GPU engine's kernels. Work goes on the current stream, and the host seldom waits for it."""
 
+import math
 import warnings
 from array import array
 from collections import defaultdict
@@ -7,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ from . import memory
 
 if TYPE_CHECKING:
     from ..._engines.gpu.compiler import Kernel
+
+_TIMED_RUNS = 3
 
 
 @cache
@@ -137,6 +140,19 @@ class Queue:
             return False
         with torch.cuda.device(self.device.index):
             return bool(torch.cuda.is_current_stream_capturing())
+
+    def time(self, job: Callable[["Queue"], None]) -> float:
+        """In milliseconds. Each run has its own queue, so that its workspace is freed at once."""
+        stream = torch.cuda.current_stream(self.device)
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(1 + _TIMED_RUNS)]
+        try:
+            for event in events:
+                job(Queue(self.device))
+                event.record(stream)
+        except (CompileError, torch.OutOfMemoryError):
+            return math.inf
+        events[-1].synchronize()
+        return min(start.elapsed_time(end) for start, end in pairwise(events))
 
     def refuse_capture(self, reason: str, advice: str = "call it outside the graph") -> None:
         if self.capturing():

@@ -1,0 +1,124 @@
+"""The route for a few rows: it reads the columns where they lie, once for every four rows, and packs nothing.
+
+The products are exact in float64. Their sum is plain, and a second one adds up their sizes. So `plain_sum`'s bound
+holds with that in place of the norms, and a result whose products are all zero is certain.
+"""
+
+from collections.abc import Callable, Sequence
+
+from ...._arithmetic.formats import Format
+from ...._arithmetic.products import plain_sum
+from ...._arithmetic.products.estimates import Estimate
+from ...._arithmetic.symbolic import Value
+from ..compiler import Device, kernel, with_records
+from ..triton_ops import F64, TritonOps
+from . import doubts, route
+from .blocks import Access, Block, Carry, Lines, Results, Segments, Size
+from .route import Route, count_tiles, evenly
+from .tiles import X_SIGN, Y_SIGN, Corner, Reader, Segment, Tile, turns
+
+MOST_ROWS = 8
+# A tile's columns and lanes, by whether a column's elements are adjacent. Each lane takes _RUN steps in a turn.
+_SHAPES = {True: (8, 32), False: (64, 16)}
+_RUN = 8
+_FINISHED = (1, 128)
+# A result costs about as much alone as in a tile, so doubts are redone singly, by many programs.
+_SINGLES = 16
+
+
+class StreamRoute(Route):
+    def __init__(self, device: Device, whole: Block) -> None:
+        super().__init__(device, whole)
+        self._height = 1 if whole.size.rows == 1 else 2 if whole.size.rows == 2 else 4
+        segments = self.most_segments.number
+        self._estimates = device.scratch(16 * segments * self.largest.results) if segments > 1 else 0
+
+    def largest_block(self, size: Size) -> Size:
+        room = route.SIDE**2
+        rows = evenly(size.rows, route.SIDE)
+        columns = evenly(size.columns, room // rows)
+        return Size(evenly(size.items, room // (rows * columns)), rows, columns, size.length)
+
+    def tile(self) -> tuple[int, int]:
+        return self._height, _SHAPES[self.whole.y.along][0]
+
+    def estimate(self, block: Block, segments: Segments, carry: Carry) -> None:
+        x, y = (operand.access(segments.length) for operand in (block.x, block.y))
+        shared = segments.number > 1
+        kernel = stream_sums(x, y, self._height, None if shared else block.target)
+        words = *block.out, *segments, self._estimates
+        programs = count_tiles(block.size, self.tile()) * segments.number
+        self.device.launch(kernel, programs, *block.x.lines, *block.y.lines, *words)
+        if shared:
+            self.device.launch(round_estimates(block.target), count_tiles(block.size, _FINISHED), *words, *carry)
+
+    def settle(self, block: Block) -> None:
+        doubts.redo_singles(self.device, block, _SINGLES)
+
+
+def _runs(ops: TritonOps, reader: Reader, lines: Value, first: Value, stop: Value, along: bool) -> Sequence[Value]:
+    """_RUN tiles of values, which between them have each step of a turn once."""
+    lanes = _SHAPES[along][1]
+    if not along:
+        return [reader.read(lines, first + run * lanes + ops.iota(1, lanes)[1], stop) for run in range(_RUN)]
+    tiles = [reader.codes(lines, first + ops.iota(1, lanes * _RUN)[1], stop)]
+    while len(tiles) < _RUN:
+        tiles = [half for codes in tiles for half in ops.halves(codes)]
+    return [*map(reader.values, tiles)]
+
+
+@kernel
+def stream_sums(x_access: Access, y_access: Access, height: int, target: Format | None) -> Callable[..., None]:
+    """Round the sums, or with no target, store their estimates. A tile's first axis is the columns."""
+    along = bool(y_access.along)
+    shape = _SHAPES[along]
+
+    @with_records
+    def body(ops: TritonOps, x: Lines, y: Lines, out: Results, segments: Segments, estimates: Value) -> None:
+        # Programs for the same columns come together, so that they share one read of memory.
+        number, left, top = Corner.of(ops, out.columns, out.rows, (shape[0], height))
+        item, start, stop = Segment.numbered(ops, segments, number)
+        x_reader = Reader(ops, x_access, x, item, X_SIGN)
+        y_reader = Reader(ops, y_access, y, item, Y_SIGN)
+        columns, rows = ops.iota(shape[0], height)
+        columns = left + columns
+
+        def add(turn: Value, *state: Value) -> list[Value]:
+            first = start + turn * (shape[1] * _RUN)
+            totals, sizes = list(state[:height]), list(state[height:])
+            weights = _runs(ops, y_reader, columns, first, stop, along)
+            for row in range(height):
+                for a, b in zip(_runs(ops, x_reader, top + row, first, stop, along), weights, strict=True):
+                    totals[row] = ops.fma(a, b, totals[row])
+                    sizes[row] = ops.fma(ops.abs(a), ops.abs(b), sizes[row])
+            return totals + sizes
+
+        def gather(lanes: Sequence[Value]) -> Value:
+            """The sums for all the rows, side by side."""
+            found = ops.spread(ops.row_sums(lanes[0]), (shape[0], height))
+            for row in range(1, height):
+                found = ops.select(rows == row, ops.row_sums(lanes[row]), found)
+            return found
+
+        count = turns(stop - start, shape[1] * _RUN)
+        empty = [ops.constant(-0.0, F64, shape)] * height + [ops.constant(0, F64, shape)] * height
+        state = ops.count(0, count, add, *empty)
+        bound = plain_sum.relative_bound(ops.to_float(count * _RUN + shape[1], F64))
+        estimate = Estimate(gather(state[:height]), gather(state[height:]) * bound)
+        tile = Tile(ops, out, item, top + rows, columns)
+        if target is None:
+            tile.store(estimates, number, estimate)
+        else:
+            tile.round(target, estimate)
+
+    return body
+
+
+@kernel
+def round_estimates(target: Format) -> Callable[..., None]:
+    @with_records
+    def body(ops: TritonOps, out: Results, segments: Segments, estimates: Value, carry: Carry) -> None:
+        tile = Tile.of(ops, out, _FINISHED)
+        tile.finish(target, segments, carry, lambda segment: tile.load(estimates, segment))
+
+    return body
