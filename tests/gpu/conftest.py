@@ -117,6 +117,7 @@ def _cpu_as_gpu(patch):
     from lastbit._torch.optimizers import engines
 
     patch.setattr(gpu_queue.Queue, "_copy_in", lambda queue, table: table.clone())
+    patch.setattr(gpu_queue.Queue, "generation", lambda queue: 8)
     patch.setattr(gpu_queue, "available", lambda device_type: True)
     engines.engine_for.cache_clear()
     try:

@@ -100,6 +100,12 @@ def test_a_card_that_cannot_run_int8_keeps_to_float64(card, monkeypatch):
     assert not card.multiply(LARGE)
 
 
+def test_an_old_card_holds_no_trial():
+    device = Ledger()
+    device.generation = lambda: 7
+    assert trial._hold_trial(device, None) == []
+
+
 def test_the_clock_leaves_out_the_first_run_and_survives_a_failure(monkeypatch):
     durations, now = [100, 7, 5, 6], [0]
 
@@ -146,6 +152,9 @@ class Ledger:
     def __init__(self):
         self.bytes = 0
         self.programs = []
+
+    def generation(self):
+        return 9
 
     def scratch(self, size):
         self.bytes += size

@@ -108,6 +108,8 @@ def test_the_streams_bound_allows_for_every_addition_in_a_lane(gpu, take_route, 
 def test_tiles_of_each_size(gpu, take_route, monkeypatch, name, module, shape):
     take_route(name)
     monkeypatch.setattr(module, "SHAPES", [shape])
+    if not gpu.real:  # the other tests take the A100's steps
+        monkeypatch.setattr(by_residues, "steps_for", lambda generation: 128)
     for rows, columns in gpu.size([(shape[0] + 1, 9), (9, shape[1] + 1)], [(2500, 900)]):
         gpu.agrees(lb.matmul, normal(rows, 20), normal(20, columns))
 

@@ -14,6 +14,11 @@ from lastbit._engines.gpu.products import by_residues, doubts, widths
 from lastbit._frameworks.torch.gpu_queue import Queue
 
 
+def held(queue, address):
+    """A copy of a workspace's bytes."""
+    return next(x for x in queue._held if x.data_ptr() == address).cpu().clone()
+
+
 @pytest.fixture
 def at_width(take_route, monkeypatch):
     def fix(width):
@@ -32,8 +37,8 @@ def first_pass_alone(monkeypatch):
     seen = []
 
     def note(route, block):
-        memory = {x.data_ptr(): x for x in route.device._held}
-        seen.append((memory[route._sampler.width].view(torch.int64)[0].item(), memory[block.out.marks].cpu()))
+        width = held(route.device, route._sampler.width).view(torch.int64)[0].item()
+        seen.append((width, held(route.device, block.out.marks)))
 
     monkeypatch.setattr(by_residues.ResidueRoute, "settle", note)
     return seen
@@ -135,3 +140,14 @@ def test_ties_zeros_and_special_values_need_no_slow_pass(gpu, take_route, monkey
     x[4] *= 2.0**-130
     x[5] *= 2.0**120
     gpu.agrees(lb.matmul, x, y.T)
+
+
+def test_the_zeros_of_triangular_operands_need_no_slow_pass(gpu, at_width, monkeypatch):
+    at_width(WIDTHS[0])
+    x, y = torch.randn(2, 9, 70, generator=torch.Generator().manual_seed(0))
+    x[:, :35], y[:, 35:] = 0, 0
+    x[0, 34] = y[0, 69] = 2.0**-100
+    left = []
+    monkeypatch.setattr(doubts, "redo_tiles", lambda device, block: left.append(held(device, block.out.marks)))
+    gpu.agrees(lb.matmul, x, y.T)
+    assert left[0].view(9, 9).tolist() == [[1] * 9] + [[1] + [0] * 8] * 8

@@ -91,6 +91,9 @@ class Device(Protocol):
     def upload(self, words: Sequence[int] | np.ndarray) -> int:
         """The address of a copy of some 64-bit words."""
 
+    def generation(self) -> int:
+        """The first number of its compute capability."""
+
     def capturing(self) -> bool:
         """Whether launches are going into a CUDA graph."""
 

@@ -56,18 +56,17 @@ def warn_of_host(name: str, dtype: Any, device_type: str) -> None:
 
 
 class CompileError(Exception):
-    """Triton could not build a kernel. The user has been warned."""
+    """Triton could not build a kernel."""
 
 
 @cache
 def _load_kernel(kernel: "Kernel", index: int) -> Any:
-    """The kernel loaded on one GPU, or None."""
+    """The kernel loaded on one GPU, or else a string that says why not."""
     try:
         compiled = kernel.compile()
         compiled[1, 1, 1]  # builds its launcher, with the C compiler, and loads it
     except Exception as error:  # Triton passes on whatever its tools raise
-        _warn_of_triton(repr(error))
-        return None
+        return repr(error)
     return compiled
 
 
@@ -87,17 +86,21 @@ def can_compile(device: Any) -> bool:
 class Queue:
     """The engine's `Device`. torch reuses freed memory in the stream's order, so it need last only until launch."""
 
-    def __init__(self, device: Any, deferred: bool = False) -> None:
-        """If `deferred`, launches wait for `flush`, so that none has written if another fails to compile."""
+    def __init__(self, device: Any, deferred: bool = False, on_trial: bool = False) -> None:
+        """If `deferred`, launches wait for `flush`, so that none has written if another fails to compile.
+        If `on_trial`, such a failure gives no warning, as there is another way."""
         self.device = device
         self._deferred = deferred
+        self._on_trial = on_trial
         self._held: list[Any] = []
         self._waiting: list[Callable[[], None]] = []
 
     def launch(self, kernel: "Kernel", programs: int, *words: int) -> None:
         with torch.cuda.device(self.device.index):
             compiled = _load_kernel(kernel, self.device.index)
-            if compiled is None:
+            if isinstance(compiled, str):
+                if not self._on_trial:
+                    _warn_of_triton(compiled)
                 raise CompileError
             if self._deferred:
                 self._waiting.append(partial(compiled[programs, 1, 1], *words))
@@ -134,6 +137,9 @@ class Queue:
     def scratch(self, size: int) -> int:
         return self.hold(torch.empty(size, dtype=torch.uint8, device=self.device))
 
+    def generation(self) -> int:
+        return torch.cuda.get_device_capability(self.device)[0]
+
     def capturing(self) -> bool:
         """Whether launches are going into a CUDA graph."""
         if self.device.type != "cuda" or not torch.cuda.is_initialized():
@@ -147,7 +153,7 @@ class Queue:
         events = [torch.cuda.Event(enable_timing=True) for _ in range(1 + _TIMED_RUNS)]
         try:
             for event in events:
-                job(Queue(self.device))
+                job(Queue(self.device, on_trial=True))
                 event.record(stream)
         except (CompileError, torch.OutOfMemoryError):
             return math.inf

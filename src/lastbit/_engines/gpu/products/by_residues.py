@@ -13,7 +13,7 @@ from ...._arithmetic.products.residues import MODULI, WIDTHS, Line
 from ...._arithmetic.symbolic import Value
 from ..compiler import Device, kernel, with_records
 from ..triton_ops import ALIGNMENT, F64, U64, TritonOps
-from . import doubts
+from . import doubts, patterns
 from .blocks import Access, Block, Carry, Lines, Results, Segments
 from .packing import Headers, Packed, Strip, pack_both
 from .route import Route, count_tiles, fullest_tile, round_up
@@ -22,7 +22,7 @@ from .widths import Sampler, Width, pick
 
 SHAPES = [(128, 256), (64, 64)]
 _FINISHED = (4, 128)
-_STEPS = 128
+_STEPS = 128  # in one turn
 
 
 class ResidueRoute(Route):
@@ -50,13 +50,20 @@ class ResidueRoute(Route):
         pack_both(self.device, pack_residues, block, segments, self._copies, self._sampler.width)
         words = *block.out, *segments, *self._copies[0], *self._copies[1], self._products, self._sampler.width
         programs = count_tiles(block.size, self._shape) * segments.number * len(MODULI)
-        self.device.launch(byte_products(self._shape), programs, *words)
+        steps = steps_for(self.device.generation())
+        self.device.launch(byte_products(self._shape, steps), programs, *words)
         self.device.launch(join_residues(block.target), count_tiles(block.size, _FINISHED), *words, *carry)
 
     def settle(self, block: Block) -> None:
-        doubts.redo_specials(self.device, block)
+        patterns.redo_patterns(self.device, block)
         doubts.redo_tiles(self.device, block)
         doubts.redo_singles(self.device, block)
+
+
+def steps_for(generation: int) -> int:
+    """Those in one `dot`. Only the H100's and B200's tensor cores read shared memory. For the others, Triton loads a
+    loop's only `dot` into registers a turn early, with a register for each byte, and spills. So they get two."""
+    return _STEPS if generation in (9, 10) else _STEPS // 2
 
 
 @kernel
@@ -116,7 +123,7 @@ def remainders(ops: TritonOps, sums: Value, modulus: Value) -> Value:
 
 
 @kernel
-def byte_products(shape: tuple[int, int]) -> Callable[..., None]:
+def byte_products(shape: tuple[int, int], steps: int) -> Callable[..., None]:
     @with_records
     def body(
         ops: TritonOps, out: Results, segments: Segments, x: Packed, y: Packed, products: Value, chosen: Value
@@ -129,14 +136,16 @@ def byte_products(shape: tuple[int, int]) -> Callable[..., None]:
             rows, columns = ops.iota(*shape)
             tile = Tile(ops, out, corner.matrix, corner.top + rows, corner.left + columns)
             span = multiple(segments.span, _STEPS)
-            down, across = ops.iota(_STEPS, _STEPS)
+            down, across = ops.iota(steps, steps)
             x_places = (corner.matrix * out.rows + ops.minimum(tile.rows, out.rows - 1)) * span + across
             y_places = (corner.matrix * out.columns + ops.minimum(tile.columns, out.columns - 1)) * span + down
 
             def add(turn: Value, sums: Value) -> list[Value]:
-                a = ops.load(ops.array(x.address, "int8", True), x_places + turn * _STEPS)
-                b = ops.load(ops.array(y.address, "int8", True), y_places + turn * _STEPS)
-                return [ops.dot(a, b, sums)]
+                for first in range(0, _STEPS, steps):
+                    a = ops.load(ops.array(x.address, "int8", True), x_places + (turn * _STEPS + first))
+                    b = ops.load(ops.array(y.address, "int8", True), y_places + (turn * _STEPS + first))
+                    sums = ops.dot(a, b, sums)
+                return [sums]
 
             [sums] = ops.pipeline(span / _STEPS, add, ops.constant(0, "int32", shape))
             own = remainders(ops, sums, pick(ops, index, MODULI))

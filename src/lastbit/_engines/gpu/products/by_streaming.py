@@ -18,8 +18,9 @@ from .route import Route, count_tiles, evenly
 from .tiles import X_SIGN, Y_SIGN, Corner, Reader, Segment, Tile, turns
 
 MOST_ROWS = 8
-# A tile's columns and lanes, by whether a column's elements are adjacent. Each lane takes _RUN steps in a turn.
-_SHAPES = {True: (8, 32), False: (64, 16)}
+# A tile's columns and lanes, by whether a column's elements are adjacent.
+_SHAPES = {True: (8, 32), False: (64, 8)}
+# The most steps that a lane takes in a turn.
 _RUN = 8
 _FINISHED = (1, 128)
 # A result costs about as much alone as in a tile, so doubts are redone singly, by many programs.
@@ -56,22 +57,22 @@ class StreamRoute(Route):
         doubts.redo_singles(self.device, block, _SINGLES)
 
 
-def _runs(ops: TritonOps, reader: Reader, lines: Value, first: Value, stop: Value, along: bool) -> Sequence[Value]:
-    """_RUN tiles of values, which between them have each step of a turn once."""
-    lanes = _SHAPES[along][1]
-    if not along:
-        return [reader.read(lines, first + run * lanes + ops.iota(1, lanes)[1], stop) for run in range(_RUN)]
-    tiles = [reader.codes(lines, first + ops.iota(1, lanes * _RUN)[1], stop)]
-    while len(tiles) < _RUN:
-        tiles = [half for codes in tiles for half in ops.halves(codes)]
-    return [*map(reader.values, tiles)]
-
-
 @kernel
 def stream_sums(x_access: Access, y_access: Access, height: int, target: Format | None) -> Callable[..., None]:
     """Round the sums, or with no target, store their estimates. A tile's first axis is the columns."""
     along = bool(y_access.along)
     shape = _SHAPES[along]
+    lanes = shape[1]
+    run = _RUN if along else _RUN // height  # more would not fit in the registers
+
+    def read_turn(ops: TritonOps, reader: Reader, lines: Value, first: Value, stop: Value) -> list[Value]:
+        """Tiles of values, which between them have each step of a turn once."""
+        if not along:
+            return [reader.read(lines, first + step * lanes + ops.iota(1, lanes)[1], stop) for step in range(run)]
+        tiles = [reader.codes(lines, first + ops.iota(1, lanes * run)[1], stop)]
+        while len(tiles) < run:
+            tiles = [half for codes in tiles for half in ops.halves(codes)]
+        return [*map(reader.values, tiles)]
 
     @with_records
     def body(ops: TritonOps, x: Lines, y: Lines, out: Results, segments: Segments, estimates: Value) -> None:
@@ -84,26 +85,26 @@ def stream_sums(x_access: Access, y_access: Access, height: int, target: Format 
         columns = left + columns
 
         def add(turn: Value, *state: Value) -> list[Value]:
-            first = start + turn * (shape[1] * _RUN)
+            first = start + turn * (lanes * run)
             totals, sizes = list(state[:height]), list(state[height:])
-            weights = _runs(ops, y_reader, columns, first, stop, along)
+            weights = read_turn(ops, y_reader, columns, first, stop)
             for row in range(height):
-                for a, b in zip(_runs(ops, x_reader, top + row, first, stop, along), weights, strict=True):
+                for a, b in zip(read_turn(ops, x_reader, top + row, first, stop), weights, strict=True):
                     totals[row] = ops.fma(a, b, totals[row])
                     sizes[row] = ops.fma(ops.abs(a), ops.abs(b), sizes[row])
             return totals + sizes
 
-        def gather(lanes: Sequence[Value]) -> Value:
+        def gather(sums: Sequence[Value]) -> Value:
             """The sums for all the rows, side by side."""
-            found = ops.spread(ops.row_sums(lanes[0]), (shape[0], height))
+            found = ops.spread(ops.row_sums(sums[0]), (shape[0], height))
             for row in range(1, height):
-                found = ops.select(rows == row, ops.row_sums(lanes[row]), found)
+                found = ops.select(rows == row, ops.row_sums(sums[row]), found)
             return found
 
-        count = turns(stop - start, shape[1] * _RUN)
+        count = turns(stop - start, lanes * run)
         empty = [ops.constant(-0.0, F64, shape)] * height + [ops.constant(0, F64, shape)] * height
         state = ops.count(0, count, add, *empty)
-        bound = plain_sum.relative_bound(ops.to_float(count * _RUN + shape[1], F64))
+        bound = plain_sum.relative_bound(ops.to_float(count * run + lanes, F64))
         estimate = Estimate(gather(state[:height]), gather(state[height:]) * bound)
         tile = Tile(ops, out, item, top + rows, columns)
         if target is None:

@@ -9,44 +9,37 @@ from ...._arithmetic.formats import FLOAT32, FLOAT64, Format, storage_bits
 from ...._arithmetic.products import offset_sum, plain_sum
 from ...._arithmetic.products.offset_sum import WINDOW, Expansion
 from ...._arithmetic.summation.addends import Addend
-from ...._arithmetic.summation.certificate import certify, with_special_values
+from ...._arithmetic.summation.certificate import certify
 from ...._arithmetic.summation.compensated_sum import Cascade, Term
 from ...._arithmetic.summation.long_accumulator import round_limbs
 from ...._arithmetic.summation.statistics import NOT_NEGATIVE_ZERO, STATISTICS
 from ...._arithmetic.symbolic import Value
 from ..balls import fold_lanes
 from ..compiler import Device, kernel, with_records
-from ..triton_ops import F32, F64, U32, U64, TritonOps
+from ..triton_ops import F64, U32, U64, TritonOps
 from .blocks import Access, Block, Lines, Results
 from .route import count_tiles
-from .tiles import DOUBTFUL, SPECIAL, X_SIGN, Y_SIGN, Corner, Reader, Tile, turns
+from .tiles import DOUBTFUL, X_SIGN, Y_SIGN, Corner, Reader, Tile, turns
 
 DEEP_TILE = (32, 32)
 _DEEP_STEPS = 256
 # A deeper pass over a tile pays if one of its rows has this many doubts.
 MANY = 4
-_SPECIAL_TILE = (64, 64)
-_SPECIAL_STEPS = 32
 _LANES = 512
-
-
-def redo_specials(device: Device, block: Block) -> None:
-    x, y = (Access(operand.format, operand.along) for operand in (block.x, block.y))
-    device.launch(special_sums(x, y, block.target), count_tiles(block.size, _SPECIAL_TILE), *_words(block))
 
 
 def redo_tiles(device: Device, block: Block) -> None:
     kernel = deep_sums(block.x.format, block.y.format, block.target)
-    device.launch(kernel, count_tiles(block.size, DEEP_TILE), *_words(block))
+    device.launch(kernel, count_tiles(block.size, DEEP_TILE), *words_of(block))
 
 
 def redo_singles(device: Device, block: Block, columns: int = _LANES) -> None:
     """A program takes so many columns of a row, one after another."""
     kernel = single_sums(block.x.format, block.y.format, block.target, columns)
-    device.launch(kernel, count_tiles(block.size, (1, columns)), *_words(block))
+    device.launch(kernel, count_tiles(block.size, (1, columns)), *words_of(block))
 
 
-def _words(block: Block) -> tuple[int, ...]:
+def words_of(block: Block) -> tuple[int, ...]:
     return *block.x.lines, *block.y.lines, *block.out, block.size.length
 
 
@@ -65,42 +58,6 @@ class Pair:
 
     def read(self, rows: Value, columns: Value, steps: Value) -> tuple[Value, Value]:
         return self.x.read(rows, steps, self.length), self.y.read(columns, steps, self.length)
-
-
-@kernel
-def special_sums(x_access: Access, y_access: Access, target: Format) -> Callable[..., None]:
-    """Which infinity or NaN a result is depends only on the signs of the finite elements, so float16 can tell."""
-
-    @with_records
-    def body(ops: TritonOps, x: Lines, y: Lines, out: Results, length: Value) -> None:
-        ops.warps = 8
-        tile = Tile.of(ops, out, _SPECIAL_TILE)
-        wanted = tile.marks() == SPECIAL
-
-        def stand_in(reader: Reader, source: Format, lines: Value, steps: Value) -> Value:
-            codes = ops.resize(reader.codes(lines, steps, length), 32)
-            size = codes & ((1 << (source.bits - 1)) - 1)
-            infinity = source._max_code + 1
-            finite = ops.select(size == 0, size, 0x3C00)  # zero or one
-            half = ops.select(size > infinity, 0x7E00, ops.select(size == infinity, 0x7C00, finite))
-            return ops.from_bits(ops.resize(half | (codes >> (source.bits - 1) << 15), 16))
-
-        def settle() -> None:
-            pair = Pair(ops, (x_access, y_access), x, y, tile.item, length)
-            down, across = ops.iota(_SPECIAL_STEPS, _SPECIAL_STEPS)
-
-            def add(turn: Value, sums: Value) -> list[Value]:
-                a = stand_in(pair.x, x_access.format, tile.rows, turn * _SPECIAL_STEPS + across)
-                b = stand_in(pair.y, y_access.format, tile.columns, turn * _SPECIAL_STEPS + down)
-                return [ops.dot(a, b, sums)]
-
-            [sums] = ops.count(0, turns(length, _SPECIAL_STEPS), add, ops.constant(0, F32, _SPECIAL_TILE))
-            blank = ops.constant(0, f"uint{storage_bits(target)}", _SPECIAL_TILE)
-            tile.write_codes(target, with_special_values(ops, blank, sums, target)[0], wanted)
-
-        ops.branch(ops.any(wanted), settle)
-
-    return body
 
 
 def expansions(tile: Tile, pair: Pair, depth: int) -> Expansion:
@@ -132,6 +89,10 @@ def expansions(tile: Tile, pair: Pair, depth: int) -> Expansion:
     return Expansion(*ops.count(0, turns(pair.length, _DEEP_STEPS), add_block, *empty))
 
 
+def are_many(ops: TritonOps, doubtful: Value) -> Value:
+    return ops.largest(ops.row_sums(ops.resize(doubtful, 32))) >= MANY
+
+
 def redo_if_many(tile: Tile, target: Format, redo: Callable[[], tuple[Value, Value]]) -> None:
     """`redo` gives each result's code, and whether it is certain."""
     ops = tile.ops
@@ -143,7 +104,7 @@ def redo_if_many(tile: Tile, target: Format, redo: Callable[[], tuple[Value, Val
         ops.barrier()  # another thread may hold the same result, and have yet to load its mark
         tile.write_marks(~certain, doubtful)
 
-    ops.branch(ops.largest(ops.row_sums(ops.resize(doubtful, 32))) >= MANY, settle)
+    ops.branch(are_many(ops, doubtful), settle)
 
 
 @kernel

@@ -33,6 +33,8 @@ TIMED = [
 # This one is only checked. Its lines are not aligned, and have zeros, outliers and infinities.
 AWKWARD = Size(items=2, rows=131, columns=259, length=1101)
 _FILLED = 1024
+# Triton has no product of bytes for cards before the A100.
+_FIRST_GENERATION = 8
 
 
 class _Formats(NamedTuple):
@@ -64,7 +66,9 @@ def _covers(size: Size, other: Size) -> bool:
 
 
 def _hold_trial(device: Device, formats: _Formats) -> list[Size] | None:
-    wins = []
+    wins: list[Size] = []
+    if device.generation() < _FIRST_GENERATION:
+        return wins
     for number, size in enumerate([AWKWARD, *TIMED]):
         x = _operand(device, formats.x, (size.items, size.rows, size.length), number % 4 == 1, size is AWKWARD, 0)
         y = _operand(device, formats.y, (size.items, size.columns, size.length), number % 2 == 1, size is AWKWARD, 1)
