@@ -15,7 +15,8 @@ from lastbit._arithmetic.products.residues import WIDTHS, Line
 from lastbit._engines.gpu.products import widths
 from lastbit._engines.gpu.products.by_residues import ResidueRoute
 from lastbit._engines.gpu.products.doubts import DEEP_TILE, MANY
-from lastbit._engines.gpu.products.operands import as_block
+from lastbit._engines.gpu.products.jobs import Job
+from lastbit._engines.gpu.products.schedule import Schedule
 from lastbit._frameworks.torch.gpu_queue import Queue
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,9 +81,8 @@ def deep_share(marks):
 def report(name, x, y):
     """Of the first block of `x @ y`."""
     target = FLOATS[str(x.dtype).removeprefix("torch.")]
-    queue = Queue(x.device)
-    whole = as_block(queue, x[None], y.T[None], torch.empty(0), target)
-    route = ResidueRoute(queue, whole)
+    whole = Job(Queue(x.device), x[None], y.T[None], target).whole
+    route = ResidueRoute(Schedule(generation=9), whole)
     rows, columns = x[: route.largest.rows].double().numpy(), y.T[: route.largest.columns].double().numpy()
     span = route.most_segments.span
     width = chosen_width(rows, columns, span, target, widths.REDO_COSTS[whole.x.along and whole.y.along])

@@ -3,6 +3,7 @@
 import itertools
 import sys
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import triton
@@ -10,6 +11,9 @@ from harness import heading, row
 
 import lastbit as lb
 import lastbit.torch as lbt
+from lastbit._engines.gpu.products import multiply
+from lastbit._engines.gpu.products.by_float64 import Float64Route
+from lastbit._engines.gpu.products.by_residues import ResidueRoute
 
 SIZE = 2**28
 CALLS = 20
@@ -100,10 +104,25 @@ def products():
         compare(f"matmul, {name}", lambda: lb.matmul(x, y), "`torch.matmul`", lambda: x @ y, target)
 
     x, y = torch.randn(2, 4096, 4096, device="cuda")
-    product("float32, 4096³", x, y, 1.5)
-    product("float32, 4096³, `x @ W.T`", x, y.T, 1.5)
-    product("bfloat16, 4096³", x.bfloat16(), y.bfloat16())
-    product("float32, 1 × 4096², `x @ W.T`", x[:1], y.T)
+    for dtype, target in ((torch.bfloat16, 6), (torch.float16, None), (torch.float32, 1)):
+        name = str(dtype).removeprefix("torch.")
+        a, b = x.to(dtype), y.to(dtype)
+        product(f"{name}, 4096³", a, b, target)
+        product(f"{name}, 4096³, `x @ W.T`", a, b.T, target)
+        product(f"{name}, 4096³, a weight's gradient", a.T, b, target)
+        for route in (ResidueRoute, Float64Route):
+            with patch.object(multiply, "route_for", lambda *_, route=route: route):
+                product(f"{name}, 4096³, `x @ W.T`, by `{route.__name__}`", a, b.T)
+        for rows in (1, 4, 8, 16, 256):
+            product(f"{name}, {rows} × 4096², `x @ W.T`", a[:rows], b.T, 1.5 if rows == 1 else None)
+        product(f"{name}, 1 × 4096²", a[:1], b, 1.5)
+        one_row = graphed(partial(lb.matmul, a[:1], b.T)), graphed(partial(torch.matmul, a[:1], b.T))
+        compare(f"matmul, {name}, 1 × 4096², in a graph", one_row[0], "`torch.matmul`", one_row[1], 1.5)
+        for lines in (4, 64):
+            product(f"{name}, {lines} × {a.numel() // lines:,} × {lines}", a.view(lines, -1), b.view(lines, -1).T)
+    product("bfloat16, 16384 × 8192 × 4096", x.bfloat16().repeat(4, 2), y.bfloat16().repeat(1, 2).T)
+    product("bfloat16, 4096³, with infinities", x.bfloat16().where(x < 3.5, torch.inf), y.bfloat16())
+    product("bfloat16, 4096³, with outliers", (x * torch.where(x[0] > 3, 1000, 1)).bfloat16(), y.bfloat16())
     product("float32, 64 batches of 512 × 64 × 512", x[:512].view(64, 512, 64), y[:512].view(64, 64, 512))
     product("float32, 4096³, triangular", x.triu(), y.triu())
     product("float64, 1024³", x[:1024, :1024].double(), y[:1024, :1024].double())

@@ -169,6 +169,9 @@ def _interpret(queue, kernel, programs, *words):
 
 @pytest.fixture
 def gpu():
+    from lastbit._engines.gpu.products.jobs import schedule_for
+
+    schedule_for.cache_clear()  # an earlier test may have changed how products are planned
     return Gpu()
 
 

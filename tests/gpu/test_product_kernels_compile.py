@@ -10,7 +10,16 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 
 from lastbit._arithmetic.formats import BFLOAT16, FLOAT32, FLOAT64, FLOATS
-from lastbit._engines.gpu.products import by_expansions, by_float64, by_residues, by_streaming, doubts, patterns, trial, widths
+from lastbit._engines.gpu.products import (
+    by_expansions,
+    by_float64,
+    by_residues,
+    by_streaming,
+    doubts,
+    patterns,
+    trial,
+    widths,
+)
 from lastbit._engines.gpu.products.blocks import Access
 
 # The shared memory that one program may have, in KiB.

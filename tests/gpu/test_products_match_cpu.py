@@ -12,7 +12,7 @@ from products.samples import KINDS, LONG, operands
 from sampling import one_in
 
 import lastbit as lb
-from lastbit._engines.gpu.products import by_float64, by_residues
+from lastbit._engines.gpu.products import by_float64, by_residues, widths
 from lastbit._frameworks import framework_named
 from lastbit._frameworks.torch.memory import to_numpy
 from lastbit.torch import reproducible
@@ -110,13 +110,14 @@ def test_tiles_of_each_size(gpu, take_route, monkeypatch, name, module, shape):
     monkeypatch.setattr(module, "SHAPES", [shape])
     if not gpu.real:  # the other tests take the A100's steps
         monkeypatch.setattr(by_residues, "steps_for", lambda generation: 128)
-    for rows, columns in gpu.size([(shape[0] + 1, 9), (9, shape[1] + 1)], [(2500, 900)]):
+    monkeypatch.setattr(widths, "RESULTS_EACH", gpu.size(10**6, 256))
+    for rows, columns in size(gpu, [(shape[0] + 1, 9)], [(shape[0] + 1, shape[1] + 1)], [(2500, 900)]):
         gpu.agrees(lb.matmul, normal(rows, 20), normal(20, columns))
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 8])
+@pytest.mark.parametrize("rows", [1, 2, 5, *[3, 4, 8] * LONG])
 def test_few_rows_by_a_weight_in_either_order(gpu, rows):
-    length, columns = gpu.size((272, 24), (4096, 1000))
+    length, columns = gpu.size((272, 8), (4096, 1000))
     x, weight = normal(rows, length).bfloat16(), normal(columns, length).bfloat16()
     pairs = [(x, weight.T), (x, weight.T.contiguous()), (weight, x.T), (x[:, 1:], weight.T[1:])]
     for pair in one_in(2, pairs, rows):

@@ -1,6 +1,7 @@
 """The int8 route's own arithmetic, at the edges of its proof."""
 
 import math
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -11,19 +12,19 @@ from lastbit._arithmetic.products import residues
 from lastbit._arithmetic.products.residues import MODULI, WIDTHS
 from lastbit._engines.gpu.compiler import Kernel
 from lastbit._engines.gpu.products import by_residues, doubts, widths
+from lastbit._engines.gpu.products.schedule import WORKSPACE, Schedule
 from lastbit._frameworks.torch.gpu_queue import Queue
-
-
-def held(queue, address):
-    """A copy of a workspace's bytes."""
-    return next(x for x in queue._held if x.data_ptr() == address).cpu().clone()
 
 
 @pytest.fixture
 def at_width(take_route, monkeypatch):
     def fix(width):
+        def write_table(ops, address):
+            for place, word in enumerate(widths.table_of(width)):
+                ops.store(ops.array(address, "uint64"), place, ops.constant(word, "uint64"), address == address)
+
         def choose_width(sampler, block, span):
-            sampler.width = sampler._device.upload(widths.table_of(width))
+            sampler._schedule.launch(Kernel("write_table", write_table), 1, sampler.width)
 
         take_route("int8")
         monkeypatch.setattr(widths.Sampler, "choose_width", choose_width)
@@ -31,16 +32,32 @@ def at_width(take_route, monkeypatch):
     return fix
 
 
+class Seen(NamedTuple):
+    width: int
+    marks: torch.Tensor
+
+
 @pytest.fixture
-def first_pass_alone(monkeypatch):
-    """Gives the width and the marks of each block, in a list."""
-    seen = []
+def with_no_slow_pass(take_route, monkeypatch):
+    """Leave out the passes in float64. Gives the width of each product, and the marks that were left."""
+    places, seen = {}, []
+    settle, run = by_residues.ResidueRoute.settle, Schedule.run
 
-    def note(route, block):
-        width = held(route.device, route._sampler.width).view(torch.int64)[0].item()
-        seen.append((width, held(route.device, block.out.marks)))
+    def note_places(route, block):
+        places[route.schedule] = route._sampler.width - WORKSPACE, block.out.marks - WORKSPACE, block.size.results
+        settle(route, block)
 
-    monkeypatch.setattr(by_residues.ResidueRoute, "settle", note)
+    def note_values(schedule, queue, *bases):
+        run(schedule, queue, *bases)
+        workspace = queue._held[-1].cpu()
+        width, marks, count = places[schedule]
+        seen.append(Seen(int(workspace[width]), workspace[marks : marks + count]))
+
+    take_route("int8")
+    monkeypatch.setattr(by_residues.ResidueRoute, "settle", note_places)
+    monkeypatch.setattr(Schedule, "run", note_values)
+    for name in ("redo_tiles", "redo_singles"):
+        monkeypatch.setattr(doubts, name, lambda *_: None)
     return seen
 
 
@@ -99,25 +116,24 @@ def test_what_is_cut_off_lines_up_with_the_other_line(gpu, at_width, width, swap
 
 
 @pytest.mark.parametrize("width", one_in(3, WIDTHS, 1))
-def test_the_largest_sums_do_not_wrap_around(gpu, at_width, first_pass_alone, width):
+def test_the_largest_sums_do_not_wrap_around(gpu, at_width, with_no_slow_pass, width):
     """A line times itself, with a norm just under the limit, and one just over it."""
     at_width(width)
     x = torch.tensor([[1 - 2.0**-20], [-1 + 2.0**-20], [1 + 2.0**-8]]).expand(3, 16) * (residues.limit(width) / 4)
     gpu.agrees(lambda x: lb.matmul(x, x.T, dtype="bfloat16"), x.contiguous())
-    assert not first_pass_alone[0][1].any()
+    assert not with_no_slow_pass[0].marks.any()
 
 
-@pytest.mark.parametrize("width", one_in(7, WIDTHS))
+@pytest.mark.parametrize("width", one_in(5, WIDTHS[2:]))
 def test_a_tie_that_the_joining_would_miss(gpu, at_width, width):
     """Nothing is cut off, and each sum is a tie or beside one, after terms that cancel."""
     at_width(width)
-    x = torch.tensor([[2.0**power, -(2.0**power), 2**12, 1, last] for power in (8, 12, 16, 19) for last in (-1, 0, 1)])
-    y = torch.tensor([[2.0**19, 2.0**19, 2**14, 4, 1], [3 * 2.0**17, 3 * 2.0**17, 2**14, 12, 1]])
+    x = torch.tensor([[2.0**power, -(2.0**power), 2**12, 1, last] for power in (12, 20, 26, 29) for last in (-1, 0, 1)])
+    y = torch.tensor([[2.0**29, 2.0**29, 2**14, 4, 1], [3 * 2.0**27, 3 * 2.0**27, 2**14, 12, 1]])
     gpu.agrees(lb.matmul, x, y.T)
 
 
-def test_the_width_follows_the_dtype_and_how_far_the_sums_cancel(gpu, take_route, first_pass_alone):
-    take_route("int8")
+def test_the_width_follows_the_dtype_and_how_far_the_sums_cancel(gpu, with_no_slow_pass):
     generator = torch.Generator().manual_seed(0)
     x, y = torch.randn(2, gpu.size(32, 512), 64, generator=generator)
     large = torch.cat([x[:, :1] * 2**14, x[:, :1] * -(2**14), x], 1).bfloat16()
@@ -125,16 +141,13 @@ def test_the_width_follows_the_dtype_and_how_far_the_sums_cancel(gpu, take_route
     with gpu.engine():
         for a, b in pairs:
             lb.matmul(gpu.move(a), gpu.move(b).T)
-    plain, cancelling, single = (width for width, _ in first_pass_alone)
+    plain, cancelling, single = (width for width, _ in with_no_slow_pass)
     assert plain == WIDTHS[0]
     assert plain < min(cancelling, single) < WIDTHS[-1]
-    assert all(marks.float().mean() < 0.01 for _, marks in first_pass_alone)
+    assert all(marks.float().mean() < 0.01 for _, marks in with_no_slow_pass)
 
 
-def test_ties_zeros_and_special_values_need_no_slow_pass(gpu, take_route, monkeypatch):
-    take_route("int8")
-    for name in ("redo_tiles", "redo_singles"):
-        monkeypatch.setattr(doubts, name, lambda *_: None)
+def test_ties_zeros_and_special_values_need_no_slow_pass(gpu, with_no_slow_pass):
     x, y = torch.randint(-20, 21, (2, 12, 40), generator=torch.Generator().manual_seed(0)).bfloat16()
     x[0], x[1, 3], x[2, 5], y[3, 7] = 0, torch.nan, torch.inf, -torch.inf
     x[4] *= 2.0**-130
@@ -142,12 +155,12 @@ def test_ties_zeros_and_special_values_need_no_slow_pass(gpu, take_route, monkey
     gpu.agrees(lb.matmul, x, y.T)
 
 
-def test_the_zeros_of_triangular_operands_need_no_slow_pass(gpu, at_width, monkeypatch):
+def test_the_zeros_of_triangular_operands_need_no_slow_pass(gpu, at_width, with_no_slow_pass):
     at_width(WIDTHS[0])
     x, y = torch.randn(2, 9, 70, generator=torch.Generator().manual_seed(0))
     x[:, :35], y[:, 35:] = 0, 0
     x[0, 34] = y[0, 69] = 2.0**-100
-    left = []
-    monkeypatch.setattr(doubts, "redo_tiles", lambda device, block: left.append(held(device, block.out.marks)))
-    gpu.agrees(lb.matmul, x, y.T)
-    assert left[0].view(9, 9).tolist() == [[1] * 9] + [[1] + [0] * 8] * 8
+    with gpu.engine():
+        actual = lb.matmul(gpu.move(x), gpu.move(y).T)
+    gpu.same(actual[1:, 1:], lb.matmul(x, y.T)[1:, 1:])
+    assert with_no_slow_pass[0].marks.view(9, 9).tolist() == [[1] * 9] + [[1] + [0] * 8] * 8

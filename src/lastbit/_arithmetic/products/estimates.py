@@ -37,10 +37,13 @@ class Estimate(NamedTuple):
         return (ops.abs(self.total) < math.inf) & ~(self.radius < math.inf)
 
     def round(self, ops: KernelOps, target: Format, wanted: Mask) -> tuple[Word, Mask]:
-        """The code, and whether it is certain."""
+        """The code, and whether it is certain. Each end is rounded alone, as they may be many float32 steps apart."""
         total, radius = self
-        code, clear = plain_sum.round_quickly(ops, total, total - radius, total + radius, target)
-        clear = clear & (radius < math.inf)
+        below = total - radius
+        above = total + radius
+        code, clear_below = plain_sum.round_quickly(ops, below, below, below, target)
+        other, clear_above = plain_sum.round_quickly(ops, above, above, above, target)
+        clear = clear_below & clear_above & (code == other)
 
         def with_care() -> list[Word]:
             careful, certain = plain_sum.round_with_care(ops, total, radius, target)

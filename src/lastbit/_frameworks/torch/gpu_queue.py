@@ -70,6 +70,11 @@ def _load_kernel(kernel: "Kernel", index: int) -> Any:
     return compiled
 
 
+@cache
+def _generation(index: int) -> int:
+    return torch.cuda.get_device_capability(index)[0]
+
+
 def can_compile(device: Any) -> bool:
     """Whether Triton builds a small kernel for this device."""
     if not available(device.type):
@@ -138,7 +143,7 @@ class Queue:
         return self.hold(torch.empty(size, dtype=torch.uint8, device=self.device))
 
     def generation(self) -> int:
-        return torch.cuda.get_device_capability(self.device)[0]
+        return _generation(self.device.index)
 
     def capturing(self) -> bool:
         """Whether launches are going into a CUDA graph."""

@@ -9,24 +9,25 @@ from ...._arithmetic.formats import FLOAT64, Format
 from ...._arithmetic.products.offset_sum import WINDOW
 from ...._arithmetic.summation import scaling
 from ...._arithmetic.symbolic import Value
-from ..compiler import Device, kernel, with_records
+from ..compiler import kernel, with_records
 from ..triton_ops import F64, U64, TritonOps
 from . import doubts, route
 from .blocks import Access, Block, Carry, Lines, Results, Segments, Size
 from .doubts import DEEP_TILE, Pair
 from .packing import Headers, Packed, Strip, pack_both
 from .route import Route, count_tiles, evenly, round_up
+from .schedule import Schedule
 from .tiles import Tile
 
 
 class ExpansionRoute(Route):
     """A line has one scale, so it is packed whole."""
 
-    def __init__(self, device: Device, whole: Block) -> None:
-        super().__init__(device, whole)
+    def __init__(self, schedule: Schedule, whole: Block) -> None:
+        super().__init__(schedule, whole)
         items, rows, columns, length = self.largest
         self.most_segments = Segments(1, round_up(length, self.padding), length)
-        self._copies = [Packed.allocate(device, items * n, 8 * self.most_segments.span) for n in (rows, columns)]
+        self._copies = [Packed.allocate(schedule, items * n, 8 * self.most_segments.span) for n in (rows, columns)]
 
     def largest_block(self, size: Size) -> Size:
         items, rows, columns, _ = super().largest_block(size)
@@ -38,13 +39,13 @@ class ExpansionRoute(Route):
         return DEEP_TILE
 
     def estimate(self, block: Block, segments: Segments, carry: Carry) -> None:
-        pack_both(self.device, pack_scaled, block, segments, self._copies)
+        pack_both(self.schedule, pack_scaled, block, segments, self._copies)
         words = *block.out, *segments, *self._copies[0], *self._copies[1]
         for depth in (1, 2):
-            self.device.launch(scaled_sums(block.target, depth), count_tiles(block.size, DEEP_TILE), *words)
+            self.schedule.launch(scaled_sums(block.target, depth), count_tiles(block.size, DEEP_TILE), *words)
 
     def settle(self, block: Block) -> None:
-        doubts.redo_singles(self.device, block)
+        doubts.redo_singles(self.schedule, block)
 
 
 @kernel

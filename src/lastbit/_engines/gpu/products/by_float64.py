@@ -11,12 +11,13 @@ from ...._arithmetic.ops import Word
 from ...._arithmetic.products import plain_sum
 from ...._arithmetic.products.estimates import Estimate
 from ...._arithmetic.symbolic import Value
-from ..compiler import Device, ceiling, kernel, with_records
+from ..compiler import ceiling, kernel, with_records
 from ..triton_ops import F64, TritonOps
 from . import doubts
 from .blocks import PADDING, Access, Block, Carry, Lines, Results, Segments
 from .packing import Headers, Packed, Strip, pack_both
 from .route import Route, count_tiles, fullest_tile
+from .schedule import Schedule
 from .tiles import Corner, Tile, multiple, turns
 
 SHAPES = [(128, 64), (64, 64), (32, 32)]
@@ -38,28 +39,28 @@ class _Sums(NamedTuple):
 
 
 class Float64Route(Route):
-    def __init__(self, device: Device, whole: Block) -> None:
-        super().__init__(device, whole)
+    def __init__(self, schedule: Schedule, whole: Block) -> None:
+        super().__init__(schedule, whole)
         items, rows, columns, _ = self.largest
         self._shape = fullest_tile(self.largest, SHAPES)
         matrices = items * self.most_segments.number
-        self._copies = [Packed.allocate(device, matrices * n, 8 * self.most_segments.span) for n in (rows, columns)]
-        totals = device.scratch(8 * matrices * rows * columns)
-        drifts = device.scratch(8 * matrices * rows * ceiling(columns, self._shape[1]))
+        self._copies = [Packed.allocate(schedule, matrices * n, 8 * self.most_segments.span) for n in (rows, columns)]
+        totals = schedule.scratch(8 * matrices * rows * columns)
+        drifts = schedule.scratch(8 * matrices * rows * ceiling(columns, self._shape[1]))
         self._sums = _Sums(totals, drifts, self._shape[1])
 
     def tile(self) -> tuple[int, int]:
         return self._shape
 
     def estimate(self, block: Block, segments: Segments, carry: Carry) -> None:
-        pack_both(self.device, pack_float64, block, segments, self._copies)
+        pack_both(self.schedule, pack_float64, block, segments, self._copies)
         words = *block.out, *segments, *self._copies[0], *self._copies[1], *self._sums
-        self.device.launch(plain_sums(self._shape), count_tiles(block.size, self._shape) * segments.number, *words)
-        self.device.launch(round_sums(block.target), count_tiles(block.size, _FINISHED), *words, *carry)
+        self.schedule.launch(plain_sums(self._shape), count_tiles(block.size, self._shape) * segments.number, *words)
+        self.schedule.launch(round_sums(block.target), count_tiles(block.size, _FINISHED), *words, *carry)
 
     def settle(self, block: Block) -> None:
-        doubts.redo_tiles(self.device, block)
-        doubts.redo_singles(self.device, block)
+        doubts.redo_tiles(self.schedule, block)
+        doubts.redo_singles(self.schedule, block)
 
 
 @kernel

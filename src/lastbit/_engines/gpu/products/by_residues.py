@@ -11,12 +11,13 @@ from ...._arithmetic.products import residues
 from ...._arithmetic.products.estimates import Estimate
 from ...._arithmetic.products.residues import MODULI, WIDTHS, Line
 from ...._arithmetic.symbolic import Value
-from ..compiler import Device, kernel, with_records
+from ..compiler import kernel, with_records
 from ..triton_ops import ALIGNMENT, F64, U64, TritonOps
 from . import doubts, patterns
 from .blocks import Access, Block, Carry, Lines, Results, Segments
 from .packing import Headers, Packed, Strip, pack_both
 from .route import Route, count_tiles, fullest_tile, round_up
+from .schedule import Schedule
 from .tiles import Corner, Tile, multiple, turns
 from .widths import Sampler, Width, pick
 
@@ -30,15 +31,15 @@ class ResidueRoute(Route):
     passes = WIDTHS[0]
     longest = residues.LONGEST
 
-    def __init__(self, device: Device, whole: Block) -> None:
-        super().__init__(device, whole)
+    def __init__(self, schedule: Schedule, whole: Block) -> None:
+        super().__init__(schedule, whole)
         items, rows, columns, _ = self.largest
         self._shape = fullest_tile(self.largest._replace(items=items * self.passes), SHAPES)
         matrices = items * self.most_segments.number
         line_bytes = len(MODULI) * self.most_segments.span
-        self._copies = [Packed.allocate(device, matrices * n, line_bytes) for n in (rows, columns)]
-        self._products = device.scratch(matrices * len(MODULI) * rows * round_up(columns, ALIGNMENT))
-        self._sampler = Sampler(device)
+        self._copies = [Packed.allocate(schedule, matrices * n, line_bytes) for n in (rows, columns)]
+        self._products = schedule.scratch(matrices * len(MODULI) * rows * round_up(columns, ALIGNMENT))
+        self._sampler = Sampler(schedule)
 
     def tile(self) -> tuple[int, int]:
         return self._shape
@@ -47,17 +48,17 @@ class ResidueRoute(Route):
         self._sampler.choose_width(block, self.most_segments.span)
 
     def estimate(self, block: Block, segments: Segments, carry: Carry) -> None:
-        pack_both(self.device, pack_residues, block, segments, self._copies, self._sampler.width)
+        pack_both(self.schedule, pack_residues, block, segments, self._copies, self._sampler.width)
         words = *block.out, *segments, *self._copies[0], *self._copies[1], self._products, self._sampler.width
         programs = count_tiles(block.size, self._shape) * segments.number * len(MODULI)
-        steps = steps_for(self.device.generation())
-        self.device.launch(byte_products(self._shape, steps), programs, *words)
-        self.device.launch(join_residues(block.target), count_tiles(block.size, _FINISHED), *words, *carry)
+        steps = steps_for(self.schedule.generation)
+        self.schedule.launch(byte_products(self._shape, steps), programs, *words)
+        self.schedule.launch(join_residues(block.target), count_tiles(block.size, _FINISHED), *words, *carry)
 
     def settle(self, block: Block) -> None:
-        patterns.redo_patterns(self.device, block)
-        doubts.redo_tiles(self.device, block)
-        doubts.redo_singles(self.device, block)
+        patterns.redo_patterns(self.schedule, block)
+        doubts.redo_tiles(self.schedule, block)
+        doubts.redo_singles(self.schedule, block)
 
 
 def steps_for(generation: int) -> int:

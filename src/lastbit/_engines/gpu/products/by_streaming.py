@@ -10,11 +10,12 @@ from ...._arithmetic.formats import Format
 from ...._arithmetic.products import plain_sum
 from ...._arithmetic.products.estimates import Estimate
 from ...._arithmetic.symbolic import Value
-from ..compiler import Device, kernel, with_records
+from ..compiler import kernel, with_records
 from ..triton_ops import F64, TritonOps
 from . import doubts, route
 from .blocks import Access, Block, Carry, Lines, Results, Segments, Size
 from .route import Route, count_tiles, evenly
+from .schedule import Schedule
 from .tiles import X_SIGN, Y_SIGN, Corner, Reader, Segment, Tile, turns
 
 MOST_ROWS = 8
@@ -28,11 +29,11 @@ _SINGLES = 16
 
 
 class StreamRoute(Route):
-    def __init__(self, device: Device, whole: Block) -> None:
-        super().__init__(device, whole)
+    def __init__(self, schedule: Schedule, whole: Block) -> None:
+        super().__init__(schedule, whole)
         self._height = 1 if whole.size.rows == 1 else 2 if whole.size.rows == 2 else 4
         segments = self.most_segments.number
-        self._estimates = device.scratch(16 * segments * self.largest.results) if segments > 1 else 0
+        self._estimates = schedule.scratch(16 * segments * self.largest.results) if segments > 1 else 0
 
     def largest_block(self, size: Size) -> Size:
         room = route.SIDE**2
@@ -49,12 +50,12 @@ class StreamRoute(Route):
         kernel = stream_sums(x, y, self._height, None if shared else block.target)
         words = *block.out, *segments, self._estimates
         programs = count_tiles(block.size, self.tile()) * segments.number
-        self.device.launch(kernel, programs, *block.x.lines, *block.y.lines, *words)
+        self.schedule.launch(kernel, programs, *block.x.lines, *block.y.lines, *words)
         if shared:
-            self.device.launch(round_estimates(block.target), count_tiles(block.size, _FINISHED), *words, *carry)
+            self.schedule.launch(round_estimates(block.target), count_tiles(block.size, _FINISHED), *words, *carry)
 
     def settle(self, block: Block) -> None:
-        doubts.redo_singles(self.device, block, _SINGLES)
+        doubts.redo_singles(self.schedule, block, _SINGLES)
 
 
 @kernel

@@ -15,10 +15,11 @@ from ...._arithmetic.summation.long_accumulator import round_limbs
 from ...._arithmetic.summation.statistics import NOT_NEGATIVE_ZERO, STATISTICS
 from ...._arithmetic.symbolic import Value
 from ..balls import fold_lanes
-from ..compiler import Device, kernel, with_records
+from ..compiler import kernel, with_records
 from ..triton_ops import F64, U32, U64, TritonOps
 from .blocks import Access, Block, Lines, Results
 from .route import count_tiles
+from .schedule import Schedule
 from .tiles import DOUBTFUL, X_SIGN, Y_SIGN, Corner, Reader, Tile, turns
 
 DEEP_TILE = (32, 32)
@@ -28,15 +29,15 @@ MANY = 4
 _LANES = 512
 
 
-def redo_tiles(device: Device, block: Block) -> None:
+def redo_tiles(schedule: Schedule, block: Block) -> None:
     kernel = deep_sums(block.x.format, block.y.format, block.target)
-    device.launch(kernel, count_tiles(block.size, DEEP_TILE), *words_of(block))
+    schedule.launch(kernel, count_tiles(block.size, DEEP_TILE), *words_of(block))
 
 
-def redo_singles(device: Device, block: Block, columns: int = _LANES) -> None:
+def redo_singles(schedule: Schedule, block: Block, columns: int = _LANES) -> None:
     """A program takes so many columns of a row, one after another."""
     kernel = single_sums(block.x.format, block.y.format, block.target, columns)
-    device.launch(kernel, count_tiles(block.size, (1, columns)), *words_of(block))
+    schedule.launch(kernel, count_tiles(block.size, (1, columns)), *words_of(block))
 
 
 def words_of(block: Block) -> tuple[int, ...]:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from ...._arithmetic.ops import Word
 from ...._arithmetic.products import plain_sum
 from ...._arithmetic.symbolic import Value
-from ..compiler import Device, Kernel, ceiling
+from ..compiler import Kernel, ceiling
 from ..triton_ops import F64, U64, TritonOps
 from .blocks import PADDING, Access, Block, Lines, Segments
+from .schedule import Schedule
 from .tiles import X_SIGN, Y_SIGN, Reader, Segment, Tile, multiple, turns
 
 # By whether a line's elements are adjacent. A thread takes eight.
@@ -24,12 +25,12 @@ class Packed(NamedTuple):
     headers: Word
 
     @classmethod
-    def allocate(cls, device: Device, lines: int, line_bytes: int) -> "Packed":
-        return cls(device.scratch(lines * line_bytes), device.scratch(lines * 8 * HEADER_WORDS))
+    def allocate(cls, schedule: Schedule, lines: int, line_bytes: int) -> "Packed":
+        return cls(schedule.scratch(lines * line_bytes), schedule.scratch(lines * 8 * HEADER_WORDS))
 
 
 def pack_both(
-    device: Device,
+    schedule: Schedule,
     packer: Callable[[Access], Kernel],
     block: Block,
     segments: Segments,
@@ -40,7 +41,7 @@ def pack_both(
     for operand, copy, sign in zip((block.x, block.y), copies, (X_SIGN, Y_SIGN), strict=True):
         programs = block.size.items * segments.number * ceiling(operand.lines.number, _SHAPES[operand.along][0])
         kernel = packer(operand.access(segments.length))
-        device.launch(kernel, programs, *operand.lines, *segments, *copy, sign, *words)
+        schedule.launch(kernel, programs, *operand.lines, *segments, *copy, sign, *words)
 
 
 class Strip:

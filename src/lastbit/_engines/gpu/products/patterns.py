@@ -10,22 +10,23 @@ from collections.abc import Callable
 from ...._arithmetic.formats import Format, storage_bits
 from ...._arithmetic.summation.certificate import with_special_values
 from ...._arithmetic.symbolic import Value
-from ..compiler import Device, kernel, with_records
+from ..compiler import kernel, with_records
 from ..triton_ops import F32, TritonOps
 from .blocks import Access, Block, Lines, Results
 from .doubts import Pair, are_many, words_of
 from .route import count_tiles
+from .schedule import Schedule
 from .tiles import DOUBTFUL, SPECIAL, Tile, turns
 
-_TILE = (64, 64)
+_TILE = (32, 64)
 _STEPS = 16
 # Codes of float16.
 _ONE, _INFINITY, _NAN = 0x3C00, 0x7C00, 0x7E00
 
 
-def redo_patterns(device: Device, block: Block) -> None:
+def redo_patterns(schedule: Schedule, block: Block) -> None:
     x, y = (Access(operand.format, operand.along) for operand in (block.x, block.y))
-    device.launch(pattern_sums(x, y, block.target), count_tiles(block.size, _TILE), *words_of(block))
+    schedule.launch(pattern_sums(x, y, block.target), count_tiles(block.size, _TILE), *words_of(block))
 
 
 class _StandIns:

@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from itertools import product
 
-from ..compiler import Device, ceiling
+from ..compiler import ceiling
 from .blocks import PADDING, Block, Carry, Segments, Size
+from .schedule import Schedule
 
 # A block has at most SIDE² results, and packs at most so many elements of each operand at once.
 SIDE = 4096
@@ -28,8 +29,8 @@ class Route(ABC):
     passes = 1
     longest = 1 << 28
 
-    def __init__(self, device: Device, whole: Block) -> None:
-        self.device = device
+    def __init__(self, schedule: Schedule, whole: Block) -> None:
+        self.schedule = schedule
         self.whole = whole
         self.largest = self.largest_block(whole.size)
 
@@ -48,10 +49,11 @@ class Route(ABC):
     def prepare(self, block: Block) -> None:  # noqa: B027
         """Queue whatever must see all of a block's sum before its first round."""
 
-    def run(self) -> None:
+    def plan(self) -> None:
+        """Put all of the product's launches in the schedule."""
         size, largest = self.whole.size, self.largest
-        whole = self.whole._replace(out=self.whole.out._replace(marks=self.device.scratch(largest.results)))
-        carried = self.device.scratch(16 * largest.results) if largest.length < size.length else 0
+        whole = self.whole._replace(out=self.whole.out._replace(marks=self.schedule.scratch(largest.results)))
+        carried = self.schedule.scratch(16 * largest.results) if largest.length < size.length else 0
         starts = [range(0, length, step) for length, step in zip(size[:3], largest[:3], strict=True)]
         for item, row, column in product(*starts):
             block = whole.part(item, row, column, largest)

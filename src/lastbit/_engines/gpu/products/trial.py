@@ -16,7 +16,7 @@ from .blocks import Block, Size
 from .by_expansions import ExpansionRoute
 from .by_float64 import Float64Route
 from .by_residues import ResidueRoute
-from .operands import as_block
+from .jobs import Job
 from .route import Route
 
 # A product takes int8 only if it is as large in every respect as one of these on which int8 was the quicker.
@@ -104,7 +104,7 @@ class _Outcome(NamedTuple):
 
 def _run(device: Device, route: type[Route], x: Tensor, y: Tensor, target: Format) -> _Outcome:
     out = device.empty((*x.shape[:2], y.shape[1]), f"int{storage_bits(target)}")
-    time = device.time(lambda queue: route(queue, as_block(queue, x, y, out, target)).run())
+    time = device.time(lambda queue: Job(queue, x, y, target).run(queue, route, out))
     return _Outcome(time, out)
 
 

@@ -15,9 +15,10 @@ from ...._arithmetic.ops import Word
 from ...._arithmetic.products import residues
 from ...._arithmetic.products.residues import MODULI, WIDTHS, Line
 from ...._arithmetic.symbolic import Value
-from ..compiler import Device, ceiling, kernel, with_records
+from ..compiler import ceiling, kernel, with_records
 from ..triton_ops import F64, U64, TritonOps
 from .blocks import Access, Block, Lines, Segments
+from .schedule import Schedule
 from .tiles import Reader, multiple, turns
 
 SAMPLES = 256
@@ -83,10 +84,10 @@ class _Samples(NamedTuple):
 class Sampler:
     """`width` is the address of the latest choice."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._arrays = [device.scratch(8 * _SHARES * len(WIDTHS) * SAMPLES) for _ in range(2)]
-        self.width = device.scratch(8 * (_WEIGHTS + len(MODULI)))
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._arrays = [schedule.scratch(8 * _SHARES * len(WIDTHS) * SAMPLES) for _ in range(2)]
+        self.width = schedule.scratch(8 * (_WEIGHTS + len(MODULI)))
 
     def choose_width(self, block: Block, span: int) -> None:
         x, y, size = block.x, block.y, block.size
@@ -94,8 +95,8 @@ class Sampler:
         number = min(SAMPLES, ceiling(size.results, RESULTS_EACH))
         samples = _Samples(self._arrays[0], self._arrays[1], number, min(segments.number, _SHARES))
         words = *x.lines, *y.lines, *segments, *samples, size.items
-        self._device.launch(sample_results(x.format, y.format), samples.number * samples.shares, *words)
-        self._device.launch(choose_width(block.target), 1, *samples, REDO_COSTS[x.along and y.along], self.width)
+        self._schedule.launch(sample_results(x.format, y.format), samples.number * samples.shares, *words)
+        self._schedule.launch(choose_width(block.target), 1, *samples, REDO_COSTS[x.along and y.along], self.width)
 
 
 @kernel
