@@ -30,6 +30,7 @@ def kept_as(request, monkeypatch):
     """Whether a product is held until `.grad` is read, or is worked out at once: by the CPU's kernels, or as
     other devices do."""
     monkeypatch.setattr(total, "_ALLOWED", 1 << 40 if request.param == "operands" else 0)
+    monkeypatch.setattr(total, "_LEAST_MAPPED", 64)
     if request.param == "pieces":
         monkeypatch.setattr(pieces, "_has_kernels", lambda x: False)
 

@@ -29,13 +29,12 @@ class Spill(NamedTuple):
 
     def over(self, older: "Spill | None") -> "Spill":
         """These, in order, and the older ones at any other positions."""
-        places, limbs = self
-        if older:
-            kept = ~torch.isin(older.places, places)
-            places = torch.cat([places, older.places[kept]])
-            limbs = torch.cat([limbs, older.limbs[:, kept]], 1)
-        places, order = places.sort()
-        return Spill(places, limbs[:, order])
+        layers = [older, self] if older else [self]
+        places = torch.cat([each.places for each in layers]).unique()
+        limbs = self.limbs.new_empty(len(self.limbs), len(places))
+        for each in layers:
+            limbs.index_copy_(1, torch.searchsorted(places, each.places), each.limbs)
+        return Spill(places, limbs)
 
     @staticmethod
     def of(pieces: Sequence["Sums"]) -> "Spill | None":

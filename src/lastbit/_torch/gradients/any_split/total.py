@@ -4,6 +4,7 @@ A product's operands are an exact form of it that costs no arithmetic. So they a
 and then one correctly rounded product serves all the micro-batches. All else is added to `Sums` of float64.
 """
 
+import mmap
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,11 +20,12 @@ from .pieces import pieces_of
 from .terms import Product, scattering
 
 # Bytes for each weight: all that the totals of one model may take together, and what `Sums` of float64 take.
-_ALLOWED = 28
+_ALLOWED = 26
 _SUMS = 16
 # About the most results of a product that are worked out at a time, exactly or rounded.
 _EXACT_BLOCK = 1 << 20
 _ROUNDED_BLOCK = 1 << 22
+_LEAST_MAPPED = 1 << 17  # bytes
 
 
 class Budget:
@@ -85,7 +87,7 @@ class Total:
     def _hold(self, x: Tensor) -> Tensor:
         """A copy, since its owner may write to it."""
         self._held += x.nbytes
-        return access.readable(x).clone(memory_format=torch.contiguous_format)
+        return _room_for(x).copy_(access.readable(x))
 
     def sums(self) -> Sums:
         """All of it."""
@@ -163,6 +165,13 @@ class Total:
         if values.numel():
             total.sums().round_into(values.view(-1), 1)
         region.of(out)[touched.to(out.device)] = values
+
+
+def _room_for(x: Tensor) -> Tensor:
+    """On the host, pages of its own. `malloc` would keep them after use, in pieces too small for the sums."""
+    if not x.is_cpu or x.nbytes < _LEAST_MAPPED:
+        return x.new_empty(x.shape)
+    return torch.frombuffer(mmap.mmap(-1, x.nbytes, access=mmap.ACCESS_COPY), dtype=x.dtype).view(x.shape)
 
 
 def _blocks(held: Sequence[Product], region: Region, size: int) -> Iterator[tuple[Product, Region]]:
