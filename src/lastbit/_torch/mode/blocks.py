@@ -8,18 +8,26 @@ import warnings
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 _INTERNAL = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
 _LIBRARIES = *_INTERNAL, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MOST_GAPS = 1 << 16
+_MOST_NOTES = 1 << 14
 _ADVICE = "use another operation, put it in reproducible(enabled=False)"
 
 
 class Refusal(NotImplementedError):
     """The error for an operator that is not covered."""
+
+
+class Note(NamedTuple):
+    """Something that ran just before autograd made the node with this number."""
+
+    node: int
+    cause: str
 
 
 @dataclass(eq=False)
@@ -32,6 +40,7 @@ class Block:
         gaps: The numbers of the autograd nodes that it recorded and could not mark, as they were not the `grad_fn` of
             a result that the dispatcher saw. A write into a view makes one.
         enabled: False if the block steps out of the mode.
+        notes: Of its latest layers that depend on the micro-batch (dependence.py).
     """
 
     strict: bool
@@ -39,6 +48,7 @@ class Block:
     ended: bool = False
     gaps: deque[range] = field(default_factory=lambda: deque(maxlen=_MOST_GAPS))
     enabled: bool = True
+    notes: deque[Note] = field(default_factory=lambda: deque(maxlen=_MOST_NOTES))
 
     def again(self) -> "Block":
         """A new run with the same settings, since this one may have ended."""

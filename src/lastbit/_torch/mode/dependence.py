@@ -4,15 +4,13 @@ One that no gradient passes through leaves no trace in autograd's graph. So a no
 """
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from typing import TypeVar
 
 import torch
 
 from . import compat
-from .blocks import Block
+from .blocks import Block, Note
 from .reach_compat import next_node_number
 
 T = TypeVar("T")
@@ -25,25 +23,18 @@ BATCH_NORM = (
     "batch norm in training, whose statistics depend on the micro-batch; "
     "put those layers in eval mode, or use group norm"
 )
-_MOST_NOTES = 1 << 14
-
-
-class _Note(NamedTuple):
-    node: int
-    cause: str
 
 
 class _Thread(threading.local):
     is_excused = False
 
 
-_NOTES: WeakKeyDictionary[Block, deque[_Note]] = WeakKeyDictionary()
 _THREAD = _Thread()
 
 
 def note(cause: str) -> None:
     if torch.is_grad_enabled() and not _THREAD.is_excused and (block := compat.current_block()):
-        _NOTES.setdefault(block, deque(maxlen=_MOST_NOTES)).append(_Note(next_node_number(), cause))
+        block.notes.append(Note(next_node_number(), cause))
 
 
 def excused(work: Callable[[], T]) -> T:
@@ -57,5 +48,5 @@ def excused(work: Callable[[], T]) -> T:
 
 def cause_among(blocks: Iterable[Block], nodes: range) -> str | None:
     """Of a layer that ran in one of the blocks, while autograd was making the nodes with these numbers."""
-    notes = (each for block in blocks for each in _NOTES.get(block, deque()).copy())
+    notes = (each for block in blocks for each in block.notes.copy())
     return next((each.cause for each in notes if each.node in nodes), None)
