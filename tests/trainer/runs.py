@@ -40,11 +40,11 @@ def spelled(ids):
     return " ".join(f"w{n}" for n in ids)
 
 
-def llama(dtype=torch.bfloat16, **more):
+def llama(**more):
     torch.manual_seed(0)
     special = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
     config = hf.LlamaConfig(num_attention_heads=2, initializer_range=0.2, **SIZES | special | more)
-    return hf.LlamaForCausalLM(config).to(dtype)
+    return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 def bert(kind, **more):

@@ -49,6 +49,11 @@ def test_three_ranks_equal_one():
     assert on_ranks(3, jobs) == alone
 
 
+def test_a_sharded_model_equals_a_whole_one():
+    jobs = [(runs.under_fsdp, 3, "any", {}), (runs.tensor_parallel, 4, "any", {})]
+    assert on_ranks(2, jobs) == [fingerprint(runs.causal, STEP)] * 2
+
+
 @pytest.mark.parametrize("make", [runs.causal, runs.classifier, runs.regression, runs.tagger, runs.sft, runs.dpo])
 def test_a_step_is_that_of_stock_trainer_on_one_large_batch(make, tmp_path):
     """With plain SGD and no clipping, a step shows the gradient's scale."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..distributed.link import Link
 from . import data, losses
+from .clipping import clip_mixed_gradients
 from .losses import Part
 from .micro_batch import MicroBatch, Step
 from .positions import number_from_first_token
@@ -39,6 +40,7 @@ class Steps:
         _wrap(trainer, "get_batch_samples", self._begin_step)
         _wrap(trainer, "training_step", self._training_step)
         _wrap(trainer, "call_model_init", self._new_model)
+        trainer._mixed_mesh_grad_norm = clip_mixed_gradients
         for model in (trainer.model, getattr(trainer, "ref_model", None)):
             number_from_first_token(model)
 
