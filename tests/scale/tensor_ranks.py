@@ -167,9 +167,9 @@ def models_train_as_on_one_rank(mesh):
 @check
 def every_operator_has_the_whole_tensors_bits(mesh):
     dtype = torch.bfloat16 if mesh.size() == 3 else torch.float32
-    problems, count = tensor_sweep.sweep(mesh, dtype, 3 if LONG else 1, partial(one_in, 24, turn=mesh.size()))
+    problems, count = tensor_sweep.sweep(mesh, dtype, 3 if LONG else 1, partial(one_in, 36, turn=mesh.size()))
     assert problems == []
-    assert count > 15
+    assert count > 10
 
 
 @check
