@@ -72,6 +72,16 @@ def test_no_trial_is_held_during_a_capture(gpu, card, monkeypatch):
     assert not trial._verdicts
 
 
+def test_even_the_codes_of_nan_agree_so_a_trial_raises_no_false_alarm(gpu, card):
+    x = torch.tensor([[[math.inf, 1], [math.inf, -math.inf], [0, -1], [-math.nan, 2]]]).bfloat16()
+    x = gpu.move(x)
+    with gpu.engine():
+        queue = gpu_queue.Queue(x.device)
+        first, *others = (trial._run(queue, r, x, x, BFLOAT16) for r in (Float64Route, ResidueRoute, ExpansionRoute))
+    assert first.out.view(torch.bfloat16).isnan().any()
+    assert all(map(first.agrees_with, others))
+
+
 def spoil(monkeypatch, route):
     """It leaves out the last step."""
     estimate = route.estimate
