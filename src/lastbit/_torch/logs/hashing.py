@@ -116,7 +116,7 @@ def fetch(digests: list[Digest]) -> bytes:
     """All their bytes. This waits once for each GPU."""
     waiting: dict[torch.device, dict[int, Tensor]] = {}
     for index, digest in enumerate(digests):
-        if isinstance(digest, Tensor):
+        if not isinstance(digest, bytes):
             waiting.setdefault(digest.device, {})[index] = digest
     for device, some in waiting.items():
         if device.type == "cuda":

@@ -30,9 +30,10 @@ class Memory:
         self.has_blanks = blank
 
     def writer_of(self, start: int, stop: int) -> int:
-        for part, number in reversed(self._parts.items()) if self._parts else ():
-            if part[0] < stop and start < part[1]:
-                return number
+        if self._parts:
+            for part, number in reversed(self._parts.items()):
+                if part[0] < stop and start < part[1]:
+                    return number
         return self._last
 
     def writer_of_just(self, start: int, stop: int) -> int:

@@ -105,7 +105,7 @@ class Places:
             code = frame.f_code
             key.append(id(code))
             key.append(frame.f_lasti)
-            if caller is None and code is module_call:
+            if code is module_call and caller is None:
                 caller = frame
             frame = frame.f_back
         stack = tuple(key)

@@ -131,21 +131,23 @@ class Signature:
             operator = operator._replace(kind="sharded")
         elif operator.name == "aten.random_" and not is_called_by_loader():
             operator = operator._replace(kind="plain")
-        named = [*zip(self._uses, args), *kwargs.items()]  # noqa: B905  (a keyword slows each operator)
+        named = dict(zip(self._uses, args), **kwargs)  # noqa: B905  (a keyword slows each operator)
         if operator.name == "c10d.broadcast_" and _receives(args):
             return [Call(operator, (), {}, lambda _: args[0], replaces=args[0])]
         if not self._is_foreach:
             return [self._call(operator, named, None)]
         return [
-            self._call(operator, [(name, x[index] if isinstance(x, list) and x else x) for name, x in named], index)
+            self._call(
+                operator, {name: x[index] if isinstance(x, list) and x else x for name, x in named.items()}, index
+            )
             for index in range(len(args[0]))
         ]
 
-    def _call(self, operator: format.Operator, named: list[tuple[str, Any]], index: int | None) -> Call:
+    def _call(self, operator: format.Operator, named: dict[str, Any], index: int | None) -> Call:
         reads, updates, fills = [], [], []
         settings = {}
         generator = None
-        for name, value in named:
+        for name, value in named.items():
             use = self._uses[name]
             if value is None or use == "none":
                 continue
@@ -160,14 +162,17 @@ class Signature:
             else:
                 settings[name] = _reduction(value) if name == "reduce_op" else value
         call = Call(operator, reads, settings, partial(self._writes, fills + updates, index), updates)
-        call.replaces = fills if self._replaces else ()
-        call.workspace = self._workspace if self._whole_results else None
-        call.draws = self.draws
-        call.generator = generator
         call.moves = self._moves
+        if self._replaces:
+            call.replaces = fills
+        if self._whole_results:
+            call.workspace = self._workspace
+        if self.draws:
+            call.draws = True
+            call.generator = generator
         if self._copies:
             call.copies = True
-            call.is_late = bool(dict(named).get("non_blocking")) and not all(x.is_cpu for x in reads)
+            call.is_late = bool(named.get("non_blocking")) and not all(x.is_cpu for x in reads)
         return call
 
     def _writes(self, changed: list[Any], index: int | None, result: Any) -> object:

@@ -1,8 +1,8 @@
 """Describes each of one thread's operators: what it read, who wrote that, and what it wrote."""
 
 import threading
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,7 +35,7 @@ class Pending:
     """
 
     rows: list[Row]
-    states: list[tuple[torch.Generator, Row]] = field(default_factory=list)
+    states: Sequence[tuple[torch.Generator, Row]] = ()
     written: bool | np.ndarray = True
 
 
@@ -160,7 +160,7 @@ class Stream:
     def _states(self, given: torch.Generator | None) -> list[tuple[torch.Generator, Row]]:
         return [(each, self._state_of(each)) for each in _generators(given)]
 
-    def _note_draws(self, states: list[tuple[torch.Generator, Row]]) -> None:
+    def _note_draws(self, states: Sequence[tuple[torch.Generator, Row]]) -> None:
         for generator, before in states:
             if (after := self._state_of(generator)[-1]) != before[-1]:
                 self._drawn.append(before)
@@ -189,7 +189,7 @@ class Stream:
             operator = self._operators.get(call.operator)
             if operator is None:
                 operator = self._operators[call.operator] = writer.operators.add(call.operator)
-            writer.add(operator, writer.settings.number(text_of(call.settings)), place, rows)
+            writer.add(operator, writer.settings.number(text_of(call.settings) if call.settings else ""), place, rows)
 
     def _add_results(self, rows: list[Row], call: Call, tensors: object, written: bool | np.ndarray) -> None:
         are_ready = written is True and call.operator.kind != "collective"

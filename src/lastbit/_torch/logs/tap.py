@@ -22,6 +22,7 @@ from .log import Log
 from .signatures import Signature, computes_nothing
 
 T = TypeVar("T")
+_HAS_CUDA = torch.backends.cuda.is_built()
 LOGS: list[Log] = []
 """Those that are open in this process."""
 # Each operator that has been offered to the tap, by name, and its signature once it has been called.
@@ -65,7 +66,7 @@ def _is_unreal(args: Sequence[Any], has_subclass: bool) -> bool:
 
 
 def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _anew(operator: compat.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -86,11 +87,11 @@ def _receive(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         work = partial(_anew, signature.overload, args, kwargs)
     else:
         work = partial(signature.redispatch, later_keys, *args, **kwargs)
-    if _THREAD.busy or not LOGS:
+    if _THREAD.busy or not LOGS or (has_autocast and not anew):  # autocast calls the operator anew
         return work()
     if compat.modes_are_off():
         return _draw_ahead(work, kwargs.get("generator")) if signature.draws else work()
-    if (has_autocast and not anew) or _is_unreal(args, has_subclass):  # autocast calls the operator anew
+    if _is_unreal(args, has_subclass):
         return work()
     caller = sys._getframe().f_back
     if signature.allocates or signature.enters:

@@ -14,9 +14,9 @@ from .hashing import Digest, fetch
 
 _MOST_ENTRIES = 1 << 16
 NO_SOURCE = -1
-_FIELDS = "role", "hashed", "form", "offset", "source", "entered", "digest"
+_FIELDS = "role", "hashed", "form", "offset", "source", "entered"
 Row = tuple[int, bool, int, int, int, int, Digest]
-"""The `_FIELDS` of a row of `format.TENSOR`, but its source is a call's number. A named tuple is slow to make."""
+"""The `_FIELDS` of a row of `format.TENSOR` and a digest. Its source is a call's number. A named tuple is slow."""
 
 
 class Table:
@@ -83,14 +83,14 @@ class Writer:
         out = np.zeros(len(rows), format.TENSOR)
         if not rows:
             return out
-        columns = dict(zip(_FIELDS, zip(*rows, strict=True), strict=True))
-        for name in ("role", "hashed", "form", "entered"):
+        *numbers, digests = zip(*rows, strict=True)
+        columns = {name: np.fromiter(each, np.int64, len(rows)) for name, each in zip(_FIELDS, numbers, strict=True)}
+        for name in ("role", "hashed", "form", "offset", "entered"):
             out[name] = columns[name]
-        out["offset"] = np.array(columns["offset"]).astype(np.uint32)
-        sources = np.array(columns["source"])
-        numbers = np.repeat(np.arange(self.count - len(calls), self.count), calls["tensors"])
-        out["source"] = np.where(sources == NO_SOURCE, 0, numbers - sources)
-        sums = np.frombuffer(fetch(list(columns["digest"])), np.uint64).reshape(len(rows), -1)
+        sources = columns["source"]
+        readers = np.repeat(np.arange(self.count - len(calls), self.count), calls["tensors"])
+        out["source"] = np.where(sources == NO_SOURCE, 0, readers - sources)
+        sums = np.frombuffer(fetch(list(digests)), np.uint64).reshape(len(rows), -1)
         out["values"] = (sums[:, 0] & 0xFFFFFFFF) | (sums[:, 1] << 32)
         out["order"] = sums[:, 2].astype(np.uint32)
         with np.errstate(all="ignore"):
