@@ -15,7 +15,7 @@ from .._tools.logs.files import Call
 from .._tools.logs.reasons import RECEIVED, cause_of
 from .._tools.logs.wording import short
 from . import page
-from .terminal import print_json, say, show
+from .terminal import print_json, say, say_labelled, show
 
 _LISTED = 5
 _MOST_POINTS = 400
@@ -44,7 +44,7 @@ def run(a: Path, b: Path, show_all: bool, json: bool, html: Path | None) -> int:
         verdict = _verdict(report)
         say(verdict.title, "bold")
         for label, text in verdict.rows:
-            say(f"  {label:<13}{text}")
+            say_labelled(str(label), str(text))
         print()
         for section in _details(report, show_all):
             show(section)

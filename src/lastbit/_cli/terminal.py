@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from .._tools.wording import printable
 from .._tree import map_leaves
 
 _STYLES = {True: "green", False: "bold red", None: ""}
+_LABEL_WIDTH = 15
 JSON_VERSION = 1
 
 
@@ -27,6 +29,14 @@ def _print(text: Text) -> None:
 
 def say(text: str, style: str = "") -> None:
     _print(Text(printable(text), style))
+
+
+def say_labelled(label: str, text: str) -> None:
+    """In a terminal, a long text goes on beneath itself, and not beneath the label."""
+    lines = [printable(text)]
+    if sys.stdout.isatty():
+        lines = textwrap.wrap(lines[0], max(Console().width - _LABEL_WIDTH, 20), break_on_hyphens=False)
+    _print(Text(f"  {label}".ljust(_LABEL_WIDTH) + f"\n{' ' * _LABEL_WIDTH}".join(lines)))
 
 
 def show(section: Section) -> None:
