@@ -216,6 +216,18 @@ def test_an_extra_draw_is_named_though_later_ones_only_shift(first, mode):
     assert (found["reason"], found["line"]) == ("extra draw", labels.line_of(program, "extra_draw"))
 
 
+def test_a_gradient_that_numpy_writes_between_two_steps_is_seen(first):
+    def program(second):
+        weight = torch.ones(3, requires_grad=True)
+        weight.grad = torch.ones(3)
+        optimizer = torch.optim.Adam([weight])
+        for value in (1, second):
+            weight.grad.numpy()[0] = value
+            optimizer.step()
+
+    assert [first(program, 1, 2)[key] for key in ("step", "cause")] == [1, "input"]
+
+
 def test_two_lines_that_call_one_module_may_change_places(first):
     def program(swapped):
         torch.manual_seed(0)

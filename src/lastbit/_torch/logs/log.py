@@ -25,6 +25,7 @@ from .writer import Writer
 
 T = TypeVar("T")
 _MOST_ROWS = 1 << 14  # in a chunk, which also ends with each step
+_OPTIMIZERS = f"{Path(torch.optim.__file__).parent}{os.sep}"
 _SECONDS = 5  # for which a chunk may grow, so that a killed run with no optimizer leaves a log too
 
 
@@ -104,6 +105,8 @@ class Log:
             return work()
         with compat.without_torch_function(), stream.lock:
             place = stream.places.of(caller)
+            is_torchs_update = caller is not None and caller.f_code.co_filename.startswith(_OPTIMIZERS)
+            stream.calm = (stream.calm or object()) if is_torchs_update else None
             begun = list(map(stream.begin, calls))
         result = work()
         with compat.without_torch_function(), stream.lock:
@@ -155,6 +158,7 @@ class Log:
             with stream.lock, compat.untapped():
                 stream.writer.flush(stream.step, self._rank, ending)
                 stream.step = self.step
+                stream.calm = None
         except OSError:
             self.is_open = False  # so that the program can still save its work
             raise

@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from .hashing import BLANK, Digest
 from .writer import NO_SOURCE
 
 _MOST_PARTS = 1024
@@ -15,11 +16,14 @@ class Memory:
         owner: Names the stream whose calls and places the numbers count.
         entered: One more than the number of the place where it came from NumPy or from a list, or 0.
         has_blanks: Whether any part may never have been written.
+        last_hashed: Says when `last_digest` was taken, and of which view.
     """
 
     owner: object = None
     entered = 0
     has_blanks = False
+    last_hashed: object = None
+    last_digest: Digest = BLANK
     _last = NO_SOURCE  # the call that last wrote all of it
     _parts: dict[tuple[int, int], int] | None = None  # those that have written some since, from the oldest
     _written: np.ndarray | None = None  # a flag for each element, while it is being filled

@@ -58,6 +58,7 @@ class Stream:
 
     Attributes:
         step: That of the calls which its writer holds.
+        calm: Stands for a run of calls between which nothing else can write a tensor, while there is one.
     """
 
     def __init__(self, writer: Writer, attribute: str) -> None:
@@ -65,6 +66,7 @@ class Stream:
         self.places = Places(writer.places.add)
         self.lock = threading.RLock()
         self.step = 0
+        self.calm: object = None
         self._attribute = attribute  # under which a storage keeps its `Memory`
         self._name = object()  # storages hold this, and not the stream
         self._forms: dict[object, tuple[int, Layout]] = {}
@@ -139,7 +141,7 @@ class Stream:
                     continue  # a kernel's buffer for its result
             is_own = memory.owner is self._name
             source = memory.writer_of(held.start, held.stop) if is_own else NO_SOURCE
-            digest = held.layout.digest(held.x, False) if hashed else BLANK
+            digest = self._digest_to_read(held) if hashed else BLANK
             pending.rows.append((_READ, hashed, held.form, held.offset, source, is_own and memory.entered, digest))
         if call.replaces:
             for held in self._held(call.replaces, []):
@@ -149,6 +151,16 @@ class Stream:
         if call.draws:
             pending.states = self._states(call.generator)
         return pending
+
+    def _digest_to_read(self, held: _Held) -> Digest:
+        """NumPy and others' kernels leave no sign of a write, so a tensor is hashed anew unless all has been calm."""
+        if self.calm is None:
+            return held.layout.digest(held.x, False)
+        view = self.calm, held.form, held.offset
+        if held.memory.last_hashed != view:
+            held.memory.last_digest = held.layout.digest(held.x, False)
+            held.memory.last_hashed = view
+        return held.memory.last_digest
 
     def draw_ahead(self, work: Callable[[], T], generator: torch.Generator | None) -> T:
         """Make a draw that belongs to the next call."""
@@ -200,6 +212,8 @@ class Stream:
             memory.note_writer(self._name, held.start, held.stop, held.is_whole, self.writer.count)
             hashed = are_ready and not (call.is_late and held.x.is_cpu)
             digest = held.layout.digest(held.x, True) if hashed else BLANK
+            memory.last_hashed = (self.calm, held.form, held.offset) if hashed else None
+            memory.last_digest = digest
             rows.append((_WRITTEN, hashed, held.form, held.offset, NO_SOURCE, 0, digest))
 
 

@@ -93,6 +93,7 @@ class Writer:
         sums = np.frombuffer(fetch(list(digests)), np.uint64).reshape(len(rows), -1)
         out["values"] = (sums[:, 0] & 0xFFFFFFFF) | (sums[:, 1] << 32)
         out["order"] = sums[:, 2].astype(np.uint32)
+        sums = sums * (columns["role"] == format.Role.WRITTEN)[:, None]  # an input's size is never used
         with np.errstate(all="ignore"):
             out["projection"] = sums[:, 3].view(np.float64)
             out["length"] = np.sqrt(sums[:, 4].view(np.float64)).astype(np.float32).view(np.uint32) >> 16
