@@ -12,7 +12,7 @@ from .ops import KernelOps, Real, Word
 
 FLOATS = "float16", "bfloat16", "float32", "float64"
 # The multipliers of MurmurHash3's finalizer, and the golden ratio.
-_FIRST, _SECOND, _GOLDEN = 0x85EBCA6B, 0xC2B2AE35, 0x9E3779B1
+_FIRST, _SECOND, GOLDEN = 0x85EBCA6B, 0xC2B2AE35, 0x9E3779B1
 _INFINITY = {32: 0xFF << 23, 64: 0x7FF << 52}
 WEIGHT_SCALE = 2**31 / 3**0.5
 """The root mean square of the weights in `Digest.projection`."""
@@ -80,8 +80,13 @@ def _float_code(ops: KernelOps, dtype: str, code: Word) -> Word:
     return ops.select(magnitude > _INFINITY[bits], (1 << (bits - 1)) - 1, code)
 
 
-def terms(ops: KernelOps, dtype: str, code: Word, position: Word, sized: bool) -> list[Any]:
-    """The fields of `Digest` for some elements, at these 32-bit positions. Only `sized` floats have the last two.
+def spread_of(position: Word) -> Word:
+    """For a 32-bit position. It grows by `GOLDEN` from each to the next, so a loop can carry it."""
+    return (position + 1) * GOLDEN
+
+
+def with_terms(ops: KernelOps, dtype: str, code: Word, spread: Word, sums: Sequence[Any]) -> list[Any]:
+    """The fields of a `Digest`, with some elements' terms added. For floats they may include the last two.
 
     `dtype` is one of `FLOATS`, or the unsigned integer that is as wide as any other.
     """
@@ -92,10 +97,9 @@ def terms(ops: KernelOps, dtype: str, code: Word, position: Word, sized: bool) -
         word = word + _mixed(_half_mixed(ops.resize(code >> 32, 32)))
     low = _half_mixed(word)
     high = _mixed(low)
-    spread = (position + 1) * _GOLDEN
     weight = (spread ^ (spread >> 15)) * _FIRST
-    words = [low, high, high * (weight | 1)]
-    if not sized:
+    words = [sums[0] + low, sums[1] + high, sums[2] + high * (weight | 1)]
+    if len(sums) == WORDS:
         return words
     value = ops.to_float64(ops.from_bits(code))
-    return [*words, value * (ops.to_float64(weight) - 2.0**31), value * value]
+    return [*words, ops.fma(value, ops.to_float64(weight) - 2.0**31, sums[3]), ops.fma(value, value, sums[4])]

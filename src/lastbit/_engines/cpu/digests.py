@@ -6,15 +6,15 @@ from functools import partial
 
 import numpy as np
 
-from ..._arithmetic.digests import SIZE, WORDS, Axis, terms
+from ..._arithmetic.digests import GOLDEN, SIZE, WORDS, Axis, spread_of, with_terms
 from ..._arithmetic.formats import FORMATS, storage_bits
 from ..._arithmetic.symbolic import Value
-from .compiler import kernel
+from .compiler import has_feature, kernel
 from .llvm_ops import F64, U32, U64, LlvmOps, traced, word_type
 from .threads import GRAIN, split, thread_count
 
-_LANES = 16
-_AHEAD = 2048  # bytes
+_LANES = 32 if has_feature("avx512f") else 8
+_LINE, _AHEAD = 64, 2048  # bytes
 _Sums = ctypes.c_uint8 * SIZE
 
 
@@ -34,27 +34,36 @@ def _hasher(dtype: str, sized: bool) -> Callable[..., None]:
             index = rest - above * length
             return [above, offset + index * stride, position + index * places]
 
-        def load(address: Value, left: Value) -> Value:
-            def apart() -> list[Value]:
-                codes = ops.load(address, word_type(bits), _LANES, stride * size, left)
-                return [ops.select(ops.iota(U64, _LANES) < left, codes, 0)]
-
-            ops.prefetch(address + _AHEAD)
-            return ops.branch(stride != 1, apart, lambda: [ops.load_padded(address, word_type(bits), _LANES, left)])[0]
-
         def add_row(row: Value, *sums: Value) -> list[Value]:
+            def add(codes: Value, spread: Value, sums: Sequence[Value]) -> list[Value]:
+                return [spread + advance, *with_terms(ops, dtype, codes, spread, sums)]
+
+            def add_adjacent(column: Value, spread: Value, *sums: Value) -> list[Value]:
+                address = data + (offset + column) * size
+                for line in range(0, _LANES * size, _LINE):
+                    ops.prefetch(address + (_AHEAD + line))
+                return add(ops.load(address, word_type(bits), _LANES), spread, sums)
+
+            def add_others(column: Value, spread: Value, *sums: Value) -> list[Value]:
+                address, left = data + (offset + column * stride) * size, end - column
+
+                def apart() -> list[Value]:
+                    codes = ops.load(address, word_type(bits), _LANES, stride * size, left)
+                    return [ops.select(ops.iota(U64, _LANES) < left, codes, 0)]
+
+                [codes] = ops.branch(
+                    stride != 1, apart, lambda: [ops.load_padded(address, word_type(bits), _LANES, left)]
+                )
+                return add(codes, spread, sums)
+
             _, offset, position = ops.count(1, count, outwards, row, row & 0, row & 0)
             begin = ops.maximum(start, row * width) - row * width
             end = ops.minimum(stop - row * width, width)
+            middle = ops.select(stride == 1, end - ((end - begin) & (_LANES - 1)), begin)
             first = ops.resize(position + begin * places, 32) + ops.iota(U32, _LANES) * ops.resize(places, 32)
-
-            def add(column: Value, positions: Value, *sums: Value) -> list[Value]:
-                codes = load(data + (offset + column * stride) * size, end - column)
-                found = terms(ops, dtype, codes, positions, sized)
-                moved = positions + ops.resize(places * _LANES, 32)
-                return [moved, *(total + term for total, term in zip(sums, found, strict=True))]
-
-            return ops.loop(begin, end, _LANES, add, first, *sums)[1:]
+            advance = ops.resize(places * (_LANES * GOLDEN), 32)
+            state = ops.loop(begin, middle, _LANES, add_adjacent, spread_of(first), *sums)
+            return ops.loop(middle, end, _LANES, add_others, *state)[1:]
 
         width, stride, places = axis_at(0)
         zeros = [ops.constant(0, element, _LANES) for element in [U32] * WORDS + [F64] * 2 * sized]

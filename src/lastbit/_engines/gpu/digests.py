@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import chain
 
-from ..._arithmetic.digests import SIZE, WORDS, Axis, terms
+from ..._arithmetic.digests import SIZE, WORDS, Axis, spread_of, with_terms
 from ..._arithmetic.formats import FORMATS, storage_bits
 from ..._arithmetic.symbolic import Value
 from .compiler import Device, Tensor, ceiling, kernel, with_words
@@ -29,8 +29,8 @@ def _hasher(dtype: str, sized: bool, rank: int) -> Callable[..., None]:
                 offset = offset + along * stride
                 position = position + along * places
                 rest = above
-            found = terms(ops, dtype, ops.load(codes, offset, index < size), ops.resize(position, 32), sized)
-            return [total + term for total, term in zip(sums, found, strict=True)]
+            spread = spread_of(ops.resize(position, 32))
+            return with_terms(ops, dtype, ops.load(codes, offset, index < size), spread, sums)
 
         zeros = [ops.constant(0, kind, (1, _TILE)) for kind in [U32] * WORDS + [F64] * 2 * sized]
         turns = (size + programs * _TILE - 1) / (programs * _TILE)
