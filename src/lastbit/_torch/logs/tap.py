@@ -112,7 +112,7 @@ def _draw_ahead(work: Callable[[], T], generator: torch.Generator | None) -> T:
         return work()
 
 
-def _covered(signature: Signature, result: T, args: Sequence[Any], kwargs: dict[str, Any]) -> T:
+def _covered(signature: Signature, result: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Log an operator that should have left its work to others, if it has written its result by itself."""
     if type(result) is Tensor and result.layout is torch.strided and any(log.has_missed(result, args) for log in LOGS):
         _record(lambda: result, signature.calls(args, kwargs, False), sys._getframe())
