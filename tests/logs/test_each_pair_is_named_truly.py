@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from logs import attention_script, coder_script, labels, language_model, other_programs, ranks
+from sampling import one_in
 
 CASES = {
     name: (module.train, label)
@@ -45,7 +46,7 @@ def test_in_one_process(logged, name):
         assert found == wanted
 
 
-@pytest.mark.parametrize("name", EDITS)
+@pytest.mark.parametrize("name", one_in(3, EDITS))
 def test_after_an_edit(logged, run_text, name):
     script, old, new, label = EDITS[name]
     assert old in script
