@@ -51,37 +51,43 @@ plugins:
 
 nav:
   - Overview: index.md
-  - Manual:
+  - Repeat a run:
       - reproducible.md
-      - logs.md
       - programs.md
       - numpy.md
+  - Find where two runs part:
+      - logs.md
+  - Split it any way:
+      - accumulation.md
+      - trainer.md
+      - tensor_parallel.md
+      - scale.md
+  - Train in 16 bits:
+      - training.md
+      - optimizer_state.md
+      - rounding.md
+  - Check a kernel:
+      - kernels.md
+      - gradients.md
+  - Check a port:
+      - porting.md
+      - optimizers.md
+      - comparison.md
+  - Reference:
+      - commands.md
       - operators.md
       - factorisations.md
       - fourier.md
       - reductions.md
       - products.md
       - functions.md
-      - rounding.md
-      - training.md
-      - optimizer_state.md
-      - accumulation.md
-      - trainer.md
-      - optimizers.md
-      - kernels.md
-      - gradients.md
-      - porting.md
-      - comparison.md
-      - commands.md
       - frameworks.md
       - devices.md
       - gpu.md
-      - scale.md
-      - tensor_parallel.md
       - performance.md
       - glossary.md
       - architecture.md
-  - Reference:
+  - API reference:
       - lastbit: reference/lastbit.md
       - lastbit.math: reference/math.md
       - lastbit.testing: reference/testing.md

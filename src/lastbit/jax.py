@@ -98,7 +98,12 @@ def low_precision(
         inner: Any `optax.GradientTransformation`. Leave its own `mu_dtype` and the like unset.
         seed: An integer, a pair of integers or a JAX key. It is kept in the state.
         state_dtype: bfloat16 to round all the state, or float32 to round none. By default, only the state that is
-            [known to bear it](../training.md#jax) has bfloat16.
+            [known to bear it](../training.md#which-state-bears-16-bits) has bfloat16.
+
+    The state that is known to bear it is momentum, `ema`, and the moments of Adam, Adamax, Nadam, RAdam, LAMB, Yogi,
+    ADOPT, Adadelta, Adafactor, Adagrad, Lion, Muon, NovoGrad, Rprop and uncentered RMSprop. Any other, such as that of
+    AMSGrad, L-BFGS, `MultiSteps` or your own transformation, stays in float32. A line search, as in `optax.lbfgs`,
+    calls `value_fn` with float32 parameters.
     """
     inner = optax.with_extra_args_support(inner)
     dtype = "bfloat16" if state_dtype is None else check_state_dtype(name_of(state_dtype))

@@ -1,4 +1,9 @@
-"""Train bfloat16 variables with float32's results: drop-in replacements for two of Keras 3's optimizers."""
+"""Train bfloat16 variables with float32's results: drop-in replacements for two of Keras 3's optimizers.
+
+Gradients are unscaled, accumulated and clipped in float32, and `use_ema=True` averages in float32. `weight_decay` may
+be a variable. An `Embedding`'s gradient is made dense, with repeated rows added first. Keras's own Adam on TensorFlow
+squares those rows one by one, so its steps differ there.
+"""
 
 from typing import Any, Self
 

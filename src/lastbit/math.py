@@ -2,6 +2,19 @@
 
 A result has its argument's float dtype, and integers give float64. Special values are as in IEEE 754: NaN gives NaN, an
 infinity gives the function's limit, and a function that passes through zero keeps a zero's sign. Nothing warns.
+
+Integers may be as large as 2**53. A result that a narrow dtype cannot hold becomes what `lastbit.cast` would make of
+it.
+
+No bit comes from the platform's mathematics library. Each result is computed with a proven bound on its error, and goes
+on to the next step only if the values within that bound do not all round to one float:
+
+1. float64, for float32 and for 16-bit `pow` and softmax.
+2. Two float64s, or about 90 bits, for float64 and for about one float32 in several million. This step also fills, at
+   first use, the table that serves a function of one argument with 16 bits or fewer.
+3. Decimal intervals, whose digits are doubled until they decide, for a float64 that lies extremely near a tie, such as
+   `exp(2.0**-53)`. This runs in Python, and takes up to a few milliseconds for each distinct argument. It works out the
+   exact ties of `pow`, and raises an error rather than go beyond 30,720 digits, which no known input needs.
 """
 
 from typing import Any

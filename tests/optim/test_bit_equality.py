@@ -1,6 +1,14 @@
 """The dialects against the live libraries, and against published vectors.
 
 Run this file, with tests/ on PYTHONPATH, to print the table of dtypes in docs/optimizers.md.
+
+Each optimizer runs beside the real library, with default and other hyper-parameters, and the bits of the weights and
+the state are compared after every step. float32 takes 200 steps under `make test-long`, and the other dtypes 20. In
+float16, epsilon is 1e-4 or more.
+
+Each optimizer runs beside the real library, with default and other hyper-parameters, and the bits of the weights and
+the state are compared after every step. float32 takes 200 steps under `make test-long`, and the other dtypes 20. In
+float16, epsilon is 1e-4 or more.
 """
 
 import json

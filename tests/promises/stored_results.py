@@ -5,6 +5,10 @@
 
 A row of RESULTS is a function with no arguments that returns an array, or a list of them. This file needs the base
 package alone, so that it also runs under emulation and at the lowest versions.
+
+NaN's sign and payload are not compared.
+
+NaN's sign and payload are not compared.
 """
 
 import json

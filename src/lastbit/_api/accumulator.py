@@ -84,7 +84,11 @@ class Accumulator:
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state, as values that JSON can hold. Unless a flag marks a NaN or infinity, the sum is
-        `int(units, 16) * 2**-2304`."""
+        `int(units, 16) * 2**-2304`.
+
+        In version 1, `flags` adds up 1 for a term other than −0, 2 for NaN, 4 for +∞ and 8 for −∞. `count` and `dtypes`
+        say how many elements were added, and of which dtypes, which set the result's default.
+        """
         units, flags = self._total
         return {
             "version": _VERSION,

@@ -32,6 +32,16 @@ def cast(x: ArrayLike, dtype: DType, *, rounding: Rounding = "nearest_even", sat
         rounding: "nearest_even", "nearest_away", "toward_zero", "up", "down" or "to_odd".
         saturate: Give the largest finite value for overflow and infinities.
 
+    The dtypes are float64, float32, float16, bfloat16, each fp8, fp6 and fp4 type of ml_dtypes, and integers of 2 to 64
+    bits. Booleans can be a source.
+
+    - A value that is too large stops at the largest finite value under "to_odd", and where the mode rounds it toward
+      zero.
+    - A NaN's spare bits, its payload, do not survive.
+    - Unsigned floats take negative values to NaN, unless they round to zero or saturate. e8m0, which holds only powers
+      of two, has no zero: +0 and tiny values give 2**-127.
+    - In PyTorch a cast keeps the layout of a dense tensor, such as channels-last.
+
     >>> float(cast(1 + 2**-8 + 2**-40, "bfloat16"))
     1.0078125
     >>> float(cast(465.0, "float8_e4m3fn")), float(cast(465.0, "float8_e4m3fn", saturate=True))
@@ -70,6 +80,27 @@ def stochastic_cast(
         offset: The index of the first element, so that a slice rounds as it would in the whole. Indices stay
             below 2**56.
         saturate: Give the largest finite value for overflow and infinities.
+
+    **The random stream.** These bits are a promise: a seed gives the same result in every release.
+
+    Let `lo ≤ |x| < hi` be neighbours on the target's grid, so that `|x|` is the fraction `f = (|x| − lo) / (hi − lo)`
+    of the way up. Each element has a random number `U` from 0 to 1. The magnitude becomes `hi` if `U < f`, and else
+    `lo`. The grid runs on past the largest finite value, and landing there is overflow.
+
+    `U` has as many digits as it takes to tell it from `f`, which is why no bias is left. It is `0.d₀d₁d₂…` in base
+    65536, and a digit is drawn only if all before it equal those of `f`, so an element costs about 16 bits.
+
+    The generators are Random123's, and give its known answers. They have no state: they turn a key and a counter into a
+    few 32-bit words. The counter comes from the element's index `i`, which is `offset` plus its position in C order.
+    Each digit is half a word, counted from the low half of word 0.
+
+    | `alg` | Generator | Counter | Digit `k` of element `i` |
+    |---|---|---|---|
+    | "philox" | Philox4x32-10 | `(j mod 2³², j div 2³², k, 0)`, `j = i div 8` | half-word `i mod 8` |
+    | "threefry" | Threefry2x32-20 | `(j mod 2³², j div 2³² + k·2²⁴)`, `j = i div 4` | half-word `i mod 4` |
+
+    An integer seed `s` gives the key `(s mod 2³², s div 2³²)`. A pair of integers is the key itself, each mod 2³², and
+    so is a JAX key's data: the first two words of a longer key such as `rbg`'s, or a single word and 0.
 
     >>> x = np.full(100_000, 100.25, np.float32)
     >>> round(float(stochastic_cast(x, "int32", seed=0).mean()), 2)

@@ -59,7 +59,10 @@ class Generator:
         return result
 
     def state_dict(self) -> dict[str, Any]:
-        """The whole state, as values that JSON can hold."""
+        """The whole state, as values that JSON can hold.
+
+        Version 1 is like `{"version": 1, "alg": "philox", "key": [7, 0], "offset": 200000}`.
+        """
         with self._lock:
             return {"version": _VERSION, "alg": self._alg, "key": list(self._key), "offset": self._offset}
 

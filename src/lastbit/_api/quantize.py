@@ -112,6 +112,30 @@ def quantize(
         return_parts: For a block format, return `(scales, elements)` in float32, with no gradient. With
             `tensor_scale="auto"`, that scale comes third.
 
+    **Standard scales.** A value is its element times its scales, rounded to nearest if x's dtype cannot hold that.
+
+    - An MX scale is `2**(floor(log2(largest magnitude)) − the elements' highest exponent)`, within 2**±127, as in OCP's
+      specification, gfloat and torchao's default.
+    - An NVFP4 scale is the largest magnitude over `6 × tensor_scale`, since 6 is the largest element. It is rounded to
+      nearest within 2⁻⁶ to 448, as in torchao. lastbit divides exactly where torchao multiplies by a rounded
+      reciprocal, so the two can differ at a tie. Stochastic rounding then takes its fraction from a float64 quotient,
+      which adds a bias of under 2⁻⁵² of the value.
+
+    **With `scale="up"`**, stochastic elements are exactly unbiased, however small the values are. No NVFP4 scale covers
+    a value above `2688 × tensor_scale`. An NVFP4 result with more bits than x's dtype is rounded to nearest, a bias of
+    up to half a ULP; that needs a `tensor_scale` that is no power of two, or a subnormal result.
+
+    **`tensor_scale="auto"`** is the largest finite magnitude over 2688, rounded to the nearest positive float32. With
+    `scale="up"` it is rounded up to a power of two, so that nothing is clipped and the results fit a 16-bit dtype. A
+    sharded or chunked array has one scale for the whole, and under `vmap` each member of the batch has its own. A scale
+    that you pass must be positive and finite. If it is traced or lies on a GPU, it may not be checked, and a bad one
+    then makes every result NaN.
+
+    **With `random_bits=n`**, the value's position between its two neighbours is first rounded to a multiple of 1/2ⁿ,
+    with ties to even. The noise is added to that, and the result is rounded down. Cutting the position short would
+    instead pull every value toward zero (Fitzgibbon and Felix, arXiv 2504.20634). The results are those of gfloat's
+    `RoundMode.Stochastic`. A seed's noise is the first `n` bits of `stochastic_cast`'s `U`, each inverted.
+
     >>> quantize([0.1, 0.3, 5.1], "float4_e2m1fn").tolist()
     [0.0, 0.5, 6.0]
     >>> scales, elements = quantize([0.1, 0.3, 48.0], "mxfp4", return_parts=True)

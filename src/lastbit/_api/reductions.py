@@ -99,6 +99,9 @@ def sum(
     `where` is a boolean array that broadcasts to `x`. Only the elements at which it is true count, and the result has
     the bits of a call on those alone. The others may be NaN, and get a gradient of zero.
 
+    `dtype` overrides the result's dtype, and the sum is still rounded once. An empty sum is +0. As in torch, a scalar
+    takes `axis=0` or `axis=-1`. JAX without x64 gives int32 and float32 in place of int64 and float64.
+
     >>> float(sum(np.array([1e8, 1, -1e8], np.float32)))
     1.0
     >>> float(sum([1.0, np.nan, 2.0], where=[True, False, True]))
@@ -249,6 +252,10 @@ def normalize(x: ArrayLike, axis: int = -1, *, dtype: DType = None) -> Array:
     Each element is its exact quotient rounded up or down, so is under one ULP off. Zeros stay zero. A vector with a
     negative or non-finite element, or with a sum of zero, has no such result, and comes back as all NaN. The gradient
     is that of `x / sum(x)`.
+
+    Each quotient is first rounded to nearest. If the total is then too high, elements that were rounded up are rounded
+    down instead, until the sum is 1; if it is too low, the reverse. The largest go first, and equal ones in order of
+    index, so equal elements can end one ULP apart.
 
     >>> float(sum(normalize(np.array([0.1, 0.1, 0.7], np.float32))))
     1.0

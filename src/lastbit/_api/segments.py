@@ -60,6 +60,13 @@ def segment_sum(data: ArrayLike, segment_ids: ArrayLike, num_segments: int, *, d
     `segment_ids` has an integer from 0 to `num_segments - 1` for each row of `data`, in any order. Any other id is an
     error. A segment with no rows gives +0. Dtypes and special values are as for `sum`.
 
+    Under a compiler the ids may be traced, and are checked when the call runs; `num_segments` must be a constant.
+    Compiled XLA code cannot raise an error, so there a bad id makes the whole result NaN. The gradient of each row is
+    that of its segment, and `vmap` may map the data, the ids or both.
+
+    Beyond its result, a call on the CPU takes about 8 bytes a row and one for each element of the result. It copies
+    `data` only if the elements of a row are not adjacent in memory.
+
     >>> segment_sum(np.array([1e8, 5, 1, -1e8], np.float32), [0, 2, 0, 0], 3).tolist()
     [1.0, 0.0, 5.0]
     """

@@ -39,6 +39,9 @@ class ExponentialAverage:
     Attributes:
         averages: Each average, by its parameter's name.
 
+    Under FSDP2, create it after `fully_shard`, and each rank keeps its shard. It reshards the model before it reads or
+    writes the weights.
+
     >>> model = torch.nn.Linear(100, 100, bias=False).to(torch.bfloat16)
     >>> _ = torch.nn.init.ones_(model.weight)
     >>> average = ExponentialAverage(model, decay=0.999)

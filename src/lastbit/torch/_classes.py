@@ -24,6 +24,67 @@ class AdamW(Optimizer):
             `amsgrad` or `centered`. Adam, AdamW and SGD also take "8bit": a byte for each element, and one more for
             each block of 32.
 
+    **As in torch.** `.grad` is only read. `GradScaler` takes float16 weights only with `fused=True`; the step then
+    unscales their gradients in float32, and leaves them unscaled in `.grad`. Each parameter counts its own steps.
+    float32 and float64 weights have state of their own dtype, and the bits of `lastbit.optim`. With "kahan", a weight
+    and its compensation (16 bits for bfloat16, 32 for float16) hold a float32 value exactly. A step makes no temporary,
+    unless a parameter's memory has gaps or its gradient is laid out differently.
+
+    **Unusual tensors.** A step that is refused changes no weight. Ctrl-C waits for the end of a step, so weights, state
+    and counts agree.
+
+    - Parameters that share memory, or one that is listed twice, are updated in order.
+    - A subclass that wraps a tensor, such as torchao's float8 weights under FSDP2, has its values copied out and back
+      in. One that would round what is copied in, such as a quantized weight, is refused.
+    - Sparse gradients, complex parameters, storage that was freed or is too short, and a weight or state whose elements
+      share memory are refused.
+    - A meta or fake parameter gets its state, and counts the step.
+
+    **The noise.** This mapping will not change. Each stored tensor is `lastbit.stochastic_cast(x, dtype, key)` of its
+    float32 result `x`, so an element's noise follows its position in C order in the whole parameter. Let `a` and `b` be
+    the first two words that Philox4x32-10 gives at the counter `(0, 0, 0, 1)`, with the seed as its key. Then `key = (a
+    + number, b + step)`, each mod 2³².
+
+    | For | `number`, from 0 | `step` |
+    |---|---|---|
+    | These optimizers and `low_precision` | the parameter's position across all groups | the parameter's own, from 1 |
+    | `ExponentialAverage`, whose seed is first replaced by `(a, b)` | the tensor's position | the updates, from 1 |
+    | `lastbit.keras` | the variable's position in `build` | `iterations + 1` |
+    | `lastbit.jax.low_precision` | the leaf's position in the inner state | `count` after the update |
+    | `lastbit.jax.apply_updates` | the leaf's position in `params` | 0 |
+
+    In PyTorch and Keras, a weight and its state share one random number, so a step draws 16 bits a weight. Each is
+    still rounded exactly without bias. Their errors in one step move together, but none feeds another: each is computed
+    from unrounded values, and the next step draws afresh. What remains is of the size of one rounding error times
+    another, as is the effect of independent noise.
+
+    **The 8-bit format.** This is version 2 of the state, and it will not change. Only a group with 8-bit state is saved
+    with `lastbit_version` 2, so other checkpoints still load in earlier releases. A parameter's row is all that shares
+    its first index, and each row is cut into blocks of 32 in C order. A short last block brings Adam's state to at most
+    2.25 bytes a weight. Vectors and rows of fewer than 8 keep bfloat16 state, and float64 weights keep float64. With
+    "kahan", 8-bit state still draws noise.
+
+    Each tensor `NAME` of torch's state becomes two of `uint8`, and an element's value is that of its code times
+    2**(scale − 127).
+
+    - `NAME_codes` has the parameter's shape. For `exp_avg` and `momentum_buffer` it holds `float8_e4m3fn`, whose
+      largest is 448, with `0x7F` (NaN) for what is not finite.
+    - For `exp_avg_sq` and `max_exp_avg_sq`, a code has no sign, 5 exponent bits with a bias of 15, 3 mantissa bits, and
+      subnormals. The largest is 114,688, and `0xFF` (infinity) stands for what is not finite.
+    - `NAME_scales` has a byte for each block, in C order: the least, from 40 up, with which no finite element exceeds
+      the largest code. Its last axis stands for the fewest last axes of the parameter that hold a multiple of 32
+      elements, or else for all but the first.
+    - Rounding is that of `stochastic_cast`, with the step's key and the element's position. A conversion uses the key
+      of parameter 0 at step 0.
+    - A second moment above zero gets a code of at least 1. Where `exp_avg_sq` is infinite, `exp_avg` is stored as zero.
+      So a gradient whose square overflows float32 stops that weight alone, as in torch, and a NaN reaches no other
+      weight.
+
+    **With `capturable=True`**, the step counts live on the GPU, and a kernel derives each step's noise and bias
+    corrections from them. The GPU holds a table of each bias correction, up to the step from which it stops changing:
+    300 kB for a beta of 0.999. Betas above 0.99999 may be refused, as are Adagrad's `lr_decay` and any dialect but
+    "torch". On the CPU, it changes nothing.
+
     >>> import torch
     >>> weights = torch.ones(10_000, dtype=torch.bfloat16)
     >>> weights.grad = torch.zeros_like(weights)

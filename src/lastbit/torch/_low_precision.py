@@ -45,6 +45,18 @@ def low_precision(
         whole: Whether a step copies all the parameters to float32 at once, or only a few at a time. By default it
             copies all, unless the optimizer is known to step each parameter alone.
 
+    `whole=False` is right if a parameter's step depends on no other parameter, and skips one with no gradient. A limit
+    on the gradients' joint norm rules it out.
+
+    - A step leaves `.grad` as it is, even if the optimizer writes to its copy. A closure sees the 16-bit weights.
+    - A schedule-free optimizer's `train()` and `eval()` run on float32 copies of all parameters, and round the weights
+      to nearest. Any other method sees the 16-bit tensors.
+    - Under FSDP2 the optimizer itself must work on DTensors. torch 2.13's Adafactor does not, nor its Muon at every
+      shape.
+    - An optimizer is refused if it also holds its parameters, or views of them, outside its groups' `params`, as one
+      that wraps another does, or if it keeps their copies from one step to the next. So are one whose `step` was
+      replaced on the instance, `differentiable=True`, and a step in a CUDA graph.
+
     >>> weights = torch.ones(10_000, dtype=torch.bfloat16)
     >>> weights.grad = torch.ones_like(weights)
     >>> optimizer = low_precision(torch.optim.RAdam([weights], lr=1e-3))

@@ -23,6 +23,8 @@ def trainer_optimizer(model: torch.nn.Module, args: Any, **options: Any) -> torc
         args: A `TrainingArguments`. Its `optim` gives lastbit's `AdamW`, `SGD`, `Adagrad` or `RMSprop`, or any other
             optimizer inside `low_precision`. An 8-bit AdamW gives lastbit's, with `state_dtype="8bit"`.
         options: More arguments for lastbit's optimizer or for `low_precision`, such as `state_dtype`.
+
+    The parameters that are spared weight decay are those that `Trainer` itself spares, and not those of a subclass.
     """
     from transformers import Trainer, TrainingArguments
 

@@ -1,4 +1,15 @@
-"""What each of a checkpoint's tensors would lose in narrower formats."""
+"""What each of a checkpoint's tensors would lose in narrower formats.
+
+Each float tensor is rounded to nearest by `quantize`. The one with the largest error in any format comes first.
+
+- `float8` is e4m3fn with no scale, as `lastbit cast` writes it. A value too large for it, or for float16, shows as
+  `overflow`.
+- `mxfp8` has e4m3 elements, and `nvfp4` has `tensor_scale="auto"`. A tensor is taken as its first axis by the rest, and
+  blocks run along those rows.
+- Tensors that are empty, hold no floats, or hold NaN or infinity are named below the table. Excluded ones are counted.
+- In JSON, each of `sections.formats.rows` has keys such as "mxfp4 error", whose `value` is a fraction, not a
+  percentage. An overflow is "Infinity".
+"""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -2,6 +2,18 @@
 
 Each name in `SECTIONS` is a module here with `run(audit: Audit) -> Section | None`, which is imported only when its
 turn comes. It returns None if it has nothing to measure, as when the frameworks that it needs are absent.
+
+With a file, the sections `reductions`, `growth` and `order` use its float tensors in place of seeded ones:
+
+- A tensor keeps its dtype, unless `--dtype` rounds it to another. Formats under 16 bits are widened to float32.
+- It is taken as a matrix, its first axis by the rest. `dot` takes its two halves, and `cumsum` runs over all of it and
+  is checked at up to 1024 evenly spaced places.
+- One of over 2**22 elements is cut across its longer axis into equal blocks of at most that size, which bounds the
+  frameworks' temporaries. Each block is measured as a tensor, and named like `embed.weight[0:7022]`.
+- Tensors that hold NaN or infinity, and tensor files that can't be read, are named and left out.
+
+Frameworks run eagerly, on their default device. One that fails to import is reported and left out. No advice is given
+for an error that prints as 0.50 ULP, which is a correctly rounded result or a near tie that went the other way.
 """
 
 from collections.abc import Iterator

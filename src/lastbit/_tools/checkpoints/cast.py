@@ -1,4 +1,39 @@
-"""Converts a model's floats, and counts what is lost."""
+"""Converts a model's floats, and counts what is lost.
+
+The JSON of `lastbit cast` has the counts of `Losses` for each tensor, and the lists of `Report`.
+
+A counter is copied, since an optimizer's step of 301 would become 300 in bfloat16 and never advance. It is a scalar or
+vector of whole numbers whose name's last part has a word such as `step`, `count`, `epoch` or `iteration`. Tensors that
+share memory under two names are converted and stored apart.
+
+The output's name chooses its format:
+
+- `.safetensors` is one file, even from shards. A torch file's other values, such as `epoch`, become metadata.
+- `.npz` and `.npy` have no bfloat16, float8 or metadata.
+- `.pt`, `.pth`, `.bin` and `.ckpt` keep the nesting and other values of a torch input.
+- Any other name, if the input is a folder, gets the same files and subfolders, each set of weights in its own format.
+
+One file takes only a folder's main weights, and the report names the other tensor files. If there are no main weights,
+as in a diffusers pipeline, it takes every set under its full names. When a folder is written:
+
+- A second format of the same weights, such as `pytorch_model.bin` beside `model.safetensors`, is left out if it holds
+  the same bits, and converted otherwise. Hugging Face's `tf_model.h5`, `flax_model.msgpack` and `rust_model.ot` can't
+  be converted and would be stale, so they are left out too. So are hidden files and broken links.
+- Each index's `total_size` is updated. So is each `dtype` in each `config.json`, at any depth, if all the floats that
+  it describes then share one dtype of 16 bits or more.
+- The output may lie inside the input. An existing folder is replaced only if each file in it would be written anew, and
+  what is replaced keeps its permissions.
+
+In a quantized checkpoint:
+
+- float8 weights with `weight_scale_inv` or `weight_scale`, for each tensor, row or block, go to 16 bits or more by
+  rounding each exact product once. The output has neither the layers' scales nor `quantization_config`. To their own
+  dtype, they are copied. Blocks are read from `config.json`, and without one they must divide the weight evenly into
+  powers of two.
+- A weight in float8 or float4 beside any other scale or zero point is refused, and the tensor in the way is named.
+- It is refused to move a scaled weight to another float8 format, to convert a shard whose scales are in another, and to
+  dequantize only part of what one config describes.
+"""
 
 import hashlib
 import re

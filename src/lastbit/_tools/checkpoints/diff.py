@@ -1,4 +1,38 @@
-"""Compares two models, tensor by tensor, and records whatever it does not compare."""
+"""Compares two models, tensor by tensor, and records whatever it does not compare.
+
+In the JSON of `lastbit diff`, each tensor has these fields. The table's name for one is in brackets.
+
+- `status`: `different`, `other_shape`, `other_type` (float against integer, say), `only_in_a`, `only_in_b`, `close`,
+  `equal` or `identical`.
+- `relative_l2` (rel. L2): ‖B − A‖ / ‖A‖, with neither side rounded first. It is null for arrays of text or dates.
+- `cosine`: the cosine of the angle between A and B, or null where there is none.
+- `max_abs_unrounded` (max |B-A|): the largest difference between finite elements. `max_abs` leaves out those that are
+  equal once rounded to the narrower dtype.
+- `differing` and `size` (differ): the elements that are at least one ULP apart. For integers a ULP is 1, and a complex
+  number counts as two elements.
+- `max_ulps` and `worst` (worst): the largest distance, with its index and values. NaN or infinity is infinitely far
+  from a number, even from the one that overflowed to it.
+- `median_ulps` (median): the median distance of the elements that differ, exact to 256 and to 1% above.
+- `bias_ulps` (bias): the mean of B − A in ULPs, over all elements at a finite distance.
+- `beyond_tolerance` (too far): the elements outside the tolerance.
+- `zeroed`: between two float dtypes, the elements that are zero on one side only.
+- `nans` and `infinities`: the counts in A and in B, given for identical tensors too.
+- `histogram`: pairs of a distance (0, 1, 2, 4, 8 and so on) and the number of elements from there up to the next.
+- `files`: if A or B is a folder, the file or index of each that was searched for the tensor, or null.
+- `converted`: present if the tensor differs only because a dtype with more digits has less range, as a float16 copy of
+  bfloat16 does.
+- `stored_names` and `transposed`: after `--strip-prefix` and `--transpose`. `shapes` are then as compared.
+
+Two lists stand beside the tensors, and each is absent if it would be empty:
+
+- `skipped` has what was not compared, with a `kind` (`file`, `tensor` or `value`), a `name`, a `reason`, and `same`,
+  which is null where that is unknown.
+- `suggestions` has an `option`, all the `values` to give it, and a count of `tensors`.
+
+It is an error if stripping a prefix gives two tensors of one file the same name. Patterns match a name with or without
+the prefix. A tensor is transposed only where that gives A's shape, so `'*'` takes every square matrix, but no other
+whose shape already agrees.
+"""
 
 import filecmp
 import math

@@ -1,4 +1,21 @@
-"""A model as the user names it: one tensor file, or a folder with all the tensor files under it."""
+"""A model as the user names it: one tensor file, or a folder with all the tensor files under it.
+
+Links are followed, and hidden files are not read. The main weights are those that a loader takes from the top folder:
+`model.safetensors`, or else its index, or else `pytorch_model.bin`. Their tensors go by their own names. Others start
+with their file's path, without its extension and shard number, so a `.bin` file pairs with a `.safetensors` file, and
+shards with a whole file. A tensor `w` is:
+
+- `optimizer:w` in `optimizer.pt`, and `model.fp16:w` in `model.fp16.safetensors`;
+- `2_Dense/model:w` in `2_Dense/model.safetensors` or `2_Dense/pytorch_model.bin`;
+- `pytorch_model.bin:w` in a `pytorch_model.bin` beside `model.safetensors`. If only one of two folders has that file,
+  and it holds the same bits, `diff` skips it as a copy.
+
+Outside the main weights, a pattern may match that name, the name within the file, or the file. The main weights' file
+must be named in full, as in `--include model.safetensors`.
+
+Damage to the weights that a loader would take from a folder or subfolder is an error. Any other file that can't be
+read, such as Trainer's `training_args.bin`, is named in the report with the cause.
+"""
 
 import os
 import re

@@ -1,4 +1,8 @@
-"""The options of `diff` that would pair more tensors, or set them the right way round."""
+"""The options of `diff` that would pair more tensors, or set them the right way round.
+
+A transposition is suggested where the shapes call for it, unless the values show a reshape. For a square matrix it is
+suggested if a corner of B is much nearer to A once transposed, so it is found after a cast or some training too.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

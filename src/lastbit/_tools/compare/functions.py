@@ -44,6 +44,9 @@ def ulp_distance(a: Any, b: Any) -> Any:
     measured in the narrower one, to which the other is first rounded. The result is of a's kind and form, in the
     widest float that it has; a count too large for that float is rounded up.
 
+    The narrower dtype is the one with fewer digits. An overflow is a difference, so float32's 1e5 is infinitely far
+    from float16's infinity. Integers step by one, and a complex number is as far off as the worse of its parts.
+
     >>> ulp_distance(np.float32([1, 0, np.inf]), np.float32([1.0000002, -0.0, 3e38])).tolist()
     [2.0, 0.0, inf]
     """
@@ -89,6 +92,23 @@ def compare(
     Returns:
         A report that is true if all passed, with `ok`, `count`, `size`, `max_ulps`, `relative_l2`, `cosine`,
         `histogram`, `worst`, `leaves`, `first`, `mismatches`, `suggestions` and `notes`.
+
+    A collection is any mapping or sequence, a dataclass, an `attrs` class, a `SimpleNamespace`, a
+    `tf.experimental.ExtensionType`, a cache of transformers', or a type registered with `jax.tree_util` or
+    `torch.utils._pytree`. A field matches a dict's entry of the same name. What holds no numbers, such as a name, a
+    dtype or a static field, must be equal.
+
+    The default `atol` shrinks to between 2 and 4 times `rtol` times the median size of the expected values. That median
+    leaves out zeros, and values so far below the largest that they may be a rounded zero: 2⁻²¹ of it, or 2⁻⁴⁰ in
+    float64.
+
+    Each of the report's `leaves` has `path`, `dtypes`, `shapes`, `ok`, `count`, `max_ulps`, `relative_l2` and `cosine`.
+    Past 40 leaves it prints the first that differs and those with the largest errors; `to_string()` has them all.
+
+    `relative_l2` and `cosine` are computed in float64, without overflow or underflow, and with neither side rounded
+    first. Equal values have error 0 and cosine 1. Otherwise, if a side is all zeros the cosine is None, and if that
+    side is `expected` the error is infinite. A NaN or an infinity is left out if both sides have it. One that a side
+    lacks makes the error infinite and the cosine None.
 
     >>> print(compare(np.float32([1, 2]), np.float32([1, 2.5])))
     1 of 2 elements differ by more than rtol=1e-06, atol=1e-06

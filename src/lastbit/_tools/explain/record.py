@@ -29,6 +29,11 @@ def record(
         compile: Run another library's step under its compiler: `jax.jit`, XLA or `torch.compile`.
         group: Which of a torch optimizer's parameter groups to take the settings from, if they differ.
 
+    A torch optimizer may have been used, and may wrap another. Its schedulers and hooks are not copied. One that needs
+    a closure, as L-BFGS does, gets the linear loss that has the given gradient, and Muon needs a 2-D `start`. One whose
+    constructor needs the whole model is refused: run it yourself, and build a `Trace`. XLA cannot compile keras2's
+    AMSGrad.
+
     >>> from lastbit.optim import SGD
     >>> record(SGD(0.5), [0], [[1], [2]]).values.tolist()
     [[-0.5], [-1.5]]

@@ -38,6 +38,13 @@ class Trace:
         dtype: What the run computed in; numbers are rounded to it. The default is that of `start`, `values` or
             `gradients`, or float32 if they are all lists.
 
+    A file is a JSON object with these fields and `"version": 1`. Other fields are ignored.
+
+    - Write numbers with enough digits to read back: 9 significant digits for float32. An element may also be "NaN",
+      "Infinity", "-Infinity", null (read as NaN), or its bits, as in "0x3f800000".
+    - Hyper-parameters may also be named in camelCase, and one that is null counts as left out. torch's `dampening`,
+      `maximize`, `lr_decay`, `momentum_decay` and `decoupled_weight_decay` are understood.
+
     >>> Trace("sgd", {"learning_rate": 0.5}, [0, 0], [1, -2], [-5, 10], steps=10)
     Trace('sgd', {'learning_rate': 0.5}, 10 steps of 2 float32 elements)
     """

@@ -42,6 +42,27 @@ def explain(a: TraceOrPath, b: TraceOrPath | None = None) -> Explanation:
     It replays each dialect's rule, and then single changes to them, on each trace's own gradients. Nothing depends on
     where a trace came from. If no rule fits, the causes say so.
 
+    If no dialect gives a trace's bits, it tries formulas in float64, and accepts one whose distance from the trace is
+    no more than rounding could cause. It starts from the dialects' formulas, and makes up to three of these changes:
+
+    - Epsilon is inside or outside the root, before or after the correction, or inside Adamax's maximum.
+    - Bias correction is missing from either moment or both, a step late, frozen, or outside the root. Or the second
+      moment's uses beta1, or the betas are swapped.
+    - The first moment is stale: taken from before the step's own gradient.
+    - Weight decay is added to the gradient. Or it is decoupled, before or after the step, and scaled by the learning
+      rate or not.
+    - Momentum has the rate inside its buffer, or an averaging buffer, or is Nesterov's, or has Nadam's schedule.
+    - AMSGrad takes its maximum before or after the correction.
+
+    If a trace leaves out a hyper-parameter, it tries the common values. It can also estimate the learning rate, and one
+    other hyper-parameter that has an uncommon value, to three digits. For an algorithm that has no rule here, such as
+    RAdam, it still compares two runs' inputs and values. NaNs count as equal, and so do +0 and −0. It imports an
+    installed library only if that library's square root may explain the bits.
+
+    Decay after the step shortens each step by the learning rate times `weight_decay`. At AdamW's defaults that is 1e-5,
+    as much as rounding beta2 to float32 can do. The verdict is then "rounding", and a cause says that late decay is
+    probable, or not ruled out.
+
     >>> from lastbit.optim import Adam, record
     >>> runs = [record(Adam(1e-3, dialect=d, epsilon=1e-5), [0], [[1e-5]]) for d in ("torch", "keras3")]
     >>> explain(*runs).verdict

@@ -31,6 +31,8 @@ def assert_gradients(
         strict: With False, "imprecise" and "inconclusive" give a RuntimeWarning instead.
         atol: Judge by each entry of the Jacobian instead, and raise if one is further than this from the numerical
             one's margin of error. That takes dozens of calls for each input element, and more for each output.
+
+    `atol` takes up to 10**7 entries, and cannot be used with `reference`.
     """
     __tracebackhide__ = True
     if atol is not None and not atol >= 0:

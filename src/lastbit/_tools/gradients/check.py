@@ -90,6 +90,41 @@ def check_gradients(
         A report whose `verdict` is "pass", "fail", "imprecise" or "inconclusive". Print it for the details, and for
         what was left unchecked. The inputs, their `.grad` and the global random generators are left as they were.
 
+    **With a reference**, the outputs must agree too. A NumPy reference must use `autograd.numpy`. A torch module's
+    parameters pair with those of a reference module by name, or else by order, and may have another dtype there. The
+    reference decides what is right: a straight-through gradient passes if it has one, and at an exact tie the kernel
+    must share out the gradient as it does. A failure gives one element of the gradient, for a random cotangent.
+    `forward=True` and `order=2` still use differences.
+
+    **What is left out** is named in the report's `notes`. These rule out a pass:
+
+    - Arrays inside an object that is no collection, such as a `Distribution`; sparse and float8 arrays; and parameters
+      that a reference lacks. If such an input needs no gradient, let `fn` close over it.
+    - An output that is all, or nearly all, NaN or infinite; NaN gradients that finite outputs depend on; and
+      everything, as when no input has any effect.
+
+    These do not:
+
+    - Other output elements that are NaN or infinite, and outputs marked by `ctx.mark_non_differentiable` or the like.
+      An output that is merely detached is checked, and fails if it depends on an input.
+    - Arrays that `fn` holds as attributes; torch or TensorFlow weights that it closes over, such as a Keras layer's;
+      Python floats; buffers; and frozen tensors.
+
+    **Calls.** Complex arrays are checked too, and so are the trainable parameters of a torch module among the inputs.
+    Activation checkpoints work, but a reentrant one has no second order. The global random generators are replayed, and
+    TensorFlow's ops that have a `seed=` of their own start their sequence again. A function that is non-deterministic,
+    or works in place on an input, is "inconclusive". One that overwrites its input without autograd's knowledge fails,
+    as does a backward pass that overwrites an input, an output or a cotangent. `compile=True` is far faster for JAX
+    code that would otherwise compile at each call, such as `lax.scan`. Memory is about 40 float64 values for each
+    output element. Progress shows on standard error after two seconds, if that is a terminal.
+
+    **Functions that round** are staircases, with two slopes: zero on each stair, and their average over many. So a
+    straight-through gradient can pass. A zero gradient of fine stairs, as of `round(decimals=3)` or of rounding to 16
+    bits, can be "inconclusive". It fails if the stairs are narrower than a few millionths of the input, since float32's
+    own rounding makes such stairs. In bfloat16 alone, a sum of many terms that jump, such as `(x.round() * x).sum()`,
+    is often "inconclusive". With a reference, a right 16-bit gradient that sums many near ties, as through max pooling,
+    is now and then "imprecise".
+
     >>> import numpy as np
     >>> x = np.linspace(-2, 2, 9, dtype=np.float32)
     >>> check_gradients(np.sin, (x,), grad=lambda u, x: u * np.cos(x)).verdict

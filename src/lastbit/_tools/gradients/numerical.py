@@ -71,6 +71,8 @@ def numerical_gradient(fn: Callable[..., Any], inputs: Any, *, seed: int = 0) ->
         `(gradient, error)`. Each is arranged as `inputs` is, in its framework and dtypes, with None for what isn't
         a floating-point array. The error includes the rounding to that dtype.
 
+    The inputs may have up to 100,000 elements.
+
     >>> import numpy as np
     >>> gradient, error = numerical_gradient(lambda x: x**3, np.array([1.0, 2.0]))
     >>> gradient.round(6), bool(error.max() < 1e-6)

@@ -82,6 +82,20 @@ class GradientReport:
         inputs: A report for each input and mode.
         notes: Remarks on the function as a whole, which name whatever was held constant or not checked.
         calls: How many times the function was run, with or without its gradient.
+
+    Each of `inputs` has `name`, `mode`, `verdict`, `resolution`, `element_resolution`, `failure` and `notes`. Each of
+    `failures` has `input`, `index`, `at`, `output`, `output_index`, `analytic`, `numerical`, `error`, `detail`, and for
+    complex elements `part` and `output_part`. Its `pattern`, unless it is None, says that the gradient:
+
+    - "factor", "sign": is a constant multiple of the right one.
+    - "missing", "zero", "zero_tail": is None, is all zero, or is zero from some element on.
+    - "nan": is NaN or infinite where the slope is finite on both sides.
+    - "isolated": is right nearby, and wrong at exactly this point.
+    - "kink", "tie": is wrong where the slope changes at once, or where `max` or the like has equal candidates. Any
+      slope between those on either side passes.
+    - "ignores_cotangent", "layout": ignores the incoming gradient, or strides.
+    - "nonlinear": is not linear in the incoming gradient, as when that is clipped or its sign is dropped.
+    - "shape", "overwrites": has the wrong shape, or comes with a write to the caller's arrays.
     """
 
     verdict: Verdict

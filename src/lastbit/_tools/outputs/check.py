@@ -58,6 +58,57 @@ def check_outputs(
         pattern of the errors, and the smallest error that would have been seen. The inputs, a torch module's buffers
         and the global random generators are left as they were.
 
+    **The kernel.** Outputs pair by name, or else by order.
+
+    - An input or a module's buffer that the reference overwrites is compared too. The kernel may also leave its result
+      in an input, and return that or nothing. If it returns it, other inputs may hold steps of the formula, as after
+      `b.mul_(a.exp_())`. Any other write fails.
+    - `fn` is called a second time, and then with each torch or NumPy input transposed in memory. A torch input is also
+      put in the middle of a larger buffer, which shows an ignored offset or a store without a mask. Other layouts are
+      not tried for a kernel that draws torch's random numbers.
+    - Integers and booleans must be equal, except where a rounding could tip a comparison or a `round`. At a tie or near
+      tie, an index from `topk` may be any of the tied ones, each once.
+
+    **Precision.** A sum must always use float32 at least.
+
+    - With an E4M3 or E5M2 `precision`, the kernel may round its inputs and outputs to that, and to bfloat16 between
+      them. It may round to any other `precision` at any step.
+    - If an input is float8, it may round to the dtype of its widest output, down to 16 bits.
+    - If no input is floating-point, it may round to float32, or to its output's dtype if that is wider or its weights
+      have it.
+
+    **The reference** may be compiled, or be a module with weights of any dtype. The inputs are converted for each
+    framework that has been imported, until one serves. Its weights and casts such as `.float()` are raised to float64.
+    A cast to a dtype narrower than the inputs', such as float8, is really made. Its operations are reached in these
+    ways:
+
+    - PyTorch's by a dispatch mode, which also splits fused operators such as `layer_norm`. `.numpy()`, `.tolist()` and
+      raw pointers hide them.
+    - JAX's by its jaxpr, with loops and branches. An `if` on a value, a callback and Pallas hide them.
+    - TensorFlow's by its graph, with loops and branches. An `if` on a value, `.numpy()` and a variable that it assigns
+      to hide them.
+    - NumPy's by a subclass of array, which `np.asarray`, `np.zeros` and seven like them return during each run.
+      Compiled code and Python's floats hide them.
+
+    A reference whose operations are hidden, or that refuses float64, as on a device that lacks it, is opaque. Its
+    allowances come from moving only its inputs and results, and are looser for small elements. Rounding that doesn't
+    come from the inputs, as in RoPE's angles, is then unknown, and can fail a right float32 kernel. A bfloat16
+    quantizer can fail against it too.
+
+    The global random generators are replayed, so torch's dropout can be checked if both functions draw alike.
+    TensorFlow's stateful dropout gives "imprecise".
+
+    **"inconclusive"** means one of these:
+
+    - Zeros, ones or a copy of an input would pass too. A function that gives those at any inputs, such as a copy,
+      passes.
+    - An input or a weight is all zeros or all ones, and the kernel fails with other values there. It may still take
+      such an input for a mask, or rely on zeros in a buffer that the reference overwrites.
+    - Rounding in the reference's formula could explain an error of over 10%, or any value in some element.
+    - An output is nearly all NaN, all overflows, or has too many ties.
+    - An array is inside an object that is no collection, or only one side gives it.
+    - The reference is non-deterministic.
+
     >>> import numpy as np
     >>> a, b = np.random.default_rng(0).standard_normal((2, 100, 100), np.float32)
     >>> check_outputs(lambda a, b: a[:, :50] @ b[:50] + a[:, 50:] @ b[50:], (a, b), reference=np.matmul).verdict

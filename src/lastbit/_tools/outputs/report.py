@@ -74,6 +74,22 @@ class OutputReport:
             `actual`, `expected` and `allowance`, `beyond`, `size`, `resolution`, `element_resolution` and `notes`.
         notes: Remarks on the check as a whole, which name whatever it left out.
         calls: How many times the reference was run.
+
+    In a row, `index` is the element that is furthest off for its allowance, and `beyond` counts those past theirs.
+    `resolution` is the smallest relative error in the whole output's scale that could not have passed, and
+    `element_resolution` the same for a typical element. The `pattern`, unless it is None, says that the output:
+
+    - "zeros", "zero_tail": is zero wherever it is wrong, or from some element on.
+    - "factor", "sign", "bias": is a constant multiple of the right one, or has a constant added.
+    - "row_factors": has rows or columns that are each off by a factor, as from a wrong denominator.
+    - "slices", "tile_edges": is wrong only in certain rows, columns or other indices, or at the same place in each
+      tile.
+    - "edges", "triangle": is wrong only at the border of its last two axes, or on one side of their diagonal.
+    - "isolated", "permuted": has up to three wrong elements, or has the right values in the wrong places.
+    - "noise", "truncated": has small errors throughout, or is rounded toward zero.
+    - "nan", "shape", "dtype": differs in NaN or infinities, differs in shape, or has too narrow a dtype.
+    - "layout", "state": is wrong when an input lies otherwise in memory, or at a second call.
+    - "unwritten", "overwrites": is an input that only the reference writes, or only the kernel.
     """
 
     verdict: Verdict

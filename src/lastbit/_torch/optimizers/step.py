@@ -1,4 +1,9 @@
-"""One step of an optimizer. The first is planned parameter by parameter, and later ones reuse the plan if it holds."""
+"""One step of an optimizer. The first is planned parameter by parameter, and later ones reuse the plan if it holds.
+
+A later step compares the groups' settings and each tensor's type, dtype, device, shape, strides, storage and sharding
+with what the plan assumed. If any address has changed, it checks again that no tensors overlap. The plan holds no
+gradient and no state, and is not saved.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
