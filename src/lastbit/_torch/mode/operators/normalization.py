@@ -258,7 +258,7 @@ def _instance_norm(
     """torch's own formula, which is a batch norm of one example with all the channels. Only running statistics join
     the examples."""
     run = partial(compat.run_composite, torch.ops.aten.instance_norm.default, x, weight, bias, running_mean, *rest)
-    return dependence.excused(run) if running_mean is None else NotImplemented
+    return dependence.excused(run) if running_mean is None else run()
 
 
 @formula("native_batch_norm _native_batch_norm_legit.default", in_mode=False)
