@@ -2,8 +2,9 @@
 samples. Never edit factorisations.json to make a test pass: those bits are promised."""
 
 import json
+import math
 from contextlib import nullcontext
-from itertools import product
+from itertools import combinations, permutations, product
 from pathlib import Path
 
 import pytest
@@ -169,6 +170,43 @@ def test_options_and_broadcasting_are_torchs(options, dtype):
     torch.testing.assert_close(ours, list(with_options(x, sides, *options)), rtol=1e-9, atol=1e-9)
 
 
+def det_by_definition(x):
+    places = list(range(x.shape[-1]))
+    signs = {order: (-1) ** sum(a > b for a, b in combinations(order, 2)) for order in permutations(places)}
+    return sum(sign * math.prod(x[..., places, order].unbind(-1)) for order, sign in signs.items())
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_singular_matrixs_determinant_has_its_derivatives(mode, dtype):
+    x = uniform(5, 3, 3, dtype=dtype)
+    x[1, 2], x[2], x[3], x[4] = x[1, 0] * 2, torch.ones(2).diag(1), 1, 0  # of ranks 3, 2, 2, 1 and 0
+    direction = uniform(5, 3, 3, dtype=dtype, seed=1)
+
+    def derivatives(det):
+        leaf = x.clone().requires_grad_()
+        gradients = [torch.autograd.grad(f(leaf), leaf, direction[:, 0, 0])[0] for f in (det, torch.vmap(det))]
+        return gradients, torch.func.jvp(det, (x,), (direction,))
+
+    torch.testing.assert_close(derivatives(linalg.det), derivatives(det_by_definition))
+    together = with_gradient(linalg.det, x)
+    assert not together[0][1:].any()
+    for index in (0, 1):
+        assert lb.fingerprint(with_gradient(linalg.det, x[index])) == lb.fingerprint([y[index] for y in together])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_a_determinant_has_second_derivatives_where_singular_values_repeat(mode, dtype):
+    x = torch.stack([torch.eye(3), torch.arange(9.0).view(3, 3), uniform(3, 3) * 1e-6, uniform(3, 3, dtype=dtype)])
+    weights, direction = uniform(4, dtype=dtype), uniform(4, 3, 3, dtype=dtype, seed=1)
+
+    def derivatives(det):
+        leaf = x.clone().requires_grad_()
+        [first] = torch.autograd.grad(det(leaf), leaf, weights, create_graph=True)
+        return first, torch.autograd.grad(first, leaf, direction)
+
+    torch.testing.assert_close(derivatives(linalg.det), derivatives(det_by_definition), rtol=1e-9, atol=1e-13)
+
+
 def test_transforms_reach_them():
     def loss(x):
         return linalg.det(x) + linalg.svdvals(x).sum() + linalg.solve(x, x[0]).sum() + linalg.eigvalsh(x)[0]
@@ -222,6 +260,25 @@ def test_one_that_is_nearly_singular_or_badly_scaled_is_not(mode, dtype):
     eps = torch.finfo(dtype).eps
     for x in (tensor([[1, 1], [1, 1 + eps]], dtype=dtype), tensor([[1e15, 0.5], [0.5, 1e-15]], dtype=dtype)):
         assert linalg.inv_ex(x).info == linalg.cholesky_ex(x).info == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_nor_is_one_that_only_rounding_has_made_regular(mode, dtype):
+    x = uniform(100, 6, 3, dtype=dtype)
+    products = x @ x.mH
+    found = linalg.inv_ex(torch.cat([products, torch.ones_like(products[:1])]))
+    assert found.info.tolist() == [0] * 100 + [2]
+    assert_same_bits(found.inverse[7], linalg.inv(products[7]))
+    assert linalg.slogdet(products).logabsdet.isfinite().all()
+    assert not linalg.lu_factor_ex(products[:, :5]).info.any() and not linalg.lu_factor_ex(products[..., :5]).info.any()
+    hilbert = (1 / (torch.arange(42.0).double()[:, None] + torch.arange(1, 43))).to(dtype)
+    assert linalg.inv_ex(hilbert).info == linalg.inv_ex(hilbert[:25, :25]).info == 0
+
+
+def test_nor_is_a_positive_matrix_whose_last_pivot_is_tiny(mode):
+    below = 1 + 7 * 2.0**-29  # whose square rounds up, by 15 × 2⁻⁵⁸
+    x = tensor([[1, nan], [below, below * below]], dtype=torch.float64)
+    assert linalg.cholesky(x)[1, 1] == linalg.cholesky(x.T, upper=True)[1, 1] == math.sqrt(15 * 2.0**-58)
 
 
 def outcome(call):

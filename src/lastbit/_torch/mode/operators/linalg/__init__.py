@@ -4,4 +4,4 @@ Each runs on the host, in float64 or complex128 whatever its input, and rounds i
 derivative formulas give the backward passes.
 """
 
-from . import factors, orthogonal, solutions, spectra  # noqa: F401
+from . import determinants, factors, orthogonal, solutions, spectra  # noqa: F401

@@ -1,4 +1,8 @@
-"""LU and Cholesky factors, and determinants."""
+"""LU and Cholesky factors.
+
+The engine takes a pivot that is lost in rounding for zero, so that a singular matrix is found. If a matrix for which
+that happens is provably not singular, it is factorised again with no such rule.
+"""
 
 from typing import NamedTuple
 
@@ -6,14 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....._operations.functions import Function
-from ...table import exact, route
+from ...table import exact
 from . import engine
-from .host import check, columns_of, for_each, from_columns, on_host, rows_of
+from .host import check, for_each, from_columns, on_host, rows_of
+from .independence import are_independent
 
 aten = torch.ops.aten
-_LOG = Function("float64", "log")
-_LOG_OF_TWO = 0.6931471805599453
 
 
 def _noise(x: Tensor) -> float:
@@ -32,7 +34,22 @@ class LU(NamedTuple):
 
 def factor(x: Tensor, pivoting: bool = True) -> LU:
     rows = rows_of(x)
-    return LU(rows, *engine.lu(rows, _noise(x), pivoting))
+    lu = LU(rows, *engine.lu(rows, _noise(x), pivoting))
+    failed = np.flatnonzero(lu.info)
+    if len(failed):
+        matrices = rows_of(x)[failed]
+        rows = matrices.copy()
+        again = LU(rows, *engine.lu(rows, 0.0, pivoting))
+        mended = _regular(matrices[:, :, : min(x.shape[-2:])], again.info)
+        for old, new in zip(lu, again, strict=True):
+            old[failed[mended]] = new[mended]
+    return lu
+
+
+def _regular(matrices: np.ndarray, info: np.ndarray) -> np.ndarray:
+    """The places of those that met no zero pivot, and rightly so."""
+    places = np.flatnonzero((info == 0) & np.isfinite(matrices).all((1, 2)))
+    return places[are_independent(matrices[places])]
 
 
 @on_host("linalg_lu_factor_ex")
@@ -52,11 +69,31 @@ def _lu(x: Tensor, pivot: bool = True) -> tuple[Tensor, Tensor, Tensor]:
 exact("lu_unpack")
 
 
+def _factor_positive(x: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    rows = rows_of(x)
+    info = engine.cholesky(rows, _noise(x))
+    failed = np.flatnonzero(info)
+    failed = failed[rows[failed, info[failed] - 1, info[failed] - 1] == 0]  # a negative pivot would be the same again
+    if len(failed):
+        again = rows_of(x)[failed]
+        matrices = _hermitian(again)
+        mended = _regular(matrices, engine.cholesky(again, 0.0))
+        rows[failed[mended]] = again[mended]
+        info[failed[mended]] = 0
+    return rows, info
+
+
+def _hermitian(rows: np.ndarray) -> np.ndarray:
+    """What the lower triangles stand for."""
+    below = np.tril(rows, -1)
+    return below + engine.transposed(below).conj() + np.triu(np.tril(rows)).real
+
+
 @on_host("linalg_cholesky_ex")
 def _cholesky_ex(x: Tensor, upper: bool = False, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     """The upper factor is the lower one of the transpose, transposed."""
-    lines = columns_of(x) if upper else rows_of(x)
-    info = for_each(engine.cholesky(lines, _noise(x)), x)
+    lines, codes = _factor_positive(x.mT if upper else x)
+    info = for_each(codes, x)
     if check_errors:
         check(info, "linalg.cholesky_ex")
     return from_columns(lines, x) if upper else for_each(lines, x), info
@@ -67,36 +104,3 @@ def _cholesky(x: Tensor, upper: bool = False) -> Tensor:
     triangle, info = _cholesky_ex(x, upper)
     check(info, "cholesky")
     return triangle
-
-
-def _determinants(x: Tensor) -> tuple["engine.Determinants", Tensor, Tensor]:
-    """With the factors and pivots that torch's derivatives expect: for a contiguous real matrix, its transpose's."""
-    lu = factor(x)
-    saved = factor(x.mT) if x.is_contiguous() and not x.is_complex() else lu
-    return engine.multiply_diagonals(lu.rows, lu.pivots), for_each(saved.rows, x), for_each(saved.pivots, x)
-
-
-@on_host("_linalg_det")
-def _det(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    found, factors, pivots = _determinants(x)
-    return for_each(found.values, x), factors, pivots
-
-
-@on_host("_linalg_slogdet")
-def _slogdet(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    found, factors, pivots = _determinants(x)
-    logarithms = _LOG(found.moduli) + found.exponents * _LOG_OF_TWO
-    return for_each(found.signs, x), for_each(logarithms, x), factors, pivots
-
-
-# So that a gradient does not depend on the layout, autograd sees every matrix laid out by columns.
-
-
-@route("linalg_det.default")
-def _det_by_columns(x: Tensor) -> Tensor:
-    return aten._linalg_det(x.mT.contiguous().mT)[0] if x.ndim > 1 else NotImplemented
-
-
-@route("linalg_slogdet.default")
-def _slogdet_by_columns(x: Tensor) -> tuple[Tensor, Tensor]:
-    return aten._linalg_slogdet(x.mT.contiguous().mT)[:2] if x.ndim > 1 else NotImplemented
