@@ -4,7 +4,7 @@ NumPy still chooses the dtypes, broadcasts, casts, masks and warns. This imports
 is first used.
 """
 
-from . import scalars
+from . import scalars, sorting
 from .compat import step_out, stepped_out
 from .table import LOOPS
 
@@ -16,10 +16,12 @@ def install() -> None:
     for loop in LOOPS:
         loop.install()
     scalars.install()
+    sorting.install()
 
 
 def uninstall() -> None:
     """Give NumPy back all that `install` took, even if that was cut short."""
+    sorting.uninstall()
     scalars.uninstall()
     for loop in LOOPS:
         loop.uninstall()

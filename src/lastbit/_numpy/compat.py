@@ -92,6 +92,12 @@ def power_slot(kind: type) -> int:
     return int(_get_slot(kind, _POWER_SLOT))
 
 
+def set_methods(kind: type, methods: dict[str, Any]) -> None:
+    """Change some methods of a type written in C."""
+    gc.get_referents(vars(kind))[0].update(methods)
+    _modified(kind)
+
+
 def set_power(kind: type, slot: int, methods: dict[str, Any]) -> None:
     """Change `**` for a type written in C."""
     # tp_as_number is the tenth word after an object's header, and nb_power the sixth of that table.
@@ -99,6 +105,5 @@ def set_power(kind: type, slot: int, methods: dict[str, Any]) -> None:
     place = c_size_t.from_address(numbers + 5 * _WORD)
     if place.value != power_slot(kind):
         raise RuntimeError("this Python lays out its types in a new way; upgrade lastbit")
-    gc.get_referents(vars(kind))[0].update(methods)
-    _modified(kind)
+    set_methods(kind, methods)
     place.value = slot
