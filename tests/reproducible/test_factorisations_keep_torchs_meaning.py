@@ -232,6 +232,16 @@ def test_an_orthogonal_layer_trains_and_stays_orthogonal(mode, method):
     torch.testing.assert_close(layer.weight.T @ layer.weight, torch.eye(6))
 
 
+@pytest.mark.parametrize("unit", [1.0, 1j])
+def test_a_tiny_matrixs_exponential_has_every_power_that_a_float_holds(mode, unit):
+    step = 2.0**-250 * unit
+    x = tensor([step] * 5, dtype=torch.complex128 if unit == 1j else torch.float64).diag(1)
+    found = linalg.matrix_exp(torch.stack([x, x * 2.0**250]))
+    assert found[0, 0].tolist() == [step**degree / math.factorial(degree) for degree in range(6)]
+    assert_same_bits(found[0], linalg.matrix_exp(x))
+    assert_same_bits(found[1], linalg.matrix_exp(x * 2.0**250))
+
+
 def test_a_rank_is_written_to_its_out(mode):
     out = torch.zeros(0, dtype=torch.int64)
     linalg.matrix_rank(torch.eye(3).expand(2, 3, 3), out=out)

@@ -4,6 +4,9 @@ X = A / 2ˢ, for the least s ≥ 0 that brings under 1 each column's ⟦sum⟧ o
 Taylor's polynomial of degree 19 is taken by Horner's rule in X⁴: R ← ⟦R·X⁴ + B⟧, where B = c₃X³ + c₂X² + c₁X + c₀I is
 added from the left. Each power is ⟦the one before times X⟧. R is then squared s times. A matrix with an infinity or NaN
 gives NaN throughout.
+
+If every part of A is under 2⁻²²⁴, its fifth power counts as zero. Its powers are then those of A times 2ᵏ, for the k
+that brings its largest part just under 1, each scaled back. That is far quicker than sums that underflow.
 """
 
 import math
@@ -15,6 +18,7 @@ from .stacks import identities, require_square, transposed
 
 _COEFFICIENTS = np.array([1 / math.factorial(degree) for degree in range(20)]).reshape(-1, 4)
 _HEADROOM = 32  # bits, so that no column's sum overflows
+_TINY = 2.0**-224
 
 
 def _times(x: np.ndarray, y: np.ndarray, plus: np.ndarray | None = None) -> np.ndarray:
@@ -27,10 +31,15 @@ def _norms(rows: np.ndarray) -> np.ndarray:
     return inner_products(sizes, np.full((len(rows), 1, sizes.shape[2]), 1 / (1 << _HEADROOM))).max((1, 2), initial=0)
 
 
-def _taylor(x: np.ndarray) -> np.ndarray:
+def _up_to_the_fourth(x: np.ndarray) -> list[np.ndarray]:
     powers = [identities(x.shape, x.dtype), x]
     for _ in range(3):
         powers.append(_times(powers[-1], x))
+    return powers
+
+
+def _taylor(x: np.ndarray) -> np.ndarray:
+    powers = _up_to_the_fourth(x)
     ones, first, second, third = (power.view(np.float64) for power in powers[:4])
     total = None
     for c in _COEFFICIENTS[::-1]:
@@ -40,8 +49,28 @@ def _taylor(x: np.ndarray) -> np.ndarray:
     return total
 
 
+def _of_tiny(rows: np.ndarray, largest: np.ndarray) -> np.ndarray:
+    exponents = np.frexp(largest)[1][:, None, None]
+    powers = _up_to_the_fourth(np.ldexp(rows.view(np.float64), -exponents).view(rows.dtype))
+    total = np.zeros_like(rows.view(np.float64))
+    with np.errstate(under="ignore"):
+        for degree in reversed(range(len(powers))):
+            total += np.ldexp(_COEFFICIENTS.flat[degree] * powers[degree].view(np.float64), degree * exponents)
+    return total.view(rows.dtype)
+
+
 def matrix_exp(rows: np.ndarray) -> np.ndarray:
     require_square(rows)
+    largest = np.abs(rows.view(np.float64)).max((1, 2), initial=0)
+    tiny = (largest > 0) & (largest < _TINY)
+    if not tiny.any():
+        return _by_squaring(rows)
+    rows[tiny] = _of_tiny(rows[tiny], largest[tiny])
+    rows[~tiny] = _by_squaring(rows[~tiny])
+    return rows
+
+
+def _by_squaring(rows: np.ndarray) -> np.ndarray:
     norms = _norms(rows)
     finite = np.isfinite(norms)
     squarings = np.where(finite & (norms > 0), np.maximum(np.frexp(norms)[1] + _HEADROOM, 0), 0)
