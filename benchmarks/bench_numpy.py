@@ -52,6 +52,12 @@ for dtype, target in (("float32", 3), ("float64", None)):
     small = x.reshape(-1, 4, 4)
     compare("matmul, a batch of 4 x 4", partial(np.matmul, small, small.copy()), target, rounds=3)
 
+heading("Orders, of 2^20 float32 values")
+(unsorted,) = arguments("exp", "float32", 1 << 20)
+compare("argsort", unsorted.argsort, rounds=3)
+compare("argpartition", partial(unsorted.argpartition, -10), rounds=3)
+compare("partition", partial(np.partition, unsorted, -10), rounds=3)
+
 heading("complex64, 2^20 values")
 z, w = (RNG.standard_normal(1 << 21).astype("float32").view("complex64") for _ in range(2))
 for ufunc in (np.multiply, np.divide, np.absolute, np.exp, np.log, np.sqrt):
