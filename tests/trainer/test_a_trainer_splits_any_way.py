@@ -1,13 +1,14 @@
 """`prepare_trainer`, with the real trainers of transformers and TRL."""
 
 import json
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
 import transformers as hf
 from sampling import LONG
 from scale.processes import run_python
+from torch.nn import functional as F
 from trainer import runs
 from trainer.runs import STEP, settings_for
 
@@ -144,6 +145,33 @@ class ByProduct(hf.Trainer):
         return logits @ logits
 
 
+class WithLoss(torch.nn.Linear):
+    def __init__(self, loss):
+        super().__init__(4, 3)
+        self.loss = loss
+
+    def forward(self, x, labels):
+        return {"loss": self.loss(super().forward(x), labels)}
+
+
+def with_loss(loss, settings):
+    torch.manual_seed(0)
+    rows = [{"x": torch.randn(4), "labels": n % 3} for n in range(STEP)]
+    return hf.Trainer(WithLoss(loss), hf.TrainingArguments(**settings), train_dataset=rows)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, labels: F.cross_entropy(x, labels, reduction="sum") / len(x),
+        lambda x, labels: F.multi_margin_loss(x, labels) + F.poisson_nll_loss(x, torch.ones_like(x)),
+        lambda x, labels: F.mse_loss(x, torch.ones_like(x), reduce=False)[:, 0].mean(),
+    ],
+)
+def test_other_ways_to_write_a_mean(loss):
+    assert len({fingerprint(partial(with_loss, loss), batch) for batch in (1, 3, STEP)}) == 1
+
+
 def with_noise(settings):
     return runs.causal(settings | {"neftune_noise_alpha": 1.0})
 
@@ -159,6 +187,8 @@ def with_experts(settings):
         (lambda settings: runs.causal(settings, kind=MeanOfMeans), "mean of the micro-batches' means"),
         (lambda settings: runs.causal(settings, kind=OwnCount), "a sum that is averaged"),
         (lambda settings: runs.causal(settings, kind=ByProduct), "ends in no sum or mean"),
+        (partial(with_loss, lambda x, labels: F.cross_entropy(x, labels) + x.norm()), "but in norm"),
+        (partial(with_loss, lambda x, _: F.l1_loss(x, x.detach() + 1, size_average=False)), "a sum that is averaged"),
         (lambda settings: runs.causal(settings | {"auto_find_batch_size": True}), "auto_find_batch_size"),
         (runs.with_dropout, "dropout"),
         (runs.masked_at_random, "the data collator draws"),

@@ -22,13 +22,21 @@ _OF_ELEMENTS = (
     F.binary_cross_entropy,
     F.binary_cross_entropy_with_logits,
     F.cosine_embedding_loss,
+    F.gaussian_nll_loss,
+    F.hinge_embedding_loss,
     F.huber_loss,
     F.kl_div,
     F.l1_loss,
     F.margin_ranking_loss,
     F.mse_loss,
+    F.multi_margin_loss,
+    F.multilabel_margin_loss,
+    F.multilabel_soft_margin_loss,
+    F.poisson_nll_loss,
     F.smooth_l1_loss,
+    F.soft_margin_loss,
     F.triplet_margin_loss,
+    F.triplet_margin_with_distance_loss,
 )
 _DIVIDING_BY_WEIGHTS = F.huber_loss, F.l1_loss, F.mse_loss
 _WATCHED = frozenset([*_SUMS, *_MEANS, *_OF_LABELS, *_OF_ELEMENTS, F.ctc_loss])
@@ -41,11 +49,13 @@ class Part(NamedTuple):
         weight: The gradient that each of its terms got.
         labels: How many terms it has, if they were weighted as though the step had one for each example.
         is_diluted: Whether it is no mean, but was divided by the number of micro-batches as though it were.
+        other: If it is no sum at all, the name of the function that made one number of many.
     """
 
     weight: float
-    labels: float | None
-    is_diluted: bool
+    labels: float | None = None
+    is_diluted: bool = False
+    other: str | None = None
 
 
 class Losses(TorchFunctionMode):
@@ -65,13 +75,22 @@ class Losses(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function not in _WATCHED or not torch.is_grad_enabled() or not _learns([*args, *kwargs.values()]):
-            return function(*args, **kwargs)
+            return self._other(function, args, kwargs)
+        kwargs = _with_one_reduction(kwargs)
         if function in _MEANS:
             return self._mean(function, args, kwargs)
         if function in _SUMS or kwargs["reduction"] in ("sum", "none"):
             result = function(*args, **kwargs)
             return result if result.ndim else self._watched(result, is_mean=False)
         return self._mean_loss(function, args, kwargs)
+
+    def _other(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Such as a norm or a maximum, which is not the sum of those of the micro-batches."""
+        result = function(*args, **kwargs)
+        is_number = isinstance(result, Tensor) and not result.ndim and result.requires_grad
+        if is_number and function is not Tensor.__getitem__ and _starts_with_many([*args, *kwargs.values()]):
+            result.register_hook(lambda _: self.parts.append(Part(0, other=function.__name__)))
+        return result
 
     def _mean(self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         result = function(*args, **kwargs)
@@ -81,7 +100,7 @@ class Losses(TorchFunctionMode):
     def _mean_loss(self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         """torch passes the tensors of a loss by position, and its options by name."""
         if function in _DIVIDING_BY_WEIGHTS and kwargs.get("weight") is not None:
-            return function(*args, **kwargs)
+            return self._other(function, args, kwargs)
         terms = function(*args, **kwargs | {"reduction": "none"})
         if function is F.ctc_loss:
             terms = terms / torch.as_tensor(args[3], device=terms.device).clamp(min=1)
@@ -109,6 +128,21 @@ def _learns(values: Sequence[object]) -> bool:
     return any(isinstance(x, Tensor) and x.requires_grad and x.is_floating_point() for x in values)
 
 
+def _starts_with_many(values: Sequence[object]) -> bool:
+    """Only the first tensor counts, as a later one may just give its dtype."""
+    return next((x.numel() > 1 for x in values if isinstance(x, Tensor)), False)
+
+
+def _with_one_reduction(options: dict[str, Any]) -> dict[str, Any]:
+    """torch's losses still take two older options, which override `reduction`."""
+    averages = options.get("size_average")
+    reduces = options.get("reduce")
+    if averages is None and reduces is None:
+        return options
+    reduction = "none" if reduces is False else "sum" if averages is False else "mean"
+    return options | {"size_average": None, "reduce": None, "reduction": reduction}
+
+
 def _count_labels(labels: Tensor, ignored: int, weights: Tensor | None) -> float:
     counted = labels[labels != ignored]
     return len(counted) if weights is None else weights[counted].double().sum().item()
@@ -119,7 +153,14 @@ def correction(micro_batches: Sequence[Sequence[Part]], examples: int) -> float:
     way_out = 'divide a sum by a count for the whole step, such as num_items_in_batch; or pass split="fixed"'
     if not all(micro_batches):
         raise ValueError(f"the loss ends in no sum or mean of torch's, so it may depend on the split; {way_out}")
-    if any(part.is_diluted for parts in micro_batches for part in parts):
+    every_part = [part for parts in micro_batches for part in parts]
+    if other := next((part.other for part in every_part if part.other), None):
+        raise ValueError(
+            f"a term of the loss ends in no sum or mean but in {other}, which takes in a whole micro-batch, so it "
+            f"depends on the split; {way_out}"
+        )
+    of_a_mean = torch.tensor(1 / examples, dtype=torch.float32).item()  # as in `losses.sum() / len(losses)`
+    if any(part.is_diluted and part.weight != of_a_mean for part in every_part):
         raise ValueError(
             f"the loss is a sum that is averaged over the micro-batches, so it depends on the split; {way_out}"
         )
