@@ -1,7 +1,10 @@
 """What `split="any"` refuses."""
 
+from functools import partial
+
 import pytest
 import torch
+from splits.common import assert_any_split
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
@@ -59,6 +62,10 @@ ROUNDED = {
     "a scaled table": (lambda self, x: x + (self.inner.weight * 3)[torch.arange(3)], WEIGHT),
     "a product of weights": (lambda self, x: x @ (self.inner.weight @ self.inner.weight), WEIGHT),
     "a product with a frozen weight": (lambda self, x: x @ (self.inner.weight @ self.frozen), WEIGHT),
+    "chosen rows times a frozen weight": (
+        lambda self, x: x @ (self.inner.weight[torch.arange(4)] @ self.frozen),
+        WEIGHT,
+    ),
     "a merged scale": (lambda self, x: functional.linear(x, self.frozen * self.vector), VECTOR),
     "a merged scale in einsum": (lambda self, x: torch.einsum("btd,de->bte", x, self.frozen * self.vector), VECTOR),
     "a scaled vector in a loop": (
@@ -113,7 +120,7 @@ def test_a_weight_that_torch_computes(change):
 def test_a_recurrent_layer():
     model = Model(lambda self, x: self.inner(x)[0])
     model.inner = nn.GRU(4, 4, batch_first=True)
-    assert_refused(model, r"inner\.(weight|bias)_hh")
+    assert_refused(model, r"inner\.(weight|bias)_hh.* passes through a recurrent layer")
 
 
 @pytest.mark.parametrize("first", [False, True], ids=["later", "on the input"])
@@ -135,6 +142,84 @@ def test_a_layer_that_depends_on_the_micro_batch(layer, message, first):
     model = nn.Sequential(*(layers if first else layers[::-1]))
     assert_refused(model, message, batch=1)
     assert all(x.grad is None for x in model.parameters())
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: x * x.new_empty(len(x), 1, 1).bernoulli_(0.5),
+        lambda x: x * (torch.rand(len(x), 1, 1) + 0.5).floor(),
+        lambda x: x + torch.randn_like(x),
+        nn.RReLU(),
+    ],
+)
+@pytest.mark.parametrize("batch", [1, 2])
+def test_random_numbers_within_the_model(draw, batch):
+    assert_refused(Model(lambda self, x: draw(self.inner(x))), "stochastic depth", batch)
+
+
+def test_random_numbers_that_can_follow_the_example():
+    model = nn.Linear(4, 4)
+    lt.exact_gradients(model.parameters(), split="any")
+    with lt.reproducible():
+        out = model(torch.randn(2, 4))
+        loss = (out + torch.randn(2, 4, generator=torch.Generator()) + torch.rand(())).sum()
+        torch.randn(2, 4)
+        loss.backward()
+    assert model.bias.grad.tolist() == [2] * 4
+
+
+WRITES = {
+    "whole": lambda gradient: gradient.mul_(2),
+    "a row": lambda gradient: gradient[0].zero_(),
+    "data": lambda gradient: gradient.data.clamp_(max=0.5),
+    "numpy": lambda gradient: gradient.numpy().fill(0),
+}
+HOOKED = {
+    "a weight": lambda hooked, self, x: x @ hooked(self.inner.weight),
+    "a weight used twice": lambda hooked, self, x: self.inner(x @ hooked(self.inner.weight)),
+    "a view": lambda hooked, self, x: x @ hooked(self.inner.weight.T),
+    "positions": lambda hooked, self, x: x + hooked(_positions(self)),
+}
+
+
+def hooked_by(write):
+    def hook(gradient):
+        write(gradient)
+
+    def hooked(x):
+        x.register_hook(hook)
+        return x
+
+    return hooked
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("name", HOOKED)
+def test_a_hook_that_writes_in_place(name, write):
+    assert_refused(Model(partial(HOOKED[name], hooked_by(WRITES[write]))), "a hook has written to .*" + WEIGHT)
+
+
+@pytest.mark.parametrize("name", HOOKED)
+def test_a_hook_that_only_looks(name):
+    model = Model(partial(HOOKED[name], hooked_by(lambda gradient: gradient.data.norm())))
+    x = torch.randn(3, 3, 4)
+    assert_any_split(model, lambda examples: model(x[examples]).square().sum(), [[3], [1, 2]], 1e-5)
+
+
+AFTER_A_TABLE = {
+    "a frozen layer": lambda self, rows: rows + functional.linear(rows, self.frozen),
+    "frozen heads": lambda self, rows: rows.view(-1, 4, 2, 2) @ self.frozen.view(4, 2, 2),
+    "heads that are moved and multiplied": lambda self, rows: rows.view(-1, 4, 2, 2).transpose(1, 2) @ self.frozen[:2],
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_TABLE)
+def test_a_table_is_not_refused_for_what_follows_it(name):
+    model = Model(lambda self, ids: AFTER_A_TABLE[name](self, functional.embedding(ids, self.inner.weight)))
+    model.frozen.normal_()
+    ids = torch.randint(4, (4, 4))
+    assert_any_split(model, lambda examples: model(ids[examples]).square().sum(), [[4], [1] * 4, [1, 3]], 1e-5)
 
 
 def test_parameters_that_only_a_checkpoint_knows_of():

@@ -23,6 +23,10 @@ BATCH_NORM = (
     "batch norm in training, whose statistics depend on the micro-batch; "
     "put those layers in eval mode, or use group norm"
 )
+DRAWS = (
+    "random numbers from the global generator within a forward pass, as in stochastic depth, since they depend on an "
+    "example's place in its micro-batch; switch that off, or give each example its own generator"
+)
 
 
 class _Thread(threading.local):
@@ -49,4 +53,6 @@ def excused(work: Callable[[], T]) -> T:
 def cause_among(blocks: Iterable[Block], nodes: range) -> str | None:
     """Of a layer that ran in one of the blocks, while autograd was making the nodes with these numbers."""
     notes = (each for block in blocks for each in block.notes.copy())
-    return next((each.cause for each in notes if each.node in nodes), None)
+    after_the_first = nodes[1:]  # what was drawn before that may be the whole step's data, or the model's weights
+    causes = (cause for node, cause in notes if node in (after_the_first if cause == DRAWS else nodes))
+    return next(causes, None)

@@ -8,7 +8,7 @@ from ..accumulator import Accumulator, is_zero, local, plain_work
 from ..sums import Sums
 from . import late_gradients, passes
 from .parts import part_of
-from .refusals import refuse
+from .refusals import refuse, refuse_write
 from .total import Budget, Total
 from .unrounded import Unrounded
 
@@ -17,6 +17,8 @@ def add_terms(total: Total, gradient: Tensor, leaf: Tensor, parameter: Tensor) -
     """Add what autograd has brought to the leaf of a parameter."""
     if not isinstance(gradient, Unrounded):
         refuse(parameter, "comes from a hook, from compiled code or from the call to backward, and not from a layer")
+    if gradient.is_changed:
+        refuse_write(parameter)
     for term in gradient.terms:
         part = part_of(term, leaf)
         with plain_work():

@@ -208,7 +208,7 @@ def _join(call: Call, x: Tensor, y: Tensor, alpha: float = 1) -> Any:
     if any(each.stage == "by example" for each in call.unrounded):
         return _join_by_example(call, x, y)
     if isinstance(x, Unrounded) and isinstance(y, Unrounded):
-        return call.result([*x.terms, *y.terms], x.shape)
+        return call.result([*x.terms, *y.terms], x.shape).at_stage("exact")
     return NotImplemented
 
 

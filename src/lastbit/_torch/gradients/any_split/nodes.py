@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ...mode.operators.attention import entry as attention
+from ...mode.operators.recurrent import steps
 from .. import compat
 from ..compat import Node
 from .terms import Shape
@@ -37,6 +38,8 @@ IN_VIEW = "CopySlices"
 WRITING = frozenset([IN_VIEW, "IndexPut"])
 ATTENTION = "Attention"
 _ATTENTION_MASK = 3
+# The names of the mode's own functions, by their modules.
+_OF_THE_MODE: dict[str | None, str] = {attention.__name__: ATTENTION, steps.__name__: "a recurrent layer"}
 
 
 class Layer(NamedTuple):
@@ -105,8 +108,8 @@ def name_of(node: Node) -> str:
 
 @cache
 def _name_of_type(kind: type) -> str:
-    if compat.module_of_function(kind) == attention.__name__:
-        return ATTENTION
+    if own := _OF_THE_MODE.get(compat.module_of_function(kind)):
+        return own
     name = kind.__name__.rstrip("0123456789").removesuffix("Backward")
     is_unknown = issubclass(kind, BackwardCFunction) and name not in RELAYS
     return f"{name}.apply" if is_unknown else name

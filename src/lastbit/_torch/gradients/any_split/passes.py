@@ -23,7 +23,7 @@ from ..compat import Node
 from . import moves, reductions  # noqa: F401  (they fill the rules)
 from .graph import Crossing, Graph, Origin, in_order, is_relayed
 from .nodes import ATTENTION, CONVERSIONS, IN_VIEW, UNROUNDED, Edge, Kind
-from .refusals import OR_FIXED, describe, refuse, rounded_in, summed_in
+from .refusals import OR_FIXED, describe, refuse, refuse_write, rounded_in, summed_in
 from .terms import Term
 from .unrounded import GivingInView, GoingFirst, Unrounded, rounded
 
@@ -156,6 +156,8 @@ class _Pass:
             parameter = self._promised.pop((node, output), None)
             if parameter is not None and not isinstance(gradient, Unrounded):
                 refuse(parameter, "is rounded by a hook, or as its uses are joined, before it has been summed")
+            if isinstance(gradient, Unrounded) and gradient.is_changed:
+                refuse_write(self._graph.origins[node].parameter)
 
     def _relay(self, node: Node, gradients: Gradients) -> tuple[None] | None:
         """A checkpoint returns the `.grad` of its inputs' stand-ins."""
@@ -215,4 +217,4 @@ class _Pass:
         if all(term.values is not None and not term.adds for term in x.terms):
             return x.rounded()  # which is each example's own
         self._promised[edge.node, edge.output] = edge.parameter
-        return x.at_stage("by example", [term.cast(x.dtype) for term in x.terms])
+        return x.at_stage("by example", [term.by_example(x.dtype) for term in x.terms])

@@ -24,13 +24,20 @@ def describe(parameter: Tensor) -> str:
     accumulator = Accumulator.find(parameter)
     name = accumulator.name if accumulator else "a parameter"
     path = _path_to(parameter)
-    return f"{name} ({path})" if path else f"{name}, of shape {tuple(parameter.shape)},"
+    return f"{name} ({path or f'of shape {tuple(parameter.shape)}'})"
 
 
 def refuse(parameter: Tensor, route: str) -> NoReturn:
     raise RuntimeError(
         f'with split="any", the gradient of {describe(parameter)} {route}; hand the parameter straight to a layer or a '
         f"broadcast, freeze it, {OR_FIXED}"
+    )
+
+
+def refuse_write(parameter: Tensor) -> NoReturn:
+    raise RuntimeError(
+        f'with split="any", a hook has written to one micro-batch\'s gradient of {describe(parameter)}; '
+        f"change .grad after the last backward pass, {OR_FIXED}"
     )
 
 

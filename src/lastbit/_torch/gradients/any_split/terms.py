@@ -78,9 +78,11 @@ class Term(NamedTuple):
     def then(self, *steps: Step) -> "Term":
         return self._replace(steps=self.steps + steps)
 
-    def cast(self, dtype: torch.dtype) -> "Term":
-        """With its `values` rounded, as one example's would be."""
-        return self if self.values is None else self._replace(source=self.values.to(dtype))
+    def by_example(self, dtype: torch.dtype) -> "Term":
+        """For a tensor that was gathered or expanded. Its `values` are rounded, as one example's would be."""
+        if self.values is None:  # such a tensor holds the examples, so a frozen factor is just the next layer
+            return self._replace(has_weights=False)
+        return self._replace(source=self.values.to(dtype))
 
 
 def addends(steps: Iterable[Step]) -> int:

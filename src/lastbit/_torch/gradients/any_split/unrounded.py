@@ -15,6 +15,31 @@ Rule = Callable[..., Any]
 """It takes a `Call` and the operator's arguments, and returns NotImplemented for those that it cannot keep exact."""
 Stage = Literal["given", "exact", "by example"]
 
+aten = torch.ops.aten
+# An `Unrounded` is contiguous, so torch chooses these for it even if its rounded value is not.
+_NEED_CONTIGUITY = aten.view.default, aten._unsafe_view.default, aten.view_as_complex.default
+
+
+class Shown:
+    """Works out a rounded value for a hook to look at, and can tell if that has written to it, by whatever alias."""
+
+    def __init__(self, work_out: Callable[[], Tensor]) -> None:
+        self._work_out = work_out
+        self._copy: Tensor | None = None
+
+    def __call__(self) -> Tensor:
+        if self._copy is None:
+            self._copy = self._work_out().clone(memory_format=torch.contiguous_format)
+        return self._copy
+
+    @property
+    def is_changed(self) -> bool:
+        if self._copy is None:
+            return False
+        original = self._work_out()
+        are_same = (self._copy == original) | (self._copy.isnan() & original.isnan())
+        return not are_same.all()
+
 
 class Unrounded(Tensor):
     """It stands for the sum of its terms. An operator that has no rule for it gets the value that autograd would have
@@ -52,9 +77,14 @@ class Unrounded(Tensor):
         return Unrounded([Term(x, has_weights=has_weights)], lambda: x, x.shape, x.dtype, x.device, "given")
 
     def at_stage(self, stage: Stage, terms: Sequence[Term] | None = None) -> "Unrounded":
-        return Unrounded(
-            self.terms if terms is None else terms, self.rounded, self.shape, self.dtype, self.device, stage
-        )
+        """For one that leaves a node, and so may meet a hook."""
+        terms = self.terms if terms is None else terms
+        return Unrounded(terms, Shown(self.rounded), self.shape, self.dtype, self.device, stage)
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether a hook has written to it, which its terms know nothing of."""
+        return isinstance(self.rounded, Shown) and self.rounded.is_changed
 
     @classmethod
     def __torch_dispatch__(cls, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -111,7 +141,10 @@ class Call:
     def run(self) -> Any:
         """As autograd would have."""
         if not self._results:
-            self._results.append(self.operator(*map_tensors(rounded, self.args), **self.kwargs))
+            args = map_tensors(rounded, self.args)
+            if self.operator in _NEED_CONTIGUITY:
+                args = map_tensors(Tensor.contiguous, args)
+            self._results.append(self.operator(*args, **self.kwargs))
         return self._results[0]
 
     def result(self, terms: Sequence[Term], shape: Shape, dtype: torch.dtype | None = None) -> Unrounded:
@@ -162,7 +195,7 @@ class GivingInView(GoingFirst):
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(operator, types, args, kwargs)
-        if self._has_given or operator is not torch.ops.aten.clone.default:
+        if self._has_given or operator is not aten.clone.default:
             return result
         self._has_given = True
         return Unrounded.given(result)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
+from .. import dependence
 from ..table import formula
 from .common import composite, in_float32, narrow, promote_types, widen
 from .random import SHARING, Draws, Part, below, draw_key
@@ -22,8 +23,15 @@ _ROUND = 1 << 44
 _NEGLIGIBLE = 1 << 31
 
 
+def _key_for(x: Tensor, generator: Generator | None) -> int:
+    """A single number may be one that all the examples share, as when it decides whether to skip a layer."""
+    if generator is None and x.ndim:
+        dependence.note(dependence.DRAWS)
+    return draw_key(generator)
+
+
 def _fill(x: Tensor, generator: Generator | None, values: Callable[[Draws], Tensor]) -> Tensor:
-    key = draw_key(generator)
+    key = _key_for(x, generator)
     size = x.numel()
     if size and (sharing := SHARING.get()) and sharing.part:
         return _fill_part(x, sharing.part, key, values)
@@ -236,7 +244,7 @@ def _by_rejection(
     like: Tensor, generator: Generator | None, attempt: Callable[[Draws, Draws, Draws], tuple[Tensor, Tensor]]
 ) -> Tensor:
     """Each element's first accepted value, of attempts that give a value and whether it is accepted."""
-    key, found, waiting = draw_key(generator), torch.zeros_like(like), torch.ones_like(like, dtype=torch.bool)
+    key, found, waiting = _key_for(like, generator), torch.zeros_like(like), torch.ones_like(like, dtype=torch.bool)
     for first in count(0, 3 * _ROUND):
         values, accepted = attempt(*(Draws(key, first + k * _ROUND, len(like), like.device) for k in range(3)))
         found, waiting = torch.where(waiting, values, found), waiting & ~accepted
