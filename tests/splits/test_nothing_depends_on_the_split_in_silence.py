@@ -172,7 +172,7 @@ def test_random_numbers_that_can_follow_the_example():
 WRITES = {
     "whole": lambda gradient: gradient.mul_(2),
     "a row": lambda gradient: gradient[0].zero_(),
-    "data": lambda gradient: gradient.data.clamp_(max=0.5),
+    "data": lambda gradient: gradient.data.add_(1),
     "numpy": lambda gradient: gradient.numpy().fill(0),
 }
 HOOKED = {
