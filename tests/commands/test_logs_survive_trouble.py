@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,15 +44,18 @@ def test_a_run_that_stopped_opens_and_ends_early(lastbit, stop):
     outcome = lastbit("diff", "a", "b", "--json")
     assert (outcome.status, outcome.json["first"]["step"], outcome.json["first"]["reason"]) == (1, 2, "ends early")
     assert ("was killed" if stop == "kill" else "ended with an error") in outcome.json["first"]["why"]
+    assert "after 2 steps of 3" in outcome.json["first"]["why"]
     assert lastbit("diff", "b", "b").status == 0
 
 
-def test_a_file_that_is_cut_anywhere_opens_up_to_its_last_whole_step(lastbit, tmp_path):
+@pytest.mark.parametrize("keeps_size", [False, True], ids=["killed", "lost power"])
+def test_a_file_that_is_cut_anywhere_opens_up_to_its_last_whole_step(lastbit, tmp_path, keeps_size):
     logged("a")
     [path] = shutil.copytree(tmp_path / "a", tmp_path / "b").glob("*.operators")
     data, steps = path.read_bytes(), []
     for size in range(0, len(data) - 60, 53):
-        path.write_bytes(data[:size])
+        is_padded = keeps_size and size >= 512  # a disk loses whole sectors
+        path.write_bytes(data[: size - size % 512].ljust(len(data), b"\0") if is_padded else data[:size])
         outcome = lastbit("diff", "a", "b", "--json")
         steps.append(
             outcome.json["first"]["step"] if outcome.status == 1 else "no operators" in outcome.refusal() and 0
@@ -79,9 +83,19 @@ def test_a_log_is_compared_only_with_a_log(lastbit, save, weights):
     logged("a")
     assert "does not exist" in lastbit("diff", "a", "b").refusal()
     assert "is not one" in lastbit("diff", save("w.safetensors", weights), "a").refusal()
+    [file] = Path("a").glob("*.operators")
+    assert "pass its folder, a" in lastbit("diff", file, file).refusal()
     logged("suite/test_one")
     assert "such as suite/test_one" in lastbit("diff", "suite", "suite").refusal()
     assert "no tolerance" in lastbit("diff", "a", "a", "--rtol", 1).refusal()
+
+
+def test_one_more_process_that_trains_is_a_difference(lastbit, tmp_path):
+    logged("a")
+    logged("b")
+    logged("more", rate=0.2)
+    shutil.copy(*(tmp_path / "more").glob("*.operators"), tmp_path / "b")
+    assert lastbit("diff", "a", "b", "--json").json["first"]["reason"] == "ends early"
 
 
 def test_an_existing_folder_is_refused_and_kept(tmp_path):
@@ -117,7 +131,7 @@ def test_names_stay_text_and_the_first_lines_say_where(lastbit, tmp_path):
     outcome = lastbit("diff", "a", "b", "--html", "page.html")
     title, line, cause, *_ = outcome.out.splitlines()
     assert (outcome.status, title) == (1, "The runs part at step 0: aten.add_, in the optimizer.")
-    assert f"{__file__}:22, by way of torch/optim/sgd.py" in line
+    assert f"{__file__}:23, by way of torch/optim/sgd.py" in line
     assert "program. It has the same inputs but other settings: alpha is -0.1 in A and -0.2 in B." in cause
     assert "<script>[red]\\x1b[2J" in outcome.out
     page = (tmp_path / "page.html").read_text()

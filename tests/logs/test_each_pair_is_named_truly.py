@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from logs import attention_script, coder_script, labels, language_model, other_programs, ranks
+from logs import attention_script, coder_script, labels, language_model, other_programs, ranks, tagger_script
 from sampling import one_in
 
 CASES = {
@@ -17,7 +17,7 @@ CASES = {
 }
 EDITS = {
     name: (module.SCRIPT, *edit, None)[:4]
-    for module in (attention_script, coder_script)
+    for module in (attention_script, coder_script, tagger_script)
     for name, edit in {**module.PARTINGS, **module.HARMLESS}.items()
 }
 

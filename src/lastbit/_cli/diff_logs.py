@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._logs.folder import a_log_within, is_log
+from .._logs.folder import SUFFIX, a_log_within, is_log
 from .._logs.format import Ending
 from .._tools.audit.section import Cell, Finding, Plot, Section
 from .._tools.checkpoints.errors import UserError
@@ -24,6 +24,8 @@ _PLOTTED_RANKS = 8
 
 def are_logs(a: Path, b: Path) -> bool:
     for log, other in ((a, b), (b, a)):
+        if log.suffix == SUFFIX and log.is_file():
+            raise UserError(f"{log} is one file of a log; pass its folder, {log.parent}")
         if is_log(log) and not is_log(other):
             what = "is not one" if other.exists() else "does not exist"
             raise UserError(f"{log} is a log of operators, but {other} {what}; pass two folders that --log wrote")
@@ -93,7 +95,9 @@ def _notes(report: Report) -> list[str]:
     for each in report.ranks:
         for name, other, extent in zip("AB", "BA", each.extents, strict=True):
             if extent.first_step:
-                notes.append(f"{name} resumes from {other}'s step {extent.first_step:,}. Steps count as in {other}.")
+                notes.append(f"{name} starts at {other}'s step {extent.first_step:,}. Steps count as in {other}.")
+            if extent.merged_steps:
+                notes.append(f"{name} has optimizer steps of its own ({extent.merged_steps:,}), which do not count.")
             if extent.ending == Ending.NONE:
                 notes.append(f"{name}'s log has no end, so it was read up to its last whole step.")
     if report.first is None and (count := sum(int(each.differing.sum()) for each in report.ranks)):

@@ -103,7 +103,7 @@ TENSOR = np.dtype(
         ("hashed", "u1"),
         ("form", "<u4"),
         ("offset", "<u4"),  # in its storage
-        ("source", "<u4"),  # how many calls ago this thread wrote it, or 0
+        ("source", "<u4"),  # how many calls ago this thread last wrote it, or 0
         ("entered", "<u4"),  # with no source, one more than the number of the place where it became a tensor, or 0
         ("values", "<u8"),  # this and the rest are from `_arithmetic/digests.py`
         ("order", "<u4"),

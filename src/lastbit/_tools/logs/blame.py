@@ -86,11 +86,25 @@ class Tracer:
             return x._replace(source=int(others[0])) if len(others) else x
         return x
 
+    def _is_edit_of(self, side: Side, x: Tensor, other: Tensor) -> bool:
+        """Whether this run alone has assigned to a part of `x`, rather than put all of it together from parts."""
+        if x.source is None or not self._differences.is_alone(side, x.source):
+            return False
+        call = side.run.call(x.source)
+        if call.operator.name != "aten.copy_" or (size := math.prod(call.writes[0].form.shape)) >= math.prod(
+            x.form.shape
+        ):
+            return False
+        other_side = self._sides.b if side is self._sides.a else self._sides.a
+        return size == 1 if other.source is None else bool(other_side.known[other.source])
+
     def _follow(self, pair: Pair, x: Tensor, y: Tensor) -> Pair | Origin:
         """For two inputs that differ."""
         a, b = self._sides
         if starts_state(self._differences, a, x) != starts_state(self._differences, b, y):
             return Origin("lost state", *pair, pair)
+        if self._is_edit_of(a, x, y) or self._is_edit_of(b, y, x):
+            return blame_makers(self._differences, pair, x, y)
         x, y = self._with_source(a, pair.a, x), self._with_source(b, pair.b, y)
         if x.source is not None and y.source is not None and self._are_counterparts(Pair(x.source, y.source)):
             return Pair(x.source, y.source)
@@ -125,7 +139,15 @@ class Tracer:
             return False
         if a.run.thread_of(pair.a).helps or b.run.thread_of(pair.b).helps:
             return True
-        return bool(a.step[pair.a] == b.step[pair.b]) and _turn(a, pair.a) == _turn(b, pair.b)
+        if a.step[pair.a] != b.step[pair.b]:
+            return False
+        # One run may have loaded a batch, and skipped it.
+        return _turn(a, pair.a) == _turn(b, pair.b) or (_only_loads(a, pair.a) and _only_loads(b, pair.b))
+
+
+def _only_loads(side: Side, number: int) -> bool:
+    reads = side.run.call(number).reads
+    return bool(reads) and all(x.source is None and x.entered for x in reads)
 
 
 def _from_others(call: Call) -> Reason:

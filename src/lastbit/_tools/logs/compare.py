@@ -88,6 +88,7 @@ class Extent(NamedTuple):
     operators: int
     first_step: int
     steps: int
+    merged_steps: int
     ending: Ending
 
 
@@ -148,10 +149,9 @@ def _report(rank: int, differences: Differences, with_sizes: bool) -> RankReport
     differing = differences.differing[0]
     lone = [(side.partner == NONE) & ~side.run.keys.having(Flag.READOUT) for side in sides]
     last = steps if parting is None else parting.step
-    extents = [Extent(len(side.run), side.start, side.run.steps, side.run.ending) for side in sides]
     return RankReport(
         rank,
-        (extents[0], extents[1]),
+        (_extent(a), _extent(b)),
         by_step(a, (a.partner != NONE) & ~differing),
         by_step(a, differing),
         (by_step(a, lone[0]), by_step(b, lone[1])),
@@ -159,6 +159,11 @@ def _report(rank: int, differences: Differences, with_sizes: bool) -> RankReport
         _sizes_by_step(sides, differing) if with_sizes else {},
         parting,
     )
+
+
+def _extent(side: Side) -> Extent:
+    run = side.run
+    return Extent(len(run), side.start, run.finished_steps, run.merged_steps, run.ending)
 
 
 def _parting(rank: int, differences: Differences) -> Parting | None:

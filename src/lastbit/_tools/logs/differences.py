@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .keys import Flag, mix
-from .pairing import NONE, Pairing, Side, is_among, out_of_turn
+from .pairing import NONE, Pairing, Side, out_of_turn
+from .search import is_among
 
 
 class Pair(NamedTuple):

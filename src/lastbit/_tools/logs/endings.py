@@ -6,8 +6,9 @@ import numpy as np
 
 from ..._logs.format import Ending
 from .keys import Flag
-from .pairing import NONE, Pairing, Side, is_among
+from .pairing import NONE, Pairing, Side
 from .runs import Thread
+from .search import is_among
 
 
 def _first(chosen: np.ndarray, start: int = 0) -> int | None:
@@ -24,7 +25,14 @@ def beyond_end(longer: Side, shorter: Side) -> int | None:
     for own, other in zip(longer.run.leaders, shorter.run.leaders, strict=False):
         if (number := _beyond_end(longer, own, shorter, other)) is not None:
             return own.start + number
+    for own in longer.run.leaders[len(shorter.run.leaders) :]:  # such as one more training, in a process of its own
+        if (_strange(longer) & longer.run.keys.having(Flag.OPTIMIZER))[own.start : own.stop].any():
+            return own.start
     return None
+
+
+def _last_step(side: Side, thread: Thread) -> int:
+    return side.start + thread.file.steps - side.run.merged_steps
 
 
 def _beyond_end(longer: Side, own: Thread, shorter: Side, other: Thread) -> int | None:
@@ -34,9 +42,10 @@ def _beyond_end(longer: Side, own: Thread, shorter: Side, other: Thread) -> int 
     new = ~longer.known[part]
     paired = longer.partner[part] != NONE
     alone = ~paired & ~keys.having(Flag.READOUT)[part]
-    late = longer.step[part] >= other.file.steps + shorter.start
+    late = longer.step[part] >= _last_step(shorter, other)
     is_cut = other.file.ending != Ending.FINISHED
-    if (alone & late & (new | is_cut) & keys.having(Flag.OPTIMIZER)[part]).any():
+    may_step_on = own.file.ending != Ending.FINISHED or _last_step(longer, own) > _last_step(shorter, other)
+    if may_step_on and (alone & late & (new | is_cut) & keys.having(Flag.OPTIMIZER)[part]).any():
         return _first(alone & late)
     if is_cut:
         return _first(alone & (new | is_among(sites, sites[paired])), _after_last(paired))
@@ -45,7 +54,13 @@ def _beyond_end(longer: Side, own: Thread, shorter: Side, other: Thread) -> int 
     in_loop = paired & late & is_among(sites, distinct[counts > 1])
     end = _after_last(in_loop)
     even = is_among(sites, sites[in_loop]) & ~is_among(sites, sites[:end][alone[:end]])
-    return _first(alone & even & ~longer.only_split[part], end)
+    again = end + np.flatnonzero((alone & even & ~longer.only_split[part])[end:])
+    for number in np.sort(again[np.unique(sites[again], return_index=True)[1]]).tolist():
+        before = _after_last(in_loop & (sites == sites[number])) - 1
+        lines = {longer.run.call(own.start + each).place.line for each in (before, number)}
+        if len(lines) == 1:  # an added line may have the same text
+            return int(number)
+    return None
 
 
 def _strange(side: Side) -> np.ndarray:
@@ -64,17 +79,3 @@ def made_otherwise(pairing: Pairing) -> tuple[int, int] | None:
     lines = {PurePath(side.run.call(number).place.line).name for side, number in zip(pairing, (a, b), strict=True)}
     is_other_operator = pairing.a.run.keys.name[a] != pairing.b.run.keys.name[b]
     return (a, b) if (len(lines) == 1 and is_other_operator) or not any(ends) else None
-
-
-def last_edit(side: Side) -> int | None:
-    """A call that this run alone has, which changes a weight in place after the last step."""
-    run = side.run
-    readers, sources, _ = run.links
-    updated = run.keys.having(Flag.OPTIMIZER) & (side.partner != NONE)
-    late = _strange(side) & (side.partner == NONE) & (run.keys.step == run.steps)
-    for number in np.unique(readers[late[readers] & updated[sources]]).tolist():
-        call = run.call(number)
-        source = call.reads[0].source
-        if call.operator.name.endswith("_") and source is not None and updated[source]:
-            return int(number)
-    return None

@@ -17,6 +17,7 @@ from ..checkpoints.errors import UserError
 
 _BATCH_BYTES = 1 << 21
 _LONGEST_LINE = 1 << 16
+_NO_CHECKSUM = bytes(4)
 
 
 class Lines:
@@ -58,7 +59,7 @@ class Tensor(NamedTuple):
     form: Form
     offset: int
     source: int | None
-    entered: str | None
+    entered: Place | None
     values: int
     order: int
     projection: float
@@ -160,9 +161,9 @@ class ThreadFile:
         for fields in batch.tensors[batch.starts[row] : batch.starts[row + 1]].tolist():
             role, hashed, form, offset, distance, entered, values, order, projection, length = fields
             source = base + number - distance if distance else None
-            line = self.place(entered - 1).line if entered else None
+            entry = self.place(entered - 1) if entered else None
             length = float(np.uint32(length << 16).view(np.float32))
-            tensor = Tensor(bool(hashed), self.form(form), offset, source, line, values, order, projection, length)
+            tensor = Tensor(bool(hashed), self.form(form), offset, source, entry, values, order, projection, length)
             by_role[role].append(tensor)
         place = self.place(place_number)
         forward = None if place.forward is None else self.place(place.forward)
@@ -177,10 +178,19 @@ def _whole_chunks(file: BinaryIO) -> Iterator[int]:
     size = os.fstat(file.fileno()).st_size
     while len(head := file.read(format.LENGTH.size)) == format.LENGTH.size:
         (length,) = format.LENGTH.unpack(head)
-        if not 0 < length <= size - file.tell():
+        if not 0 < length <= size - file.tell() or _ends_in_zeros(file, length):
             file.seek(0, os.SEEK_END)
             return
         yield length
+
+
+def _ends_in_zeros(file: BinaryIO, length: int) -> bool:
+    """Whether the chunk that starts here has lost its checksum."""
+    start = file.tell()
+    file.seek(start + length - len(_NO_CHECKSUM))
+    checksum = file.read(len(_NO_CHECKSUM))
+    file.seek(start)
+    return checksum == _NO_CHECKSUM
 
 
 def _last_chunk(file: BinaryIO) -> Chunk | None:

@@ -60,11 +60,16 @@ class Keys(NamedTuple):
 
 
 class Links(NamedTuple):
-    """Each of `readers` took a result of the call beside it in `sources`. The `replaced` calls were written over."""
+    """Each of `readers` took a result of the call beside it in `sources`. The `replaced` calls were written over.
+
+    Each of `editors` changed in place a result of the call beside it in `edited`.
+    """
 
     readers: np.ndarray
     sources: np.ndarray
     replaced: np.ndarray
+    editors: np.ndarray
+    edited: np.ndarray
 
 
 class Weights(NamedTuple):
@@ -228,7 +233,9 @@ class KeyMaker:
             raise ValueError("a tensor comes from before its start")
         sources = sources.astype(np.int32)
         linked = rows.is_read & rows.has_source
-        return Links(readers[linked], sources[linked], sources[rows.tensors["role"] == Role.REPLACED])
+        replaced = rows.tensors["role"] == Role.REPLACED
+        edits = rows.is_result & rows.has_source
+        return Links(readers[linked], sources[linked], sources[replaced], readers[edits], sources[edits])
 
     def _weights(self, rows: _Rows, keys: Keys) -> Weights:
         steps = keys.step[rows.owners]

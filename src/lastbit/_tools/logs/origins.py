@@ -2,8 +2,9 @@
 
 from .blame import Tracer
 from .differences import Differences, Pair
-from .endings import beyond_end, last_edit, made_otherwise
+from .endings import beyond_end, made_otherwise
 from .keys import Flag
+from .last_edits import last_edit
 from .reasons import Origin, Reason
 
 

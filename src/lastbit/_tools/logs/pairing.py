@@ -8,6 +8,8 @@ import numpy as np
 
 from .keys import Flag, mix
 from .runs import Run
+from .search import is_among, match
+from .steps import merge_lone_steps, resumes_at
 
 NONE = -1
 Numbers = tuple[np.ndarray, np.ndarray]
@@ -51,30 +53,6 @@ class Pairing(NamedTuple):
         return first, self.a.partner[first]
 
 
-def is_among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
-    order = np.argsort(keys)  # a search for sorted keys stays in the cache
-    ordered, others = keys[order], np.sort(others)
-    found = np.zeros(len(keys), bool)
-    if len(others):
-        found[order] = others[np.minimum(others.searchsorted(ordered), len(others) - 1)] == ordered
-    return found
-
-
-def match(first: np.ndarray, second: np.ndarray, only_once: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """The places of equal keys: the nth in one array with the nth in the other, or only the first with the first."""
-    if not (len(first) and len(second)):
-        return np.zeros(0, np.int32), np.zeros(0, np.int32)
-    order, other_order = (np.argsort(keys, kind="stable").astype(np.int32) for keys in (first, second))
-    first, second = first[order], second[other_order]
-    earlier = np.arange(len(first), dtype=np.int32) - first.searchsorted(first).astype(np.int32)
-    places = second.searchsorted(first).astype(np.int32) + earlier
-    found = (places < len(second)) & (second[np.minimum(places, len(second) - 1)] == first)
-    if only_once:
-        found &= earlier == 0
-    by_first = np.argsort(order[found])
-    return order[found][by_first], other_order[places[found]][by_first]
-
-
 def _longest_rising(numbers: np.ndarray) -> np.ndarray:
     """Which of some distinct numbers are in a longest rising subsequence."""
     chosen = np.ones(len(numbers), bool)
@@ -95,13 +73,6 @@ def _longest_rising(numbers: np.ndarray) -> np.ndarray:
         else:
             chosen[doubtful[index]] = False
     return chosen
-
-
-def _resumes_at(whole: Run, resumed: Run) -> int:
-    """The step of one run at which another starts: that whose weights it has before its own first step."""
-    new = np.setdiff1d(resumed.weights.first, whole.weights.first)
-    found = match(whole.weights.updated, new, only_once=True)[0]
-    return int(whole.weights.steps[found].max(initial=NONE)) + 1
 
 
 def _stretches(side: Side) -> np.ndarray:
@@ -145,8 +116,9 @@ def _gaps(stretch: np.ndarray, marks: np.ndarray) -> np.ndarray:
 
 
 def pair(a: Run, b: Run) -> Pairing:
-    b_start = _resumes_at(a, b)
-    sides = Pairing(_side(a, b, 0 if b_start else _resumes_at(b, a)), _side(b, a, b_start))
+    merge_lone_steps(a, b)
+    b_start = resumes_at(a, b)
+    sides = Pairing(_side(a, b, 0 if b_start else resumes_at(b, a)), _side(b, a, b_start))
     stretches = [_stretches(side) for side in sides]
     # Where a value first appears in a step, it marks a point that both runs pass. Those in order cut them into gaps.
     # But after one extra draw, each later one gives the numbers of the other run's next.

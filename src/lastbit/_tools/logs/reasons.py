@@ -7,7 +7,8 @@ from .files import Tensor
 
 Reason = Literal[
     "data", "generator", "unwritten", "lost state",
-    "settings", "extra", "extra draw", "replaced", "wiring", "shapes", "terms", "ends early", "missing rank",
+    "settings", "extra", "extra draw", "draw order", "extra step", "replaced", "wiring", "shapes", "terms",
+    "ends early", "missing rank",
     "bits", "received",
 ]  # fmt: skip
 RECEIVED = "received", "terms"

@@ -91,10 +91,15 @@ def _columns(rows: list[list[np.ndarray]]) -> Iterable[np.ndarray]:
 
 
 class Run:
-    """One rank's part of one log."""
+    """One rank's part of one log.
+
+    Attributes:
+        merged_steps: How many of its steps do not count.
+    """
 
     def __init__(self, files: list[ThreadFile], advance: Callable[[int], None]) -> None:
         self.threads: list[Thread] = []
+        self.merged_steps = 0
         read = sorted((_read(file, advance) for file in files), key=_Read.standing)
         for each in read:
             start = self.threads[-1].stop if self.threads else 0
@@ -114,7 +119,19 @@ class Run:
 
     @property
     def steps(self) -> int:
-        return max(thread.file.steps for thread in self.threads)
+        return max(thread.file.steps for thread in self.threads) - self.merged_steps
+
+    def merge_steps(self, steps: np.ndarray) -> None:
+        """Make each of some steps, in order, a part of the next."""
+        self.merged_steps = len(steps)
+        for numbers in (self.keys.step, self.weights.steps):
+            numbers -= steps.searchsorted(numbers).astype(numbers.dtype)
+
+    @property
+    def finished_steps(self) -> int:
+        """A killed run's log stops at the end of a step, which no later chunk has counted."""
+        in_last_step = self.keys.having(Flag.OPTIMIZER) & (self.keys.step == self.steps)
+        return self.steps + int(self.ending == Ending.NONE and in_last_step.any())
 
     @property
     def ending(self) -> Ending:

@@ -53,7 +53,8 @@ def _forms(call: Call) -> str:
 
 def entered_at(parting: Parting) -> str | None:
     """The line at which the input that is to blame became a tensor."""
-    return (parting.tensors[1].entered or parting.tensors[0].entered) if parting.tensors else None
+    place = (parting.tensors[1].entered or parting.tensors[0].entered) if parting.tensors else None
+    return place.line if place else None
 
 
 def explain(parting: Parting, extents: tuple[Extent, Extent] | None) -> Explanation:
@@ -94,7 +95,7 @@ def explain(parting: Parting, extents: tuple[Extent, Extent] | None) -> Explanat
             )
         case "extra":
             return Explanation(
-                f"Only {own} runs this operator, and it changes a value that both runs go on to use.",
+                f"Only {own} runs this operator, and it changes a value that both runs have.",
                 "Compare the two programs at this line.",
             )
         case "extra draw":
@@ -102,6 +103,16 @@ def explain(parting: Parting, extents: tuple[Extent, Extent] | None) -> Explanat
             return Explanation(
                 f"{who}, and so every later draw from that generator differs.",
                 "Give this draw a generator of its own, or put it in torch.random.fork_rng().",
+            )
+        case "draw order":
+            return Explanation(
+                "The runs make their draws in another order, and so this one gets other random numbers.",
+                "Build the layers, or make the draws, in the same order.",
+            )
+        case "extra step":
+            return Explanation(
+                f"Only {own} takes an optimizer step here, and {other} goes on with the weights that it had.",
+                "Check the accumulation of gradients, and whatever skips a step, such as a GradScaler that overflows.",
             )
         case "replaced":
             assert a and b
@@ -137,11 +148,9 @@ def explain(parting: Parting, extents: tuple[Extent, Extent] | None) -> Explanat
     assert extents is not None
     shorter, longer = extents if b else extents[::-1]
     how = _ENDINGS.get(shorter.ending, "ends early")
-    steps = (
-        f", after {shorter.first_step + shorter.steps:,} steps of {longer.first_step + longer.steps:,}"
-        if longer.steps
-        else ""
-    )
+    done = shorter.first_step + shorter.steps
+    whole = longer.first_step + longer.steps
+    steps = f", after {done:,} steps of {whole:,}" if done < whole else ""
     return Explanation(f"{other} {how}{steps}. Only {own} goes on from here.", "Up to here, the runs agree.")
 
 

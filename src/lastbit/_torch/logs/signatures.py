@@ -155,7 +155,7 @@ class Signature:
                 fills.append(value)
             elif use != "setting" and type(value) not in _NUMBERS:
                 reads.append(value)
-                if use == "update":
+                if use == "update" and not (name.startswith("running_") and named.get("training") is False):
                     updates.append(value)
             elif name == "generator":
                 generator = value

@@ -209,12 +209,13 @@ class Stream:
             memory = held.memory
             if memory.has_blanks or written is not True:
                 memory.mark(held.x, held.is_whole, written)
+            source = memory.writer_of(held.start, held.stop) if memory.owner is self._name else NO_SOURCE
             memory.note_writer(self._name, held.start, held.stop, held.is_whole, self.writer.count)
             hashed = are_ready and not (call.is_late and held.x.is_cpu)
             digest = held.layout.digest(held.x, True) if hashed else BLANK
             memory.last_hashed = (self.calm, held.form, held.offset) if hashed else None
             memory.last_digest = digest
-            rows.append((_WRITTEN, hashed, held.form, held.offset, NO_SOURCE, 0, digest))
+            rows.append((_WRITTEN, hashed, held.form, held.offset, source, 0, digest))
 
 
 def _generators(given: torch.Generator | None) -> list[torch.Generator]:
