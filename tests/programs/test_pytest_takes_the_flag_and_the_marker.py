@@ -20,7 +20,8 @@ def run_pytest(tmp_path):
         for name, text in files.items():
             (tmp_path / f"{name}.py").write_text(text)
         command = [sys.executable, "-m", "pytest", "-p", PLUGIN, "--strict-markers", "-W", "error", *flags]
-        done = finished(*command, variables={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, cwd=tmp_path)
+        variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_XDIST_WORKER": None}  # it is no worker of ours
+        done = finished(*command, variables=variables, cwd=tmp_path)
         return done.stdout + done.stderr
 
     return run

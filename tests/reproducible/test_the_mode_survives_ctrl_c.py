@@ -22,7 +22,6 @@ from lastbit._engines.cpu import threads
 from lastbit._torch.team import TEAM
 from lastbit.torch import reproducible
 
-START = threading.Thread.start
 W = torch.ones(3, requires_grad=True)
 
 
@@ -120,9 +119,10 @@ HOOKS = pytest.mark.parametrize("hook", [sys.setprofile, sys.settrace], ids=["ca
     ],
 )
 def test_torch_is_restored_and_the_next_block_is_whole(program, step, hook):
+    start = threading.Thread.start
     with ThreadPoolExecutor(1) as other:
         for interrupt in each_interrupt(program, hook, step):
-            assert restored() and threading.Thread.start is START and threads.borrowed() is None, interrupt
+            assert restored() and threading.Thread.start is start and threads.borrowed() is None, interrupt
             with reproducible():
                 assert X.sum() == 1 and torch._C._len_torch_dispatch_stack() == 1, interrupt
             other.submit(nested_blocks).result(60)  # no lock is left held
