@@ -168,7 +168,7 @@ def models_train_as_on_one_rank(mesh):
 def every_operator_has_the_whole_tensors_bits(mesh):
     dtype = torch.bfloat16 if mesh.size() == 3 else torch.float32
     problems, count = tensor_sweep.sweep(mesh, dtype, 3 if LONG else 1, partial(one_in, 36, turn=mesh.size()))
-    assert problems == []
+    assert not problems, "\n".join(map(str, problems))
     assert count > 10
 
 

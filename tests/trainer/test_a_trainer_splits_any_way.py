@@ -43,7 +43,7 @@ def on_ranks(ranks, jobs):
 
 
 def test_three_ranks_equal_one():
-    any_split = [runs.causal, runs.classifier, runs.tagger, runs.sft, *([runs.lora, runs.dpo] if LONG else [])]
+    any_split = [runs.causal, runs.classifier, runs.tagger, runs.sft, runs.lora, runs.dpo]
     fixed = [runs.with_dropout, runs.masked_at_random]
     jobs = [(make, 2, "any", {}) for make in any_split] + [(make, 2, "fixed", {}) for make in fixed]
     alone = [fingerprint(make, STEP) for make in any_split] + [fingerprint(make, 2, "fixed") for make in fixed]

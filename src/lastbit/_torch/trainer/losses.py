@@ -116,7 +116,9 @@ class Losses(TorchFunctionMode):
             wide.register_hook(partial(self._on_gradient, labels, is_mean))
         return wide
 
-    def _on_gradient(self, labels: float | None, is_mean: bool, gradient: Tensor) -> Tensor:
+    def _on_gradient(self, labels: float | None, is_mean: bool, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:  # DDP passes that to a result of the model's that the loss does not use
+            return None
         is_averaged = self.label_share is not None
         if labels is not None and self.label_share is not None:
             gradient = gradient * ((labels or 1) * self.label_share)
