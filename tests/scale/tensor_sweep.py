@@ -16,6 +16,8 @@ from lastbit.torch import reproducible
 
 # gloo cannot gather int16, so `full_tensor` fails.
 LEFT_OUT = ("short",)
+# These need memory that no rank holds, through `set_`, `as_strided` of a view, or a pointer to the indices.
+REFUSED = {"memory": "set_", "stft": "as_strided cannot take a view", "tensor_split": "not allocated"}
 
 
 def whole(x):
@@ -90,6 +92,7 @@ def sweep(mesh, dtype, samples, pick):
         for name, family, _ in chain(calls.from_torch(dtype, samples), calls.own(dtype)):
             choose = random.Random(name).choice
             for call in family if name not in LEFT_OUT else ():
-                problems += [f"{name}, {text}" for text in faults(call, mesh, dtype, choose)]
+                found = faults(call, mesh, dtype, choose)
+                problems += [f"{name}, {text}" for text in found if name not in REFUSED or REFUSED[name] not in text]
                 count += 1
     return problems, count

@@ -140,6 +140,8 @@ class Runner:
             args[1] = result.local_shape
             if self.name == "new_empty_strided":
                 args[2] = result.empty(torch.empty(0, device="meta"), result.local_shape).stride()
+        if plan.results and self.schema.overload_name == "float_float_out":  # `normal`, with two numbers and a shape
+            args[2] = plan.results[0].local_shape
         if not self.is_random:
             return mode_compat.call_in(mode, self.operator, args, kwargs)
         with draws.Shared(mesh, plan.results[0] if plan.results else None):
