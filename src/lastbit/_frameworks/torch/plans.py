@@ -5,14 +5,16 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_MOST = 1024
-
 
 class Plans(dict[Hashable, T]):
     """It forgets them all when it is full, so that a look-up costs no more than a dict's."""
 
+    def __init__(self, most: int = 1024) -> None:
+        super().__init__()
+        self._most = most
+
     def keep(self, key: Hashable, plan: T) -> T:
-        if len(self) >= _MOST:
+        if len(self) >= self._most:
             self.clear()
         self[key] = plan
         return plan

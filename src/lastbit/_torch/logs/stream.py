@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._frameworks.torch.plans import Plans
 from ..._logs.format import Form, Operator, Role
 from . import compat
 from .calls import Call, text_of
@@ -69,7 +70,7 @@ class Stream:
         self.calm: object = None
         self._attribute = attribute  # under which a storage keeps its `Memory`
         self._name = object()  # storages hold this, and not the stream
-        self._forms: dict[object, tuple[int, Layout]] = {}
+        self._forms: Plans[tuple[int, Layout]] = Plans(_MOST_FORMS)
         self._operators: dict[Operator, int] = {}
         self._drawers: dict[Digest, int] = {}  # the call that left a generator in each state
         self._drawn: list[Row] = []  # the states from which the next call has drawn
@@ -106,11 +107,8 @@ class Stream:
         found.append(_Held(x, form, layout, offset, start, start + layout.extent, layout.bytes == size, memory))
 
     def _new_form(self, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, Layout]:
-        if len(self._forms) >= _MOST_FORMS:
-            self._forms.clear()
         number = self.writer.forms.add(Form(str(dtype).removeprefix("torch."), list(shape), list(strides)))
-        found = self._forms[dtype, shape, strides] = number, layout_of(dtype, shape, strides)
-        return found
+        return self._forms.keep((dtype, shape, strides), (number, layout_of(dtype, shape, strides)))
 
     def note_blank(self, x: object) -> None:
         for held in self._held([x], []):

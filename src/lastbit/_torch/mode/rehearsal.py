@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._frameworks.torch import compat as torch_compat
+from ..._frameworks.torch.plans import Plans
 from . import compat
 from .arguments import map_tensors, tensors_in
 from .compat import Operator
@@ -138,7 +139,7 @@ class Rehearsals:
         # A backward pass gets what the mode's forward pass saved, which may be wider than torch's kernel takes.
         self._backward = "backward" in schema.name
         self._multiplies = schema.name.startswith(_MULTIPLYING)
-        self._by_description: dict[Hashable, Forms] = {}
+        self._by_description: Plans[Forms] = Plans(_MOST_REMEMBERED)
         self._by_kind: dict[Hashable, Forms] = {}
 
     def forms(self, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Forms:
@@ -152,9 +153,7 @@ class Rehearsals:
             forms = self._by_kind.get(kind)
             if forms is None:
                 forms = self._by_kind[kind] = self._rehearse(args, kwargs, tensors)
-            if len(self._by_description) >= _MOST_REMEMBERED:
-                self._by_description.clear()
-            self._by_description[description] = forms
+            self._by_description.keep(description, forms)
         return forms
 
     def recall(self, args: Any, kwargs: dict[str, Any]) -> Forms | None:

@@ -1,6 +1,6 @@
 """Runs one operator on DTensors: moves the arguments as its plan says, runs it on the parts, and wraps the results."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from ...._frameworks.torch.plans import Plans
 from .. import compat as mode_compat
 from ..arguments import map_tensors, tensors_in
 from ..compat import Mode, Operator
@@ -46,7 +47,7 @@ class Runner:
         self.is_view = operator.is_view or self.name == "_unsafe_view"
         self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
         self.writes = written_arguments(operator)
-        self._plans: dict[Hashable, tuple[list[Layout], Plan]] = {}
+        self._plans: Plans[tuple[list[Layout], Plan]] = Plans(_MOST_PLANS)
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Each argument, or its default."""
@@ -90,10 +91,8 @@ class Runner:
         of_loss = compat.is_loss_parallel(self.operator)
         key = id(mesh), placements, of_loss, describe((*args, *kwargs, *kwargs.values()))
         if (found := self._plans.get(key)) is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
             layouts = [Layout.of(x, mesh) for x in tensors]
-            found = self._plans[key] = layouts, self._plan(layouts, written, args, kwargs)
+            found = self._plans.keep(key, (layouts, self._plan(layouts, written, args, kwargs)))
         return found
 
     def _plan(self, layouts: list[Layout], written: list[int], args: Any, kwargs: dict[str, Any]) -> Plan:
