@@ -6,7 +6,8 @@ import torch
 
 from ..distributed.link import Link
 from . import exchange
-from .accumulator import Accumulator, local, plain_work
+from .accumulator import Accumulator
+from .tensors import local, plain_work
 
 
 def settings(accumulators: Sequence[Accumulator], op: str) -> str:

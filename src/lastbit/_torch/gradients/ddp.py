@@ -16,9 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 from ..._frameworks.torch import unseen
 from ..distributed.link import Link, finished
 from . import compat, exchange
-from .accumulator import Accumulator, plain_work
+from .accumulator import Accumulator
 from .by_hand import describe
 from .sums import Sums
+from .tensors import plain_work
 
 # DDP takes one hook and cannot give it up, so each wrapper has one reducer for life.
 _REDUCERS: "WeakKeyDictionary[DistributedDataParallel, Reducer]" = WeakKeyDictionary()

@@ -13,12 +13,13 @@ from torch.utils.hooks import RemovableHandle
 
 from ..distributed.link import Link
 from . import compat, exchange
-from .accumulator import Accumulator, accumulating_node, check_dense, local, plain_work, thawed
+from .accumulator import Accumulator
 from .any_split import passes
 from .any_split.accumulator import AnySplitAccumulator, add_terms
 from .any_split.total import Total
 from .by_hand import describe, settings
 from .sums import Sums
+from .tensors import accumulating_node, check_dense, local, plain_work, thawed
 
 
 class _NoReduceScatter:

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import compat
-from .accumulator import Accumulator, thawed
+from .accumulator import Accumulator
+from .tensors import thawed
 
 FLATTENED = "FullyShardedDataParallel rounds gradients where exact_gradients cannot reach; use fully_shard instead"
 

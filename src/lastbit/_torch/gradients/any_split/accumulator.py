@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from .. import compat
-from ..accumulator import Accumulator, is_zero, local, plain_work
+from ..accumulator import Accumulator
 from ..sums import Sums
+from ..tensors import is_zero, local, plain_work
 from . import late_gradients, passes
 from .parts import part_of
 from .refusals import refuse, refuse_write

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...._frameworks.torch.memory import is_dtensor
-from ..accumulator import local, memory_order, plain_work
+from ..tensors import local, memory_order, plain_work
 from . import shards
 from .terms import Product, Step, Term
 
