@@ -1,5 +1,4 @@
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -28,6 +27,7 @@ def logged(folder, **settings):
         train(**settings)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="it forks")
 @pytest.mark.parametrize("stop", ["kill", "raise"])
 def test_a_run_that_stopped_opens_and_ends_early(lastbit, stop):
     def stop_at_2(step):
@@ -86,7 +86,7 @@ def test_a_log_is_compared_only_with_a_log(lastbit, save, weights):
     [file] = Path("a").glob("*.operators")
     assert "pass its folder, a" in lastbit("diff", file, file).refusal()
     logged("suite/test_one")
-    assert "such as suite/test_one" in lastbit("diff", "suite", "suite").refusal()
+    assert f"such as {Path('suite/test_one')}" in lastbit("diff", "suite", "suite").refusal()
     assert "no tolerance" in lastbit("diff", "a", "a", "--rtol", 1).refusal()
 
 
@@ -109,6 +109,7 @@ def test_an_existing_folder_is_refused_and_kept(tmp_path):
 
 
 def test_a_full_disk_is_an_error_once_and_the_log_still_opens(lastbit):
+    resource = pytest.importorskip("resource", reason="Windows cannot limit a file's size")
     logged("a", steps=30)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with log_operators("b"):
@@ -131,10 +132,10 @@ def test_names_stay_text_and_the_first_lines_say_where(lastbit, tmp_path):
     outcome = lastbit("diff", "a", "b", "--html", "page.html")
     title, line, cause, *_ = outcome.out.splitlines()
     assert (outcome.status, title) == (1, "The runs part at step 0: aten.add_, in the optimizer.")
-    assert f"{__file__}:23, by way of torch/optim/sgd.py" in line
+    assert f"{__file__}:22, by way of {Path('torch/optim/sgd.py')}" in line
     assert "program. It has the same inputs but other settings: alpha is -0.1 in A and -0.2 in B." in cause
     assert "<script>[red]\\x1b[2J" in outcome.out
-    page = (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text("utf-8")
     assert "&lt;script&gt;[red]\\x1b[2J" in page
     assert "<script" not in page
     assert page.count("<img") == 2

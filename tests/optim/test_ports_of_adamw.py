@@ -14,8 +14,8 @@ SLIPS = {
     "after": "decoupled, and applied after the step",
     "unscaled": "decoupled, and not scaled by the learning rate",
     "after, unscaled": "applied after the step, and not scaled",
-    "beta1": "uses β₁ in place of β₂",
-    "swapped": "uses the other moment's β",
+    "beta1": "uses beta1 in place of beta2",
+    "swapped": "uses the other moment's beta",
     "stale": "stale first moment, from before",
     "stale, corrected": "stale first moment, with the bias correction of the step before",
 }

@@ -1,6 +1,5 @@
 """Programs that know nothing of lastbit give one result on two CPUs under `lastbit run`, and two without it."""
 
-import importlib.util
 import sys
 from pathlib import Path
 
@@ -38,7 +37,6 @@ if LONG:
     PROGRAMS["trainer"] = [TRAINING], 1
     PROGRAMS["torchrun"] = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, TRAINING], 1
     PROGRAMS["accelerate"] = ["-m", "accelerate.commands.launch", "--cpu", TRAINING], 1
-if LONG and importlib.util.find_spec("diffusers"):
     PROGRAMS["diffusers"] = [EXAMPLES / "diffusion_anywhere.py"], 8
 
 

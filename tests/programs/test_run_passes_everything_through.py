@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import textwrap
 
 import pytest
@@ -45,6 +47,20 @@ def test_a_signal_reaches_the_command_and_its_status_comes_back(name):
         child.stdout.readline()
         child.send_signal(number)
         assert child.wait(60) == -number
+
+
+def test_killing_it_ends_the_command():
+    words = [*RUN, sys.executable, "-c", "import time; print(flush=True); time.sleep(20); print('alive')"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        child.kill()
+        assert child.stdout.read() == b""
+
+
+def test_the_installed_command_runs_its_neighbours_with_no_active_environment():
+    lastbit = shutil.which("lastbit", path=sysconfig.get_path("scripts"))
+    assert printed(lastbit, "run", "lastbit", "--version", variables={"PATH": ""})[0] == "lastbit"
+    assert printed(lastbit, "run", sys.executable, "-c", PRINT_NUMPY) == ["True"]
 
 
 def test_with_no_exec_it_waits_and_leaves_ctrl_c_to_the_command():

@@ -24,7 +24,7 @@ def new_python(folder, installed):
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     if installed:
         (packages / "_folders.pth").write_text(f"{SOURCE}\n{sysconfig.get_path('purelib')}\n")
-        shutil.copy(Path(startup.__file__).with_name("lastbit.pth"), packages)
+        shutil.copy(next(SOURCE.glob("lastbit.pth"), Path(startup.__file__).with_name("lastbit.pth")), packages)
     else:
         (packages / "numpy.py").touch()
     return shutil.which("python", path=sysconfig.get_path("scripts", "venv", {"base": folder}))

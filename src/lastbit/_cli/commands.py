@@ -5,6 +5,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -169,8 +170,10 @@ def _exit_after(command: Callable[[], int]) -> NoReturn:
 
 
 def main() -> None:
+    # On Windows, Typer would turn even a quoted `--include "*"` into the names of the folder's files.
+    start = partial(app, prog_name="lastbit", windows_expand_args=False)
     if sys.argv[1:2] == ["run"]:  # whose command gets the arguments, signals and environment as they came
-        app(prog_name="lastbit", windows_expand_args=False)
+        start()
     import numpy as np
 
     # Being told to stop unwinds like Ctrl-C, so that unfinished output is removed.
@@ -181,4 +184,4 @@ def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # Once it has freed a block this large, glibc keeps each piece's temporaries instead of faulting them in anew.
     np.empty(1 << 24, np.uint8)
-    app(prog_name="lastbit")
+    start()

@@ -125,7 +125,7 @@ def _nearest_line(call: Call) -> str:
     """A library's line tells more than the one line of the user's that runs a whole Trainer, unless it is torch's."""
     place = call.forward or call.place
     within = short(place.within or "")
-    return within if within and Path(within).parts[0] != "torch" else short(place.line)
+    return within if within and not within.startswith(("torch/", "torch\\")) else short(place.line)
 
 
 def _row(row: Row) -> list[str | Cell]:

@@ -1,16 +1,18 @@
 """`lastbit run`: starts a command whose Python processes are all in the mode."""
 
+import errno
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from . import startup
+from . import startup, windows
 
 # A shell's statuses.
 CANNOT_RUN = 126
@@ -28,15 +30,20 @@ class CommandError(Exception):
         self.status = status
 
 
+def _not_a_program(name: str) -> CommandError:
+    return CommandError(f"{name} is not a program; name one that runs it, as in `lastbit run sh {name}`", CANNOT_RUN)
+
+
 def resolve(command: Sequence[str]) -> list[str]:
     """The command with its program found. A .py file runs on this Python."""
     name, *arguments = command
     if name.lower().endswith(".py") and os.path.isfile(name):
         return [sys.executable, *command]
     # lastbit may have been called by its path, in an environment that is not active.
-    program = shutil.which(name) or shutil.which(name, path=os.path.dirname(sys.executable))
+    own_folders = os.pathsep.join([os.path.dirname(sys.executable), sysconfig.get_path("scripts")])
+    program = shutil.which(name) or shutil.which(name, path=own_folders)
     if program is None and os.path.exists(name) and (os.path.dirname(name) or os.path.isfile(name)):
-        raise CommandError(f"{name} is not a program; name one that runs it, as in `lastbit run sh {name}`", CANNOT_RUN)
+        raise _not_a_program(name)
     if program is None:
         raise CommandError(f"found no command or file named {name!r}; try `lastbit run python train.py`", NOT_FOUND)
     return [program, *arguments]
@@ -95,6 +102,8 @@ def run(command: Sequence[str], mode: str | None, log: Path | None) -> NoReturn:
             signal.signal(getattr(signal, name), signal.SIG_DFL)
         os.execvpe(command[0], list(command), environment)
     except OSError as error:
+        if error.errno == errno.ENOEXEC:  # Windows marks no file as executable, so only trying it tells
+            raise _not_a_program(command[0]) from None
         raise CommandError(f"cannot run {command[0]}: {error.strerror}", CANNOT_RUN) from None
 
 
@@ -103,5 +112,7 @@ def _wait_for(command: Sequence[str], environment: Mapping[str, str]) -> int:
     for name in ("SIGINT", "SIGBREAK"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda *_: None)
-    status = subprocess.call(command, env=environment, close_fds=False)
+    child = subprocess.Popen(command, env=environment, close_fds=False)
+    windows.end_with_this_process(child.pid)
+    status = child.wait()
     return status - (1 << 32) if status >= 1 << 31 else status  # a crash's code, as the signed number that exit takes

@@ -1,6 +1,7 @@
 """Launches the GPU engine's kernels. Work goes on the current stream, and the host seldom waits for it."""
 
 import math
+import sys
 import warnings
 from array import array
 from collections import defaultdict
@@ -47,7 +48,8 @@ def _warn_of_triton(cause: str) -> None:
 
 @cache
 def warn_of_host(name: str, dtype: Any, device_type: str) -> None:
-    advice = "; the kernels for NVIDIA GPUs need `pip install triton`" * (find_spec("triton") is None)
+    remedy = "`pip install triton`" if sys.platform == "linux" else "Triton, which is made for Linux alone"
+    advice = f"; the kernels for NVIDIA GPUs need {remedy}" * (find_spec("triton") is None)
     warnings.warn(
         f"lastbit has no {device_type} kernel for this {name} of {dtype}, so each call copies its tensors to the host "
         f"and back, which is slower but gives the same bits{advice}",

@@ -38,8 +38,8 @@ SWITCHES: dict[str, dict[str, str]] = {
         "late": "the bias correction counts steps from 2",
         "frozen": "the bias correction stays at that of step 1",
         "unrooted": "the second moment's bias correction is applied outside the root",
-        "beta1": "the second moment's bias correction uses β₁ in place of β₂",
-        "swapped": "each moment's bias correction uses the other moment's β",
+        "beta1": "the second moment's bias correction uses beta1 in place of beta2",
+        "swapped": "each moment's bias correction uses the other moment's beta",
     },
     "moment": {
         "fresh": "the step uses the first moment that includes its own gradient",
@@ -60,12 +60,12 @@ SWITCHES: dict[str, dict[str, str]] = {
     "buffer": {
         "gradients": "the learning rate multiplies the momentum buffer",
         "steps": "the learning rate is inside the momentum buffer",
-        "average": "the momentum buffer is an average, which weighs the gradient by 1 − momentum",
+        "average": "the momentum buffer is an average, which weighs the gradient by 1 - momentum",
     },
     "schedule": {
-        "slow": "Nadam's momentum schedule is β₁·(1 − 0.96^(0.004·t)/2)",
-        "fast": "Nadam's momentum schedule is β₁·(1 − 0.96^t/2)",
-        "constant": "Nadam's momentum is β₁, with no schedule",
+        "slow": "Nadam's momentum schedule is beta1*(1 - 0.96^(0.004*t)/2)",
+        "fast": "Nadam's momentum schedule is beta1*(1 - 0.96^t/2)",
+        "constant": "Nadam's momentum is beta1, with no schedule",
     },
 }
 _HYPERPARAMETER_ERROR = 2.0**-24  # Libraries keep them in float32, whatever the variable's dtype.

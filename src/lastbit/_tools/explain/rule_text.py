@@ -16,22 +16,22 @@ _NAMES = {
     "square_avg": "v",
     "grad_avg": "m",
     "acc_delta": "d",
-    "keep": "β",
-    "fresh": "(1−β)",
-    "keep1": "β₁",
-    "fresh1": "(1−β₁)",
-    "keep2": "β₂",
-    "fresh2": "(1−β₂)",
-    "epsilon": "ε",
+    "keep": "beta",
+    "fresh": "(1-beta)",
+    "keep1": "beta1",
+    "fresh1": "(1-beta1)",
+    "keep2": "beta2",
+    "fresh2": "(1-beta2)",
+    "epsilon": "eps",
     "one": "1",
     "zero": "0",
     "lerp": "w",
-    "step": "(−rate)",
+    "step": "(-rate)",
     "lr": "rate",
-    "momentum": "μ",
+    "momentum": "momentum",
 }
 # How each operator is written, and its rank. An operand of a lower rank needs brackets.
-_SIGNS = {"+": (" + ", 0), "-": (" − ", 0), "*": ("·", 1), "/": ("/", 1)}
+_SIGNS = {"+": (" + ", 0), "-": (" - ", 0), "*": ("*", 1), "/": ("/", 1)}
 
 
 class _Writer(Ops[Value]):
@@ -52,7 +52,7 @@ class _Writer(Ops[Value]):
         return self._join(*_SIGNS[symbol], a, b)
 
     def unary(self, symbol: str, x: Value) -> Value:
-        return self._join("−", 1, self.atom(""), x)
+        return self._join("-", 1, self.atom(""), x)
 
     sqrt, rsqrt = partialmethod(_call, "sqrt"), partialmethod(_call, "rsqrt")
     fma, maximum = partialmethod(_call, "fma"), partialmethod(_call, "max")

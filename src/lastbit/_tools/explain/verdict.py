@@ -398,5 +398,5 @@ def _rounding(first: Diagnosis, second: Diagnosis, hypothetical: bool) -> list[s
         differing = [name for name in x if name in y and x[name] != y[name]]
         causes += [f"order of operations: {name} = {x[name]} in A, but {y[name]} in B" for name in differing]
         if not differing:
-            causes.append("order of operations: A and B round their constants, such as 1 − β and βᵗ, differently")
+            causes.append("order of operations: A and B round their constants, such as 1-beta and beta^t, differently")
     return causes

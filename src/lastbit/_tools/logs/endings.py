@@ -1,6 +1,6 @@
 """Finds the differences that no later call shows: a run that ends early, and last results that are made otherwise."""
 
-from pathlib import PurePath
+from pathlib import PureWindowsPath
 
 import numpy as np
 
@@ -76,6 +76,7 @@ def made_otherwise(pairing: Pairing) -> tuple[int, int] | None:
     a, b = (_first(_strange(side), end) for side, end in zip(pairing, ends, strict=True))
     if a is None or b is None:
         return None
-    lines = {PurePath(side.run.call(number).place.line).name for side, number in zip(pairing, (a, b), strict=True)}
+    places = [side.run.call(number).place for side, number in zip(pairing, (a, b), strict=True)]
+    lines = {PureWindowsPath(place.line).name for place in places}  # which splits either system's paths
     is_other_operator = pairing.a.run.keys.name[a] != pairing.b.run.keys.name[b]
     return (a, b) if (len(lines) == 1 and is_other_operator) or not any(ends) else None

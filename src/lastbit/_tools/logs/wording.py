@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from typing import NamedTuple
 
 from ..._arithmetic.formats import FORMATS, Format
@@ -20,9 +21,8 @@ class Explanation(NamedTuple):
 
 
 def short(line: str) -> str:
-    """Without the folder that the user is in, or that which holds the libraries."""
-    for folder in ("site-packages", "dist-packages"):
-        line = line.rpartition(folder + os.sep)[2]
+    """Without the folder that the user is in, or that which holds the libraries. The log may be another system's."""
+    line = re.split(r"(?:site|dist)-packages[/\\]", line)[-1]
     return line.removeprefix(os.getcwd() + os.sep)
 
 
