@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .layer import Layer
+from .layer import Layer, Piece
 from .layouts import Shape, layouts, sample_places
+from .parts import gathered
 from .resemblance import distances, sampled
-from .sums import squeezed
 
 _MOST_PARTS = 24  # this and the next bound the cuts that are tried
 _MOST_HEADS = 128
@@ -108,14 +108,8 @@ def _completed(cuts: list[Cut]) -> Iterator[Cut]:
 
 
 def _part(whole: Layer, cut: Cut) -> Layer:
-    shape, noise = whole.values.shape, whole.noise
-    indices = cut.indices(shape)
-    if noise and noise.slices and cut.shape(shape)[cut.axis] > 1:
-        axis = len(squeezed((2, *shape[: cut.axis]))) - 1
-        if (along := noise.slices[axis]).size:
-            share = along[indices].mean() / (noise.square or 1)
-            slices = tuple(along[indices] if k == axis else share * old for k, old in enumerate(noise.slices))
-            noise = replace(noise, square=share * noise.square, slices=slices)
-    heads = f" of each {cut.period}" if cut.period < shape[cut.axis] else ""
-    part = f"{whole.part} ({cut.start}:{cut.start + cut.width}{heads})"
-    return replace(whole, part=part, values=whole.values.take(indices, cut.axis), noise=noise, aliases=[])
+    indices = cut.indices(whole.values.shape)
+    heads = f" of each {cut.period}" if cut.period < whole.values.shape[cut.axis] else ""
+    named = replace(whole, part=f"{whole.part} ({cut.start}:{cut.start + cut.width}{heads})", aliases=[])
+    piece = Piece(whole, (cut.axis,), (indices,), np.arange(len(indices)))
+    return gathered(named, [piece], indices.shape, (cut.axis,))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -65,6 +66,22 @@ class Circumstances:
     padded: list[list[bool]]
 
 
+class Piece(NamedTuple):
+    """What `index` picks along some `axes` of a layer, and which `rows` of a gathered layer that gives."""
+
+    layer: "Layer"
+    axes: tuple[int, ...]
+    index: tuple[np.ndarray, ...]
+    rows: np.ndarray
+
+
+class Source(NamedTuple):
+    """The pieces of a gathered layer, and the axes of it that their rows fill."""
+
+    pieces: tuple[Piece, ...]
+    axes: tuple[int, ...]
+
+
 @dataclass(eq=False)
 class Layer:
     """One result of one call of a layer, or one of the model's outputs.
@@ -78,6 +95,7 @@ class Layer:
         ancestors: A bit for the index of each layer that it was computed from, if the framework shows that.
         aliases: The labels of later layers that gave the same values, such as a container that ends in this layer.
         noise: None if no moved value reached it.
+        source: None for a layer as it was recorded. Else what it was gathered from, to be paired.
     """
 
     name: str
@@ -89,6 +107,7 @@ class Layer:
     ancestors: int | None = None
     aliases: list[str] = field(default_factory=list)
     noise: Noise | None = None
+    source: Source | None = None
 
     @property
     def label(self) -> str:
