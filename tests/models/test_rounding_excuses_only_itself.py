@@ -77,7 +77,8 @@ def test_only_a_tie_that_the_scores_show_is_passed_over():
 
     assert lb.compare_models(routed(2e-7), routed(), (X,))
     assert not lb.compare_models(routed(2e-7, second_best_once), routed(), (X,))
-    assert lb.compare_models(routed(2e-7, heeds_tap=False), routed(), (X,)).verdict == "inconclusive"
+    assert lb.compare_models(routed(2e-7, heeds_tap=False), routed(), (X,))  # the same scores give the same choice
+    assert lb.compare_models(routed(2e-7), routed(), (X,), isolate=False).verdict == "inconclusive"
 
 
 def test_lost_digits_do_not_hide_a_wrong_output():

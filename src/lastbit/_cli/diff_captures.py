@@ -27,10 +27,11 @@ def are_captures(a: Path, b: Path) -> bool:
 def run(a: Path, b: Path, selection: Filter, show_all: bool, json: bool, html: Path | None) -> int:
     from .._tools.models.capture import load
     from .._tools.models.judge import judge
+    from .._tools.models.pairing import pair_layers
 
     page.check(html)
     expected, actual = load(a), load(b)
-    report = judge(actual, expected, {}, selection)
+    report = judge(actual, expected, pair_layers(actual._layers, expected._layers, {}), selection)
     if selection and not report.layers:
         raise UserError("--include and --exclude leave no layer to compare; run with --all to see their names")
     page.write(html, "lastbit diff", f"A is {a}, and B is {b}.", [_section(report, True)])

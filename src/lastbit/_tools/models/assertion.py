@@ -15,6 +15,7 @@ def assert_same_model(
     strict: bool = True,
     pairs: Mapping[str, str] | None = None,
     precision: str | None = None,
+    isolate: bool | None = None,
 ) -> None:
     """Raise AssertionError, with the report, unless `compare_models` gives "pass".
 
@@ -24,5 +25,5 @@ def assert_same_model(
     >>> assert_same_model(lambda x: x + x + x, lambda x: 3 * x, (np.linspace(0, 1, 50),))
     """
     __tracebackhide__ = True
-    report = run(actual, expected, inputs, pairs, precision)
+    report = run(actual, expected, inputs, pairs, precision, isolate)
     require_pass(report.verdict, str(report), strict=strict)

@@ -1,6 +1,6 @@
 """Which differences count. A right port may hold a layer in another form, which a later layer undoes."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from itertools import islice
 from statistics import median
@@ -14,12 +14,12 @@ from .resemblance import family, role, same_layer, same_name
 _FADES = 100  # a difference below this many times its limit may be lost in a later layer's rounding
 _GROSS = 0.5  # a difference of this part of the layer is no rounding, whatever the noise
 _SLIGHT = 3  # a difference below this many times its limit may have started in an earlier layer
-_COINCIDENCE = 0.03  # different layers of one model are seldom nearer than this
+COINCIDENCE = 0.03  # different layers of one model are seldom nearer than this
 _UNDONE = 3  # how many times smaller a norm's difference must be after the next product, to have been folded into it
 
 # A difference has been undone if so many of the next so many layers agree.
 _MOST_IN_WINDOW = 5
-_WINDOW = 7
+WINDOW = 7
 
 # A fault starts where a figure first reaches this share of its limit, and this many times its usual size.
 _ONSET_SHARE = 0.3
@@ -39,28 +39,32 @@ def with_onset(found: list[Measurement]) -> list[Measurement]:
 
 
 class Blame:
-    """Finds the pairs that differ to no effect, and so the first that matters."""
+    """Finds the pairs that differ to no effect, and so the `faults`. No layer can undo one that was `replaced`."""
 
-    def __init__(self, pairs: Sequence[Pair], found: Sequence[Measurement], wanted: Sequence[int]) -> None:
+    def __init__(
+        self, pairs: Sequence[Pair], found: Sequence[Measurement], wanted: Sequence[int], replaced: Container[int] = ()
+    ) -> None:
         self.pairs, self.found = pairs, found
         self._hints: dict[int, Hint | None] = {}
         self._sure = {_roles(pair) for pair, one in zip(pairs, found, strict=True) if not one.differs}
         self.undone: set[int] = set()
         self._last_difference = -1  # of those that are not undone
         for k in reversed(range(len(pairs))):
-            if found[k].differs and self._goes_no_further(k) and self._may_be_right(k):
+            if found[k].differs and k not in replaced and self._goes_no_further(k) and self._may_be_right(k):
                 self.undone.add(k)
             elif found[k].differs:
                 self._last_difference = max(self._last_difference, k)
         # What was undone in one block is taken to be in the others, where a fault beside it hides that.
         habits = {_roles(pairs[k]): k for k in self.undone if _roles(pairs[k]) not in self._sure}
-        self.first: int | None = None
+        self.faults: list[int] = []
         for k in wanted:
             if found[k].differs and k not in self.undone:
-                if (other := habits.get(_roles(pairs[k]))) is None or other > k or self._form(other) != self._form(k):
-                    self.first = k
-                    break
-                self.undone.add(k)
+                # Without stand-ins, a fault may reach any later layer.
+                other = None if k in replaced or (self.faults and not replaced) else habits.get(_roles(pairs[k]))
+                if other is None or (other > k and not replaced) or self._form(other) != self._form(k):
+                    self.faults.append(k)
+                else:
+                    self.undone.add(k)
 
     def hint(self, k: int) -> Hint | None:
         if k not in self._hints:
@@ -91,7 +95,7 @@ class Blame:
                         return not self.found[n].differs
                 return self._last_difference <= k
         # With no graph, a few pairs that agree may be a parallel branch, but many are not.
-        agree = [not self.found[n].differs for n in islice(later, _WINDOW)]
+        agree = [not self.found[n].differs for n in islice(later, WINDOW)]
         if self._last_difference <= k or sum(agree) >= _MOST_IN_WINDOW:
             return True
         return (all(agree[:3]) and not self._corresponds(pair)) or (agree[0] and self._form(k) == "permutation")
@@ -118,7 +122,7 @@ class Blame:
             return False  # waves that drift apart keep the same values, and so look like a permutation
         if same_layer(pair.actual, pair.expected):
             return self._form(k) is not None and (large or self._form(k) == "permutation")
-        if large or (found.difference > _COINCIDENCE and not self._corresponds(pair)):
+        if large or (found.difference > COINCIDENCE and not self._corresponds(pair)):
             return True
         return self._form(k) == "permutation"
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from . import constants, storage
 from .calling import Caller, TapError
 from .layer import Circumstances, Layer, is_16_bit
 from .noise import amplitude, noise_of
-from .recording import Held, Mover, Recorder
+from .recording import Mover, Recorder
+from .standins import StandIns
 from .sums import Sums, sums
 
 _PRECISIONS = ("float64", "float32", "tf32", "float16", "bfloat16")
@@ -88,14 +89,14 @@ def check_precision(precision: Any) -> str:
 def take(model: Any, inputs: Any, precision: Any, who: str, stacklevel: int, *, for_16_bits: bool) -> Capture:
     """`capture`. `who` names the model in errors and warnings, and `for_16_bits` says the other may be in those."""
     precision, call, notes = check_precision(precision), Caller(model, inputs), []
-    recorder, watched = Recorder(call.watchers, precision, {}), None
+    recorder, watched = Recorder(call.watchers, precision), None
     try:
         watched = call(recorder, recorder.outputs)
     except (TapError, MemoryError):
         raise
     except Exception as error:  # if the model fails by itself, the next call says so
         notes.append(f"no layers were seen, since it failed when run with hooks and uncompiled ({brief(error)})")
-        recorder = Recorder(call.watchers, recorder.precision, {})
+        recorder = Recorder(call.watchers, recorder.precision)
     # Hooks switch off compilers and fused paths, so the outputs come from a run without them.
     outputs = call(None, recorder.outputs)
     if not outputs:
@@ -104,7 +105,7 @@ def take(model: Any, inputs: Any, precision: Any, who: str, stacklevel: int, *, 
     repeatable = True
     if watched is not None:
         for_16_bits |= is_16_bit(recorder.precision)
-        notes += _measure_noise(call, precision, {}, recorder.layers + watched, for_16_bits)
+        notes += _measure_noise(call, precision, None, recorder.layers + watched, for_16_bits)
         if not _alike(watched, outputs, 0):
             repeatable = _alike(watched, outputs, _DRIFT) or _alike(outputs, call(None, recorder.outputs), _DRIFT)
             notes.append(COMPILED if repeatable else "two runs on the same input gave different outputs")
@@ -128,21 +129,20 @@ def take(model: Any, inputs: Any, precision: Any, who: str, stacklevel: int, *, 
     return Capture(recorder.layers + outputs, Circumstances(notes, repeatable, call.summary(), call.padded()))
 
 
-def take_holding(model: Any, inputs: Any, precision: Any, first: Capture, held: Held) -> Capture | None:
-    """The model of the `first` capture again, going on with `held` in place of its own choices. None if it does not."""
+def retake(
+    call: Caller, precision: Any, run: Circumstances, stand_ins: StandIns
+) -> tuple[Capture, Callable[[], Capture]]:
+    """The model again, going on with `stand_ins`. The noise takes more runs, so it is measured only on request."""
     precision = check_precision(precision)
-    call = Caller(model, inputs)
-    recorder = Recorder(call.watchers, precision, held)
-    try:
-        outputs = call(recorder, recorder.outputs)
-    except Exception:  # it ran with its own choices, so the first capture stands
-        return None
+    recorder = Recorder(call.watchers, precision, stand_ins)
+    outputs = call(recorder, recorder.outputs)
     layers = recorder.layers + outputs
-    before = {layer.label: layer.values for layer in first._layers}
-    if all(x.values.tobytes() == before.get(x.label, np.empty(0)).tobytes() for x in layers if x.is_float):
-        return None
-    notes = [*first._run.notes, *_measure_noise(call, precision, held, layers, for_16_bits=True)]
-    return Capture(layers, replace(first._run, notes=list(dict.fromkeys(notes))))
+
+    def with_noise() -> Capture:
+        notes = [*run.notes, *_measure_noise(call, precision, stand_ins, layers, is_16_bit(recorder.precision))]
+        return Capture(layers, replace(run, notes=list(dict.fromkeys(notes))))
+
+    return Capture(layers, run), with_noise
 
 
 def _alike(first: list[Layer], second: list[Layer], roundings: float) -> bool:
@@ -161,12 +161,14 @@ def _alike(first: list[Layer], second: list[Layer], roundings: float) -> bool:
     return True
 
 
-def _measure_noise(call: Caller, precision: str, held: Held, layers: list[Layer], for_16_bits: bool) -> Iterator[str]:
+def _measure_noise(
+    call: Caller, precision: str, stand_ins: StandIns | None, layers: list[Layer], for_16_bits: bool
+) -> Iterator[str]:
     """Gives each layer its noise, and yields a note on any trouble."""
     owners = {id(layer.values): layer for layer in reversed(layers)}
     distinct = [layer for layer in layers if owners[id(layer.values)] is layer]
     count = _RUNS_IF_SMALL if any(layer.values.size < _SMALL and layer.is_float for layer in layers) else 1
-    movers = [Mover(call.watchers, precision, held, distinct, seed, constants=True) for seed in range(count)]
+    movers = [Mover(call.watchers, precision, stand_ins, distinct, seed, constants=True) for seed in range(count)]
     try:
         for mover in movers:
             call(mover, mover.outputs)
@@ -176,7 +178,7 @@ def _measure_noise(call: Caller, precision: str, held: Held, layers: list[Layer]
     for layer in distinct:
         layer.noise = noise_of([mover.changes[layer.index] for mover in movers if layer.index in mover.changes])
     if for_16_bits and movers[0].moved_constants:
-        without = Mover(call.watchers, precision, held, distinct, 0, constants=False)
+        without = Mover(call.watchers, precision, stand_ins, distinct, 0, constants=False)
         _bound_constants(call, distinct, movers[0].changes, without)
     for layer in layers:
         layer.noise = owners[id(layer.values)].noise

@@ -1,21 +1,20 @@
 """`compare_models`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ..checkpoints.errors import UserError
-from .capture import Capture, check_precision, load, take, take_holding
+from ..checkpoints.errors import UserError, brief
+from .calling import Caller
+from .capture import COMPILED, Capture, check_precision, load, retake, take
+from .isolation import Isolation, Judged
 from .judge import judge
 from .layer import is_16_bit
 from .pairing import pair_layers
-from .recording import Held
 from .report import ModelReport
-from .ties import choices_to_hold
 
 
 def compare_models(
@@ -25,6 +24,7 @@ def compare_models(
     *,
     pairs: Mapping[str, str] | None = None,
     precision: str | None = None,
+    isolate: bool | None = None,
 ) -> ModelReport:
     """Run two models on the same inputs, and name the first layer at which they differ by more than rounding.
 
@@ -41,6 +41,9 @@ def compare_models(
         pairs: Names of `expected`'s layers, each with the name of the layer in `actual` that must agree with it.
         precision: The coarsest format that the models use inside, if their layers' results don't show it:
             "tf32", "bfloat16", "float16" or "float32".
+        isolate: With True, `actual` runs again and goes on with `expected`'s values after each paired layer. One
+            difference then neither hides nor causes the next, and `.differing` lists each layer that is itself wrong.
+            By default that is done in 16 bits, and wherever the verdict would else be "inconclusive".
 
     >>> import lastbit as lb
     >>> def model(x, scale=1.0):
@@ -50,42 +53,54 @@ def compare_models(
     >>> report.verdict, report.first, report.pattern
     ('fail', 'scaled', 'factor')
     """
-    return run(actual, expected, inputs, pairs, precision)
+    return run(actual, expected, inputs, pairs, precision, isolate)
 
 
-def run(actual: Any, expected: Any, inputs: Any, pairs: Mapping[str, str] | None, precision: Any) -> ModelReport:
+def run(
+    actual: Any, expected: Any, inputs: Any, pairs: Mapping[str, str] | None, precision: Any, isolate: bool | None
+) -> ModelReport:
     """`compare_models`, for a caller that the user called."""
     check_precision(precision)
     if pairs is not None and not isinstance(pairs, Mapping):
         raise TypeError(f"pairs must be a dict from expected's names to actual's, not a {type(pairs).__name__}")
     if precision is not None and all(isinstance(x, Capture | str | os.PathLike) for x in (actual, expected)):
         raise ValueError("precision= acts while a model runs; pass it to capture instead")
-    of_actual = _stored(actual) or take(actual, inputs, precision, "actual", 4, for_16_bits=False)
+    if isolate not in (None, True, False):
+        raise TypeError(f"isolate must be True, False or None, not {isolate!r}")
+    stored = _stored(actual)
+    if stored and isolate:
+        raise ValueError(
+            "isolate=True runs actual again on expected's values, but actual is a capture, which cannot run; "
+            "pass the model itself as actual, with its inputs. A capture serves as expected"
+        )
+    of_actual = stored or take(actual, inputs, precision, "actual", 4, for_16_bits=False)
     in_16_bits = any(is_16_bit(layer.precision) for layer in of_actual._layers)
     of_expected = _stored(expected) or take(expected, inputs, precision, "expected", 4, for_16_bits=in_16_bits)
-    report = judge(of_actual, of_expected, pairs or {})
-    if report or not callable(actual):
+    pairing = pair_layers(of_actual._layers, of_expected._layers, pairs or {})
+    report = judge(of_actual, of_expected, pairing)
+    if isolate is None:
+        isolate = not stored and (report.verdict in ("inconclusive", "imprecise") or is_16_bit(report.precision))
+    has_layers = any(not (pair.actual.is_output or pair.expected.is_output) for pair in pairing.pairs)
+    if not (isolate and has_layers and of_actual._run.repeatable and of_expected._run.repeatable):
         return report
-    rerun = partial(take_holding, actual, inputs, precision, of_actual)
-    later = _past_ties(of_actual, of_expected, pairs or {}, rerun)
-    return report if later is None else later
+    rerun = partial(retake, Caller(actual, inputs), precision, of_actual._run)
+    try:
+        alone = Isolation(rerun, of_expected, pairs or {}).report(Judged(pairing, report))
+    except MemoryError:
+        raise
+    except Exception as error:  # the model's own, on values that it did not compute
+        note = f"The layers could not be isolated: actual failed on the expected values ({brief(error)})."
+        return replace(report, notes=(*report.notes, note))
+    return _both(report, alone, COMPILED in of_actual._run.notes)
 
 
-def _past_ties(
-    actual: Capture, expected: Capture, given: Mapping[str, str], rerun: Callable[[Held], Capture | None]
-) -> ModelReport | None:
-    """A near tie changes all that follows it. So the port runs again on the original's choices, to be judged there."""
-    report = None
-    held: dict[str, np.ndarray] = {}
-    while not report and (more := _choices(actual, expected, given, held)):
-        held |= more
-        again = rerun(held)
-        actual = again or actual
-        latest = judge(actual, expected, given, held=held.keys())
-        if again is None and not latest:  # the model does not go on with the choices that it shows
-            break
-        report = latest
-    return report
+def _both(ordinary: ModelReport, alone: ModelReport, compiled: bool) -> ModelReport:
+    """What the ordinary run shows stands, unless isolation names the cause, or finds that a near tie was."""
+    if alone.differing:
+        return alone
+    if ordinary.verdict == "inconclusive":
+        return ordinary if compiled and alone else alone
+    return alone if ordinary and alone else ordinary
 
 
 def _stored(model: Any) -> Capture | None:
@@ -96,9 +111,3 @@ def _stored(model: Any) -> Capture | None:
         return load(Path(model))
     except UserError as error:
         raise ValueError(str(error)) from None
-
-
-def _choices(actual: Capture, expected: Capture, given: Mapping[str, str], held: Held) -> dict[str, np.ndarray]:
-    if all(layer.is_float or layer.is_output for layer in actual._layers):
-        return {}
-    return choices_to_hold(pair_layers(actual._layers, expected._layers, given).pairs, held)

@@ -1,6 +1,6 @@
 """From two captures to a report."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from .hints import Hint
 from .layer import Layer, coarser, is_16_bit
 from .measure import Measurement, measure
 from .padding import without_padding
-from .pairing import Pair, Pairing, pair_layers
+from .pairing import Pair, Pairing
 from .report import LayerReport, ModelReport, Status, figure
 from .ties import fault_beyond, is_choice, is_tie, may_be_a_tie
 
@@ -33,25 +33,27 @@ _INPUT_DRIFT = 0.01  # the same inputs in another dtype differ in size by less t
 def judge(
     actual: Capture,
     expected: Capture,
-    given: Mapping[str, str],
+    pairing: Pairing,
     selection: Filter | None = None,
-    held: Container[str] = (),
+    replaced: Container[int] = (),
 ) -> ModelReport:
-    """`held` has the labels of the actual layers whose choices were replaced by the expected ones."""
-    pairing = pair_layers(actual._layers, expected._layers, given)
+    """In an isolated run, `replaced` has the pairs after which the actual model went on with the expected values."""
+    pairing = replace(pairing, pairs=list(pairing.pairs))
     pairs = pairing.pairs
     padded = expected._run.padded or actual._run.padded
     found, unpadded = _measure_all(pairs, padded)
-    tied = [k for k, pair in enumerate(pairs) if pair.actual.label in held and found[k].differs and is_tie(pairs, k)]
+    tied = [k for k in range(len(pairs)) if k in replaced and found[k].differs and is_tie(pairs, k)]
     for k in tied:
         found[k] = replace(found[k], excess=0.0)
-    found = with_onset(found)
+    found = found if replaced else with_onset(found)
     wanted = [k for k, p in enumerate(pairs) if not selection or selection.passes(p.expected.label, p.actual.label)]
-    blame = Blame(pairs, found, wanted)
-    verdict, first, hint, excused = _conclusion(blame, wanted, actual._run.repeatable and expected._run.repeatable)
+    blame = Blame(pairs, found, wanted, replaced)
+    repeatable = actual._run.repeatable and expected._run.repeatable
+    verdict, first, hint, excused = _conclusion(blame, wanted, repeatable, bool(replaced))
     if first is None and (costly := _beyond_constants(pairs, found, wanted, padded)):
         found = [costly.get(k, one) for k, one in enumerate(found)]
         verdict, first, hint = "imprecise", min(costly), constants.HINT
+    differing = blame.faults if replaced and blame.faults else [] if first is None else [first]
 
     outputs = [one for pair, one in zip(pairs, found, strict=True) if pair.expected.is_output or pair.actual.is_output]
     resolution = max((one.resolution for one in outputs), default=float("inf"))
@@ -80,7 +82,7 @@ def judge(
         )
         for k, (pair, one) in enumerate(zip(pairs, found, strict=True))
     ]
-    notes = [*([] if first is None else _around(first, pairing, found, bool(hint))), *doubts]
+    notes = [*([] if first is None else _around(first, pairing, found, bool(hint), bool(replaced))), *doubts]
     if verdict == "pass":
         notes += _coverage(found, resolution, precision)
     if excused is not None:
@@ -108,6 +110,8 @@ def judge(
         resolution,
         precision,
         tuple(notes),
+        tuple(dict.fromkeys(pairs[k].expected.name for k in differing if verdict != "inconclusive")),
+        bool(replaced),
     )
 
 
@@ -132,18 +136,24 @@ class _Conclusion(NamedTuple):
     excused: int | None = None
 
 
-def _conclusion(blame: Blame, wanted: list[int], repeatable: bool) -> _Conclusion:
-    if (first := blame.first) is None:
+def _conclusion(blame: Blame, wanted: list[int], repeatable: bool, isolated: bool) -> _Conclusion:
+    if not blame.faults:
         return _Conclusion("pass")
-    hint = blame.hint(first)
-    verdict: Verdict = "imprecise" if hint and hint.pattern in _LOST_DIGITS else "fail"
-    if blame.found[first].unstable and not repeatable:
-        return _Conclusion("inconclusive", first, hint)
-    if may_be_a_tie(blame.pairs, blame.found, first):
-        verdict = "inconclusive"
-    if verdict != "fail" and (later := fault_beyond(blame.pairs, blame.found, first, wanted)) is not None:
+
+    def verdict_on(k: int) -> Verdict:
+        if (blame.found[k].unstable and not repeatable) or (not isolated and may_be_a_tie(blame.pairs, blame.found, k)):
+            return "inconclusive"
+        return "imprecise" if (hint := blame.hint(k)) and hint.pattern in _LOST_DIGITS else "fail"
+
+    first, later = blame.faults[0], None
+    verdict = verdict_on(first)
+    if verdict != "fail" and isolated:
+        later = next((k for k in blame.faults if verdict_on(k) == "fail"), None)
+    elif verdict != "fail" and (repeatable or not blame.found[first].unstable):
+        later = fault_beyond(blame.pairs, blame.found, first, wanted)
+    if later is not None:
         return _Conclusion("fail", later, blame.hint(later), first)
-    return _Conclusion(verdict, first, hint)
+    return _Conclusion(verdict, first, blame.hint(first))
 
 
 def _beyond_constants(
@@ -183,7 +193,7 @@ def _main_output(capture: Capture) -> Layer:
     return next(layer for layer in capture._layers if layer.is_output)
 
 
-def _around(first: int, pairing: Pairing, found: list[Measurement], has_form: bool) -> Iterator[str]:
+def _around(first: int, pairing: Pairing, found: list[Measurement], has_form: bool, isolated: bool) -> Iterator[str]:
     """Where the fault may lie."""
     layer = pairing.pairs[first].expected
 
@@ -197,7 +207,7 @@ def _around(first: int, pairing: Pairing, found: list[Measurement], has_form: bo
         after = f"after layer {before[-1].label}" if before else "before it"
         unpaired = f", which includes the unpaired {first_few(between)}" if between else ""
         yield f"The cause is in that layer, or in the code {after}{unpaired}."
-    if not any(one.differs for one in found[first + 1 :]) and not layer.is_output:
+    if not (isolated or layer.is_output or any(one.differs for one in found[first + 1 :])):
         yield "The later layers and the outputs are within rounding."
     elif not has_form and _looks_narrowed(found[first]):
         yield "If a model multiplies in TF32 or 16 bits on purpose, as GPUs may, say so with precision=."

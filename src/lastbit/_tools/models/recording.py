@@ -1,7 +1,7 @@
 """The observers of a model's runs: one that keeps each layer's result, and one that moves each by a rounding."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,11 @@ from ..._frameworks.layers import Site, Watcher
 from ..._tree import Path, leaves, map_with_paths
 from .layer import OUTPUT, Layer, coarser, is_float, unit
 from .noise import is_whole, moved, moved_table, sample_of
+from .standins import StandIns
 from .sums import Sums, sums
 
 _DEEPEST = 3  # levels of attributes, which reach the arrays of a cache
 _OUTLIER = 20  # times a layer's root mean square
-
-Held = Mapping[str, np.ndarray]
-"""Discrete choices, by the label of the layer that makes them."""
 
 
 def outputs_of(result: Any, path: Path = (), depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -37,12 +35,21 @@ def as_real(values: np.ndarray) -> np.ndarray:
     return np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values
 
 
-class _Run:
-    """Names each array that the watchers show, and reads it. The model goes on with `held` in place of its own."""
+def _sample(values: np.ndarray) -> tuple[Any, ...]:
+    return values.shape, values.dtype, sample_of(values).tobytes()
 
-    def __init__(self, watchers: list[Watcher], precision: str, held: Held) -> None:
+
+def _equal(one: np.ndarray | None, other: np.ndarray) -> bool:
+    bits = f"u{min(other.itemsize, 8)}"
+    return one is not None and bool((one.view(bits) == other.view(bits)).all())
+
+
+class _Run:
+    """Names each array that the watchers show, and reads it."""
+
+    def __init__(self, watchers: list[Watcher], precision: str, stand_ins: StandIns | None = None) -> None:
         self.watchers, self.given, self.precision = watchers, precision, precision
-        self._held = held
+        self._stand_ins = stand_ins or StandIns()
         self.training: list[str] = []
         self.unread: dict[str, str] = {}
         self.calls: Counter[tuple[str, str]] = Counter()
@@ -66,13 +73,17 @@ class _Run:
         if (call := self.calls[site.name, site.part]) > 1:
             site = site._replace(name=f"{site.name}#{call}")
         values = self.read(site.name + site.part, x)
-        if values is None:
-            return x
-        x = self.take(site, x, values)
-        choices = self._held.get(site.name + site.part)
-        if choices is None or choices.shape != values.shape:
-            return x
-        new = framework_of(x).from_numpy(np.array(choices, values.dtype, order="C"), x)
+        return x if values is None else self.take(site, x, values)
+
+    def _stand_in(self, label: str, values: np.ndarray) -> np.ndarray | None:
+        new = self._stand_ins.get(label, as_real(values))
+        return new.view(values.dtype)[..., 0] if new is not None and values.dtype.kind == "c" else new
+
+    def _like(self, x: Any, values: np.ndarray) -> Any:
+        """An array for the model to go on with in place of `x`."""
+        new = framework_of(x).from_numpy(values, x)
+        for watcher in self.watchers:
+            new = watcher.shaped_like(new, x)
         self._lineage(new, self._lineage(x) or 0)
         return new
 
@@ -110,32 +121,40 @@ class _Run:
 
 
 class Recorder(_Run):
-    """Keeps a copy of each distinct result."""
+    """Keeps a copy of each distinct result. The model goes on with a result's stand-in, if it has one."""
 
-    def __init__(self, watchers: list[Watcher], precision: str, held: Held) -> None:
-        super().__init__(watchers, precision, held)
+    def __init__(self, watchers: list[Watcher], precision: str, stand_ins: StandIns | None = None) -> None:
+        super().__init__(watchers, precision, stand_ins)
         self.layers: list[Layer] = []
         self._by_sample: dict[tuple[Any, ...], list[Layer]] = {}
-
-    def _alike(self, values: np.ndarray) -> list[Layer]:
-        sample = sample_of(values).tobytes()
-        return self._by_sample.setdefault((values.shape, values.dtype, sample), [])
+        self._by_stand_in: dict[tuple[Any, ...], list[Layer]] = {}
 
     def _same(self, values: np.ndarray) -> Layer | None:
-        bits = f"u{min(values.itemsize, 8)}"
-        return next((old for old in self._alike(values) if (old.values.view(bits) == values.view(bits)).all()), None)
+        return next((old for old in self._by_sample.get(_sample(values), ()) if _equal(old.values, values)), None)
+
+    def _passed_on(self, values: np.ndarray) -> Layer | None:
+        """The layer whose stand-in this is, as a container's result is that of its last layer."""
+        alike = self._by_stand_in.get(_sample(values), ())
+        return next((old for old in alike if _equal(self._stand_ins.get(old.label, old.values), values)), None)
 
     def take(self, site: Site, x: Any, values: np.ndarray) -> Any:
-        values = as_real(values)
-        if same := self._same(values):
-            same.aliases.append(site.name + site.part)
+        label, real, same = site.name + site.part, as_real(values), None
+        if label not in self._stand_ins and not (same := self._passed_on(real)):
+            same = self._same(real)
+            if same and same.label in self._stand_ins:
+                self._stand_ins.share(label, same.label)
+        if same:
+            same.aliases.append(label)
         else:
-            same = Layer(site.name, site.part, site.kind, values.copy(), self.precision, len(self.layers))
+            same = Layer(site.name, site.part, site.kind, real.copy(), self.precision, len(self.layers))
             same.ancestors = self._lineage(x)
             self.layers.append(same)
-            self._alike(values).append(same)
+            self._by_sample.setdefault(_sample(real), []).append(same)
         self._lineage(x, 1 << same.index)
-        return x
+        if (new := self._stand_in(label, values)) is None:
+            return x
+        self._by_stand_in.setdefault(_sample(as_real(new)), []).append(same)
+        return self._like(x, new)
 
     def enter(self, x: Any) -> Any:
         self.read("", x)
@@ -155,12 +174,18 @@ class Recorder(_Run):
 
 
 class Mover(_Run):
-    """Measures how far each result is from the recorded one, and then moves it by a rounding."""
+    """Measures how far each result is from the recorded one, and then moves it, or its stand-in, by a rounding."""
 
     def __init__(
-        self, watchers: list[Watcher], precision: str, held: Held, layers: list[Layer], seed: int, constants: bool
+        self,
+        watchers: list[Watcher],
+        precision: str,
+        stand_ins: StandIns | None,
+        layers: list[Layer],
+        seed: int,
+        constants: bool,
     ) -> None:
-        super().__init__(watchers, precision, held)
+        super().__init__(watchers, precision, stand_ins)
         self._moves_constants = constants
         self.moved_constants = False
         self.changes: dict[int, Sums] = {}
@@ -177,15 +202,21 @@ class Mover(_Run):
         return layer
 
     def take(self, site: Site, x: Any, values: np.ndarray) -> Any:
-        if (layer := self._measure(site.name + site.part, False, values)) is None:
-            return x
+        layer = self._measure(site.name + site.part, False, values)
+        if (new := self._stand_in(site.name + site.part, values)) is not None:
+            values = new
+        if layer is None:
+            return x if new is None else self._like(x, self._moved(values, self.precision))
         found, precision = self.changes[layer.index], self._taken_in[min(layer.index + 1, len(self._taken_in) - 1)]
         outliers = _OUTLIER * found.whole[2] ** 0.5
-        return self._moved(x, values, precision, outliers if found.peak > outliers else None)
+        result = self._moved(values, precision, outliers if found.peak > outliers else None)
+        return x if new is None and result is values else self._like(x, result)
 
     def enter(self, x: Any) -> Any:
-        values = self.read("", x)
-        return x if values is None else self._moved(x, values, self._taken_in[0] if values.ndim > 1 else self.given)
+        if (values := self.read("", x)) is None:
+            return x
+        result = self._moved(values, self._taken_in[0] if values.ndim > 1 else self.given)
+        return x if result is values else self._like(x, result)
 
     def move(self, table: Any) -> Any:
         if not self._moves_constants:
@@ -199,13 +230,10 @@ class Mover(_Run):
         self.moved_constants = True
         return framework_of(table).from_numpy(moved_table(values, values.dtype.name, self._rng), table)
 
-    def _moved(self, x: Any, values: np.ndarray, precision: str, outliers: float | None = None) -> Any:
+    def _moved(self, values: np.ndarray, precision: str, outliers: float | None = None) -> np.ndarray:
         if not is_float(dtype := values.real.dtype) or dtype.itemsize < 2 or is_whole(as_real(values)):
-            return x
-        new = framework_of(x).from_numpy(moved(values, coarser(precision, dtype.name), self._rng, outliers), x)
-        for watcher in self.watchers:
-            new = watcher.shaped_like(new, x)
-        return new
+            return values
+        return moved(values, coarser(precision, dtype.name), self._rng, outliers)
 
     def outputs(self, result: Any) -> None:
         for name, x in outputs_of(result):

@@ -60,6 +60,9 @@ class ModelReport:
         resolution: The smallest relative error throughout the outputs that could not have passed.
         precision: The coarsest format that either model used.
         notes: Whatever else limits the verdict.
+        differing: The expected model's names for the layers that are themselves wrong. Unless the layers were
+            `isolated`, only `first` is known to be.
+        isolated: Whether each layer was judged on the expected model's values.
     """
 
     verdict: Verdict
@@ -72,6 +75,8 @@ class ModelReport:
     resolution: float
     precision: str
     notes: tuple[str, ...]
+    differing: tuple[str, ...] = ()
+    isolated: bool = False
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"

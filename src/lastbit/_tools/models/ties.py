@@ -1,6 +1,6 @@
 """Discrete choices, such as a router's, that rounding may decide either way."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from math import prod
 
 import numpy as np
@@ -53,20 +53,6 @@ def may_be_a_tie(pairs: Sequence[Pair], found: Sequence[Measurement], k: int) ->
         return False
     few = (arranged(pairs[k]) != pairs[k].expected.values).mean() <= _FEW
     return is_tie(pairs, k) or (bool(few) and any(one.difference for one in found[:k]))
-
-
-def choices_to_hold(pairs: Sequence[Pair], held: Container[str]) -> dict[str, np.ndarray]:
-    """The expected model's choices by the actual layers' labels, if the first to differ that is not held is a tie."""
-    inner = [k for k, pair in enumerate(pairs) if is_choice(pair) and not pair.actual.is_output]
-    free = [k for k in inner if pairs[k].actual.label not in held]
-    first = next((k for k in free if (arranged(pairs[k]) != pairs[k].expected.values).any()), None)
-    if first is None or not is_tie(pairs, first):
-        return {}
-    return {
-        pair.actual.label: pair.layout.swapped().arrange(pair.expected.values, pair.actual.values.shape)
-        for pair in (pairs[k] for k in free)
-        if pair.layout
-    }
 
 
 def fault_beyond(pairs: Sequence[Pair], found: Sequence[Measurement], first: int, wanted: Sequence[int]) -> int | None:
