@@ -239,14 +239,17 @@ def test_a_cancellation_is_imprecise():
     assert (report.verdict, report.first) == ("imprecise", "variance")
 
 
-def test_a_near_tie_is_inconclusive():
+def test_a_near_tie_is_inconclusive_unless_the_layers_are_isolated():
     def choice(x, nudge):
         x = x @ W[0]
         x[0, :2] = 9, 9
         return lb.tap("scores", x * (1 + nudge * np.eye(12, dtype=np.float32)[1])).argmax(-1)
 
-    report = lb.compare_models(lambda x: choice(x, np.float32(2e-7)), lambda x: choice(x, 0), (ROWS,))
-    assert report.verdict == "inconclusive" and "near tie" in str(report)
+    for isolate, verdict in ((False, "inconclusive"), (None, "pass")):
+        report = lb.compare_models(
+            lambda x: choice(x, np.float32(2e-7)), lambda x: choice(x, 0), (ROWS,), isolate=isolate
+        )
+        assert report.verdict == verdict and "near tie" in str(report)
 
 
 def test_a_hidden_precision_can_be_declared():

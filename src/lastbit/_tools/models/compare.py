@@ -99,6 +99,9 @@ def _both(ordinary: ModelReport, alone: ModelReport, compiled: bool) -> ModelRep
     if alone.differing:
         return alone
     if ordinary.verdict == "inconclusive":
+        if ordinary.first is not None:
+            note = f"In an ordinary run, rounding decided a near tie in {ordinary.first}, which changes what follows."
+            alone = replace(alone, notes=(*alone.notes, note))
         return ordinary if compiled and alone else alone
     return alone if ordinary and alone else ordinary
 
