@@ -148,7 +148,7 @@ def test_progress_says_when_it_compiles():
     with _show_labels(SimpleNamespace(name=shown.append), "edges") as label:
         label("sum")
         numba.njit(lambda: 1)()
-    assert shown == ["edges", "edges: sum", "edges: compiling (first run only)", "edges: sum"]
+    assert shown == ["edges", "edges: sum", "edges: sum: compiling (first run only)", "edges: sum"]
 
 
 def test_a_broken_framework_is_left_out(lastbit, tmp_path, monkeypatch):

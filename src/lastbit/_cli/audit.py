@@ -11,6 +11,7 @@ import lastbit as lb
 from .._frameworks import NAMES, installed, part
 from .._tools.audit.run import SECTIONS, run_section, tensor_reader
 from .._tools.audit.section import Audit, Finding, Section
+from .._tools.audit.summary import summarize
 from .._tools.checkpoints.errors import UserError, brief
 from .._tools.checkpoints.selection import Filter
 from .._tools.progress import Progress
@@ -19,6 +20,9 @@ from .terminal import print_json, say, show
 
 # How many tensors of the formats table a terminal gets, unless the table was asked for by name.
 _ROWS = 20
+# These are the answer that was asked for, so the summary does not stand in for them.
+_ALWAYS_SHOWN = ("mode", "formats")
+_NO_TORCH = "the check of the reproducible mode needs PyTorch; run `pip install torch`"
 
 
 def run(
@@ -29,6 +33,7 @@ def run(
     wanted: Filter,
     as_json: bool,
     html: Path | None,
+    whole: bool,
 ) -> int:
     page.check(html)
     _check_choices("--section", sections, SECTIONS)
@@ -39,11 +44,20 @@ def run(
         raise UserError("--dtype, --include and --exclude apply to a file's tensors; name a FILE too")
     if file is None and "formats" in sections:
         raise UserError("--section formats measures a checkpoint's tensors; name a FILE too")
-    if set(sections) == {"formats"}:  # it uses no other framework, and importing them takes seconds
+    if "mode" in sections and "torch" not in installed():
+        raise UserError(_NO_TORCH)
+    if "mode" in sections and "torch" not in (frameworks or NAMES):
+        raise UserError("--section mode checks torch; add --framework torch")
+    # These use no other framework, and importing them takes seconds.
+    if set(sections) == {"formats"}:
         frameworks = frameworks or ["numpy"]
+    if set(sections) == {"mode"}:
+        frameworks = frameworks or ["torch"]
+    # The mode's check has nothing to do with a file.
+    chosen = [name for name in SECTIONS if name in sections or not (sections or (file and name == "mode"))]
+    in_full = whole or bool(sections)
     skipped: dict[str, str] = {}
-    lists_tensors = "formats" in (sections or SECTIONS)
-    tensors = None if file is None else tensor_reader(file, dtype, wanted, skipped, lists_tensors)
+    tensors = None if file is None else tensor_reader(file, dtype, wanted, skipped, "formats" in chosen)
 
     versions, problems = {}, []
     with Progress() as progress:
@@ -54,8 +68,8 @@ def run(
                     versions[name] = str(part(name, "audit_ops").VERSION)
                 except Exception as error:
                     problems.append(f"{name} is installed but failed to import, so it is left out: {brief(error)}")
-    if not versions:
-        raise UserError(problems[0])
+    if not versions or ("mode" in sections and "torch" not in versions):
+        raise UserError("; ".join(problems))
     libraries = ", ".join(f"{name} {version}" for name, version in versions.items())
     subtitle = f"lastbit {lb.__version__} beside {libraries}" + (f", on {file}." if file else ".")
     if not as_json:
@@ -64,9 +78,7 @@ def run(
 
     results: dict[str, Section] = {}
     status = 0
-    for name in SECTIONS:
-        if name not in (sections or SECTIONS):
-            continue
+    for name in chosen:
         try:
             with Progress() as progress, _show_labels(progress, name) as label:
                 section = run_section(name, Audit(list(versions), tensors, label))
@@ -78,11 +90,13 @@ def run(
             continue
         if section is not None:
             results[name] = section
-            status = max(status, int(section.failed))
-            if not as_json:
-                show(_first_rows(section) if name == "formats" and not sections else section)
+            status = max(status, _status(section))
+            if not as_json and (in_full or name in _ALWAYS_SHOWN):
+                show(_first_rows(section) if name == "formats" and not in_full else section)
         elif sections:
             problems.append(f"The {name} table has nothing to measure with these frameworks and tensors.")
+    if "mode" in chosen and not frameworks and "torch" not in installed():
+        problems.append(f"Whether this machine gives the same bits as any other is not known: {_NO_TORCH}.")
 
     problems += [f"{name} {reason}, so it is left out." for name, reason in skipped.items()]
     notes = [Section("Not measured", "", [], [], [Finding(text) for text in problems])] if problems else []
@@ -92,10 +106,18 @@ def run(
         print_json(
             {"lastbit": lb.__version__, "frameworks": versions, "file": source, "sections": tables, "notes": problems}
         )
-    elif notes:
-        show(notes[0])
+    else:
+        hidden = {name: section for name, section in results.items() if not (in_full or name in _ALWAYS_SHOWN)}
+        for section in [summarize(hidden, list(versions)), *notes] if hidden else notes:
+            show(section)
     page.write(html, "lastbit audit", subtitle, [*results.values(), *notes])
     return status
+
+
+def _status(section: Section) -> int:
+    if section.failed:
+        return 1
+    return 2 if section.incomplete else 0
 
 
 def _first_rows(section: Section) -> Section:
@@ -126,7 +148,7 @@ def _show_labels(progress: Progress, section: str) -> Iterator[Callable[[str], N
 
         def on_start(self, event: object) -> None:
             self.depth += 1
-            progress.name(f"{section}: compiling (first run only)")
+            progress.name(f"{self.text}: compiling (first run only)")
 
         def on_end(self, event: object) -> None:
             self.depth -= 1

@@ -54,17 +54,19 @@ def audit(
     framework: Annotated[
         list[str] | None, Option(metavar="NAME", help="Only numpy, torch, jax or tensorflow. Repeatable.")
     ] = None,
-    section: Annotated[list[str] | None, Option(metavar="NAME", help="Only this table. Repeatable.")] = None,
+    section: Annotated[list[str] | None, Option(metavar="NAME", help="Only this table, such as mode. Repeatable.")] = None,
     dtype: Annotated[str | None, Option("--dtype", metavar="DTYPE", help="Round FILE's tensors to this first.")] = None,
     include: Include = None,
     exclude: Exclude = None,
+    whole: Annotated[bool, Option("--all", help="Print every table, and not a summary.")] = False,
     json: Json = False,
     html: Html = None,
 ) -> None:
-    """Measure the installed frameworks against exact results, and what FILE would lose in narrower formats."""
+    """Check that this machine gives the stored bits, and measure the frameworks, or FILE, against exact results."""
     from .audit import run
 
-    _exit_after(lambda: run(file, framework or (), section or (), dtype, _filter(include, exclude), json, html))
+    wanted = _filter(include, exclude)
+    _exit_after(lambda: run(file, framework or (), section or (), dtype, wanted, json, html, whole))
 
 
 @app.command()

@@ -36,6 +36,7 @@ from .section import Audit, Section, Tensors
 
 # In the order shown.
 SECTIONS = (
+    "mode",
     "reductions",
     "growth",
     "order",

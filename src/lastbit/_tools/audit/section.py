@@ -63,6 +63,7 @@ class Section:
     """A titled table. A row has an entry for each column: strings for its labels, cells for its measurements.
 
     `note` says how to read the table. `failed` means that lastbit itself was wrong, and makes the command exit with 1.
+    `incomplete` means that some of it could not be measured, which is no pass, and makes it exit with 2 otherwise.
     With `tall_headings`, each heading's last word goes on a second line.
     """
 
@@ -74,3 +75,4 @@ class Section:
     plots: Sequence[Plot] = ()
     failed: bool = False
     tall_headings: bool = False
+    incomplete: bool = False
