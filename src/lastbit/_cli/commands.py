@@ -54,7 +54,7 @@ def audit(
     framework: Annotated[
         list[str] | None, Option(metavar="NAME", help="Only numpy, torch, jax or tensorflow. Repeatable.")
     ] = None,
-    section: Annotated[list[str] | None, Option(metavar="NAME", help="Only this table, such as mode. Repeatable.")] = None,
+    section: Annotated[list[str] | None, Option(metavar="NAME", help="Only this table, like mode. Repeatable.")] = None,
     dtype: Annotated[str | None, Option("--dtype", metavar="DTYPE", help="Round FILE's tensors to this first.")] = None,
     include: Include = None,
     exclude: Exclude = None,
