@@ -2,12 +2,14 @@
 
 import json
 import os
+import random
 import sys
 import tempfile
 from unittest.mock import patch
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+import numpy as np
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -52,8 +54,8 @@ def bert(kind, **more):
     return kind(hf.BertConfig(num_attention_heads=2, **SIZES | NO_DROPOUT | more))
 
 
-def causal(settings, side="right", kind=hf.Trainer, model=None):
-    rows = [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in texts()]
+def causal(settings, side="right", kind=hf.Trainer, model=None, rows=None):
+    rows = rows or [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in texts()]
     return kind(model or llama(), hf.TrainingArguments(**settings), hf.DataCollatorForSeq2Seq(tokenizer(side)), rows)
 
 
@@ -141,12 +143,82 @@ def dpo(settings):
     return by_trl("DPO", settings, rows, ref_model=llama())
 
 
-def grpo(settings):
-    def reward(completion_ids, **_):
-        return [sum(ids) / WORDS for ids in completion_ids]
+def sum_of_ids(completion_ids, **_):
+    return [sum(ids) / WORDS for ids in completion_ids]
 
+
+def grpo(settings, name="GRPO", reward=sum_of_ids):
     sampling = {"num_generations": 2, "max_completion_length": 5, "temperature": 0.9}
-    return by_trl("GRPO", settings | sampling, [{"prompt": spelled(ids)} for ids in texts()], reward_funcs=reward)
+    return by_trl(name, sampling | settings, [{"prompt": spelled(ids)} for ids in texts()], reward_funcs=reward)
+
+
+def rloo_for_two_steps(settings):
+    """Each time, it samples the texts of two steps."""
+    return grpo(settings | {"generation_batch_size": 2 * STEP, "beta": 0.0}, "RLOO")
+
+
+def with_random_rewards(settings):
+    return grpo(settings, reward=lambda completions, **_: [random.random() for _ in completions])
+
+
+def noisy_row(ids):
+    """It draws from each of the three global generators."""
+    ids = [*ids, random.randrange(3, WORDS), int(np.random.randint(3, WORDS)), int(torch.randint(3, WORDS, ()))]
+    return {"input_ids": ids, "labels": ids}
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self):
+        self.texts = texts()
+
+    def __len__(self):
+        return EXAMPLES
+
+    def __getitem__(self, index):
+        return noisy_row(self.texts[index])
+
+
+class NoisyStream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        return map(noisy_row, texts()[worker.id :: worker.num_workers] if worker else texts())
+
+
+def augmented(settings):
+    return causal(settings, rows=Noisy())
+
+
+def streamed(settings):
+    return causal(settings, rows=NoisyStream())
+
+
+class Weighted(hf.Trainer):
+    def _get_train_sampler(self, _=None):
+        return torch.utils.data.WeightedRandomSampler(range(1, EXAMPLES + 1), EXAMPLES)
+
+
+def weighted(settings):
+    return causal(settings, kind=Weighted)
+
+
+class WhiteningOverRanks(hf.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        scores = model(**inputs).logits[:, 0, 0].float()
+        return (scores - self.accelerator.gather(scores.detach()).mean()).square().mean()
+
+
+def whitened_over_ranks(settings):
+    return causal(settings, kind=WhiteningOverRanks)
+
+
+def answers(settings, **padding):
+    rows = [{"input_ids": ids, "start_positions": 1, "end_positions": ids[0] % 4} for ids in texts()]
+    collator = hf.DataCollatorWithPadding(tokenizer(), **padding)
+    return hf.Trainer(bert(hf.BertForQuestionAnswering), hf.TrainingArguments(**settings), collator, rows)
+
+
+def answers_of_one_length(settings):
+    return answers(settings, padding="max_length", max_length=16)
 
 
 def settings_for(folder, batch, **more):
@@ -175,8 +247,15 @@ def fingerprint(make, batch, split="any", **more):
         return lb.fingerprint(weights(trainer.model))
 
 
+def outcome(name, batch, split, more):
+    try:
+        return fingerprint(globals()[name], batch, split, **more)
+    except ValueError as refusal:
+        return str(refusal)
+
+
 if __name__ == "__main__":
-    found = [fingerprint(globals()[name], batch, split, **more) for name, batch, split, more in json.loads(sys.argv[1])]
+    found = [outcome(name, batch, split, more) for name, batch, split, more in json.loads(sys.argv[1])]
     if os.environ["RANK"] == "0":
         print(RESULTS, json.dumps(found), flush=True)
     torch.distributed.destroy_process_group()

@@ -1,7 +1,9 @@
 """`prepare_trainer`, with the real trainers of transformers and TRL."""
 
 import json
+import random
 from functools import cache, partial
+from itertools import islice
 
 import pytest
 import torch
@@ -14,10 +16,12 @@ from trainer.runs import STEP, settings_for
 
 import lastbit as lb
 import lastbit.torch as lt
-from lastbit._torch.trainer import trl_compat
+from lastbit._torch.trainer import sampling_compat, trl_compat
+from lastbit._torch.trainer.split import Split
 
 fingerprint = cache(runs.fingerprint)
 MAKERS = [runs.causal, runs.padded_on_the_left, runs.classifier, runs.regression, runs.tagger]
+MAKERS += [runs.answers_of_one_length, runs.weighted]
 OF_TRL = [runs.sft, runs.lora, runs.dpo, runs.grpo]
 
 
@@ -44,10 +48,14 @@ def on_ranks(ranks, jobs):
 
 def test_three_ranks_equal_one():
     any_split = [runs.causal, runs.classifier, runs.tagger, runs.sft, runs.lora, runs.dpo]
-    fixed = [runs.with_dropout, runs.masked_at_random]
+    any_split += [runs.augmented, runs.streamed, runs.grpo, runs.rloo_for_two_steps]
+    fixed = [runs.with_dropout, runs.masked_at_random, runs.grpo]
     jobs = [(make, 2, "any", {}) for make in any_split] + [(make, 2, "fixed", {}) for make in fixed]
     alone = [fingerprint(make, STEP) for make in any_split] + [fingerprint(make, 2, "fixed") for make in fixed]
-    assert on_ranks(3, jobs) == alone
+    refused = [(runs.whitened_over_ranks, 1, "any", {}), (runs.with_random_rewards, 2, "any", {})]
+    *found, of_whitening, of_rewards = on_ranks(3, jobs + refused)
+    assert found == alone
+    assert "one at a time" in of_whitening and "a reward function" in of_rewards
 
 
 def test_a_sharded_model_equals_a_whole_one():
@@ -100,8 +108,9 @@ def test_grpos_sampler_and_trainer_get_the_same_log_probabilities(tmp_path):
 
         def watched_score(model, ids, mask, count, *args, **kwargs):
             found = score(model, ids, mask, count, *args, **kwargs)
-            assert not mask[:, 0].all()
-            trained.extend(found[0][ids[:, -count:] > 1].tolist())
+            if len(ids) == STEP:
+                assert not mask[:, 0].all()
+                trained.extend(found[0][ids[:, -count:] > 1].tolist())
             return found
 
         trainer.model.generate = watched_generate
@@ -164,12 +173,31 @@ def with_loss(loss, settings):
     "loss",
     [
         lambda x, labels: F.cross_entropy(x, labels, reduction="sum") / len(x),
+        lambda x, labels: F.cross_entropy(x, labels, reduction="none").nanmean(),
         lambda x, labels: F.multi_margin_loss(x, labels) + F.poisson_nll_loss(x, torch.ones_like(x)),
         lambda x, labels: F.mse_loss(x, torch.ones_like(x), reduce=False)[:, 0].mean(),
     ],
 )
 def test_other_ways_to_write_a_mean(loss):
     assert len({fingerprint(partial(with_loss, loss), batch) for batch in (1, 3, STEP)}) == 1
+
+
+class OwnGenerator(runs.Noisy):
+    generator = random.Random(0)
+
+    def __getitem__(self, index):
+        return runs.noisy_row([self.generator.randrange(3, runs.WORDS)])
+
+
+class OwnLoader(hf.Trainer):
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(self.train_dataset, 4, collate_fn=self.data_collator)
+
+
+class DrawingInStep(hf.Trainer):
+    def training_step(self, model, inputs, count):
+        inputs["input_ids"][:, 0] = random.randrange(3, runs.WORDS)
+        return super().training_step(model, inputs, count)
 
 
 def with_noise(settings):
@@ -194,6 +222,13 @@ def with_experts(settings):
         (runs.masked_at_random, "the data collator draws"),
         (with_noise, "the model or its loss draws"),
         (with_experts, "router_aux_loss_coef"),
+        (runs.answers, "may read the padding"),
+        (partial(with_loss, lambda x, _: (x - x.detach().mean(0)).square().mean()), "The loss may use other examples"),
+        (partial(with_loss, lambda x, _: (x / x.detach().max()).square().mean()), "The loss may use other examples"),
+        (lambda settings: runs.causal(settings, rows=OwnGenerator()), "the dataset gives other values"),
+        (lambda settings: runs.causal(settings, kind=OwnLoader), "self.accelerator.prepare"),
+        (lambda settings: runs.causal(settings, kind=DrawingInStep), "training_step draws"),
+        (lambda settings: runs.causal(settings | {"train_sampling_strategy": "batch_rebalance"}), "a batch sampler"),
     ],
 )
 def test_what_depends_on_the_split_is_refused_before_any_step(make, cause, tmp_path):
@@ -202,6 +237,56 @@ def test_what_depends_on_the_split_is_refused_before_any_step(make, cause, tmp_p
     with pytest.raises((ValueError, RuntimeError), match=cause), lt.reproducible():
         lt.prepare_trainer(trainer).train()
     assert lb.fingerprint(trainer.model.state_dict()) == before
+
+
+def test_padding_that_first_comes_in_a_later_step_is_checked_there(tmp_path):
+    trainer = runs.answers(settings_for(tmp_path, 4, train_sampling_strategy="sequential"))
+    for row in trainer.train_dataset[:STEP]:
+        row["input_ids"] = row["input_ids"][:4]
+    with pytest.raises(ValueError, match="may read the padding"), lt.reproducible():
+        lt.prepare_trainer(trainer).train()
+    assert trainer.state.global_step == 1
+
+
+def test_a_statistic_that_is_zero_at_first_is_found_later(tmp_path):
+    trainer = with_loss(lambda x, labels: F.cross_entropy(x - x.detach().mean(0), labels), settings_for(tmp_path, 4))
+    for parameter in trainer.model.parameters():
+        torch.nn.init.zeros_(parameter)
+    with pytest.raises(ValueError, match="one at a time"), lt.reproducible():
+        lt.prepare_trainer(trainer).train()
+    assert trainer.state.global_step == 3
+
+
+def test_the_check_leaves_no_trace_in_the_logs(tmp_path):
+    with lt.reproducible():
+        trainer = lt.prepare_trainer(runs.sft(settings_for(tmp_path, 4, max_steps=1, logging_steps=1)))
+        tokens = sum(batch["attention_mask"].sum() for batch in islice(trainer.get_train_dataloader(), STEP // 4))
+        trainer.train()
+    assert trainer.state.log_history[0]["num_tokens"] == tokens
+
+
+def examples_of(make, batch, folder, epoch=0, **more):
+    loader = lt.prepare_trainer(make(settings_for(folder, batch, **more))).get_train_dataloader()
+    loader.set_epoch(epoch)
+    return [tuple(row[row >= 0].tolist()) for each in loader for row in each["labels"]]
+
+
+@pytest.mark.parametrize("make", [runs.augmented, runs.streamed])
+def test_a_dataset_draws_anew_for_each_example_and_epoch(make, tmp_path):
+    first, second = (examples_of(make, 4, tmp_path, epoch) for epoch in (0, 1))
+    assert len(first) == 3 * STEP and {row[:-3] for row in first} == set(map(tuple, runs.texts()))
+    assert len({row[-3:] for row in first[: runs.EXAMPLES] + second[: runs.EXAMPLES]}) == 2 * runs.EXAMPLES
+    assert examples_of(make, 3, tmp_path, dataloader_drop_last=True) == first[: 2 * STEP]
+    by_workers = [examples_of(make, batch, tmp_path, dataloader_num_workers=2) for batch in (2, 6)]
+    assert by_workers[0] == by_workers[1]
+
+
+def test_tokens_are_sampled_with_their_probabilities():
+    probabilities = torch.tensor([0, 0.5, 0, 0.125, 0.375, 0]).expand(4000, -1)
+    with sampling_compat._DrawsByPlace(Split(True, 1, 1, 0, 1, 1), seed=0):
+        counts = torch.multinomial(probabilities, num_samples=1).flatten().bincount(minlength=6)
+    deviations = (probabilities[0] * (1 - probabilities[0]) * len(probabilities)).sqrt()
+    assert ((counts - probabilities.sum(0)).abs() <= 4 * deviations).all()
 
 
 def test_a_notebook_may_prepare_evaluate_and_train_again(tmp_path):

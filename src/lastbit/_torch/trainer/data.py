@@ -1,81 +1,165 @@
-"""Gives each step the same examples, on any number of ranks."""
+"""Gives each step the same examples, with the same random numbers, on any split."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import cycle, islice
-from typing import Any
+from functools import partial
+from itertools import chain, cycle, islice
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
-from torch.utils.data import RandomSampler, Sampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, Sampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
+from transformers.trainer_utils import seed_worker
 
-from ..._tree import leaves
-from .seeds import seeded, without_draws
+from .examples import CPU, Collator, Example, Place, Repeats, fresh
+from .seeds import Generators
+from .split import Split
 
-_CPU = torch.device("cpu")
-_SAMPLED = 1024
+T = TypeVar("T")
 
 
 @dataclass
-class Epoch:
-    """What the sampler and the collator share. A DataLoader's worker has a copy."""
+class _Epoch:
+    """What a loader's sampler and dataset share, as accelerate tells only one of them the epoch's number.
 
-    seed: int
-    number: int = 0
-
-
-class WholeSteps(Sampler[int]):
-    """Fills an epoch's last step with its first examples, or drops that step.
-
-    Trainer does so only for the last micro-batch of each rank, and so by an amount that depends on the split.
+    Attributes:
+        step: How many examples each step takes from the loader, over all ranks.
+        followers: The user's sampler and dataset.
     """
 
-    def __init__(self, sampler: Any, epoch: Epoch, step_size: int, drop_last: bool) -> None:
+    seed: int
+    step: int
+    drop_last: bool
+    followers: tuple[Any, ...]
+    number: int = 0
+
+    def set(self, number: int) -> None:
+        self.number = number
+        for follower in self.followers:
+            if hasattr(follower, "set_epoch"):
+                follower.set_epoch(number)
+
+    def length(self, examples: int) -> int:
+        steps, rest = divmod(examples, self.step)
+        return self.step * (steps + bool(rest and not self.drop_last))
+
+    def in_whole_steps(self, source: Iterable[T]) -> Iterator[T]:
+        """Fills the last step with the first items, or drops it.
+
+        Trainer does so only for the last micro-batch of each rank, and so by an amount that depends on the split.
+        """
+        generators = Generators(CPU, self.seed, self.number, "order")
+        with generators:
+            items = iter(source)
+            first = step = list(islice(items, self.step))
+        while len(step) == self.step:
+            yield from step
+            with generators:
+                step = list(islice(items, self.step))
+        if step and not self.drop_last:
+            yield from islice(chain(step, cycle(first)), self.step)
+
+
+class _Places(Sampler[Place]):
+    def __init__(self, sampler: Any, epoch: _Epoch) -> None:
         self._sampler = sampler
         self._epoch = epoch
-        steps, rest = divmod(len(sampler), step_size)
-        self._length = step_size * (steps + bool(rest and not drop_last))
         if isinstance(sampler, LengthGroupedSampler):
-            sampler.batch_size = step_size
+            sampler.batch_size = epoch.step
 
     def __len__(self) -> int:
-        return self._length
+        return self._epoch.length(len(self._sampler))
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch.number = epoch
+        self._epoch.set(epoch)
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Place]:
         """In the order that Trainer would shuffle them."""
-        self._sampler.generator = torch.Generator().manual_seed(self._epoch.seed + self._epoch.number)
-        return islice(cycle(self._sampler), self._length)
+        epoch = self._epoch
+        if type(self._sampler) in (RandomSampler, LengthGroupedSampler):
+            self._sampler.generator = torch.Generator().manual_seed(epoch.seed + epoch.number)
+        visits: Counter[object] = Counter()
+        for index in epoch.in_whole_steps(self._sampler):
+            yield Place(epoch.seed, epoch.number, index, visits[index])
+            visits[index] += 1
 
 
-def in_whole_steps(sampler: object, epoch: Epoch, step_size: int, drop_last: bool) -> object:
-    """Any other sampler, such as GRPO's, makes its own steps."""
-    if type(sampler) in (RandomSampler, SequentialSampler, LengthGroupedSampler):
-        return WholeSteps(sampler, epoch, step_size, drop_last)
-    return sampler
+class _Indexed(Dataset[Any]):
+    """Reads each example alone, under its own seed."""
+
+    def __init__(self, dataset: Any, epoch: _Epoch) -> None:
+        self._dataset = dataset
+        self._epoch = epoch
+        self._repeats = Repeats("the dataset")
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._dataset[index]
+
+    def __getitems__(self, places: list[Place]) -> list[Example]:
+        return [Example(place, self._repeats.checked(partial(self._read, place))) for place in places]
+
+    def _read(self, place: Place) -> Any:
+        with Generators(CPU, place):
+            return self._dataset[place.index]
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch.set(epoch)
 
 
-@dataclass
-class Collator:
-    """Ties a collator's random numbers to the micro-batch's examples, as it cannot know that micro-batch's place."""
+class _Stream(IterableDataset[Example]):
+    """Every rank reads all of it. Its workers bring single examples, as whole micro-batches would set their order."""
 
-    collate: Callable[[Sequence[Any]], Any]
-    epoch: Epoch
-    may_draw: bool
+    def __init__(self, loader: DataLoader[Any], epoch: _Epoch) -> None:
+        self._epoch = epoch
+        self._source: Any = loader.dataset
+        if loader.num_workers:
+            self._source = DataLoader(loader.dataset, None, collate_fn=fresh, **_worker_options(loader))
 
-    def __call__(self, examples: Sequence[Any]) -> Any:
-        if self.may_draw:
-            with seeded(_CPU, self.epoch, [_sample_of(leaf) for _, leaf in leaves(examples)]):
-                return self.collate(examples)
-        with without_draws("the data collator"):
-            return self.collate(examples)
+    def __len__(self) -> int:
+        """Trainer takes a TypeError for an unknown length."""
+        return self._epoch.length(len(self._source))
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch.set(epoch)
+
+    def __iter__(self) -> Iterator[Example]:
+        epoch = self._epoch
+        for index, value in enumerate(epoch.in_whole_steps(self._values())):
+            yield Example(Place(epoch.seed, epoch.number, index, visit=0), value)
+
+    def _values(self) -> Iterator[Any]:
+        """Copies, since a tensor that a worker has sent holds a file open."""
+        return map(fresh, self._source)
 
 
-def _sample_of(x: object) -> object:
-    """Some of its values. Other objects are left out, as their text may hold an address."""
-    if isinstance(x, torch.Tensor | np.ndarray):
-        return x.reshape(-1)[:_SAMPLED].tolist()
-    return x if isinstance(x, str | int | float) else None
+def _worker_options(loader: DataLoader[Any]) -> dict[str, Any]:
+    names = "num_workers", "persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"
+    seeds_by_rank = getattr(loader.worker_init_fn, "func", None) is seed_worker
+    own = {"worker_init_fn": None if seeds_by_rank else loader.worker_init_fn}
+    return {name: getattr(loader, name) for name in names} | own
+
+
+def rebuilt(loader: DataLoader[Any], settings: Any, split: Split) -> DataLoader[Any]:
+    """In the place of the loader that a trainer hands to accelerate."""
+    batches = loader.batch_sampler
+    if type(batches) is not BatchSampler:
+        raise ValueError(
+            "a batch sampler chooses each micro-batch's examples, so they would depend on the split; "
+            "give the DataLoader a batch_size and a sampler, or choose another train_sampling_strategy"
+        )
+    step = batches.batch_size * split.micro_batches * split.ranks  # GRPO's batches are larger than its micro-batches
+    seed = settings.seed if settings.data_seed is None else settings.data_seed
+    drop_last = batches.drop_last or settings.dataloader_drop_last  # Trainer does not pass that on for a stream
+    epoch = _Epoch(seed, step, drop_last, (batches.sampler, loader.dataset))
+    options: dict[str, Any] = {"batch_size": batches.batch_size, "pin_memory": loader.pin_memory}
+    if isinstance(loader.dataset, IterableDataset):
+        collator = Collator(loader.collate_fn, may_draw=not split.is_any, read=None)
+        return DataLoader(_Stream(loader, epoch), collate_fn=collator, **options)
+    dataset = _Indexed(loader.dataset, epoch)
+    collator = Collator(loader.collate_fn, may_draw=not split.is_any, read=dataset.__getitems__)
+    sampler = _Places(batches.sampler, epoch)
+    return DataLoader(dataset, sampler=sampler, collate_fn=collator, **options, **_worker_options(loader))

@@ -7,15 +7,18 @@ weight by one rounding, from a value so near to one over a whole number that the
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from .weights import Part
+
 _SUMS = torch.sum, Tensor.sum
-_MEANS = torch.mean, Tensor.mean
+_MEANS_WITHOUT_NAN = torch.nanmean, Tensor.nanmean
+_MEANS = torch.mean, Tensor.mean, *_MEANS_WITHOUT_NAN
 # Their mean is over the labels that are not ignored, of which each micro-batch may have another number.
 _OF_LABELS = F.cross_entropy, F.nll_loss
 _OF_ELEMENTS = (
@@ -40,22 +43,6 @@ _OF_ELEMENTS = (
 )
 _DIVIDING_BY_WEIGHTS = F.huber_loss, F.l1_loss, F.mse_loss
 _WATCHED = frozenset([*_SUMS, *_MEANS, *_OF_LABELS, *_OF_ELEMENTS, F.ctc_loss])
-
-
-class Part(NamedTuple):
-    """One sum in a micro-batch's loss.
-
-    Attributes:
-        weight: The gradient that each of its terms got.
-        labels: How many terms it has, if they were weighted as though the step had one for each example.
-        is_diluted: Whether it is no mean, but was divided by the number of micro-batches as though it were.
-        other: If it is no sum at all, the name of the function that made one number of many.
-    """
-
-    weight: float
-    labels: float | None = None
-    is_diluted: bool = False
-    other: str | None = None
 
 
 class Losses(TorchFunctionMode):
@@ -95,7 +82,10 @@ class Losses(TorchFunctionMode):
     def _mean(self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         result = function(*args, **kwargs)
         x = args[0] if args else kwargs["input"]
-        return result if result.ndim else self._watched(x.sum(dtype=result.dtype)) / x.numel()
+        if result.ndim:
+            return result
+        terms = x[~x.isnan()] if function in _MEANS_WITHOUT_NAN else x
+        return self._watched(terms.sum(dtype=result.dtype)) / terms.numel()
 
     def _mean_loss(self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         """torch passes the tensors of a loss by position, and its options by name."""
@@ -148,34 +138,3 @@ def _with_one_reduction(options: dict[str, Any]) -> dict[str, Any]:
 def _count_labels(labels: Tensor, ignored: int, weights: Tensor | None) -> float:
     counted = labels[labels != ignored]
     return len(counted) if weights is None else weights[counted].double().sum().item()
-
-
-def correction(micro_batches: Sequence[Sequence[Part]], examples: int) -> float:
-    """What the gradients of a whole step must still be multiplied by. It raises if they depend on the split."""
-    way_out = 'divide a sum by a count for the whole step, such as num_items_in_batch; or pass split="fixed"'
-    if not all(micro_batches):
-        raise ValueError(f"the loss ends in no sum or mean of torch's, so it may depend on the split; {way_out}")
-    every_part = [part for parts in micro_batches for part in parts]
-    if other := next((part.other for part in every_part if part.other), None):
-        raise ValueError(
-            f"a term of the loss ends in no sum or mean but in {other}, which takes in a whole micro-batch, so it "
-            f"depends on the split; {way_out}"
-        )
-    of_a_mean = torch.tensor(1 / examples, dtype=torch.float32).item()  # as in `losses.sum() / len(losses)`
-    if any(part.is_diluted and part.weight != of_a_mean for part in every_part):
-        raise ValueError(
-            f"the loss is a sum that is averaged over the micro-batches, so it depends on the split; {way_out}"
-        )
-    weights = list(dict.fromkeys(tuple(part.weight for part in parts) for parts in micro_batches))
-    if weights[1:]:
-        raise ValueError(
-            f"the loss gives its terms the weights {weights[0]} in one micro-batch and {weights[1]} in another, as a "
-            f"mean of the micro-batches' means does, so it depends on the split; {way_out}"
-        )
-    counts = {
-        examples if parts[0].labels is None else sum(part.labels or 0 for part in parts)
-        for parts in zip(*micro_batches, strict=True)
-    }
-    if len(counts) > 1:
-        raise ValueError(f"the loss adds a mean over labels to another term, so it depends on the split; {way_out}")
-    return examples / (counts.pop() or examples)

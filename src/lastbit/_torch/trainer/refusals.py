@@ -3,6 +3,10 @@
 from typing import Any
 
 from ..._frameworks.torch.memory import is_dtensor
+from .split import Split
+
+# TRL's ways to sample that no seed for each text reaches.
+_OTHER_SAMPLERS = "use_vllm", "use_transformers_continuous_batching", "tools"
 
 
 def check(trainer: Any, any_split: bool) -> None:
@@ -22,7 +26,29 @@ def check(trainer: Any, any_split: bool) -> None:
             "Trainer would round the gradients of the parameters that were added after the model was sharded; "
             "load the model whole, and pass fsdp=True to its TrainingArguments"
         )
-    if any_split and _balances_experts(trainer):
+    if trainer.accelerator.split_batches:
+        raise ValueError("with split_batches a micro-batch's size depends on the number of ranks; set it to False")
+    if args.dataloader_num_workers and not args.dataloader_in_order:
+        raise ValueError("the workers' timing would choose each step's examples; set dataloader_in_order=True")
+    if Split.of(trainer, any_split).ranks > 1:
+        _check_sampling(trainer)
+    if any_split:
+        _check_loss(trainer)
+
+
+def _check_sampling(trainer: Any) -> None:
+    for name in _OTHER_SAMPLERS:
+        if getattr(trainer, name, None):
+            raise ValueError(f"with {name}, the sampled texts depend on the ranks; leave it out, or use one rank")
+
+
+def _check_loss(trainer: Any) -> None:
+    if getattr(trainer, "calculate_KL", False):
+        raise ValueError(
+            "KTO estimates a divergence from the examples of a micro-batch, so it depends on the split; "
+            'set loss_type="apo_zero_unpaired", or pass split="fixed"'
+        )
+    if _balances_experts(trainer):
         raise ValueError(
             "the loss that balances the experts compares the tokens within a micro-batch, so it depends on the split; "
             'set router_aux_loss_coef to 0, or pass split="fixed"'
