@@ -4,7 +4,7 @@ import sys
 import time
 from pydoc_data.topics import topics
 
-from harness import heading, row, use_threads
+from harness import heading, row, use_threads, wanted
 
 use_threads(1)
 
@@ -24,6 +24,9 @@ def kernels():
         (24, torch.bfloat16, "NaN", None),
         (20, torch.bfloat16, "all spilled", None),
     ):
+        name = f"2^{power} {str(dtype).removeprefix('torch.')}" + f", {data}" * bool(data)
+        if not wanted(name):
+            continue
         terms = [torch.randn(1 << power).to(dtype) for _ in range(4)]
         if data:
             scales = [float("nan")] * 4 if data == "NaN" else [1, 1e-10, 1e10, 1e-20]
@@ -37,7 +40,6 @@ def kernels():
                 weights.backward(term)
             return lambda: weights.backward(next(turns))
 
-        name = f"2^{power} {str(dtype).removeprefix('torch.')}" + f", {data}" * bool(data)
         row(name, adder(ours), "torch's add_", adder(theirs), target, calls=1 if power > 20 or data else 10)
 
 

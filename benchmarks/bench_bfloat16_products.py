@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from harness import best_times, heading, row, use_threads
+from harness import best_times, heading, record, row, use_threads, wanted
 
 use_threads(1)
 
@@ -24,12 +24,15 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def wide_heading(title):
-    print(f"\n### {title}\n\n| Job | lastbit | Over lastbit's float32 | Over torch's bfloat16 |\n|---|---|---|---|")
+    heading(title, ("Job", "lastbit", "Over lastbit's float32", "Over torch's bfloat16"))
 
 
 def beside_both(name, x, y, rounds=7):
+    if not wanted(name):
+        return
     jobs = partial(lb.matmul, x, y), partial(lb.matmul, x.float(), y.float()), partial(torch.matmul, x, y)
     ours, wide, theirs = best_times(*jobs, rounds=rounds)
+    record(name, ours, "torch", theirs)
     print(f"| {name} | {ours * 1e3:.1f} ms | {ours / wide:.2f} | {ours / theirs:.2f} |", flush=True)
 
 

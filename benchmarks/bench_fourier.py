@@ -52,7 +52,7 @@ ARITHMETIC = [
 
 
 def compare(name, job, target=None):
-    row(name, reproducible()(job), "stock", job, target, rounds=5)
+    row(name, reproducible()(job), "stock torch", job, target, rounds=5)
 
 
 def compare_each(cases):

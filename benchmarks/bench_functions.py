@@ -1,8 +1,9 @@
 """Correctly rounded functions and the softmax family, beside torch's."""
 
+import sys
 from functools import partial
 
-from harness import heading, row, use_threads
+from harness import heading, row, use_threads, wanted
 
 use_threads(1)
 
@@ -69,6 +70,8 @@ causal = torch.randn(9, 256, 256).masked_fill(torch.ones(256, 256).tril() == 0, 
 of_rows("softmax", causal, "9 x 256 x 256, with a causal mask", calls=5)
 of_rows("softmax", x[:1, :100], "100 values alone", calls=1000)
 
+if not wanted("larger"):
+    sys.exit()
 heading("Ten times the work, and two threads")
 large = torch.randn(2560, 32768)
 function("exp", large, "84 million values", 2.0, rounds=3)

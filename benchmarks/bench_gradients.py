@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from harness import best_times, heading, row, use_threads
+from harness import best_times, heading, row, use_threads, wanted
 
 use_threads(1)
 
@@ -83,4 +83,5 @@ def by_size():
 
 if __name__ == "__main__":
     beside_peers()
-    by_size()
+    if wanted("by size"):
+        by_size()

@@ -8,11 +8,11 @@ mode that does nothing, which is the least that any mode costs.
 
 import argparse
 import statistics
-import time
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
-from harness import use_threads
+from harness import QUICK, clock, heading, measured_row, use_threads
 
 parser = argparse.ArgumentParser()
 parser.add_argument("words", nargs="*")
@@ -31,7 +31,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from lastbit.torch import reproducible  # noqa: E402
 
 SMALL_CALLS = 50
-ROUNDS = 10  # of which the best counts. The two sides alternate.
+ROUNDS = 2 if QUICK else 10  # of which the best counts. The two sides alternate.
 
 
 class Case(NamedTuple):
@@ -74,6 +74,23 @@ def depthwise(side):
     return lambda shape: nn.Conv2d(shape[1], shape[1], side, padding=side // 2, groups=shape[1])
 
 
+def warp(images):
+    """Samples at places that the images give, so that the grid needs a gradient too."""
+    return F.grid_sample(images, images[:, :2].permute(0, 2, 3, 1) / 3, align_corners=False)
+
+
+def sample_at_fixed_places(shape):
+    grid = torch.rand(shape[0], *shape[2:], 2) * 2 - 1
+    return lambda images: F.grid_sample(images, grid.to(images.dtype), align_corners=False)
+
+
+def ctc(shape):
+    steps, batch, classes = shape
+    targets = torch.randint(1, classes, (batch, steps // 4))
+    # torch has no 16-bit kernel for it.
+    return lambda x: F.ctc_loss(x.float().log_softmax(-1), targets, [steps] * batch, [steps // 4] * batch)
+
+
 TOKENS, IMAGES = ((2048, 768), (4, 64)), ((8, 64, 56, 56), (1, 8, 8, 8))
 SEQUENCES, HEADS = ((32, 64, 256), (2, 4, 16)), ((1, 3, 12, 1024, 64), (1, 3, 4, 8, 16))
 CASES = [
@@ -97,15 +114,20 @@ CASES = [
     ),
     Case("losses", "mean square", with_target(F.mse_loss, torch.rand_like), *TOKENS),
     Case("losses", "binary, with logits", with_target(F.binary_cross_entropy_with_logits, torch.rand_like), *TOKENS),
+    Case("losses", "CTC", ctc, (200, 16, 32), ()),
     Case("pooling", "maximum", always(nn.MaxPool2d(3, 2, 1)), *IMAGES),
     Case("pooling", "average", always(nn.AvgPool2d(2)), *IMAGES),
     Case("pooling", "adaptive", always(nn.AdaptiveAvgPool2d(7)), *IMAGES),
+    Case("pooling", "global, of 7 x 7", always(nn.AdaptiveAvgPool2d(1)), (16, 2048, 7, 7), ()),
     Case("upsampling", "nearest", always(nn.Upsample(scale_factor=2)), *IMAGES),
     Case("upsampling", "bilinear", always(nn.Upsample(scale_factor=2, mode="bilinear")), *IMAGES),
+    Case("grid_sample", "fixed grid", sample_at_fixed_places, IMAGES[0], ()),
+    Case("grid_sample", "learned grid", always(warp), IMAGES[0], ()),
     Case("dropout", "dropout", always(nn.Dropout(0.1)), *TOKENS),
     Case("depthwise", "3 x 3", depthwise(3), *IMAGES),
     Case("depthwise", "7 x 7", depthwise(7), *IMAGES),
     Case("recurrent", "LSTM", recurrent(nn.LSTM), *SEQUENCES),
+    Case("recurrent", "narrow LSTM", recurrent(nn.LSTM), (8, 64, 128), ()),
     Case("recurrent", "GRU", recurrent(nn.GRU), *SEQUENCES),
     Case("attention", "causal", attention(is_causal=True), *HEADS),
     Case("attention", "whole", attention(), (4, 3, 12, 256, 64), HEADS[1]),
@@ -134,28 +156,32 @@ def job_for(case, shape, dtype, backward):
 def seconds(job, context, calls, backward):
     """For one call. Entering the mode does not count, since a program does that once."""
     with context(), torch.set_grad_enabled(backward):
-        start = time.perf_counter()
+        start = clock()
         for _ in range(calls):
             job()
-        return (time.perf_counter() - start) / calls
+        return (clock() - start) / calls
+
+
+def best_seconds(case, shape, dtype, backward, small):
+    peer, calls = (Idle, SMALL_CALLS) if small else (nullcontext, 1)
+    job = job_for(case, shape, getattr(torch, dtype), backward)
+    turns = [[seconds(job, side, calls, backward) for side in (reproducible, peer)] for _ in range(ROUNDS)]
+    return [min(times) for times in zip(*turns, strict=True)]
 
 
 def table(title, small):
-    peer, calls = (Idle, SMALL_CALLS) if small else (nullcontext, 1)
-    print(f"\n### {title}\n\n| Layer | dtype | Pass | lastbit | Peer | Ratio |\n|---|---|---|---|---|---|")
+    heading(title)
     ratios = {}
     for case in CASES:
         shape = case.small if small else case.large and (case.large[0] * OPTIONS.times, *case.large[1:])
         for dtype in ("float32", "bfloat16"):
             for backward in (False, True):
-                label = f"{case.family}: {case.name} | {dtype} | {'with backward' if backward else 'forward'}"
+                label = f"{case.family}: {case.name}, {dtype}, {'with backward' if backward else 'forward'}"
                 if not shape or not all(word.lower() in label.lower() for word in OPTIONS.words):
                     continue
-                job = job_for(case, shape, getattr(torch, dtype), backward)
-                turns = [[seconds(job, side, calls, backward) for side in (reproducible, peer)] for _ in range(ROUNDS)]
-                ours, theirs = (min(times) * 1e6 for times in zip(*turns, strict=True))
-                ratios[label] = ours / theirs
-                print(f"| {label} | {ours:,.0f} µs | {theirs:,.0f} µs | {ours / theirs:.2f} |", flush=True)
+                measure = partial(best_seconds, case, shape, dtype, backward, small)
+                if ratio := measured_row(label, "an idle mode" if small else "stock torch", measure):
+                    ratios[label] = ratio
     if ratios:
         worst = max(ratios, key=ratios.get)
         print(f"\nGeometric mean {statistics.geometric_mean(ratios.values()):.2f}; worst {ratios[worst]:.2f}, {worst}.")

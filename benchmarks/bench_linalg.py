@@ -20,7 +20,7 @@ def beside_torch(label, job, target=None, rounds=3, repeats=1):
         for _ in range(repeats):
             job()
 
-    row(label, reproducible()(repeated), "torch", repeated, target, rounds=rounds)
+    row(label, reproducible()(repeated), "stock torch", repeated, target, rounds=rounds)
 
 
 def jobs(*batch, size, dtype=torch.float32):

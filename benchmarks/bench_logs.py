@@ -63,6 +63,8 @@ def compare(name, step, steps, target, scratch, rounds):
 
     with reproducible():
         row(name, logged, "no log", plain, target, rounds=rounds)
+    if not folders:  # the row was not wanted
+        return
     size = sum(path.stat().st_size for path in files_in(folders[-1]))
     print(f"| the same, bytes for each operator | {size / count_operators(folders[-1]):.0f} | | | 100 |")
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from harness import heading, row, use_threads
+from harness import heading, row, use_threads, wanted
 
 use_threads(1)
 
@@ -40,6 +40,8 @@ def weights_of(shapes, dtype):
 
 
 def compare(name, kind, shapes, target=1.5, rounds=3):
+    if not wanted(name):
+        return
     ours = lt.low_precision(kind(weights_of(shapes, torch.bfloat16)), state_dtype=torch.bfloat16, whole=False)
     theirs = kind(weights_of(shapes, torch.float32))
     for _ in range(5 * (kind is torch.optim.RAdam)):  # its first steps are plain ones with momentum
@@ -57,6 +59,8 @@ if __name__ == "__main__":
     compare("SGD with momentum, distilgpt2's layers", partial(torch.optim.SGD, momentum=0.9), layers)
     heading("ExponentialAverage")
     for model, shapes in MODELS.items():
+        if not wanted(model):
+            continue
         average = lt.ExponentialAverage(weights_of(shapes, torch.bfloat16))
         pair = [[x.detach() for x in weights_of(shapes, torch.float32)] for _ in range(2)]
         row(model, average.update, "float32 _foreach_lerp_", partial(torch._foreach_lerp_, *pair, 0.001))

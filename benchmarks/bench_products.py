@@ -33,6 +33,11 @@ def beside_torch(label, x, y, target=None, dtype=None, **timing):
     row(label, ours, str(x.dtype).replace("torch.", "torch "), partial(torch.matmul, x, y), target, **timing)
 
 
+def beside_both(label, x, y, target=None, **timing):
+    beside_torch(label, x, y, target, **timing)
+    row(label, partial(lb.matmul, x, y), "NumPy", partial(np.matmul, x.numpy(), y.numpy()), **timing)
+
+
 def beside_normal(label, x, y, target=None, **timing):
     usual = partial(lb.matmul, torch.randn_like(x), torch.randn_like(y))
     row(label, partial(lb.matmul, x, y), "normal values", usual, target, **timing)
@@ -41,31 +46,24 @@ def beside_normal(label, x, y, target=None, **timing):
 def large():
     for name, shape, rounds in (("2048³", (2048,) * 3, 5), ("512 × 576 × 1536", LAYER, 25)):
         x, y = operands(*shape)
-        beside_torch(f"{name}, float32", x, y, 2.6, rounds=rounds)
-        row(
-            f"{name}, float32",
-            partial(lb.matmul, x, y),
-            "NumPy",
-            partial(np.matmul, x.numpy(), y.numpy()),
-            rounds=rounds,
-        )
+        beside_both(f"{name}, float32", x, y, 2.6, rounds=rounds)
         beside_torch(f"{name}, `x @ W.T`", x, transposed(y), 2.6, rounds=rounds)
     beside_torch("16 batches of 512 × 64 × 512", *operands(512, 64, 512, (16,)), 3, rounds=15)
     beside_torch("256 × 16,384 × 256", *operands(256, 16384, 256), 3.5, rounds=15)
-    beside_torch("1024³, float64", *operands(1024, 1024, 1024, dtype=torch.float64), 25, rounds=3)
+    beside_both("1024³, float64", *operands(1024, 1024, 1024, dtype=torch.float64), 25, rounds=3)
 
 
 def few_rows():
     x, y = operands(64, 4096, 4096)
     for name, weight in (("`x @ W`", y), ("`x @ W.T`", transposed(y))):
         for rows in (1, 2, 3, 4, 5, 8, 16, 64):
-            beside_torch(f"{rows} × 4096², {name}", x[:rows], weight, 1.3 if rows <= 4 else None, rounds=15)
+            beside_both(f"{rows} × 4096², {name}", x[:rows], weight, 1.3 if rows <= 4 else None, rounds=15)
         beside_torch(f"1 × 4096², bfloat16, {name}", x[:1], weight, 1.3, torch.bfloat16, rounds=15)
 
 
 def small():
     for shape in ((4, 4, 4), (64, 64, 64), (1, 576, 576)):
-        beside_torch(" × ".join(map(str, shape)), *operands(*shape), calls=200)
+        beside_both(" × ".join(map(str, shape)), *operands(*shape), calls=200)
     for count, *shape in ((100_000, 4, 4, 4), (4096, 16, 16, 16), (256, 64, 64, 64), (96, 1, 64, 512)):
         beside_torch(f"{count:,} batches of " + " × ".join(map(str, shape)), *operands(*shape, (count,)))
 

@@ -1,9 +1,10 @@
 """Exact reductions beside NumPy's, torch's and xsum's."""
 
+import sys
 import tracemalloc
 from functools import partial
 
-from harness import best_times, heading, row, use_threads
+from harness import best_times, heading, row, use_threads, wanted
 
 use_threads(1)
 
@@ -38,10 +39,12 @@ heading("Sums")
 beside_numpy("float32", "sum", single, target=1.0)
 row("float32", partial(lb.sum, single), "`torch.sum`", torch.from_numpy(single).sum)
 beside_numpy("float64", "sum", double, target=1.3)
+row("float64", partial(lb.sum, double), "`torch.sum`", torch.from_numpy(double).sum)
 for axis in (0, 1):
     beside_numpy(f"float32, 5792², axis {axis}", "sum", square, axis, target=1.3)
 row("float64 that cancels", partial(lb.sum, cancelling), "xsum", partial(with_xsum, cancelling), 1.5)
 beside_numpy("100 values", "sum", single[:100], target=5, calls=5000)
+row("100 values", partial(lb.sum, single[:100]), "`torch.sum`", torch.from_numpy(single[:100]).sum, calls=5000)
 for axis in (0, 1):
     beside_numpy(f"float32, 10⁷ × 3, axis {axis}", "sum", short, axis, rounds=3)
 half = torch.from_numpy(single).bfloat16()
@@ -55,14 +58,24 @@ use_threads(1)
 
 heading("Other reductions")
 beside_numpy("float32 `var`", "var", single, target=1.0)
+row("float32 `var`", partial(lb.var, single), "`torch.var`", torch.from_numpy(single).var, rounds=3)
 row("float32 `norm`", partial(lb.norm, single), "`np.sum`", single.sum, 1.5)
 row("float32 `dot`", partial(lb.dot, single, other), "`np.sum` of both", lambda: (single.sum(), other.sum()), 1.5)
 beside_numpy("float32 `cumsum`", "cumsum", single, target=1.2, rounds=3)
+row(
+    "float32 `cumsum`",
+    partial(lb.cumsum, single),
+    "`torch.cumsum`",
+    partial(torch.from_numpy(single).cumsum, 0),
+    rounds=3,
+)
 beside_numpy("float64 `var`", "var", double, target=3, rounds=3)
 row("float64 `norm`", partial(lb.norm, double), "`np.linalg.norm`", partial(np.linalg.norm, double), 3)
 beside_numpy("float64 `dot`", "dot", double, other_double, target=3)
 beside_numpy("float64 `cumsum`", "cumsum", double, target=3, rounds=3)
 
+if not wanted("the slowest on everyday arrays"):
+    sys.exit()
 heading("Everyday arrays: the slowest of sum, mean, var, std, norm, dot, cumsum and sums by axis")
 JOBS = {name: getattr(lb, name) for name in ("sum", "mean", "var", "std", "norm", "cumsum")}
 JOBS["dot"] = lambda x: lb.dot(x, x[:])

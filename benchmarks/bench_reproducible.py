@@ -10,8 +10,9 @@ import sys
 import tempfile
 import time
 from contextlib import nullcontext
+from functools import partial
 
-from harness import heading, row, use_threads
+from harness import heading, measured_row, row, use_threads
 
 use_threads(1)
 
@@ -54,7 +55,7 @@ def training(model, inputs, labels):
 
 
 def compare(name, job, target=None, **timing):
-    row(name, reproducible()(job), "stock", job, target, **timing)
+    row(name, reproducible()(job), "stock torch", job, target, **timing)
 
 
 JOBS = {
@@ -64,21 +65,22 @@ JOBS = {
 }
 
 
-def peak_memory(job, side):
-    """Of a whole process, in MB."""
-    return int(subprocess.check_output([sys.executable, __file__, "--peak", job, side], stderr=subprocess.DEVNULL))
+def peak_memory(job):
+    """Of a whole process, in MB, with the allocator's usual settings. The mode's comes first."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    commands = ([sys.executable, __file__, "--peak", job, side] for side in ("ours", "stock"))
+    return [int(subprocess.check_output(command, env=environment)) for command in commands]
 
 
 def memory():
     """It must come first, since a process starts with its parent's peak."""
     heading("Peak memory, SmolLM2-135M in float32")
     for name in JOBS:
-        ours, stock = (peak_memory(name, side) for side in ("ours", "stock"))
-        print(f"| {name} | {ours} MB | stock {stock} MB | {ours / stock:.2f} | 1.50 |", flush=True)
+        measured_row(name, "stock torch", partial(peak_memory, name), 1.5, "MB")
 
 
 def float32():
-    heading("SmolLM2-135M, float32")
+    heading("SmolLM2-135M, one thread, float32")
     model = language_model()
     compare("256 tokens", JOBS["256 tokens"](model), rounds=3)
     compare("one token, after 64 or more", next_token(model), 1.25, rounds=15)
@@ -134,12 +136,16 @@ def first_step():
     return time.process_time() - start
 
 
-def compiling():
+def first_steps():
+    """With an empty cache of kernels, and then with what that left."""
     with tempfile.TemporaryDirectory() as cache:
-        for kind in ("an empty", "a full"):
-            command, environment = [sys.executable, __file__, "--first"], os.environ | {"NUMBA_CACHE_DIR": cache}
-            seconds = float(subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL))
-            print(f"\nA small Llama's first training step, with {kind} cache of kernels: {seconds:.1f} s.")
+        command, environment = [sys.executable, __file__, "--first"], os.environ | {"NUMBA_CACHE_DIR": cache}
+        return [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
+
+
+def compiling():
+    heading("Compiling")
+    measured_row("A small Llama's first training step", "with cached kernels", first_steps)
 
 
 def threads():

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from functools import partial
 
-from harness import heading, row, use_threads
+from harness import heading, row, use_threads, wanted
 
 use_threads(1)
 
@@ -28,6 +28,9 @@ stochastic = partial(lb.stochastic_cast, seed=0)
 heading("Rounding from float32")
 beside_astype("stochastic, to bfloat16", stochastic, ml_dtypes.bfloat16, 1.0)
 beside_astype("stochastic, to float8 e4m3fn", stochastic, ml_dtypes.float8_e4m3fn, 0.6)
+for name, dtype in (("bfloat16", torch.bfloat16), ("float8 e4m3fn", torch.float8_e4m3fn)):
+    source = torch.from_numpy(x)
+    row(f"stochastic, to {name}", partial(stochastic, source, dtype), "`Tensor.to`", partial(source.to, dtype))
 beside_astype("stochastic with Threefry, to bfloat16", partial(stochastic, alg="threefry"), ml_dtypes.bfloat16)
 beside_astype("nearest, to bfloat16", lb.cast, ml_dtypes.bfloat16)
 beside_astype("nearest, to float8 e4m3fn", lb.cast, ml_dtypes.float8_e4m3fn)
@@ -54,6 +57,8 @@ imported = time.perf_counter()
 {}
 print(f"import {{imported - start:.2f}} s, first call {{time.perf_counter() - imported:.1f}} s")
 """
+if not wanted("start-up"):
+    sys.exit()
 print("\n### Start-up (targets: import 0.3 s, first call 5 s)\n")
 for call in ("lb.sum([0.1] * 1000)", "lb.stochastic_cast([0.1], 'bfloat16', 0)"):
     with tempfile.TemporaryDirectory() as cache:

@@ -3,7 +3,7 @@
 import sys
 import tracemalloc
 
-from harness import heading, row, use_threads
+from harness import heading, row, use_threads, wanted
 
 THREADS = int(sys.argv[1]) if sys.argv[1:] else 1
 use_threads(THREADS)
@@ -53,6 +53,8 @@ beside_torch(
     "100,000 rows of 64 that cancel", torch.cat([pairs, -pairs]), 5000, torch.randint(5000, (50_000,)).repeat(2)
 )
 
+if not wanted("memory"):
+    sys.exit()
 x, ids = torch.randn(MILLION, 64).numpy(), torch.randint(100_000, (MILLION,)).numpy()
 tracemalloc.start()
 extra = -lb.segment_sum(x, ids, 100_000).nbytes + tracemalloc.get_traced_memory()[1]

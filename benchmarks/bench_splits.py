@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 from typing import NamedTuple
 from unittest import mock
 
-from harness import use_threads
+from harness import heading, record, use_threads
 
 use_threads(1)
 
@@ -65,6 +65,7 @@ def run(rank, options, dtype, store):
     fixed = step(model, optimizer, batches, "fixed", options.ranks)
     ours = step(model, optimizer, batches, "any", options.ranks)
     if rank == 0:
+        record(str(dtype), ours.seconds, '`"fixed"`', fixed.seconds)
         times = f"{ours.seconds:.1f} s | {fixed.seconds:.1f} s | {ours.seconds / fixed.seconds:.2f}"
         sizes = " | ".join(f"{size / weights:.1f}" for size in (ours.peak - fixed.peak, ours.sent, fixed.sent))
         print(f"| {dtype} | {times} | {sizes} |", flush=True)
@@ -77,10 +78,8 @@ if __name__ == "__main__":
     parser.add_argument("--micro-batches", type=int, default=8, help=f"of {LENGTH} tokens, on all the ranks together")
     parser.add_argument("--ranks", type=int, default=1)
     options = parser.parse_args()
-    print(
-        '| Weights | "any" | "fixed" | Ratio | More bytes a weight, at the peak | Bytes sent a weight | With "fixed" |'
-    )
-    print("|---|---|---|---|---|---|---|", flush=True)
+    memory = "More bytes a weight, at the peak", "Bytes sent a weight", 'With "fixed"'
+    heading("A training step", ("Weights", '"any"', '"fixed"', "Ratio", *memory))
     for dtype in options.dtypes:
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(run, (options, dtype, Path(folder) / "store"), options.ranks)

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from harness import heading, row, use_threads
+from harness import heading, row, use_threads, wanted
 
 use_threads(1)
 
@@ -70,7 +70,7 @@ def measure(rank, store, dtype):
         for name, job in jobs.items():
             target = 1.5 if "step" in name else None
             row(name, job, "torch's rules", partial(with_torchs_rules, job), target, rounds=3)
-        for name, job in jobs.items() if sys.platform == "linux" else ():
+        for name, job in jobs.items() if sys.platform == "linux" and wanted("traffic") else ():
             ours, theirs = bytes_sent(job), bytes_sent(partial(with_torchs_rules, job))
             print(
                 f"| {name}: sent by each rank | {ours / 1e6:.2f} MB | {theirs / 1e6:.2f} MB | {ours / theirs:.2f} | |"

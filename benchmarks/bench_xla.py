@@ -3,7 +3,7 @@
 import os
 import time
 
-from harness import best_times, heading, row, use_threads
+from harness import best_times, heading, record, row, use_threads, wanted
 
 use_threads(1)
 if hasattr(os, "sched_setaffinity"):  # XLA takes a thread for each core that it may use
@@ -50,13 +50,17 @@ JOBS = {
     ),
 }
 
-print("| Job | JAX's time | Host route | Device route | Its memory | Its compile time |\n" + "|---" * 6 + "|")
+heading("JAX", ("Job", "JAX's time", "Host route", "Device route", "Its memory", "Its compile time"))
 for name, (ours, theirs, data) in JOBS.items():
+    if not wanted(f"{name}, host route") and not wanted(f"{name}, device route"):
+        continue
     x, start = jax.tree.map(jnp.asarray, data), time.perf_counter()
     device = jax.jit(jax.export.export(jax.jit(ours))(x).call).lower(x).compile()  # an export never calls back
     compiling, size = time.perf_counter() - start, sum(leaf.nbytes for leaf in jax.tree.leaves(x))
     runs = (lambda f=f, x=x: f(x).block_until_ready() for f in (jax.jit(theirs), jax.jit(ours), device))
     peer, *routes = best_times(*runs, rounds=5, calls=1 if size > 1 << 20 else 100)
+    for route, seconds in zip(("host", "device"), routes, strict=True):
+        record(f"{name}, {route} route", seconds, "JAX", peer)
     cells = [f"{peer * 1e3:.3g} ms", *(f"{seconds / peer:.1f}" for seconds in routes)]
     cells += [f"{device.memory_analysis().temp_size_in_bytes / size:.2f}", f"{compiling:.1f} s"]
     print("|", " | ".join([name, *cells]), "|", flush=True)
