@@ -5,7 +5,7 @@ import typing as _typing
 
 from . import _moved  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 # Without this word, pytest warns of a plugin's package that was imported before it started.
 __doc__ = f"{__doc__}\n\nPYTEST_DONT_REWRITE"
 
