@@ -52,8 +52,8 @@ plugins:
 nav:
   - Overview: index.md
   - Repeat a run:
-      - reproducible.md
       - programs.md
+      - reproducible.md
       - numpy.md
   - Find where two runs part:
       - logs.md
@@ -75,6 +75,8 @@ nav:
       - comparison.md
   - Reference:
       - commands.md
+      - platforms.md
+      - performance.md
       - operators.md
       - factorisations.md
       - fourier.md
@@ -84,7 +86,6 @@ nav:
       - frameworks.md
       - devices.md
       - gpu.md
-      - performance.md
       - glossary.md
       - architecture.md
   - API reference:

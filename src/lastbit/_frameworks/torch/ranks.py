@@ -1,4 +1,19 @@
-"""The collectives by which the ranks that share a DTensor's rows exchange partial results. Only tensors travel."""
+"""The collectives by which the ranks that share a DTensor's rows exchange partial results. Only tensors travel.
+
+Floats on NVIDIA GPUs:
+- A reduction gathers 32 to 64 bytes for each result. Two all-reduces of integers then settle any result in doubt: about
+  100 bytes for each float32 sum, and up to 1.7 kB for a float64 variance. The host reads nothing back.
+- `matmul` and `segment_sum` redistribute their elements instead, so that each rank sums whole rows for a part of the
+  result. So does a reduction with 4,096 results or more, if its rows are smaller than those messages. Each rank then
+  holds one operand of a `matmul` whole, along the mesh dimension that cut the summed axis.
+- In their first reduction the ranks ask each other whether all have a working Triton. If one has not, all go by way of
+  the host, with a warning.
+
+On CPUs, and for integers and complex numbers:
+- A reduction or a `matmul` gathers 24 bytes for each result, twice that for `var` and `std`, and more for a sum that
+  two float64s cannot hold.
+- `segment_sum` gathers a few float64 rows for each id that a rank holds.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache, reduce
