@@ -310,7 +310,7 @@ def test_a_long_table_is_cut_around_the_first_difference():
         (lambda: lb.compare_models(3, np.exp, (X,)), TypeError, "module or a function"),
         (lambda: lb.compare_models(np.exp, np.exp), TypeError, "needs inputs"),
         (lambda: lb.compare_models(np.exp, np.exp, X, pairs=["a"]), TypeError, "must be a dict"),
-        (lambda: lb.compare_models(np.exp, np.exp, X, precision="int8"), ValueError, "one of float64"),
+        (lambda: lb.compare_models(np.exp, np.exp, X, precision="int3"), ValueError, "one of float64"),
         (lambda: lb.capture(lambda x: None, (X,)), ValueError, "returned no array"),
         (lambda: lb.capture(lambda x: lb.tap(x, "name"), (X,)), TypeError, "a name and then a value"),
         (lambda: lb.capture(linen.Dense(3), (X,)), TypeError, r"model.bind\(variables\)"),

@@ -8,6 +8,7 @@ from .._tools.checkpoints.errors import UserError
 from .._tools.checkpoints.selection import Filter
 from .._tools.models import report as text
 from .._tools.models.layer import unit
+from .._tools.models.precision import read_precision
 from .._tools.models.report import LayerReport, ModelReport
 from .._tools.models.storage import is_capture
 from . import page
@@ -64,12 +65,11 @@ def _section(report: ModelReport, whole: bool) -> Section:
 
 
 def _plot(report: ModelReport) -> Plot:
-    rounding = unit(report.precision)
+    is_quantised = read_precision(report.precision).quantised
+    rounding, name = (0.01, "percent") if is_quantised else (unit(report.precision), f"roundings of {report.precision}")
     series = {
         "difference": [row.difference / rounding for row in report.layers],
         "what rounding explains": [row.rounding / rounding for row in report.layers],
     }
     places = range(1, len(report.layers) + 1)
-    return Plot(
-        "Divergence by layer", "pair, in order", f"size, in roundings of {report.precision}", places, dict(series)
-    )
+    return Plot("Divergence by layer", "pair, in order", f"size, in {name}", places, dict(series))

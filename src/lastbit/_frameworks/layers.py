@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -30,10 +30,32 @@ class Site(NamedTuple):
     part: str = ""
 
 
+class Scales(NamedTuple):
+    """How a layer is quantised.
+
+    Attributes:
+        weights: How many weights of a row share a scale, at most. None if the whole tensor does.
+        inputs: Whether its input stays "float", or has a scale for each of its "rows", or one for the "tensor", or one
+            that was "calibrated" beforehand.
+        spare_bit: Whether the weights use half of their range, so that a kernel's sums can't overflow.
+        everywhere: Whether layers with no weights round their inputs and results too.
+    """
+
+    format: str
+    weights: int | None
+    inputs: Literal["float", "rows", "tensor", "calibrated"]
+    spare_bit: bool = False
+    everywhere: bool = False
+
+
 class Observer(Protocol):
     """What watchers report to. The model must go on with whatever `see` and `move` return."""
 
     training: list[str]  # the layers that were called in training mode
+    takes_operands: bool  # whether to call `operand`
+
+    def operand(self, x: Any, weight: Any) -> Any:
+        """Take an input of a layer that multiplies it by `weight`, or looks it up there. It gives the one to use."""
 
     def see(self, site: Site, result: Any) -> Any:
         """Take a layer's result: an array, or a collection of them."""
@@ -68,6 +90,10 @@ class Watcher:
     def run(self, observer: Observer | None) -> Iterator[None]:
         """Surround one call of the model, and then undo its changes. Without an observer, it runs as it always does."""
         yield
+
+    def scales(self) -> list[Scales]:
+        """Those of each layer that can be seen to be quantised."""
+        return []
 
     def defer(self, site: Site, x: Any) -> Any:
         """For an array that has no values yet, one that shows them to the observer later. Else None."""

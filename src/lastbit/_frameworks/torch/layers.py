@@ -16,9 +16,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._tree import leaves
-from ..layers import Inputs, Observer, Site, Watcher, keep_generator, roots
+from ..layers import Inputs, Observer, Scales, Site, Watcher, keep_generator, roots
 from .autodiff import RandomState
 from .memory import numpy_dtype
+from .quantised import scales_of
 
 # These read only the shape, dtype or device of their later arguments, or of all.
 _FIRST_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
@@ -111,6 +112,12 @@ class _Torch(Watcher):
                     observer.computes_in(numpy_dtype(torch.get_autocast_dtype(device)))
             return observer.see(site, result) if site.name else None
 
+        def before(module: Any, args: Any) -> Any:
+            weight = next((x for x in module.parameters(recurse=False) if x.ndim > 1), None)
+            if weight is None or observer is None or threading.get_ident() != thread:
+                return None
+            return tuple(observer.operand(x, weight) if isinstance(x, torch.Tensor) else x for x in args)
+
         def prepare(modules: list[tuple[str, Any]]) -> None:
             for name, module in modules:
                 if not isinstance(module, torch.jit.ScriptModule):
@@ -118,6 +125,8 @@ class _Torch(Watcher):
                     if observer:
                         hook = partial(after, Site(name, type(module).__name__))
                         undo.enter_context(module.register_forward_hook(hook))
+                    if observer and observer.takes_operands:
+                        undo.enter_context(module.register_forward_pre_hook(before))
                 else:
                     for buffer in module.buffers(recurse=False) if module.training else ():
                         undo.callback(buffer.copy_, buffer.clone())
@@ -175,6 +184,9 @@ class _Torch(Watcher):
                 if id(x) not in copies:
                     copies[id(x)] = observer.move(x.clone()) if observer and is_table and x.ndim == 1 else x.clone()
                 setattr(module, name, copies[id(x)])
+
+    def scales(self) -> list[Scales]:
+        return [scales for _, module in self._names.values() for scales in scales_of(module)]
 
     def lineage(self, x: Any, add: int = 0) -> int | None:
         if self._lineage is None or not isinstance(x, torch.Tensor):

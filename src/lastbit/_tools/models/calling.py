@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from ..._frameworks import framework_named, framework_of, is_array
-from ..._frameworks.layers import Inputs, Site, watchers_for
+from ..._frameworks.layers import Inputs, Scales, Site, watchers_for
 from ..._tree import leaves, map_leaves
 from .layer import TAP, is_float
-from .recording import Mover, Recorder, outputs_of
+from .recording import Run, outputs_of
 from .tap import LISTENERS
 
 _ONE_AT_A_TIME = threading.RLock()  # hooks and wrapped methods are the whole process's
@@ -65,7 +65,11 @@ class Caller:
         values = np.asarray(framework_of(mask).to_numpy(mask))
         return (values == 0).tolist() if set(np.unique(values).tolist()) == {0, 1} else []
 
-    def __call__(self, observer: Recorder | Mover | None, read: Any) -> Any:
+    def scales(self) -> list[Scales]:
+        """The ways in which the model's layers can be seen to be quantised."""
+        return list(dict.fromkeys(scales for watcher in self.watchers for scales in watcher.scales()))
+
+    def __call__(self, observer: Run | None, read: Any) -> Any:
         """Run the model once, and return `read` of its result."""
         thread = threading.get_ident()
 

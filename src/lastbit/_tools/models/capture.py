@@ -15,11 +15,12 @@ from . import constants, storage
 from .calling import Caller, TapError
 from .layer import Circumstances, Layer, is_16_bit
 from .noise import amplitude, noise_of
+from .precision import read_precision
+from .quantising import Simulation
 from .recording import Mover, Recorder
 from .standins import StandIns
 from .sums import Sums, sums
 
-_PRECISIONS = ("float64", "float32", "tf32", "float16", "bfloat16")
 _DRIFT = 1000  # roundings, by which a model that sums in no fixed order may differ from itself
 _SMALL = 32  # elements, below which one run says too little of a layer's noise
 _RUNS_IF_SMALL = 3
@@ -64,7 +65,7 @@ def capture(model: Any, inputs: Any, *, precision: str | None = None) -> Capture
     Args:
         model: A torch module, a Keras model, a Flax module, or a function that calls them or `tap`.
         inputs: A tuple of its arguments, or a dict of its keyword arguments.
-        precision: As for `compare_models`.
+        precision: As for `compare_models`. Give a quantised format to the capture of the float original.
 
     >>> import lastbit as lb
     >>> taken = capture(lambda x: lb.tap("twice", 2 * x) + 1, (np.arange(3.0),))
@@ -72,23 +73,21 @@ def capture(model: Any, inputs: Any, *, precision: str | None = None) -> Capture
     {'twice': array([0., 2., 4.]), 'output': array([1., 3., 5.])}
     >>> taken.save("run.safetensors")
     """
-    return take(model, inputs, precision, "the model", 3, for_16_bits=True)
+    floats, format = read_precision(precision)
+    taken = take(model, inputs, floats, "the model", 3, for_16_bits=True)
+    if format is None:
+        return taken
+    simulation = Simulation(Caller(model, inputs), taken._layers, format, taken._run.scales)
+    return replace(taken, _layers=simulation.layers())
 
 
 def load(path: Path) -> Capture:
     return Capture(*storage.load(path))
 
 
-def check_precision(precision: Any) -> str:
-    name = "float64" if precision is None else getattr(precision, "__name__", str(precision)).removeprefix("torch.")
-    if name not in _PRECISIONS:
-        raise ValueError(f"precision must be one of {', '.join(_PRECISIONS)}, not {precision!r}")
-    return name
-
-
-def take(model: Any, inputs: Any, precision: Any, who: str, stacklevel: int, *, for_16_bits: bool) -> Capture:
+def take(model: Any, inputs: Any, precision: str, who: str, stacklevel: int, *, for_16_bits: bool) -> Capture:
     """`capture`. `who` names the model in errors and warnings, and `for_16_bits` says the other may be in those."""
-    precision, call, notes = check_precision(precision), Caller(model, inputs), []
+    call, notes = Caller(model, inputs), []
     recorder, watched = Recorder(call.watchers, precision), None
     try:
         watched = call(recorder, recorder.outputs)
@@ -126,14 +125,14 @@ def take(model: Any, inputs: Any, precision: Any, who: str, stacklevel: int, *, 
     unread = recorder.unread | compiled_away
     for reason in dict.fromkeys(unread.values()):
         notes.append(f"could not read {first_few(name for name in unread if unread[name] == reason)} ({reason})")
-    return Capture(recorder.layers + outputs, Circumstances(notes, repeatable, call.summary(), call.padded()))
+    run = Circumstances(notes, repeatable, call.summary(), call.padded(), call.scales())
+    return Capture(recorder.layers + outputs, run)
 
 
 def retake(
-    call: Caller, precision: Any, run: Circumstances, stand_ins: StandIns
+    call: Caller, precision: str, run: Circumstances, stand_ins: StandIns
 ) -> tuple[Capture, Callable[[], Capture]]:
     """The model again, going on with `stand_ins`. The noise takes more runs, so it is measured only on request."""
-    precision = check_precision(precision)
     recorder = Recorder(call.watchers, precision, stand_ins)
     outputs = call(recorder, recorder.outputs)
     layers = recorder.layers + outputs

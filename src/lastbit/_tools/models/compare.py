@@ -9,11 +9,13 @@ from typing import Any
 
 from ..checkpoints.errors import UserError, brief
 from .calling import Caller
-from .capture import COMPILED, Capture, check_precision, load, retake, take
+from .capture import COMPILED, Capture, load, retake, take
 from .isolation import Isolation, Judged
 from .judge import judge
 from .layer import is_16_bit
 from .pairing import pair_layers
+from .precision import read_precision
+from .quantising import Simulation
 from .report import ModelReport
 
 
@@ -40,10 +42,11 @@ def compare_models(
             a function gets them as they are.
         pairs: Names of `expected`'s layers, each with the name of the layer in `actual` that must agree with it.
         precision: The coarsest format that the models use inside, if their layers' results don't show it:
-            "tf32", "bfloat16", "float16" or "float32".
+            "tf32", "bfloat16", "float16" or "float32". Or the format that `actual` is quantised to: "int8", "int4", a
+            float8 dtype, or a block format of `quantize`, such as "mxfp4" or "nvfp4".
         isolate: With True, `actual` runs again and goes on with `expected`'s values after each paired layer. One
             difference then neither hides nor causes the next, and `.differing` lists each layer that is itself wrong.
-            By default that is done in 16 bits, and wherever the verdict would else be "inconclusive".
+            By default that is done in 16 bits or fewer, and wherever the verdict would else be "inconclusive".
 
     >>> import lastbit as lb
     >>> def model(x, scale=1.0):
@@ -60,7 +63,7 @@ def run(
     actual: Any, expected: Any, inputs: Any, pairs: Mapping[str, str] | None, precision: Any, isolate: bool | None
 ) -> ModelReport:
     """`compare_models`, for a caller that the user called."""
-    check_precision(precision)
+    floats, format = read_precision(precision)
     if pairs is not None and not isinstance(pairs, Mapping):
         raise TypeError(f"pairs must be a dict from expected's names to actual's, not a {type(pairs).__name__}")
     if precision is not None and all(isinstance(x, Capture | str | os.PathLike) for x in (actual, expected)):
@@ -73,19 +76,30 @@ def run(
             "isolate=True runs actual again on expected's values, but actual is a capture, which cannot run; "
             "pass the model itself as actual, with its inputs. A capture serves as expected"
         )
-    of_actual = stored or take(actual, inputs, precision, "actual", 4, for_16_bits=False)
+    of_actual = stored or take(actual, inputs, floats, "actual", 4, for_16_bits=False)
     in_16_bits = any(is_16_bit(layer.precision) for layer in of_actual._layers)
-    of_expected = _stored(expected) or take(expected, inputs, precision, "expected", 4, for_16_bits=in_16_bits)
+    original = _stored(expected)
+    of_expected = original or take(expected, inputs, floats, "expected", 4, for_16_bits=in_16_bits)
+    quantised = None
+    if format and original is None:
+        quantised = Simulation(Caller(expected, inputs), of_expected._layers, format, of_actual._run.scales)
+        of_expected = replace(of_expected, _layers=quantised.layers())
+    elif format and not any(layer.quantised == format for layer in of_expected._layers):
+        raise ValueError(
+            f"what {format} explains is measured on expected while it runs, but that is a capture; "
+            f"take it with capture(..., precision={format!r}), or pass the model itself"
+        )
     pairing = pair_layers(of_actual._layers, of_expected._layers, pairs or {})
     report = judge(of_actual, of_expected, pairing)
     if isolate is None:
-        isolate = not stored and (report.verdict in ("inconclusive", "imprecise") or is_16_bit(report.precision))
+        is_coarse = report.precision not in ("float32", "float64")
+        isolate = not stored and (report.verdict in ("inconclusive", "imprecise") or is_coarse)
     has_layers = any(not (pair.actual.is_output or pair.expected.is_output) for pair in pairing.pairs)
     if not (isolate and has_layers and of_actual._run.repeatable and of_expected._run.repeatable):
         return report
-    rerun = partial(retake, Caller(actual, inputs), precision, of_actual._run)
+    rerun = partial(retake, Caller(actual, inputs), floats, of_actual._run)
     try:
-        alone = Isolation(rerun, of_expected, pairs or {}).report(Judged(pairing, report))
+        alone = Isolation(rerun, of_expected, pairs or {}, quantised).report(Judged(pairing, report))
     except MemoryError:
         raise
     except Exception as error:  # the model's own, on values that it did not compute

@@ -13,6 +13,7 @@ from .capture import Capture
 from .judge import judge
 from .layer import coarser, is_16_bit
 from .pairing import Pair, Pairing, pair_layers
+from .quantising import Simulation
 from .report import ModelReport
 from .resemblance import role
 from .standins import StandIns
@@ -31,12 +32,14 @@ class Judged(NamedTuple):
 
 
 class Isolation:
-    def __init__(self, rerun: Rerun, expected: Capture, given: Mapping[str, str]) -> None:
-        self._rerun, self._expected, self._given = rerun, expected, given
+    def __init__(self, rerun: Rerun, expected: Capture, given: Mapping[str, str], quantised: Simulation | None) -> None:
+        self._rerun, self._expected, self._given, self._quantised = rerun, expected, given, quantised
 
     def report(self, ordinary: Judged) -> ModelReport:
         """A layer that the port holds in another form keeps its own values, since the next layer needs that form."""
         kept = {row.expected for row in ordinary.report.layers if row.status == "undone"}
+        if self._quantised:
+            kept.clear()  # a fault too may fade in that much noise
         found = self._judged(ordinary.pairing, kept)
         if not (suspects := set(_suspects(found.report))):
             return found.report
@@ -55,6 +58,9 @@ class Isolation:
             if set(map(_key, _replaceable(pairing, kept))) == set(map(_key, used)):
                 break
         actual = with_noise()
+        if self._quantised:
+            layers = self._quantised.layers(frozenset(pair.expected.index for pair in used))
+            self._expected = replace(self._expected, _layers=layers)
         pairing = self._paired(actual, before)
         pairing = replace(pairing, pairs=list(map(_with_own_noise, pairing.pairs)))
         keys = set(map(_key, used))
@@ -98,7 +104,8 @@ def _with_own_noise(pair: Pair) -> Pair:
     In 32 bits it is small, and it stays: it covers the error of a long sum that the two models take in other orders.
     It also stays if no stand-in reached the actual layer, as when a model drops the results of its taps.
     """
-    if pair.actual.noise and is_16_bit(coarser(pair.actual.precision, pair.expected.precision)):
+    in_16_bits = is_16_bit(coarser(pair.actual.precision, pair.expected.precision))
+    if pair.actual.noise and in_16_bits and not pair.expected.quantised:
         return replace(pair, expected=replace(pair.expected, noise=None))
     return pair
 

@@ -23,9 +23,9 @@ from .ties import fault_beyond, is_choice, is_tie, may_be_a_tie
 
 _LOST_DIGITS = ("precision", "unstable")
 
-# Differences between these sizes are typical of products in TF32 or 16 bits.
+# Differences between these sizes are typical of products in TF32 or 16 bits, or of quantised ones.
 _LEAST_NARROW_ERROR = 2**-13
-_MOST_NARROW_ERROR = 2**-7
+_MOST_NARROW_ERROR = 2**-2
 
 _INPUT_DRIFT = 0.01  # the same inputs in another dtype differ in size by less than this
 
@@ -58,6 +58,7 @@ def judge(
     outputs = [one for pair, one in zip(pairs, found, strict=True) if pair.expected.is_output or pair.actual.is_output]
     resolution = max((one.resolution for one in outputs), default=float("inf"))
     precision = coarser(*(layer.precision for side in (actual, expected) for layer in side._layers))
+    format = next((x.quantised for side in (expected, actual) for x in side._layers if x.quantised), None)
     doubts = list(_doubts(actual, expected, pairing, outputs, resolution))
     if tied and COMPILED in actual._run.notes:
         doubts.append("A near tie changed the outputs of its compiled code, so only its uncompiled code was compared.")
@@ -85,6 +86,7 @@ def judge(
     notes = [*([] if first is None else _around(first, pairing, found, bool(hint), bool(replaced))), *doubts]
     if verdict == "pass":
         notes += _coverage(found, resolution, precision)
+    notes += _on_quantising(verdict, format, actual)
     if excused is not None:
         notes.append(
             f"{rows[excused].expected} differs earlier, by a near tie or lost digits, which cannot explain this."
@@ -108,7 +110,7 @@ def judge(
         tuple(layer.label for layer in pairing.actual),
         tuple(layer.label for layer in pairing.expected),
         resolution,
-        precision,
+        format or precision,
         tuple(notes),
         tuple(dict.fromkeys(pairs[k].expected.name for k in differing if verdict != "inconclusive")),
         bool(replaced),
@@ -209,8 +211,8 @@ def _around(first: int, pairing: Pairing, found: list[Measurement], has_form: bo
         yield f"The cause is in that layer, or in the code {after}{unpaired}."
     if not (isolated or layer.is_output or any(one.differs for one in found[first + 1 :])):
         yield "The later layers and the outputs are within rounding."
-    elif not has_form and _looks_narrowed(found[first]):
-        yield "If a model multiplies in TF32 or 16 bits on purpose, as GPUs may, say so with precision=."
+    elif not has_form and not layer.quantised and _looks_narrowed(found[first]):
+        yield "If a model multiplies in TF32 or 16 bits, as GPUs may, or is quantised, say so with precision=."
 
 
 def _coverage(found: list[Measurement], resolution: float, precision: str) -> Iterator[str]:
@@ -220,6 +222,14 @@ def _coverage(found: list[Measurement], resolution: float, precision: str) -> It
         yield f"It would have seen an error of {seen}."
     if is_16_bit(precision):
         yield f"{precision} hides smaller faults, such as GELU's tanh form or most epsilons. Compare in float32 too."
+
+
+def _on_quantising(verdict: Verdict, format: str | None, actual: Capture) -> Iterator[str]:
+    shown = sorted({scales.format for scales in actual._run.scales})
+    if verdict == "pass" and format:
+        yield f"It loses what {format} explains. Only a test of your task can tell whether that is too much."
+    elif verdict != "pass" and shown and format not in shown:
+        yield f"Actual is quantised. To allow for that, pass precision={shown[0]!r}."
 
 
 def _remarks(actual: Capture, expected: Capture, pairs: list[Pair], rows: list[LayerReport]) -> Iterator[str]:
@@ -241,4 +251,4 @@ def _remarks(actual: Capture, expected: Capture, pairs: list[Pair], rows: list[L
 
 
 def _looks_narrowed(found: Measurement) -> bool:
-    return not is_16_bit(found.precision) and _LEAST_NARROW_ERROR < found.difference < _MOST_NARROW_ERROR
+    return _LEAST_NARROW_ERROR < found.difference < _MOST_NARROW_ERROR

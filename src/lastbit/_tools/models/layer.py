@@ -7,6 +7,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from ..._frameworks.layers import Scales
+
 TAP, OUTPUT = "tap", "output"
 
 
@@ -40,6 +42,7 @@ class Noise:
         slope: The size of the part of the change that is a factor on the whole layer.
         slices: For each axis longer than 1, the mean square in each slice along it; or nothing if slices are small.
         counted: The part of the squares that counts in 16 bits. The rest is the moved constants', beyond their bound.
+        offset: For a product of integers, how far the mean of a typical row may move.
     """
 
     square: float
@@ -48,6 +51,7 @@ class Noise:
     slices: tuple[np.ndarray, ...]
     runs: int = 1
     counted: float = 1.0
+    offset: float | None = None
 
 
 @dataclass(frozen=True)
@@ -58,12 +62,14 @@ class Circumstances:
         notes: Clauses on whatever limits it.
         inputs: The mean magnitude of the inputs of each size. No layout changes it, and other inputs would.
         padded: For a padded batch, whether each position of each sequence is padding.
+        scales: The ways in which its layers could be seen to be quantised.
     """
 
     notes: list[str]
     repeatable: bool
     inputs: dict[str, float]
     padded: list[list[bool]]
+    scales: list[Scales]
 
 
 class Piece(NamedTuple):
@@ -95,6 +101,7 @@ class Layer:
         ancestors: A bit for the index of each layer that it was computed from, if the framework shows that.
         aliases: The labels of later layers that gave the same values, such as a container that ends in this layer.
         noise: None if no moved value reached it.
+        quantised: The quantised format whose noise that is, if it is no float's.
         source: None for a layer as it was recorded. Else what it was gathered from, to be paired.
     """
 
@@ -107,6 +114,7 @@ class Layer:
     ancestors: int | None = None
     aliases: list[str] = field(default_factory=list)
     noise: Noise | None = None
+    quantised: str | None = None
     source: Source | None = None
 
     @property

@@ -9,6 +9,7 @@ import numpy as np
 from .layer import OUTPUT, TAP, Layer, Noise, coarser, is_16_bit
 from .noise import amplitude
 from .pairing import Pair
+from .quantised import QuantisedAllowance
 from .sums import Sums, finite_parts, sums
 
 # How many times the noise each figure may reach. The fewer values a figure rests on, the more it varies by chance.
@@ -98,7 +99,7 @@ def measure(pair: Pair) -> Measurement:
         return Measurement(inf, 0, inf, "shape", 0, precision)
     # The side with more noise gives its distribution over the slices, so the other takes its layout.
     own, other = expected, actual
-    if _square(actual, precision) > _square(expected, precision):
+    if not expected.quantised and (actual.quantised or _square(actual, precision) > _square(expected, precision)):
         own, other, layout = actual, expected, layout.swapped()
     arranged = layout.arrange(other.values, own.values.shape)
     found = sums(own.values, arranged, masks=not expected.is_output)
@@ -107,12 +108,19 @@ def measure(pair: Pair) -> Measurement:
     if not (actual.is_float or expected.is_float):
         return Measurement(difference, 0, inf if found.largest else 0, "integers", 0, precision)
 
-    allowed = _Allowance(own, other, found, precision)
-    figures = {"finite": inf if found.unmatched else 0.0} | allowed.sizes() | {"factor": allowed.factor()}
-    if is_16_bit(precision) and found.largest:
-        figures["bias"] = allowed.bias(own.values, arranged)
+    allowed: _Allowance | QuantisedAllowance
+    figures = {"finite": inf if found.unmatched else 0.0}
+    if own.quantised and own.noise:
+        floats = 2 * _OWN_ROUNDINGS * amplitude(precision)  # a port rounds its scales too
+        allowed = QuantisedAllowance(own, own.quantised, own.noise, found, floats)
+        figures |= allowed.figures(arranged) if found.largest else {}
+    else:
+        allowed = _Allowance(own, other, found, precision)
+        figures |= allowed.sizes() | {"factor": allowed.factor()}
+        if is_16_bit(precision) and found.largest:
+            figures["bias"] = allowed.bias(own.values, arranged)
     test = max(figures, key=lambda name: figures[name])
-    ordinary = _square(expected, precision) or inf
+    ordinary = inf if own.quantised else _square(expected, precision) or inf
     unstable = figures[test] <= 1 and found.whole[0] > _UNSTABLE**2 * (ordinary + (amplitude(precision) * size) ** 2)
     rounding, resolution = (float(x / (size or 1)) for x in (sqrt(allowed.total), allowed.whole))
     excess = float(figures[test])

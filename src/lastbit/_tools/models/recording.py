@@ -44,8 +44,10 @@ def _equal(one: np.ndarray | None, other: np.ndarray) -> bool:
     return one is not None and bool((one.view(bits) == other.view(bits)).all())
 
 
-class _Run:
+class Run:
     """Names each array that the watchers show, and reads it."""
+
+    takes_operands = False
 
     def __init__(self, watchers: list[Watcher], precision: str, stand_ins: StandIns | None = None) -> None:
         self.watchers, self.given, self.precision = watchers, precision, precision
@@ -115,12 +117,15 @@ class _Run:
     def move(self, table: Any) -> Any:
         return table
 
+    def operand(self, x: Any, weight: Any) -> Any:
+        return x
+
     def enter(self, x: Any) -> Any:
         """Take one of the model's inputs."""
         return x
 
 
-class Recorder(_Run):
+class Recorder(Run):
     """Keeps a copy of each distinct result. The model goes on with a result's stand-in, if it has one."""
 
     def __init__(self, watchers: list[Watcher], precision: str, stand_ins: StandIns | None = None) -> None:
@@ -173,7 +178,7 @@ class Recorder(_Run):
         return found
 
 
-class Mover(_Run):
+class Mover(Run):
     """Measures how far each result is from the recorded one, and then moves it, or its stand-in, by a rounding."""
 
     def __init__(

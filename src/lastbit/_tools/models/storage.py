@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from ..._frameworks.layers import Scales
 from ..checkpoints.atomic import write_atomically
 from ..checkpoints.errors import UserError, parse_errors
 from ..checkpoints.formats import safetensors
 from ..checkpoints.formats.opening import open_file
 from ..checkpoints.tensor import PIECE, Checkpoint, Tensor
 from .layer import Circumstances, Layer, Noise, unit
+from .precision import read_precision
 from .sums import squeezed
 
 KEY, VERSION = "lastbit.capture", 1
@@ -49,7 +51,7 @@ def save(path: Path, layers: list[Layer], run: Circumstances) -> None:
 
     for layer in layers:
         entry: dict[str, Any] = {
-            name: getattr(layer, name) for name in ("name", "part", "kind", "precision", "aliases")
+            name: getattr(layer, name) for name in ("name", "part", "kind", "precision", "aliases", "quantised")
         }
         entry["values"] = store(layer.label, layer.values)
         entry["ancestors"] = None if layer.ancestors is None else f"{layer.ancestors:x}"
@@ -82,7 +84,8 @@ def load(path: Path) -> tuple[list[Layer], Circumstances]:
         padded = (
             np.array(record["padded"], bool).reshape(len(record["padded"]), -1).tolist() if record["padded"] else []
         )
-        return layers, Circumstances(list(map(str, record["notes"])), bool(record["repeatable"]), inputs, padded)
+        notes, scales = list(map(str, record["notes"])), [Scales(*each) for each in record.get("scales", [])]
+        return layers, Circumstances(notes, bool(record["repeatable"]), inputs, padded, scales)
 
 
 def _layer(entry: dict[str, Any], index: int, arrays: dict[str, np.ndarray]) -> Layer:
@@ -90,6 +93,7 @@ def _layer(entry: dict[str, Any], index: int, arrays: dict[str, np.ndarray]) -> 
     layer = Layer(name, part, kind, arrays[entry["values"]], precision, index, aliases=list(map(str, entry["aliases"])))
     if not unit(precision) or not layer.values.size:
         raise ValueError(f"{layer.label} is empty")
+    layer.quantised = read_precision(entry.get("quantised")).quantised
     if entry["ancestors"] is not None:
         layer.ancestors = int(entry["ancestors"], 16)
     if noise := entry["noise"]:
@@ -98,5 +102,7 @@ def _layer(entry: dict[str, Any], index: int, arrays: dict[str, np.ndarray]) -> 
         if any(axis.shape not in ((0,), (length,)) for axis, length in lengths):
             raise ValueError(f"the noise of {layer.label} has another shape")
         square, largest, slope = (float(noise[key]) for key in ("square", "largest", "slope"))
-        layer.noise = Noise(square, largest, slope, slices, max(1, int(noise["runs"])), float(noise.get("counted", 1)))
+        runs, counted = max(1, int(noise["runs"])), float(noise.get("counted", 1))
+        offset = None if noise.get("offset") is None else float(noise["offset"])
+        layer.noise = Noise(square, largest, slope, slices, runs, counted, offset)
     return layer

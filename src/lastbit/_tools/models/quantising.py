@@ -1,0 +1,236 @@
+"""A run of a float model as if it were quantised, which shows how far a format moves each layer.
+
+A product's input is really rounded. Its weights are only read, since rounding them all would take many passes' time.
+Their error adds a random linear function of the input to the result, and so does adding such a function to the input.
+"""
+
+from collections.abc import Container
+from dataclasses import replace
+from functools import cache
+from math import hypot
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._api.quantize import quantize
+from ..._arithmetic.formats import BLOCKS, FLOATS, INTEGERS
+from ..._frameworks.layers import Scales, Site
+from .calling import Caller
+from .layer import Layer, Noise, is_float
+from .noise import is_whole
+from .quantised import offsets_of, slope_of
+from .recording import Run, outputs_of
+from .resemblance import family
+from .sums import sums
+
+_SAMPLE = 1 << 15  # weights of a layer that are rounded, along each of its axes
+_UNSEEN_PEAK = 20  # the largest of a layer's weights over their root mean square, where they can't be read
+_HEADROOM = 1.5  # a range that was calibrated on other inputs is taken to be this much wider than this input's
+_SPREAD = 1.5  # errors that pass through many layers differ by this much from one rounding of them to another
+_LOPSIDED = 0.1  # of the weights' errors may be their mean, as a symmetric grid clips its upper end only
+_ROW = 1 << 30  # a group that is longer than any row
+
+
+def _rms(x: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(x, dtype=np.float64))))
+
+
+def _peaks(x: np.ndarray, group: int | None) -> np.ndarray:
+    """The largest magnitude in each element's group along the last axis, or without a group in the whole."""
+    if group is None:
+        return abs(x).max()
+    starts = np.arange(0, x.shape[-1], group)
+    return np.maximum.reduceat(abs(x), starts, -1).repeat(min(group, x.shape[-1]), -1)[..., : x.shape[-1]]
+
+
+def _rounded(x: np.ndarray, format: str, peaks: np.ndarray) -> np.ndarray:
+    """`x` on the format's grid, scaled to reach `peaks`. A block format has its own scales."""
+    if format in BLOCKS:
+        return np.asarray(quantize(x, format, tensor_scale="auto" if BLOCKS[format].two_levels else None))
+    scale = np.maximum(peaks / (INTEGERS.get(format) or FLOATS[format]).max, np.finfo(np.float32).tiny)
+    return (np.rint(x / scale) if format in INTEGERS else (x / scale).astype(format).astype(x.dtype)) * scale
+
+
+class _Loss(NamedTuple):
+    """What rounding does to weights: a `factor` on them all, and the `size` of the rest as a part of their `rms`."""
+
+    size: float
+    factor: float = 1.0
+    rms: float = 0.0
+
+
+def _loss_in(weight: np.ndarray, scales: Scales) -> _Loss:
+    """Libraries store weights either way round, so this is the worse of the two ways to group them."""
+    matrix = weight.reshape(len(weight), -1)
+    peak = None if scales.weights else max(float(matrix.max()), -float(matrix.min()))
+    losses = [_Loss(0.0)]
+    for lines in (matrix, matrix.T):
+        sample = np.array(lines[:: 1 + lines.size // _SAMPLE * 2], np.float32, order="C")
+        if sample.any():
+            peaks = _peaks(sample, scales.weights) if peak is None else np.float32(peak)
+            rounded = _rounded(sample, scales.format, peaks * (1 + scales.spare_bit))
+            factor = float(np.vdot(sample, rounded) / np.vdot(sample, sample))
+            losses.append(_Loss(_rms(rounded - factor * sample) / _rms(sample), factor, _rms(sample)))
+    return max(losses)
+
+
+@cache
+def _usual_loss(scales: Scales) -> _Loss:
+    """For weights that can't be read. Trained ones have heavier tails than normal numbers, and a few outliers."""
+    weights = np.random.default_rng(0).laplace(0, 0.5**0.5, (32, 1024))
+    weights[0, 0] = _UNSEEN_PEAK
+    return _loss_in(weights, scales)._replace(rms=0.0)
+
+
+def _coarsest(format: str, shown: list[Scales]) -> Scales:
+    """The coarsest of the scales that the port shows in this format. If it shows none, the coarsest in common use."""
+    if not (own := [scales for scales in shown if scales.format == format]):
+        return Scales(format, _ROW if format == "int4" else None, "tensor")
+    groups = [scales.weights for scales in own]
+    return Scales(
+        format,
+        None if None in groups else max(filter(None, groups)),
+        max((scales.inputs for scales in own), key=("float", "rows", "tensor", "calibrated").index),
+        any(scales.spare_bit for scales in own),
+        any(scales.everywhere for scales in own),
+    )
+
+
+class Simulation:
+    """Gives a model's recorded layers the noise of a quantised format."""
+
+    def __init__(self, call: Caller, layers: list[Layer], format: str, shown: list[Scales]) -> None:
+        self._call, self._layers, self._scales = call, layers, _coarsest(format, shown)
+        self._losses: dict[int, tuple[Any, _Loss]] = {}
+        self._last: tuple[frozenset[int], list[Layer]] | None = None
+
+    def layers(self, reset: frozenset[int] = frozenset()) -> list[Layer]:
+        """`reset` has the indices of the layers that pass no error on. A layer that none reaches stays as it was."""
+        if self._last is None or self._last[0] != reset:
+            run = _Quantiser(self._call, self._layers, reset, self._scales, self._losses)
+            self._call(run, run.outputs)
+            format, noises = self._scales.format, [run.noises.get(id(layer.values)) for layer in self._layers]
+            both = zip(self._layers, noises, strict=True)
+            self._last = reset, [replace(x, noise=noise, quantised=format) if noise else x for x, noise in both]
+        return self._last[1]
+
+
+class _Quantiser(Run):
+    """Measures how far each result is from the recorded one.
+
+    Where a framework shows no operands, any result may be a product's input, and any but a norm's or an activation's
+    may be a product's own.
+    """
+
+    takes_operands = True
+
+    def __init__(
+        self, call: Caller, layers: list[Layer], reset: Container[int], scales: Scales, losses: dict[int, Any]
+    ) -> None:
+        super().__init__(call.watchers, "float64")
+        self._scales, self._reset, self._losses = scales, reset, losses
+        self._layers = {(label, x.is_output): x for x in layers for label in (x.label, *x.aliases)}
+        self._rng = np.random.default_rng(0)
+        self._sees_operands = False
+        self._table: _Loss | None = None
+        self._after_reset = True
+        self._offset: float | None = None
+        self.noises: dict[int, Noise | None] = {}
+
+    def operand(self, x: Any, weight: Any) -> Any:
+        if (values := self.read("", x)) is None or not values.ndim:
+            return x
+        self._sees_operands = True
+        if id(weight) not in self._losses:
+            weights = self.read("", weight)
+            loss = _usual_loss(self._scales) if weights is None else _loss_in(weights, self._scales)
+            self._losses[id(weight)] = weight, loss
+        loss = self._losses[id(weight)][1]
+        if not is_float(values.dtype):  # it looks up rows of a table
+            self._table = loss
+        if not _is_roundable(values):
+            return x
+        channels = 1 if values.ndim == len(weight.shape) > 2 else -1  # a convolution has them first
+        rows = np.moveaxis(values, channels, -1).astype(np.float32)
+        if self._reset and channels == -1 and loss.rms and self._scales.format in INTEGERS:
+            self._offset = _LOPSIDED * loss.size * loss.rms * float(np.median(abs(rows.sum(-1))))
+        rows = self._as_input(rows) + self._weight_error(rows, loss)
+        return self._like(x, np.array(np.moveaxis(rows, -1, channels), values.dtype, order="C"))
+
+    def take(self, site: Site, x: Any, values: np.ndarray) -> Any:
+        table, offset, self._table, self._offset = self._table, self._offset, None, None
+        layer = self._layers.get((site.name + site.part, False))
+        if layer is None or layer.values.shape != values.shape or id(layer.values) in self.noises:
+            return x
+        if not is_float(values.dtype):
+            return self._like(x, layer.values.copy()) if layer.index in self._reset else x
+        is_blind = not self._sees_operands
+        is_plain = is_blind and family(site.kind) in ("norm", "activation") and not self._scales.everywhere
+        own = self._rounded(values, table or (_usual_loss(self._scales) if is_blind and not is_plain else None))
+        self._measure(layer, layer.values if is_plain and self._after_reset else own, offset)
+        self._after_reset = layer.index in self._reset
+        new = self._passed_on(layer.values if self._after_reset else own, self._after_reset)
+        return self._like(x, np.array(new, values.dtype, order="C"))
+
+    def enter(self, x: Any) -> Any:
+        values = self.read("", x)
+        if values is None or not self._scales.everywhere or not _is_roundable(values):
+            return x
+        return self._like(x, self._as_input(values.astype(np.float32)).astype(values.dtype))
+
+    def outputs(self, result: Any) -> None:
+        for name, x in outputs_of(result):
+            layer, values = self._layers.get((name, True)), self.read(name, x)
+            if layer and layer.is_float and values is not None and layer.values.shape == values.shape:
+                self._measure(layer, self._rounded(values, None if self._sees_operands else _usual_loss(self._scales)))
+
+    def _measure(self, layer: Layer, values: np.ndarray, offset: float | None = None) -> None:
+        """An output that is a layer's result has that layer's noise."""
+        change, noise = sums(layer.values, values, masks=True), None
+        if change.largest:
+            spread = 1 if self._reset else _SPREAD
+            slices = tuple(axis[0] * spread**2 for axis in change.slices)
+            offset = None if offset is None else hypot(offset, np.median(offsets_of(layer.values, values)))
+            slope = abs(slope_of(change)[0])
+            noise = Noise(float(change.whole[0]) * spread**2, change.largest * spread, slope, slices, offset=offset)
+        self.noises.setdefault(id(layer.values), noise)
+
+    def _rounded(self, values: np.ndarray, loss: _Loss | None) -> np.ndarray:
+        """A result with its own errors: those of the weights that made it, and of its own grid."""
+        if not (loss or self._scales.everywhere) or not _is_roundable(values):
+            return values
+        wide = values.astype(np.float32)
+        own = self._as_input(wide) if self._scales.everywhere else wide
+        return own + self._weight_error(wide, loss) if loss else own
+
+    def _passed_on(self, values: np.ndarray, is_reset: bool) -> np.ndarray:
+        """A result as the next layer takes it."""
+        needed = is_reset if self._scales.everywhere else not self._sees_operands
+        return self._as_input(values.astype(np.float32)) if needed and _is_roundable(values) else values
+
+    def _as_input(self, x: np.ndarray) -> np.ndarray:
+        format, inputs = self._scales.format, self._scales.inputs
+        if inputs == "float":
+            return x
+        peaks = abs(x).max(-1 if inputs == "rows" else None, keepdims=True)
+        if format not in INTEGERS:
+            return _rounded(x, format, peaks)
+        # Integer kernels take 8-bit inputs. Another grid would round each value otherwise, but for those near zero.
+        step = peaks / INTEGERS["int8"].max * (_HEADROOM if inputs == "calibrated" else 1)
+        return np.where(abs(x) < step / 2, 0, x + step * (self._rng.random(x.shape, np.float32) - 0.5))
+
+    def _weight_error(self, x: np.ndarray, loss: _Loss) -> np.ndarray:
+        """An integer's error is alike for all weights, so it spreads over the row. A float's follows the weight."""
+        width = x.shape[-1]
+        turns = np.exp(2j * np.pi * self._rng.random(width // 2 + 1)).astype(np.complex64)
+        turns[0] = turns[-1] = 1
+        signs = self._rng.choice(np.array([-1, 1], np.float32), (2, width))
+        error = np.fft.irfft(np.fft.rfft(x * signs[0]) * turns, width)  # a random rotation
+        if self._scales.format not in INTEGERS:
+            error = (error + x * signs[1]) * 0.5**0.5
+        return loss.size * error + (loss.factor - 1) * x
+
+
+def _is_roundable(values: np.ndarray) -> bool:
+    """Masks and indices are not."""
+    return is_float(values.dtype) and values.ndim > 0 and not is_whole(values) and bool(np.isfinite(values).all())

@@ -1,0 +1,116 @@
+"""`precision=` allows each layer what a quantised format explains, and no more."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from models.case import copy_in, seeded
+from models.quantised_ports import PORTS, faults_for, per_tensor, planted
+from torch import nn
+
+import lastbit as lb
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mix = nn.LayerNorm(128), nn.Linear(128, 128)
+        self.up, self.act, self.down = nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128)
+
+    def forward(self, x):
+        return x + self.down(self.act(self.up(self.mix(self.norm(x)))))
+
+
+def build():
+    """As in a trained model, the weights have heavy tails and rows of several sizes, and one channel is an outlier."""
+    model = nn.Sequential(nn.Embedding(50, 128), Block(), Block(), Block())
+    for name, x in model.named_parameters():
+        if x.ndim == 2:
+            x *= (0.4 * torch.randn_like(x)).exp() * (0.3 * torch.randn(len(x), 1)).exp()
+        elif name.endswith("norm.weight"):
+            x[7] = 8
+    return model
+
+
+MODEL = seeded(build)
+IDS = (torch.arange(40).reshape(2, 20),)
+
+
+@pytest.mark.parametrize("name", PORTS)
+def test_a_right_port_passes_and_each_fault_fails_at_its_layer(name):
+    port, precision = PORTS[name].of(MODEL), PORTS[name].precision
+    report = lb.compare_models(port, MODEL, IDS, precision=precision)
+    assert report and report.isolated and report.precision.startswith(precision), report
+    for fault in faults_for(port[2].mix.weight):
+        if (name, fault) not in (("int8 dynamic", "128 for 127"), ("mxfp4", "a scale 10% off")):  # below their noise
+            with planted(port[2].mix, fault):
+                report = lb.compare_models(port, MODEL, IDS, precision=precision)
+            assert (report.verdict, report.differing) == ("fail", ("2.mix",)), (fault, report)
+
+
+@pytest.mark.parametrize("name", ["int8 dynamic", "int4 groups"])
+def test_layers_without_weights_keep_a_floats_allowance(name):
+    port = PORTS[name].of(MODEL)
+    port[2].act.approximate, port[3].norm.eps = "tanh", 1e-3
+    assert lb.compare_models(port, MODEL, IDS, precision=PORTS[name].precision).differing == ("2.act", "3.norm")
+
+
+def test_a_port_may_be_quantised_and_in_bfloat16():
+    port = PORTS["int8 weights"].of(copy_in(MODEL, "bfloat16"))
+    assert lb.compare_models(port, MODEL, IDS, precision=torch.int8)
+    with planted(port[1].down, "a scale 10% off"):
+        assert lb.compare_models(port, MODEL, IDS, precision="int8").differing == ("1.down",)
+
+
+@pytest.mark.parametrize(("name", "precision"), [("int8 weights", None), ("int4 groups", "int8"), ("mxfp4", "mxfp8")])
+def test_a_finer_format_explains_nothing_and_the_report_names_one_that_shows(name, precision):
+    report = lb.compare_models(PORTS[name].of(MODEL), MODEL, IDS, precision=precision)
+    assert (report.verdict, report.first) == ("fail", "1.mix")
+    assert (f"precision={PORTS[name].precision!r}" in str(report)) == name.startswith("int")
+
+
+def test_convolutions_and_tables_may_be_quantised():
+    convnet = seeded(lambda: nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 8, 3)))
+    image = torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    for model, inputs in ((convnet, (image,)), (MODEL, IDS)):
+        port = copy_in(model, "float32")
+        port[0].weight.data = per_tensor(port[0].weight.data)
+        assert lb.compare_models(port, model, inputs, precision="int8")
+        port[0].weight.data *= 1.05
+        assert lb.compare_models(port, model, inputs, precision="int8").differing == ("0",)
+
+
+@pytest.mark.parametrize("format", ["float8_e5m2", "mxint8", "mxfp6_e3m2", "mxfp4"])
+def test_functions_whose_weights_cannot_be_seen(format):
+    rng = np.random.default_rng(0)
+    weights, x = rng.normal(0, 0.1, (3, 96, 96)).astype(np.float32), rng.normal(size=(24, 96)).astype(np.float32)
+
+    def model(weights):
+        def call(x):
+            for k, weight in enumerate(weights):
+                x = lb.tap(f"tanh{k}", np.tanh(lb.tap(f"product{k}", x @ weight.T)))
+            return x
+
+        return call
+
+    rounded = lb.quantize(weights, format)
+    assert lb.compare_models(model(rounded), model(weights), (x,), precision=format)
+    rounded[1] *= 1.3
+    assert lb.compare_models(model(rounded), model(weights), (x,), precision=format).differing == ("product1",)
+
+
+def test_the_originals_capture_carries_the_allowance(tmp_path):
+    original, right, wrong = (tmp_path / f"{name}.safetensors" for name in ("original", "right", "wrong"))
+    port = PORTS["int8 dynamic"].of(MODEL)
+    lb.capture(MODEL, IDS, precision="int8").save(original)
+    lb.capture(port, IDS).save(right)
+    with planted(port[2].up, "a scale 10% off"):
+        lb.capture(port, IDS).save(wrong)
+    assert lb.compare_models(right, original) and lb.compare_models(port, original, IDS, precision="int8")
+    done = subprocess.run([sys.executable, "-m", "lastbit", "diff", original, wrong], capture_output=True, text=True)
+    assert done.returncode == 1 and "The first to differ is 2.up" in done.stdout
+    assert "precision='int8'" in str(lb.compare_models(right, lb.capture(MODEL, IDS)))
+    with pytest.raises(ValueError, match=r"take it with capture\(..., precision='int4'\)"):
+        lb.compare_models(port, original, IDS, precision="int4")
