@@ -19,6 +19,7 @@ _WATCHERS = {
     "flax.nnx": "jax.nnx_layers",
     "tensorflow": "tensorflow.layers",
     "keras": "tensorflow.keras_layers",
+    "onnxruntime": "onnx.layers",
 }
 
 

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._tree import leaves
 from ..layers import Inputs, Observer, Scales, Site, Watcher, keep_generator, roots
+from . import exported
 from .autodiff import RandomState
 from .memory import numpy_dtype
 from .quantised import scales_of
@@ -25,7 +26,6 @@ from .quantised import scales_of
 _FIRST_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _NONE = {f"{fill}_like" for fill in ("zeros", "ones", "full", "empty")} | {"new_zeros", "new_ones", "new_full"}
 _CONTAINERS = (dict, OrderedDict, list, set)
-_WRAPPER = "_orig_mod"
 
 
 def _tensors(tree: object) -> list[torch.Tensor]:
@@ -41,7 +41,7 @@ class _Lineage(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
+        name = getattr(func, "__name__", "").partition(".")[0]  # an exported program calls `view_as.default`
         if name not in _NONE and (made := _tensors(args[0] if name == "__setitem__" else result)):
             bits = 0
             for x in _tensors(args[:1] if name in _FIRST_ONLY else (args, kwargs)):
@@ -70,19 +70,28 @@ class _Torch(Watcher):
         self._lineage: _Lineage | None = None
         self._traced = False
         self._strays: set[int] = set()  # modules that a layer calls, but does not own
+        self._kinds: dict[int, str] = {}  # of the modules that are layers
+        self._programs: dict[int, exported.Watched] = {}
         for prefix, module in roots(found, torch.nn.Module):
             self._adopt(prefix, module)
 
     def _adopt(self, prefix: str, root: Any) -> list[tuple[str, Any]]:
         """Name a module's layers, and return those that are new. Keras watches its own."""
         keras_layer = getattr(sys.modules.get("keras"), "Layer", ())
-        new = []
+        new, kinds, program = [], exported.original_kinds(root), None
         for path, module in root.named_modules(prefix=prefix):
             if id(module) not in self._names and not isinstance(module, keras_layer):
                 if _is_unbuilt(module):
                     raise ValueError(f"{path or 'the model'} has no weights yet; call it once, or load them, first")
-                name = ".".join(word for word in path.split(".") if word != _WRAPPER)
+                name = exported.own_name(path)
                 new.append(self._names.setdefault(id(module), (name, module)))
+                if program is not None and path.startswith(program):
+                    continue  # it only holds weights, or a part of the graph
+                if exported.is_program(module):
+                    program = f"{path}." if path else ""
+                    self._programs[id(module)] = exported.Watched(module)
+                if not exported.is_wrapper(module):
+                    self._kinds[id(module)] = kinds.get(name, type(module).__name__)
         return new
 
     def inputs_of(self, model: Any) -> Inputs | None:
@@ -104,7 +113,7 @@ class _Torch(Watcher):
             if is_stray := id(module) in self._strays:
                 site = site._replace(name=".".join(filter(None, [*running[-1:], site.name])))
             # A graph has its mode built in, and a stray module never hears of `.eval()`.
-            has_mode = "Dropout" in site.kind if is_stray else not isinstance(module, torch.fx.GraphModule)
+            has_mode = "Dropout" in site.kind if is_stray else not exported.is_made_by_export(module)
             if module.training and has_mode:
                 observer.training.append(site.name)
             for device in ("cpu", "cuda"):
@@ -118,18 +127,25 @@ class _Torch(Watcher):
                 return None
             return tuple(observer.operand(x, weight) if isinstance(x, torch.Tensor) else x for x in args)
 
+        def inside(prefix: str, program: Any, site: Site, result: Any) -> Any:
+            new = after(site._replace(name=f"{prefix}.{site.name}") if prefix else site, program, (), result)
+            return result if new is None else new
+
         def prepare(modules: list[tuple[str, Any]]) -> None:
             for name, module in modules:
                 if not isinstance(module, torch.jit.ScriptModule):
                     self._protect(module, observer, undo, copies)
-                    if observer:
-                        hook = partial(after, Site(name, type(module).__name__))
+                    if observer and id(module) in self._kinds:
+                        hook = partial(after, Site(name, self._kinds[id(module)]))
                         undo.enter_context(module.register_forward_hook(hook))
                     if observer and observer.takes_operands:
                         undo.enter_context(module.register_forward_pre_hook(before))
                 else:
                     for buffer in module.buffers(recurse=False) if module.training else ():
                         undo.callback(buffer.copy_, buffer.clone())
+            for name, module in modules:
+                if observer and id(module) in self._programs:
+                    self._programs[id(module)].install(partial(inside, name, module))
 
         def discover(module: Any, args: Any) -> None:
             if threading.get_ident() != thread:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..._frameworks import framework_named, framework_of, is_array
 from ..._frameworks.layers import Inputs, Scales, Site, watchers_for
+from ..._frameworks.opening import opened
 from ..._tree import leaves, map_leaves
 from .layer import TAP, is_float
 from .recording import Run, outputs_of
@@ -29,8 +30,11 @@ class Caller:
     """A model with its inputs."""
 
     def __init__(self, model: Any, inputs: Any) -> None:
-        if not callable(model):
-            raise TypeError(f"a model must be a module or a function, not {type(model).__name__}")
+        if not callable(model := opened(model)):
+            raise TypeError(
+                f"a model must be a module or a function, not {type(model).__name__}; "
+                "or else an ONNX model, a program of torch.export's, or the path of an .onnx or .pt2 file"
+            )
         if inputs is None:
             raise TypeError("a model needs inputs: pass a tuple of its arguments, such as (x,), or () if it has none")
         arguments = tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..._frameworks.opening import opened
 from ..checkpoints.errors import UserError, brief
 from .calling import Caller
 from .capture import COMPILED, Capture, load, retake, take
@@ -36,7 +37,8 @@ def compare_models(
 
     Args:
         actual: The port. A torch module, a Keras model, a Flax NNX module or a bound linen one, or a function that
-            calls such modules or `tap`. It may also be a result of `capture`, or the path of a saved one.
+            calls such modules or `tap`. An ONNX model: its path, a ModelProto or an ONNX Runtime session. A
+            program of `torch.export`, or its .pt2 file. Or a result of `capture`, or the path of a saved one.
         expected: The original, in any of those forms.
         inputs: A tuple of arguments, or a dict of keyword arguments. A module gets each array in its own framework;
             a function gets them as they are.
@@ -66,6 +68,7 @@ def run(
     floats, format = read_precision(precision)
     if pairs is not None and not isinstance(pairs, Mapping):
         raise TypeError(f"pairs must be a dict from expected's names to actual's, not a {type(pairs).__name__}")
+    actual, expected = opened(actual), opened(expected)
     if precision is not None and all(isinstance(x, Capture | str | os.PathLike) for x in (actual, expected)):
         raise ValueError("precision= acts while a model runs; pass it to capture instead")
     if isolate not in (None, True, False):

@@ -1,0 +1,156 @@
+"""Which of a graph's values are layers, and what the user calls them.
+
+An exporter records the module that each node came from. A value that leaves a module is that module's result, as a
+forward hook would see it. A node of no module is a layer by itself, unless it only moves values about.
+"""
+
+import re
+from ast import literal_eval
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+
+import onnx
+from onnx import TensorProto
+
+from ..layers import Site
+from ..scopes import Module, Result, sites_of
+from .graphs import Graph, Node, attribute
+
+PRODUCTS = re.compile("MatMul|Gemm|Conv|Einsum|Attention|LSTM|GRU|RNN|MoE")
+CHOICES = ("TopK", "ArgMax", "ArgMin")
+
+_SHAPE_ONLY = {"Shape", "Size"}
+_NO_FLOATS = _SHAPE_ONLY | {
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "NonZero", "NonMaxSuppression"),
+    *("ArgMax", "ArgMin", "QuantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"),
+}
+_FLOAT_FIRST = {"TopK", "MaxPool", "Dropout", "Unique"}  # their later results are indices or masks
+_CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "Cast", "Identity"}
+_MOVES = _CONVERSIONS | {
+    *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Tile", "Slice", "Split", "Concat"),
+    *("Constant", "ConstantOfShape", "CastLike", "Range", "Where", "Trilu", "Dropout"),
+}
+_INTEGERS = {number for name, number in TensorProto.DataType.items() if re.search("INT|BOOL|STRING", name)}
+
+# The class of a module that the exporter does not record, by the first of these that it holds.
+_KINDS = {
+    "Attention": "Attention",
+    "Conv": "Conv",
+    "MatMul|Gemm": "Linear",
+    "Norm|Sqrt": "LayerNorm",
+    "Gelu|Erf": "GELU",
+    "Gather": "Embedding",
+}
+_AUTOMATIC = re.compile(r"(node_.*|[A-Z][A-Za-z]*_\d+(_.*)?|n\d+)?")  # names that tools give to nodes
+_AUTOMATIC_VALUE = re.compile(r"\d+|onnx::.*|val_\d+|input(\.\d+)?")
+
+
+@lru_cache(4096)
+def _recorded(scopes: str, classes: str) -> tuple[Module, ...]:
+    """The modules in the metadata of torch's dynamo exporter. Each list starts at the model, and ends at the node."""
+    names, kinds = literal_eval(scopes)[:-1], literal_eval(classes)[:-1]
+    names = [".".join(word for word in name.split(".") if word != "_orig_mod") for name in names]
+    return tuple(Module(name, kind.rpartition(".")[2]) for name, kind in zip(names, kinds, strict=False) if name)
+
+
+@lru_cache(4096)
+def _on_path(path: str) -> tuple[Module, ...]:
+    """The modules of a path such as `/layer1/layer1.0/conv1`. An item of a Sequential repeats its owner's name."""
+    modules: list[Module] = []
+    name = last = ""
+    for step in filter(None, path.split("/")):
+        own = step.removeprefix(f"{last}.") if step.removeprefix(f"{last}.")[:1].isdigit() else step
+        name, last = f"{name}.{own}" if name else own, step
+        modules.append(Module(name, ""))
+    return tuple(modules)
+
+
+def _modules(node: Node) -> tuple[Module, ...]:
+    """The modules that a node lies in, from the outermost. A fused node keeps the name of the value that it makes."""
+    facts = {entry.key: entry.value for entry in node.proto.metadata_props}
+    if scopes := facts.get("pkg.torch.onnx.name_scopes"):
+        return _recorded(scopes, facts.get("pkg.torch.onnx.class_hierarchy", "[]"))
+    name = next((name for name in (node.proto.name, node.writes[0]) if name.startswith("/")), "")
+    return _on_path(name.rpartition("/")[0])
+
+
+def name_within(call: onnx.NodeProto, name: str) -> str:
+    """The name of a function's node, at one call of that function."""
+    owner = call.name or call.output[0]
+    return f"{owner.rpartition('/')[0] if owner.count('/') > 1 else '/' + owner.strip('/')}/{name.rpartition('/')[2]}"
+
+
+def _own_name(node: Node) -> str:
+    name, value = node.proto.name, node.writes[0]
+    if _AUTOMATIC.fullmatch(name) and not (name and _AUTOMATIC_VALUE.fullmatch(value)):
+        return value
+    return name
+
+
+def _kind(ops: list[str]) -> str:
+    return next((kind for pattern, kind in _KINDS.items() if any(re.search(pattern, op) for op in ops)), ops[-1])
+
+
+def _floats(graph: Graph, node: Node, others: set[str]) -> tuple[str, ...]:
+    """The node's results that are real numbers, if the `others` are none. ONNX infers no types for fused operators."""
+    if node.op == "Cast":
+        holds = (to := attribute(node, "to")) is not None and to.i not in _INTEGERS
+    elif node.op == "ConstantOfShape":
+        holds = (value := attribute(node, "value")) is None or value.t.data_type not in _INTEGERS
+    else:
+        holds = node.op not in _NO_FLOATS and not others.issuperset(node.reads)
+    return () if not holds else node.writes[:1] if node.op in _FLOAT_FIRST else node.writes
+
+
+def _candidates(graph: Graph) -> Iterator[tuple[Node, str]]:
+    """Each value that holds real numbers or choices, and does not come from the weights alone."""
+    others = {name for name, tensor in graph.constants.items() if tensor.data_type in _INTEGERS}
+    others |= {x.name for x in graph.proto.input if x.type.tensor_type.elem_type in _INTEGERS}
+    fixed = set(graph.constants)
+    for node in graph.nodes:
+        floats = _floats(graph, node, others)
+        others.update(name for name in node.writes if name not in floats)
+        if fixed.issuperset(node.reads):
+            fixed.update(node.writes)
+        else:
+            yield from ((node, name) for name in (node.writes if node.op in CHOICES else floats))
+
+
+def layers_of(graph: Graph) -> dict[str, list[Site]]:
+    """The values that are layers' results, in the order of their making, each with the layers that return it."""
+    modules = {node: _modules(node) for node in graph.nodes}
+    ops = defaultdict(list)
+    for node in graph.nodes:
+        # Tools that quantise a graph, or narrow it, name each conversion after whatever is near.
+        if node.op in _CONVERSIONS and len(node.reads) and (maker := graph.maker.get(node.reads[0])):
+            modules[node] = modules[maker] if node.op != "Cast" or not modules[node] else modules[node]
+        ops[modules[node]].append(node.op)
+
+    def with_kinds(within: tuple[Module, ...]) -> tuple[Module, ...]:
+        kinds = (_kind(ops[within]) if within[: k + 1] not in owners else "Module" for k in range(len(within)))
+        return tuple(module._replace(kind=module.kind or kind) for module, kind in zip(within, kinds, strict=True))
+
+    def places_of_use(name: str) -> Iterator[tuple[Module, ...]]:
+        if name in graph.outputs:
+            yield ()
+        for reader in graph.readers.get(name, ()):
+            if reader.op in ("QuantizeLinear", "DequantizeLinear"):
+                yield from places_of_use(reader.writes[0])
+            elif reader.op not in _SHAPE_ONLY and reader.op != "DynamicQuantizeLinear":
+                yield known[modules[reader]]
+            elif reader.op not in _SHAPE_ONLY:
+                yield from places_of_use(reader.writes[0])
+
+    owners = {within[:k] for within in ops for k in range(len(within))}
+    known = {within: with_kinds(within) for within in ops}
+    results = []
+    for node, name in _candidates(graph):
+        if node.op == "DequantizeLinear" and (maker := graph.maker.get(node.reads[0])) and maker.op == "QuantizeLinear":
+            continue
+        place = node.writes.index(name)
+        alone = Site(_own_name(node), _kind([node.op]), f"[{place}]" if place else "")
+        results.append(
+            Result(name, known[modules[node]], list(places_of_use(name)), None if node.op in _MOVES else alone)
+        )
+    return sites_of(results)

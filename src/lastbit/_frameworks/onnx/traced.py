@@ -1,0 +1,20 @@
+"""What passes between the pieces of a graph."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..layers import Site
+
+Value = Any
+"""An array; a list of them, for a sequence; or the runtime's own value, if its elements are packed."""
+
+
+class Traced(NamedTuple):
+    """A value, with a bit for each layer that it was computed from."""
+
+    value: Value
+    bits: int = 0
+
+
+Show = Callable[[Site, Traced], Traced]
+"""Takes a layer's result, and returns what the graph goes on with."""
