@@ -22,9 +22,11 @@ _SGD = partial(torch.optim.SGD, lr=1e-2, momentum=0.9)
 
 def lstm(x: Inputs, features: int, width: int) -> Callable[[Tensor], Tensor]:
     """A layer that takes (time, batch, features)."""
-    module = torch.nn.LSTM(features, width, device="meta")
-    weights = {name: x(*weight.shape, power=_SMALL) for name, weight in module.named_parameters()}
-    return lambda sequences: torch.func.functional_call(module, weights, sequences)[0]
+    module = torch.nn.LSTM(features, width, dtype=x.dtype, device="meta").to_empty(device=x.device)
+    for weight in module.parameters():
+        weight.detach().copy_(x.fixed(*weight.shape, power=_SMALL))
+        x.leaves.append(weight)
+    return lambda sequences: module(sequences)[0]
 
 
 def _linear(x: Inputs, inputs: int, outputs: int) -> Callable[[Tensor], Tensor]:

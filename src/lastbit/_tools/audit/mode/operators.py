@@ -77,7 +77,7 @@ _FAMILIES: dict[str, list[tuple[str, Sequence[str], Call]]] = {
         ("div by a number", USUAL, lambda x: x.extremes(999) / 0.7),
         ("lerp", SINGLE, lambda x: x.fixed(*ROWS).lerp(x.fixed(*ROWS), 0.1)),
         ("addcmul", SINGLE, lambda x: x.fixed(*ROWS).addcmul(x.fixed(*ROWS), x.fixed(*ROWS), value=0.1)),
-        ("remainder", SINGLE, lambda x: x.fixed(*ROWS, power=9) % 0.7),
+        ("remainder", SINGLE, lambda x: x.fixed(*ROWS, power=9) % x.fixed(*ROWS)),
         ("to bfloat16", SINGLE + DOUBLE, lambda x: torch.cat([x.extremes(999), x.fixed(999)]).bfloat16()),
         ("to float16", SINGLE + DOUBLE, lambda x: torch.cat([x.extremes(999), x.fixed(999)]).half()),
         ("linspace", USUAL, lambda x: torch.linspace(-1, 7, 203, dtype=x.dtype, device=x.device)),
@@ -161,6 +161,7 @@ _FAMILIES: dict[str, list[tuple[str, Sequence[str], Call]]] = {
         ("rfft", SINGLE, lambda x: torch.view_as_real(fft.rfft(x(3, 400)))),
         ("irfft of a prime length", DOUBLE, lambda x: fft.irfft(_complex(x, 3, 51).detach(), 101)),
         ("complex mul", SINGLE, lambda x: torch.view_as_real(_complex(x, *ROWS) * _complex(x, *ROWS))),
+        ("complex unfold", SINGLE, lambda x: torch.view_as_real(_complex(x, *ROWS).unfold(1, 16, 4))),
         ("complex exp", SINGLE, lambda x: torch.view_as_real(_complex(x, *ROWS).detach().exp())),
     ],
     "optimizers": [

@@ -116,6 +116,9 @@ def measure(progress: Callable[[str], None]) -> Section:
     if right := [f"{device} ({described[device]})" for device in places if device not in troubled]:
         verdict = f"All {len(CASES)} checks give the stored bits on {join_with_and(right)}."
         findings.append(Finding(verdict, "" if troubled else "`lastbit run train.py` runs your program in this mode."))
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None and accelerator.type != "cuda":
+        findings.append(Finding(f"The mode does not run on {accelerator.type}, so that was not checked."))
 
     return Section(
         "The same bits anywhere",

@@ -20,7 +20,7 @@ def _quickest_step(model: Model, device: str, *, in_mode: bool) -> float:
         while len(times) < _FEWEST_STEPS or (len(times) < _MOST_STEPS and sum(times[1:]) < _ENOUGH_SECONDS):
             start = time.perf_counter()
             step()
-            if device != "cpu":
+            if device.startswith("cuda"):
                 torch.cuda.synchronize(device)
             times.append(time.perf_counter() - start)
     return min(times)
