@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import lastbit as lb
+from lastbit._cli import diff as diff_command
 from lastbit._cli import diff_captures
 from lastbit._tools.checkpoints.errors import UserError
 from lastbit._tools.checkpoints.selection import Filter
@@ -78,11 +79,28 @@ def test_other_inputs_are_pointed_out(files):
 
 def test_the_command_names_the_first_layer(files, capsys):
     a, b = files("a", steps=60), files("b", steps=60, scale=1.01)
-    assert diff(a, a) == 0 and capsys.readouterr().out.startswith("Match: 62 pairs")
+    assert diff(a, a) == 0 and capsys.readouterr().out.startswith("Match. Compared 60 layers and 2 outputs")
     assert diff(a, b) == 1
     short = capsys.readouterr().out
     assert "The first to differ is step#2." in short.splitlines()[0] and "--all" in short and "step#30 " not in short
     assert diff(a, b, show_all=True) == 1 and "step#30 " in capsys.readouterr().out
+
+
+def test_a_tolerance_lists_layers_in_their_order_and_nothing_else(tmp_path, capsys):
+    def nudged(x, ulps):
+        x = lb.tap("z", x @ W)
+        y = (x @ W).view(np.int32)
+        y[0, 0] += ulps
+        return lb.tap("a", np.sin(1000 * lb.tap("y", y.view(np.float32)))) @ W
+
+    a, b = tmp_path / "a", tmp_path / "b"
+    for ulps, path in enumerate((a, b)):
+        lb.capture(lambda x, ulps=ulps: nudged(x, ulps), (X,)).save(path)
+    assert diff_command.run(a, b, {"max_ulps": 0}, Filter(), False, None) == 1
+    out = capsys.readouterr().out
+    assert "The first to differ is y." in out.splitlines()[0] and "noise" not in out and "Not compared" not in out
+    assert diff_command.run(a, b, {"max_ulps": 0}, Filter(), True, None) == 1
+    assert [row["name"] for row in json.loads(capsys.readouterr().out)["tensors"]] == ["y", "a", "output", "z"]
 
 
 def test_json_is_strict(files, capsys):

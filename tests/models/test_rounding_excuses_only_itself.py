@@ -55,7 +55,7 @@ def test_a_fault_after_a_tie_fails(fault, layer, gross):
     assert (report.verdict, report.first) == ("fail", layer), report
     report = lb.compare_models(lb.capture(port, SHORT), expected)
     assert report.verdict == ("fail" if gross else "inconclusive"), report
-    assert f"The first to differ is {layer if gross else report.first + '[2]'}" in str(report)
+    assert (f"fail at {layer}" if gross else "Its result [2] differs") in str(report)
 
 
 X = np.random.default_rng(1).normal(size=(64, 8)).astype(np.float32)

@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
@@ -52,13 +53,16 @@ def run(
             raise UserError("logs hold hashes, so they take no tolerance and no choice of tensors; drop that option")
         return diff_logs.run(path_a, path_b, whole, as_json, html)
     # A tolerance, a prefix or a transposition asks for the usual comparison, tensor by tensor.
-    if not (tolerance or prefixes or transpose) and diff_captures.are_captures(path_a, path_b):
+    captures = diff_captures.are_captures(path_a, path_b)
+    if captures and not (tolerance or prefixes or transpose):
         return diff_captures.run(path_a, path_b, wanted, whole, as_json, html)
     page.check(html)
-    report = diff(path_a, path_b, tolerance, wanted, prefixes, transpose)
+    compare = partial(diff, path_a, path_b, tolerance, prefixes=prefixes, transpose=transpose)
+    report = diff_captures.tensor_by_tensor(path_a, compare, wanted, bool(tolerance)) if captures else compare(wanted)
+    section = partial(_section, report, bool(tolerance), whole, in_order=captures)
     if html is not None:
         subtitle = f"A is {path_a}, and B is {path_b}."
-        page.write(html, "lastbit diff", subtitle, [_section(report, bool(tolerance), whole, every_row=True)])
+        page.write(html, "lastbit diff", subtitle, [section(every_row=True)])
     if as_json:
         fields = {"a": str(path_a), "b": str(path_b), "match": report.match, "counts": report.counts}
         lists = {
@@ -67,12 +71,12 @@ def run(
         }
         print_json({**fields, **{name: items for name, items in lists.items() if items}, "tensors": report.entries})
     else:
-        show(_section(report, bool(tolerance), whole, every_row=whole))
+        show(section(every_row=whole))
     return 0 if report.match else 1
 
 
-def _section(report: Report, tolerant: bool, whole: bool, every_row: bool) -> Section:
-    """`whole` lifts the limits on lists of names, and `every_row` that on the table."""
+def _section(report: Report, tolerant: bool, whole: bool, every_row: bool, in_order: bool = False) -> Section:
+    """`whole` lifts the limits on lists of names, and `every_row` that on the table. Layers are `in_order`."""
     entries = report.entries
     measured = [entry for entry in entries if "size" in entry]
     listed = [e for e in measured if e["differing"] or e["relative_l2"] or _has_specials(e)]
@@ -89,13 +93,16 @@ def _section(report: Report, tolerant: bool, whole: bool, every_row: bool) -> Se
     plots += [_histogram("All tensors", measured)] if measured else []
     if len(measured) > 1:
         plots += [_histogram(e["name"], [e]) for e in listed[:_PLOTTED] if e["differing"]]
-    return Section(_title(report), note, list(columns), list(zip(*columns.values(), strict=True)), findings, plots)
+    first = f" The first to differ is {entries[0]['name']}." if in_order and not report.match else ""
+    return Section(
+        _title(report, first), note, list(columns), list(zip(*columns.values(), strict=True)), findings, plots
+    )
 
 
-def _title(report: Report) -> str:
+def _title(report: Report, first: str) -> str:
     counts = Counter("rounded" if _is_rounded(entry) else entry["status"] for entry in report.entries)
     tally = ", ".join(f"{counts[status]} {words}" for status, words in _WORDS.items() if counts[status])
-    title = f"{'Match' if report.match else 'No match'}: {tally}."
+    title = f"{'Match' if report.match else 'No match'}: {tally}.{first}"
     if 0 < (largest := max(entry.get("relative_l2") or 0 for entry in report.entries)) < math.inf:
         title += f" Largest relative L2 error: {largest:.2e}."
     for key, words in (("stored_names", "Prefix stripped"), ("transposed", "Transposed in B")):

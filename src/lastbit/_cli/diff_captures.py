@@ -1,16 +1,19 @@
 """`lastbit diff`, for two files that `capture` wrote."""
 
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from .._tools.audit.section import Cell, Finding, Plot, Section
+from .._tools.checkpoints.diff import Entry, Report, fails
 from .._tools.checkpoints.errors import UserError
 from .._tools.checkpoints.selection import Filter
 from .._tools.models import report as text
 from .._tools.models.layer import unit
 from .._tools.models.precision import read_precision
 from .._tools.models.report import LayerReport, ModelReport
-from .._tools.models.storage import is_capture
+from .._tools.models.storage import NOISE_KEYS, is_capture, keys_in_order
 from . import page
 from .terminal import print_json, show
 
@@ -39,16 +42,33 @@ def run(a: Path, b: Path, selection: Filter, show_all: bool, json: bool, html: P
     if json:
         print_json({"a": str(a), "b": str(b), "match": bool(report), **asdict(report)})
     else:
-        show(_section(report, show_all))
+        section = _section(report, show_all)
+        show(replace(section, note="", rows=[]))
+        show(replace(section, title="Layers", findings=[]))
     return 0 if report else 1
 
 
+def tensor_by_tensor(a: Path, compare: Callable[[Filter], Report], wanted: Filter, tolerant: bool) -> Report:
+    """The usual comparison, of the layers alone. Those that fail come first, in the order in which they ran."""
+    report = compare(replace(wanted, exclude=[*wanted.exclude, NOISE_KEYS]))
+    layers = (item for item in report.skipped if item.kind == "tensor" and not fnmatchcase(item.name, NOISE_KEYS))
+    report.skipped = dict.fromkeys(layers)
+    places = {key: k for k, key in enumerate(keys_in_order(a))}
+
+    def rank(entry: Entry) -> tuple[bool, int]:
+        stored = entry.get("stored_names", [entry["name"]])[0]
+        return not fails(entry, tolerant), places.get(stored, len(places))
+
+    report.entries.sort(key=rank)
+    return report
+
+
 def _section(report: ModelReport, whole: bool) -> Section:
-    title = f"{_TITLES[report.verdict]}: {text.counts(report)}." + f" The first to differ is {report.first}." * bool(
-        report.first
-    )
+    named = f" The first to differ is {report.first}." if report.first else ""
+    title = f"{_TITLES[report.verdict]}.{named} Compared {text.counts(report)}."
+    first = text.first_row(report)
     shown = list(text.shown_rows(report, whole))
-    findings = [Finding(line) for line in (*text.findings(report, whole), *report.notes)]
+    findings = [Finding(line) for line in (*text.findings(report), *report.notes, *text.unpaired(report, whole))]
     if any(isinstance(row, str) for row in shown):
         findings.append(Finding("Some rows are not shown.", "Pass --all to see them."))
     numbers = {id(row): k + 1 for k, row in enumerate(report.layers)}
@@ -58,9 +78,9 @@ def _section(report: ModelReport, whole: bool) -> Section:
             return [row, "", Cell(""), Cell(""), Cell(""), ""]
         difference = Cell(text.figure(row.difference), ok=None if row.status == "undone" else row.status == "agrees")
         sizes = [difference, Cell(text.figure(row.rounding))]
-        return [row.expected, row.actual, Cell(str(numbers[id(row)])), *sizes, text.remark(report, row)]
+        return [row.expected, text.partner(row), Cell(str(numbers[id(row)])), *sizes, text.remark(row, first)]
 
-    columns = ["layer in A", "layer in B", "pair", "difference", "rounding", ""]
+    columns = ["layer in A", "in B, if named otherwise", "pair", "difference", "rounding", ""]
     return Section(title, _NOTE, columns, list(map(cells, shown)), findings, [_plot(report)] if shown else [])
 
 

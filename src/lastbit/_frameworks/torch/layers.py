@@ -51,6 +51,14 @@ class _Lineage(TorchFunctionMode):
         return result
 
 
+def _name_of(module: object) -> str:
+    """A decorator may make a module of a function, as transformers does of RoPE. It keeps the function's name."""
+    kind = type(module)
+    scope = getattr(sys.modules.get(kind.__module__), "__dict__", {}) if "<locals>" in kind.__qualname__ else {}
+    names = [name for name, x in scope.items() if type(x) is kind]
+    return names[0] if len(names) == 1 else kind.__name__
+
+
 def _is_unbuilt(module: object) -> bool:
     # torch declares this method on a private protocol, which its own class does not meet.
     return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()  # type: ignore[misc]
@@ -152,7 +160,7 @@ class _Torch(Watcher):
                 return
             if id(module) not in self._names:
                 is_whole = next(module.children(), None) is not None
-                prepare(self._adopt("" if is_whole and not self._names else type(module).__name__, module))
+                prepare(self._adopt("" if is_whole and not self._names else _name_of(module), module))
                 if running and not is_whole:
                     self._strays.add(id(module))
             is_named = id(module) in self._names and id(module) not in self._strays

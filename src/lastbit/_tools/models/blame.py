@@ -1,9 +1,12 @@
 """Which differences count. A right port may hold a layer in another form, which a later layer undoes."""
 
+import re
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from itertools import islice
 from statistics import median
+
+import numpy as np
 
 from . import constants
 from .hints import REARRANGED, Hint, hint_for
@@ -11,6 +14,7 @@ from .measure import Measurement
 from .pairing import Pair
 from .resemblance import family, role, same_layer, same_name
 
+_CACHE = re.compile(r"cache|past|key|present|\]\[")  # in the name of an output, or else a nest of tuples
 _FADES = 100  # a difference below this many times its limit may be lost in a later layer's rounding
 _GROSS = 0.5  # a difference of this part of the layer is no rounding, whatever the noise
 _SLIGHT = 3  # a difference below this many times its limit may have started in an earlier layer
@@ -49,13 +53,16 @@ class Blame:
         self._sure = {_roles(pair) for pair, one in zip(pairs, found, strict=True) if not one.differs}
         self.undone: set[int] = set()
         self._last_difference = -1  # of those that are not undone
-        for k in reversed(range(len(pairs))):
+        caches = {k for k in range(len(pairs)) if found[k].differs and self._may_store_another_form(k)}
+        self.undone |= caches
+        for k in (k for k in reversed(range(len(pairs))) if k not in caches):
             if found[k].differs and k not in replaced and self._goes_no_further(k) and self._may_be_right(k):
                 self.undone.add(k)
             elif found[k].differs:
                 self._last_difference = max(self._last_difference, k)
+        self.undone -= {k for k in caches if not self._comes_from_another_form(k)}
         # What was undone in one block is taken to be in the others, where a fault beside it hides that.
-        habits = {_roles(pairs[k]): k for k in self.undone if _roles(pairs[k]) not in self._sure}
+        habits = {_roles(pairs[k]): k for k in self.undone - caches if _roles(pairs[k]) not in self._sure}
         self.faults: list[int] = []
         for k in wanted:
             if found[k].differs and k not in self.undone:
@@ -100,6 +107,28 @@ class Blame:
             return True
         return (all(agree[:3]) and not self._corresponds(pair)) or (agree[0] and self._form(k) == "permutation")
 
+    def _may_store_another_form(self, k: int) -> bool:
+        """Whether it is a returned cache, whose channels are in another order or were rotated by other positions."""
+        pair = self.pairs[k]
+        names = " ".join(name for side in (pair.actual, pair.expected) for name in (side.label, *side.aliases))
+        is_cache = pair.expected.is_output and pair.expected.values.ndim == 4 and _CACHE.search(names)
+        return bool(is_cache) and self._keeps_lengths(k) and (pair.is_shifted or self._form(k) == "permutation")
+
+    def _comes_from_another_form(self, k: int) -> bool:
+        bits = self.pairs[k].expected.ancestors or -1
+        inner = (n for n in self.undone if not self.pairs[n].expected.is_output)
+        sources = (n for n in inner if bits >> self.pairs[n].expected.index & 1)
+        return any(self.pairs[n].is_shifted or self._form(n) == "permutation" for n in sources)
+
+    def _keeps_lengths(self, k: int) -> bool:
+        """Whether each row is as long as the expected one, as after a permutation of the channels or a rotation."""
+        pair = self.pairs[k]
+        if pair.layout is None or not pair.expected.values.ndim:
+            return False
+        arrays = pair.layout.arrange(pair.actual.values, pair.expected.values.shape), pair.expected.values
+        own, theirs = (np.linalg.norm(x.astype(np.float64), axis=-1) for x in arrays)
+        return bool(np.linalg.norm(own - theirs) <= self.found[k].resolution * np.linalg.norm(theirs))
+
     def _corresponds(self, pair: Pair) -> bool:
         kind = family(pair.expected.kind)
         alike = kind is not None and kind == family(pair.actual.kind)
@@ -118,6 +147,8 @@ class Blame:
         large = found.excess > _FADES or found.difference > _GROSS
         if pair.layout is None or self._is_folded_norm(k):
             return True
+        if pair.is_shifted and (not pair.expected.ancestors or self._keeps_lengths(k)):
+            return True  # RoPE's table, or what it rotates: only the distances between positions count
         if found.difference < _GROSS and (constants.dominate(pair.actual) or constants.dominate(pair.expected)):
             return False  # waves that drift apart keep the same values, and so look like a permutation
         if same_layer(pair.actual, pair.expected):

@@ -10,7 +10,7 @@ import numpy as np
 from ..checkpoints.selection import FILTERED, Filter
 from ..checks.verdicts import Verdict
 from ..wording import first_few
-from . import constants
+from . import constants, scope
 from .blame import Blame, with_onset
 from .capture import COMPILED, Capture
 from .hints import Hint
@@ -55,7 +55,8 @@ def judge(
         verdict, first, hint = "imprecise", min(costly), constants.HINT
     differing = blame.faults if replaced and blame.faults else [] if first is None else [first]
 
-    outputs = [one for pair, one in zip(pairs, found, strict=True) if pair.expected.is_output or pair.actual.is_output]
+    judged = [k for k in range(len(pairs)) if k not in blame.undone]
+    outputs = [found[k] for k in judged if pairs[k].expected.is_output or pairs[k].actual.is_output]
     resolution = max((one.resolution for one in outputs), default=float("inf"))
     precision = coarser(*(layer.precision for side in (actual, expected) for layer in side._layers))
     format = next((x.quantised for side in (expected, actual) for x in side._layers if x.quantised), None)
@@ -85,7 +86,7 @@ def judge(
     ]
     notes = [*([] if first is None else _around(first, pairing, found, bool(hint), bool(replaced))), *doubts]
     if verdict == "pass":
-        notes += _coverage(found, resolution, precision)
+        notes += _coverage([found[k] for k in judged], resolution, precision)
     notes += _on_quantising(verdict, format, actual)
     if excused is not None:
         notes.append(
@@ -98,7 +99,7 @@ def judge(
         notes.append(
             f"Not counted: differences at the positions that attention_mask leaves out, in {first_few(unpadded)}."
         )
-    notes += _remarks(actual, expected, pairs, rows)
+    notes += [*scope.lined_up(pairing), *scope.excused(blame), *_remarks(actual, expected, pairing, rows)]
     if left_out := [rows[k].expected for k in sorted(set(range(len(rows))) - set(wanted))]:
         notes.append(f"Not compared: {first_few(left_out)} ({FILTERED}).")
     return ModelReport(
@@ -114,6 +115,7 @@ def judge(
         tuple(notes),
         tuple(dict.fromkeys(pairs[k].expected.name for k in differing if verdict != "inconclusive")),
         bool(replaced),
+        scope.scope(pairing, [k for k in wanted if k not in blame.undone], precision),
     )
 
 
@@ -174,13 +176,17 @@ def _doubts(
     if not outputs:
         shapes = [first_few(str(x.values.shape) for x in side._layers if x.is_output) for side in (actual, expected)]
         yield "No outputs could be paired: actual has {}, and expected {}.".format(*shapes)
+        if pairing.lineup.overlaps:
+            yield "Return the logits: generate does with output_logits=True and return_dict_in_generate=True."
     elif resolution >= 1 and any(one.difference for one in outputs):
         yield "Rounding alone changes the outputs so much that anything would agree. Compare in a wider dtype."
     elif all(_is_blank(layer) for layer in expected._layers if layer.is_output):
         yield "The outputs hold no finite value but zero, as a wrong model's might. Use real weights and inputs."
     actual_main, main = _main_output(actual), _main_output(expected)
-    if outputs and actual_main in pairing.actual and main in pairing.expected:
+    lone = (actual_main, pairing.actual), (main, pairing.expected)
+    if outputs and all(x.index in {y.index for y in left if y.is_output} for x, left in lone):
         yield f"Neither model's first output has a partner: {actual_main.values.shape} and {main.values.shape}."
+    yield from scope.too_little(pairing.lineup)
     if not (actual._run.repeatable and expected._run.repeatable):
         yield "A model does not repeat its own outputs, so rounding cannot be measured. Switch off its randomness."
     if nans := sum(one.nans for one in outputs):
@@ -206,7 +212,7 @@ def _around(first: int, pairing: Pairing, found: list[Measurement], has_form: bo
     start = before[-1].index if before else -1
     between = [other.label for other in pairing.expected if other.index > start and feeds(other)]
     if before or between:
-        after = f"after layer {before[-1].label}" if before else "before it"
+        after = f"after layer {before[-1].name}" if before else "before it"
         unpaired = f", which includes the unpaired {first_few(between)}" if between else ""
         yield f"The cause is in that layer, or in the code {after}{unpaired}."
     if not (isolated or layer.is_output or any(one.differs for one in found[first + 1 :])):
@@ -232,17 +238,17 @@ def _on_quantising(verdict: Verdict, format: str | None, actual: Capture) -> Ite
         yield f"Actual is quantised. To allow for that, pass precision={shown[0]!r}."
 
 
-def _remarks(actual: Capture, expected: Capture, pairs: list[Pair], rows: list[LayerReport]) -> Iterator[str]:
+def _remarks(actual: Capture, expected: Capture, pairing: Pairing, rows: list[LayerReport]) -> Iterator[str]:
     bare = [name for name, side in (("actual", actual), ("expected", expected)) if side._layers[0].is_output]
     if bare:
         yield f"Only the outputs were compared: no layers were seen in {' or '.join(bare)}. Mark some with lb.tap."
-    if undone := [row.expected for row in rows if row.status == "undone"]:
-        yield f"Taken for other forms of the same layers, since what follows them agrees: {first_few(undone)}."
     if moved := [
-        row.expected for row, pair in zip(rows, pairs, strict=True) if row.transposed and pair.expected.is_output
+        row.expected
+        for row, pair in zip(rows, pairing.pairs, strict=True)
+        if row.transposed and pair.expected.is_output
     ]:
         yield f"These outputs have their axes in another order: {first_few(moved)}."
-    for size in actual._run.inputs.keys() & expected._run.inputs.keys():
+    for size in () if pairing.lineup.overlaps else actual._run.inputs.keys() & expected._run.inputs.keys():
         if abs(actual._run.inputs[size] - expected._run.inputs[size]) > _INPUT_DRIFT * expected._run.inputs[size]:
             yield "The two captures were taken on different inputs."
             break

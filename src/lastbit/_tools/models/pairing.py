@@ -10,6 +10,7 @@ import numpy as np
 from . import fused
 from .layer import Layer, coarser, unit
 from .layouts import Layout, plain
+from .positions import Lineup, line_up
 from .resemblance import family, loose_role, resemblance, role, same_layer, same_name, words
 
 Basis = Literal["map", "values", "name", "order"]
@@ -39,12 +40,13 @@ _NEVER = -9.0
 
 @dataclass(frozen=True, eq=False)
 class Pair:
-    """`layout` is None if the sizes differ."""
+    """`layout` is None if the sizes differ. If `is_shifted`, padding put the same tokens at other positions."""
 
     actual: Layer
     expected: Layer
     layout: Layout | None
     basis: Basis
+    is_shifted: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,17 @@ class Pairing:
     pairs: list[Pair]
     actual: list[Layer]
     expected: list[Layer]
+    lineup: Lineup
 
 
 def pair_layers(actual: Sequence[Layer], expected: Sequence[Layer], given: Mapping[str, str]) -> Pairing:
+    lineup = line_up(actual, expected)
+    actual, expected = lineup.actual.layers, lineup.expected.layers
     state = _State([x for x in actual if not x.is_output], [x for x in expected if not x.is_output])
     ends = _State([x for x in actual if x.is_output], [x for x in expected if x.is_output], outputs=True)
+    names = _by_name(actual), _by_name(expected)
     for name, other in given.items():
-        pair = _named(actual, other, "actual"), _named(expected, name, "expected")
+        pair = _named(names[0], other, "actual"), _named(names[1], name, "expected")
         (ends if pair[0].is_output or pair[1].is_output else state).add(*pair, "map")
     state.by_values()
     state.split_fused()
@@ -69,14 +75,24 @@ def pair_layers(actual: Sequence[Layer], expected: Sequence[Layer], given: Mappi
     state.lend_names(ends)
     state.by_order()
     pairs = sorted(state.pairs + ends.pairs, key=lambda pair: (pair.expected.index, pair.actual.index))
-    return Pairing(pairs, state.actual + ends.actual, state.expected + ends.expected)
+    left = state.actual + ends.actual + lineup.actual.aside, state.expected + ends.expected + lineup.expected.aside
+    if lineup.overlaps:  # shapes differ by design, so one that does is no fault
+        for pair in (pair for pair in pairs if pair.layout is None and pair.basis != "map"):
+            left[0].append(pair.actual)
+            left[1].append(pair.expected)
+        is_shifted = any(found.is_shifted for found in lineup.overlaps)
+        pairs = [replace(pair, is_shifted=is_shifted) for pair in pairs if pair.layout or pair.basis == "map"]
+    return Pairing(pairs, *left, lineup)
 
 
-def _named(layers: Sequence[Layer], name: str, side: str) -> Layer:
-    for layer in layers:
-        if name in (layer.label, *layer.aliases):
-            return layer if name == layer.label else replace(layer, name=name, part="")
-    names = [label for layer in layers for label in (layer.label, *layer.aliases)]
+def _by_name(layers: Sequence[Layer]) -> dict[str, Layer]:
+    return {label: layer for layer in reversed(layers) for label in (layer.label, *layer.aliases)}
+
+
+def _named(layers: Mapping[str, Layer], name: str, side: str) -> Layer:
+    if layer := layers.get(name):
+        return layer if name == layer.label else replace(layer, name=name, part="")
+    names = sorted(layers, key=lambda label: layers[label].index)
     near = get_close_matches(str(name), names, _MOST_SUGGESTED, _LEAST_LIKENESS) or names[:_MOST_SUGGESTED]
     raise ValueError(f"pairs names {name!r}, which is no layer of {side}; it has {', '.join(map(repr, near))}")
 
@@ -96,7 +112,7 @@ class _State:
         self.pairs.append(Pair(actual, expected, layout, basis))
         for layers, used in ((self.actual, actual), (self.expected, expected)):
             if basis == "map":  # it may be named by an alias
-                layers[:] = [x for x in layers if x.index != used.index]
+                layers[:] = [x for x in layers if x.index != used.index or x.values is not used.values]
             elif used in layers:
                 layers.remove(used)
 
@@ -193,7 +209,9 @@ class _State:
             twins = []
             for left, output in ((self.actual, pair.actual), (self.expected, pair.expected)):
                 twin = next((layer for layer in left if layer.values is output.values), None)
-                twins.append(twin and replace(output, name=twin.name, part=twin.part, index=twin.index))
+                twins.append(
+                    twin and replace(output, name=twin.name, part=twin.part, index=twin.index, aliases=[output.label])
+                )
                 left[:] = [layer for layer in left if layer is not twin]
             ends.pairs[k] = replace(pair, actual=twins[0] or pair.actual, expected=twins[1] or pair.expected)
 

@@ -1,6 +1,6 @@
 """A layer that is gathered from others: a cut of a fused product, or some positions of several calls."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -21,22 +21,25 @@ def gathered(like: Layer, pieces: Sequence[Piece], lengths: Shape, axes: Shape) 
     return replace(like, values=values, noise=_noise(pieces, lengths, axes, rest), source=Source(tuple(pieces), axes))
 
 
-def unfolded(
-    layer: Layer, values: np.ndarray, mask: np.ndarray | None = None
-) -> Iterator[tuple[str, np.ndarray, np.ndarray | None]]:
-    """Where these values for `layer` belong: each recorded label, an array of its shape, and where that is filled."""
+def recorded(layer: Layer) -> set[str]:
+    """The labels of the recorded layers that this one is, or was gathered from."""
+    return set().union(*(recorded(piece.layer) for piece in layer.source.pieces)) if layer.source else {layer.label}
+
+
+def write(layer: Layer, values: np.ndarray, label: str, target: np.ndarray, where: np.ndarray | bool = True) -> None:
+    """Of these values for `layer`, put those that belong to the recorded layer `label` into an array of its shape."""
     if layer.source is None:
-        yield layer.label, values, mask
+        if values.shape == target.shape:
+            np.copyto(target, values, "unsafe", where)
         return
     pieces, axes = layer.source
-    filled = np.ones(values.shape, bool) if mask is None else mask
-    rows = [_by_rows(x, axes) for x in (values, filled)]
-    rows = [x.reshape(-1, *x.shape[len(axes) :]) for x in rows]
     for piece in pieces:
-        wholes = [np.zeros(piece.layer.values.shape, x.dtype) for x in rows]
-        for whole, x in zip(wholes, rows, strict=True):
-            _by_rows(whole, piece.axes)[piece.index] = x[piece.rows]
-        yield from unfolded(piece.layer, *wholes)
+        if label in recorded(piece.layer):
+            rows = np.unravel_index(piece.rows, [values.shape[axis] for axis in axes])
+            whole, filled = (np.zeros(piece.layer.values.shape, dtype) for dtype in (values.dtype, bool))
+            for new, old in ((whole, values), (filled, np.broadcast_to(where, values.shape))):
+                _by_rows(new, piece.axes)[piece.index] = _by_rows(old, axes)[rows]
+            write(piece.layer, whole, label, target, filled)
 
 
 def _by_rows(values: np.ndarray, axes: Shape) -> np.ndarray:

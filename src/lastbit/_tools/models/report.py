@@ -10,7 +10,8 @@ from ..wording import first_few, printable
 
 Status = Literal["agrees", "differs", "undone"]
 _SHORT = 40  # rows, up to which a table is shown whole
-_MOST_UNPAIRED = 6  # names on a line
+_MOST_UNPAIRED = 3  # names on a line
+_MOST_DIFFERING = 8
 
 # Of a longer table, the rows at its start and its end, and those before and from the one that matters.
 _HEAD = 4
@@ -63,6 +64,7 @@ class ModelReport:
         differing: The expected model's names for the layers that are themselves wrong. Unless the layers were
             `isolated`, only `first` is known to be.
         isolated: Whether each layer was judged on the expected model's values.
+        scope: What was compared, in words: how many of the expected model's layers and outputs, and at which positions.
     """
 
     verdict: Verdict
@@ -77,6 +79,7 @@ class ModelReport:
     notes: tuple[str, ...]
     differing: tuple[str, ...] = ()
     isolated: bool = False
+    scope: str = ""
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"
@@ -89,20 +92,9 @@ class ModelReport:
         return self._text(True)
 
     def _text(self, whole: bool) -> str:
-        cells = [("expected", "actual", "difference", "rounding", "")]
-        for row in shown_rows(self, whole):
-            if isinstance(row, str):
-                cells.append((row, "", "", "", ""))
-            else:
-                cells.append(
-                    (row.expected, row.actual, figure(row.difference), figure(row.rounding), remark(self, row))
-                )
-        cells = [tuple(map(printable, row)) for row in cells]  # type: ignore[misc]
-        left, right = (max(len(row[k]) for row in cells if row[2]) for k in (0, 1))
-        rows = [f"  {e:{left}}  {a:{right}}  {d:>10}  {r:>8}  {words}".rstrip() for e, a, d, r, words in cells]
-        sentences = map(printable, [*findings(self, whole), *self.notes])
         title = f"Model comparison: {self.verdict}{f' at {self.first}' if self.first else ''} ({counts(self)})"
-        return "\n".join([printable(title), *(rows if self.layers else []), *sentences])
+        lines = [title, *findings(self), *self.notes, *_table(self, whole), *unpaired(self, whole)]
+        return "\n".join(map(printable, lines))
 
 
 # Pickles name the public path, so that they outlive any move of this module.
@@ -114,21 +106,23 @@ def figure(x: float) -> str:
 
 
 def counts(report: ModelReport) -> str:
-    left = len(report.unpaired_actual) + len(report.unpaired_expected)
-    pairs = f"{len(report.layers):,} pair{'s' * (len(report.layers) != 1)} in {report.precision}"
-    return pairs + (f", {left:,} unpaired" if left else "")
+    """A report that was pickled by an earlier release has no scope."""
+    return report.scope or f"{len(report.layers):,} pairs in {report.precision}"
 
 
-def first_row(report: ModelReport) -> int | None:
+def first_row(report: ModelReport) -> LayerReport | None:
     """The row of the layer that the report names. Its results' labels start with its name."""
-    differing = [k for k, row in enumerate(report.layers) if row.status == "differs"]
-    named = (k for k in differing if report.layers[k].expected.startswith(report.first or ""))
-    return next(named, next(iter(differing), None))
+    differing = [row for row in report.layers if row.status == "differs"]
+    return next((row for row in differing if row.expected.startswith(report.first or "")), next(iter(differing), None))
 
 
-def remark(report: ModelReport, row: LayerReport) -> str:
-    first = first_row(report)
-    words = "DIFFERS FIRST" if first is not None and row is report.layers[first] else _REMARKS[row.status]
+def partner(row: LayerReport) -> str:
+    """The actual layer's name, if it has another."""
+    return "" if row.actual == row.expected else row.actual
+
+
+def remark(row: LayerReport, first: LayerReport | None) -> str:
+    words = "DIFFERS FIRST" if row is first else _REMARKS[row.status]
     return words + (" (paired by order)" if row.paired_by == "order" and row.status != "agrees" else "")
 
 
@@ -138,7 +132,7 @@ def shown_rows(report: ModelReport, whole: bool) -> Iterator[LayerReport | str]:
     if whole or len(rows) <= _SHORT:
         yield from rows
         return
-    centre = max(range(len(rows)), key=lambda k: rows[k].excess) if first is None else first
+    centre = max(range(len(rows)), key=lambda k: rows[k].excess) if first is None else rows.index(first)
     around = range(max(0, centre - _BEFORE), min(len(rows), centre + _AFTER))
     kept = {*range(_HEAD), *range(len(rows) - _TAIL, len(rows)), *around}
     start = 0
@@ -154,14 +148,51 @@ def _skipped(rows: Sequence[LayerReport]) -> str:
     return f"... {len(rows):,} more, " + (f"of which {differing:,} differ" if differing else "all within rounding")
 
 
-def findings(report: ModelReport, whole: bool) -> Iterator[str]:
-    if (first := first_row(report)) is not None:
-        row = report.layers[first]
-        partner = f" ({row.actual} in actual)" if row.actual != row.expected else ""
-        sizes = f", by {figure(row.difference)} where rounding explains {figure(row.rounding)}" * (row.difference < inf)
-        yield f"The first to differ is {row.expected}{partner}{sizes}."
+def _table(report: ModelReport, whole: bool) -> Iterator[str]:
+    shown, first = list(shown_rows(report, whole)), first_row(report)
+    rows = [row for row in shown if not isinstance(row, str)]
+    headings = ("expected", "actual") if any(map(partner, rows)) else ("layer", "")
+    names = [headings, *((row.expected, partner(row)) for row in rows)]
+    left, right = (max(len(printable(two[side])) for two in names) for side in (0, 1))
+
+    def line(expected: str, actual: str, difference: str, rounding: str, words: str) -> str:
+        both = f"{printable(expected):{left}}" + (f"  {printable(actual):{right}}" if right else "")
+        return f"  {both}  {difference:>10}  {rounding:>8}  {words}".rstrip()
+
+    if shown:
+        yield line(*headings, "difference", "rounding", "")
+    for row in shown:
+        if isinstance(row, str):
+            yield f"  {row}"
+        else:
+            yield line(row.expected, partner(row), figure(row.difference), figure(row.rounding), remark(row, first))
+
+
+def findings(report: ModelReport) -> Iterator[str]:
+    """What follows a title that names the first layer to differ."""
+    if row := first_row(report):
+        part = row.expected.removeprefix(report.first or row.expected).strip()
+        other = f" from actual's {row.actual}" if partner(row) else ""
+        sizes = f" by {figure(row.difference)}, where rounding explains {figure(row.rounding)}" * (row.difference < inf)
+        if part or other or sizes:
+            yield f"{f'Its result {part}' if part else 'It'} differs{other}{sizes}."
         if report.hint:
             yield f"{report.hint}."
-    for side, names in (("expected", report.unpaired_expected), ("actual", report.unpaired_actual)):
+    if report.isolated:
+        others = [name for name in report.differing if name != report.first]
+        named = first_few(others, _MOST_DIFFERING)
+        found = f"{len(others):,} more {'differs' if len(others) == 1 else 'differ'}: {named}" if others else None
+        found = found or ("no other differs" if row else "none differs")
+        yield f"With each layer judged on expected's values, {found}."
+
+
+def unpaired(report: ModelReport, whole: bool) -> Iterator[str]:
+    own, theirs = set(report.unpaired_actual), set(report.unpaired_expected)
+    groups = {
+        "either": [name for name in report.unpaired_expected if name in own],
+        "expected": [name for name in report.unpaired_expected if name not in own],
+        "actual": [name for name in report.unpaired_actual if name not in theirs],
+    }
+    for side, names in groups.items():
         if names:
             yield f"Not paired, in {side}: {first_few(names, len(names) if whole else _MOST_UNPAIRED)}."

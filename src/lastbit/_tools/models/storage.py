@@ -19,6 +19,7 @@ from .precision import read_precision
 from .sums import squeezed
 
 KEY, VERSION = "lastbit.capture", 1
+NOISE_KEYS = "* (noise, axis *)*"  # a pattern for the tensors that are no layers
 
 
 def is_capture(path: Path) -> bool:
@@ -66,6 +67,13 @@ def save(path: Path, layers: list[Layer], run: Circumstances) -> None:
             safetensors.write(draft, checkpoint)
     except UserError as error:
         raise OSError(str(error)) from error
+
+
+def keys_in_order(path: Path) -> list[str]:
+    """The tensors that hold layers, in the order in which those ran."""
+    metadata = open_file(path).metadata
+    with parse_errors(path, "capture"):
+        return list(dict.fromkeys(str(entry["values"]) for entry in json.loads(metadata[KEY])["layers"]))
 
 
 def load(path: Path) -> tuple[list[Layer], Circumstances]:

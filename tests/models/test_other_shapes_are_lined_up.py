@@ -1,0 +1,258 @@
+"""Decoding against one pass, and padded runs against unpadded ones."""
+
+import copy
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models.case import copy_in
+from models.library_models import SMALL, pretrained_like
+from transformers.models.llama import modeling_llama
+
+import lastbit as lb
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
+IDS = torch.from_numpy(np.random.default_rng(2).integers(3, 90, size=(2, 20)))
+ONE = IDS[:1]
+LENGTHS = (20, 13)
+FAULT = "model.layers.1.mlp.up_proj"
+
+
+@cache
+def llama(dtype="float32", wrong=()):
+    settings = SMALL | {"num_key_value_heads": 2, "attn_implementation": "eager"}
+    return changed(copy_in(pretrained_like("LlamaForCausalLM", settings), dtype), wrong)
+
+
+def changed(model, names):
+    model = copy.deepcopy(model)
+    for name in names:
+        model.get_submodule(name).weight.data *= 1.2
+    return model
+
+
+def decode(model, ids=IDS, sizes=(16, 1, 1, 1, 1), off=0, **options):
+    """Each call's result."""
+    results, start = [], 0
+    for size in sizes:
+        past = results[-1].past_key_values if results else None
+        positions = torch.arange(start, start + size)[None] + off * bool(start)
+        results.append(model(ids[:, start : start + size], past_key_values=past, position_ids=positions, **options))
+        start += size
+    return results
+
+
+def logits(results):
+    return torch.cat([result.logits for result in results], 1)
+
+
+def padded(side, positions=False):
+    mask = torch.arange(20) < torch.tensor(LENGTHS)[:, None]
+    ids = IDS * mask
+    if side == "left":
+        ids, mask = (torch.stack([row.roll(20 - n) for row, n in zip(x, LENGTHS, strict=True)]) for x in (ids, mask))
+    more = {"position_ids": (mask.cumsum(1) - 1).clamp(0)} if positions else {}
+    return {"input_ids": ids, "attention_mask": mask.long(), **more}
+
+
+def alone(model):
+    return [model(row[None, :n]) for row, n in zip(IDS, LENGTHS, strict=True)]
+
+
+def generate(model, **options):
+    return model.generate(ONE[:, :16], max_new_tokens=4, do_sample=False, pad_token_id=0, **options)
+
+
+def whole(model):
+    return model(IDS)
+
+
+SHAPES = {
+    "a prefill, then token by token": (lambda m: logits(decode(m)), whole),
+    "token by token": (lambda m: logits(decode(m, sizes=[1] * 20)), whole),
+    "chunks against other chunks": (
+        lambda m: decode(m, sizes=(7, 7, 6))[-1],
+        lambda m: logits(decode(m, sizes=[5] * 4)),
+    ),
+    "the last step, with its cache": (lambda m: decode(m)[-1], whole),
+    "a list of steps": (lambda m: [result.logits[:, -1] for result in decode(m)], lambda m: whole(m).logits),
+    "logits for the last position": (lambda m: m(IDS, logits_to_keep=1), whole),
+    "a loop without a cache": (lambda m: [m(IDS[:, :n]).logits[:, -1] for n in (18, 19, 20)], whole),
+    "a prefix": (lambda m: m(IDS[:, :9]), whole),
+    "as many tokens as heads": (lambda m: decode(m, sizes=(1, 1))[-1], lambda m: m(IDS[:, :2])),
+    "a batch against one": (lambda m: m(**padded("right")), lambda m: m(IDS[1:, :13])),
+    "padded on the right": (lambda m: m(**padded("right")), alone),
+    "padded on the left": (lambda m: m(**padded("left", positions=True)), alone),
+    "padded on the left, positions from 0": (lambda m: m(**padded("left")), alone),
+    "left against right": (lambda m: m(**padded("left", positions=True)), lambda m: m(**padded("right"))),
+}
+
+
+def compare(shape, actual, expected, swap=False, **options):
+    own, other = SHAPES[shape][:: -1 if swap else 1]
+    return lb.compare_models(lambda: own(actual), lambda: other(expected), (), **options)
+
+
+@pytest.mark.parametrize(("k", "shape"), list(enumerate(SHAPES)))
+def test_the_parts_that_both_runs_have_are_compared(k, shape):
+    report = compare(shape, llama(), llama(), swap=k % 2)
+    assert report, report
+    assert sum(row.status == "agrees" for row in report.layers) >= 25, report
+    report = compare(shape, llama(wrong=(FAULT,)), llama(), swap=not k % 2)
+    assert (report.verdict, report.first, report.pattern) == ("fail", FAULT, "factor"), report
+
+
+@pytest.mark.parametrize("shape", ["a prefill, then token by token", "padded on the left"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_isolation_writes_into_the_shared_positions(shape, dtype):
+    faults = ("model.layers.0.self_attn.v_proj", FAULT)
+    report = compare(shape, llama(dtype, faults), llama(), isolate=True)
+    assert report.differing == faults, report
+    report = compare(shape, llama(dtype), llama(), isolate=True)
+    assert report and report.isolated, report
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("off", [0, 1])
+def test_positions_that_are_off_by_one_blame_the_rotary_layer(off, dtype):
+    model, original = llama(dtype), llama()
+    past = model(ONE[:, :16]).past_key_values
+    past.layers = [copy.copy(layer) for layer in past.layers]
+    for layer in past.layers:
+        layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
+
+    def last_four():
+        own = copy.deepcopy(past)
+        steps = range(16, 20)
+        return logits(
+            model(ONE[:, k, None], past_key_values=own, position_ids=torch.tensor([[k + off]])) for k in steps
+        )
+
+    for port in (last_four, lambda: logits(decode(model, ONE, off=off))):
+        report = lb.compare_models(port, lambda: original(ONE).logits, ())
+        assert (report.verdict, report.first) == (("fail", "model.rotary_emb") if off else ("pass", None)), report
+        assert ("4 of 20 positions" in str(report).splitlines()[0]) == (port is last_four)
+
+
+def test_generate():
+    model, wrong = llama(), llama(wrong=(FAULT,))
+    ids = generate(model)
+    scored = {"output_logits": True, "return_dict_in_generate": True}
+    report = lb.compare_models(lambda: generate(model, **scored), lambda: model(ids), ())
+    assert report and "lm_head" in [row.expected for row in report.layers], report
+    assert lb.compare_models(lambda: generate(wrong), lambda: model(ids), ()).first == FAULT
+    report = lb.compare_models(lambda: generate(model), lambda: model(ids).logits, ())
+    assert report.verdict == "inconclusive" and "output_logits" in str(report), report
+
+
+def test_other_tokens_are_no_pass():
+    model, other = llama(), ONE.clone()
+    other[0, 17] = 1
+    report = lb.compare_models(lambda: logits(decode(model, other))[:, 2:], lambda: model(ONE).logits, ())
+    assert report.verdict == "inconclusive" and "tokens that the other lacks" in str(report), report
+
+
+def test_a_forgotten_mask_is_found():
+    model = pretrained_like("BertModel", SMALL)
+    inputs = padded("right")
+    expected = lb.capture(model, (IDS[1:, :13],))
+    report = lb.compare_models(model, expected, inputs)
+    assert report and "output.pooler_output" in [row.expected for row in report.layers], report
+    assert "different inputs" not in str(report)
+    assert lb.compare_models(model, expected, (inputs["input_ids"],)).first == "encoder.layer.0.attention.self"
+
+
+@pytest.mark.parametrize("length", [9, 6])
+def test_an_encoder_and_its_decoder_are_lined_up_apart(length):
+    settings = {"d_model": 48, "d_kv": 12, "d_ff": 80, "num_layers": 2, "num_heads": 4, "vocab_size": 90}
+    model = pretrained_like("T5ForConditionalGeneration", settings)
+    source, target = ONE[:, :length], IDS[1:, :6]
+
+    def stepwise(model):
+        ids = torch.nn.functional.pad(source, (0, 3))
+        known = {"attention_mask": ids > 0, "encoder_outputs": model.encoder(ids, attention_mask=ids > 0)}
+        results = []
+        for token in target.split(1, 1):
+            past = results[-1].past_key_values if results else None
+            results.append(model(**known, decoder_input_ids=token, past_key_values=past))
+        return logits(results)
+
+    for names in ((), ("encoder.block.1.layer.0.SelfAttention.v",), ("decoder.block.1.layer.1.EncDecAttention.k",)):
+        port = changed(model, names)
+        report = lb.compare_models(lambda p=port: stepwise(p), lambda: model(source, decoder_input_ids=target), ())
+        assert (report.verdict, report.first) == (("fail", *names) if names else ("pass", None)), report
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_interleaved_rope_passes_with_its_cache(dtype, monkeypatch):
+    port, original, order = copy.deepcopy(llama(dtype)), llama(), torch.arange(12).view(2, 6).T.flatten()
+    for block in port.model.layers:
+        for product in (block.self_attn.q_proj, block.self_attn.k_proj):
+            product.weight.data = product.weight.data.view(-1, 12, 48)[:, order].reshape(-1, 48)
+
+    def rotate(q, k, cos, sin):
+        cos, sin = (x[:, None, :, order] for x in (cos, sin))
+        return (x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin for x in (q, k))
+
+    def interleaved(ids, spoil=lambda keys: keys):
+        with monkeypatch.context() as patch:
+            patch.setattr(modeling_llama, "apply_rotary_pos_emb", rotate)
+            result = port(ids)
+        result.past_key_values.layers[1].keys = spoil(result.past_key_values.layers[1].keys)
+        return result
+
+    report = lb.compare_models(interleaved, original, (IDS,))
+    assert report and "in another order" in str(report), report
+    assert "Func" not in report.table() and str(report).count("model.embed_tokens") == 1
+    for spoil in (lambda keys: keys.flip(2), lambda keys: keys * 1.2):
+        report = lb.compare_models(lambda ids, spoil=spoil: interleaved(ids, spoil), original, (IDS,))
+        assert report.verdict == "fail" and "layers.1" in report.first.replace("[", "."), report
+
+
+RNG = np.random.default_rng(3)
+TABLE, W = RNG.normal(size=(9, 16)).astype(np.float32), (RNG.normal(size=(2, 2, 16, 16)) / 4).astype(np.float32)
+
+
+def recurrent(ids, sizes, fused=False, wrong_at=None):
+    """Two blocks that sum their past, in chunks of these sizes. Each tap is used once in each block."""
+    sums, results, start = np.zeros((2, len(ids), 1, 16), np.float32), [], 0
+    for size in sizes:
+        x = lb.tap("rows" if fused else "embedding", TABLE[ids[:, start : start + size]])
+        for block, (u, v) in enumerate(W):
+            if fused:
+                a, b = np.split(lb.tap("uv", x @ np.hstack([u, v])), 2, -1)
+            else:
+                a, b = lb.tap("u", x @ u), lb.tap("v", x @ v)
+            past = sums[block] + a.cumsum(1)
+            sums[block] = past[:, -1:]
+            error = (np.arange(start, start + size) == wrong_at)[:, None] * np.float32(block)
+            x = lb.tap("mixed" if fused else "block", np.tanh(past / 2) + b + error)
+        results.append(x)
+        start += size
+    return np.concatenate(results, 1)
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(1, 5), min_size=2, max_size=6), st.integers(1, 3), st.booleans(), st.randoms())
+def test_any_chunks_of_repeating_tokens_hide_no_position(sizes, batch, isolate, random):
+    length = sum(sizes)
+    ids = np.array([[k, *(random.randrange(3, 6) for _ in range(length - 1))] for k in range(batch)])
+    for wrong_at in (None, random.randrange(length)):
+        report = lb.compare_models(
+            lambda ids, at=wrong_at: recurrent(ids, sizes, True, at),
+            lambda ids: recurrent(ids, [length]),
+            (ids,),
+            isolate=isolate,
+        )
+        assert report.differing == (() if wrong_at is None else ("block#2",)), report
+        assert wrong_at is not None or (report and len(report.layers) == 8), report
+
+
+def test_a_convolution_without_its_padding_is_no_other_shape():
+    padding, none = (torch.nn.Sequential(torch.nn.Conv1d(16, 16, 3, padding=n)).eval() for n in (1, 0))
+    none.load_state_dict(padding.state_dict())
+    assert lb.compare_models(none, padding, (W[0],)).pattern == "shape"
