@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv-lowest
-ARM := .venv-arm
 REQUIREMENTS = $(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')"
 # Files go out in their usual order. By default xdist starts last those with the fewest tests, and some are the slowest.
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
@@ -9,7 +8,7 @@ PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 # pip compiles nothing here, so without this each of the tests' many processes could parse the frameworks afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test-gpu bench-gpu audit test test-long test-exhaustive test-lowest test-arm lint docs bench
+.PHONY: test-gpu bench-gpu audit test test-long test-exhaustive test-lowest lint docs bench bench-page
 
 audit: .venv/.base
 	$(BIN)/lastbit audit
@@ -32,12 +31,6 @@ test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/python -m pytest -q tests/promises --ignore tests/promises/test_public_names_stay.py \
 		--ignore-glob "*/test_torchs_*" -k "not torch and not jax and not keras"
 
-# Needs micromamba, and qemu-aarch64-static from Debian's qemu-user-static.
-test-arm: $(ARM)/.installed
-	PYTHONPATH=src:$(ARM)/site NUMBA_CACHE_DIR=$(ARM)/kernels qemu-aarch64-static -cpu neoverse-n1 \
-		-L $(ARM)/aarch64-conda-linux-gnu/sysroot -E LD_LIBRARY_PATH=$(CURDIR)/$(ARM)/lib \
-		$(ARM)/bin/python3.11 tests/promises/stored_results.py
-
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -49,6 +42,12 @@ docs: .venv/.dev
 
 bench: .venv/.dev
 	set -e; for script in benchmarks/bench_*.py; do $(BIN)/python $$script; done
+
+# Rewrites the tables of docs/performance.md and the README's headline figures. Run it on an idle machine.
+bench-page: .venv/.dev
+	$(BIN)/python benchmarks/page.py $(BENCH_FLAGS)
+
+include scripts/platforms.mk
 
 # These two run from the source tree, with whatever torch and Triton $(PYTHON) has, and download nothing.
 test-gpu:
@@ -73,13 +72,4 @@ $(LOWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(REQUIREMENTS) | sed 's/>=/==/' > $(LOWEST)/requirements.txt
 	$(LOWEST)/bin/python -m pip install --quiet --no-compile -r $(LOWEST)/requirements.txt -e . pytest hypothesis
-	touch $@
-
-$(ARM)/.installed: pyproject.toml
-	rm -rf $(ARM)
-	micromamba create --quiet --yes --prefix $(CURDIR)/$(ARM) --platform linux-aarch64 --channel conda-forge --no-pyc \
-		python=3.11 sysroot_linux-aarch64=2.28 libstdcxx
-	$(REQUIREMENTS) > $(ARM)/requirements.txt
-	$(PYTHON) -m pip install --quiet --target $(ARM)/site --python-version 3.11 --only-binary=:all: \
-		$(foreach tag,2014 _2_27 _2_28,--platform manylinux$(tag)_aarch64) -r $(ARM)/requirements.txt
 	touch $@

@@ -1,23 +1,17 @@
 #!/usr/bin/env bash
 # scripts/install_platform.sh FOLDER windows|arm|torch-oldest|torch-newest
 #
-# Installs this checkout for another platform or torch, on x86 Linux, or brings that installation up to date:
+# Installs this checkout for another platform or torch, on x86 Linux, or brings that installation up to date.
+# platforms.mk has put uv in FOLDER/tools, and gives an absolute path.
 #   FOLDER/NAME/python     runs that platform's Python
 #   FOLDER/NAME/project    a copy of the tests, and of what they read
 # lastbit is installed from its wheel, so any checkout can reuse FOLDER, with its downloads and compiled kernels.
 set -euo pipefail
-mkdir -p "$1/$2"
-folder=$(realpath "$1")
-home=$folder/$2
-cd "$(dirname "$0")/.."
-
-# pip reads a package's markers for this machine. uv reads them for the platform that it is given.
-export UV_CACHE_DIR=$folder/downloads
+export UV_CACHE_DIR=$1/downloads
+folder=$1 name=$2
 uv=$folder/tools/bin/uv
-if [ ! -x "$uv" ]; then
-    "${PYTHON:-python3}" -m venv "$folder/tools"
-    "$folder/tools/bin/pip" install --quiet uv
-fi
+home=$folder/$name
+cd "$(dirname "$0")/.."
 
 need() {
     command -v "$1" >/dev/null || { echo "This needs $1: install $2." >&2; exit 2; }
@@ -99,14 +93,14 @@ END
 }
 
 rm -rf "$home/project"
-mkdir "$home/project"
+mkdir -p "$home/project"
 cp -a docs examples scripts tests pyproject.toml "$home/project"
 "$uv" build --quiet --wheel --python "$folder/tools" --out-dir "$home/project/dist"
 wheel=$(echo "$home"/project/dist/*.whl)
 
-case $2 in
-windows | arm) "$2" ;;
+case $name in
+windows | arm) "$name" ;;
 torch-oldest) native "torch==$(torch_version '>=')" ;;
 torch-newest) native --upgrade-package torch torch ;;
-*) echo "There is no platform named $2." >&2; exit 2 ;;
+*) echo "There is no platform named $name." >&2; exit 2 ;;
 esac

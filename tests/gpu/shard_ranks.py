@@ -115,10 +115,12 @@ def one_rank_without_triton(rank):
         assert lb.sum(x).to_local().item() == 1
 
 
-def run(number, folder):
+def run(number, folder, backend):
     torch.set_num_threads(1)
     store = dist.FileStore(f"{folder}/store", SIZE)
-    dist.init_process_group("gloo", store=store, world_size=SIZE, rank=number, timeout=timedelta(seconds=300))
+    if backend == "nccl":
+        torch.cuda.set_device(number)
+    dist.init_process_group(backend, store=store, world_size=SIZE, rank=number, timeout=timedelta(seconds=300))
     rank = Rank()
     for check in (reductions, close_calls, clipping, elements_in_place_of_sums, one_rank_without_triton):
         check(rank)
@@ -132,4 +134,4 @@ if __name__ == "__main__":
     import triton.runtime.interpreter  # noqa: F401
 
     lb.sum([1.0])
-    torch.multiprocessing.start_processes(run, (sys.argv[1],), nprocs=SIZE, start_method="fork")
+    torch.multiprocessing.start_processes(run, tuple(sys.argv[1:]), nprocs=SIZE, start_method="fork")

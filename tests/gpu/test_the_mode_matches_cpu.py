@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+from scale.processes import run_python
 
 from lastbit._torch.mode.operators.random import rows_of_words
 from lastbit.torch import reproducible
@@ -62,3 +63,13 @@ def test_models_train_to_the_cpus_fingerprints():
     stored = {name: x for name, x in json.loads(models.STORED.read_bytes()).items() if "CPU's autocast" not in name}
     with reproducible():
         assert {name: models.RUNS[name](device="cuda")[1] for name in stored} == stored
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter would take days")
+def test_each_operator_has_the_cpus_bits():
+    pytest.importorskip("expecttest", reason="torch's samples need it")
+    start = ["-m", *["gpu.no_card"] * (torch.cuda.get_device_name() == "no card")]
+    status, output = run_python(*start, "reproducible.sweep", "--cuda", PYTHONHASHSEED="0", seconds=7200)
+    assert status == 0, output
+    report = json.loads(next(line for line in output.splitlines() if line.startswith('{"fingerprints"')))
+    assert (report["problems"], report["differing"]) == ([], [])

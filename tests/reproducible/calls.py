@@ -20,7 +20,7 @@ aten = torch.ops.aten
 # What torch's suite has, but the mode refuses or no one could compare.
 LEFT_OUT = (
     *("sparse", "to_sparse", "jiterator", "hash_tensor", "_segment_reduce", "histogram"),
-    *("linalg.ldl", "linalg.eig"),
+    *("linalg.ldl", "linalg.eig", "linalg.matrix_sqrth", "linalg.polar", "nn.functional.interpolate.inter-area"),
     *("igamma", "polygamma", "special.", "grid_sampler_3d"),
     *("empty", "new_empty", "resize", "_batch_norm_with_update", "_native_batch_norm_legit", "torch.ops.aten._"),
     *(
@@ -110,7 +110,7 @@ def _of(function, *shapes):
 
 
 def _packed(layer, x):
-    out, state = layer(pack_padded_sequence(x, torch.tensor([2, 5, 4]), enforce_sorted=False))
+    out, state = layer(pack_padded_sequence(x, [2, 5, 4], enforce_sorted=False))
     return out.data, state
 
 
@@ -211,15 +211,16 @@ def _transforms(z):
     return fft.fft(z), fft.ifft2(z, norm="ortho"), fft.rfft(z.real, 143), fft.irfft(z, 400), fft.hfft2(z, (5, 33))
 
 
-_ENDS = torch.tensor([8, 8, 24], dtype=torch.int32)
-_IDS = torch.tensor([3, 0, 3, 1, 3, 0])
+ENDS = torch.tensor([8, 8, 24], dtype=torch.int32)
+IDS = torch.tensor([3, 0, 3, 1, 3, 0])
+_HAS_LANCZOS = hasattr(aten, "_upsample_lanczos2d_aa")
 _ENCODER = partial(nn.TransformerEncoderLayer, 8, 2, 12, 0.0, batch_first=True)
 
 
 def _grouped(x, y):
     if x.dtype is not torch.float64:
-        return F.grouped_mm(x, y, offs=_ENDS)
-    return torch.cat([rows @ matrix for rows, matrix in zip(x.tensor_split(_ENDS[:-1].tolist()), y, strict=True)])
+        return F.grouped_mm(x, y, offs=ENDS)
+    return torch.cat([rows @ matrix for rows, matrix in zip(x.tensor_split(ENDS[:-1].tolist()), y, strict=True)])
 
 
 def _resize(x, **options):
@@ -281,7 +282,7 @@ OWN = {
         )
         for mode, size, antialias in [
             *((mode, [10, 4, 6][:rank], False) for mode in ("nearest", "nearest-exact") for rank in (1, 2, 3)),
-            *((mode, [3, 13], True) for mode in ("bilinear", "bicubic", "lanczos")),
+            *((mode, [3, 13], True) for mode in ("bilinear", "bicubic", *["lanczos"] * _HAS_LANCZOS)),
         ]
     },
     **{
@@ -306,17 +307,17 @@ OWN = {
         (5, 3),
         (3,),
     ),
-    "embedding with a largest norm": _of(lambda w: F.embedding(_IDS, w.detach().clone(), max_norm=1.0), (4, 9)),
-    "embedding by frequency": _of(lambda w: F.embedding(_IDS, w, 1, scale_grad_by_freq=True), (4, 9)),
-    "weighted counts": _of(lambda w: _IDS.bincount(w.detach()), (6,)),
+    "embedding with a largest norm": _of(lambda w: F.embedding(IDS, w.detach().clone(), max_norm=1.0), (4, 9)),
+    "embedding by frequency": _of(lambda w: F.embedding(IDS, w, 1, scale_grad_by_freq=True), (4, 9)),
+    "weighted counts": _of(lambda w: IDS.bincount(w.detach()), (6,)),
     "repeated indices": _of(
         lambda x, y: [
-            x.index_put((_IDS,), y, accumulate=True),
-            aten._unsafe_index_put(x, [_IDS], y, True),
-            aten._unsafe_index(x, [_IDS]),
-            aten._index_put_impl_(x.detach().clone(), [_IDS], y.detach(), True),
-            x.detach().scatter(0, _IDS[:, None], y.detach(), reduce="add"),
-            x.detach().scatter(0, _IDS[:, None], 0.3, reduce="multiply"),
+            x.index_put((IDS,), y, accumulate=True),
+            aten._unsafe_index_put(x, [IDS], y, True),
+            aten._unsafe_index(x, [IDS]),
+            aten._index_put_impl_(x.detach().clone(), [IDS], y.detach(), True),
+            x.detach().scatter(0, IDS[:, None], y.detach(), reduce="add"),
+            x.detach().scatter(0, IDS[:, None], 0.3, reduce="multiply"),
         ],
         (4, 9),
         (6, 9),
@@ -349,8 +350,8 @@ OWN = {
     ),
     "other forms": _of(
         lambda x: [
-            torch.ctc_loss(x.double().log_softmax(2), _IDS[:2, None], [5, 4], [1, 1], 1).to(x.dtype),
-            torch.embedding_bag(x[0], _IDS % 2, _IDS[[1, 3]])[0],
+            torch.ctc_loss(x.double().log_softmax(2), IDS[:2, None], [5, 4], [1, 1], 1).to(x.dtype),
+            torch.embedding_bag(x[0], IDS % 2, IDS[[1, 3]])[0],
             x.unsafe_split_with_sizes([2, 3]),
         ],
         (5, 2, 4),

@@ -2,15 +2,19 @@
 
 python -m reproducible.sweep --check   # compares each result with torch's float64 one, too
 python -m reproducible.sweep --layout  # gives each tensor another layout first
+python -m reproducible.sweep --cuda    # makes each call on a GPU
 
-With --many it takes far more samples, and float64 too.
+With --many it takes far more samples, and float64 too. Under torch 2.13, operators.json is the report's
+"fingerprints", and samples.json its "samples".
 """
 
 import json
 import sys
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 import torch
 from reproducible import calls
@@ -25,6 +29,8 @@ from lastbit.torch import reproducible
 SAMPLES = {torch.float32: 5, torch.bfloat16: 2, torch.float16: 1}
 if "--many" in sys.argv:
     SAMPLES = dict.fromkeys([*SAMPLES, torch.float64], 60)
+STORED = Path(__file__).with_name("operators.json"), Path(__file__).with_name("samples.json")
+DEVICE = "cuda" if "--cuda" in sys.argv else "cpu"
 # Their results are places in memory, or depend on its layout.
 BY_STRIDES = (
     "as_strided",
@@ -42,6 +48,8 @@ BY_STRIDES = (
 # Their samples' gradients cancel to almost nothing, which leaves the float32 roundings of terms of up to 9.
 CANCELLING = ("cov", "corrcoef", "native_layer_norm", "nn.functional.layer_norm", "grid_sampler_2d")
 CANCELLING += ("torch.ops.aten._safe_softmax.default", "ormqr", "linalg.householder_product")
+# On a GPU, torch itself refuses their samples, or has another default driver.
+CPU_ALONE = ("tensor_split", "lanczos", "linalg.lstsq")
 USED = set()
 
 
@@ -80,8 +88,8 @@ def other_layout(x):
 def arguments(call, old, new, layout=False):
     def convert(x):
         if not isinstance(x, torch.Tensor):
-            return new if x is old else x
-        copy = x.detach().to(new if x.dtype is old else x.dtype, copy=True)
+            return new if x is old else DEVICE if isinstance(x, str | torch.device) and str(x) == "cpu" else x
+        copy = x.detach().to(DEVICE, new if x.dtype is old else x.dtype, copy=True)
         return (other_layout(copy) if layout and x.is_floating_point() else copy).requires_grad_(x.requires_grad)
 
     return tree_map(convert, (call.args, call.kwargs))
@@ -94,11 +102,12 @@ def tensors(tree):
 def run(call, args, kwargs):
     """The results, and then the gradients."""
     torch.manual_seed(0)
-    results = tensors(call.function(*args, **kwargs))
+    with nullcontext() if DEVICE == "cpu" else torch.device(DEVICE):
+        results = tensors(call.function(*args, **kwargs))
     inputs = [x for x in tensors((args, kwargs)) if x.requires_grad]
     outputs = [y for y in results if y.requires_grad and y.is_floating_point()]
     if inputs and outputs:
-        weights = [((torch.arange(y.numel()) * 7 % 11 - 4) / 8).view(y.shape).to(y.dtype) for y in outputs]
+        weights = [((torch.arange(y.numel()) * 7 % 11 - 4) / 8).view(y.shape).to(y) for y in outputs]
         results += torch.autograd.grad(outputs, inputs, weights, materialize_grads=True)
     return [y.detach().to(torch.complex64 if y.dtype is torch.complex32 else y.dtype, copy=True) for y in results]
 
@@ -153,8 +162,14 @@ def other_forms(call, dtype, ours):
             yield from ["its in-place form differs"] * (lb.fingerprint(changed) != lb.fingerprint(ours[0]))
 
 
+def describe(some_calls):
+    """A fingerprint of their tensors, numbers and words."""
+    leaves = tree_leaves([(call.args, call.kwargs) for call in some_calls])
+    return lb.fingerprint([tensors(leaves), repr([x for x in leaves if isinstance(x, int | float | complex | str)])])
+
+
 def sweep(check, layout):
-    digests, problems, draws = {}, [], []
+    digests, samples, problems, draws = {}, {}, [], []
     random.run = lambda *args, run=random.run: (draws.append(args), run(*args))[1]
     for dtype, most in SAMPLES.items():
         families = chain(calls.from_torch(dtype, most), calls.own(dtype))
@@ -163,7 +178,10 @@ def sweep(check, layout):
                 name, ordinary, special = next(families, (None, [], None))
             if name is None:
                 break
+            if DEVICE != "cpu" and name.startswith(CPU_ALONE):
+                continue
             found = []
+            samples.setdefault(name, []).append(describe(ordinary))
             for call in [*ordinary, *[special] * bool(special)]:
                 draws.clear()
                 try:
@@ -176,12 +194,29 @@ def sweep(check, layout):
                 problems += [f"{name}, {dtype}: {text}" for text in seen]
                 found.append(ours)
             digests.setdefault(name, []).append(lb.fingerprint(found))
-    return {name: lb.fingerprint(each) for name, each in digests.items()}, problems
+    return {
+        "fingerprints": {name: lb.fingerprint(each) for name, each in digests.items()},
+        "samples": {name: lb.fingerprint(each) for name, each in samples.items() if name not in calls.OWN},
+        "problems": problems,
+    }
+
+
+def differing(report):
+    """The names whose results lack their stored bits. Another torch has other samples for a few, which don't count."""
+    stored, samples = (json.loads(path.read_bytes()) for path in STORED)
+    found = report["fingerprints"]
+    names = stored.keys() | found.keys()
+    if not torch.__version__.startswith("2.13."):
+        names = {name for name in stored.keys() & found.keys() if report["samples"].get(name) == samples.get(name)}
+        assert len(names) > 0.9 * len(stored)
+    names = {name for name in names if DEVICE == "cpu" or not name.startswith(CPU_ALONE)}
+    return sorted(name for name in names if found.get(name) != stored.get(name))
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.manual_seed = torch.default_generator.manual_seed  # torch's own formats the stack for each absent device
+    calls.IDS, calls.ENDS = calls.IDS.to(DEVICE), calls.ENDS.to(DEVICE)
     note_the_entries_used()
-    fingerprints, problems = sweep("--check" in sys.argv, "--layout" in sys.argv)
-    print(json.dumps({"fingerprints": fingerprints, "problems": problems, "unused": sorted(TABLE.keys() - USED)}))
+    report = sweep("--check" in sys.argv, "--layout" in sys.argv)
+    print(json.dumps(report | {"differing": differing(report), "unused": sorted(TABLE.keys() - USED)}))

@@ -6,13 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from sampling import LONG
 
 ROOT = Path(__file__).parents[2]
-STORED = json.loads(Path(__file__).with_name("operators.json").read_bytes())
 # They need a GPU. The collectives are tested in tests/scale.
 NOT_RUN_HERE = ("_pin_memory", "record_stream", "_cudnn_rnn_flatten_weight", "c10d::", "_c10d_functional::")
 NOT_RUN_HERE += ("_dtensor::", "fsdp::", "transformers::")
+NOT_RUN_HERE += ("_upsample_lanczos2d",) * (torch.__version__ < "2.13")
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +30,12 @@ def test_the_sweep_reaches_every_entry(here):
 
 
 def test_each_has_its_stored_bits(here):
-    assert here["fingerprints"] == STORED
+    assert here["differing"] == []
 
 
 def test_another_instruction_set_and_layout_change_nothing(run_module):
     there = json.loads(run_module("sweep", "--layout", older=True, threads=2))
-    assert (there["problems"], there["fingerprints"]) == ([], STORED)
+    assert (there["problems"], there["differing"]) == ([], [])
 
 
 @pytest.mark.skipif(not LONG, reason="`make test-long` takes up to 60 samples of each, and float64 too")

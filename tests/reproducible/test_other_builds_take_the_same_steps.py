@@ -1,4 +1,4 @@
-"""Where CUDA or a later torch would take other steps, the mode takes those of torch 2.13 on the CPU.
+"""Where CUDA or another torch would take other steps, the mode takes those of torch 2.13 on the CPU.
 
 No CPU tensor goes that way under torch 2.13, so these call what torch would.
 """
@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from oracles.bits import assert_same_bits
 from torch._decomp import decompositions
 
-from lastbit._torch.mode.builds import derivatives
+from lastbit._torch.mode.builds import derivatives, initializers
+from lastbit._torch.mode.rehearsal import Rehearsals
 from lastbit.torch import reproducible
 
 aten = torch.ops.aten
@@ -48,6 +49,8 @@ def assert_same_results(function, other, *args):
 def test_the_deterministic_forms_for_cuda(name, arguments, rank, public):
     torch.manual_seed(0)
     x, theirs = random(*[2, 2, 5, 6, 3][:rank]), vars(decompositions).get(name)
+    if theirs is None and torch.__version__ < "2.13":
+        pytest.skip("this torch takes no such detour")
     with reproducible():
         assert_same_results(lambda x: getattr(decompositions, name)(x, *arguments), public, x)
     assert vars(decompositions).get(name) is theirs
@@ -115,6 +118,36 @@ def test_gradients_that_later_versions_changed(mode, dtype):
         assert_same_results(pinned, operator, *args)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_gradients_that_earlier_versions_had_otherwise(mode, dtype):
+    torch.manual_seed(0)
+    with_zeros = (torch.randn(30, 7) * (torch.rand(30, 7) < 0.8)).to(dtype).requires_grad_()
+    calls = [("cumprod", (x, dim)) for x in (with_zeros, random(1, 9, dtype=dtype), random()) for dim in (0, -1)]
+    calls += [("trace", (random(*shape, dtype=dtype),)) for shape in [(3, 3), (2, 5), (5, 2)]]
+    for name, args in calls:
+        operator = getattr(aten, name)
+        earlier = with_other_gradients(operator)
+        pinned = partial(derivatives.with_gradients, derivatives.CHANGED_BEFORE_2_13[name], earlier)
+        assert_same_results(pinned, operator, *args)
+
+
+def test_a_tall_matrixs_trace_and_a_product_with_a_zero(mode):
+    x = torch.tensor([[2.0, 3], [0, 5], [7, 1], [1, 1]], requires_grad=True)
+    assert torch.autograd.grad(x.trace(), x)[0].tolist() == [[1, 0], [0, 1], [0, 0], [0, 0]]
+    for product in (x.cumprod(0, dtype=torch.float64), x.clone().cumprod_(0)):
+        assert torch.autograd.grad(product.sum(), x)[0].tolist() == [[1, 16], [30, 9], [0, 30], [0, 15]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("settings", [(0, 0.02, -2, 2), (0.1, 1, -0.7, 0.9), (0, 0.7, 0.6, 1.9), (3, 2, 2.5, 3.3)])
+def test_truncated_normal_numbers_are_those_of_torch_2_13(mode, dtype, settings):
+    def drawn(fill):
+        torch.manual_seed(0)
+        return torch.cat([fill(random(300, dtype=dtype), *settings).detach(), torch.rand(1, dtype=dtype)])
+
+    assert_same_bits(drawn(initializers.truncated_normal), drawn(torch.nn.init.trunc_normal_))
+
+
 def test_a_value_at_a_bound_gets_all_of_the_gradient(mode):
     def in_place(x):
         y = x * 1
@@ -142,3 +175,11 @@ def test_quantiles_are_torchs_own_formula(mode, name, method):
         assert_same_results(ours, theirs, x, shares, dim, keepdim)
     with pytest.raises(RuntimeError, match="range"):
         getattr(torch, name)(x, torch.tensor(1.01), interpolation=method)
+
+
+def test_a_rehearsal_on_a_gpu_keeps_pivots_in_range(monkeypatch):
+    """There it replaces indices. CUDA's kernel would follow a pivot of 0 out of the matrix, and the CPU's raises."""
+    tensors = [*torch.linalg.lu_factor(torch.eye(3)), torch.ones(3, 2)]
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    [form] = Rehearsals(aten.linalg_lu_solve.default).forms(tensors, {}, tensors)
+    assert form.dtype is torch.float32

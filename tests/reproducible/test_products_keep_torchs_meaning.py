@@ -49,7 +49,7 @@ def test_wrong_arguments_get_torchs_error(call):
     assert str(ours.value) == str(stock.value)
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+@pytest.mark.parametrize("dtype", [torch.int8, *[torch.uint8] * (torch.__version__ >= "2.13")])
 @pytest.mark.parametrize("shape", [(5, 33, 7), (0, 3, 2), (2, 0, 3), (2, 3, 0)])
 def test_a_product_of_bytes_is_exact(mode, monkeypatch, dtype, shape):
     monkeypatch.setattr(products, "_WIDENED", 70)

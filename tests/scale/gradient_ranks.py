@@ -32,6 +32,7 @@ from torch.nn.parallel import DistributedDataParallel
 import lastbit.torch as lt
 from lastbit._torch.gradients import exchange
 from lastbit._torch.mode import dispatcher
+from lastbit._torch.mode.builds.compat import IS_OLDER
 from lastbit._torch.mode.table import TABLE
 from lastbit._torch.mode.variants import name_of
 
@@ -506,22 +507,26 @@ def moves(rank, ranks):
     dist.scatter(a := torch.empty(ranks), list(every) if rank == 0 else None)
     same(a, mine())
     dist.all_to_all_single(a := mine(), mine())
-    dist.all_to_all(list((b := mine()).split(1)), list(mine().split(1)))
     splits = [1] * ranks
-    for x in (a, b, operators.all_to_all_single(mine(), splits, splits, group)):
+    for x in (a, operators.all_to_all_single(mine(), splits, splits, group)):
         same(wait(x), every[:, rank])
     same(wait(torch.ops._dtensor.shard_dim_alltoall(mine()[None], 0, 1, group)), every[:, rank : rank + 1])
     sending = [dist.isend(mine(), after, tag=tag) for tag in (1, 2)]
     dist.recv(a := mine(), before, tag=1)
     dist.recv(b := mine(), tag=2)
-    pending = operators.isend(mine(), after, 3, group), operators.irecv(c := mine(), before, 3, group)
-    pending += (*operators.batch_p2p_ops(["isend", "irecv"], [after, before], [4, 4], [mine(), d := mine()], group),)
     for each in sending:
         each.wait()
-    for each in pending:
-        wait(each)
-    for x in (a, b, c, d):
+    for x in (a, b):
         same(x, every[before])
+    if not IS_OLDER:  # torch 2.11 lacks these, or its gloo does
+        dist.all_to_all(list((b := mine()).split(1)), list(mine().split(1)))
+        same(b, every[:, rank])
+        pending = [operators.isend(mine(), after, 3, group), operators.irecv(c := mine(), before, 3, group)]
+        pending += operators.batch_p2p_ops(["isend", "irecv"], [after, before], [4, 4], [mine(), d := mine()], group)
+        for each in pending:
+            wait(each)
+        for x in (c, d):
+            same(x, every[before])
     torch.ops.fsdp.copy_(a, mine())
     same(a, mine())
     dist.barrier()
@@ -560,6 +565,7 @@ def the_modes_collectives_are_correctly_rounded(rank, ranks):
             part(rank, ranks)
     # Which of these FSDP2 calls depends on torch's release and on the dtypes.
     optional = {"fsdp::chunk_cat", "fsdp::_all_gather_copy_out_", "fsdp::record_grad_output_stream"}
+    optional |= {"c10d::alltoall_"} if IS_OLDER else set()
     listed = {name for name in TABLE if is_installed_collective(name)} - optional
     assert ranks == 1 or not listed - called, listed - called
 

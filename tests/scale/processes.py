@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 
-def run_python(*arguments, **environment):
+def run_python(*arguments, seconds=600, **environment):
     """The exit status and output of a Python process, none of whose children outlive it."""
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(
@@ -22,7 +22,7 @@ def run_python(*arguments, **environment):
         start_new_session=True,
     ) as process:
         try:
-            output = process.communicate(timeout=600)[0]
+            output = process.communicate(timeout=seconds)[0]
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -7,7 +7,7 @@ call (kinds.py), and leaves the arguments and the random generators as they were
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -102,9 +102,9 @@ def _with_own_memory(targets: list[Tensor], values: list[Any]) -> list[Any]:
     return map_tensors(lambda x: copies.get(id(x), x), values)
 
 
-def _harmless(x: Tensor) -> Tensor:
+def _harmless(first_index: int, x: Tensor) -> Tensor:
     """Autograd must record nothing. On a GPU, an index that is out of range would stop the process."""
-    return torch.zeros_like(x) if not x.is_cpu and x.dtype in (torch.int32, torch.int64) else x.detach()
+    return torch.full_like(x, first_index) if not x.is_cpu and x.dtype in (torch.int32, torch.int64) else x.detach()
 
 
 def _has_no_answer(error: Exception, tensors: list[Tensor]) -> bool:
@@ -139,6 +139,7 @@ class Rehearsals:
         # A backward pass gets what the mode's forward pass saved, which may be wider than torch's kernel takes.
         self._backward = "backward" in schema.name
         self._multiplies = schema.name.startswith(_MULTIPLYING)
+        self._first_index = int(any("pivots" in name for name in self._names))  # LAPACK counts rows from 1
         self._by_description: Plans[Forms] = Plans(_MOST_REMEMBERED)
         self._by_kind: dict[Hashable, Forms] = {}
 
@@ -188,7 +189,7 @@ class Rehearsals:
             device = next((x.device for x in tensors_in(given.values())), given.get("device") or "cpu")
             given["generator"] = torch.Generator(device)
         targets = tensors_in(given.get(name) for name in self._written)
-        values = map_tensors(_harmless, _with_own_memory(targets, list(given.values())))
+        values = map_tensors(partial(_harmless, self._first_index), _with_own_memory(targets, list(given.values())))
         dtypes = {x.dtype for x in tensors_in(values) if x.is_floating_point()}
         slow = self._multiplies and len(dtypes) == 1 and all(x.is_cpu for x in tensors_in(values))
         if slow or (self._backward and len(dtypes) > 1):

@@ -2,6 +2,9 @@
 
 import torch
 
+# Than torch 2.13, whose results the mode keeps.
+IS_OLDER, IS_NEWER = torch.__version__ < "2.13.0a0", torch.__version__ >= "2.14.0a0"
+
 try:
     from torch._C._nn import (
         max_pool3d_with_indices,  # noqa: F401
@@ -21,6 +24,8 @@ try:
     CUBIC_RESIZE = "upsample_bicubic2d_vec"
     REPLICATE = "_replication_pad"
     MAX_POOL = "max_pool3d_with_indices"
+    # The name in `torch.nn.init` that `trunc_normal_` looks up.
+    TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
 except (AttributeError, ImportError) as error:
     raise ImportError(
         f"torch {torch.__version__} lacks a name that lastbit needs ({error}); upgrade lastbit, or use torch 2.13"

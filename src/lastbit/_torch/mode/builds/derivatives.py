@@ -15,6 +15,7 @@ from ...._frameworks.torch import compat as torch_compat
 from .. import compat
 from ..arguments import is_ordinary, map_tensors, tensors_in
 from ..compat import Operator
+from . import compat as private
 
 Gradients = Callable[[Tensor], Sequence[Tensor | None]]
 """From the result's gradient, those of the tensor arguments. With None, or past its end, torch's own stays."""
@@ -77,7 +78,34 @@ def _log10(x: Tensor) -> Gradients:
     return lambda gradient: [gradient / (x.conj() * _LOG_OF_TEN)]
 
 
+def _cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Gradients:
+    """Before a row's first zero, an element divides the products that hold it. That zero's gradient is worked out
+    without it, and later elements have none."""
+
+    def gradients(gradient: Tensor) -> list[Tensor]:
+        if x.numel() <= 1 or x.shape[dim] == 1:
+            return [gradient]
+        factors, products, gradient = x.conj(), x.cumprod(dim, dtype=dtype).conj(), gradient.to(x.dtype)
+        is_zero = x == 0
+        zeros = is_zero.cumsum(dim)
+        early, middle = zeros == 0, zeros == 1
+        divided = torch.where(early, products * gradient, 0).flip(dim).cumsum(dim).flip(dim) / factors
+        since_zero = torch.where(middle & ~is_zero, factors, 1).cumprod(dim) * torch.where(middle, gradient, 0)
+        one = torch.ones_like(products.narrow(dim, 0, 1))
+        until_zero = torch.cat([one, products.narrow(dim, 0, x.shape[dim] - 1)], dim)
+        at_zero = since_zero.sum(dim, keepdim=True) * until_zero
+        return [torch.where(middle & is_zero, at_zero, torch.where(early, divided, 0))]
+
+    return gradients
+
+
+def _trace(x: Tensor) -> Gradients:
+    """For a tall matrix, torch 2.11 goes on past the diagonal's end."""
+    return _to_the_chosen(torch.eye(*x.shape, dtype=torch.bool, device=x.device))
+
+
 # Each takes an operator's arguments.
+CHANGED_BEFORE_2_13: dict[str, Callable[..., Gradients]] = {"cumprod": _cumprod, "trace": _trace}
 CHANGED_SINCE_2_13: dict[str, Callable[..., Gradients]] = {
     "clamp": _clamp,
     "clamp_min": _clamp_min,
@@ -100,11 +128,11 @@ def _replace(gradients: Gradients, theirs: Sequence[Tensor | None], incoming: Se
     return tuple(results)
 
 
-def with_gradients(formula: Callable[..., Gradients], call: Callable[..., Tensor], *args: Any) -> Tensor:
-    result = call(*args)
+def with_gradients(formula: Callable[..., Gradients], call: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    result = call(*args, **kwargs)
     if result.grad_fn is not None:
         with torch.no_grad():
-            result.grad_fn.register_hook(partial(_replace, formula(*args)))
+            result.grad_fn.register_hook(partial(_replace, formula(*args, **kwargs)))
     return result
 
 
@@ -119,18 +147,18 @@ def _own_route(operator: Operator, keys: Any) -> Callable[..., Tensor]:
     return partial(operator.redispatch, keys.remove(compat.ROUTING_KEY))
 
 
-def _pinned(formula: Callable[..., Gradients], operator: Operator, keys: Any, *args: Any) -> Tensor:
+def _pinned(formula: Callable[..., Gradients], operator: Operator, keys: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Autocast casts the arguments and calls the operator anew."""
     if _is_recorded(args) and not compat.has_autocast(keys):
-        return with_gradients(formula, _own_route(operator, keys), *args)
-    return _own_route(operator, keys)(*args)
+        return with_gradients(formula, _own_route(operator, keys), *args, **kwargs)
+    return _own_route(operator, keys)(*args, **kwargs)
 
 
-def _in_place(plain: Operator, operator: Operator, keys: Any, x: Tensor, *args: Any) -> Tensor:
+def _in_place(plain: Operator, operator: Operator, keys: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The step that torch records for a write to a view is not the operator's own."""
     if not _is_recorded([x, *args]):
-        return _own_route(operator, keys)(x, *args)
-    return x.copy_(plain(*map_tensors(Tensor.clone, [x, *args])))
+        return _own_route(operator, keys)(x, *args, **kwargs)
+    return x.copy_(plain(*map_tensors(Tensor.clone, [x, *args]), **kwargs))
 
 
 def _renorm(operator: Operator, keys: Any, x: Tensor, *args: Any) -> Tensor:
@@ -155,7 +183,7 @@ def register() -> Any:
     """Once. They stay, and cost nothing on a thread that is not in the mode."""
     library = torch.library.Library("aten", "IMPL")
     _override(library, "renorm", _renorm)
-    if torch.__version__ >= "2.14.0a0":
-        for name, formula in CHANGED_SINCE_2_13.items():
+    if private.IS_OLDER or private.IS_NEWER:
+        for name, formula in (CHANGED_BEFORE_2_13 if private.IS_OLDER else CHANGED_SINCE_2_13).items():
             _override(library, name, partial(_pinned, formula))
     return library
