@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test-gpu bench-gpu audit test test-long test-exhaustive test-lowest lint docs bench bench-page
 
-audit: .venv/.base
+audit: .venv/.torch
 	$(BIN)/lastbit audit
 
 test: .venv/.dev
@@ -60,8 +60,9 @@ bench-gpu:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.base: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e .
+# The torch that the tests use, so that `make test` downloads no second one.
+.venv/.torch: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e . $$(grep -o 'torch==[0-9.]*' pyproject.toml)
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python

@@ -37,6 +37,11 @@ install_for() {
         --python-platform "$@"
 }
 
+# For this machine's own Python.
+install_tool() {
+    "$uv" pip install --quiet --python "$folder/tools" "$@"
+}
+
 write_python() {
     { echo '#!/bin/bash'; echo "export NUMBA_CACHE_DIR='$home/kernels'"; cat; } >"$home/python"
     chmod +x "$home/python"
@@ -59,13 +64,17 @@ windows() {
     # Packages that are written in Rust need this source of random bytes. Wine 8.0 has it only under its older name.
     echo 'EXPORTS ProcessPrng = advapi32.SystemFunction036' >"$home/random.def"
     ld -m i386pep --shared --entry 0 -o "$home/env/bcryptprimitives.dll" "$home/random.def"
+    # Wine makes no symbolic links, which the hub's cache needs, so the model is fetched from outside it.
+    install_tool huggingface_hub
+    "$folder/tools/bin/hf" download --quiet "$(sed -n 's/^MODEL = "\(.*\)"/\1/p' examples/compress_text.py)" \
+        config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json
     # The overrides load Microsoft's own C library, with its exp and log, in place of Wine's.
     # Intel's OpenMP cannot read Wine's list of cores. Z: is this machine's root.
     # Under Wine, Python starts only if its streams are a terminal, a pipe or nothing.
     write_python <<END
 export WINEPREFIX='$WINEPREFIX' WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b'
 export KMP_AFFINITY=disabled WINEPATH='Z:$home/env;Z:$home/env/Library/bin;Z:$home/env/Scripts'
-export NUMBA_CACHE_DIR="Z:\$NUMBA_CACHE_DIR" HF_HOME="Z:\${HF_HOME:-\$HOME/.cache/huggingface}"
+export NUMBA_CACHE_DIR="Z:\$NUMBA_CACHE_DIR" HF_HOME="Z:\${HF_HOME:-\$HOME/.cache/huggingface}" HF_HUB_OFFLINE=1
 set -o pipefail
 wine '$home/env/python.exe' "\$@" </dev/null 2>&1 | cat
 END
@@ -77,6 +86,7 @@ arm() {
     need qemu-aarch64-static "Debian's qemu-user-static"
     conda_python linux-aarch64 sysroot_linux-aarch64=2.28 libstdcxx
     install_for aarch64-manylinux_2_28 --target "$home/env/lib/python3.11/site-packages"
+    install_tool constriction numpy
     # torch crashes on an x86 machine's list of cores, and QEMU looks for files in this root first.
     local root=$home/env/aarch64-conda-linux-gnu/sysroot
     mkdir -p "$root/proc"

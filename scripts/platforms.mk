@@ -16,19 +16,21 @@ STORED_BITS := tests/promises/test_results_keep_their_bits.py tests/promises/tes
 THE_COMMANDS := tests/test_windows_habits_do_no_harm.py tests/programs/test_run_*.py tests/programs/test_pytest_*.py \
 	tests/commands/test_cast_*.py tests/commands/test_diff_*.py tests/commands/test_explain_*.py \
 	tests/commands/test_f*.py tests/commands/test_logs_*.py
-THE_MODE := tests/reproducible tests/scale/test_a_run_repeats_on_any_ranks.py::test_each_rank_of_each_world
+DECODING := tests/examples/test_a_compressed_text_comes_back.py::test_the_stored_file_decodes
+THE_MODE := tests/reproducible $(DECODING) tests/scale/test_a_run_repeats_on_any_ranks.py::test_each_rank_of_each_world
 
 .PHONY: test-windows test-arm test-torch-oldest test-newest test-extras
 
 # Needs micromamba, and Debian's wine, wine64 and binutils.
 test-windows: install-windows
 	$(call on,windows) -m lastbit audit --section mode
-	$(call pytest_on,windows) $(STORED_BITS) $(THE_COMMANDS) tests/numpy_loops
+	$(call pytest_on,windows) $(STORED_BITS) $(THE_COMMANDS) tests/numpy_loops $(DECODING)
 
 # Needs micromamba, and Debian's qemu-user-static.
 test-arm: install-arm
 	$(call on,arm) -m lastbit audit --section mode
 	$(call pytest_on,arm) $(STORED_BITS)
+	$(call on,arm) tests/examples/decode_with_a_coder_elsewhere.py $(THERE)/tools/bin/python
 
 test-torch-oldest: install-torch-oldest
 	$(call on,torch-oldest) -m lastbit audit --section mode
