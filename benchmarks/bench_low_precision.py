@@ -39,7 +39,7 @@ def weights_of(shapes, dtype):
     return weights
 
 
-def compare(name, kind, shapes, target=1.5, rounds=3):
+def compare(name, kind, shapes, target=1.5, rounds=5):
     if not wanted(name):
         return
     ours = lt.low_precision(kind(weights_of(shapes, torch.bfloat16)), state_dtype=torch.bfloat16, whole=False)
@@ -51,7 +51,7 @@ def compare(name, kind, shapes, target=1.5, rounds=3):
 
 if __name__ == "__main__":
     heading("low_precision")
-    compare("Muon, 16 matrices of 256 x 512", torch.optim.Muon, [(256, 512)] * 16, rounds=2)
+    compare("Muon, 16 matrices of 256 x 512", torch.optim.Muon, [(256, 512)] * 16)
     for kind in (torch.optim.RAdam, torch.optim.Adafactor, Lion):
         for model, shapes in MODELS.items():
             compare(f"{kind.__name__}, {model}", kind, shapes)
