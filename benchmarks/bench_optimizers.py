@@ -42,6 +42,7 @@ def main():
     row("1,000 bfloat16 tensors of 64", *small, 1.0, rounds=30)
     eight_bits = stepper(ours, LARGE, state_dtype="8bit")
     row(f"{name}, 8-bit state", eight_bits, "torch fused", fused, 1.5)
+    row(f"{name}, 8-bit state", eight_bits, "torch fused, float32", fused32)
     row(f"{name}, 8-bit state", eight_bits, "torchao 8-bit", stepper(AdamW8bit, LARGE), rounds=3)
     row(f"{name}, Kahan", stepper(ours, LARGE, rounding="kahan"), "optimi", stepper(optimi.AdamW, LARGE), rounds=3)
     row("2²⁴ float32 weights", stepper(ours, LARGE, torch.float32), "torch fused", fused32)

@@ -27,16 +27,18 @@ WEIGHTS = "2²⁴ bfloat16 weights"
 TABLES = {
     "models": [
         Row("256 tokens", MODELS, "256 tokens", "one thread, float32"),
-        Row("With backward", MODELS, TRAINING, "one thread, float32", headline="SmolLM2-135M, forward and backward"),
+        Row(
+            "With backward", MODELS, TRAINING, "one thread, float32", headline="SmolLM2-135M in the mode, with backward"
+        ),
         Row("The same, two threads", MODELS, TRAINING, "two threads"),
-        Row("One more token", MODELS, "one token, after 64 or more", headline="Its next token"),
+        Row("One more token", MODELS, "one token, after 64 or more", headline="Its next token, from the cache"),
         Row("torch's AdamW step", MODELS, "AdamW's step"),
         Row("bfloat16, 256 tokens", MODELS, "256 tokens", "bfloat16"),
-        Row("bfloat16, with backward", MODELS, TRAINING, "bfloat16", headline="Forward and backward in bfloat16"),
+        Row("bfloat16, with backward", MODELS, TRAINING, "bfloat16", headline="In bfloat16, with backward"),
         Row("bfloat16, one more token", MODELS, "one token", "bfloat16"),
         Row("ResNet-50, 4 images, with backward", MODELS, "torch.float32, forward and backward", "ResNet"),
         Row("The same, bfloat16", MODELS, "torch.bfloat16, forward and backward", "ResNet"),
-        Row("Ten steps of a tiny transformer layer", MODELS, TINY, headline="Training a tiny layer"),
+        Row("Ten steps of a tiny transformer layer", MODELS, TINY, headline="Training a tiny layer in the mode"),
         Row("Peak memory, with backward", "reproducible memory", TRAINING),
         Row("A tiny Llama's first step, compiling", "reproducible compiling", "A small Llama's first training step"),
     ],
