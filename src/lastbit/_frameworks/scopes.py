@@ -42,8 +42,7 @@ def sites_of(results: list[Result]) -> dict[str, list[Site]]:
     for within in sorted(leaving, key=len, reverse=True):
         site, found = Site(within[-1].name, within[-1].kind), leaving[within]
         if within in owners:
-            # Its last value is its result. The earlier ones are what it lets out on the way, such as a cache.
-            found = [found[-1], *(result for result in found[:-1] if result.within == within)]
+            found = found[-1:]  # the earlier ones are a cache, or a mask that an optimiser shares between modules
         for place, result in enumerate(found):
             is_another_call = within not in owners and not within[-1].call
             sites[result.value].append(site._replace(part=f"[{place}]") if place and not is_another_call else site)

@@ -16,12 +16,13 @@ from onnx import TensorProto
 from ..layers import Site
 from ..scopes import Module, Result, sites_of
 from .graphs import Graph, Node, attribute
+from .views import gives_codes
 
 PRODUCTS = re.compile("MatMul|Gemm|Conv|Einsum|Attention|LSTM|GRU|RNN|MoE")
-CHOICES = ("TopK", "ArgMax", "ArgMin")
+_CHOICES = ("TopK", "ArgMax", "ArgMin")
 
-_SHAPE_ONLY = {"Shape", "Size"}
-_NO_FLOATS = _SHAPE_ONLY | {
+SHAPE_ONLY = {"Shape", "Size"}
+_NO_FLOATS = SHAPE_ONLY | {
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "NonZero", "NonMaxSuppression"),
     *("ArgMax", "ArgMin", "QuantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"),
 }
@@ -92,7 +93,7 @@ def _kind(ops: list[str]) -> str:
     return next((kind for pattern, kind in _KINDS.items() if any(re.search(pattern, op) for op in ops)), ops[-1])
 
 
-def _floats(graph: Graph, node: Node, others: set[str]) -> tuple[str, ...]:
+def _floats(node: Node, others: set[str]) -> tuple[str, ...]:
     """The node's results that are real numbers, if the `others` are none. ONNX infers no types for fused operators."""
     if node.op == "Cast":
         holds = (to := attribute(node, "to")) is not None and to.i not in _INTEGERS
@@ -109,12 +110,12 @@ def _candidates(graph: Graph) -> Iterator[tuple[Node, str]]:
     others |= {x.name for x in graph.proto.input if x.type.tensor_type.elem_type in _INTEGERS}
     fixed = set(graph.constants)
     for node in graph.nodes:
-        floats = _floats(graph, node, others)
-        others.update(name for name in node.writes if name not in floats)
+        floats = _floats(node, others)
+        others.update(name for name in node.writes if name not in floats or gives_codes(node))
         if fixed.issuperset(node.reads):
             fixed.update(node.writes)
         else:
-            yield from ((node, name) for name in (node.writes if node.op in CHOICES else floats))
+            yield from ((node, name) for name in (node.writes if node.op in _CHOICES else floats))
 
 
 def layers_of(graph: Graph) -> dict[str, list[Site]]:
@@ -135,19 +136,18 @@ def layers_of(graph: Graph) -> dict[str, list[Site]]:
         if name in graph.outputs:
             yield ()
         for reader in graph.readers.get(name, ()):
-            if reader.op in ("QuantizeLinear", "DequantizeLinear"):
+            if reader.op.lower().endswith("quantizelinear"):
                 yield from places_of_use(reader.writes[0])
-            elif reader.op not in _SHAPE_ONLY and reader.op != "DynamicQuantizeLinear":
+            elif reader.op not in SHAPE_ONLY:
                 yield known[modules[reader]]
-            elif reader.op not in _SHAPE_ONLY:
-                yield from places_of_use(reader.writes[0])
 
     owners = {within[:k] for within in ops for k in range(len(within))}
     known = {within: with_kinds(within) for within in ops}
     results = []
     for node, name in _candidates(graph):
-        if node.op == "DequantizeLinear" and (maker := graph.maker.get(node.reads[0])) and maker.op == "QuantizeLinear":
-            continue
+        maker = graph.maker.get(node.reads[0]) if node.op == "DequantizeLinear" else None
+        if maker and (maker.op == "QuantizeLinear" or gives_codes(maker)):
+            continue  # it repeats a value
         place = node.writes.index(name)
         alone = Site(_own_name(node), _kind([node.op]), f"[{place}]" if place else "")
         results.append(

@@ -15,14 +15,15 @@ import onnx
 import onnxruntime as ort
 from onnx import TensorProto, helper
 
+from ..layers import Site
 from .files import File, is_plain, subgraphs
 from .graphs import Graph, Node, attribute, needed, without_functions
-from .names import PRODUCTS, layers_of, name_within
+from .names import PRODUCTS, SHAPE_ONLY, layers_of, name_within
 from .runtime import Part, type_of
 from .traced import Show, Traced
+from .views import View, view_of
 
 _LONGEST_SETTING = 16  # integers, such as a shape or axes, which some operators need to know when they are built
-_SHAPE_ONLY = ("Shape", "Size")
 
 
 def _has_products(node: onnx.NodeProto) -> bool:
@@ -103,7 +104,8 @@ class _Plan:
         constants = {name: x for name, x in (around | graph.constants).items() if name not in self.inputs}
         fed = {name: x for name, x in graph.constants.items() if is_plain(x.data_type)}
         self.weights = {name: Traced(file.values_of(tensor)) for name, tensor in fed.items()}
-        later = set(graph.outputs)
+        self.views = {name: view for name in self.layers if (view := view_of(graph, name))}
+        later = {*graph.outputs, *(name for view in self.views.values() for name in view)}
         for piece in reversed(self.pieces):
             made = [name for node in piece.nodes for name in node.writes]
             read = dict.fromkeys(name for node in piece.nodes for name in node.reads if name not in made)
@@ -117,6 +119,17 @@ class _Plan:
                 piece.inner = {x.name: _Plan(x.g, file, constants) for x in graphs}
             else:
                 piece.form = _form(piece, settings)
+
+
+def _shown(own: Traced, sites: list[Site], view: View | None, values: dict[str, Traced], show: Show) -> Traced:
+    """What the graph goes on with, after each of these layers has been shown to return this value."""
+    settings = [values[name].value for name in view or ()]
+    first = layer = Traced(view.shown(own.value, *settings), own.bits) if view else own
+    for site in sites:
+        layer = show(site, layer)
+    if view is None:
+        return layer
+    return Traced(own.value if layer.value is first.value else view.held(layer.value, *settings), layer.bits)
 
 
 class Pieces:
@@ -144,8 +157,8 @@ class Pieces:
             else:
                 values.update(zip(node.proto.output, self._loop(node, piece.inner["body"], values, show), strict=True))
             for name in piece.writes:
-                for site in plan.layers.get(name, ()):
-                    values[name] = show(site, values[name])
+                if name in plan.layers:
+                    values[name] = _shown(values[name], plan.layers[name], plan.views.get(name), values, show)
             for name in piece.last_uses:
                 del values[name]
         return [values[name] for name in plan.outputs]
@@ -162,7 +175,7 @@ class Pieces:
             self._parts[key] = Part(graph, self._file, self._whole, has_products)
         bits = {name: values[name].bits for name in piece.reads}
         for node in piece.nodes:
-            union = 0 if node.op in _SHAPE_ONLY else reduce(or_, (bits.get(name, 0) for name in node.reads), 0)
+            union = 0 if node.op in SHAPE_ONLY else reduce(or_, (bits.get(name, 0) for name in node.reads), 0)
             bits |= dict.fromkeys(node.writes, union)
         results = self._parts[key](arguments)
         return {name: Traced(x, bits[name]) for name, x in zip(piece.writes, results, strict=True)}
