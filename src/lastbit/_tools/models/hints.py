@@ -68,10 +68,10 @@ def hint_for(pair: Pair, found: Measurement) -> Hint | None:
             values = (np.array(a, ndmin=1)[first] for a in (actual, expected))
             where = "{} where {} is expected".format(*values) + f", at {list(first)}"
             return Hint("nan", f"{unmatched.sum():,} of its elements are NaN or infinite in only one model: {where}")
-        return next(_forms(x, y, actual, found), None)
+        return next(_forms(x, y, actual, found, not (pair.actual.source or pair.expected.source)), None)
 
 
-def _forms(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement) -> Iterator[Hint]:
+def _forms(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement, has_edges: bool) -> Iterator[Hint]:
     change = y - x
     rounding = found.rounding * _rms(x)
     size = _rms(change)
@@ -91,7 +91,7 @@ def _forms(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement)
     if x.size < _FEWEST:
         return
     wrong = abs(change) > max(_WRONG_ROUNDINGS * rounding, abs(change).max() / _NEGLIGIBLE)
-    if _rms(change[~wrong]) <= max(by_rounding, small_part) and (places := _places(wrong, axes)):
+    if _rms(change[~wrong]) <= max(by_rounding, small_part) and (places := _places(wrong, axes, has_edges)):
         yield places
 
     for axis in axes:
@@ -140,8 +140,8 @@ def _narrower(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measureme
             yield Hint("precision", f"It is {actual.dtype}, but was rounded to {name} on the way. {advice}")
 
 
-def _places(wrong: np.ndarray, axes: list[int]) -> Hint | None:
-    """Whether the wrong elements keep to a few slices, or to the edges."""
+def _places(wrong: np.ndarray, axes: list[int], has_edges: bool) -> Hint | None:
+    """Whether the wrong elements keep to a few slices, or to the edges. A part of a layer has none."""
     count = int(wrong.sum())
     if not count:
         return None
@@ -152,7 +152,7 @@ def _places(wrong: np.ndarray, axes: list[int]) -> Hint | None:
         hit = indices_hit(wrong, axis)
         if 2 * len(hit) <= wrong.shape[axis] and count > _WRONG_PER_SLICE * len(hit):
             some[axis] = hit
-    for width in _EDGE_WIDTHS:
+    for width in _EDGE_WIDTHS if has_edges else ():
         for spatial in _spatial(wrong.shape, width):
             inner = tuple(slice(width, -width) if k in spatial else slice(None) for k in range(wrong.ndim))
             if not wrong[inner].any() and count > _FEWEST:

@@ -6,7 +6,8 @@ Each layer's calls become one layer, which has only the positions that both runs
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import islice, product
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from .tracks import Fit, Track, fits, output_tracks, tracks_of
 
 _OPENERS = 4  # a model's first layers, among which one shows its tokens
 _MOST_TRIED = 12  # pairs of layers, in which tokens are sought
+_NARROW = 4  # times fewer channels than the first layer has
 _FEWEST_CHANNELS = 8  # rows of fewer are alike by chance
 
 
@@ -78,7 +80,8 @@ def _has_rows(track: Track) -> bool:
 def _openers(tracks: list[Track]) -> list[Track]:
     """The layers that may show tokens: the first few, and any embedding, such as a decoder's."""
     embeds = (x for x in tracks[_OPENERS:] if family(x.calls[0].kind) == "embedding" or "embed" in x.label.lower())
-    return [*tracks[:_OPENERS], *embeds]
+    # A narrow table, such as T5's bias for each distance, has no row for each token.
+    return [*tracks[:_OPENERS], *(x for x in embeds if _NARROW * x.shapes[0][-1] > tracks[0].shapes[0][-1])]
 
 
 def _run(track: Track, tracks: list[Track]) -> Run:
@@ -88,30 +91,40 @@ def _run(track: Track, tracks: list[Track]) -> Run:
 def _overlaps(actual: list[Track], expected: list[Track]) -> Iterator[Overlap]:
     """One for each set of tokens that the runs hold in other shapes. An encoder and its decoder have two."""
     places = product(enumerate(_openers(actual)), enumerate(_openers(expected)))
-    tried = [(one, other) for (_, one), (_, other) in sorted(places, key=lambda two: two[0][0] + two[1][0])]
-    tried = [(one, other) for one, other in tried if one.shapes[0][-1] == other.shapes[0][-1]][:_MOST_TRIED]
+    ranked = sorted(places, key=lambda two: two[0][0] + two[1][0])
+    twos = [(one, other) for (_, one), (_, other) in ranked if one.shapes[0][-1] == other.shapes[0][-1]]
+    even = {_sizes(one) for one, other in twos if _sizes(one) == _sizes(other)}
+    if twos and _may_be_moved(*twos[0]):
+        even.remove(_sizes(twos[0][0]))
+    twos = [two for two in twos if not even.issuperset(map(_sizes, two))]
+    twos.sort(key=lambda two: (two[0].label != two[1].label, not even.isdisjoint(map(_sizes, two))))
     known: list[Overlap] = []
-    settled: list[set[Shape]] = [set(), set()]  # the sizes of calls that both runs have alike
-    for two in tried:
-        sizes = [tuple(x.values.size // x.values.shape[-1] for x in track.calls) for track in two]
-        is_even = sizes[0] == sizes[1]
-        is_known = [any(_fits(two[side], found[side]) for found in known) for side in (0, 1)]
-        if not all(is_known[side] or sizes[side] in settled[side] for side in (0, 1)):
-            found = _overlap(*two, actual, expected) if not is_even or _may_be_moved(*two) else None
-            if found:
-                known.append(found)
-                yield found
-            elif is_even:
-                for side in (0, 1):
-                    settled[side].add(sizes[side])
+
+    def is_new(two: tuple[Track, Track]) -> bool:
+        is_lined = [any(_fits(track, found.sides[side]) for found in known) for side, track in enumerate(two)]
+        return not known or not all(is_lined[side] or _sizes(track) in even for side, track in enumerate(two))
+
+    for two in islice(filter(is_new, twos), _MOST_TRIED):
+        if found := _overlap(*two, actual, expected):
+            known.append(found)
+            yield found
+
+
+def _sizes(track: Track) -> Shape:
+    """How many rows each call has."""
+    return tuple(prod(shape[:-1]) for shape in track.shapes)
 
 
 def _may_be_moved(actual: Track, expected: Track) -> bool:
     """Whether one is padded on the left and the other is not. Else equal shapes hold equal positions."""
     if actual.shapes != expected.shapes or _rows(actual)[0].shape[1] < 2:
         return False
-    own, other = ((x[:, 0] == x[:, 1]).all(-1) for x in (_rows(actual)[0], _rows(expected)[0]))
+    own, other = (_starts_with_padding(_rows(track)[0]) for track in (actual, expected))
     return bool((own != other).any())
+
+
+def _starts_with_padding(rows: np.ndarray) -> np.ndarray:
+    return np.asarray((rows[:, 0] == rows[:, 1]).all(-1) & (rows[:, 0] != rows[:, -1]).any(-1))
 
 
 def _endings(actual: list[Track], expected: list[Track]) -> list[Overlap]:
@@ -194,7 +207,7 @@ class _Liner:
 
     def _layer_options(self, track: Track, side: int) -> Iterator[_Option]:
         for k, found in reversed(list(enumerate(self.lineup.overlaps))):
-            yield from (_Option(k, fit) for uses in _fits(track, found[side]) for fit in uses)  # type: ignore[arg-type]
+            yield from (_Option(k, fit) for uses in _fits(track, found.sides[side]) for fit in uses)
 
     def line_outputs(self, tracks: list[list[Track]]) -> None:
         """Outputs of one size were lined up by the models' own code, and lose only their padding."""
@@ -215,7 +228,7 @@ class _Liner:
 
     def _output_options(self, track: Track, side: int, is_even: bool) -> Iterator[_Option]:
         for k, found in reversed(list(enumerate(self.lineup.overlaps))):
-            own, other = (found.actual, found.expected)[:: 1 - 2 * side]
+            own, other = found.sides[side], found.sides[1 - side]
             if not is_even:
                 yield from (_Option(k, fit) for fit in fits(track, own if len(track.calls) > 1 else own.joined()))
             elif own.is_padded or other.is_padded:

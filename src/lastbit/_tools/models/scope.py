@@ -37,7 +37,7 @@ def scope(pairing: Pairing, judged: Sequence[int], precision: str) -> str:
 
 def _size(tokens: Tokens) -> str:
     calls = f", in {len(tokens.grids):,} calls" if len(tokens.grids) > 1 else ""
-    return f"{tokens.total:,}{', with padding' * tokens.is_padded}{calls}"
+    return f"{tokens.total:,}{calls}"
 
 
 def lined_up(pairing: Pairing) -> Iterator[str]:

@@ -63,6 +63,10 @@ class Overlap(NamedTuple):
     is_shifted: bool
     diverges: bool
 
+    @property
+    def sides(self) -> tuple[Tokens, Tokens]:
+        return self.actual, self.expected
+
 
 class Run(NamedTuple):
     """Each call's array of sequences, positions and channels: from the layer that shows tokens, and a deep one."""
@@ -149,12 +153,18 @@ def _nearest(rows: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return np.concatenate(found), np.concatenate(best)
 
 
+def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows, and each row's place among them. Bytes sort far faster than rows do."""
+    _, firsts, places = np.unique(rows.view(f"V{rows[0].nbytes}").ravel(), return_index=True, return_inverse=True)
+    return rows[firsts], places
+
+
 def _spell(actual: _Text, expected: _Text) -> None:
-    (own, own_places), (table, places) = (np.unique(x.shallow, axis=0, return_inverse=True) for x in (actual, expected))
+    (own, own_places), (table, places) = _distinct(actual.shallow), _distinct(expected.shallow)
     numbers = _nearest(table, table)[0]
     nearest, cosines = _nearest(own, table)
-    expected.spell(numbers[places.ravel()])
-    actual.spell(np.where(cosines > _ALIKE, numbers[nearest], len(table) + np.arange(len(own)))[own_places.ravel()])
+    expected.spell(numbers[places])
+    actual.spell(np.where(cosines > _ALIKE, numbers[nearest], len(table) + np.arange(len(own)))[own_places])
     repeated = actual.repeated_at_starts() | expected.repeated_at_starts()
     for text in (actual, expected):
         text.mark_padding(repeated)
