@@ -46,7 +46,7 @@ def in_torch(dtype, fold=False, **layers):
         setattr(model, name, change(getattr(model, name)) or getattr(model, name))
     for name in ("stem", "first", "second", "skip") if fold else ():
         setattr(model, name, fuse_conv_bn_eval(getattr(model, name), getattr(model, f"{name}_norm")))
-        setattr(model, f"{name}_norm", nn.Identity())
+        setattr(model, f"{name}_norm", nn.Identity().eval())
     return copy_in(model, dtype), original(), (IMAGES,)
 
 

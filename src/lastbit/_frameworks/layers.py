@@ -53,6 +53,7 @@ class Observer(Protocol):
     """What watchers report to. The model must go on with whatever `see` and `move` return."""
 
     training: list[str]  # the layers that were called in training mode
+    widens: bool  # whether 16-bit layers are to compute in float32 in this run, as far as the library allows
     takes_operands: bool  # whether to call `operand`
 
     def operand(self, x: Any, weight: Any) -> Any:

@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import jax.numpy as jnp
 from flax import linen
 
 from ..layers import Inputs, Observer, Site, Watcher, roots
+
+_NARROW = (jnp.bfloat16, jnp.float16, "bfloat16", "float16")
 
 
 def in_training(module: Any, kwargs: dict[str, Any]) -> bool:
@@ -14,6 +17,17 @@ def in_training(module: Any, kwargs: dict[str, Any]) -> bool:
     flag = "deterministic" if getattr(module, "rate", 0) else "use_running_average"
     given = kwargs.get(flag)
     return (getattr(module, flag, None) if given is None else given) is False
+
+
+@contextmanager
+def widened(module: Any, observer: Observer | None) -> Iterator[None]:
+    """Have a 16-bit module compute in float32 for one call, if the observer asks for that."""
+    dtype = vars(module).get("dtype")
+    with ExitStack() as undo:
+        if observer and observer.widens and dtype is not None and dtype in _NARROW:
+            undo.callback(vars(module).update, dtype=dtype)
+            vars(module)["dtype"] = jnp.float32
+        yield
 
 
 class _Linen(Watcher):
@@ -30,7 +44,8 @@ class _Linen(Watcher):
     @contextmanager
     def run(self, observer: Observer | None) -> Iterator[None]:
         def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-            result, module = call(*args, **kwargs), context.module
+            with widened(module := context.module, observer):
+                result = call(*args, **kwargs)
             if observer is None or context.method_name == "setup" or module.scope is None or not module.path:
                 return result
             name = "/".join(module.path)

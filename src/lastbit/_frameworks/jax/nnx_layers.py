@@ -10,7 +10,7 @@ import jax
 from flax import nnx
 
 from ..layers import Inputs, Observer, Site, Watcher, replaced, roots
-from .linen_layers import in_training
+from .linen_layers import in_training, widened
 
 
 def _subclasses(kind: type) -> set[type]:
@@ -59,7 +59,8 @@ class _Nnx(Watcher):
                         _keep(self._stateful.setdefault(id(module), module), undo)
                 running.append(module)
                 try:
-                    result = original(module, *args, **kwargs)
+                    with widened(module, observer):
+                        result = original(module, *args, **kwargs)
                 finally:
                     running.pop()
                 name = names[id(module)][0]

@@ -52,6 +52,9 @@ class _Keras(Watcher):
 
             try:
                 with ExitStack() as inside:
+                    if observer.widens and getattr(layer, "compute_dtype", None) in ("bfloat16", "float16"):
+                        inside.callback(vars(layer).update, _dtype_policy=layer._dtype_policy)
+                        vars(layer)["_dtype_policy"] = keras.DTypePolicy("float32")
                     # Other frameworks have the product and its activation as two layers.
                     activation = vars(layer).get("activation")
                     if kind.startswith(_FUSED) and activation not in (None, keras.activations.linear):

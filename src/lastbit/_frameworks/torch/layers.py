@@ -21,6 +21,7 @@ from . import exported
 from .autodiff import RandomState
 from .memory import numpy_dtype
 from .quantised import scales_of
+from .widening import Widening
 
 # These read only the shape, dtype or device of their later arguments, or of all.
 _FIRST_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
@@ -127,7 +128,10 @@ class _Torch(Watcher):
             for device in ("cpu", "cuda"):
                 if torch.is_autocast_enabled(device):
                     observer.computes_in(numpy_dtype(torch.get_autocast_dtype(device)))
-            return observer.see(site, result) if site.name else None
+            new = observer.see(site, result) if site.name else result
+            # The caller of an in-place layer may drop its result, and go on with its argument.
+            in_place = getattr(module, "inplace", False) is True and args and args[0] is result and new is not result
+            return result.copy_(new) if in_place and new.dtype == result.dtype else new
 
         def before(module: Any, args: Any) -> Any:
             weight = next((x for x in module.parameters(recurse=False) if x.ndim > 1), None)
@@ -184,7 +188,9 @@ class _Torch(Watcher):
                 undo.enter_context(register_module_forward_hook(leave, always_call=True))
                 if "torch._dynamo" in sys.modules:
                     undo.enter_context(torch.compiler.set_stance("force_eager"))
-                if not self._traced:
+                if observer.widens:
+                    undo.enter_context(Widening())
+                elif not self._traced:
                     self._lineage = undo.enter_context(_Lineage())
                     self._traced = True
                     undo.callback(setattr, self, "_lineage", None)

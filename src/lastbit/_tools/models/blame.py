@@ -74,6 +74,8 @@ class Blame:
                     self.undone.add(k)
 
     def hint(self, k: int) -> Hint | None:
+        if form := self.found[k].form:
+            return Hint(*form)
         if k not in self._hints:
             pair, found = self.pairs[k], self.found[k]
             by_constants = found.unstable and constants.dominate(pair.actual)

@@ -47,6 +47,7 @@ class Caller:
         tree = ((), dict(inputs)) if by_keyword else (arguments, {})
         self._given = tree
         self._tree = tree if wanted is None else _converted(tree, wanted)
+        self._wanted = wanted
 
     def summary(self) -> dict[str, float]:
         """The mean magnitude of the inputs of each size."""
@@ -73,6 +74,11 @@ class Caller:
         """The ways in which the model's layers can be seen to be quantised."""
         return list(dict.fromkeys(scales for watcher in self.watchers for scales in watcher.scales()))
 
+    def _in_float32(self) -> Any:
+        if self._wanted is None or self._wanted.dtype is None:
+            return self._tree
+        return _converted(self._given, self._wanted._replace(dtype=np.dtype(np.float32)))
+
     def __call__(self, observer: Run | None, read: Any) -> Any:
         """Run the model once, and return `read` of its result."""
         thread = threading.get_ident()
@@ -88,7 +94,7 @@ class Caller:
             return observer.enter(x) if observer and is_array(x) else x
 
         with _ONE_AT_A_TIME, ExitStack() as stack:
-            args, kwargs = map_leaves(fresh, self._tree)
+            args, kwargs = map_leaves(fresh, self._in_float32() if observer and observer.widens else self._tree)
             for watcher in self.watchers:
                 stack.enter_context(watcher.run(observer))
             if observer:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -129,19 +129,22 @@ def take(model: Any, inputs: Any, precision: str, who: str, stacklevel: int, *, 
     return Capture(recorder.layers + outputs, run)
 
 
-def retake(
-    call: Caller, precision: str, run: Circumstances, stand_ins: StandIns
-) -> tuple[Capture, Callable[[], Capture]]:
-    """The model again, going on with `stand_ins`. The noise takes more runs, so it is measured only on request."""
+class RerunError(Exception):
+    """A model failed on values that it did not compute."""
+
+
+def retake(call: Caller, precision: str, run: Circumstances, stand_ins: StandIns) -> Capture:
+    """The model again, going on with `stand_ins`."""
     recorder = Recorder(call.watchers, precision, stand_ins)
-    outputs = call(recorder, recorder.outputs)
+    try:
+        outputs = call(recorder, recorder.outputs)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise RerunError(brief(error)) from error
     layers = recorder.layers + outputs
-
-    def with_noise() -> Capture:
-        notes = [*run.notes, *_measure_noise(call, precision, stand_ins, layers, is_16_bit(recorder.precision))]
-        return Capture(layers, replace(run, notes=list(dict.fromkeys(notes))))
-
-    return Capture(layers, run), with_noise
+    notes = [*run.notes, *_measure_noise(call, precision, stand_ins, layers, is_16_bit(recorder.precision))]
+    return Capture(layers, replace(run, notes=list(dict.fromkeys(notes))))
 
 
 def _alike(first: list[Layer], second: list[Layer], roundings: float) -> bool:

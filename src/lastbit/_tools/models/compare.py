@@ -3,14 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..._frameworks.opening import opened
-from ..checkpoints.errors import UserError, brief
+from ..checkpoints.errors import UserError
 from .calling import Caller
-from .capture import COMPILED, Capture, load, retake, take
+from .capture import Capture, load, take
 from .isolation import Isolation, Judged
 from .judge import judge
 from .layer import is_16_bit
@@ -100,27 +99,8 @@ def run(
     has_layers = any(not (pair.actual.is_output or pair.expected.is_output) for pair in pairing.pairs)
     if not (isolate and has_layers and of_actual._run.repeatable and of_expected._run.repeatable):
         return report
-    rerun = partial(retake, Caller(actual, inputs), floats, of_actual._run)
-    try:
-        alone = Isolation(rerun, of_expected, pairs or {}, quantised).report(Judged(pairing, report))
-    except MemoryError:
-        raise
-    except Exception as error:  # the model's own, on values that it did not compute
-        note = f"The layers could not be isolated: actual failed on the expected values ({brief(error)})."
-        return replace(report, notes=(*report.notes, note))
-    return _both(report, alone, COMPILED in of_actual._run.notes)
-
-
-def _both(ordinary: ModelReport, alone: ModelReport, compiled: bool) -> ModelReport:
-    """What the ordinary run shows stands, unless isolation names the cause, or finds that a near tie was."""
-    if alone.differing:
-        return alone
-    if ordinary.verdict == "inconclusive":
-        if ordinary.first is not None:
-            note = f"In an ordinary run, rounding decided a near tie in {ordinary.first}, which changes what follows."
-            alone = replace(alone, notes=(*alone.notes, note))
-        return ordinary if compiled and alone else alone
-    return alone if ordinary and alone else ordinary
+    isolation = Isolation(Caller(actual, inputs), floats, of_expected, pairs or {}, quantised)
+    return isolation.report(Judged(of_actual, pairing, report))
 
 
 def _stored(model: Any) -> Capture | None:

@@ -4,85 +4,136 @@ The actual model runs again. After each paired layer it goes on with the partner
 that of its own code, and of the code since the paired layers that feed it. Its noise is measured in the same way.
 """
 
-from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
+from . import widened
 from .blame import COINCIDENCE, WINDOW
-from .capture import Capture
+from .calling import Caller
+from .capture import COMPILED, Capture, RerunError, retake
 from .judge import judge
 from .layer import coarser, is_16_bit
 from .pairing import Pair, Pairing, pair_layers
 from .quantising import Simulation
-from .report import ModelReport
+from .report import LayerReport, ModelReport
 from .resemblance import role
-from .standins import StandIns
+from .standins import StandIns, in_usual_layouts, past_folded_norms
+from .ties import follows_a_choice, is_choice
 
 _ROUNDS = 4  # of pairing. One is enough unless a fault left the later layers unlike their partners.
-
-Rerun = Callable[[StandIns], tuple[Capture, Callable[[], Capture]]]
-"""Runs the actual model with stand-ins. It gives the capture without noise, and what measures the noise."""
 
 
 class Judged(NamedTuple):
     """The report has a row for each of the pairs."""
 
+    actual: Capture
     pairing: Pairing
     report: ModelReport
 
+    def rows(self) -> list[LayerReport]:
+        """In the order in which the actual model computes them."""
+        order = np.argsort([pair.actual.index for pair in self.pairing.pairs], kind="stable")
+        return [self.report.layers[k] for k in order]
 
+
+@dataclass(frozen=True)
 class Isolation:
-    def __init__(self, rerun: Rerun, expected: Capture, given: Mapping[str, str], quantised: Simulation | None) -> None:
-        self._rerun, self._expected, self._given, self._quantised = rerun, expected, given, quantised
+    """`call` runs the actual model, and `given` has the user's pairs."""
+
+    call: Caller
+    precision: str
+    expected: Capture
+    given: Mapping[str, str]
+    quantised: Simulation | None
 
     def report(self, ordinary: Judged) -> ModelReport:
-        """A layer that the port holds in another form keeps its own values, since the next layer needs that form."""
-        kept = {row.expected for row in ordinary.report.layers if row.status == "undone"}
-        if self._quantised:
-            kept.clear()  # a fault too may fade in that much noise
-        found = self._judged(ordinary.pairing, kept)
-        if not (suspects := set(_suspects(found.report))):
-            return found.report
-        trial = self._judged(found.pairing, kept | suspects)
-        forms = _other_forms(found, trial.report, suspects)
-        if forms == suspects:
-            return trial.report
-        return self._judged(found.pairing, kept | forms).report if forms else found.report
+        """What the ordinary run shows stands, unless isolation names the cause, or shows that a near tie was.
 
-    def _judged(self, pairing: Pairing, kept: Container[str]) -> Judged:
+        It frees the ordinary run's activations.
+        """
+        before, tie = ordinary.report, _tie(ordinary)
+        try:
+            alone = self._in_its_own_forms(ordinary).report
+        except RerunError as error:
+            return _noted(before, f"The layers were not isolated: actual failed on the expected values ({error}).")
+        if alone.differing or (before and not alone):
+            return alone
+        if tie:
+            alone = _noted(alone, f"In an ordinary run, rounding decided a near tie at {tie}, and so what follows it.")
+        elif before.differing:
+            return _noted(before, "No layer differs on the expected values, so this arises only in an ordinary run.")
+        if not before and COMPILED in ordinary.actual._run.notes:
+            return _noted(replace(alone, verdict="inconclusive"), "So only its uncompiled code could be compared.")
+        return alone
+
+    def _in_its_own_forms(self, ordinary: Judged) -> Judged:
+        """A layer that the port holds in another form keeps its own values, since the next layer needs that form."""
+        kept = {row.actual for row in ordinary.report.layers if row.status == "undone"}
+        if self.quantised:
+            kept.clear()  # a fault too may fade in that much noise
+        pairing = replace(ordinary.pairing, pairs=in_usual_layouts(ordinary.pairing.pairs))
+        found = self._judged(ordinary._replace(pairing=pairing), kept)
+        if not (suspects := set(_suspects(found.rows()))):
+            return found
+        trial = self._judged(found, kept | suspects)
+        forms = _other_forms(found, trial.report, suspects)
+        return trial if forms == suspects else self._judged(trial, kept | forms) if forms else found
+
+    def _judged(self, last: Judged, kept: Container[str]) -> Judged:
         """Runs until the pairs that the run shows are those that it was made with."""
+        actual, pairing = last.actual, last.pairing
         for _ in range(_ROUNDS):
             used = _replaceable(pairing, kept)
-            actual, with_noise = self._rerun(StandIns(used))
-            before, pairing = pairing, self._paired(actual, pairing)
-            if set(map(_key, _replaceable(pairing, kept))) == set(map(_key, used)):
+            keys = set(map(_key, used))
+            _free(actual, pairing)
+            actual = retake(self.call, self.precision, actual._run, StandIns(past_folded_norms(used, pairing)))
+            before, pairing = pairing, self._paired(actual, self.expected, pairing)
+            if set(map(_key, _replaceable(pairing, kept))) == keys:
                 break
-        actual = with_noise()
-        if self._quantised:
-            layers = self._quantised.layers(frozenset(pair.expected.index for pair in used))
-            self._expected = replace(self._expected, _layers=layers)
-        pairing = self._paired(actual, before)
+        expected = self.expected
+        if self.quantised:
+            expected = replace(expected, _layers=self.quantised.layers(frozenset(pair.expected.index for pair in used)))
+            pairing = self._paired(actual, expected, before)
         pairing = replace(pairing, pairs=list(map(_with_own_noise, pairing.pairs)))
-        keys = set(map(_key, used))
         replaced = {k for k, pair in enumerate(pairing.pairs) if _key(pair) in keys}
-        report = judge(actual, self._expected, pairing, replaced=replaced)
+        report = judge(actual, expected, pairing, replaced=replaced, finer=widened.findings(self.call, used))
         if report and len(replaced) < len(keys):
             doubt = "Some layers could not be paired again on the expected values. Name their partners with pairs=."
             report = replace(report, verdict="inconclusive", notes=(doubt,))
-        return Judged(pairing, report)
+        return Judged(actual, pairing, report)
 
-    def _paired(self, actual: Capture, before: Pairing) -> Pairing:
+    def _paired(self, actual: Capture, expected: Capture, before: Pairing) -> Pairing:
         """The sure pairs stay. Else a mere reshape of a stand-in would take the place of the wrong layer before it."""
-        own, theirs = (side.activations.keys() for side in (actual, self._expected))
+        own, theirs = (side.activations.keys() for side in (actual, expected))
         sure = {
             pair.expected.label: pair
             for pair in before.pairs
             if pair.basis != "order" and _is_inner(pair) and pair.actual.label in own and pair.expected.label in theirs
         }
         pins = {label: pair.actual.label for label, pair in sure.items()}
-        found = pair_layers(actual._layers, self._expected._layers, {**pins, **self._given})
+        found = pair_layers(actual._layers, expected._layers, {**pins, **self.given})
         pairs = [replace(x, basis=sure[x.expected.label].basis) if x.expected.label in sure else x for x in found.pairs]
-        return replace(found, pairs=pairs)
+        return replace(found, pairs=in_usual_layouts(pairs))
+
+
+def _noted(report: ModelReport, note: str) -> ModelReport:
+    return replace(report, notes=(*report.notes, note))
+
+
+def _tie(ordinary: Judged) -> str | None:
+    """The first layer to differ, if a changed choice may be why."""
+    pairs = ordinary.pairing.pairs
+    k = next((k for k, row in enumerate(ordinary.report.layers) if row.status == "differs"), None)
+    return pairs[k].expected.name if k is not None and (is_choice(pairs[k]) or follows_a_choice(pairs, k)) else None
+
+
+def _free(actual: Capture, pairing: Pairing) -> None:
+    """Only the shapes and dtypes of a run are needed once the next begins."""
+    for layer in (*actual._layers, *pairing.actual, *(pair.actual for pair in pairing.pairs)):
+        layer.values = np.broadcast_to(np.zeros((), layer.values.dtype), layer.values.shape)
 
 
 def _is_inner(pair: Pair) -> bool:
@@ -95,7 +146,7 @@ def _key(pair: Pair) -> object:
 
 def _replaceable(pairing: Pairing, kept: Container[str]) -> list[Pair]:
     alike = (pair for pair in pairing.pairs if pair.layout and pair.actual.is_float == pair.expected.is_float)
-    return [pair for pair in alike if _is_inner(pair) and pair.expected.label not in kept]
+    return [pair for pair in alike if _is_inner(pair) and pair.actual.label not in kept]
 
 
 def _with_own_noise(pair: Pair) -> Pair:
@@ -110,22 +161,22 @@ def _with_own_noise(pair: Pair) -> Pair:
     return pair
 
 
-def _suspects(report: ModelReport) -> Iterator[str]:
+def _suspects(rows: list[LayerReport]) -> Iterator[str]:
     """The layers that differ as much as another form would, and whose stand-ins may be why a next one differs."""
-    for k, row in enumerate(report.layers):
-        later = report.layers[k + 1 : k + 1 + WINDOW]
+    for k, row in enumerate(rows):
+        later = rows[k + 1 : k + 1 + WINDOW]
         if row.status == "differs" and row.difference > COINCIDENCE and any(x.status == "differs" for x in later):
-            yield row.expected
+            yield row.actual
 
 
 def _other_forms(found: Judged, trial: ModelReport, suspects: set[str]) -> set[str]:
     """The suspects whose own values put a later layer right in the trial, and their like in each block."""
-    rows, status = found.report.layers, {row.expected: row.status for row in trial.layers}
-    roles = {pair.expected.label: role(pair.expected) for pair in found.pairing.pairs}
+    rows, status = found.rows(), {row.actual: row.status for row in trial.layers}
+    roles = {pair.actual.label: role(pair.actual) for pair in found.pairing.pairs}
     forms = set()
     for k, row in enumerate(rows):
-        later = rows[k + 1 : k + 1 + WINDOW] if row.expected in suspects else ()
-        changed = [x for x in later if {x.status, status.get(x.expected)} == {"agrees", "differs"}]
+        later = rows[k + 1 : k + 1 + WINDOW] if row.actual in suspects else ()
+        changed = [x for x in later if {x.status, status.get(x.actual)} == {"agrees", "differs"}]
         if changed and changed[0].status == "differs":
-            forms.add(roles[row.expected])
+            forms.add(roles[row.actual])
     return {label for label in suspects if roles[label] in forms}

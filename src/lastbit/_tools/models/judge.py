@@ -1,6 +1,6 @@
 """From two captures to a report."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
@@ -19,9 +19,11 @@ from .measure import Measurement, measure
 from .padding import without_padding
 from .pairing import Pair, Pairing
 from .report import LayerReport, ModelReport, Status, figure
-from .ties import fault_beyond, is_choice, is_tie, may_be_a_tie
+from .ties import fault_beyond, is_choice, is_tie, is_within_noise, may_be_a_tie
+from .widened import Finding
 
 _LOST_DIGITS = ("precision", "unstable")
+_BEYOND_LOST = 10  # times the first loss of digits, for a later difference to be a fault of its own
 
 # Differences between these sizes are typical of products in TF32 or 16 bits, or of quantised ones.
 _LEAST_NARROW_ERROR = 2**-13
@@ -36,15 +38,27 @@ def judge(
     pairing: Pairing,
     selection: Filter | None = None,
     replaced: Container[int] = (),
+    finer: Mapping[str, Finding] | None = None,
 ) -> ModelReport:
-    """In an isolated run, `replaced` has the pairs after which the actual model went on with the expected values."""
+    """In an isolated run, `replaced` has the pairs after which the actual model went on with the expected values.
+
+    `finer` has the faults that a run in float32 showed, by the expected layers' labels.
+    """
     pairing = replace(pairing, pairs=list(pairing.pairs))
     pairs = pairing.pairs
     padded = expected._run.padded or actual._run.padded
     found, unpadded = _measure_all(pairs, padded)
-    tied = [k for k in range(len(pairs)) if k in replaced and found[k].differs and is_tie(pairs, k)]
+    tied = [
+        k
+        for k in range(len(pairs))
+        if k in replaced and found[k].differs and (is_tie(pairs, k) or is_within_noise(pairs[k]))
+    ]
     for k in tied:
         found[k] = replace(found[k], excess=0.0)
+    for k, pair in enumerate(pairs):
+        if finer and not found[k].differs and (fault := finer.get(pair.expected.label)):
+            size, limit, form = fault
+            found[k] = replace(found[k], difference=size, rounding=limit, excess=size / limit, form=form)
     found = found if replaced else with_onset(found)
     wanted = [k for k, p in enumerate(pairs) if not selection or selection.passes(p.expected.label, p.actual.label)]
     blame = Blame(pairs, found, wanted, replaced)
@@ -145,14 +159,18 @@ def _conclusion(blame: Blame, wanted: list[int], repeatable: bool, isolated: boo
         return _Conclusion("pass")
 
     def verdict_on(k: int) -> Verdict:
-        if (blame.found[k].unstable and not repeatable) or (not isolated and may_be_a_tie(blame.pairs, blame.found, k)):
+        if (blame.found[k].unstable and not repeatable) or may_be_a_tie(blame.pairs, blame.found, k):
             return "inconclusive"
         return "imprecise" if (hint := blame.hint(k)) and hint.pattern in _LOST_DIGITS else "fail"
 
     first, later = blame.faults[0], None
     verdict = verdict_on(first)
     if verdict != "fail" and isolated:
-        later = next((k for k in blame.faults if verdict_on(k) == "fail"), None)
+        # What lost digits in one layer loses them in the others, whether or not their values show it.
+        least = _BEYOND_LOST * blame.found[first].difference if verdict == "imprecise" else 0
+        layer = blame.pairs[first].expected.name
+        others = (k for k in blame.faults if blame.pairs[k].expected.name != layer)
+        later = next((k for k in others if verdict_on(k) == "fail" and blame.found[k].difference > least), None)
     elif verdict != "fail" and (repeatable or not blame.found[first].unstable):
         later = fault_beyond(blame.pairs, blame.found, first, wanted)
     if later is not None:

@@ -66,6 +66,7 @@ class Measurement:
         unstable: The actual layer is far more sensitive to rounding than the expected one, and only that explains it.
         nans: How many elements are NaN in both.
         is_onset: It is within its limit, but is where a difference starts that then exceeds one.
+        form: The pattern and the words for a fault that was found by its form, below the noise.
     """
 
     difference: float
@@ -77,6 +78,7 @@ class Measurement:
     unstable: bool = False
     nans: int = 0
     is_onset: bool = False
+    form: tuple[str, str] | None = None
 
     @property
     def differs(self) -> bool:

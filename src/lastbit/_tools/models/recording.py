@@ -48,6 +48,7 @@ class Run:
     """Names each array that the watchers show, and reads it."""
 
     takes_operands = False
+    widens = False
 
     def __init__(self, watchers: list[Watcher], precision: str, stand_ins: StandIns | None = None) -> None:
         self.watchers, self.given, self.precision = watchers, precision, precision

@@ -1,15 +1,22 @@
 """Discrete choices, such as a router's, that rounding may decide either way."""
 
+import re
 from collections.abc import Sequence
-from math import prod
+from math import ceil, prod
 
 import numpy as np
 
+from .layer import is_16_bit
 from .measure import Measurement
 from .pairing import Pair
 from .sums import finite_parts
 
 _FEW = 0.1  # the share of choices that may be near ties, if no layer shows their scores
+_SOME = 0.25  # the same, if moving the values by a rounding changes them too
+_BY_CHANCE = 4  # times the squared change of that run
+_MOST_OPTIONS = 512  # experts, among which a router chooses
+_MOST_CHOSEN = 16
+_NEARLY_ALL = 0.9  # of a layer's squared error
 _LOOK_BACK = 6  # pairs, among which the scores of a choice are sought
 _GROSS = 0.25  # the size of a difference in an output that an earlier one cannot explain
 _JUMP = 4  # the same for its growth in one layer
@@ -48,11 +55,48 @@ def _are_tied(actual: np.ndarray, expected: np.ndarray, scores: Pair) -> bool:
     return bool((abs(one - other) <= 2 * abs(x - y).max(1, keepdims=True)).all())
 
 
+def is_within_noise(pair: Pair) -> bool:
+    """Whether these are 16-bit choices that the run with moved values changed about as much."""
+    if not (is_choice(pair) and pair.actual.noise and is_16_bit(pair.actual.precision)):
+        return False
+    change = arranged(pair).astype(np.float64) - pair.expected.values
+    return bool((change != 0).mean() <= _SOME and (change**2).mean() <= _BY_CHANCE * pair.actual.noise.square)
+
+
 def may_be_a_tie(pairs: Sequence[Pair], found: Sequence[Measurement], k: int) -> bool:
     if not is_choice(pairs[k]):
         return False
     few = (arranged(pairs[k]) != pairs[k].expected.values).mean() <= _FEW
     return is_tie(pairs, k) or (bool(few) and any(one.difference for one in found[:k]))
+
+
+def may_be_scores(pair: Pair) -> bool:
+    """Whether a layer has a router's name and shape."""
+    shape = pair.actual.values.shape
+    is_named = any(re.search("(?i)gat(e|ing)|rout|score|logit", x.label) for x in (pair.actual, pair.expected))
+    return is_named and pair.actual.is_float and len(shape) > 1 and shape[-1] <= _MOST_OPTIONS
+
+
+def with_ranks_kept(exact: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Rounded scores that give the same choice. If two of a row's highest became equal, the lower is a step down."""
+    rounded = exact.astype(dtype)
+    order = np.argsort(-exact, -1)[..., :_MOST_CHOSEN]
+    scores, best = np.take_along_axis(exact, order, -1), np.take_along_axis(rounded, order, -1)
+    for k in range(1, order.shape[-1]):
+        tied = (best[..., k] >= best[..., k - 1]) & (scores[..., k] < scores[..., k - 1])
+        best[..., k][tied] = np.nextafter(best[..., k - 1][tied], np.array(-np.inf, best.dtype))
+    np.put_along_axis(rounded, order, best, -1)
+    return rounded
+
+
+def follows_a_choice(pairs: Sequence[Pair], k: int) -> bool:
+    """Whether a layer after a router differs for only some tokens, as after a changed choice that no layer returns."""
+    pair = pairs[k]
+    if pair.layout is None or pair.expected.values.ndim < 2 or not any(map(may_be_scores, pairs[:k])):
+        return False
+    x, y, unmatched = finite_parts(pair.expected.values, arranged(pair), masks=True)
+    squares = np.sort(((y - x) ** 2).sum(-1), None)
+    return not unmatched.any() and bool(squares[-ceil(_SOME * len(squares)) :].sum() > _NEARLY_ALL * squares.sum())
 
 
 def fault_beyond(pairs: Sequence[Pair], found: Sequence[Measurement], first: int, wanted: Sequence[int]) -> int | None:
