@@ -31,6 +31,10 @@ class Site(NamedTuple):
     part: str = ""
 
 
+ROW = 1 << 30
+"""A group of weights that is longer than any row."""
+
+
 class Scales(NamedTuple):
     """How a layer is quantised.
 
@@ -40,6 +44,7 @@ class Scales(NamedTuple):
             that was "calibrated" beforehand.
         spare_bit: Whether the weights use half of their range, so that a kernel's sums can't overflow.
         everywhere: Whether layers with no weights round their inputs and results too.
+        is_table: Whether it looks its weights up, as an embedding does.
     """
 
     format: str
@@ -47,6 +52,7 @@ class Scales(NamedTuple):
     inputs: Literal["float", "rows", "tensor", "calibrated"]
     spare_bit: bool = False
     everywhere: bool = False
+    is_table: bool = False
 
 
 class Observer(Protocol):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnxruntime as ort
 
-from ..layers import Observer, Site, Watcher
+from ..layers import Observer, Scales, Site, Watcher
 from . import model_of
 from .traced import Traced, Value
 
@@ -63,6 +63,9 @@ class _Onnx(Watcher):
         self._traced[id(layer.value)] = layer
         new = observer.see(site, layer.value)
         return Traced(np.asarray(new, layer.value.dtype), self._traced.pop(id(layer.value)).bits)
+
+    def scales(self) -> list[Scales]:
+        return [scales for model in self._models.values() for scales in model.scales]
 
     def lineage(self, x: Any, add: int = 0) -> int | None:
         if (known := self._traced.get(id(x))) is None:

@@ -10,9 +10,11 @@ import onnx
 import onnxruntime as ort
 from google.protobuf.message import EncodeError
 
+from ..layers import Scales
 from .feeds import feeds_for
 from .files import File
 from .pieces import Pieces
+from .quantised import scales_in
 from .runtime import Runner, dtype_of, session_for, source_of
 from .traced import Show, Traced, Value
 
@@ -45,6 +47,11 @@ class Model:
     def file(self) -> File:
         """A user's session is read only when its layers are wanted: it still has outputs if its file is gone."""
         return File(source_of(self.session))
+
+    @property
+    def scales(self) -> list[Scales]:
+        """None are known of a file that was never read."""
+        return list(scales_in(self.file)) if "file" in vars(self) else []
 
     @cached_property
     def _pieces(self) -> Pieces:

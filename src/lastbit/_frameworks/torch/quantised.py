@@ -10,12 +10,13 @@ _MX_ELEMENTS = {"torch.float8_e4m3fn": "mxfp8_e4m3", "torch.float8_e5m2": "mxfp8
 
 def scales_of(module: Any) -> Iterator[Scales]:
     """Those of the module's own weights."""
-    if type(module).__module__.startswith("torch.ao.nn.quantized.dynamic"):
-        yield Scales("int8", None, "tensor")
+    if type(module).__module__.startswith("torch.ao.nn.quantized"):
+        yield Scales("int8", None, "tensor", is_table=hasattr(module, "num_embeddings"))
     for weight in module.parameters(recurse=False):
         if hasattr(weight, "qdata") and hasattr(weight, "scale"):
             group = weight.numel() // weight.scale.numel() if weight.scale.numel() > 1 else None
-            yield Scales(_format(weight), group, _inputs(weight), bool(getattr(weight, "reduce_range", False)))
+            spare_bit, is_table = bool(getattr(weight, "reduce_range", False)), hasattr(module, "num_embeddings")
+            yield Scales(_format(weight), group, _inputs(weight), spare_bit, is_table=is_table)
 
 
 def _format(weight: Any) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..._api.quantize import quantize
 from ..._arithmetic.formats import BLOCKS, FLOATS, INTEGERS
-from ..._frameworks.layers import Scales, Site
+from ..._frameworks.layers import ROW, Scales, Site
 from .calling import Caller
 from .layer import Layer, Noise, is_float
 from .noise import is_whole
@@ -28,7 +28,6 @@ _UNSEEN_PEAK = 20  # the largest of a layer's weights over their root mean squar
 _HEADROOM = 1.5  # a range that was calibrated on other inputs is taken to be this much wider than this input's
 _SPREAD = 1.5  # errors that pass through many layers differ by this much from one rounding of them to another
 _LOPSIDED = 0.1  # of the weights' errors may be their mean, as a symmetric grid clips its upper end only
-_ROW = 1 << 30  # a group that is longer than any row
 
 
 def _rms(x: np.ndarray) -> float:
@@ -82,34 +81,53 @@ def _usual_loss(scales: Scales) -> _Loss:
     return _loss_in(weights, scales)._replace(rms=0.0)
 
 
-def _coarsest(format: str, shown: list[Scales]) -> Scales:
-    """The coarsest of the scales that the port shows in this format. If it shows none, the coarsest in common use."""
-    if not (own := [scales for scales in shown if scales.format == format]):
-        return Scales(format, _ROW if format == "int4" else None, "tensor")
-    groups = [scales.weights for scales in own]
+def _coarsest(shown: list[Scales]) -> Scales:
+    groups = [scales.weights for scales in shown]
     return Scales(
-        format,
+        shown[0].format,
         None if None in groups else max(filter(None, groups)),
-        max((scales.inputs for scales in own), key=("float", "rows", "tensor", "calibrated").index),
-        any(scales.spare_bit for scales in own),
-        any(scales.everywhere for scales in own),
+        max((scales.inputs for scales in shown), key=("float", "rows", "tensor", "calibrated").index),
+        any(scales.spare_bit for scales in shown),
+        any(scales.everywhere for scales in shown),
     )
+
+
+class _Scheme(NamedTuple):
+    """How a port's products are quantised, and its tables, unless they are known not to be."""
+
+    products: Scales
+    tables: Scales | None
+
+
+def _scheme(format: str, shown: list[Scales]) -> _Scheme:
+    """The coarsest that the port shows in this format. If it shows none, the coarsest in common use."""
+    usual = Scales(format, ROW if format == "int4" else None, "tensor")
+    products = [scales for scales in shown if scales.format == format and not scales.is_table]
+    tables = [scales for scales in shown if scales.format in (format, "int8") and scales.is_table]
+    if not products:
+        return _Scheme(usual, usual)
+    tables = [scales for scales in tables if scales.format == format] or tables
+    return _Scheme(_coarsest(products), _coarsest(tables) if tables else None)
+
+
+_Losses = dict[tuple[int, Scales], tuple[Any, _Loss]]
+"""By a weight's id, which stays its own since the weight is kept too."""
 
 
 class Simulation:
     """Gives a model's recorded layers the noise of a quantised format."""
 
     def __init__(self, call: Caller, layers: list[Layer], format: str, shown: list[Scales]) -> None:
-        self._call, self._layers, self._scales = call, layers, _coarsest(format, shown)
-        self._losses: dict[int, tuple[Any, _Loss]] = {}
+        self._call, self._layers, self._scheme = call, layers, _scheme(format, shown)
+        self._losses: _Losses = {}
         self._last: tuple[frozenset[int], list[Layer]] | None = None
 
     def layers(self, reset: frozenset[int] = frozenset()) -> list[Layer]:
         """`reset` has the indices of the layers that pass no error on. A layer that none reaches stays as it was."""
         if self._last is None or self._last[0] != reset:
-            run = _Quantiser(self._call, self._layers, reset, self._scales, self._losses)
+            run = _Quantiser(self._call, self._layers, reset, self._scheme, self._losses)
             self._call(run, run.outputs)
-            format, noises = self._scales.format, [run.noises.get(id(layer.values)) for layer in self._layers]
+            format, noises = self._scheme.products.format, [run.noises.get(id(layer.values)) for layer in self._layers]
             both = zip(self._layers, noises, strict=True)
             self._last = reset, [replace(x, noise=noise, quantised=format) if noise else x for x, noise in both]
         return self._last[1]
@@ -125,10 +143,10 @@ class _Quantiser(Run):
     takes_operands = True
 
     def __init__(
-        self, call: Caller, layers: list[Layer], reset: Container[int], scales: Scales, losses: dict[int, Any]
+        self, call: Caller, layers: list[Layer], reset: Container[int], scheme: _Scheme, losses: _Losses
     ) -> None:
         super().__init__(call.watchers, "float64")
-        self._scales, self._reset, self._losses = scales, reset, losses
+        (self._scales, self._tables), self._reset, self._losses = scheme, reset, losses
         self._layers = {(label, x.is_output): x for x in layers for label in (x.label, *x.aliases)}
         self._rng = np.random.default_rng(0)
         self._sees_operands = False
@@ -141,21 +159,23 @@ class _Quantiser(Run):
         if (values := self.read("", x)) is None or not values.ndim:
             return x
         self._sees_operands = True
-        if id(weight) not in self._losses:
-            weights = self.read("", weight)
-            loss = _usual_loss(self._scales) if weights is None else _loss_in(weights, self._scales)
-            self._losses[id(weight)] = weight, loss
-        loss = self._losses[id(weight)][1]
         if not is_float(values.dtype):  # it looks up rows of a table
-            self._table = loss
+            self._table = self._tables and self._loss_in(weight, self._tables)
         if not _is_roundable(values):
             return x
+        loss = self._loss_in(weight, self._scales)
         channels = 1 if values.ndim == len(weight.shape) > 2 else -1  # a convolution has them first
         rows = np.moveaxis(values, channels, -1).astype(np.float32)
         if self._reset and channels == -1 and loss.rms and self._scales.format in INTEGERS:
             self._offset = _LOPSIDED * loss.size * loss.rms * float(np.median(abs(rows.sum(-1))))
         rows = self._as_input(rows) + self._weight_error(rows, loss)
         return self._like(x, np.array(np.moveaxis(rows, -1, channels), values.dtype, order="C"))
+
+    def _loss_in(self, weight: Any, scales: Scales) -> _Loss:
+        if (key := (id(weight), scales)) not in self._losses:
+            values = self.read("", weight)
+            self._losses[key] = weight, _usual_loss(scales) if values is None else _loss_in(values, scales)
+        return self._losses[key][1]
 
     def take(self, site: Site, x: Any, values: np.ndarray) -> Any:
         table, offset, self._table, self._offset = self._table, self._offset, None, None
