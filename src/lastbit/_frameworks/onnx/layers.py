@@ -53,7 +53,8 @@ class _Onnx(Watcher):
         earlier = 0
         for output in self._traced.values():
             earlier |= output.bits
-        outputs = model.in_pieces(feeds, earlier, partial(self._show, observer))
+        operand = observer.operand if observer.takes_operands else None
+        outputs = model.in_pieces(feeds, earlier, partial(self._show, observer), operand)
         self._traced |= {id(output.value): output for output in outputs.values()}
         return [outputs[name].value for name in names or outputs]
 

@@ -16,7 +16,7 @@ from .files import File
 from .pieces import Pieces
 from .quantised import scales_in
 from .runtime import Runner, dtype_of, session_for, source_of
-from .traced import Show, Traced, Value
+from .traced import Operand, Show, Traced, Value
 
 Stored = Path | bytes | onnx.ModelProto | ort.InferenceSession
 
@@ -57,10 +57,11 @@ class Model:
     def _pieces(self) -> Pieces:
         return Pieces(self.file, self.session)
 
-    def in_pieces(self, feeds: Mapping[str, Any], bits: int, show: Show) -> dict[str, Traced]:
+    def in_pieces(self, feeds: Mapping[str, Any], bits: int, show: Show, operand: Operand | None) -> dict[str, Traced]:
         """The outputs by name, for what `session.run` takes. `bits` are the layers that the feeds come from."""
         dtypes = {x.name: dtype_of(x) for x in self.session.get_inputs()}
-        return self._pieces.run({name: Traced(_as_array(x, dtypes.get(name)), bits) for name, x in feeds.items()}, show)
+        traced = {name: Traced(_as_array(x, dtypes.get(name)), bits) for name, x in feeds.items()}
+        return self._pieces.run(traced, show, operand)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         feeds = feeds_for(self.session, args, kwargs)

@@ -5,7 +5,7 @@ Weights go in as inputs, straight from the mapped file. So no piece holds a copy
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cache, partial, reduce
 from itertools import count
 from math import prod
 from operator import or_
@@ -20,7 +20,7 @@ from .files import File, is_plain, subgraphs
 from .graphs import Graph, Node, attribute, needed, without_functions
 from .names import PRODUCTS, SHAPE_ONLY, layers_of, name_within
 from .runtime import Part, type_of
-from .traced import Show, Traced
+from .traced import Operand, Show, Traced
 from .views import View, view_of
 
 _LONGEST_SETTING = 16  # integers, such as a shape or axes, which some operators need to know when they are built
@@ -50,6 +50,7 @@ class _Piece:
     writes: list[str] = field(default_factory=list)
     last_uses: list[str] = field(default_factory=list)
     form: bytes = b""
+    operands: tuple[str, str] | None = None
     inner: dict[str, "_Plan"] = field(default_factory=dict)
 
 
@@ -82,25 +83,36 @@ def _form(piece: _Piece, settings: dict[str, TensorProto]) -> bytes:
     return graph.SerializeToString()
 
 
-def _cut(graph: Graph, layers: Mapping[str, object]) -> Iterator[list[Node]]:
+def _operands(node: Node, graph: Graph) -> tuple[str, str] | None:
+    """The input and the weights of a product or a lookup, if it has weights."""
+    if len(node.reads) < 2 or not (node.op == "Gather" or PRODUCTS.search(node.op)):
+        return None
+    x, weight = node.reads[1::-1] if node.op == "Gather" else node.reads[:2]
+    maker = graph.maker.get(weight)
+    stored = graph.constants.get(maker.reads[0] if maker and maker.op in ("Transpose", "Cast") else weight)
+    return (x, weight) if stored and len(stored.dims) > 1 and _is_fed(stored) else None
+
+
+def _cut(graph: Graph, layers: Mapping[str, object], at_products: bool) -> Iterator[list[Node]]:
     """Each node runs only when a layer needs it, so that a weight is not unpacked long before its use."""
     done: set[Node] = set()
     for node in graph.nodes:
-        if _is_opened(node):
+        is_alone = _is_opened(node) or (at_products and _operands(node, graph))
+        if is_alone:
             yield needed(node.reads, graph.maker, done)
-        if _is_opened(node) or any(name in layers for name in node.writes):
+        if is_alone or any(name in layers for name in node.writes):
             yield needed(node.writes, graph.maker, done)
     yield needed(graph.outputs, graph.maker, done)
 
 
 class _Plan:
-    """The pieces of a graph or a subgraph."""
+    """The pieces of a graph or a subgraph. With `at_products`, each product with weights is one by itself."""
 
-    def __init__(self, proto: onnx.GraphProto, file: File, around: dict[str, TensorProto]) -> None:
+    def __init__(self, proto: onnx.GraphProto, file: File, around: dict[str, TensorProto], at_products: bool) -> None:
         graph = Graph(proto)
         self.inputs, self.outputs = [x.name for x in proto.input], graph.outputs
         self.layers = layers_of(graph)
-        self.pieces = [_Piece(nodes) for nodes in _cut(graph, self.layers) if nodes]
+        self.pieces = [_Piece(nodes) for nodes in _cut(graph, self.layers, at_products) if nodes]
         constants = {name: x for name, x in (around | graph.constants).items() if name not in self.inputs}
         fed = {name: x for name, x in graph.constants.items() if is_plain(x.data_type)}
         self.weights = {name: Traced(file.values_of(tensor)) for name, tensor in fed.items()}
@@ -116,9 +128,10 @@ class _Plan:
             later.update(read)
             if _is_opened(node := piece.nodes[0]):
                 graphs = (x for x in node.proto.attribute if x.type == onnx.AttributeProto.GRAPH)
-                piece.inner = {x.name: _Plan(x.g, file, constants) for x in graphs}
+                piece.inner = {x.name: _Plan(x.g, file, constants, at_products) for x in graphs}
             else:
                 piece.form = _form(piece, settings)
+                piece.operands = _operands(node, graph) if at_products else None
 
 
 def _shown(own: Traced, sites: list[Site], view: View | None, values: dict[str, Traced], show: Show) -> Traced:
@@ -138,12 +151,14 @@ class Pieces:
     def __init__(self, file: File, whole: ort.InferenceSession) -> None:
         self._file, self._whole = file, whole
         file.model = without_functions(file.model, name_within)
-        self._plan = _Plan(file.model.graph, file, {})
+        self._plan = cache(partial(_Plan, file.model.graph, file, {}))
+        self._operand: Operand | None = None
         self._parts: dict[tuple[object, ...], Part] = {}
 
-    def run(self, feeds: dict[str, Traced], show: Show) -> dict[str, Traced]:
+    def run(self, feeds: dict[str, Traced], show: Show, operand: Operand | None) -> dict[str, Traced]:
         """The outputs by name. It goes on with whatever `show` returns for a layer."""
-        return dict(zip(self._plan.outputs, self._run(self._plan, {}, feeds, show), strict=True))
+        plan, self._operand = self._plan(operand is not None), operand
+        return dict(zip(plan.outputs, self._run(plan, {}, feeds, show), strict=True))
 
     def _run(self, plan: _Plan, around: dict[str, Traced], feeds: dict[str, Traced], show: Show) -> list[Traced]:
         values = around | plan.weights | feeds
@@ -165,6 +180,8 @@ class Pieces:
 
     def _compute(self, piece: _Piece, values: dict[str, Traced]) -> dict[str, Traced]:
         arguments = [values[name].value for name in piece.reads]
+        if self._operand and piece.operands and piece.operands[0] in piece.reads:
+            arguments[piece.reads.index(piece.operands[0])] = self._operand(*(values[x].value for x in piece.operands))
         types = [type_of(x) for x in arguments]
         if (key := (piece.form, *types)) not in self._parts:
             graph = onnx.GraphProto.FromString(piece.form)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..layers import Site
 
 Value = Any
@@ -15,6 +17,9 @@ class Traced(NamedTuple):
     value: Value
     bits: int = 0
 
+
+Operand = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""Takes an input of a product and its weights, and returns the input to use."""
 
 Show = Callable[[Site, Traced], Traced]
 """Takes a layer's result, and returns what the graph goes on with."""

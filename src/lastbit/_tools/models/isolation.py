@@ -18,7 +18,7 @@ from .judge import judge
 from .layer import coarser, is_16_bit
 from .pairing import Pair, Pairing, pair_layers
 from .quantising import Simulation
-from .report import LayerReport, ModelReport
+from .report import LayerReport, ModelReport, figure
 from .resemblance import role
 from .standins import StandIns, in_usual_layouts, past_folded_norms
 from .ties import follows_a_choice, is_choice
@@ -61,6 +61,8 @@ class Isolation:
             return _noted(before, f"The layers were not isolated: actual failed on the expected values ({error}).")
         if alone.differing or (before and not alone):
             return alone
+        if self.quantised and alone:
+            return _with_total(alone, ordinary)
         if tie:
             alone = _noted(alone, f"In an ordinary run, rounding decided a near tie at {tie}, and so what follows it.")
         elif before.differing:
@@ -121,6 +123,19 @@ class Isolation:
 
 def _noted(report: ModelReport, note: str) -> ModelReport:
     return replace(report, notes=(*report.notes, note))
+
+
+def _with_total(alone: ModelReport, ordinary: Judged) -> ModelReport:
+    """Quantised layers' errors add up by chance, so the ordinary run judges only code that no other run shows."""
+    rows = zip(ordinary.pairing.pairs, ordinary.report.layers, strict=True)
+    outputs = [row for pair, row in rows if pair.expected.is_output]
+    if not outputs:
+        return alone
+    if COMPILED in ordinary.actual._run.notes and any(row.status == "differs" for row in outputs):
+        return ordinary.report
+    size = figure(max(row.difference for row in outputs))
+    note = f"Together the layers move the outputs by {size}. Only a test of your task can tell if that is too much."
+    return _noted(replace(alone, resolution=ordinary.report.resolution), note)
 
 
 def _tie(ordinary: Judged) -> str | None:

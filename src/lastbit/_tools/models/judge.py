@@ -250,9 +250,7 @@ def _coverage(found: list[Measurement], resolution: float, precision: str) -> It
 
 def _on_quantising(verdict: Verdict, format: str | None, actual: Capture) -> Iterator[str]:
     shown = sorted({scales.format for scales in actual._run.scales})
-    if verdict == "pass" and format:
-        yield f"It loses what {format} explains. Only a test of your task can tell whether that is too much."
-    elif verdict != "pass" and shown and format not in shown:
+    if verdict != "pass" and shown and format not in shown:
         yield f"Actual is quantised. To allow for that, pass precision={shown[0]!r}."
 
 

@@ -25,9 +25,15 @@ from .sums import sums
 
 _SAMPLE = 1 << 15  # weights of a layer that are rounded, along each of its axes
 _UNSEEN_PEAK = 20  # the largest of a layer's weights over their root mean square, where they can't be read
-_HEADROOM = 1.5  # a range that was calibrated on other inputs is taken to be this much wider than this input's
 _SPREAD = 1.5  # errors that pass through many layers differ by this much from one rounding of them to another
 _LOPSIDED = 0.1  # of the weights' errors may be their mean, as a symmetric grid clips its upper end only
+
+# A range that was calibrated on other inputs may be this many times wider than this input's, or only this part of it.
+# Outliers, so many times the root mean square, then lose a share of their excess. A slice's limit allows it whole.
+_HEADROOM = 1.5
+_LEAST_RANGE = 1 / 3
+_OUTLIER = 4
+_CLIPPED = 1 / 8
 
 
 def _rms(x: np.ndarray) -> float:
@@ -236,7 +242,10 @@ class _Quantiser(Run):
         if format not in INTEGERS:
             return _rounded(x, format, peaks)
         # Integer kernels take 8-bit inputs. Another grid would round each value otherwise, but for those near zero.
-        step = peaks / INTEGERS["int8"].max * (_HEADROOM if inputs == "calibrated" else 1)
+        step = peaks / INTEGERS["int8"].max
+        if inputs == "calibrated":
+            bound = max(_OUTLIER * _rms(x), float(peaks.max()) * _LEAST_RANGE)
+            step, x = step * _HEADROOM, x + _CLIPPED * (x.clip(-bound, bound) - x)
         return np.where(abs(x) < step / 2, 0, x + step * (self._rng.random(x.shape, np.float32) - 0.5))
 
     def _weight_error(self, x: np.ndarray, loss: _Loss) -> np.ndarray:

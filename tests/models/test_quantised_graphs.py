@@ -1,0 +1,63 @@
+"""`precision=` allows a quantised ONNX graph what its own kind of quantisation explains, and no more."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from models.outliers import IDS, MODEL
+from models.quantised_graphs import QUANTISERS, changed, faults_for
+from sampling import LONG
+
+import lastbit as lb
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of torch's quicker exporter
+
+
+def exported(model, inputs, path):
+    torch.onnx.export(model, inputs, path, dynamo=False, input_names=["x"], output_names=["output"])
+    return path
+
+
+def weight_of(path, layer):
+    return next(node.input[1] for node in onnx.load(path).graph.node if node.name.startswith(f"/{layer}/"))
+
+
+def quantised(source, name, feeds=None):
+    target = source.with_name(f"{name}.onnx")
+    if not target.exists():
+        others = np.random.default_rng(0).integers(50, size=(4, *IDS[0].shape))
+        QUANTISERS[name].write(source, target, [{"x": x} for x in (others if feeds is None else feeds)])
+    return target
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return exported(MODEL, IDS, tmp_path_factory.mktemp("graphs") / "float.onnx")
+
+
+@pytest.mark.parametrize("name", QUANTISERS)
+def test_a_right_graph_passes_and_each_fault_fails_at_its_layer(source, name):
+    path, precision = quantised(source, name), QUANTISERS[name].precision
+    report = lb.compare_models(path, MODEL, IDS, precision=precision)
+    assert report and report.isolated and report.precision == precision, report
+    port = onnx.load(path)
+    faults = faults_for(port, weight_of(source, "2/mix"))
+    assert len(faults) >= 2
+    if name == "static channels":
+        del faults["a wrong zero point"]  # below the noise of its inputs
+    for fault in list(faults)[not LONG :]:
+        report = lb.compare_models(changed(port, *faults[fault]), MODEL, IDS, precision=precision)
+        assert (report.verdict, report.differing) == ("fail", ("2.mix",)), (fault, report)
+
+
+def test_the_original_may_be_a_graph_too(source):
+    port = onnx.load(quantised(source, "dynamic"))
+    assert lb.compare_models(port, source, IDS, precision="int8")
+    fault = faults_for(port, weight_of(source, "1/down"))["a scale 10% off"]
+    assert lb.compare_models(changed(port, *fault), source, IDS, precision="int8").differing == ("1.down",)
+
+
+@pytest.mark.parametrize("name", ["dynamic", "static", "4 bits"])
+def test_without_a_precision_the_report_says_which_to_pass(source, name):
+    report = lb.compare_models(quantised(source, name), MODEL, IDS)
+    assert report.verdict == "fail" and f"precision={QUANTISERS[name].precision!r}" in str(report)
