@@ -23,7 +23,9 @@ Number = Any
 """A float or a complex number, as the stack's dtype says."""
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}  # so a division by zero gives IEEE's result
-_ELEMENTS = {"d": types.float64, "D": types.complex128, "i": types.int32}
+# By the letters of this system's dtypes: that of int32 is "i" on Linux, and either "i" or "l" on Windows.
+_ELEMENTS = {"d": types.float64, "D": types.complex128}
+_ELEMENTS |= {letter: types.int32 for letter in "il" if np.dtype(letter) == np.int32}
 _SHAPE_WORDS = 3
 
 
