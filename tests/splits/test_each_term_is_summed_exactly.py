@@ -189,6 +189,10 @@ def _attention_with_a_mask(self, x):
     return functional.scaled_dot_product_attention(x, x, x, self.mask)
 
 
+def _group_norm_with_channels_last(self, x):
+    return functional.group_norm(x[:, None].permute(0, 3, 1, 2), 2, self.v, self.w)
+
+
 def _writes_into_views(self, x):
     x = (x.flatten(0, 1) @ self.w).view(x.shape)
     x += self.positions
@@ -222,6 +226,7 @@ FUNCTIONS = {
     "addcmul": (lambda self, x: torch.addcmul(self.v, x, self.w), {"v": (4,), "w": (4,)}),
     "positions on the input": (lambda self, x: (x + self.v) @ self.w, {"v": (1, 3, 4), "w": (4, 2)}),
     "a bias that layers share": (_shared_bias, {"table": (3,)}),
+    "a group norm with channels last": (_group_norm_with_channels_last, {"v": (4,), "w": (4,)}),
     "a learned mask": (_attention_with_a_mask, {"mask": (3, 3)}),
 }
 MODULES = {

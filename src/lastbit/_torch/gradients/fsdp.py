@@ -119,12 +119,12 @@ class _AnySplitShard(_Shard):
     _total: Total | None = None
 
     def _on_watch(self, unsharded: Tensor) -> None:
-        passes.RECEIVERS[id(unsharded)] = self
+        passes.add_receiver(unsharded, self)
 
     def detach(self) -> None:
         super().detach()
         self._total = None
-        passes.RECEIVERS.pop(id(self.watched), None)
+        passes.remove_receiver(self.watched)
 
     @torch.compiler.disable
     def _add(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:

@@ -113,6 +113,13 @@ def _pop_down_to(count: int) -> None:
         pop_mode(None)
 
 
+def memory_of(x: Any) -> torch.UntypedStorage | None:
+    """The storage of a tensor, or of the one that it wraps. It is the same object for as long as the memory lives."""
+    while type(x) is not torch.Tensor and hasattr(x, "__tensor_flatten__"):
+        x = getattr(x, x.__tensor_flatten__()[0][0])
+    return x.untyped_storage() if torch._C._has_storage(x) else None
+
+
 def schema(operator: Operator) -> Any:
     return operator._schema
 

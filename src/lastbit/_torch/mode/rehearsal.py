@@ -188,6 +188,8 @@ class Rehearsals:
         if "generator" in self._names:
             device = next((x.device for x in tensors_in(given.values())), given.get("device") or "cpu")
             given["generator"] = torch.Generator(device)
+        if self._operator is torch.ops.aten.native_group_norm_backward.default:
+            given["output_mask"] = [True, *given["output_mask"][1:]]  # else it crashes on channels that lie last
         targets = tensors_in(given.get(name) for name in self._written)
         values = map_tensors(partial(_harmless, self._first_index), _with_own_memory(targets, list(given.values())))
         dtypes = {x.dtype for x in tensors_in(values) if x.is_floating_point()}

@@ -12,7 +12,7 @@ import torch
 from ..._frameworks.torch import compat as torch_compat
 from ..._frameworks.torch import unseen
 from ..._frameworks.torch.memory import is_dtensor
-from . import compat, sharded
+from . import compat, sharded, sharing
 from .arguments import is_ordinary, is_ordinary_and_real, tensors_in
 from .compat import Operator
 from .dispatcher import raise_as_torch
@@ -40,6 +40,8 @@ def _run(operator: Operator, entry: Entry, keys: Any, *args: Any, **kwargs: Any)
     except (RuntimeError, ValueError, IndexError) as error:
         raise_as_torch(error, operator, args, kwargs)
     unseen.cover(operator, result, args, kwargs)
+    if sharing.FOLLOWING.is_on:  # a route may write its result by address
+        sharing.follow(operator, args, kwargs, result)
     return own_route() if result is NotImplemented else result
 
 

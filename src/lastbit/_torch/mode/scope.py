@@ -22,13 +22,14 @@ from ..._engines.cpu import threads
 from ..._engines.cpu.interrupts import followed_by
 from ..._frameworks.torch.compat import is_view
 from ..team import TEAM
-from . import compat, process, reach_compat, summons
+from . import compat, process, reach_compat, sharing, summons
 from .arguments import tensors_in
 from .blocks import STOCK, THREAD, Block, Visit, Visits
 from .builds import constructors
 from .compat import Operator
 from .dispatcher import Dispatcher
 from .recorder import Recorder
+from .sharing import FOLLOWING
 
 T = TypeVar("T")
 
@@ -64,6 +65,8 @@ class ThreadMode(Dispatcher):
                 result = compat.call_in(self._for_formulas, operator, args, kwargs or {})
             if not (types and _is_written_view(result, args)):
                 self.recorder.waiting[threading.get_ident()] = result, block
+        if FOLLOWING.is_on:
+            sharing.follow(operator, args, kwargs or {}, result)
         return result
 
     def ignore_compile_internals(self) -> bool:  # type: ignore[override]  # torch calls it on the instance

@@ -37,15 +37,14 @@ class AnySplitAccumulator(Accumulator):
         super().__init__(parameter, name)
         self.budget = budget
         self._total: Total | None = None
-        passes.start()
-        passes.RECEIVERS[id(parameter)] = self
+        passes.add_receiver(parameter, self)
         late_gradients.watch(type(parameter))
 
     def release(self) -> None:
         self.settle()
         super().release()
         if self.released:
-            del passes.RECEIVERS[id(self.parameter)]
+            passes.remove_receiver(self.parameter)
 
     @property
     def sum_dtype(self) -> torch.dtype:

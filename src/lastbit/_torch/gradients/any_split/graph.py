@@ -15,6 +15,7 @@ from . import nodes
 from .borders import Border
 from .nodes import UNROUNDED, Edge, Kind, name_of
 from .refusals import refuse
+from .shared import SharedTensors
 from .terms import Shape
 
 
@@ -73,6 +74,7 @@ class Graph:
         self.origins = dict(origins)
         self.crossings: list[Crossing] = []
         self._users: dict[tuple[Node, int], Node] = {}  # of computed tensors
+        self._shared = SharedTensors()
         for node in ordered:
             if node not in origins and (edges := self._edges(node)):
                 self._visit(node, edges)
@@ -94,13 +96,15 @@ class Graph:
         name = name_of(node)
         nearest = min(edges, key=lambda edge: edge.kind)
         kind = _kind_if_exact(node, name, edges)
+        unrounded = edges
         if kind is None:
             border = Border(node, name, edges)
-            edges = border.unrounded_edges()
+            unrounded = border.unrounded_edges()
             kind = border.kind()
+        self._shared.visit(node, name, edges, kind)
         self.origins[node] = Origin(kind, nearest.parameter)
-        if edges or name in nodes.RELAYS:
-            self.crossings.append(Crossing(node, name, kind, edges))
+        if unrounded or name in nodes.RELAYS:
+            self.crossings.append(Crossing(node, name, kind, unrounded))
 
 
 def _kind_if_exact(node: Node, name: str, edges: list[Edge]) -> Kind | None:

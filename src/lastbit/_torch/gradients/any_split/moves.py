@@ -214,8 +214,11 @@ def _join(call: Call, x: Tensor, y: Tensor, alpha: float = 1) -> Any:
 
 @rule(aten.clone.default)
 def _clone(call: Call, x: Unrounded, **_: Any) -> Any:
-    """This and `copy_` are how the mode joins the uses of a tensor that passes through FSDP's modules."""
-    return x.at_stage(x.stage) if x.stage == "by example" else NotImplemented
+    """This and `copy_` are how the mode joins the uses of a tensor that passes through FSDP's modules.
+
+    A group norm's formula copies a given gradient, to put its channels last as the input has them.
+    """
+    return x.at_stage(x.stage) if x.stage == "by example" else element_by_element(call)
 
 
 @rule(aten.copy_.default)

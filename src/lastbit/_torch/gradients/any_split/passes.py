@@ -15,7 +15,8 @@ from ...._engines.cpu.interrupts import followed_by
 from ...._frameworks.torch.compat import AccumulateGrad
 from ...._frameworks.torch.memory import is_dtensor
 from ...mode import compat as mode_compat
-from ...mode import dependence, reach_compat
+from ...mode import dependence, reach_compat, sharing
+from ...mode.arguments import tensors_in
 from ...mode.blocks import Block
 from ...mode.reach.backward import blocks_of
 from .. import compat
@@ -44,8 +45,20 @@ RECEIVERS: WeakValueDictionary[int, Receiver] = WeakValueDictionary()
 _OUTER: dict[Node, "_Pass"] = {}
 
 
+def add_receiver(leaf: Tensor, receiver: Receiver) -> None:
+    _start()
+    RECEIVERS[id(leaf)] = receiver
+    sharing.hold(leaf)
+    sharing.FOLLOWING.is_on = True
+
+
+def remove_receiver(leaf: Tensor | None) -> None:
+    RECEIVERS.pop(id(leaf), None)
+    sharing.FOLLOWING.is_on = bool(RECEIVERS)
+
+
 @cache
-def start() -> None:
+def _start() -> None:
     """It lasts as long as the process."""
     compat.around_backward(_run_backward)
 
@@ -64,7 +77,10 @@ def _node_of(root: Tensor | GradientEdge) -> Node | None:
 @torch.compiler.disable
 def _run_backward(roots: Roots, with_graph: bool, work: Callable[[], T]) -> T:
     if not RECEIVERS:
+        sharing.FOLLOWING.is_on = False
         return work()
+    for root in tensors_in(roots):
+        sharing.mark_node(root)
     nodes = in_order(filter(None, map(_node_of, roots)))
     leaves = {node: _parameter_of(node.variable) for node in nodes if isinstance(node, AccumulateGrad)}
     origins = {node: Origin(Kind.PARAMETER, parameter) for node, parameter in leaves.items() if parameter is not None}

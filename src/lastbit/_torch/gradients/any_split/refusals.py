@@ -34,6 +34,14 @@ def refuse(parameter: Tensor, route: str) -> NoReturn:
     )
 
 
+def refuse_shared(parameter: Tensor, meeting: str) -> NoReturn:
+    raise RuntimeError(
+        f'with split="any", the gradient of {describe(parameter)} would be rounded for each micro-batch: a tensor is '
+        f"computed from it once for all the examples, and meets them in {meeting}; expand that tensor's input to the "
+        f"batch first, freeze the parameter, {OR_FIXED}"
+    )
+
+
 def refuse_write(parameter: Tensor) -> NoReturn:
     raise RuntimeError(
         f'with split="any", a hook has written to one micro-batch\'s gradient of {describe(parameter)}; '
