@@ -157,8 +157,14 @@ def rloo_for_two_steps(settings):
     return grpo(settings | {"generation_batch_size": 2 * STEP, "beta": 0.0}, "RLOO")
 
 
-def with_random_rewards(settings):
-    return grpo(settings, reward=lambda completions, **_: [random.random() for _ in completions])
+def with_ranked_rewards(settings):
+    return grpo(settings, reward=lambda completions, **_: [sorted(completions).index(text) for text in completions])
+
+
+def sampling_with_dropout(settings):
+    trainer = grpo(settings)
+    trainer.model.model.layers[0].self_attn.attention_dropout = 0.3
+    return trainer
 
 
 def noisy_row(ids):

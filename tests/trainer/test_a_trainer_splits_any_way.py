@@ -48,14 +48,15 @@ def on_ranks(ranks, jobs):
 
 def test_three_ranks_equal_one():
     any_split = [runs.causal, runs.classifier, runs.tagger, runs.sft, runs.lora, runs.dpo]
-    any_split += [runs.augmented, runs.streamed, runs.grpo, runs.rloo_for_two_steps]
+    any_split += [runs.augmented, runs.streamed, runs.rloo_for_two_steps, *[runs.grpo] * LONG]
     fixed = [runs.with_dropout, runs.masked_at_random, runs.grpo]
     jobs = [(make, 2, "any", {}) for make in any_split] + [(make, 2, "fixed", {}) for make in fixed]
     alone = [fingerprint(make, STEP) for make in any_split] + [fingerprint(make, 2, "fixed") for make in fixed]
-    refused = [(runs.whitened_over_ranks, 1, "any", {}), (runs.with_random_rewards, 2, "any", {})]
-    *found, of_whitening, of_rewards = on_ranks(3, jobs + refused)
+    refused = [(runs.whitened_over_ranks, 1, "any", {}), (runs.with_ranked_rewards, 2, "any", {})]
+    refused += [(runs.sampling_with_dropout, 2, "fixed", {})]
+    *found, of_whitening, of_rewards, of_dropout = on_ranks(3, jobs + refused)
     assert found == alone
-    assert "one at a time" in of_whitening and "a reward function" in of_rewards
+    assert "one at a time" in of_whitening and "other rewards" in of_rewards and "disable_dropout" in of_dropout
 
 
 def test_a_sharded_model_equals_a_whole_one():
@@ -81,10 +82,12 @@ def test_a_step_is_that_of_stock_trainer_on_one_large_batch(make, tmp_path):
     assert stock.norm() > 0 and (ours - stock).norm() < 1e-4 * stock.norm()
 
 
-@pytest.mark.parametrize(("make", "split"), [(runs.causal, "any"), (runs.with_dropout, "fixed")])
+@pytest.mark.parametrize(
+    ("make", "split"), [(runs.augmented, "any"), (runs.streamed, "any"), (runs.with_dropout, "fixed")]
+)
 def test_a_run_resumes_in_a_later_epoch(make, split, tmp_path):
     def train(batch, start=None):
-        settings = settings_for(tmp_path, batch, max_steps=5, save_strategy="steps", save_steps=4)
+        settings = settings_for(tmp_path, batch, max_steps=7, save_strategy="steps", save_steps=4)
         trainer = lt.prepare_trainer(make(settings), split)
         trainer.train(start)
         return lb.fingerprint(trainer.model.state_dict())
@@ -268,6 +271,7 @@ def test_the_check_leaves_no_trace_in_the_logs(tmp_path):
 def examples_of(make, batch, folder, epoch=0, **more):
     loader = lt.prepare_trainer(make(settings_for(folder, batch, **more))).get_train_dataloader()
     loader.set_epoch(epoch)
+    torch.manual_seed(batch)  # which must not matter
     return [tuple(row[row >= 0].tolist()) for each in loader for row in each["labels"]]
 
 

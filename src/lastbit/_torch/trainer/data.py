@@ -8,6 +8,7 @@ from itertools import chain, cycle, islice
 from typing import Any, TypeVar
 
 import torch
+from accelerate.data_loader import IterableDatasetShard
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, Sampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import seed_worker
@@ -110,11 +111,13 @@ class _Indexed(Dataset[Any]):
         self._epoch.set(epoch)
 
 
-class _Stream(IterableDataset[Example]):
+class Stream(IterableDataset[Example]):
     """Every rank reads all of it. Its workers bring single examples, as whole micro-batches would set their order."""
 
     def __init__(self, loader: DataLoader[Any], epoch: _Epoch) -> None:
         self._epoch = epoch
+        self._to_skip = 0
+        self._skipped_epochs = 0
         self._source: Any = loader.dataset
         if loader.num_workers:
             self._source = DataLoader(loader.dataset, None, collate_fn=fresh, **_worker_options(loader))
@@ -124,16 +127,38 @@ class _Stream(IterableDataset[Example]):
         return self._epoch.length(len(self._source))
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch.set(epoch)
+        self._epoch.set(epoch + self._skipped_epochs)
+
+    def skip(self, micro_batches: int, split: Split) -> None:
+        """Trainer resumes a stream of unknown length in its first epoch, however many the run has had."""
+        self._to_skip = micro_batches * self._epoch.step // split.micro_batches
 
     def __iter__(self) -> Iterator[Example]:
         epoch = self._epoch
-        for index, value in enumerate(epoch.in_whole_steps(self._values())):
-            yield Example(Place(epoch.seed, epoch.number, index, visit=0), value)
+        to_skip, self._to_skip = self._to_skip, 0
+        while True:
+            count = 0
+            for count, value in enumerate(epoch.in_whole_steps(self._values()), 1):
+                if count > to_skip:
+                    yield Example(Place(epoch.seed, epoch.number, count, visit=0), value)
+            if not 0 < count <= to_skip:
+                return
+            to_skip -= count
+            self._skipped_epochs += 1
+            epoch.set(epoch.number + 1)
 
     def _values(self) -> Iterator[Any]:
         """Copies, since a tensor that a worker has sent holds a file open."""
-        return map(fresh, self._source)
+        for value in self._source:  # which may draw as it starts, so it must not start before the first is asked for
+            yield fresh(value)
+
+
+def stream_of(loader: Any) -> Stream | None:
+    """In a loader that accelerate has prepared."""
+    dataset = loader.dataset
+    if isinstance(dataset, IterableDatasetShard):
+        dataset = dataset.dataset
+    return dataset if isinstance(dataset, Stream) else None
 
 
 def _worker_options(loader: DataLoader[Any]) -> dict[str, Any]:
@@ -158,7 +183,7 @@ def rebuilt(loader: DataLoader[Any], settings: Any, split: Split) -> DataLoader[
     options: dict[str, Any] = {"batch_size": batches.batch_size, "pin_memory": loader.pin_memory}
     if isinstance(loader.dataset, IterableDataset):
         collator = Collator(loader.collate_fn, may_draw=not split.is_any, read=None)
-        return DataLoader(_Stream(loader, epoch), collate_fn=collator, **options)
+        return DataLoader(Stream(loader, epoch), collate_fn=collator, **options)
     dataset = _Indexed(loader.dataset, epoch)
     collator = Collator(loader.collate_fn, may_draw=not split.is_any, read=dataset.__getitems__)
     sampler = _Places(batches.sampler, epoch)

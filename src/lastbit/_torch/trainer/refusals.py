@@ -6,7 +6,7 @@ from ..._frameworks.torch.memory import is_dtensor
 from .split import Split
 
 # TRL's ways to sample that no seed for each text reaches.
-_OTHER_SAMPLERS = "use_vllm", "use_transformers_continuous_batching", "tools"
+_OTHER_SAMPLERS = "use_vllm", "use_transformers_continuous_batching", "tools", "environment_factories"
 
 
 def check(trainer: Any, any_split: bool) -> None:

@@ -15,6 +15,13 @@ from torch.distributed.fsdp import FSDPModule
 from .split import Split
 
 
+def without_trace(trainer: Any) -> AbstractContextManager[Any]:
+    """It puts back every attribute afterwards, such as TRL's counters, and the values that wait to be logged."""
+    tables = {name: x for name, x in vars(trainer).items() if isinstance(x, dict)}
+    logs = {name: deepcopy(table) for name, table in tables.items() if name.endswith(("_metrics", "_extra_logs"))}
+    return patch.dict(vars(trainer), logs)
+
+
 @contextmanager
 def one_at_a_time(trainer: Any, split: Split) -> Iterator[None]:
     """Each rank is also cut off from the others' examples, so a loss that gathers them will come out otherwise."""
@@ -23,16 +30,15 @@ def one_at_a_time(trainer: Any, split: Split) -> Iterator[None]:
     settings.gradient_accumulation_steps *= split.size
     if getattr(settings, "steps_per_generation", None):
         settings.steps_per_generation *= split.size
-    changes = {"args": settings, "current_gradient_accumulation_steps": settings.gradient_accumulation_steps}
-    tables = {name: x for name, x in vars(trainer).items() if isinstance(x, dict)}
-    logs = {name: deepcopy(table) for name, table in tables.items() if name.endswith("_metrics")}
     accelerator = trainer.accelerator
     processes = accelerator.num_processes
     with (
-        patch.dict(vars(trainer), changes | logs),  # which puts back every attribute, such as TRL's counters
+        without_trace(trainer),
         patch.object(accelerator, "gather", partial(recursively_apply, partial(_gathered_copies, processes))),
         patch.object(accelerator, "reduce", partial(_reduced_copies, processes)),
     ):
+        trainer.args = settings
+        trainer.current_gradient_accumulation_steps = settings.gradient_accumulation_steps
         try:
             accelerator.gradient_state._set_sync_gradients(False)  # a subclass may take it for the end of a step
             yield

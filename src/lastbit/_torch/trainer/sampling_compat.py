@@ -1,13 +1,13 @@
 """Makes TRL's GRPO, RLOO and distillation sample the same texts, and train on them in the same order, on any ranks.
 
-It wraps three of their private methods.
+It wraps some of their private methods.
 """
 
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +17,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from .check import Schedule
+from .rerun_compat import without_trace
 from .seeds import Generators, seed_for
 from .split import Split
 
@@ -26,6 +28,7 @@ Batch = dict[str, Any]
 
 _SAMPLE = "_generate_and_score_completions"
 _TURN = "_generate_single_turn"
+_SCORE = "_calculate_rewards"
 _OF_PROMPTS = "prompt_ids", "prompt_mask"  # which are padded on the left
 # The likeliest token's weight, as a whole number. The weights of 2^22 tokens then add up within 64 bits.
 _FULL_WEIGHT = 2.0**40
@@ -58,16 +61,17 @@ class _DrawsByPlace(TorchFunctionMode):
 
 
 class Sampling:
-    """For one step.
+    """For one step. The schedule, which lasts longer, says which of its rewards are checked.
 
     Attributes:
         micro_batches: This rank's, so far.
     """
 
-    def __init__(self, trainer: Any, split: Split) -> None:
+    def __init__(self, trainer: Any, split: Split, schedule: Schedule) -> None:
         self.micro_batches: list[Batch] = []
         self._trainer = trainer
         self._split = split
+        self._schedule = schedule
         self._turns = 0
 
     def prepare_inputs(self, method: Method, prompts: Any) -> Batch:
@@ -76,6 +80,8 @@ class Sampling:
         idle = ["shuffle_sequence_dict"] if self._split.is_any else ["shuffle_sequence_dict", "permute_sequence_dict"]
         modules = {sys.modules.get(kind.__module__) for kind in type(trainer).__mro__}
         wrappers: dict[str, Method] = {_SAMPLE: self._sample, _TURN: self._turn}
+        if self._split.ranks > 1 and hasattr(trainer, _SCORE):
+            wrappers[_SCORE] = self._score
         with ExitStack() as patches:
             for module, name in product(modules, idle):
                 if hasattr(module, name):
@@ -109,6 +115,23 @@ class Sampling:
                 "one rank"
             )
         return self._deal(batch)
+
+    def _score(self, method: Callable[..., Tensor], *columns: list[Any]) -> Tensor:
+        """TRL scores each rank's texts apart, and gathers the rewards. They must be those that one rank would get."""
+        rewards = method(*columns)
+        if not self._schedule.is_due(is_padded=False):
+            return rewards
+        of_ranks = self._split.from_each_rank(columns)
+        whole = [list(chain(*parts)) for parts in zip(*of_ranks, strict=True)]
+        with without_trace(self._trainer):
+            together = method(*whole)[: len(whole[0])]
+        apart = rewards.unflatten(0, (-1, len(columns[0])))[:: self._split.processes_per_rank].flatten(0, 1)
+        if not torch.allclose(apart, together, rtol=0, atol=0, equal_nan=True):
+            raise ValueError(
+                "a reward function gives other rewards when it is called again with the texts of all ranks, so they "
+                "depend on the split; score each text alone, seed any random numbers from the text, or use one rank"
+            )
+        return rewards
 
     def _deal(self, own: Batch) -> Batch:
         """The ranks take the micro-batches in turn, as they do from a loader."""

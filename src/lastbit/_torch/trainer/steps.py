@@ -62,10 +62,12 @@ class Steps:
         self._make_exact = make_exact
         self._exact_model: torch.nn.Module | None = None
         self._schedule = check.Schedule()
+        self._schedule_of_rewards = check.Schedule()
         self._step: _Step | None = None
         self._get_batch_samples = trainer.get_batch_samples
         _wrap(trainer, "train", self._train)
         _wrap(trainer, "get_train_dataloader", self._get_train_dataloader)
+        _wrap(trainer, "get_resumed_dataloader", self._get_resumed_dataloader)
         _wrap(trainer, "training_step", self._training_step)
         _wrap(trainer, "call_model_init", self._new_model)
         trainer.get_batch_samples = self._begin_step
@@ -75,6 +77,7 @@ class Steps:
 
     def _train(self, method: Method, *args: Any, **kwargs: Any) -> object:
         self._schedule = check.Schedule()
+        self._schedule_of_rewards = check.Schedule()
         try:
             return method(*args, **kwargs)
         finally:
@@ -110,10 +113,18 @@ class Steps:
             loader = data.rebuilt(loader, self._trainer.args, Split.of(self._trainer, self._any_split))
         return method(loader, *args, **kwargs)
 
+    def _get_resumed_dataloader(self, method: Method, loader: object, micro_batches: int) -> object:
+        stream = data.stream_of(loader)
+        if stream is None:
+            return method(loader, micro_batches)
+        stream.skip(micro_batches, Split.of(self._trainer, self._any_split))
+        return loader
+
     def _begin_step(self, loader: Iterator[Any], *args: Any, **kwargs: Any) -> object:
         trainer = self._trainer
         split = Split.of(trainer, self._any_split)
-        self._step = _Step(split, [], [], Sampling(trainer, split) if sampling_compat.samples(trainer) else None)
+        sampling = Sampling(trainer, split, self._schedule_of_rewards) if sampling_compat.samples(trainer) else None
+        self._step = _Step(split, [], [], sampling)
         with patch.object(self._collator, "names_sources", True):  # the loader's workers start in here, with a copy
             return self._get_batch_samples(_batches(loader, self._step.sources), *args, **kwargs)
 
