@@ -4,6 +4,7 @@ import json
 import pkgutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,12 +15,13 @@ from sampling import one_in
 
 import lastbit as lb
 from lastbit._tools.audit import exact
-from lastbit._tools.audit.mode import report, stored
+from lastbit._tools.audit.mode import report, speed, stored
 from lastbit._tools.audit.mode.case import Case
 from lastbit._tools.audit.mode.inputs import Inputs
-from lastbit._tools.audit.mode.models import MODELS
+from lastbit._tools.audit.mode.models import MODELS, Model
 from lastbit._tools.audit.mode.operators import OPERATORS
 from lastbit._torch.mode import operators
+from lastbit._torch.mode.compat import current_block
 from lastbit._torch.mode.dispatcher import Dispatcher
 from lastbit.torch import reproducible
 
@@ -69,6 +71,21 @@ def test_this_machine_gives_the_stored_bits(lastbit):
     assert f"All {len(STORED)} checks give the stored bits on cpu" in page and "<img" in page
 
 
+def test_the_slowdown_is_of_the_mode_on_one_thread(monkeypatch):
+    def stepper(*_):
+        seen.append(torch.get_num_threads())
+        return lambda: ticks.append(3 if current_block() else 1)
+
+    seen, ticks, before = [], [], torch.get_num_threads()
+    monkeypatch.setattr(Model, "stepper", stepper)
+    monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=lambda: sum(ticks)))
+    torch.set_num_threads(2)
+    try:
+        assert (speed.slowdown(MODELS[0], "cpu"), seen, torch.get_num_threads()) == (3, [1, 1], 2)
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize(
     ("operator", "dtype", "named"),
     [
@@ -106,7 +123,7 @@ def test_a_case_that_cannot_run_is_no_pass(lastbit, few_cases, monkeypatch):
     plant(monkeypatch, torch.ops.aten.gelu.default, torch.float16, fail)
     outcome = lastbit(*MODE)
     assert outcome.status == 2 and "gelu in float16 could not run: RuntimeError: out of memory" in outcome.out
-    assert "give the stored bits" not in outcome.out
+    assert "give the stored bits" not in outcome.out and "Part of the mode table could not be measured" in outcome.out
 
 
 def test_stored_results_of_another_version_are_refused(lastbit, tmp_path, monkeypatch):

@@ -91,6 +91,8 @@ def run(
         if section is not None:
             results[name] = section
             status = max(status, _status(section))
+            if section.incomplete:
+                problems.append(f"Part of the {name} table could not be measured; its findings say which.")
             if not as_json and (in_full or name in _ALWAYS_SHOWN):
                 show(_first_rows(section) if name == "formats" and not in_full else section)
         elif sections:
@@ -163,5 +165,5 @@ def _show_labels(progress: Progress, section: str) -> Iterator[Callable[[str], N
 def _as_json(section: Section) -> dict[str, Any]:
     fields = asdict(section)
     fields["rows"] = [dict(zip(section.columns, row, strict=True)) for row in fields["rows"]]
-    del fields["plots"], fields["tall_headings"]
+    del fields["plots"], fields["tall_headings"], fields["incomplete"]
     return fields

@@ -6,14 +6,14 @@ from .section import OURS, Cell, Section
 
 # What it is that a table's red cells show. Those that measure no framework against the truth are not here.
 _FAULTS = {
-    "reductions": "sums and norms that miss",
-    "growth": "long sums that miss",
+    "reductions": "sums and norms 4+ ULPs off",
+    "growth": "long sums 4+ ULPs off",
     "order": "sums that change with order",
     "edges": "hard cases that are lost",
-    "products": "products that miss or change",
-    "functions": "functions that miss",
+    "products": "4+ ULPs off, or changed alone",
+    "functions": "functions 4+ ULPs off",
     "casts": "casts that round wrongly",
-    "gradients": "derivatives that lose digits",
+    "gradients": "derivatives that do not pass",
 }
 
 
@@ -21,7 +21,7 @@ def _count(section: Section, name: str) -> Cell:
     if name not in section.columns:
         return Cell("")
     column = [row[section.columns.index(name)] for row in section.rows]
-    verdicts = [cell.ok for cell in column if isinstance(cell, Cell) and cell.ok is not None]
+    verdicts = [cell.ok for cell in column if isinstance(cell, Cell) and cell.value is not None]
     faults = verdicts.count(False)
     return Cell(f"{faults} of {len(verdicts)}", faults, not faults) if verdicts else Cell("n/a")
 
@@ -35,5 +35,5 @@ def summarize(sections: Mapping[str, Section], frameworks: Sequence[str]) -> Sec
         if key in _FAULTS
     ]
     findings = [finding for section in sections.values() if section.failed for finding in section.findings]
-    note = "--section NAME shows one table, with what to call instead, and --all shows them all."
-    return Section("Beside exact results", note, ["section", "counts", *names], rows, findings)
+    note = "lastbit's column counts any miss. --section NAME or --all shows the tables, with what to call instead."
+    return Section("Beside exact results", note, ["section", "faults", *names], rows, findings)

@@ -122,8 +122,7 @@ def measure(progress: Callable[[str], None]) -> Section:
 
     return Section(
         "The same bits anywhere",
-        "The reproducible mode, forward and backward, against stored results. "
-        "Slowdown is a small model's training step beside stock torch's.",
+        "The reproducible mode against stored results, and a training step's time beside stock torch's, on one thread.",
         ["what", "checks", *(f"{device} {measure}" for device in places for measure in ("bits", "slowdown"))],
         rows,
         findings,

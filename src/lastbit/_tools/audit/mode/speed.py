@@ -27,4 +27,10 @@ def _quickest_step(model: Model, device: str, *, in_mode: bool) -> float:
 
 
 def slowdown(model: Model, device: str) -> float:
-    return _quickest_step(model, device, in_mode=True) / _quickest_step(model, device, in_mode=False)
+    """On one thread. On a busy machine several would wait for each other, for up to a hundred times the work."""
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        return _quickest_step(model, device, in_mode=True) / _quickest_step(model, device, in_mode=False)
+    finally:
+        torch.set_num_threads(threads)
