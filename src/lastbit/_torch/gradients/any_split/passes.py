@@ -97,8 +97,7 @@ def _run_backward(roots: Roots, with_graph: bool, work: Callable[[], T]) -> T:
     return followed_by(partial(own.run, work), own.end)
 
 
-def _check_forward_pass(graph: Graph, blocks: dict[Node, Block | None]) -> None:
-    """Each example's own gradients must not depend on its micro-batch."""
+def _check_in_mode(graph: Graph, blocks: dict[Node, Block | None]) -> None:
     for node, origin in graph.origins.items():
         if not (blocks.get(node) or isinstance(node, AccumulateGrad) or _is_of_numbers(node)):
             raise RuntimeError(
@@ -106,6 +105,10 @@ def _check_forward_pass(graph: Graph, blocks: dict[Node, Block | None]) -> None:
                 f"way of {node.name()}; run the forward pass and the loss inside lastbit.torch.reproducible(), "
                 f"{OR_FIXED}"
             )
+
+
+def _check_layers(blocks: dict[Node, Block | None]) -> None:
+    """Each example's own gradients must not depend on its micro-batch."""
     numbers = [reach_compat.node_number(node) for node in blocks if not isinstance(node, AccumulateGrad)]
     made = range(min(numbers, default=0), max(numbers, default=-1) + 1)
     if cause := dependence.cause_among(filter(None, set(blocks.values())), made):
@@ -131,9 +134,12 @@ class _Pass:
         self._converting: dict[Node, Sequence[Term]] = {}  # the terms that go round a node
 
     def _checked(self, origins: dict[Node, Origin]) -> Graph:
-        graph = Graph(self._nodes if origins else [], origins)
-        if origins:
-            _check_forward_pass(graph, blocks_of(self._roots))
+        if not origins:
+            return Graph([], origins)
+        blocks = blocks_of(self._roots)
+        _check_layers(blocks)
+        graph = Graph(self._nodes, origins)
+        _check_in_mode(graph, blocks)
         return graph
 
     def origins_of_inputs(self, node: Node, inputs: list[Node], inner: Origin | None) -> dict[Node, Origin]:
