@@ -126,6 +126,35 @@ def test_a_tables_rows_in_a_loop(size):
     assert_refused(model, lambda: model(x))
 
 
+def _masked_attention(x, rows, table):
+    return functional.scaled_dot_product_attention(x, x, x, torch.where(rows[..., :TIME] > -1, table, -9.0))
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+@pytest.mark.parametrize("together", [False, True])
+def test_a_table_of_biases_that_a_loop_masks(together, layers):
+    def function(self, x, _):
+        table = self.table(torch.arange(TIME))[None, :, :TIME]
+        rows = x
+        for _ in range(layers):
+            x = self.first(x)
+            if together:
+                masks = torch.cat([torch.where(row[:, :TIME] > -1, table, -9.0) for row in rows])
+                x = functional.scaled_dot_product_attention(x, x, x, masks)
+            else:
+                x = torch.cat([_masked_attention(*each, table) for each in zip(x.split(1), rows.split(1), strict=True)])
+        return x
+
+    model = Model(function)
+    x, _ = data()
+    assert_refused(model, lambda: model(x))
+
+
+def _biases_masked_in_each_layer(self, x, _):
+    table = self.table(torch.arange(TIME))[None, :, :TIME]
+    return _masked_attention(self.project(_masked_attention(self.first(x), x, table)), x, table)
+
+
 def _cross_attention(self, x, _):
     latents = self.norm(self.latents.expand(len(x), -1, -1))
     latents = latents + self.attention(latents, latents, latents, need_weights=False)[0]
@@ -155,6 +184,7 @@ COVERED = {
     "latents that each example has": _cross_attention,
     "a state that starts at zero": _hand_written_cell,
     "a table in each layer": _table_in_each_layer,
+    "biases that each layer masks": _biases_masked_in_each_layer,
     "a table, time first": time_first(lambda self: self.table(torch.arange(TIME))),
     "the way out": _expanded_first,
     "a constant for each example": lambda self, x, condition: condition + self.project(torch.ones(len(x), WIDTH)),

@@ -368,6 +368,14 @@ def test_other_hooks_come_before_and_after():
     assert seen == [260]
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_a_copy_of_the_handle_is_refused_by_name(duplicate):
+    model = nn.Linear(1, 1)
+    model.gradients = lt.exact_gradients(model.parameters())
+    with pytest.raises(TypeError, match="call it again for a copy"):
+        duplicate(model)
+
+
 def test_a_model_may_be_thawed_converted_copied_and_pickled_later():
     model = nn.Linear(1, 1).requires_grad_(False)
     lt.exact_gradients(model.parameters())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -125,6 +125,12 @@ class ExactGradients:
         if not self._accumulators:
             raise RuntimeError("these exact gradients were removed; call exact_gradients again")
         return list(self._accumulators.values())
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "exact gradients belong to their parameters, and cannot be copied or saved; keep what exact_gradients "
+            "returns outside the model, and call it again for a copy"
+        )
 
     def __repr__(self) -> str:
         return f"ExactGradients({len(self._accumulators)} parameters)"

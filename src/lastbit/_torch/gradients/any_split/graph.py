@@ -78,6 +78,7 @@ class Graph:
         for node in ordered:
             if node not in origins and (edges := self._edges(node)):
                 self._visit(node, edges)
+        self._shared.finish()
 
     def _edges(self, node: Node) -> list[Edge]:
         edges = []

@@ -37,7 +37,7 @@ CONVERSIONS = _names("Redistribute.apply _FromTorchTensor.apply")
 IN_VIEW = "CopySlices"
 WRITING = frozenset([IN_VIEW, "IndexPut"])
 ATTENTION = "Attention"
-_ATTENTION_MASK = 3
+ATTENTION_MASK = 3
 # The names of the mode's own functions, by their modules.
 _OF_THE_MODE: dict[str | None, str] = {attention.__name__: ATTENTION, steps.__name__: "a recurrent layer"}
 
@@ -70,7 +70,7 @@ LAYERS = {
     "NativeBatchNorm": _WITH_BIAS,
     "NativeGroupNorm": _WITH_BIAS,
     "NativeLayerNorm": _WITH_BIAS,
-    ATTENTION: Layer(exact=(_ATTENTION_MASK,), added=_ATTENTION_MASK),
+    ATTENTION: Layer(exact=(ATTENTION_MASK,), added=ATTENTION_MASK),
 }
 
 

@@ -6,6 +6,8 @@ Its gradient is a sum over the examples, which autograd rounds before it goes ba
 import math
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ...mode.sharing import Use, marked_use
 from .. import compat
 from ..compat import Node
@@ -17,6 +19,7 @@ from .refusals import refuse_shared
 _ONE_TO_ONE = nodes.BROADCASTING | nodes.LOSSES
 _ONLY_MOVING = {"Cat", "Stack", "NllLoss", "NllLoss2D"}
 _ANY_AXIS_SUMS = {"Mm", "Addmm", "Mv", "Embedding", "Index", "IndexSelect"}
+_WITHOUT_ARITHMETIC = nodes.MOVING | nodes.ADDING | nodes.CONVERSIONS | {"Expand"}
 
 
 class _Past(NamedTuple):
@@ -42,13 +45,34 @@ class _Meeting(NamedTuple):
     others: list[tuple[Node, int]]  # the operands beside the table
 
 
+class _Doubt(NamedTuple):
+    """Two meetings of one sort, of which neither depends on the other."""
+
+    bits: int
+    name: str
+    parameter: Tensor
+
+
+class _Masking(NamedTuple):
+    """The meetings that only an attention's mask depends on, and those that its other operands do."""
+
+    own: int
+    earlier: int
+
+    def explains(self, doubt: _Doubt) -> bool:
+        """T5 masks one table anew in each layer. The queries show that an earlier mask was for the same examples."""
+        return bool(doubt.bits & self.own and doubt.bits & self.earlier)
+
+
 class SharedTensors:
-    """Give it each node of one backward pass, after those that the node hands gradients to."""
+    """Give it each node of one backward pass, after those that the node hands gradients to, and then call `finish`."""
 
     def __init__(self) -> None:
         self._pasts: dict[Node, _Past] = {}
         self._have_met: set[Node] = set()
         self._meetings: dict[Node, list[_Meeting]] = {}  # by table
+        self._doubts: list[_Doubt] = []
+        self._maskings: list[_Masking] = []
         self._next_bit = 1
 
     def _past(self, edge: Edge) -> _Past:
@@ -57,9 +81,11 @@ class SharedTensors:
     def visit(self, node: Node, name: str, edges: list[Edge], kind: Kind) -> None:
         pasts = [self._past(edge) for edge in edges]
         use = marked_use(node) or _presumed_use(kind, pasts)
-        if use is not Use.EXAMPLES:
+        if use is not Use.EXAMPLES and not _only_hands_on(name, kind, pasts):
             self._pasts[node] = self._without_examples(node, name, edges, kind, use)
             return
+        if name == nodes.ATTENTION:
+            self._maskings.append(self._masking(edges))
         meetings = 0
         for past in pasts:
             meetings |= past.meetings
@@ -68,7 +94,12 @@ class SharedTensors:
                 meetings |= self._meet_table(node, name, edge, past.table, meetings)
             elif past.use is not Use.EXAMPLES and edge.kind not in UNROUNDED:
                 self._meet(node, name, edge, past)
-        self._pasts[node] = _Past(use, meetings=meetings)
+        self._pasts[node] = _Past(Use.EXAMPLES, meetings=meetings)
+
+    def finish(self) -> None:
+        for doubt in self._doubts:
+            if not any(masking.explains(doubt) for masking in self._maskings):
+                refuse_shared(doubt.parameter, f"several calls of {doubt.name}")
 
     def _without_examples(self, node: Node, name: str, edges: list[Edge], kind: Kind, use: Use) -> _Past:
         pasts = [self._past(edge) for edge in edges]
@@ -100,13 +131,28 @@ class SharedTensors:
         others = [operand for place, operand in enumerate(node.next_functions) if place != edge.place]
         is_known = all(parent is not None for parent, _ in others)
         meetings = self._meetings.setdefault(table, [])
-        for meeting in meetings:
-            if meeting.name == name and not meeting.bit & earlier and not (is_known and meeting.others == others):
-                refuse_shared(edge.parameter, f"several calls of {name}")
         bit = self._next_bit
         self._next_bit <<= 1
+        for meeting in meetings:
+            if meeting.name == name and not meeting.bit & earlier and not (is_known and meeting.others == others):
+                self._doubts.append(_Doubt(meeting.bit | bit, name, edge.parameter))
         meetings.append(_Meeting(bit, name, others))
         return bit
+
+    def _masking(self, edges: list[Edge]) -> _Masking:
+        in_mask = in_others = 0
+        for edge in edges:
+            if edge.place == nodes.ATTENTION_MASK:
+                in_mask = self._past(edge).meetings
+            else:
+                in_others |= self._past(edge).meetings
+        return _Masking(own=in_mask & ~in_others, earlier=in_others)
+
+
+def _only_hands_on(name: str, kind: Kind, pasts: list[_Past]) -> bool:
+    """Whether it moves or masks a table that came through a relay. Beside one example, that is the example's own."""
+    is_relayed = all(past.use is Use.EXAMPLES for past in pasts)
+    return is_relayed and kind not in UNROUNDED and name in _WITHOUT_ARITHMETIC
 
 
 def _presumed_use(kind: Kind, pasts: list[_Past]) -> Use:
