@@ -1,6 +1,6 @@
 """What a section of the audit is given, and what it gives back. The terminal, JSON and HTML all render the latter."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -54,7 +54,7 @@ class Plot:
     x_label: str
     y_label: str
     x: Sequence[float] | Sequence[str]
-    series: dict[str, Sequence[float]]
+    series: Mapping[str, Sequence[float]]
     kind: Literal["lines", "log_lines", "bars", "steps", "log_steps"] = "lines"
 
 

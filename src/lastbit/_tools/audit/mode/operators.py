@@ -42,6 +42,10 @@ def _complex(x: Inputs, *shape: int) -> Tensor:
     return torch.view_as_complex(x(*shape, 2))
 
 
+def _three(x: Inputs, *shape: int) -> tuple[Tensor, Tensor, Tensor]:
+    return x(*shape), x(*shape), x(*shape)
+
+
 def _empty(x: Inputs) -> Tensor:
     return torch.empty(ROWS, dtype=x.dtype, device=x.device)
 
@@ -115,8 +119,8 @@ _FAMILIES: dict[str, list[tuple[str, Sequence[str], Call]]] = {
         ("batch_norm", SINGLE, lambda x: F.batch_norm(x(*IMAGES), None, None, x(8), x(8), training=True)),
     ],
     "attention and recurrence": [
-        ("attention, causal", USUAL, lambda x: attention(*(x(1, 2, 300, 32) for _ in "qkv"), is_causal=True)),
-        ("attention, masked", USUAL, lambda x: attention(*(x(2, 2, 19, 16) for _ in "qkv"), x.fixed(19, 19) > -0.5)),
+        ("attention, causal", USUAL, lambda x: attention(*_three(x, 1, 2, 300, 32), is_causal=True)),
+        ("attention, masked", USUAL, lambda x: attention(*_three(x, 2, 2, 19, 16), x.fixed(19, 19) > -0.5)),
         (
             "attention, one query of grouped heads",
             SINGLE + BRAIN,
