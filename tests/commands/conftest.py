@@ -6,6 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from lastbit._cli import app
+from lastbit._tools.checkpoints.formats.torch import unmap_all
 
 
 @dataclass
@@ -32,6 +33,7 @@ def lastbit(tmp_path, monkeypatch):
 
     def run(*arguments):
         result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+        unmap_all()  # as the end of its process would
         return Outcome(result.exit_code, result.stdout, result.stderr)
 
     return run

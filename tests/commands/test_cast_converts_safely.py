@@ -146,6 +146,7 @@ def test_excluded_tensors_of_any_kind_are_copied(lastbit):
     assert "--exclude" in lastbit("cast", "in.pt", "x.pt", "--to", "float16").refusal()
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such permissions")
 @pytest.mark.parametrize("mode", [0o600, 0o444, 0o664])
 def test_what_is_replaced_keeps_its_permissions(mode, lastbit, sharded):
     torch.save({"x": torch.ones(2)}, "x.pt")
@@ -195,12 +196,23 @@ def test_force_works_in_place_and_spares_strangers(lastbit, save, sharded):
     assert thesis.exists()
 
 
+@pytest.mark.parametrize("path", ["folder/pytorch_model.bin", "folder"])
+def test_a_mapped_file_is_replaced_in_place(path, lastbit):
+    """Windows refuses that while any tensor still points into the file."""
+    os.mkdir("folder")
+    torch.save({"x": torch.ones(2), "ids": torch.arange(2)}, "folder/pytorch_model.bin")
+    torch.save({"ids": torch.arange(2)}, "folder/copied.pt")
+    outcome = lastbit("cast", path, path, "--to", "float16", "--force")
+    assert outcome.status == 0, outcome.err
+    assert torch.load("folder/pytorch_model.bin")["x"].dtype == torch.float16
+
+
 # The command gets a signal after its first piece.
 STOPPED = """
-import os, lastbit, lastbit._cli
+import lastbit, lastbit._cli
 real = lastbit.cast
 def cast(*args, **options):
-    lastbit.cast = lambda *args, **options: os.kill(os.getpid(), {number})
+    lastbit.cast = lambda *args, **options: signal.raise_signal({number})
     return real(*args, **options)
 lastbit.cast = cast
 lastbit._cli.main()

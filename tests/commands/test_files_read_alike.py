@@ -10,7 +10,7 @@ import tracemalloc
 import zipfile
 from argparse import Namespace
 from collections import OrderedDict
-from pathlib import Path
+from pathlib import Path, PosixPath, WindowsPath
 
 import numpy as np
 import pytest
@@ -150,6 +150,18 @@ def test_numpy_values_and_namespaces_in_torch_files(lastbit):
     assert np.ndarray not in torch.serialization.get_safe_globals()
 
 
+@pytest.mark.parametrize("kind", [PosixPath, WindowsPath])
+def test_a_torch_file_may_hold_a_path_of_either_system(kind, lastbit):
+    class SavedThere:
+        def __reduce__(self):
+            return kind, ("runs", "a")
+
+    torch.save({"out": SavedThere(), "w": torch.ones(2)}, "x.pt")
+    assert lastbit("cast", "x.pt", "y.pt", "--to", "float16").status == 0
+    assert torch.load("y.pt", weights_only=False)["out"].parts == ("runs", "a")
+    assert read("y.pt") == contents({"w": np.ones(2, np.float16)})
+
+
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_pickle_protocol_that_torch_refuses_is_named(zipped, lastbit):
     torch.save({"x": torch.ones(2)}, "x.pt", pickle_protocol=4, _use_new_zipfile_serialization=zipped)
@@ -223,7 +235,9 @@ def test_what_is_no_checkpoint(data, words, command, lastbit):
 
 
 def test_missing_files_and_shards(lastbit, sharded):
-    assert lastbit("audit", "gone.npy").refusal() == "lastbit: gone.npy: No such file or directory"
+    with pytest.raises(FileNotFoundError) as missing:
+        os.stat("gone.npy")  # each system has its own words
+    assert lastbit("audit", "gone.npy").refusal() == f"lastbit: gone.npy: {missing.value.strerror}"
     assert "no weight_map" in lastbit("diff", "hub/config.json", "hub").refusal()
     first, second = sorted(sharded.glob("*.safetensors"))
     first.write_bytes(second.read_bytes())

@@ -22,6 +22,7 @@ FILES = [
     "a/b/pytorch_model.bin",
     "a/stats.npz",
 ]
+LINKS = pytest.mark.skipif(os.name == "nt", reason="on Windows, making a link takes a privilege")
 
 
 def write(path, tensors):
@@ -114,6 +115,7 @@ def test_a_single_file_meets_the_main_weights_and_the_rest_is_named(lastbit, mod
     assert list(load("out.safetensors")) == ["w"] and {item["name"] for item in report["left_out"]} == set(FILES[1:])
 
 
+@LINKS
 def test_whatever_is_not_compared_is_named(lastbit):
     for folder in "AB":
         write(f"{folder}/model.safetensors", {"w": [1.0]})
@@ -149,13 +151,19 @@ def test_whatever_is_not_compared_is_named(lastbit):
 @pytest.mark.parametrize("file", ["model.safetensors", "2_Dense/model.safetensors"])
 def test_damage_to_the_weights_that_a_loader_takes_is_an_error(file, lastbit, model):
     os.truncate(f"A/{file}", 20)
-    assert f"A/{file}: truncated" in lastbit("diff", "A", "A").refusal()
+    assert f"{Path('A', file)}: truncated" in lastbit("diff", "A", "A").refusal()
+
+
+@LINKS
+@pytest.mark.parametrize("file", ["model.safetensors", "2_Dense/model.safetensors"])
+def test_a_broken_link_to_those_weights_is_an_error(file, lastbit, model):
     os.remove(f"A/{file}")
     os.symlink("../blobs/0", f"A/{file}")
     assert f"A/{file}: a link to ../blobs/0" in lastbit("cast", "A", "B", "--to", "float16").refusal()
     assert lastbit("diff", "A", "A", "--exclude", "2_Dense/*").status == (0 if "/" in file else 2)
 
 
+@LINKS
 def test_every_set_is_converted_through_links(lastbit, model):
     os.mkdir("snapshot")
     for name in os.listdir("A"):

@@ -1,6 +1,7 @@
 """Prints a hash of each ufunc's results, with NumPy's loops and with lastbit's. Some run in a fork, or at exit."""
 
 import atexit
+import gc
 import hashlib
 import json
 import os
@@ -42,4 +43,5 @@ if __name__ == "__main__":
             os._exit(0)
         os.wait()
     atexit.register(report, "exit")  # nothing is loaded until then
+    atexit.unregister(gc.freeze)  # the tests' start-up file would skip the collection that ends `last`
     last = Last()

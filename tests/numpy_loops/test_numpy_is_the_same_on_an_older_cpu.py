@@ -30,4 +30,6 @@ def test_in_a_fork_and_at_exit():
     assert run.returncode == 0 and not run.stderr, run.stderr
     found = dict(map(json.loads, run.stdout.splitlines()))
     assert found.pop("stock") != wanted
-    assert found == {"fork": wanted, "exit": wanted, "shutdown": np.log(np.float32([2, 3])).tolist()}
+    if hasattr(os, "fork"):
+        assert found.pop("fork") == wanted
+    assert found == {"exit": wanted, "shutdown": np.log(np.float32([2, 3])).tolist()}

@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, timedelta
-from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -26,9 +26,15 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FLOAT4 = "float4_e2m1fn_x2"
 _ABSENT = object()
 
+# Python makes paths of its own system only, so those of the other are read as pure paths.
+_PATHS = {"PosixPath": PurePosixPath, "WindowsPath": PureWindowsPath, type(Path()).__name__: type(Path())}
+_PATHS |= {"PurePosixPath": PurePosixPath, "PureWindowsPath": PureWindowsPath}
+_PATH_MODULES = "pathlib", "pathlib._local"  # the second is Python 3.13's
+
 # Plain data, whose constructors run no code of the file's. NumPy's object dtype is not among it.
 _PLAIN_DATA: list[Any] = [
-    *(Namespace, SimpleNamespace, PurePosixPath, PureWindowsPath, PosixPath, date, datetime, timedelta, slice),
+    *(Namespace, SimpleNamespace, date, datetime, timedelta, slice),
+    *((kind, f"{module}.{name}") for name, kind in _PATHS.items() for module in _PATH_MODULES),
     *(np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"}),
     *(
         (function, f"numpy.{core}.multiarray.{name}")
@@ -103,9 +109,13 @@ class TorchFile:
             self._touched = 0
             if self._mapped and self not in _MAPPED:
                 if len(_MAPPED) == _MAPPED.maxlen:
-                    _MAPPED[0]._loaded = None
+                    _MAPPED[0].unmap()
                 _MAPPED.append(self)
         return self._loaded
+
+    def unmap(self) -> None:
+        """Let go of the file, until it is next read."""
+        self._loaded = None
 
     def block(self, name: str, index: tuple[slice, ...], transposed: bool) -> np.ndarray:
         """Part of a tensor, or of its transpose. It may be mapped from the file."""

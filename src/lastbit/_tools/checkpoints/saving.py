@@ -48,6 +48,7 @@ def save_file(checkpoint: Checkpoint, path: Path, force: bool) -> list[str]:
     write = writer_for(checkpoint, format, path)
     with write_atomically(path, force=force) as draft:
         write(draft, checkpoint)
+        torch.unmap_all()
     kept = format == "safetensors" or (format == "torch" and checkpoint.nest)
     lost = [] if kept else sorted(checkpoint.values)
     return [f"A {path.suffix} file has no place for this metadata: {first_few(lost, 20)}."] if lost else []

@@ -18,6 +18,7 @@ from .dequantize import CONFIG_KEYS
 from .errors import UserError
 from .folders import HIDDEN, NO_TENSORS, Model, TensorSet
 from .formats.opening import read_json
+from .formats.torch import unmap_all
 from .saving import writer_for
 from .selection import Skipped
 from .tensor import Checkpoint
@@ -106,6 +107,7 @@ class FolderPlan:
                     (draft / file).write_text(json.dumps(documents[file], indent=2) + "\n", encoding="utf-8")
                 else:
                     shutil.copyfile(source / file, draft / file)
+            unmap_all()
         if misnamed := [str(group.file) for group in changed if _variant(group.file) not in (None, dtype.name)]:
             notes.append(f"Named for another dtype, but converted to {dtype.name} too: {first_few(misnamed, 20)}.")
         return notes

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from ..tensor import Checkpoint, Tensor, pack_float4, unpack_float4
 
 _KIND = "PyTorch file"
 _FLOAT4 = np.dtype("float4_e2m1fn")
+_OPENED: WeakSet[Any] = WeakSet()
 
 
 def _files() -> ModuleType:
@@ -31,6 +34,7 @@ def read(path: Path, zipped: bool) -> Checkpoint:
             file = files.TorchFile(path, mapped=zipped)
         except files.UnreadableError as error:
             raise UserError(f"{path}: {error}") from error
+    _OPENED.add(file)
 
     def runs(name: str, shape: tuple[int, ...], transposed: bool) -> Iterator[np.ndarray]:
         dtype = file.layouts[name].dtype
@@ -60,6 +64,12 @@ def read(path: Path, zipped: bool) -> Checkpoint:
         metadata={"format": "pt", **others},
         nest=file.nest,
     )
+
+
+def unmap_all() -> None:
+    """Windows lets no one replace a file that is mapped into memory, or rename its folder."""
+    for file in _OPENED:
+        file.unmap()
 
 
 def holds(dtype: np.dtype) -> bool:
