@@ -19,7 +19,7 @@ from .measure import Measurement, measure
 from .padding import without_padding
 from .pairing import Pair, Pairing
 from .report import LayerReport, ModelReport, Status, figure
-from .ties import fault_beyond, is_choice, is_tie, is_within_noise, may_be_a_tie
+from .ties import fault_beyond, is_choice, may_be_a_tie, past_ties
 from .widened import Finding
 
 _LOST_DIGITS = ("precision", "unstable")
@@ -48,13 +48,7 @@ def judge(
     pairs = pairing.pairs
     padded = expected._run.padded or actual._run.padded
     found, unpadded = _measure_all(pairs, padded)
-    tied = [
-        k
-        for k in range(len(pairs))
-        if k in replaced and found[k].differs and (is_tie(pairs, k) or is_within_noise(pairs[k]))
-    ]
-    for k in tied:
-        found[k] = replace(found[k], excess=0.0)
+    tied = _pass_over_ties(pairs, found, replaced)
     for k, pair in enumerate(pairs):
         if finer and not found[k].differs and (fault := finer.get(pair.expected.label)):
             size, limit, form = fault
@@ -107,7 +101,7 @@ def judge(
             f"{rows[excused].expected} differs earlier, by a near tie or lost digits, which cannot explain this."
         )
     if tied:
-        where = first_few(rows[k].expected for k in tied)
+        where = first_few(dict.fromkeys(pairs[k].expected.name for k in tied))
         notes.append(f"Rounding decided near ties in {where}. The later layers were compared on the expected choices.")
     if unpadded:
         notes.append(
@@ -143,6 +137,17 @@ def _measure_all(pairs: list[Pair], padded: list[list[bool]]) -> tuple[list[Meas
             if not found[k].differs:
                 unpadded.append(pair.expected.label)
     return found, unpadded
+
+
+def _pass_over_ties(pairs: list[Pair], found: list[Measurement], replaced: Container[int]) -> list[int]:
+    """The routers' results that differ only where a near tie decided. Those lose the rows of the ties."""
+    tied = []
+    for k in (k for k in range(len(pairs)) if k in replaced and is_choice(pairs[k])):
+        for n, rest in past_ties(pairs, found, k).items():
+            before, pairs[n], found[n] = found[n], rest, measure(constants.with_wide_side_bounded(rest))
+            if before.differs and not found[n].differs:
+                tied.append(n)
+    return tied
 
 
 class _Conclusion(NamedTuple):
