@@ -6,6 +6,7 @@ that of its own code, and of the code since the paired layers that feed it. Its 
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -108,17 +109,37 @@ class Isolation:
         return Judged(actual, pairing, report)
 
     def _paired(self, actual: Capture, expected: Capture, before: Pairing) -> Pairing:
-        """The sure pairs stay. Else a mere reshape of a stand-in would take the place of the wrong layer before it."""
+        """The sure pairs stay. Else a layer that is computed from a stand-in would take the wrong layer's place."""
         own, theirs = (side.activations.keys() for side in (actual, expected))
-        sure = {
-            pair.expected.label: pair
-            for pair in before.pairs
-            if pair.basis != "order" and _is_inner(pair) and pair.actual.label in own and pair.expected.label in theirs
-        }
-        pins = {label: pair.actual.label for label, pair in sure.items()}
+        old = [x for x in before.pairs if _is_inner(x) and x.actual.label in own and x.expected.label in theirs]
+        sure = [pair for pair in old if pair.basis != "order"]
+        found = self._pinned(actual, expected, sure)
+        if proved := list(_proved(old, found)):
+            found = self._pinned(actual, expected, sure + proved)
+        return replace(found, pairs=in_usual_layouts(found.pairs))
+
+    def _pinned(self, actual: Capture, expected: Capture, sure: list[Pair]) -> Pairing:
+        by_label = {pair.expected.label: pair for pair in sure}
+        pins = {label: pair.actual.label for label, pair in by_label.items()}
         found = pair_layers(actual._layers, expected._layers, {**pins, **self.given})
-        pairs = [replace(x, basis=sure[x.expected.label].basis) if x.expected.label in sure else x for x in found.pairs]
-        return replace(found, pairs=in_usual_layouts(pairs))
+
+        def as_before(pair: Pair) -> Pair:
+            if (old := by_label.get(pair.expected.label)) is None:
+                return pair
+            if pair.expected.name != old.expected.name:  # it repeats an earlier layer's values
+                pair = replace(pair, expected=replace(pair.expected, name=old.expected.name, part=old.expected.part))
+            return replace(pair, basis=old.basis)
+
+        return replace(found, pairs=list(map(as_before, found.pairs)))
+
+
+def _proved(old: list[Pair], found: Pairing) -> Iterator[Pair]:
+    """The guessed pairs that `found` has lost, though the next layer came right on their stand-ins."""
+    bases = {(pair.actual.label, pair.expected.label): pair.basis for pair in found.pairs}
+    for pair, after in pairwise(sorted(old, key=lambda pair: pair.actual.index)):
+        is_lost = pair.basis == "order" and (pair.actual.label, pair.expected.label) not in bases
+        if is_lost and bases.get((after.actual.label, after.expected.label)) == "values":
+            yield pair
 
 
 def _noted(report: ModelReport, note: str) -> ModelReport:
