@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import torch
-from models import convnets, decoders
+from models import convnets, decoders, held_out
 from models.case import copy_in, seeded
 from models.library_models import IDS, SMALL, pretrained_like
 from torch import nn
@@ -90,12 +90,14 @@ def test_taps_in_a_stream(wrap):
     assert lb.compare_models(port, stream, (X,), isolate=True).differing == ("layer0.up", "layer2.up")
 
 
-def test_a_reshape_after_a_wrong_layer_does_not_hide_it():
+@pytest.mark.parametrize("wrong", [W[0] * 1.001, W[0] + W[2] / 2])
+def test_a_reshape_after_a_wrong_layer_does_not_hide_it(wrong):
     def port(x):
-        return lb.tap("flat", lb.tap("up", x @ W[0] * 1.001).reshape(-1)).reshape(48, 32) @ W[1]
+        flat = lb.tap("flat", lb.tap("up", x @ wrong).reshape(-1))
+        return lb.tap("down", flat.reshape(48, 32) @ W[1]) + 1
 
-    report = lb.compare_models(port, lambda x: lb.tap("h", x @ W[0]) @ W[1], (X,), isolate=True)
-    assert report.differing == ("h",), report
+    report = lb.compare_models(port, lambda x: lb.tap("y", lb.tap("h", x @ W[0]) @ W[1]) + 1, (X,), isolate=True)
+    assert report.differing == ("h",) and report.isolated, report
 
 
 def test_a_port_that_drops_its_taps_results_still_passes():
@@ -115,6 +117,7 @@ def test_a_port_that_drops_its_taps_results_still_passes():
         (lambda: convnets.in_torch("float32", fold=True, second=convnets._zero_one), ("second",)),
         (lambda: decoders.in_jax("float32", "GELU for SiLU", "interleaved"), ("blocks.1.act",)),
         (lambda: decoders.in_jax("float32", "embeddings scaled", "scaled queries"), ("embed",)),
+        (lambda: held_out.keras_encoder("float32", "no residual"), ("norms.2",)),
     ],
 )
 def test_other_layouts_and_forms_after_a_fault_are_not_listed(port, wrong):
@@ -162,6 +165,39 @@ def test_a_hidden_tie_does_not_fail_a_right_port(seed):
     assert report, report
 
 
+ROUTERS = {
+    "DeepseekV3ForCausalLM": (
+        {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 4, "first_k_dense_replace": 0}
+        | {"moe_intermediate_size": 32, "kv_lora_rank": 16, "q_lora_rank": 24, "v_head_dim": 12},
+        "gate",
+        {"topk_group": 3, "routed_scaling_factor": 2.4},
+    ),
+    "PhimoeForCausalLM": ({"num_local_experts": 8}, "router", {"router_jitter_noise": 0.1}),
+    "Qwen2MoeForCausalLM": (
+        {"num_experts": 16, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48},
+        "gate",
+        {"norm_topk_prob": True},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ROUTERS)
+def test_a_routers_ties_pass_and_its_faults_fail(kind):
+    """They choose by groups with a bias, by a threshold, and by the scores alone."""
+    settings, router, faults = ROUTERS[kind]
+    original = pretrained_like(kind, SMALL | settings, num_key_value_heads=4, pad_token_id=0)
+    inputs, name = (np.random.default_rng(1).integers(3, 90, size=(2, 48)),), f"model.layers.1.mlp.{router}"
+    expected = lb.capture(original, inputs)
+    report = lb.compare_models(copy_in(original, "bfloat16"), expected, inputs)
+    assert report and "near tie" in str(report), report
+    for setting, value in faults.items():
+        port = copy_in(original, "bfloat16")
+        setattr(port.get_submodule(name), setting, value)
+        assert lb.compare_models(port, expected, inputs).differing == (name,)
+    report = lb.compare_models(spoiled(original, "float32", {name: lambda w: -w}), expected, inputs, isolate=True)
+    assert report.differing == (name,) and "near tie" not in str(report), report
+
+
 def small_net(epsilon=1e-5, approximate="none"):
     layers = nn.Linear(32, 64), nn.LayerNorm(64, epsilon), nn.Linear(64, 64), nn.GELU(approximate), nn.Linear(64, 8)
     return nn.Sequential(*layers)
@@ -181,6 +217,12 @@ def test_a_norms_weights_that_round_alike_are_no_fault(scale):
     original = seeded(small_net)
     original[1].weight.data[:] = scale
     assert lb.compare_models(copy_in(original, "bfloat16"), original, (X,))
+
+
+def test_a_norms_weights_that_underflow_are_no_fault():
+    original = seeded(small_net)
+    original[1].weight.data[:3], original[1].bias.data[:3] = 1e-9, 0
+    assert lb.compare_models(copy_in(original, "float16"), original, (X,))
 
 
 def test_keras_is_left_in_its_dtype():

@@ -250,7 +250,7 @@ def _coverage(found: list[Measurement], resolution: float, precision: str) -> It
         seen = f"{figure(layers)} in a typical layer, or {figure(resolution)} in the outputs"
         yield f"It would have seen an error of {seen}."
     if is_16_bit(precision):
-        yield f"{precision} hides smaller faults, such as GELU's tanh form or most epsilons. Compare in float32 too."
+        yield f"{precision} can hide a fault that is smaller than its rounding. Compare in float32 too."
 
 
 def _on_quantising(verdict: Verdict, format: str | None, actual: Capture) -> Iterator[str]:

@@ -231,10 +231,16 @@ class _State:
         values = _PER_CORRELATION * found.correlation**2 + np.where(np.isfinite(found.distance), 1 - found.spread, 0)
         scores = np.full(apart.shape, _NEVER)
         evidence = self._evidence()
-        for row, column in np.argwhere(apart <= _REACH).tolist():
+        is_possible = np.array([x.index for x in actual]) >= np.array(list(map(self._earliest, expected)))[:, None]
+        for row, column in np.argwhere(is_possible & (apart <= _REACH)).tolist():
             scores[row, column] = evidence(actual[column], expected[row])
         for row, column in _aligned(scores + values - _PER_PLACE_APART * apart):
             self.add(actual[column], expected[row], "order", found.layout(row, column))
+
+    def _earliest(self, expected: Layer) -> int:
+        """Its partner can't have run before those of the layers that it is computed from."""
+        inputs = (pair for pair in self.pairs if (expected.ancestors or 0) >> pair.expected.index & 1)
+        return max((pair.actual.index for pair in inputs if pair.basis == "values"), default=0)
 
     def _evidence(self) -> Callable[[Layer, Layer], float]:
         """Scores what names and classes say of two layers. Above zero, they are better paired than not."""

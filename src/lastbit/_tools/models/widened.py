@@ -29,6 +29,7 @@ _CLEARLY = 4  # times nearer to one form of GELU than to the other
 _MOST_ROWS = 64  # of a norm, to look at
 _FEWEST = 8  # rows and channels, which chance does not fit
 _ALL_BUT = 0.001  # a fit that leaves this share of the squared error is exact
+_MOST_DEVIATIONS = 10  # median ones, by which a channel's factor may be off and still count
 _EXPLAINED = 0.7  # a form fits if it holds this share of the squared error
 
 # In roundings: how far rounded weights scatter the channels' factors, at least and at most. Weights that scatter less
@@ -181,13 +182,20 @@ def _fit(own: np.ndarray, wanted: np.ndarray, axis: int) -> _Fit:
     rest = error - error.mean(0) - slopes * centred
     powers = np.maximum((y * y).sum(1), _FLOOR)
     by_row, left = (rest * y).sum(1) / powers, (rest * rest).sum()
-    mean = float(slopes.mean())
+    usual = _without_outliers(slopes)
+    mean = float(usual.mean())
     has_rows = len(slopes) >= 2 * _FEWEST and by_row**2 @ powers > _EXPLAINED * left
     return _Fit(
         float(left / (error * error).sum()),
-        _Factors(mean, float(slopes.std()), len(slopes)),
+        _Factors(mean, float(usual.std()), len(usual)),
         _Factors(mean, float(by_row.std()), len(by_row)) if has_rows else None,
     )
+
+
+def _without_outliers(slopes: np.ndarray) -> np.ndarray:
+    """A trained norm may have a few weights that are too small for float16, whose channels lose all their digits."""
+    deviations = abs(slopes - np.median(slopes))
+    return slopes[deviations <= _MOST_DEVIATIONS * np.median(deviations)]
 
 
 def _are_rounded_statistics(rows: _Factors, pair: Pair) -> bool:
