@@ -90,14 +90,23 @@ def test_taps_in_a_stream(wrap):
     assert lb.compare_models(port, stream, (X,), isolate=True).differing == ("layer0.up", "layer2.up")
 
 
-@pytest.mark.parametrize("wrong", [W[0] * 1.001, W[0] + W[2] / 2])
-def test_a_reshape_after_a_wrong_layer_does_not_hide_it(wrong):
+def test_a_reshape_after_a_wrong_layer_does_not_hide_it():
     def port(x):
-        flat = lb.tap("flat", lb.tap("up", x @ wrong).reshape(-1))
-        return lb.tap("down", flat.reshape(48, 32) @ W[1]) + 1
+        return lb.tap("flat", lb.tap("up", x @ W[0] * 1.001).reshape(-1)).reshape(48, 32) @ W[1]
 
-    report = lb.compare_models(port, lambda x: lb.tap("y", lb.tap("h", x @ W[0]) @ W[1]) + 1, (X,), isolate=True)
-    assert report.differing == ("h",) and report.isolated, report
+    report = lb.compare_models(port, lambda x: lb.tap("h", x @ W[0]) @ W[1], (X,), isolate=True)
+    assert report.differing == ("h",), report
+
+
+def test_a_sum_after_a_wrong_layer_does_not_take_its_partner():
+    def port(x):
+        return lb.tap("down", lb.tap("stream", lb.tap("mlp.up", x @ (W[0] + W[2] / 2)) + x / 100) @ W[1]) + 1
+
+    def original(x):
+        return lb.tap("y", (lb.tap("up", x @ W[0]) + x / 100) @ W[1]) + 1
+
+    report = lb.compare_models(port, original, (X,), isolate=True)
+    assert report.differing == ("up",) and report.layers[0].actual == "mlp.up", report
 
 
 def test_a_port_that_drops_its_taps_results_still_passes():
@@ -223,6 +232,24 @@ def test_a_norms_weights_that_underflow_are_no_fault():
     original = seeded(small_net)
     original[1].weight.data[:3], original[1].bias.data[:3] = 1e-9, 0
     assert lb.compare_models(copy_in(original, "float16"), original, (X,))
+
+
+class Offset(nn.Module):
+    """Its weight is no layer's, and one channel of it outweighs the others."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(32, 256), nn.RMSNorm(256)
+        self.offset = nn.Parameter(41.3 * torch.eye(256)[3:4])
+
+    def forward(self, x):
+        return self.norm(self.first(x) + self.offset) + 1
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_rounded_weight_before_a_norm_is_no_other_epsilon(dtype):
+    original = seeded(Offset)
+    assert lb.compare_models(copy_in(original, dtype), original, (X,))
 
 
 def test_keras_is_left_in_its_dtype():

@@ -108,7 +108,10 @@ class Watcher:
         return None
 
     def lineage(self, x: Any, add: int = 0) -> int | None:
-        """The union of the bits that were added to `x` and to all that it was computed from. None if it is unknown."""
+        """The union of the bits that were added to `x` and to all that it was computed from. None if it is unknown.
+
+        In a run that widens, each 16-bit weight that is no norm's starts with a bit.
+        """
         return None
 
     def shaped_like(self, new: Any, old: Any) -> Any:

@@ -188,13 +188,22 @@ class _Torch(Watcher):
                 undo.enter_context(register_module_forward_hook(leave, always_call=True))
                 if "torch._dynamo" in sys.modules:
                     undo.enter_context(torch.compiler.set_stance("force_eager"))
+                rounded = list(self._rounded_weights()) if observer.widens else []
                 if observer.widens:
                     undo.enter_context(Widening())
-                elif not self._traced:
+                if observer.widens or not self._traced:
                     self._lineage = undo.enter_context(_Lineage())
                     self._traced = True
                     undo.callback(setattr, self, "_lineage", None)
+                    for weight in rounded:
+                        self.lineage(weight, 1)
             yield
+
+    def _rounded_weights(self) -> Iterator[torch.Tensor]:
+        """The 16-bit weights, but for the norms' own."""
+        for _, module in self._names.values():
+            if "Norm" not in type(module).__name__:
+                yield from (x for x in module.parameters(recurse=False) if x.element_size() == 2)
 
     def _protect(self, module: Any, observer: Observer | None, undo: ExitStack, copies: dict[int, Any]) -> None:
         """Have `undo` put back the module's attributes, and give it copies of its buffers until then."""

@@ -102,10 +102,14 @@ class _Probe(Run):
             return x
         if (pair := self._pairs.get(label)) and is_float(own.dtype):
             with np.errstate(all="ignore"):
-                self._examine(pair, own, new)
+                self._examine(pair, own, new, has_exact_input=not self._lineage(x))
         return self._like(x, new)
 
-    def _examine(self, pair: Pair, own: np.ndarray, wanted: np.ndarray) -> None:
+    def _lineage(self, x: Any, add: int = 0) -> int | None:
+        """A stand-in owes nothing to the rounded weights that its layer used."""
+        return super()._lineage(x)
+
+    def _examine(self, pair: Pair, own: np.ndarray, wanted: np.ndarray, has_exact_input: bool) -> None:
         got, right = (x.flat[sample_places(x.size)].astype(np.float64) for x in (own, wanted))
         kinds = {family(pair.actual.kind), family(pair.expected.kind)}
         agrees = _rms(got - right) <= _FLOOR * _rms(right)
@@ -115,8 +119,10 @@ class _Probe(Run):
             if shape == own.shape and (found := _other_gelu(x, got, right)):
                 self.found[pair.expected.label] = found
         self._recent.append((own.shape, right))
-        if "norm" in kinds and not agrees and own.ndim > 1:
-            channels, rows = _factors_of(own, wanted, "Batch" not in pair.actual.kind + pair.expected.kind)
+        has_rows = "Batch" not in pair.actual.kind + pair.expected.kind
+        # A rounded weight in a row's largest channel would scale the row, just as another epsilon does.
+        if "norm" in kinds and not agrees and own.ndim > 1 and (has_exact_input or not has_rows):
+            channels, rows = _factors_of(own, wanted, has_rows)
             if rows and rows.scatter > _FLOOR and not _are_rounded_statistics(rows, pair):
                 self.found[pair.expected.label] = Finding(rows.scatter, _FLOOR, Hint("rows", _ROWS))
             elif channels:
