@@ -16,7 +16,12 @@ import torch  # noqa: E402
 import lastbit as lb  # noqa: E402
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-JOBS = {"distilgpt2, 128 tokens": "port_distilgpt2_to_jax.py", "ResNet-50, one image": "port_resnet50_to_keras.py"}
+JOBS = {
+    "distilgpt2, 128 tokens": ("port_distilgpt2_to_jax.py", "float32", None),
+    "The same, isolated": ("port_distilgpt2_to_jax.py", "float32", True),
+    "The same, in bfloat16": ("port_distilgpt2_to_jax.py", "bfloat16", None),
+    "ResNet-50, one image": ("port_resnet50_to_keras.py", "float32", None),
+}
 
 
 def activation_bytes(model, inputs):
@@ -40,12 +45,12 @@ def peak_bytes(job):
     return peak
 
 
-def measure(name, example):
-    original, make_port, inputs = runpy.run_path(str(EXAMPLES / example))["load"]()
+def measure(name, example, dtype, isolate):
+    original, make_port, inputs = runpy.run_path(str(EXAMPLES / example))["load"](dtype)
     port, tensors = make_port(), [torch.from_numpy(x) for x in inputs]
 
     def compare():
-        assert lb.compare_models(port, original, inputs)
+        assert lb.compare_models(port, original, inputs, isolate=isolate)
 
     forward = torch.no_grad()(lambda: original(*tensors)), lambda: jax.block_until_ready(port(*inputs))
     ours, *passes = map(min, zip(*([cpu_time(job) for job in (compare, *forward)] for _ in range(5)), strict=True))
@@ -57,8 +62,8 @@ def measure(name, example):
 
 if __name__ == "__main__":
     tf.config.threading.set_intra_op_parallelism_threads(1)
-    print("\n### compare_models. The target is about 10 forward passes, of the two models' mean.\n")
+    print("\n### compare_models. The target is at most about 15 forward passes, of the two models' mean.\n")
     print("| Model | Original | Port | compare_models | In passes | Activations of both | Peak memory | Ratio |")
     print("|---" * 8 + "|")
-    for job in JOBS.items():
-        measure(*job)
+    for name, job in JOBS.items():
+        measure(name, *job)

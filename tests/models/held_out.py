@@ -1,4 +1,4 @@
-"""Model-labelled ports that were written after the limits were set. Don't tune on them, or the docs' rates mislead."""
+"""Model-labelled ports that were written after the limits were set. Their misses then shaped the run in float32."""
 
 from functools import cache, partial
 

@@ -1,4 +1,4 @@
-"""Model-labelled ports that were written after isolation was. The docs give the rates of their first run."""
+"""Model-labelled ports from after isolation was written. Don't tune on them, or the docs' rates mislead."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Prints how a corpus fares: python tests/models/rates.py [corpus|held_out]"""
+"""Prints how a corpus fares: python tests/models/rates.py [corpus|held_out|held_out_later]"""
 
 import sys
 from collections import Counter

@@ -4,7 +4,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from models import corpus, held_out
+from models import corpus, held_out, held_out_later
 from sampling import LONG, one_in
 
 import lastbit as lb
@@ -13,12 +13,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 # These faults are smaller than bfloat16's noise.
 HIDDEN = {
     "decoder: JAX, RoPE's angles in bfloat16",
-    "decoder: JAX, scale 5% off",
-    "convnet: Keras, Keras's epsilon",
-    "convnet: Keras, folded, Keras's epsilon",
     "convnet: linen, GELU by tanh",
-    "GPT2: {'activation_function': 'gelu'}",
-    "Bert: {'layer_norm_eps': 1e-05}",
     "a loss, smoothed",
 }
 # JAX compiles each operation once for each shape and dtype, which takes most of the time.
@@ -60,6 +55,10 @@ if LONG:
         report = case.run("float32")
         assert report.first in (case.at or [None]), report
         assert case.at or (report and case.run("bfloat16"))
+
+    @pytest.mark.parametrize("case", [case for case in held_out_later.CASES if not case.at], ids=lambda case: case.name)
+    def test_more_right_ports(case):
+        assert case.run("float32") and case.run("bfloat16")
 
     @pytest.mark.parametrize("example", ["port_distilgpt2_to_jax.py", "port_resnet50_to_keras.py"])
     def test_real_weights(example):
