@@ -1,6 +1,7 @@
 """`make test` takes a sample. `python tests/models/rates.py` prints the rates that the docs give."""
 
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -69,3 +70,13 @@ if LONG:
         assert lb.compare_models(names["load"]("bfloat16")[1](), expected, inputs)
         found = {fault: lb.compare_models(port(fault), expected, inputs).first for fault in names["FAULTS"]}
         assert found == names["FAULTS"]
+
+    def test_real_weights_in_onnx(tmp_path):
+        names = runpy.run_path(str(EXAMPLES / "port_minilm_to_onnx.py"))
+        original, public, inputs = names["load"]()
+        for form, path in names["forms"](original, public, inputs, tmp_path).items():
+            compare = partial(lb.compare_models, expected=original, inputs=inputs, precision=names["PRECISIONS"][form])
+            assert compare(path) and compare(path, isolate=True)
+            for fault in names["FAULTS"][form].values():
+                wrong = names["planted"](path, fault)
+                assert compare(wrong).differing == compare(wrong, isolate=True).differing == (fault.module,)

@@ -76,12 +76,16 @@ class Observer(Protocol):
 
 
 class Inputs(NamedTuple):
-    """What a module takes: a framework's arrays, floats of this dtype if it casts none itself, and on this device."""
+    """What a module takes: a framework's arrays, floats of this dtype if it casts none itself, and on this device.
+
+    It takes the arguments in `by_place` only by their places, though the model that it came from takes their names.
+    """
 
     framework: str
     dtype: np.dtype | None = None
     like: Any = None
     keywords: bool = True
+    by_place: tuple[str, ...] = ()
 
 
 class Watcher:
@@ -98,6 +102,9 @@ class Watcher:
     def run(self, observer: Observer | None) -> Iterator[None]:
         """Surround one call of the model, and then undo its changes. Without an observer, it runs as it always does."""
         yield
+
+    def confirm(self) -> None:
+        """Raise a ValueError if the layers that were shown are another model's. It is asked if the outputs differ."""
 
     def scales(self) -> list[Scales]:
         """Those of each layer that can be seen to be quantised."""

@@ -65,6 +65,10 @@ class _Onnx(Watcher):
         new = observer.see(site, layer.value)
         return Traced(np.asarray(new, layer.value.dtype), self._traced.pop(id(layer.value)).bits)
 
+    def confirm(self) -> None:
+        for model in self._models.values():
+            model.confirm()
+
     def scales(self) -> list[Scales]:
         return [scales for model in self._models.values() for scales in model.scales]
 

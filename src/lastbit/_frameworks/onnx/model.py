@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -15,7 +16,7 @@ from .feeds import feeds_for
 from .files import File
 from .pieces import Pieces
 from .quantised import scales_in
-from .runtime import Runner, dtype_of, session_for, source_of
+from .runtime import Runner, dtype_of, made_again, session_for, source_of
 from .traced import Operand, Show, Traced, Value
 
 Stored = Path | bytes | onnx.ModelProto | ort.InferenceSession
@@ -31,11 +32,18 @@ def _serialized(model: onnx.ModelProto) -> bytes:
         ) from None
 
 
+class _Call(NamedTuple):
+    feeds: dict[str, Value]
+    outputs: list[Value]
+
+
 class Model:
     """Takes what the original takes, and returns the graph's outputs by their names."""
 
     def __init__(self, stored: Stored) -> None:
         self.watched: Callable[[Mapping[str, Value]], list[Value]] | None = None  # runs in the session's place
+        self._is_users = isinstance(stored, ort.InferenceSession)
+        self._first: _Call | None = None  # of the runs in pieces
         if isinstance(stored, ort.InferenceSession):
             self.session = stored
         else:
@@ -61,7 +69,21 @@ class Model:
         """The outputs by name, for what `session.run` takes. `bits` are the layers that the feeds come from."""
         dtypes = {x.name: dtype_of(x) for x in self.session.get_inputs()}
         traced = {name: Traced(_as_array(x, dtypes.get(name)), bits) for name, x in feeds.items()}
-        return self._pieces.run(traced, show, operand)
+        outputs = self._pieces.run(traced, show, operand)
+        if self._first is None:
+            self._first = _Call({name: x.value for name, x in traced.items()}, [x.value for x in outputs.values()])
+        return outputs
+
+    def confirm(self) -> None:
+        """The layers come from the session's file, which a later export may have replaced."""
+        if not (self._is_users and self._first and isinstance(source_of(self.session), Path)):
+            return
+        own, again = (Runner(x)(self._first.feeds) for x in (self.session, made_again(self.session)))
+        if _distance(again, self._first.outputs) < _distance(again, own):
+            raise ValueError(
+                f"{self.file.name} has changed since this session was made from it, so its layers are not the "
+                "session's; make a new session, or give each export a file of its own"
+            )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         feeds = feeds_for(self.session, args, kwargs)
@@ -73,6 +95,15 @@ class Model:
             raise ValueError(f"ONNX Runtime can't run the model on these inputs: {error}") from None
         outputs = {x.name: result for x, result in zip(self.session.get_outputs(), results, strict=True)}
         return outputs["output"] if list(outputs) == ["output"] else outputs
+
+
+def _distance(some: list[Value], others: list[Value]) -> float:
+    """Between two runs' outputs, as far as they are numbers."""
+    if [getattr(x, "shape", None) for x in some] != [getattr(x, "shape", None) for x in others]:
+        return inf
+    pairs = ((x, y) for x, y in zip(some, others, strict=True) if isinstance(x, np.ndarray) and x.dtype != object)
+    with np.errstate(all="ignore"):
+        return float(sum(np.nansum(abs(x.astype(np.float64) - y.astype(np.float64))) for x, y in pairs))
 
 
 def _as_array(x: Any, dtype: np.dtype | None) -> Value:

@@ -7,7 +7,7 @@ forward hook would see it. A node of no module is a layer by itself, unless it o
 import re
 from ast import literal_eval
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import lru_cache
 
 import onnx
@@ -104,17 +104,24 @@ def _floats(node: Node, others: set[str]) -> tuple[str, ...]:
     return () if not holds else node.writes[:1] if node.op in _FLOAT_FIRST else node.writes
 
 
+def _fixed(graph: Graph, ops: Container[str] | None = None) -> set[str]:
+    """The values that come from the weights alone, by these operators or by any."""
+    fixed = set(graph.constants)
+    for node in graph.nodes:
+        if fixed.issuperset(node.reads) and (ops is None or node.op in ops):
+            fixed.update(node.writes)
+    return fixed
+
+
 def _candidates(graph: Graph) -> Iterator[tuple[Node, str]]:
-    """Each value that holds real numbers or choices, and does not come from the weights alone."""
+    """Each value that holds real numbers or choices, and is more than a weight in another form."""
     others = {name for name, tensor in graph.constants.items() if tensor.data_type in _INTEGERS}
     others |= {x.name for x in graph.proto.input if x.type.tensor_type.elem_type in _INTEGERS}
-    fixed = set(graph.constants)
+    weights = _fixed(graph, _MOVES)
     for node in graph.nodes:
         floats = _floats(node, others)
         others.update(name for name in node.writes if name not in floats or gives_codes(node))
-        if fixed.issuperset(node.reads):
-            fixed.update(node.writes)
-        else:
+        if node.writes[0] not in weights:
             yield from ((node, name) for name in (node.writes if node.op in _CHOICES else floats))
 
 
@@ -143,14 +150,13 @@ def layers_of(graph: Graph) -> dict[str, list[Site]]:
 
     owners = {within[:k] for within in ops for k in range(len(within))}
     known = {within: with_kinds(within) for within in ops}
-    results = []
+    results, fixed = [], _fixed(graph)
     for node, name in _candidates(graph):
         maker = graph.maker.get(node.reads[0]) if node.op == "DequantizeLinear" else None
         if maker and (maker.op == "QuantizeLinear" or gives_codes(maker)):
             continue  # it repeats a value
         place = node.writes.index(name)
         alone = Site(_own_name(node), _kind([node.op]), f"[{place}]" if place else "")
-        results.append(
-            Result(name, known[modules[node]], list(places_of_use(name)), None if node.op in _MOVES else alone)
-        )
+        stands_alone = node.op not in _MOVES and name not in fixed
+        results.append(Result(name, known[modules[node]], list(places_of_use(name)), alone if stands_alone else None))
     return sites_of(results)

@@ -37,7 +37,10 @@ def _own_options() -> ort.SessionOptions:
 def session_for(source: Source, name: str) -> ort.InferenceSession:
     """A session on the CPU, with all the runtime's optimisations, as it is by default."""
     try:
-        return ort.InferenceSession(source, _own_options(), ["CPUExecutionProvider"], enable_fallback=False)
+        session = ort.InferenceSession(source, _own_options(), ["CPUExecutionProvider"], enable_fallback=False)
+        for argument in (*session.get_inputs(), *session.get_outputs()):
+            _ = argument.name, argument.shape  # a damaged name fails only when it is read
+        return session
     except Exception as error:  # the runtime's errors share no other base
         advice = next((step for words, step in _ADVICE.items() if words in str(error)), "export it again")
         cause = " ".join(str(error).rpartition("failed:")[2].split()).rstrip(".")
@@ -108,6 +111,21 @@ def _changed(options: ort.SessionOptions, **settings: object) -> Iterator[None]:
         yield
 
 
+def _session_like(whole: ort.InferenceSession, source: Source, **changes: object) -> ort.InferenceSession:
+    """With the providers and options of `whole`. It writes no files, and prints nothing."""
+    options, providers = whole._sess_options_initial or _own_options(), whole.get_providers()
+    settings = [whole.get_provider_options().get(name, {}) for name in providers]
+    with _changed(
+        options, enable_profiling=False, optimized_model_filepath="", log_severity_level=_FATAL_ONLY, **changes
+    ):
+        return ort.InferenceSession(source, options, providers, settings)
+
+
+def made_again(session: ort.InferenceSession) -> ort.InferenceSession:
+    """From what its file holds now."""
+    return _session_like(session, source_of(session))
+
+
 class Part:
     """A session of a few nodes, each run as it is written, with the providers and options of the whole model's."""
 
@@ -118,19 +136,16 @@ class Part:
         del model.opset_import[:]
         model.opset_import.extend(file.model.opset_import)
         model.functions.extend(file.model.functions)
-        options, providers = whole._sess_options_initial or _own_options(), whole.get_providers()
-        with _changed(
-            options,
+        threads = whole.get_session_options().intra_op_num_threads
+        session = _session_like(
+            whole,
+            model.SerializeToString(),
             graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
-            intra_op_num_threads=options.intra_op_num_threads if has_products else 1,  # each session starts its own
+            intra_op_num_threads=threads if has_products else 1,  # each session starts its own
             enable_cpu_mem_arena=False,  # each would keep its largest values' memory
             enable_mem_pattern=False,
-            enable_profiling=False,
-            optimized_model_filepath="",
-            log_severity_level=_FATAL_ONLY,
-        ):
-            settings = [whole.get_provider_options().get(name, {}) for name in providers]
-            self._run = Runner(ort.InferenceSession(model.SerializeToString(), options, providers, settings))
+        )
+        self._run = Runner(session)
         self._names = [x.name for x in graph.input]
 
     def __call__(self, values: Sequence[Value]) -> list[Value]:

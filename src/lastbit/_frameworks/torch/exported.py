@@ -17,6 +17,7 @@ from ..scopes import Module, Result, sites_of
 _STACK = "nn_module_stack"
 _GUARDS = "_guards_fn"  # a module that checks the inputs
 _RESULTS = (torch.Tensor, tuple, list)
+_PLACE = ("dtype", "device")
 _WRAPPER = "_orig_mod"  # where torch.compile keeps a module
 
 
@@ -29,8 +30,8 @@ def load(path: Path) -> torch.nn.Module:
         return torch.export.load(path).module()
     except Exception as error:  # torch's readers share no other base
         raise ValueError(
-            f"torch {torch.__version__} can't load {path} ({error}); import the library that defines its inputs and "
-            "outputs, or export it again with this release"
+            f"torch {torch.__version__} can't load {path} ({str(error).strip()}). If it is not cut short or damaged, "
+            "import the library that defines its inputs and outputs, or export it again with this release"
         ) from error
 
 
@@ -39,11 +40,24 @@ def own_name(path: str) -> str:
     return ".".join(word.partition("@")[0] for word in path.split(".") if word != _WRAPPER)
 
 
+def positional_names(module: torch.nn.Module) -> tuple[str, ...]:
+    """The arguments that a program was exported with by their places."""
+    if isinstance(module, torch.export.UnflattenedModule):
+        signature = module.module_call_graph[0].signature
+        names, spec = (signature.forward_arg_names, signature.in_spec) if signature else (None, None)
+    else:
+        codegen = module.graph._codegen if isinstance(module, fx.GraphModule) else None
+        names, spec, _ = getattr(codegen, "pytree_info", (None, None, None))
+    return tuple(names[: spec.child(0).num_children]) if names and spec and spec.num_children == 2 else ()
+
+
 def _modules(node: fx.Node) -> tuple[Module, ...]:
     """The modules that a node ran in, from the outermost."""
     if node.target is operator.getitem and isinstance(node.args[0], fx.Node):
         return _modules(node.args[0])
-    if inner := [_modules(x) for graph in _subgraphs(node) for x in graph.graph.nodes if x.op == "call_function"]:
+    # The nodes of a block remember their modules, and those of a branch do not.
+    inner = [_modules(x) for graph in _subgraphs(node) for x in graph.graph.nodes if x.op == "call_function"]
+    if any(inner):
         return tuple(same[0] for same in takewhile(lambda each: len(set(each)) == 1, zip(*inner, strict=False)))
     found = {}
     for call, (path, kind) in (node.meta.get(_STACK) or {}).items():
@@ -82,12 +96,21 @@ def original_kinds(root: torch.nn.Module) -> dict[str, str]:
     return {module.name: module.kind for graph in graphs for node in graph.nodes for module in _modules(node)}
 
 
+def _passes_on(node: fx.Node) -> bool:
+    """Whether this is a `.to` that returns its argument. The graph then goes on with it, even outside its module."""
+    if getattr(node.target, "overloadpacket", None) is not torch.ops.aten.to:
+        return False
+    source = node.all_input_nodes[0]
+    is_same = all(getattr(source.meta.get("val"), key, None) == getattr(node.meta["val"], key) for key in _PLACE)
+    return is_same and (_modules(source) != _modules(node) or _passes_on(source))
+
+
 def _sites(program: fx.GraphModule, around: tuple[Module, ...]) -> dict[str, list[Site]]:
     """Its outputs are used in the modules `around` it."""
     modules = {node: around if node.op == "output" else _modules(node) for node in program.graph.nodes}
     results = []
     for node in program.graph.nodes:
-        if node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor):
+        if node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor) and not _passes_on(node):
             # Reading a size, or checking a dtype, is no use of the values.
             users = [x for x in node.users if x.op == "output" or isinstance(x.meta.get("val"), _RESULTS)]
             results.append(Result(node.name, modules[node], [modules[user] for user in users], None))

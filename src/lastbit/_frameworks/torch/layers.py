@@ -108,7 +108,8 @@ class _Torch(Watcher):
             return None
         tensors = [*model.parameters(), *model.buffers()]
         weight = next((x for x in model.parameters() if x.is_floating_point() and x.element_size() > 1), None)
-        return Inputs("torch", None if weight is None else numpy_dtype(weight.dtype), tensors[0] if tensors else None)
+        dtype = None if weight is None else numpy_dtype(weight.dtype)
+        return Inputs("torch", dtype, tensors[0] if tensors else None, by_place=exported.positional_names(model))
 
     @contextmanager
     def run(self, observer: Observer | None) -> Iterator[None]:

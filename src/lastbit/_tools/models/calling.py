@@ -45,6 +45,8 @@ class Caller:
         wanted = next(filter(None, (watcher.inputs_of(owner) for watcher in reversed(self.watchers))), None)
         by_keyword = isinstance(inputs, Mapping) and (wanted is None or wanted.keywords)
         tree = ((), dict(inputs)) if by_keyword else (arguments, {})
+        if wanted and owner is model and wanted.by_place and tree[1].keys() >= set(wanted.by_place):
+            tree = tuple(tree[1].pop(name) for name in wanted.by_place), tree[1]
         self._given = tree
         self._tree = tree if wanted is None else _converted(tree, wanted)
         self._wanted = wanted

@@ -22,6 +22,7 @@ from .standins import StandIns
 from .sums import Sums, sums
 
 _DRIFT = 1000  # roundings, by which a model that sums in no fixed order may differ from itself
+_REORDERED = 10  # roundings, by which fused code seldom changes the outputs
 _SMALL = 32  # elements, below which one run says too little of a layer's noise
 _RUNS_IF_SMALL = 3
 _MOST_DRIFT = 0.05  # of the outputs' size, however many roundings that is
@@ -35,6 +36,7 @@ class Capture:
 
     _layers: list[Layer]
     _run: Circumstances
+    _unoptimised: list[Layer] | None = None  # the outputs of the run that gave the layers, if they are others
 
     @property
     def activations(self) -> dict[str, np.ndarray]:
@@ -101,13 +103,17 @@ def take(model: Any, inputs: Any, precision: str, who: str, stacklevel: int, *, 
     if not outputs:
         reasons = "".join(f" ({reason})" for reason in list(recorder.unread.values())[-1:])
         raise ValueError(f"{who} returned no array to compare{reasons}; make it return its result")
-    repeatable = True
+    repeatable, unoptimised = True, None
     if watched is not None:
         for_16_bits |= is_16_bit(recorder.precision)
         notes += _measure_noise(call, precision, None, recorder.layers + watched, for_16_bits)
         if not _alike(watched, outputs, 0):
             repeatable = _alike(watched, outputs, _DRIFT) or _alike(outputs, call(None, recorder.outputs), _DRIFT)
             notes.append(COMPILED if repeatable else "two runs on the same input gave different outputs")
+            unoptimised = watched if repeatable else None
+        if repeatable and not _alike(watched, outputs, _REORDERED):
+            for watcher in call.watchers:
+                watcher.confirm()
         by_name = {layer.name: layer for layer in watched}
         for layer in outputs:
             if (twin := by_name.get(layer.name)) and twin.values.shape == layer.values.shape:
@@ -126,7 +132,14 @@ def take(model: Any, inputs: Any, precision: str, who: str, stacklevel: int, *, 
     for reason in dict.fromkeys(unread.values()):
         notes.append(f"could not read {first_few(name for name in unread if unread[name] == reason)} ({reason})")
     run = Circumstances(notes, repeatable, call.summary(), call.padded(), call.scales())
-    return Capture(recorder.layers + outputs, run)
+    return Capture(recorder.layers + outputs, run, unoptimised)
+
+
+def as_written(taken: Capture) -> Capture:
+    """With the outputs that the model gives without its compiled or fused code."""
+    if taken._unoptimised is None:
+        return taken
+    return Capture([*(layer for layer in taken._layers if not layer.is_output), *taken._unoptimised], taken._run)
 
 
 class RerunError(Exception):

@@ -9,7 +9,7 @@ from typing import Any
 from ..._frameworks.opening import opened
 from ..checkpoints.errors import UserError
 from .calling import Caller
-from .capture import Capture, load, take
+from .capture import Capture, as_written, load, take
 from .isolation import Isolation, Judged
 from .judge import judge
 from .layer import is_16_bit
@@ -93,6 +93,8 @@ def run(
         )
     pairing = pair_layers(of_actual._layers, of_expected._layers, pairs or {})
     report = judge(of_actual, of_expected, pairing)
+    blamed = _optimised_alone(Judged(of_actual, pairing, report), of_expected, pairs or {})
+    report = report if blamed is None else blamed
     if isolate is None:
         is_coarse = report.precision not in ("float32", "float64")
         isolate = not stored and (report.verdict in ("inconclusive", "imprecise") or is_coarse)
@@ -100,7 +102,27 @@ def run(
     if not (isolate and has_layers and of_actual._run.repeatable and of_expected._run.repeatable):
         return report
     isolation = Isolation(Caller(actual, inputs), floats, of_expected, pairs or {}, quantised)
-    return isolation.report(Judged(of_actual, pairing, report))
+    isolated = isolation.report(Judged(of_actual, pairing, report))
+    return blamed if blamed is not None and isolated.first == blamed.first else isolated
+
+
+def _optimised_alone(judged: Judged, expected: Capture, pairs: Mapping[str, str]) -> ModelReport | None:
+    """A report that says so, if the models would agree without the compiled or fused code of one."""
+    actual, pairing, report = judged
+    differing = [pair for pair, row in zip(pairing.pairs, report.layers, strict=True) if row.status == "differs"]
+    if not report.differing or not all(pair.actual.is_output for pair in differing):
+        return None
+    trials = {"actual": (as_written(actual), expected), "expected": (actual, as_written(expected))}
+    for who, (one, other) in trials.items():
+        if one is actual and other is expected:
+            continue
+        if plain := judge(one, other, pair_layers(one._layers, other._layers, pairs)):
+            cause = (
+                f"Only {who}'s optimised graph is wrong: its layers and outputs agree when it runs as it is written. "
+                "Turn off the runtime's or the compiler's optimisations, a level at a time, to find the cause."
+            )
+            return replace(report, notes=(cause, *(note for note in report.notes if note in plain.notes)))
+    return None
 
 
 def _stored(model: Any) -> Capture | None:

@@ -11,7 +11,7 @@ from . import fused
 from .layer import Layer, coarser, unit
 from .layouts import Layout, plain
 from .positions import Lineup, line_up
-from .resemblance import family, loose_role, resemblance, role, same_layer, same_name, words
+from .resemblance import ends_alike, family, loose_role, resemblance, role, same_layer, same_name, words
 
 Basis = Literal["map", "values", "name", "order"]
 _NEAR = 0.1  # layers within this part of their norm are taken for the same
@@ -127,7 +127,7 @@ class _State:
                 for column in near[np.argsort(line[near], kind="stable")[:_CANDIDATES]].tolist():
                     one, other = actual[column], expected[row]
                     rounding = max(_EQUALLY_NEAR * unit(coarser(one.precision, other.precision)), _LEAST_DISTANCE)
-                    distance = max(line[column], rounding) / (1 + same_name(one, other))
+                    distance = max(line[column], rounding) / (1 + ends_alike(one, other))
                     kinds = family(one.kind) != family(other.kind), one.values.ndim != other.values.ndim
                     candidates.append((distance, kinds, row + column, row, column, found.layout(row - start, column)))
         rows, columns = set(), set()

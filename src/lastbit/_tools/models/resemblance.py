@@ -53,6 +53,12 @@ def same_name(actual: Layer, expected: Layer) -> bool:
     return actual.label == expected.label
 
 
+def ends_alike(actual: Layer, expected: Layer) -> bool:
+    """Whether they have one name, but for a wrapper's prefix. A model is often wrapped to be exported."""
+    short, long = sorted((actual.label, expected.label), key=len)
+    return f".{long}".endswith(f".{short}")
+
+
 def same_layer(actual: Layer, expected: Layer) -> bool:
     """Whether these are surely meant to be the same: they have one name and one class, or one family of classes."""
     if not same_name(actual, expected):
