@@ -45,6 +45,7 @@ class Scales(NamedTuple):
         spare_bit: Whether the weights use half of their range, so that a kernel's sums can't overflow.
         everywhere: Whether layers with no weights round their inputs and results too.
         is_table: Whether it looks its weights up, as an embedding does.
+        spare_input_bit: Whether its inputs use half of their range.
     """
 
     format: str
@@ -53,6 +54,7 @@ class Scales(NamedTuple):
     spare_bit: bool = False
     everywhere: bool = False
     is_table: bool = False
+    spare_input_bit: bool = False
 
 
 class Observer(Protocol):

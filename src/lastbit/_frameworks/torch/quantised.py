@@ -10,12 +10,15 @@ _MX_ELEMENTS = {"torch.float8_e4m3fn": "mxfp8_e4m3", "torch.float8_e5m2": "mxfp8
 
 def scales_of(module: Any) -> Iterator[Scales]:
     """Those of the module's own weights."""
-    if type(module).__module__.startswith("torch.ao.nn.quantized"):
-        yield Scales("int8", None, "tensor", is_table=hasattr(module, "num_embeddings"))
+    home, is_table = type(module).__module__, hasattr(module, "num_embeddings")
+    if home.startswith(("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")):
+        is_static = ".dynamic" not in home and hasattr(module, "zero_point")
+        inputs: Any = "calibrated" if is_static else "tensor"
+        yield Scales("int8", None, inputs, everywhere=is_static, is_table=is_table, spare_input_bit=True)
     for weight in module.parameters(recurse=False):
         if hasattr(weight, "qdata") and hasattr(weight, "scale"):
             group = weight.numel() // weight.scale.numel() if weight.scale.numel() > 1 else None
-            spare_bit, is_table = bool(getattr(weight, "reduce_range", False)), hasattr(module, "num_embeddings")
+            spare_bit = bool(getattr(weight, "reduce_range", False))
             yield Scales(_format(weight), group, _inputs(weight), spare_bit, is_table=is_table)
 
 

@@ -22,6 +22,7 @@ _FEW_VALUES = 30  # a limit is twice as wide when its figure rests on so many va
 _FEWEST_SLICES = 4  # for a median
 _MOST_IN_AN_OUTLIER = 0.5  # two MXFP4 operands, each clipped by a quarter
 _FACTOR_SHARE = 0.2  # of a difference, that may be a common factor
+_NORMAL_MEDIAN = 0.6745  # of the magnitudes of standard normal numbers
 _MEDIAN_ERROR = 1.9  # a median's standard error, in median deviations over the root of the count
 
 
@@ -42,6 +43,11 @@ def slope_of(found: Sums) -> tuple[float, float]:
 def offsets_of(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """How far the means of each row are apart."""
     return np.abs(y.mean(-1, np.float64) - x.mean(-1, np.float64))
+
+
+def _typical_difference(x: np.ndarray, y: np.ndarray) -> float:
+    """The root mean square that the differences would have without their outliers."""
+    return float(np.nanmedian(abs(np.subtract(y, x, dtype=np.float64)))) / _NORMAL_MEDIAN
 
 
 def _in_an_outlier(format: str) -> float:
@@ -71,19 +77,21 @@ class QuantisedAllowance:
     def figures(self, other: np.ndarray) -> dict[str, float]:
         """Each figure of the difference of `other`, over its limit."""
         return {
-            "typical": self._typical(),
+            "typical": self._typical(other),
             "slice": self._worst(),
             "factor": self._factor(),
             "offset": self._offset(other),
         }
 
-    def _typical(self) -> float:
+    def _typical(self, other: np.ndarray) -> float:
         """One loud row may outweigh the rest of each channel, so the difference must show along all axes."""
         if not self._axes:
             outlier = self._outlier * self._found.peak / sqrt(self._values.size)
             return sqrt(self._found.whole[0]) / (_VECTOR * sqrt(self.total) + outlier) / self._widening(1)
-        ratio = min(sqrt(np.median(squares / explained)) for squares, _, explained in self._axes)
-        return ratio / _TYPICAL / self._widening(1)
+        ratios = [sqrt(np.median(squares / explained)) for squares, _, explained in self._axes]
+        if any(not axis.size for axis in self._found.slices):  # too few rows to set one loud channel apart
+            ratios.append(_typical_difference(self._values, other) / sqrt(self.total))
+        return min(ratios) / _TYPICAL / self._widening(1)
 
     def _worst(self) -> float:
         figures = [sqrt(self._found.whole[0]) / (_WORST * sqrt(self.total) + self._outlier * self._size)]

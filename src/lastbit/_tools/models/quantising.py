@@ -95,6 +95,7 @@ def _coarsest(shown: list[Scales]) -> Scales:
         max((scales.inputs for scales in shown), key=("float", "rows", "tensor", "calibrated").index),
         any(scales.spare_bit for scales in shown),
         any(scales.everywhere for scales in shown),
+        spare_input_bit=any(scales.spare_input_bit for scales in shown),
     )
 
 
@@ -242,7 +243,7 @@ class _Quantiser(Run):
         if format not in INTEGERS:
             return _rounded(x, format, peaks)
         # Integer kernels take 8-bit inputs. Another grid would round each value otherwise, but for those near zero.
-        step = peaks / INTEGERS["int8"].max
+        step = peaks / INTEGERS["int8"].max * (1 + self._scales.spare_input_bit)
         if inputs == "calibrated":
             bound = max(_OUTLIER * _rms(x), float(peaks.max()) * _LEAST_RANGE)
             step, x = step * _HEADROOM, x + _CLIPPED * (x.clip(-bound, bound) - x)
