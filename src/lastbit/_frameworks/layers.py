@@ -46,6 +46,7 @@ class Scales(NamedTuple):
         everywhere: Whether layers with no weights round their inputs and results too.
         is_table: Whether it looks its weights up, as an embedding does.
         spare_input_bit: Whether its inputs use half of their range.
+        is_assumed: Whether the port shows none of this. A float format may then have no scale at all.
     """
 
     format: str
@@ -55,6 +56,7 @@ class Scales(NamedTuple):
     everywhere: bool = False
     is_table: bool = False
     spare_input_bit: bool = False
+    is_assumed: bool = False
 
 
 class Observer(Protocol):

@@ -1,4 +1,4 @@
-"""A graph may hold a layer's result in another form: as integer codes, or without the bias that the next node adds."""
+"""A graph may hold a layer's result in another form: as integer codes, or before the next node's bias or ReLU."""
 
 from typing import NamedTuple
 
@@ -41,7 +41,19 @@ class Unbiased(NamedTuple):
         return x - bias
 
 
-View = Coded | Unbiased
+class Unrectified(NamedTuple):
+    """The name of a zero point. If that is the lowest code, a quantiser drops the ReLU before it."""
+
+    zero: str
+
+    def shown(self, x: np.ndarray, zero: np.ndarray) -> np.ndarray:
+        return np.maximum(x, 0) if zero.dtype.kind in "iu" and (zero == np.iinfo(zero.dtype).min).all() else x
+
+    def held(self, x: np.ndarray, zero: np.ndarray) -> np.ndarray:
+        return x
+
+
+View = Coded | Unbiased | Unrectified
 
 
 def _inputs(node: Node, start: int | None, count: int) -> list[str]:
@@ -61,4 +73,6 @@ def view_of(graph: Graph, name: str) -> View | None:
         return Coded(*_inputs(node, _SCALE_AT[node.op], 2))
     if "MatMul" in node.op and len(readers) == 1 and (bias := _inputs(readers[0], _BIAS_AT.get(readers[0].op), 1)):
         return Unbiased(*bias) if bias[0] in graph.constants else None
+    if node.op == "Add" and [x.op for x in readers] == ["QuantizeLinear"] and (zero := _inputs(readers[0], 2, 1)):
+        return Unrectified(*zero) if zero[0] in graph.constants else None
     return None

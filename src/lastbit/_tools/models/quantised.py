@@ -120,4 +120,4 @@ class QuantisedAllowance:
         offsets = offsets_of(self._values, other)
         rest = max(self._found.whole[0] - np.mean(offsets**2), (self._floats * self._size) ** 2)
         chance = max(self._noise.offset, sqrt(rest / self._values.shape[-1]))
-        return float(np.median(offsets)) / (_CHANCE * chance) / self._widening(1)
+        return float(np.median(offsets)) / (_CHANCE * chance) / (1 + _FEWEST_SLICES / offsets.size)

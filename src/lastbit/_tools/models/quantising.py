@@ -56,12 +56,24 @@ def _rounded(x: np.ndarray, format: str, peaks: np.ndarray) -> np.ndarray:
     return (np.rint(x / scale) if format in INTEGERS else (x / scale).astype(format).astype(x.dtype)) * scale
 
 
+def _unscaled(x: np.ndarray, format: str) -> np.ndarray | None:
+    """`x` in a format whose scale for the whole tensor is optional, without it. None if it needs one."""
+    if format in BLOCKS:
+        return np.asarray(quantize(x, format)) if BLOCKS[format].two_levels else None
+    return x.astype(format).astype(x.dtype) if format in FLOATS and abs(x).max() <= FLOATS[format].max else None
+
+
 class _Loss(NamedTuple):
     """What rounding does to weights: a `factor` on them all, and the `size` of the rest as a part of their `rms`."""
 
     size: float
     factor: float = 1.0
     rms: float = 0.0
+
+
+def _loss_of(weights: np.ndarray, rounded: np.ndarray) -> _Loss:
+    factor = float(np.vdot(weights, rounded) / np.vdot(weights, weights))
+    return _Loss(_rms(rounded - factor * weights) / _rms(weights), factor, _rms(weights))
 
 
 def _loss_in(weight: np.ndarray, scales: Scales) -> _Loss:
@@ -73,9 +85,9 @@ def _loss_in(weight: np.ndarray, scales: Scales) -> _Loss:
         sample = np.array(lines[:: 1 + lines.size // _SAMPLE * 2], np.float32, order="C")
         if sample.any():
             peaks = _peaks(sample, scales.weights) if peak is None else np.float32(peak)
-            rounded = _rounded(sample, scales.format, peaks * (1 + scales.spare_bit))
-            factor = float(np.vdot(sample, rounded) / np.vdot(sample, sample))
-            losses.append(_Loss(_rms(rounded - factor * sample) / _rms(sample), factor, _rms(sample)))
+            losses.append(_loss_of(sample, _rounded(sample, scales.format, peaks * (1 + scales.spare_bit))))
+            if scales.is_assumed and (unscaled := _unscaled(sample, scales.format)) is not None:
+                losses.append(_loss_of(sample, unscaled))
     return max(losses)
 
 
@@ -108,13 +120,19 @@ class _Scheme(NamedTuple):
 
 def _scheme(format: str, shown: list[Scales]) -> _Scheme:
     """The coarsest that the port shows in this format. If it shows none, the coarsest in common use."""
-    usual = Scales(format, ROW if format == "int4" else None, "tensor")
+    usual = Scales(format, ROW if format == "int4" else None, "tensor", is_assumed=True)
     products = [scales for scales in shown if scales.format == format and not scales.is_table]
     tables = [scales for scales in shown if scales.format in (format, "int8") and scales.is_table]
     if not products:
         return _Scheme(usual, usual)
     tables = [scales for scales in tables if scales.format == format] or tables
     return _Scheme(_coarsest(products), _coarsest(tables) if tables else None)
+
+
+class _Convolution(NamedTuple):
+    weight: Any
+    input_rms: float
+    result: np.ndarray
 
 
 _Losses = dict[tuple[int, Scales], tuple[Any, _Loss]]
@@ -160,6 +178,8 @@ class _Quantiser(Run):
         self._table: _Loss | None = None
         self._after_reset = True
         self._offset: float | None = None
+        self._convolved: tuple[Any, float] | None = None
+        self._unfolded: _Convolution | None = None
         self.noises: dict[int, Noise | None] = {}
 
     def operand(self, x: Any, weight: Any) -> Any:
@@ -173,6 +193,8 @@ class _Quantiser(Run):
         loss = self._loss_in(weight, self._scales)
         channels = 1 if values.ndim == len(weight.shape) > 2 else -1  # a convolution has them first
         rows = np.moveaxis(values, channels, -1).astype(np.float32)
+        if channels == 1 and self._scales.weights is None:
+            self._convolved = weight, _rms(rows)
         if self._reset and channels == -1 and loss.rms and self._scales.format in INTEGERS:
             self._offset = _LOPSIDED * loss.size * loss.rms * float(np.median(abs(rows.sum(-1))))
         rows = self._as_input(rows) + self._weight_error(rows, loss)
@@ -186,6 +208,8 @@ class _Quantiser(Run):
 
     def take(self, site: Site, x: Any, values: np.ndarray) -> Any:
         table, offset, self._table, self._offset = self._table, self._offset, None, None
+        before, self._unfolded = self._unfolded, self._convolved and _Convolution(*self._convolved, values.copy())
+        self._convolved = None
         layer = self._layers.get((site.name + site.part, False))
         if layer is None or layer.values.shape != values.shape or id(layer.values) in self.noises:
             return x
@@ -194,6 +218,8 @@ class _Quantiser(Run):
         is_blind = not self._sees_operands
         is_plain = is_blind and family(site.kind) in ("norm", "activation") and not self._scales.everywhere
         own = self._rounded(values, table or (_usual_loss(self._scales) if is_blind and not is_plain else None))
+        if before and "BatchNorm" in site.kind and before.result.shape == values.shape:
+            own = own + self._folded_error(before, values)
         self._measure(layer, layer.values if is_plain and self._after_reset else own, offset)
         self._after_reset = layer.index in self._reset
         new = self._passed_on(layer.values if self._after_reset else own, self._after_reset)
@@ -229,6 +255,18 @@ class _Quantiser(Run):
         wide = values.astype(np.float32)
         own = self._as_input(wide) if self._scales.everywhere else wide
         return own + self._weight_error(wide, loss) if loss else own
+
+    def _folded_error(self, convolution: _Convolution, normed: np.ndarray) -> np.ndarray | float:
+        """A port may fold a batch norm into the weights first. One scale then serves channels of very unlike gains."""
+        weight = self.read("", convolution.weight)
+        if weight is None or len(weight) != normed.shape[1]:
+            return 0.0
+        axes = (0, *range(2, normed.ndim))
+        before, after = (x.std(axes, np.float64) for x in (convolution.result, normed))
+        gains = np.divide(after, before, out=np.zeros_like(after), where=before > 0).astype(np.float32)
+        loss = _loss_in(weight.reshape(len(weight), -1) * gains[:, None], self._scales)
+        size = loss.size * loss.rms * convolution.input_rms * weight[0].size ** 0.5
+        return size * self._rng.standard_normal(normed.shape, np.float32)
 
     def _passed_on(self, values: np.ndarray, is_reset: bool) -> np.ndarray:
         """A result as the next layer takes it."""
