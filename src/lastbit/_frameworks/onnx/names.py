@@ -132,7 +132,10 @@ def layers_of(graph: Graph) -> dict[str, list[Site]]:
     for node in graph.nodes:
         # Tools that quantise a graph, or narrow it, name each conversion after whatever is near.
         if node.op in _CONVERSIONS and len(node.reads) and (maker := graph.maker.get(node.reads[0])):
-            modules[node] = modules[maker] if node.op != "Cast" or not modules[node] else modules[node]
+            # A tracer gives a module's idle cast of its input to all who read that input later.
+            is_inside = {modules[reader] == modules[node] for reader in graph.readers.get(node.writes[0], ())}
+            if node.op != "Cast" or not modules[node] or is_inside == {True, False}:
+                modules[node] = modules[maker]
         ops[modules[node]].append(node.op)
 
     def with_kinds(within: tuple[Module, ...]) -> tuple[Module, ...]:

@@ -18,6 +18,7 @@ from .layer import Layer, coarser, is_16_bit
 from .measure import Measurement, measure
 from .padding import without_padding
 from .pairing import Pair, Pairing
+from .precision import advice_on, unallowed
 from .report import LayerReport, ModelReport, Status, figure
 from .ties import fault_beyond, is_choice, may_be_a_tie, past_ties
 from .widened import Finding
@@ -92,10 +93,15 @@ def judge(
         )
         for k, (pair, one) in enumerate(zip(pairs, found, strict=True))
     ]
-    notes = [*([] if first is None else _around(first, pairing, found, bool(hint), bool(replaced))), *doubts]
+    notes = [] if first is None else list(advice_on(format, actual._run.scales))
+    if first is not None and unallowed(format, actual._run.scales) and _looks_narrowed(found[first]):
+        hint = None  # the difference is most likely the format's own
+    elif first is not None:
+        notes += _around(first, pairing, found, bool(hint), bool(replaced))
+    notes += doubts
     if verdict == "pass":
-        notes += _coverage([found[k] for k in judged], resolution, precision)
-    notes += _on_quantising(verdict, format, actual)
+        coarse = [found[k] for k in judged if pairs[k].expected.quantised or pairs[k].actual.quantised]
+        notes += _coverage(coarse or [found[k] for k in judged], None if coarse else resolution, precision)
     if excused is not None:
         notes.append(
             f"{rows[excused].expected} differs earlier, by a near tie or lost digits, which cannot explain this."
@@ -244,19 +250,15 @@ def _around(first: int, pairing: Pairing, found: list[Measurement], has_form: bo
         yield "If a model multiplies in TF32 or 16 bits, as GPUs may, or is quantised, say so with precision=."
 
 
-def _coverage(found: list[Measurement], resolution: float, precision: str) -> Iterator[str]:
+def _coverage(found: list[Measurement], resolution: float | None, precision: str) -> Iterator[str]:
     layers = median([one.resolution for one in found if one.resolution] or [0])
     if resolution:
         seen = f"{figure(layers)} in a typical layer, or {figure(resolution)} in the outputs"
         yield f"It would have seen an error of {seen}."
+    elif resolution is None:
+        yield f"It would have seen an error of {figure(layers)} in a typical quantised layer."
     if is_16_bit(precision):
         yield f"{precision} can hide a fault that is smaller than its rounding. Compare in float32 too."
-
-
-def _on_quantising(verdict: Verdict, format: str | None, actual: Capture) -> Iterator[str]:
-    shown = sorted({scales.format for scales in actual._run.scales})
-    if verdict != "pass" and shown and format not in shown:
-        yield f"Actual is quantised. To allow for that, pass precision={shown[0]!r}."
 
 
 def _remarks(actual: Capture, expected: Capture, pairing: Pairing, rows: list[LayerReport]) -> Iterator[str]:

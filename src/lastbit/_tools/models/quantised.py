@@ -110,7 +110,8 @@ class QuantisedAllowance:
         square = float(max(typical, default=self._found.whole[0] / (self._size**2 or 1)))
         limit = _CHANCE * error + _FACTOR_SHARE * sqrt(square) + self._floats
         if slope < 0:
-            limit += 2 * self._noise.slope + min(square, self.total / (self._size**2 or 1))
+            lost = (np.median(explained / powers) for _, powers, explained in self._axes)
+            limit += 2 * self._noise.slope + min(square, max([self.total / (self._size**2 or 1), *lost]))
         return abs(slope) / limit / self._widening(1)
 
     def _offset(self, other: np.ndarray) -> float:
