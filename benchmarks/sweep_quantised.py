@@ -42,6 +42,8 @@ MODELS = {
     "distilbert": "distilbert/distilbert-base-uncased",
 }
 PUBLISHED = {"minilm": "Xenova/all-MiniLM-L6-v2"}
+# Blocks need MatMul nodes. Quantising every value gives a causal mask an infinite scale, so that port is not right.
+UNFIT = {"resnet": "bits", "distilgpt2": "bits|static$", "smollm2": "static$"}
 TOKENS, PIXELS, CALIBRATIONS = 32, 112, 8
 PRODUCTS = ("Linear", "Conv1D", "Conv2d")
 
@@ -82,7 +84,8 @@ class Subject:
         self.model = hf.AutoModel.from_pretrained(MODELS[name], dtype=torch.float32).eval()
         self.model.config.use_cache = False
         takes_text = self.model.main_input_name == "input_ids"
-        own, others = (texts(MODELS[name], rng) if takes_text else images(rng) for rng in map(random.Random, (seed, -1e3)))
+        generators = random.Random(seed), random.Random("calibration")
+        own, others = (texts(MODELS[name], rng) if takes_text else images(rng) for rng in generators)
         self.inputs = next(own)
         self.feeds = [{key: x.numpy() for key, x in next(others).items()} for _ in range(CALIBRATIONS)]
 
@@ -168,7 +171,7 @@ class Sweep:
             if ports.linears(subject.model) and is_wanted(f"torch {name}"):
                 self.torch_port(f"torch {name}", kind)
         for name, kind in graphs.QUANTISERS.items():
-            if is_wanted(f"onnx {name}") and (subject.name not in ("resnet", "distilgpt2") or "bits" not in name):
+            if is_wanted(f"onnx {name}") and not re.search(UNFIT.get(subject.name, "^$"), name):
                 path = subject.folder / f"{subject.name} {name}.onnx"
                 if not path.exists():
                     kind.write(subject.graph, path, subject.feeds)

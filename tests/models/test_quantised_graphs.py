@@ -4,9 +4,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from models.case import seeded
 from models.outliers import IDS, MODEL
 from models.quantised_graphs import QUANTISERS, changed, faults_for
 from sampling import LONG
+from torch import nn
 
 import lastbit as lb
 
@@ -44,7 +46,7 @@ def test_a_right_graph_passes_and_each_fault_fails_at_its_layer(source, name):
     faults = faults_for(port, weight_of(source, "2/mix"))
     assert len(faults) >= 2
     if name == "static channels":
-        del faults["a wrong zero point"]  # below the noise of its inputs
+        del faults["a wrong zero point"]  # four codes are below the noise of its calibrated inputs
     for fault in list(faults)[not LONG :]:
         report = lb.compare_models(changed(port, *faults[fault]), MODEL, IDS, precision=precision)
         assert (report.verdict, report.differing) == ("fail", ("2.mix",)), (fault, report)
@@ -61,3 +63,35 @@ def test_the_original_may_be_a_graph_too(source):
 def test_without_a_precision_the_report_says_which_to_pass(source, name):
     report = lb.compare_models(quantised(source, name), MODEL, IDS)
     assert report.verdict == "fail" and f"precision={QUANTISERS[name].precision!r}" in str(report)
+    assert report.hint is None
+
+
+def test_a_wrong_zero_point_is_called_that(source):
+    port = onnx.load(quantised(source, "dynamic"))
+    wrong = changed(port, *faults_for(port, weight_of(source, "1/down"))["a wrong zero point"])
+    assert "zero points" in lb.compare_models(wrong, MODEL, IDS, precision="int8").hint
+
+
+class Residual(nn.Module):
+    """Its norm's gains are as unlike as a trained one's."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.act = nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()
+        self.norm.weight.data[0] = 30
+
+    def forward(self, x):
+        return self.act(self.norm(self.conv(x)) + x)
+
+
+@pytest.mark.parametrize("name", ["dynamic", "static"])
+def test_norms_and_relus_may_be_folded_before_quantising(tmp_path, name):
+    model = seeded(lambda: nn.Sequential(Residual(), Residual()))
+    images = np.random.default_rng(0).normal(size=(5, 1, 16, 12, 12)).astype(np.float32)
+    inputs = (torch.from_numpy(images[0]),)
+    source = exported(model, inputs, tmp_path / "float.onnx")
+    port = onnx.load(quantised(source, name, images[1:]))
+    report = lb.compare_models(port, model, inputs, precision="int8")
+    assert report and all(row.status == "agrees" for row in report.layers), report
+    wrong = changed(port, *faults_for(port, weight_of(source, "1/conv"))["twice the scale"])
+    assert lb.compare_models(wrong, model, inputs, precision="int8").differing in (("1.conv",), ("1.norm",))

@@ -8,8 +8,9 @@ import pytest
 import torch
 from models.case import copy_in, seeded
 from models.outliers import IDS, MODEL
-from models.quantised_ports import PORTS, faults_for, per_tensor, planted
+from models.quantised_ports import GROUPS, PORTS, Port, configured, faults_for, per_tensor, planted
 from torch import nn
+from torchao import quantization as ao
 
 import lastbit as lb
 
@@ -90,3 +91,52 @@ def test_the_originals_capture_carries_the_allowance(tmp_path):
     assert "precision='int8'" in str(lb.compare_models(right, lb.capture(MODEL, IDS)))
     with pytest.raises(ValueError, match=r"take it with capture\(..., precision='int4'\)"):
         lb.compare_models(port, original, IDS, precision="int4")
+
+
+def test_a_few_tokens_are_enough_though_one_row_of_weights_is_an_outlier():
+    model, ids = copy_in(MODEL, "float32"), (IDS[0][:1, :3],)
+    model[1].down.weight.data[5, 9] = 30
+    port = PORTS["int8 weights"].of(model)
+    assert lb.compare_models(port, model, ids, precision="int8")
+    with planted(port[2].up, "a scale 10% off"):
+        assert lb.compare_models(port, model, ids, precision="int8").differing == ("2.up",)
+
+
+def test_beside_a_massive_input_one_scale_may_round_all_other_rows_to_zero():
+    model = seeded(lambda: nn.Sequential(nn.Linear(128, 128, bias=False), nn.Tanh()))
+    model[0].weight.data[3, 7] = 100
+    x = torch.randn(32, 128, generator=torch.Generator().manual_seed(0))
+    x[0, 7] = 3000
+    assert lb.compare_models(PORTS["int8 per tensor"].of(model), model, (x,), precision="int8")
+
+
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "nvfp4"])
+def test_small_weights_may_have_no_scale_for_the_tensor(format):
+    model = copy_in(MODEL, "float32")
+    model[1].up.weight.data *= 0.1
+    port = copy_in(model, "float32")
+    port[1].up.weight.data = lb.quantize(port[1].up.weight.data, format)
+    assert lb.compare_models(port, model, IDS, precision=format)
+    port[1].up.weight.data *= 2
+    assert lb.compare_models(port, model, IDS, precision=format).differing == ("1.up",)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:.*(deprecated|reduce_range)")
+def test_torchs_own_dynamic_quantisation_has_inputs_of_7_bits():
+    port = torch.ao.quantization.quantize_dynamic(MODEL, {nn.Linear})
+    assert lb.compare_models(port, MODEL, IDS, precision="int8")
+    port[2].up.set_weight_bias(port[1].up.weight(), port[2].up.bias())
+    assert lb.compare_models(port, MODEL, IDS, precision="int8").differing == ("2.up",)
+
+
+@pytest.mark.parametrize(("bits", "advice"), [(6, "pass precision='int4'"), (2, "Compare its float form")])
+def test_other_widths_get_advice_that_can_be_followed(bits, advice):
+    port = Port("", configured(ao.IntxWeightOnlyConfig(getattr(torch, f"int{bits}"), GROUPS))).of(MODEL)
+    assert advice in str(lb.compare_models(port, MODEL, IDS))
+    assert bool(lb.compare_models(port, MODEL, IDS, precision="int4")) == (bits > 4)
+
+
+@pytest.mark.parametrize("precision", ["int3", "fp8", "", 8, ["int8"]])
+def test_an_unknown_precision_lists_the_known_ones(precision):
+    with pytest.raises(ValueError, match=r"precision must be one of float64, .* for a quantised port, int8, int4"):
+        lb.compare_models(MODEL, MODEL, IDS, precision=precision)

@@ -20,7 +20,7 @@ from ..layers import Inputs, Observer, Scales, Site, Watcher, keep_generator, ro
 from . import exported
 from .autodiff import RandomState
 from .memory import numpy_dtype
-from .quantised import scales_of
+from .quantised import is_converted, scales_of
 from .widening import Widening
 
 # These read only the shape, dtype or device of their later arguments, or of all.
@@ -124,7 +124,7 @@ class _Torch(Watcher):
                 site = site._replace(name=".".join(filter(None, [*running[-1:], site.name])))
             # A graph has its mode built in, and a stray module never hears of `.eval()`.
             has_mode = "Dropout" in site.kind if is_stray else not exported.is_made_by_export(module)
-            if module.training and has_mode:
+            if module.training and has_mode and not is_converted(module):
                 observer.training.append(site.name)
             for device in ("cpu", "cuda"):
                 if torch.is_autocast_enabled(device):

@@ -8,11 +8,16 @@ from ..layers import Scales
 _MX_ELEMENTS = {"torch.float8_e4m3fn": "mxfp8_e4m3", "torch.float8_e5m2": "mxfp8_e5m2"}
 
 
+def is_converted(module: Any) -> bool:
+    """Whether torch.ao made it. Such a module says that it is training, but has no such mode."""
+    return type(module).__module__.startswith(("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized"))
+
+
 def scales_of(module: Any) -> Iterator[Scales]:
     """Those of the module's own weights."""
-    home, is_table = type(module).__module__, hasattr(module, "num_embeddings")
-    if home.startswith(("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")):
-        is_static = ".dynamic" not in home and hasattr(module, "zero_point")
+    is_table = hasattr(module, "num_embeddings")
+    if is_converted(module):
+        is_static = ".dynamic" not in type(module).__module__ and hasattr(module, "zero_point")
         inputs: Any = "calibrated" if is_static else "tensor"
         yield Scales("int8", None, inputs, everywhere=is_static, is_table=is_table, spare_input_bit=True)
     for weight in module.parameters(recurse=False):

@@ -34,6 +34,7 @@ _FEWEST_FOR_SHIFT = 4
 _FEWEST_FOR_CURVE = 256
 _FEWEST_FOR_DTYPE = 4
 
+_SHARE_OF_ROWS = 0.5  # of a difference, that is its rows' means if a zero point is wrong
 _MOST_FOR_CURVE = 65536  # more are sampled
 _ROUGHNESS = 3  # a smooth error is this many times its change from one value to the next
 _MISPLACED = 0.05  # values in other places make a difference of over this part of the layer
@@ -68,7 +69,19 @@ def hint_for(pair: Pair, found: Measurement) -> Hint | None:
             values = (np.array(a, ndmin=1)[first] for a in (actual, expected))
             where = "{} where {} is expected".format(*values) + f", at {list(first)}"
             return Hint("nan", f"{unmatched.sum():,} of its elements are NaN or infinite in only one model: {where}")
-        return next(_forms(x, y, actual, found, not (pair.actual.source or pair.expected.source)), None)
+        forms = _forms(x, y, actual, found, not (pair.actual.source or pair.expected.source))
+        if pair.expected.quantised or pair.actual.quantised:
+            forms = _in_quantised(forms, y - x)
+        return next(forms, None)
+
+
+def _in_quantised(forms: Iterator[Hint], change: np.ndarray) -> Iterator[Hint]:
+    """A wrong zero point adds a multiple of the inputs' sum to a row, and a wrong scale misses the bias."""
+    for hint in forms:
+        if hint.pattern not in ("rows", "function"):
+            yield hint
+    if change.ndim > 1 and _rms(change.mean(-1)) > _SHARE_OF_ROWS * _rms(change):
+        yield Hint("rows", "Each row is off by a constant of its own: check the weights' zero points")
 
 
 def _forms(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement, has_edges: bool) -> Iterator[Hint]:

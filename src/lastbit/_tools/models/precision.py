@@ -11,7 +11,7 @@ _FLOATS = ("float64", "float32", "tf32", "float16", "bfloat16")
 _FLOAT8 = [name for name, row in FLOATS.items() if row.bits == 8 and row.signed]
 QUANTISED = ("int8", "int4", *_FLOAT8, *BLOCKS)
 
-_BELOW_INT4, _AS_INT4 = ("int1", "int2", "int3"), ("int4", "int5", "int6", "int7")
+_AS_INT4 = ("int4", "int5", "int6", "int7")
 
 # With a zero point, an unsigned format has a signed one's steps.
 _OTHER_NAMES = {"uint8": "int8", "uint4": "int4", "qint8": "int8", "quint8": "int8", "float8": "float8_e4m3fn"}
@@ -30,18 +30,16 @@ def read_precision(precision: Any) -> Precision:
         return Precision("float64", name)
     if name not in _FLOATS:
         raise ValueError(
-            f"precision={precision!r} is no format that layers can be judged in. Pass one of {', '.join(_FLOATS)}; "
-            f"or, for a quantised port, one of {', '.join(QUANTISED)}"
+            f"precision must be one of {', '.join(_FLOATS)}, not {precision!r}; "
+            f"or, for a quantised port, {', '.join(QUANTISED)}"
         )
     return Precision(name)
 
 
 def unallowed(given: str | None, shown: list[Scales]) -> str | None:
     """A format that a port can be seen to use, and that the given one does not allow for."""
-    formats = sorted({scales.format for scales in shown})  # so the integers of fewest bits come first
-    if given is None or given not in formats or (given == "int8" and formats[0] in (*_BELOW_INT4, *_AS_INT4)):
-        return next((name for name in formats if not (given == "int4" and name in (*_AS_INT4, "int8"))), None)
-    return None
+    allowed = (*_AS_INT4, "int8") if given == "int4" else (given,)
+    return min((scales.format for scales in shown if scales.format not in allowed), default=None)
 
 
 def advice_on(given: str | None, shown: list[Scales]) -> Iterator[str]:

@@ -17,8 +17,10 @@ _TYPICAL = 1.5
 _VECTOR = 2
 _WORST = 8
 _CHANCE = 5
+_OFFSET = 3
 
 _FEW_VALUES = 30  # a limit is twice as wide when its figure rests on so many values
+_FEW_ROWS = 8  # or, for an offset, on so many rows
 _FEWEST_SLICES = 4  # for a median
 _MOST_IN_AN_OUTLIER = 0.5  # two MXFP4 operands, each clipped by a quarter
 _FACTOR_SHARE = 0.2  # of a difference, that may be a common factor
@@ -121,4 +123,4 @@ class QuantisedAllowance:
         offsets = offsets_of(self._values, other)
         rest = max(self._found.whole[0] - np.mean(offsets**2), (self._floats * self._size) ** 2)
         chance = max(self._noise.offset, sqrt(rest / self._values.shape[-1]))
-        return float(np.median(offsets)) / (_CHANCE * chance) / (1 + _FEWEST_SLICES / offsets.size)
+        return float(np.median(offsets)) / (_OFFSET * chance) / (1 + _FEW_ROWS / offsets.size)

@@ -6,25 +6,22 @@ Their error adds a random linear function of the input to the result, and so doe
 
 from collections.abc import Container
 from dataclasses import replace
-from functools import cache
 from math import hypot
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._api.quantize import quantize
-from ..._arithmetic.formats import BLOCKS, FLOATS, INTEGERS
+from ..._arithmetic.formats import INTEGERS
 from ..._frameworks.layers import ROW, Scales, Site
 from .calling import Caller
 from .layer import Layer, Noise, is_float
+from .losses import Loss, loss_in, on_grid, rms, usual_loss
 from .noise import is_whole
 from .quantised import offsets_of, slope_of
 from .recording import Run, outputs_of
 from .resemblance import family
 from .sums import sums
 
-_SAMPLE = 1 << 15  # weights of a layer that are rounded, along each of its axes
-_UNSEEN_PEAK = 20  # the largest of a layer's weights over their root mean square, where they can't be read
 _SPREAD = 1.5  # errors that pass through many layers differ by this much from one rounding of them to another
 _LOPSIDED = 0.1  # of the weights' errors may be their mean, as a symmetric grid clips its upper end only
 
@@ -34,69 +31,6 @@ _HEADROOM = 1.5
 _LEAST_RANGE = 1 / 3
 _OUTLIER = 4
 _CLIPPED = 1 / 8
-
-
-def _rms(x: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(x, dtype=np.float64))))
-
-
-def _peaks(x: np.ndarray, group: int | None) -> np.ndarray:
-    """The largest magnitude in each element's group along the last axis, or without a group in the whole."""
-    if group is None:
-        return abs(x).max()
-    starts = np.arange(0, x.shape[-1], group)
-    return np.maximum.reduceat(abs(x), starts, -1).repeat(min(group, x.shape[-1]), -1)[..., : x.shape[-1]]
-
-
-def _rounded(x: np.ndarray, format: str, peaks: np.ndarray) -> np.ndarray:
-    """`x` on the format's grid, scaled to reach `peaks`. A block format has its own scales."""
-    if format in BLOCKS:
-        return np.asarray(quantize(x, format, tensor_scale="auto" if BLOCKS[format].two_levels else None))
-    scale = np.maximum(peaks / (INTEGERS.get(format) or FLOATS[format]).max, np.finfo(np.float32).tiny)
-    return (np.rint(x / scale) if format in INTEGERS else (x / scale).astype(format).astype(x.dtype)) * scale
-
-
-def _unscaled(x: np.ndarray, format: str) -> np.ndarray | None:
-    """`x` in a format whose scale for the whole tensor is optional, without it. None if it needs one."""
-    if format in BLOCKS:
-        return np.asarray(quantize(x, format)) if BLOCKS[format].two_levels else None
-    return x.astype(format).astype(x.dtype) if format in FLOATS and abs(x).max() <= FLOATS[format].max else None
-
-
-class _Loss(NamedTuple):
-    """What rounding does to weights: a `factor` on them all, and the `size` of the rest as a part of their `rms`."""
-
-    size: float
-    factor: float = 1.0
-    rms: float = 0.0
-
-
-def _loss_of(weights: np.ndarray, rounded: np.ndarray) -> _Loss:
-    factor = float(np.vdot(weights, rounded) / np.vdot(weights, weights))
-    return _Loss(_rms(rounded - factor * weights) / _rms(weights), factor, _rms(weights))
-
-
-def _loss_in(weight: np.ndarray, scales: Scales) -> _Loss:
-    """Libraries store weights either way round, so this is the worse of the two ways to group them."""
-    matrix = weight.reshape(len(weight), -1)
-    peak = None if scales.weights else max(float(matrix.max()), -float(matrix.min()))
-    losses = [_Loss(0.0)]
-    for lines in (matrix, matrix.T):
-        sample = np.array(lines[:: 1 + lines.size // _SAMPLE * 2], np.float32, order="C")
-        if sample.any():
-            peaks = _peaks(sample, scales.weights) if peak is None else np.float32(peak)
-            losses.append(_loss_of(sample, _rounded(sample, scales.format, peaks * (1 + scales.spare_bit))))
-            if scales.is_assumed and (unscaled := _unscaled(sample, scales.format)) is not None:
-                losses.append(_loss_of(sample, unscaled))
-    return max(losses)
-
-
-@cache
-def _usual_loss(scales: Scales) -> _Loss:
-    """For weights that can't be read. Trained ones have heavier tails than normal numbers, and a few outliers."""
-    weights = np.random.default_rng(0).laplace(0, 0.5**0.5, (32, 1024))
-    weights[0, 0] = _UNSEEN_PEAK
-    return _loss_in(weights, scales)._replace(rms=0.0)
 
 
 def _coarsest(shown: list[Scales]) -> Scales:
@@ -135,7 +69,7 @@ class _Convolution(NamedTuple):
     result: np.ndarray
 
 
-_Losses = dict[tuple[int, Scales], tuple[Any, _Loss]]
+_Losses = dict[tuple[int, Scales], tuple[Any, Loss]]
 """By a weight's id, which stays its own since the weight is kept too."""
 
 
@@ -175,7 +109,7 @@ class _Quantiser(Run):
         self._layers = {(label, x.is_output): x for x in layers for label in (x.label, *x.aliases)}
         self._rng = np.random.default_rng(0)
         self._sees_operands = False
-        self._table: _Loss | None = None
+        self._table: Loss | None = None
         self._after_reset = True
         self._offset: float | None = None
         self._convolved: tuple[Any, float] | None = None
@@ -194,16 +128,16 @@ class _Quantiser(Run):
         channels = 1 if values.ndim == len(weight.shape) > 2 else -1  # a convolution has them first
         rows = np.moveaxis(values, channels, -1).astype(np.float32)
         if channels == 1 and self._scales.weights is None:
-            self._convolved = weight, _rms(rows)
+            self._convolved = weight, rms(rows)
         if self._reset and channels == -1 and loss.rms and self._scales.format in INTEGERS:
             self._offset = _LOPSIDED * loss.size * loss.rms * float(np.median(abs(rows.sum(-1))))
         rows = self._as_input(rows) + self._weight_error(rows, loss)
         return self._like(x, np.array(np.moveaxis(rows, -1, channels), values.dtype, order="C"))
 
-    def _loss_in(self, weight: Any, scales: Scales) -> _Loss:
+    def _loss_in(self, weight: Any, scales: Scales) -> Loss:
         if (key := (id(weight), scales)) not in self._losses:
             values = self.read("", weight)
-            self._losses[key] = weight, _usual_loss(scales) if values is None else _loss_in(values, scales)
+            self._losses[key] = weight, usual_loss(scales) if values is None else loss_in(values, scales)
         return self._losses[key][1]
 
     def take(self, site: Site, x: Any, values: np.ndarray) -> Any:
@@ -217,7 +151,7 @@ class _Quantiser(Run):
             return self._like(x, layer.values.copy()) if layer.index in self._reset else x
         is_blind = not self._sees_operands
         is_plain = is_blind and family(site.kind) in ("norm", "activation") and not self._scales.everywhere
-        own = self._rounded(values, table or (_usual_loss(self._scales) if is_blind and not is_plain else None))
+        own = self._rounded(values, table or (usual_loss(self._scales) if is_blind and not is_plain else None))
         if before and "BatchNorm" in site.kind and before.result.shape == values.shape:
             own = own + self._folded_error(before, values)
         self._measure(layer, layer.values if is_plain and self._after_reset else own, offset)
@@ -235,7 +169,7 @@ class _Quantiser(Run):
         for name, x in outputs_of(result):
             layer, values = self._layers.get((name, True)), self.read(name, x)
             if layer and layer.is_float and values is not None and layer.values.shape == values.shape:
-                self._measure(layer, self._rounded(values, None if self._sees_operands else _usual_loss(self._scales)))
+                self._measure(layer, self._rounded(values, None if self._sees_operands else usual_loss(self._scales)))
 
     def _measure(self, layer: Layer, values: np.ndarray, offset: float | None = None) -> None:
         """An output that is a layer's result has that layer's noise."""
@@ -248,7 +182,7 @@ class _Quantiser(Run):
             noise = Noise(float(change.whole[0]) * spread**2, change.largest * spread, slope, slices, offset=offset)
         self.noises.setdefault(id(layer.values), noise)
 
-    def _rounded(self, values: np.ndarray, loss: _Loss | None) -> np.ndarray:
+    def _rounded(self, values: np.ndarray, loss: Loss | None) -> np.ndarray:
         """A result with its own errors: those of the weights that made it, and of its own grid."""
         if not (loss or self._scales.everywhere) or not _is_roundable(values):
             return values
@@ -264,7 +198,7 @@ class _Quantiser(Run):
         axes = (0, *range(2, normed.ndim))
         before, after = (x.std(axes, np.float64) for x in (convolution.result, normed))
         gains = np.divide(after, before, out=np.zeros_like(after), where=before > 0).astype(np.float32)
-        loss = _loss_in(weight.reshape(len(weight), -1) * gains[:, None], self._scales)
+        loss = loss_in(weight.reshape(len(weight), -1) * gains[:, None], self._scales)
         size = loss.size * loss.rms * convolution.input_rms * weight[0].size ** 0.5
         return size * self._rng.standard_normal(normed.shape, np.float32)
 
@@ -279,15 +213,15 @@ class _Quantiser(Run):
             return x
         peaks = abs(x).max(-1 if inputs == "rows" else None, keepdims=True)
         if format not in INTEGERS:
-            return _rounded(x, format, peaks)
+            return on_grid(x, format, peaks)
         # Integer kernels take 8-bit inputs. Another grid would round each value otherwise, but for those near zero.
         step = peaks / INTEGERS["int8"].max * (1 + self._scales.spare_input_bit)
         if inputs == "calibrated":
-            bound = max(_OUTLIER * _rms(x), float(peaks.max()) * _LEAST_RANGE)
+            bound = max(_OUTLIER * rms(x), float(peaks.max()) * _LEAST_RANGE)
             step, x = step * _HEADROOM, x + _CLIPPED * (x.clip(-bound, bound) - x)
         return np.where(abs(x) < step / 2, 0, x + step * (self._rng.random(x.shape, np.float32) - 0.5))
 
-    def _weight_error(self, x: np.ndarray, loss: _Loss) -> np.ndarray:
+    def _weight_error(self, x: np.ndarray, loss: Loss) -> np.ndarray:
         """An integer's error is alike for all weights, so it spreads over the row. A float's follows the weight."""
         width = x.shape[-1]
         turns = np.exp(2j * np.pi * self._rng.random(width // 2 + 1)).astype(np.complex64)
