@@ -1,7 +1,7 @@
 """Decoding against one pass, and padded runs against unpadded ones."""
 
 import copy
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from models.case import copy_in
 from models.library_models import SMALL, pretrained_like
+from transformers import StaticCache
 from transformers.models.llama import modeling_llama
 
 import lastbit as lb
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated"
 IDS = torch.from_numpy(np.random.default_rng(2).integers(3, 90, size=(2, 20)))
 ONE = IDS[:1]
 LENGTHS = (20, 13)
+SCORED = {"output_logits": True, "return_dict_in_generate": True}
 FAULT = "model.layers.1.mlp.up_proj"
 
 
@@ -50,21 +52,21 @@ def logits(results):
     return torch.cat([result.logits for result in results], 1)
 
 
-def padded(side, positions=False):
-    mask = torch.arange(20) < torch.tensor(LENGTHS)[:, None]
+def padded(side, positions=False, lengths=LENGTHS):
+    mask = torch.arange(20) < torch.tensor(lengths)[:, None]
     ids = IDS * mask
     if side == "left":
-        ids, mask = (torch.stack([row.roll(20 - n) for row, n in zip(x, LENGTHS, strict=True)]) for x in (ids, mask))
+        ids, mask = (torch.stack([row.roll(20 - n) for row, n in zip(x, lengths, strict=True)]) for x in (ids, mask))
     more = {"position_ids": (mask.cumsum(1) - 1).clamp(0)} if positions else {}
     return {"input_ids": ids, "attention_mask": mask.long(), **more}
 
 
-def alone(model):
-    return [model(row[None, :n]) for row, n in zip(IDS, LENGTHS, strict=True)]
+def alone(model, lengths=LENGTHS):
+    return [model(row[None, :n]) for row, n in zip(IDS, lengths, strict=True)]
 
 
-def generate(model, **options):
-    return model.generate(ONE[:, :16], max_new_tokens=4, do_sample=False, pad_token_id=0, **options)
+def generate(model, input_ids=ONE[:, :16], **options):
+    return model.generate(input_ids, max_new_tokens=4, do_sample=False, pad_token_id=0, **options)
 
 
 def whole(model):
@@ -89,6 +91,20 @@ SHAPES = {
     "padded on the left": (lambda m: m(**padded("left", positions=True)), alone),
     "padded on the left, positions from 0": (lambda m: m(**padded("left")), alone),
     "left against right": (lambda m: m(**padded("left", positions=True)), lambda m: m(**padded("right"))),
+    "left against right, by one token": (
+        lambda m: m(**padded("left", positions=True, lengths=(20, 19))),
+        lambda m: m(**padded("right", lengths=(20, 19))),
+    ),
+    "one token on the left, positions from 0": (
+        lambda m: m(**padded("left", lengths=(20, 19))),
+        lambda m: alone(m, (20, 19)),
+    ),
+    "generating with and without a cache": (generate, lambda m: generate(m, use_cache=False)),
+    "generating in a batch and alone": (lambda m: generate(m, **padded("left")), lambda m: generate(m, IDS[1:, :13])),
+    "generating in a batch and in turn": (
+        lambda m: generate(m, **padded("left"), **SCORED),
+        lambda m: [generate(m, row[None, :n], **SCORED) for row, n in zip(IDS, LENGTHS, strict=True)],
+    ),
 }
 
 
@@ -102,6 +118,7 @@ def test_the_parts_that_both_runs_have_are_compared(k, shape):
     report = compare(shape, llama(), llama(), swap=k % 2)
     assert report, report
     assert sum(row.status == "agrees" for row in report.layers) >= 25, report
+    assert "shapes differ" not in str(report), report
     report = compare(shape, llama(wrong=(FAULT,)), llama(), swap=not k % 2)
     assert (report.verdict, report.first, report.pattern) == ("fail", FAULT, "factor"), report
 
@@ -141,12 +158,53 @@ def test_positions_that_are_off_by_one_blame_the_rotary_layer(off, dtype):
 def test_generate():
     model, wrong = llama(), llama(wrong=(FAULT,))
     ids = generate(model)
-    scored = {"output_logits": True, "return_dict_in_generate": True}
-    report = lb.compare_models(lambda: generate(model, **scored), lambda: model(ids), ())
+    report = lb.compare_models(lambda: generate(model, **SCORED), lambda: model(ids), ())
     assert report and "lm_head" in [row.expected for row in report.layers], report
     assert lb.compare_models(lambda: generate(wrong), lambda: model(ids), ()).first == FAULT
     report = lb.compare_models(lambda: generate(model), lambda: model(ids).logits, ())
     assert report.verdict == "inconclusive" and "output_logits" in str(report), report
+
+
+def test_each_step_of_a_loop_without_a_cache_is_compared():
+    report = compare("generating with and without a cache", llama(), llama())
+    assert "Lined up 19 positions by their tokens, of 19 in actual's 4 calls and 70 in" in str(report), report
+
+
+def test_a_cache_whose_positions_are_unknown_is_not_compared():
+    settings = SMALL | {"num_key_value_heads": 2, "sliding_window": 6}
+    for model, options in (
+        (pretrained_like("MistralForCausalLM", settings), dict),
+        (llama(), lambda: {"past_key_values": StaticCache(llama().config, 20)}),
+    ):
+        ids = generate(model)
+        port = partial(lambda m, made: generate(m, **made(), **SCORED), model, options)
+        report = lb.compare_models(port, partial(model, ids), ())
+        assert report and "output.cache.layers[0].keys" in report.unpaired_expected, report
+
+
+def test_a_stale_cache_is_found_at_its_first_step():
+    model = llama()
+
+    def stale():
+        results = []
+        for k in range(16, 20):
+            past = copy.deepcopy(known.past_key_values)
+            results.append(model(ONE[:, k, None], past_key_values=past, position_ids=torch.tensor([[k]])))
+        return logits(results)
+
+    with torch.no_grad():
+        known = model(ONE[:, :16])
+    report = lb.compare_models(stale, lambda: model(ONE).logits, ())
+    assert report.first == "model.layers.0.self_attn.o_proj", report
+    assert "3 of 4 positions" in report.hint and "expected's position 17 of sequence 0" in report.hint
+    assert "actual's position 0 of sequence 0 in call 2" in report.hint
+
+
+def test_what_is_taken_for_padding_is_named():
+    model, ids = llama(), ONE.clone()
+    ids[0, :3] = 5
+    report = lb.compare_models(lambda: logits(decode(model, ids)), lambda: model(ids).logits, ())
+    assert report and "17 of 20 positions" in report.scope and "Not compared: 3 positions" in str(report), report
 
 
 def test_other_tokens_are_no_pass():
@@ -166,25 +224,46 @@ def test_a_forgotten_mask_is_found():
     assert lb.compare_models(model, expected, (inputs["input_ids"],)).first == "encoder.layer.0.attention.self"
 
 
+@cache
+def t5():
+    settings = {"d_model": 48, "d_kv": 12, "d_ff": 80, "num_layers": 2, "num_heads": 4, "vocab_size": 90}
+    return pretrained_like("T5ForConditionalGeneration", settings, decoder_start_token_id=2)
+
+
 @pytest.mark.parametrize("length", [9, 6])
 def test_an_encoder_and_its_decoder_are_lined_up_apart(length):
-    settings = {"d_model": 48, "d_kv": 12, "d_ff": 80, "num_layers": 2, "num_heads": 4, "vocab_size": 90}
-    model = pretrained_like("T5ForConditionalGeneration", settings)
-    source, target = ONE[:, :length], IDS[1:, :6]
+    model, source, target = t5(), ONE[:, :length], IDS[1:, :6]
 
-    def stepwise(model):
-        ids = torch.nn.functional.pad(source, (0, 3))
-        known = {"attention_mask": ids > 0, "encoder_outputs": model.encoder(ids, attention_mask=ids > 0)}
-        results = []
-        for token in target.split(1, 1):
-            past = results[-1].past_key_values if results else None
-            results.append(model(**known, decoder_input_ids=token, past_key_values=past))
-        return logits(results)
+    def compared(port, masked=True):
+        def stepwise():
+            ids = torch.nn.functional.pad(source, (0, 3))
+            known = {"encoder_outputs": port.encoder(ids, attention_mask=ids > 0)}
+            known["attention_mask"] = ids > 0 if masked else None
+            results = []
+            for token in target.split(1, 1):
+                past = results[-1].past_key_values if results else None
+                results.append(port(**known, decoder_input_ids=token, past_key_values=past))
+            return logits(results)
 
-    for names in ((), ("encoder.block.1.layer.0.SelfAttention.v",), ("decoder.block.1.layer.1.EncDecAttention.k",)):
-        port = changed(model, names)
-        report = lb.compare_models(lambda p=port: stepwise(p), lambda: model(source, decoder_input_ids=target), ())
-        assert (report.verdict, report.first) == (("fail", *names) if names else ("pass", None)), report
+        return lb.compare_models(stepwise, lambda: model(source, decoder_input_ids=target), ())
+
+    report = compared(model)
+    assert report and f"at {length + 6} of {length + 9} positions" in report.scope, report
+    for name in ("encoder.block.1.layer.0.SelfAttention.v", "decoder.block.1.layer.1.EncDecAttention.k"):
+        assert compared(changed(model, [name])).first == name
+    assert compared(model, masked=False).first == "decoder.block.0.layer.1.EncDecAttention.o"
+
+
+def test_an_encoder_and_its_decoder_generate():
+    model, source, fault = t5(), IDS[1:, :13], "decoder.block.1.layer.0.SelfAttention.v"
+    one_pass = partial(model, source, decoder_input_ids=generate(model, source))
+    for port, original, positions in (
+        (lambda m: generate(m, **padded("right"), **SCORED), one_pass, 13 + 4),
+        (lambda m: generate(m, source), lambda: generate(model, source, use_cache=False), 4),
+    ):
+        report = lb.compare_models(partial(port, model), original, ())
+        assert report and f"at {positions} of" in report.scope, report
+        assert lb.compare_models(partial(port, changed(model, [fault])), original, ()).first == fault
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -102,7 +102,9 @@ class Blame:
                             return True
                     elif (other.ancestors or 0) >> layer.index & 1:
                         return not self.found[n].differs
-                return self._last_difference <= k
+                # Nothing uses it, as with attention's weights. A shape that mattered would change the next pair's.
+                is_harmless = pair.layout is None and not any(one.differs for one in self.found[k + 1 : k + 2])
+                return is_harmless or self._last_difference <= k
         # With no graph, a few pairs that agree may be a parallel branch, but many are not.
         agree = [not self.found[n].differs for n in islice(later, WINDOW)]
         if self._last_difference <= k or sum(agree) >= _MOST_IN_WINDOW:

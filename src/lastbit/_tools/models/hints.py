@@ -10,6 +10,7 @@ from ..wording import first_few, join_with_and
 from .layer import unit
 from .measure import Measurement
 from .pairing import Pair
+from .parts import by_positions, place_of
 from .sums import finite_parts
 
 _MOST = 1 << 21  # elements to look at
@@ -69,7 +70,7 @@ def hint_for(pair: Pair, found: Measurement) -> Hint | None:
             values = (np.array(a, ndmin=1)[first] for a in (actual, expected))
             where = "{} where {} is expected".format(*values) + f", at {list(first)}"
             return Hint("nan", f"{unmatched.sum():,} of its elements are NaN or infinite in only one model: {where}")
-        forms = _forms(x, y, actual, found, not (pair.actual.source or pair.expected.source))
+        forms = _forms(x, y, actual, found, pair)
         if pair.expected.quantised or pair.actual.quantised:
             forms = _in_quantised(forms, y - x)
         return next(forms, None)
@@ -84,7 +85,7 @@ def _in_quantised(forms: Iterator[Hint], change: np.ndarray) -> Iterator[Hint]:
         yield Hint("rows", "Each row is off by a constant of its own: check the weights' zero points")
 
 
-def _forms(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement, has_edges: bool) -> Iterator[Hint]:
+def _forms(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement, pair: Pair) -> Iterator[Hint]:
     change = y - x
     rounding = found.rounding * _rms(x)
     size = _rms(change)
@@ -104,7 +105,7 @@ def _forms(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement,
     if x.size < _FEWEST:
         return
     wrong = abs(change) > max(_WRONG_ROUNDINGS * rounding, abs(change).max() / _NEGLIGIBLE)
-    if _rms(change[~wrong]) <= max(by_rounding, small_part) and (places := _places(wrong, axes, has_edges)):
+    if _rms(change[~wrong]) <= max(by_rounding, small_part) and (places := _places(wrong, axes, pair)):
         yield places
 
     for axis in axes:
@@ -153,11 +154,14 @@ def _narrower(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measureme
             yield Hint("precision", f"It is {actual.dtype}, but was rounded to {name} on the way. {advice}")
 
 
-def _places(wrong: np.ndarray, axes: list[int], has_edges: bool) -> Hint | None:
+def _places(wrong: np.ndarray, axes: list[int], pair: Pair) -> Hint | None:
     """Whether the wrong elements keep to a few slices, or to the edges. A part of a layer has none."""
     count = int(wrong.sum())
     if not count:
         return None
+    if positions := _positions(wrong, pair):
+        return positions
+    has_edges = not (pair.actual.source or pair.expected.source)
     if is_isolated(wrong):
         return Hint("elements", f"Only these elements differ: {', '.join(map(str, np.argwhere(wrong).tolist()))}")
     some = {}
@@ -175,6 +179,21 @@ def _places(wrong: np.ndarray, axes: list[int], has_edges: bool) -> Hint | None:
         where = [f"{_ranges(hit)} of axis {axis}" for axis, hit in some.items()]
         return Hint("slices", f"It differs only at {join_with_and(where)}")
     return None
+
+
+def _positions(wrong: np.ndarray, pair: Pair) -> Hint | None:
+    """Where runs of other shapes were lined up, the indices would be those of neither."""
+    own, theirs = by_positions(pair.actual), by_positions(pair.expected)
+    source = theirs or (own if pair.actual.values.shape == wrong.shape else None)
+    if source is None:
+        return None
+    is_wrong = wrong.any(tuple(k for k in range(wrong.ndim) if k not in source.axes))
+    if is_wrong.all():
+        return None
+    row = int(is_wrong.argmax())
+    places = (place_of(side, row, is_wrong.shape[1]) for side in (theirs, own))
+    first = "The first is expected's {}, and actual's {}".format(*places)
+    return Hint("slices", f"It is wrong at only {is_wrong.sum():,} of {is_wrong.size:,} positions. {first}")
 
 
 def _spatial(shape: tuple[int, ...], width: int) -> list[tuple[int, ...]]:

@@ -211,7 +211,7 @@ def _doubts(
         yield "Rounding alone changes the outputs so much that anything would agree. Compare in a wider dtype."
     elif all(_is_blank(layer) for layer in expected._layers if layer.is_output):
         yield "The outputs hold no finite value but zero, as a wrong model's might. Use real weights and inputs."
-    actual_main, main = _main_output(actual), _main_output(expected)
+    actual_main, main = (_main_output(side, bool(pairing.lineup.overlaps)) for side in (actual, expected))
     lone = (actual_main, pairing.actual), (main, pairing.expected)
     if outputs and all(x.index in {y.index for y in left if y.is_output} for x, left in lone):
         yield f"Neither model's first output has a partner: {actual_main.values.shape} and {main.values.shape}."
@@ -226,8 +226,9 @@ def _is_blank(layer: Layer) -> bool:
     return layer.is_float and not (np.isfinite(layer.values) & (layer.values != 0)).any()
 
 
-def _main_output(capture: Capture) -> Layer:
-    return next(layer for layer in capture._layers if layer.is_output)
+def _main_output(capture: Capture, is_lined_up: bool) -> Layer:
+    """The first. Generated tokens come before their logits, which say more."""
+    return min((x for x in capture._layers if x.is_output), key=lambda x: is_lined_up and not x.is_float)
 
 
 def _around(first: int, pairing: Pairing, found: list[Measurement], has_form: bool, isolated: bool) -> Iterator[str]:

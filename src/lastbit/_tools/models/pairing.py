@@ -66,8 +66,8 @@ def pair_layers(actual: Sequence[Layer], expected: Sequence[Layer], given: Mappi
     ends = _State([x for x in actual if x.is_output], [x for x in expected if x.is_output], outputs=True)
     names = _by_name(actual), _by_name(expected)
     for name, other in given.items():
-        pair = _named(names[0], other, "actual"), _named(names[1], name, "expected")
-        (ends if pair[0].is_output or pair[1].is_output else state).add(*pair, "map")
+        own, theirs = _named(names[0], other, "actual"), _named(names[1], name, "expected")
+        (ends if own.is_output or theirs.is_output else state).add(own, theirs, "map")
     state.by_values()
     state.split_fused()
     state.by_names()

@@ -26,6 +26,23 @@ def recorded(layer: Layer) -> set[str]:
     return set().union(*(recorded(piece.layer) for piece in layer.source.pieces)) if layer.source else {layer.label}
 
 
+def by_positions(layer: Layer) -> Source | None:
+    """How the layer, or the one that it is a cut of, was gathered as sequences and positions, if it was."""
+    source = layer.source
+    return by_positions(source.pieces[0].layer) if source and len(source.axes) == 1 else source
+
+
+def place_of(source: Source | None, row: int, length: int) -> str:
+    """Where a run has this row of a layer whose sequences have this `length`, in words."""
+    if source is None:
+        return "position {1} of sequence {0}".format(*divmod(row, length))
+    piece = next(piece for piece in source.pieces if row in piece.rows)
+    index = [along[piece.rows == row].item() for along in piece.index]
+    words = "position {1} of sequence {0}" if len(index) == 2 else "row {0}"
+    _, is_later, number = piece.layer.name.rpartition("#")
+    return words.format(*index) + (f" in call {number}" if is_later else "")
+
+
 def write(layer: Layer, values: np.ndarray, label: str, target: np.ndarray, where: np.ndarray | bool = True) -> None:
     """Of these values for `layer`, put those that belong to the recorded layer `label` into an array of its shape."""
     if layer.source is None:

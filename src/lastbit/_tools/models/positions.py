@@ -15,8 +15,8 @@ import numpy as np
 from .layer import Layer
 from .layouts import Shape
 from .resemblance import family
-from .tokens import Grid, Overlap, Run, Tokens, are_alike, overlap
-from .tracks import Fit, Track, fits, output_tracks, tracks_of
+from .tokens import Grid, Overlap, Run, Tokens, alike, overlap
+from .tracks import Fit, Track, fits, is_cache, output_tracks, tracks_of
 
 _OPENERS = 4  # a model's first layers, among which one shows its tokens
 _MOST_TRIED = 12  # pairs of layers, in which tokens are sought
@@ -58,7 +58,8 @@ def line_up(actual: Sequence[Layer], expected: Sequence[Layer]) -> Lineup:
     ends = [[layer for layer in side if layer.is_output] for side in (actual, expected)]
     liner = _Liner(lineup)
     liner.line_layers(tracks)
-    liner.line_outputs([output_tracks(*ends), output_tracks(*ends[::-1])])
+    calls = [{len(found.sides[side].grids) for found in overlaps} for side in (0, 1)]
+    liner.line_outputs([output_tracks(ends[side], ends[1 - side], calls[side]) for side in (0, 1)])
     for side, recorded in ((lineup.actual, actual), (lineup.expected, expected)):
         side.layers.sort(key=lambda layer: layer.index)
         _trace_to_first_calls(side.layers, tracks_of(recorded))
@@ -77,15 +78,20 @@ def _has_rows(track: Track) -> bool:
     return first.is_float and is_even and width[0] >= _FEWEST_CHANNELS and not is_convolution
 
 
+def _is_embedding(track: Track) -> bool:
+    return family(track.calls[0].kind) == "embedding" or "embed" in track.label.lower()
+
+
 def _openers(tracks: list[Track]) -> list[Track]:
     """The layers that may show tokens: the first few, and any embedding, such as a decoder's."""
-    embeds = (x for x in tracks[_OPENERS:] if family(x.calls[0].kind) == "embedding" or "embed" in x.label.lower())
+    embeds = filter(_is_embedding, tracks[_OPENERS:])
     # A narrow table, such as T5's bias for each distance, has no row for each token.
     return [*tracks[:_OPENERS], *(x for x in embeds if _NARROW * x.shapes[0][-1] > tracks[0].shapes[0][-1])]
 
 
-def _run(track: Track, tracks: list[Track]) -> Run:
-    return Run(_rows(track), _rows(next((x for x in reversed(tracks) if x.shapes == track.shapes), track)))
+def _run(track: Track, tracks: list[Track], source: Tokens | None) -> Run:
+    deep = next((x for x in reversed(tracks) if x.shapes == track.shapes), track)
+    return Run(_rows(track), _rows(deep), source)
 
 
 def _overlaps(actual: list[Track], expected: list[Track]) -> Iterator[Overlap]:
@@ -100,12 +106,15 @@ def _overlaps(actual: list[Track], expected: list[Track]) -> Iterator[Overlap]:
     twos.sort(key=lambda two: (two[0].label != two[1].label, not even.isdisjoint(map(_sizes, two))))
     known: list[Overlap] = []
 
+    def is_lined(track: Track, side: int) -> bool:
+        found = (fit for x in known for uses in _fits(track, x.sides[side]) for fit in uses)
+        return _sizes(track) in even or any(fit.is_whole for fit in found)
+
     def is_new(two: tuple[Track, Track]) -> bool:
-        is_lined = [any(_fits(track, found.sides[side]) for found in known) for side, track in enumerate(two)]
-        return not known or not all(is_lined[side] or _sizes(track) in even for side, track in enumerate(two))
+        return not known or not (is_lined(two[0], 0) and is_lined(two[1], 1))
 
     for two in islice(filter(is_new, twos), _MOST_TRIED):
-        if found := _overlap(*two, actual, expected):
+        if found := _overlap(two, (actual, expected), known[0].sides if known else (None, None)):
             known.append(found)
             yield found
 
@@ -116,15 +125,16 @@ def _sizes(track: Track) -> Shape:
 
 
 def _may_be_moved(actual: Track, expected: Track) -> bool:
-    """Whether one is padded on the left and the other is not. Else equal shapes hold equal positions."""
-    if actual.shapes != expected.shapes or _rows(actual)[0].shape[1] < 2:
+    """Whether one is padded on the left and the other on the right. Else equal shapes hold equal positions."""
+    own, other = _rows(actual)[0], _rows(expected)[0]
+    if actual.shapes != expected.shapes or own.shape[1] < 3:
         return False
-    own, other = (_starts_with_padding(_rows(track)[0]) for track in (actual, expected))
-    return bool((own != other).any())
-
-
-def _starts_with_padding(rows: np.ndarray) -> np.ndarray:
-    return np.asarray((rows[:, 0] == rows[:, 1]).all(-1) & (rows[:, 0] != rows[:, -1]).any(-1))
+    for left, right in ((own, other), (other, own)):
+        is_moved = alike(left[:, 0], right[:, -1]) & ~alike(left[:, 0], right[:, 0])
+        # One row of padding looks like a wrong shift, which a table of tokens cannot make.
+        if (is_moved & (_is_embedding(expected) | (left[:, 0] == left[:, 1]).all(-1))).any():
+            return True
+    return False
 
 
 def _endings(actual: list[Track], expected: list[Track]) -> list[Overlap]:
@@ -138,16 +148,17 @@ def _endings(actual: list[Track], expected: list[Track]) -> list[Overlap]:
     sequences, places = np.divmod(np.arange(shapes[0][0] * length), length)
     own, other = (Tokens((Grid(*x[:2]),), 0 * places, sequences, places + x[1] - length, False) for x in shapes)
     rows = (side[-1].calls[0].values[:, -length:] for side in (actual, expected))
-    return [Overlap(own, other, False, False)] if length == 1 or are_alike(*rows) else []
+    return [Overlap(own, other, False, False)] if length == 1 or alike(*rows).all() else []
 
 
-def _overlap(actual: Track, expected: Track, all_actual: list[Track], all_expected: list[Track]) -> Overlap | None:
+def _overlap(two: Sequence[Track], tracks: Sequence[list[Track]], sources: Sequence[Tokens | None]) -> Overlap | None:
     """A tap in a loop over blocks has several uses in each call, and only the first shows the tokens."""
-    fewer, more = sorted((len(actual.calls), len(expected.calls)))
+    fewer, more = sorted(len(track.calls) for track in two)
     options = []
     for uses in sorted({1, 1 if more % fewer else fewer}, reverse=True):
-        one, other = actual.strands(uses)[0], expected.strands(uses)[0]
-        if found := overlap(_run(one, all_actual), _run(other, all_expected)):
+        strands = [track.strands(uses) for track in two]
+        is_loop = all(len({strand.shapes for strand in side}) == 1 for side in strands)
+        if is_loop and (found := overlap(*(_run(strands[side][0], tracks[side], sources[side]) for side in (0, 1)))):
             options.append(found)
     best = max(options, key=lambda x: len(x.actual.call) / min(x.actual.total, x.expected.total), default=None)
     if best is None or (len({*best.actual.grids, *best.expected.grids}) == 1 and not best.is_shifted):
@@ -167,8 +178,8 @@ class _Option(NamedTuple):
     fit: Fit
 
     @property
-    def key(self) -> tuple[int, int]:
-        return self.overlap, self.fit.width
+    def key(self) -> tuple[int, ...]:
+        return self.overlap, self.fit.width, self.fit.is_ahead
 
 
 _Options = dict[str, list[_Option]]
@@ -186,6 +197,7 @@ class _Liner:
 
     def line_layers(self, tracks: list[list[Track]]) -> None:
         options: list[_Options] = [defaultdict(list), defaultdict(list)]
+        aside: list[tuple[int, Track]] = []
         is_moved = any(found.actual.grids == found.expected.grids for found in self.lineup.overlaps)
         for side in (0, 1):
             namesakes = {track.label: track.shapes for track in tracks[1 - side]}
@@ -194,24 +206,31 @@ class _Liner:
                 # What has one shape in both runs, as an encoder may, is left as it is.
                 is_alike = namesakes.get(track.label) == track.shapes
                 is_alike |= not self.lineup.is_throughout and track.shapes in shapes
-                found = [] if is_alike and not is_moved else list(self._layer_options(track, side))
+                found = [] if is_alike and not is_moved else self._layer_options(track, side)
                 for option in found:
                     options[side][option.fit.track.label].append(option)
                 if not found and track.shapes in shapes and not is_moved:
                     for layer in track.calls:
-                        self._list(side, replace(layer, aliases=[]))
+                        self._list(side, replace(layer, aliases=[]), self.sides[side].layers)
                 elif not found:
-                    self.sides[side].aside.append(track.calls[0])
-        for side, track in self._line(options):
-            self.sides[side].aside.append(track.calls[0])
+                    aside.append((side, track))
+        aside += self._line(options)
+        for side, track in sorted(aside, key=lambda found: found[1].calls[0].index):
+            self._list(side, replace(track.calls[0], aliases=[]), self.sides[side].aside)
 
-    def _layer_options(self, track: Track, side: int) -> Iterator[_Option]:
-        for k, found in reversed(list(enumerate(self.lineup.overlaps))):
-            yield from (_Option(k, fit) for uses in _fits(track, found.sides[side]) for fit in uses)
+    def _layer_options(self, track: Track, side: int) -> list[_Option]:
+        """A decoder's step fits the end of the encoder's tokens too, so tokens that it has in full come first."""
+        by_overlap = [
+            [_Option(k, fit) for uses in _fits(track, found.sides[side]) for fit in uses]
+            for k, found in reversed(list(enumerate(self.lineup.overlaps)))
+        ]
+        whole = [options for options in by_overlap if any(option.fit.is_whole for option in options)]
+        return [option for options in whole or by_overlap for option in options]
 
     def line_outputs(self, tracks: list[list[Track]]) -> None:
-        """Outputs of one size were lined up by the models' own code, and lose only their padding."""
+        """Outputs of one size were lined up by the models' own code, and lose only their padding. Caches were not."""
         options: list[_Options] = [{}, {}]
+        left: list[tuple[int, Track]] = []
         for side in (0, 1):
             sizes = {track.calls[0].values.size for track in tracks[1 - side] if len(track.calls) == 1}
             for track in tracks[side]:
@@ -219,18 +238,23 @@ class _Liner:
                     options[side][track.label] = found
                     continue
                 for item in track.strands(len(track.calls)):
-                    if found := list(self._output_options(item, side, item.calls[0].values.size in sizes)):
+                    is_even = item.calls[0].values.size in sizes and not is_cache(item)
+                    if found := list(self._output_options(item, side, is_even)):
                         options[side][item.label] = found
                     else:
-                        self.sides[side].layers += item.calls
-        for side, track in self._line(options):
-            self.sides[side].layers += track.calls
+                        left.append((side, item))
+        have_same_tokens = all(len(x.call) == x.total for found in self.lineup.overlaps for x in found.sides)
+        for side, track in (*left, *self._line(options)):
+            is_comparable = have_same_tokens or not is_cache(track)
+            (self.sides[side].layers if is_comparable else self.sides[side].aside).extend(track.calls)
 
     def _output_options(self, track: Track, side: int, is_even: bool) -> Iterator[_Option]:
+        """A cache that lacks some positions may be a window or a ring, so its shape does not tell which it has."""
         for k, found in reversed(list(enumerate(self.lineup.overlaps))):
             own, other = found.sides[side], found.sides[1 - side]
             if not is_even:
-                yield from (_Option(k, fit) for fit in fits(track, own if len(track.calls) > 1 else own.joined()))
+                fitting = fits(track, own if len(track.calls) > 1 else own.joined())
+                yield from (_Option(k, fit) for fit in fitting if fit.is_whole or not is_cache(track))
             elif own.is_padded or other.is_padded:
                 yield from (_Option(k, fit) for x in (own, other) for fit in fits(track, x.joined()) if fit.is_whole)
 
@@ -239,11 +263,12 @@ class _Liner:
         chosen = [_choose(options[side], options[1 - side]) for side in (0, 1)]
         present = [{label: option.fit.places() >= 0 for label, option in side.items()} for side in chosen]
         for side in (0, 1):
-            by_width: dict[tuple[int, int], np.ndarray] = {}
+            by_width: dict[tuple[int, ...], np.ndarray] = {}
             for label, option in chosen[1 - side].items():
                 by_width[option.key] = present[1 - side][label] | by_width.get(option.key, False)
             for label, found in options[side].items():
-                if (option := chosen[side].get(label)) is not None:
+                if label in chosen[side]:
+                    option = chosen[side][label]
                     has_namesake = label in chosen[1 - side] and chosen[1 - side][label].key == option.key
                     theirs = present[1 - side][label] if has_namesake else by_width.get(option.key, True)
                     if (shared := present[side][label] & theirs).any():
@@ -261,18 +286,18 @@ class _Liner:
         made = self._made[side, *key]
         name, part = (fit.track.label, "") if first.is_output else (first.name, first.part)
         layer = replace(first, name=name, part=part, values=made.values, noise=made.noise, source=made.source)
-        self._list(side, replace(layer, aliases=[]))
+        self._list(side, replace(layer, aliases=[]), self.sides[side].layers)
         if side and not shared.all() and fit.form.positions is not None:
             self.lineup.partial[layer.label] = int(shared.sum())
 
-    def _list(self, side: int, layer: Layer) -> None:
+    def _list(self, side: int, layer: Layer, layers: list[Layer]) -> None:
         """A container that ends in a layer is another name for it."""
         key = id(layer.values) * 2 + side
         if not layer.is_output and key in self._listed:
             self._listed[key].aliases.append(layer.label)
         else:
             self._listed[key] = layer
-            self.sides[side].layers.append(layer)
+            layers.append(layer)
 
 
 def _choose(options: _Options, theirs: _Options) -> dict[str, _Option]:

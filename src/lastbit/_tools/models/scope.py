@@ -12,8 +12,9 @@ from .tokens import Tokens
 _EXCUSES = {
     "shape": "Not compared, since their shapes differ and what follows them agrees",
     "permutation": "These have the same values in another order, which the layers after them undo",
-    "cache": "The returned cache keeps that form, so it would not serve the other model",
+    "shifted": "Padding gives the tokens other position numbers. That changes these, but nothing after them",
     None: "Taken for other forms of the same layers, since what follows them agrees",
+    "cache": "The returned cache keeps that form, so it would not serve the other model",
 }
 
 
@@ -35,22 +36,23 @@ def scope(pairing: Pairing, judged: Sequence[int], precision: str) -> str:
     return " and ".join(parts) + ("" if is_uneven or not overlaps else f", at {positions},") + f" in {precision}"
 
 
-def _size(tokens: Tokens) -> str:
-    calls = f", in {len(tokens.grids):,} calls" if len(tokens.grids) > 1 else ""
-    return f"{tokens.total:,}{calls}"
+def _size(side: str, tokens: Tokens) -> str:
+    return f"{tokens.total:,} in {side}" + (f"'s {len(tokens.grids):,} calls" if len(tokens.grids) > 1 else "")
 
 
 def lined_up(pairing: Pairing) -> Iterator[str]:
     lineup = pairing.lineup
     for found in lineup.overlaps:
-        shared = len(found.actual.call)
-        where = "" if lineup.is_throughout else f" of {pairing.pairs[-1].expected.name}"
-        sizes = f"Actual has {_size(found.actual)}, and expected has {_size(found.expected)}"
-        yield f"Lined up {_counted(shared, shared, 'position')}{where} by their tokens. {sizes}."
+        shared = _counted(count := len(found.actual.call), count, "position")
+        how = " by their tokens" if lineup.is_throughout else f" at the end of {pairing.pairs[-1].expected.name}"
+        yield f"Lined up {shared}{how}, of {_size('actual', found.actual)} and {_size('expected', found.expected)}."
+        if found.skipped:
+            skipped = _counted(found.skipped, found.skipped, "position")
+            yield f"Not compared: {skipped} where a sequence starts by repeating a token, as padding on the left does."
     paired = {pair.expected.label for pair in pairing.pairs}
     for count in sorted({count for label, count in lineup.partial.items() if label in paired}):
         names = first_few(label for label in lineup.partial if label in paired and lineup.partial[label] == count)
-        yield f"Compared at only {count:,} of those: {names}."
+        yield f"Compared at only {_counted(count, count, 'position')}: {names}."
 
 
 def too_little(lineup: Lineup) -> Iterator[str]:
@@ -69,7 +71,7 @@ def excused(blame: Blame) -> Iterator[str]:
     for k in sorted(blame.undone):
         pair = blame.pairs[k]
         if (own := role(pair.expected)) not in reasons:
-            hint = blame.hint(k)
-            reasons[own] = hint.pattern if hint and hint.pattern in _EXCUSES else None
+            hint, otherwise = blame.hint(k), "shifted" if pair.is_shifted else None
+            reasons[own] = hint.pattern if hint and hint.pattern in _EXCUSES else otherwise
         names["cache" if pair.expected.is_output else reasons[own]].append(pair.expected.name)
     yield from (f"{_EXCUSES[reason]}: {first_few(dict.fromkeys(own))}." for reason, own in names.items() if own)

@@ -56,12 +56,14 @@ class Overlap(NamedTuple):
     Attributes:
         is_shifted: Some sequence starts after padding, so a model may number its positions from another start.
         diverges: Each run has tokens that the other lacks.
+        skipped: How many positions both runs have, but were taken for padding on the left.
     """
 
     actual: Tokens
     expected: Tokens
     is_shifted: bool
     diverges: bool
+    skipped: int = 0
 
     @property
     def sides(self) -> tuple[Tokens, Tokens]:
@@ -69,10 +71,14 @@ class Overlap(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Each call's array of sequences, positions and channels: from the layer that shows tokens, and a deep one."""
+    """Each call's array of sequences, positions and channels: from the layer that shows tokens, and a deep one.
+
+    `source` has the tokens that were lined up before these, as an encoder's are before its decoder's.
+    """
 
     shallow: Sequence[np.ndarray]
     deep: Sequence[np.ndarray]
+    source: Tokens | None
 
 
 class _Text:
@@ -94,7 +100,11 @@ class _Text:
                 columns.append(np.full((4, 1), -1))
                 end += 1
         self.call, self.sequence, self.place, rows = np.concatenate(columns, 1)
-        self.shallow, self.deep = (_directions(arrays)[rows] for arrays in run)
+        self.shallow, self.deep = _directions(run.shallow)[rows], _directions(run.deep)[rows]
+        # Decoders may write the same tokens from other sources. One whose source has no partner has none itself.
+        self.is_orphan = np.zeros(end, bool)
+        if run.source and len({grid.sequences for grid in (*self.grids, *run.source.grids)}) == 1:
+            self.is_orphan = ~np.isin(self.sequence, run.source.sequence)
         self.letters = ""
         self.padding = np.zeros(end, bool)
 
@@ -102,6 +112,8 @@ class _Text:
         self.letters = "".join(map(chr, np.where(self.call < 0, 0, numbers + 1).tolist()))
 
     def repeated_at_starts(self) -> set[str]:
+        if [grid.length for grid in self.grids[:2]] == [1, 2]:
+            return set()  # a loop without a cache starts again
         return {text[0] for text in self.letters.split(_BREAK) if len(set(text)) > 1 and text[0] == text[1]}
 
     def mark_padding(self, letters: set[str]) -> None:
@@ -124,23 +136,29 @@ class _Text:
     def tokens(self, shared: np.ndarray) -> Tokens:
         left = np.ones(len(self.letters), bool)
         left[shared] = False
-        ends = [span for span in self.spans if left[span[-1]] and not left[span.start : span.stop].all()]
-        tails = ({self.letters[k] for k in span if left[k] and not self.padding[k]} for span in ends)
-        is_padded = bool(self.padding.any()) or any(len(tail) == 1 for tail in tails)
+        partly = [span for span in self.spans if not left[span.start : span.stop].all()]
+        edged = (span for span in partly if left[span[-1]] or (left[span[0]] and self.opens_at(span[0])))
+        rests = ({self.letters[k] for k in span if left[k] and not self.padding[k]} for span in edged)
+        is_padded = bool(self.padding.any()) or any(len(rest) == 1 for rest in rests)
         return Tokens(self.grids, self.call[shared], self.sequence[shared], self.place[shared], is_padded)
 
 
 def _directions(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """Some channels of each row, with a length of 1, so that a wrong scale does not hide a token."""
+    """Some channels of each row, with a length of 1, so that a wrong scale does not hide a token.
+
+    A last channel gives rows of zeros, as padding may be, a direction of their own.
+    """
     step = max(1, arrays[0].shape[-1] // _CHANNELS)
     with np.errstate(all="ignore"):
-        rows = np.concatenate([x[..., ::step].astype(np.float64).reshape(x.shape[0] * x.shape[1], -1) for x in arrays])
-        rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), TINY)
-    return np.nan_to_num(rows).astype(np.float32)
+        some = [x[..., ::step].astype(np.float64) for x in arrays]
+        rows = np.concatenate([x.reshape(-1, x.shape[-1]) for x in some])
+        rows = np.nan_to_num(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), TINY))
+    return np.column_stack([rows, ~rows.any(1)]).astype(np.float32)
 
 
-def are_alike(actual: np.ndarray, expected: np.ndarray) -> bool:
-    return bool((_directions([actual]) * _directions([expected])).sum(1).min() > _ALIKE)
+def alike(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """For each row, whether the two may be one token's."""
+    return np.asarray((_directions([actual]) * _directions([expected])).sum(1) > _ALIKE)
 
 
 def _nearest(rows: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -179,8 +197,16 @@ class _Search:
         self.has_strays = False
         self._next = -1  # where the sequence that was last found would go on
         for span in text.spans:
-            self._seek(span)
+            if not text.is_orphan[span.start]:
+                self._seek(span)
         self.found[other.padding] = -1
+
+    def diverges(self) -> bool:
+        """Whether each text has tokens that the other lacks. A call that only goes on for longer has none."""
+        other, is_found = self.other, self.found >= 0
+        last = np.maximum.accumulate(np.where(is_found | (other.call < 0), np.arange(len(is_found)), 0))
+        goes_on = is_found[last] & (other.call[last] == other.call) & (self.text.call[self.found[last] + 1] < 0)
+        return self.has_strays and bool((~is_found & ~goes_on & (other.call >= 0) & ~other.padding).any())
 
     def _seek(self, span: range) -> None:
         for core in self.text.cores(span):
@@ -199,7 +225,8 @@ class _Search:
             return [self._next]
         starts, start = [], -1
         while (start := self.other.letters.find(letters, start + 1)) >= 0:
-            starts.append(start)
+            if not self.other.is_orphan[start]:
+                starts.append(start)
         if goes_on and len(core) == 1:  # the same token elsewhere has another past
             return [k for k in starts if self.other.opens_at(k) and self.found[k] < 0]
         return starts
@@ -226,5 +253,5 @@ def overlap(actual: Run, expected: Run) -> Overlap | None:
     tokens = texts[0].tokens(own[order]), texts[1].tokens(theirs[order])
     is_shifted = bool((tokens[0].joined().place != tokens[1].joined().place).any())
     is_shifted &= any(side.is_padded for side in tokens)
-    is_left = (best.found < 0) & (best.other.call >= 0) & ~best.other.padding
-    return Overlap(*tokens, is_shifted, best.has_strays and bool(is_left.any()))
+    skipped = min(int(text.padding.sum()) for text in texts)
+    return Overlap(*tokens, is_shifted, best.diverges(), skipped)

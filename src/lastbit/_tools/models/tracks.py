@@ -1,8 +1,8 @@
 """All the calls of one layer, and the ways in which its axes may hold a run's tokens."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from .tokens import Grid, Tokens
 
 _CALL = re.compile(r"#(\d+)")
 _ITEM = re.compile(r"\[\d+\]")
+_CACHE = re.compile(r"(?<![a-z])(cache|past|present)")
 
 
 class Track(NamedTuple):
@@ -45,13 +46,21 @@ def tracks_of(layers: Sequence[Layer]) -> list[Track]:
     return sorted((Track(own[0].label, own) for own in found), key=lambda track: track.calls[0].index)
 
 
-def output_tracks(outputs: Sequence[Layer], others: Sequence[Layer]) -> list[Track]:
-    """A list may have an item for each call, unless the other model has a list of the same name."""
+def output_tracks(outputs: Sequence[Layer], others: Sequence[Layer], calls: Container[int]) -> list[Track]:
+    """A list may have an item for each call, unless the other model has a list of the same name.
+
+    So may a list of lists, if the count of all their items is among these counts of `calls`.
+    """
     theirs = {_ITEM.sub("[]", layer.label) for layer in others}
+    counts = Counter(_ITEM.sub("", layer.label) for layer in outputs)
     lists: dict[str, list[Layer]] = defaultdict(list)
     for layer in outputs:
-        is_shared = _ITEM.sub("[]", layer.label) in theirs
-        lists[layer.label if is_shared else _ITEM.sub("", layer.label, 1)].append(layer)
+        name = _ITEM.sub("", layer.label)
+        if _ITEM.sub("[]", layer.label) in theirs:
+            name = layer.label
+        elif counts[name] not in calls:
+            name = _ITEM.sub("", layer.label, 1)
+        lists[name].append(layer)
     return [Track(label, tuple(items)) for label, items in lists.items()]
 
 
@@ -76,7 +85,8 @@ class Form(NamedTuple):
         length = 1 if self.positions is None else shape[self.positions]
         may_be_fewer = self.sequences == 0 and shape[0] == grid.sequences and len(shape) > len(self.axes)
         may_be_fewer &= not (self.positions == 1 and len(shape) > 3 and shape[2] == grid.length)  # those are heads
-        return length if length == grid.length or (may_be_fewer and length < grid.length) else None
+        is_generated = self == (0, 1) and shape == (grid.sequences, grid.length + 1)  # tokens, with the next one
+        return length if length == grid.length or is_generated or (may_be_fewer and length < grid.length) else None
 
     def rest(self, shape: Shape) -> Shape:
         return tuple(length for axis, length in enumerate(shape) if axis not in self.axes)
@@ -106,6 +116,11 @@ class Fit(NamedTuple):
     def is_whole(self) -> bool:
         return self.lengths == tuple(grid.length for grid in self.tokens.grids)
 
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it has the token that follows each position, as the result of generating does."""
+        return self.lengths[-1] > self.tokens.grids[-1].length
+
     def places(self) -> np.ndarray:
         """Where along its positions the track has each shared token. It is negative if it has not."""
         tokens, lengths = self.tokens, np.array(self.lengths)[self.tokens.call]
@@ -133,6 +148,11 @@ class Fit(NamedTuple):
         return gathered(replace(first, aliases=[]), pieces, lengths, axes)
 
 
+def is_cache(output: Track) -> bool:
+    """Whether its name says so, or it has heads and lies in a nest of tuples."""
+    return bool(_CACHE.search(output.label)) or (len(output.shapes[0]) == 4 and "]" in output.label)
+
+
 def _is_square(shape: Shape, grid: Grid) -> bool:
     """Whether it may hold attention's weights, which have the padding along two axes."""
     return len(shape) > 3 and shape[-2:] == (grid.length, grid.length)
@@ -148,4 +168,7 @@ def fits(track: Track, tokens: Tokens) -> Iterator[Fit]:
             form.length(shape, grid) or 0 for shape, grid in zip(track.shapes, tokens.grids[missing:], strict=True)
         ]
         if all(lengths) and len({form.rest(shape) for shape in track.shapes}) == 1:
-            yield Fit(track, tokens, form, (0,) * missing + tuple(lengths))
+            fit = Fit(track, tokens, form, (0,) * missing + tuple(lengths))
+            # Only tokens run ahead, and several of them are no one position's result.
+            if not fit.is_ahead if track.calls[0].is_float else form.positions is not None or fit.width == 1:
+                yield fit
