@@ -5,6 +5,8 @@ import io
 import warnings
 from contextlib import redirect_stdout
 
+import onnx
+import onnxruntime as ort
 import torch
 import transformers
 from models.case import seeded
@@ -120,6 +122,30 @@ def to_onnx(model, inputs, path, exporter, **options):
         arguments = tuple(inputs.values())
         torch.onnx.export(model, arguments, path, dynamo=exporter == "dynamo", input_names=list(inputs), **options)
     return path
+
+
+def without_names(path):
+    """As many converters leave a graph."""
+    model = onnx.load(path)
+    outputs = {"", *(x.name for x in model.graph.output)}
+    inner = [name for node in model.graph.node for name in node.output if name not in outputs]
+    new = {name: f"v{k}" for k, name in enumerate(inner)}
+    for node in model.graph.node:
+        for field in ("name", "metadata_props"):
+            node.ClearField(field)
+        for names in (node.input, node.output):
+            names[:] = [new.get(name, name) for name in names]
+    model.graph.ClearField("value_info")
+    return model
+
+
+def optimised(path, level):
+    """The graph that the runtime makes, with its fused operators."""
+    options = ort.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = f"{path}.{level}.onnx", 3
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_ENABLE_{level}")
+    ort.InferenceSession(path, options)
+    return options.optimized_model_filepath
 
 
 def with_wrong_weights(model, *names):

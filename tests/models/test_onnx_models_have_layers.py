@@ -150,20 +150,6 @@ def test_a_graph_in_float16(tmp_path):
     assert lb.compare_models(wrong, NET, INPUTS).differing == ("blocks.1.up",)
 
 
-def test_a_graph_without_names_is_paired_by_its_values(files):
-    model = onnx.load(files["TorchScript", "wrong"])
-    numbers = {name: str(k) for k, name in enumerate(name for node in model.graph.node for name in node.output)}
-    numbers.pop(model.graph.output[0].name)
-    for node in model.graph.node:
-        node.name = ""
-        node.input[:], node.output[:] = (
-            [f"v{numbers[x]}" if x in numbers else x for x in each] for each in (node.input, node.output)
-        )
-    assert lb.compare_models(model, WRONG, INPUTS)
-    assert lb.compare_models(model, NET, INPUTS).first == "blocks.1.up"
-    assert lb.compare_models(model, NET, INPUTS, isolate=True).differing == ("blocks.1.up", "blocks.2.norm")
-
-
 WEIGHTS = np.random.default_rng(0).normal(0, 0.4, (2, 8, 8)).astype(np.float32)
 ROUNDS = """
 <ir_version: 10, opset_import: ["": 18, "own": 1]>

@@ -26,6 +26,7 @@ _NO_FLOATS = SHAPE_ONLY | {
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "NonZero", "NonMaxSuppression"),
     *("ArgMax", "ArgMin", "QuantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"),
 }
+_BLOCKED = "com.microsoft.nchwc"  # its operators keep channels in blocks of the processor's width, as no model does
 _FLOAT_FIRST = {"TopK", "MaxPool", "Dropout", "Unique"}  # their later results are indices or masks
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "Cast", "Identity"}
 _MOVES = _CONVERSIONS | {
@@ -95,7 +96,9 @@ def _kind(ops: list[str]) -> str:
 
 def _floats(node: Node, others: set[str]) -> tuple[str, ...]:
     """The node's results that are real numbers, if the `others` are none. ONNX infers no types for fused operators."""
-    if node.op == "Cast":
+    if node.proto.domain == _BLOCKED:
+        holds = node.op == "ReorderOutput"
+    elif node.op == "Cast":
         holds = (to := attribute(node, "to")) is not None and to.i not in _INTEGERS
     elif node.op == "ConstantOfShape":
         holds = (value := attribute(node, "value")) is None or value.t.data_type not in _INTEGERS

@@ -3,7 +3,7 @@
 Each layer's calls become one layer, which has only the positions that both runs have. Pairing then goes on as usual.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, product
@@ -21,6 +21,7 @@ from .tracks import Fit, Track, fits, is_cache, output_tracks, tracks_of
 _OPENERS = 4  # a model's first layers, among which one shows its tokens
 _MOST_TRIED = 12  # pairs of layers, in which tokens are sought
 _NARROW = 4  # times fewer channels than the first layer has
+_RARE = 4  # times fewer layers of one size than of another
 _FEWEST_CHANNELS = 8  # rows of fewer are alike by chance
 
 
@@ -102,7 +103,8 @@ def _overlaps(actual: list[Track], expected: list[Track]) -> Iterator[Overlap]:
     even = {_sizes(one) for one, other in twos if _sizes(one) == _sizes(other)}
     if twos and _may_be_moved(*twos[0]):
         even.remove(_sizes(twos[0][0]))
-    twos = [two for two in twos if not even.issuperset(map(_sizes, two))]
+    counts = [Counter(map(_sizes, side)) for side in (actual, expected)]
+    twos = [two for two in twos if not (even.issuperset(map(_sizes, two)) or _is_a_part(*two, counts))]
     twos.sort(key=lambda two: (two[0].label != two[1].label, not even.isdisjoint(map(_sizes, two))))
     known: list[Overlap] = []
 
@@ -122,6 +124,12 @@ def _overlaps(actual: list[Track], expected: list[Track]) -> Iterator[Overlap]:
 def _sizes(track: Track) -> Shape:
     """How many rows each call has."""
     return tuple(prod(shape[:-1]) for shape in track.shapes)
+
+
+def _is_a_part(actual: Track, expected: Track, counts: list[Counter[Shape]]) -> bool:
+    """Whether one only feeds layers of the other's size, as patches do without a class token. That size is shared."""
+    own, other = _sizes(actual), _sizes(expected)
+    return _RARE * counts[0][own] < counts[0][other] or _RARE * counts[1][other] < counts[1][own]
 
 
 def _may_be_moved(actual: Track, expected: Track) -> bool:
