@@ -1,8 +1,10 @@
 """The time and memory of `compare_models` on real weights, beside the models' forward passes and activations."""
 
 import runpy
+import tempfile
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 from harness import use_threads
@@ -10,6 +12,7 @@ from harness import use_threads
 use_threads(1)
 
 import jax  # noqa: E402
+import onnxruntime as ort  # noqa: E402
 import tensorflow as tf  # noqa: E402
 import torch  # noqa: E402
 
@@ -45,14 +48,32 @@ def peak_bytes(job):
     return peak
 
 
-def measure(name, example, dtype, isolate):
+def measure_port(name, example, dtype, isolate):
     original, make_port, inputs = runpy.run_path(str(EXAMPLES / example))["load"](dtype)
     port, tensors = make_port(), [torch.from_numpy(x) for x in inputs]
-
-    def compare():
-        assert lb.compare_models(port, original, inputs, isolate=isolate)
-
     forward = torch.no_grad()(lambda: original(*tensors)), lambda: jax.block_until_ready(port(*inputs))
+    measure(name, port, original, inputs, forward, isolate=isolate)
+
+
+def measure_graphs(folder):
+    example = runpy.run_path(str(EXAMPLES / "port_minilm_to_onnx.py"))
+    original, public, inputs = example["load"]()
+    feeds = {name: x.numpy() for name, x in inputs.items()}
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    for form, path in example["forms"](original, public, inputs, folder).items():
+        session, precision = ort.InferenceSession(path, options), example["PRECISIONS"][form]
+        forward = torch.no_grad()(lambda: original(**inputs)), partial(session.run, None, feeds)
+        measure(f"MiniLM's {form}, 2 x 128 tokens", session, original, inputs, forward, precision=precision)
+        if form == "public port":
+            measure("The same, by its path", path, original, inputs, forward)
+            measure("The same, isolated", session, original, inputs, forward, isolate=True)
+
+
+def measure(name, port, original, inputs, forward, **options):
+    def compare():
+        assert lb.compare_models(port, original, inputs, **options)
+
     ours, *passes = map(min, zip(*([cpu_time(job) for job in (compare, *forward)] for _ in range(5)), strict=True))
     size, peak = sum(activation_bytes(model, inputs) for model in (original, port)), peak_bytes(compare)
     times = " | ".join(f"{seconds:.2f} s" for seconds in (*passes, ours))
@@ -66,4 +87,6 @@ if __name__ == "__main__":
     print("| Model | Original | Port | compare_models | In passes | Activations of both | Peak memory | Ratio |")
     print("|---" * 8 + "|")
     for name, job in JOBS.items():
-        measure(name, *job)
+        measure_port(name, *job)
+    with tempfile.TemporaryDirectory() as folder:
+        measure_graphs(Path(folder))

@@ -214,6 +214,17 @@ def test_other_tokens_are_no_pass():
     assert report.verdict == "inconclusive" and "tokens that the other lacks" in str(report), report
 
 
+@pytest.mark.parametrize("pattern", ["offset", "scales"])
+def test_padding_hides_no_form_of_error(pattern):
+    model, name = pretrained_like("BertModel", SMALL), "encoder.layer.1.output.LayerNorm"
+    port = copy.deepcopy(model)
+    port.get_submodule(name).bias.data += torch.linspace(-1, 1, 48)
+    if pattern == "scales":
+        port.get_submodule(name).weight.data *= torch.linspace(0.5, 1.5, 48)
+    report = lb.compare_models(port, model, padded("right"))
+    assert (report.first, report.pattern) == (name, pattern), report
+
+
 def test_a_forgotten_mask_is_found():
     model = pretrained_like("BertModel", SMALL)
     inputs = padded("right")

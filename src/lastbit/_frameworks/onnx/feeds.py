@@ -92,16 +92,18 @@ def feeds_for(session: ort.InferenceSession, args: Sequence[Any], kwargs: Mappin
     """Each input of the graph, in its own dtype."""
     wanted = session.get_inputs()
     if len(args) == 1 and isinstance(args[0], Mapping) and any(x.name in args[0] for x in wanted):
-        args, kwargs = (), {**args[0], **kwargs}
+        kwargs = {**args[0], **kwargs}
+        args = ()
     found = _by_place(wanted, args)
     found |= _by_name([x for x in wanted if x.name not in found], kwargs)
     has_cache = any(map(_CACHE.fullmatch, found))
     if found and not has_cache:
-        batch = next((x.shape[0] for x in found.values() if is_array(x) and len(x.shape)), 1)
+        batch = next((size for x in found.values() if is_array(x) for size in x.shape), 1)
         found |= _empty_cache([x for x in wanted if x.name not in found], batch)
     found.setdefault(_HAS_CACHE, np.array([has_cache]))
     if missing := [x for x in wanted if x.name not in found]:
         given = ", ".join(kwargs) or f"{len(args)} by position"
         raise ValueError(f"the ONNX model also needs {_described(missing)}; add that to inputs, which has {given}")
     defaults = [x for x in session.get_overridable_initializers() if x.name in kwargs]
-    return {x.name: _converted(({**kwargs} | found)[x.name], x) for x in (*wanted, *defaults)}
+    values = {**kwargs, **found}
+    return {x.name: _converted(values[x.name], x) for x in (*wanted, *defaults)}

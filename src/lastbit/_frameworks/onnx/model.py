@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from math import inf
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
@@ -19,7 +19,7 @@ from .quantised import scales_in
 from .runtime import Runner, dtype_of, made_again, session_for, source_of
 from .traced import Operand, Show, Traced, Value
 
-Stored = Path | bytes | onnx.ModelProto | ort.InferenceSession
+Stored: TypeAlias = Path | bytes | onnx.ModelProto | ort.InferenceSession
 
 
 def _serialized(model: onnx.ModelProto) -> bytes:

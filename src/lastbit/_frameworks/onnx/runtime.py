@@ -9,10 +9,12 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import TensorProto, helper
+from onnxruntime.capi import onnxruntime_inference_collection as inference
 
 from .files import File, Source, is_plain
 from .traced import Value
 
+_PLAIN_RUN = inference.Session.run  # that of InferenceSession is replaced while its layers are watched
 _FATAL_ONLY = 4  # the runtime would print each error that it also raises
 _ELEMENTS = {f"tensor({name.lower()})": number for name, number in TensorProto.DataType.items()}
 _PACKED = {number for name, number in TensorProto.DataType.items() if name.endswith(("INT4", "INT2", "4E2M1"))}
@@ -89,7 +91,7 @@ class Runner:
 
     def __call__(self, feeds: Mapping[str, Value]) -> list[Value]:
         if not self._is_foreign:
-            return super(ort.InferenceSession, self._session).run(None, feeds)
+            return list(_PLAIN_RUN(self._session, None, feeds))
         results = self._session.run_with_ort_values(None, {name: _as_own(x) for name, x in feeds.items()})
         return [_as_array(x) for x in results]
 

@@ -92,8 +92,9 @@ def is_made_by_export(module: torch.nn.Module) -> bool:
 
 def original_kinds(root: torch.nn.Module) -> dict[str, str]:
     """The class that each module of an unflattened program had, by name."""
-    graphs = [x.graph for x in root.modules() if is_made_by_export(x) and hasattr(x, "graph")]
-    return {module.name: module.kind for graph in graphs for node in graph.nodes for module in _modules(node)}
+    graphs = [getattr(x, "graph", None) for x in root.modules() if is_made_by_export(x)]
+    nodes = (node for graph in graphs if isinstance(graph, fx.Graph) for node in graph.nodes)
+    return {module.name: module.kind for node in nodes for module in _modules(node)}
 
 
 def _passes_on(node: fx.Node) -> bool:

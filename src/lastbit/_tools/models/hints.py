@@ -108,16 +108,18 @@ def _forms(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement,
     if _rms(change[~wrong]) <= max(by_rounding, small_part) and (places := _places(wrong, axes, pair)):
         yield places
 
+    live = (x != 0) | (y != 0)  # padded positions are zeros in both
+    count = int(live.sum())
     for axis in axes:
         others = tuple(k for k in range(x.ndim) if k != axis)
-        if x.size >= _FEWEST_FOR_OFFSET * x.shape[axis] and _rms(change - change.mean(others, keepdims=True)) <= enough:
+        if count >= _FEWEST_FOR_OFFSET * x.shape[axis] and _rms(_centred(change, live, others)) <= enough:
             yield Hint("offset", f"It is off by a constant for each index of axis {axis}: check a bias, or a mean")
     for axis in reversed(axes):
         others = tuple(k for k in range(x.ndim) if k != axis)
-        if x.size >= _FEWEST_FOR_LINE * x.shape[axis] and _fits_a_line(x, y, others) <= enough:
+        if count >= _FEWEST_FOR_LINE * x.shape[axis] and _fits_a_line(x, y, live, others) <= enough:
             advice = "check a scale, or a batch norm's statistics and epsilon"
             yield Hint("scales", f"It has its own factor for each index of axis {axis}: {advice}")
-    if x.ndim > 1 and x.shape[-1] >= _FEWEST_FOR_LINE and _fits_a_line(x, y, (x.ndim - 1,)) <= enough:
+    if x.ndim > 1 and x.shape[-1] >= _FEWEST_FOR_LINE and _fits_a_line(x, y, live, (x.ndim - 1,)) <= enough:
         yield Hint("rows", "Each row has its own factor: check a norm's epsilon, or its formula for the variance")
 
     if found.difference > _MISPLACED:
@@ -139,9 +141,15 @@ def _forms(x: np.ndarray, y: np.ndarray, actual: np.ndarray, found: Measurement,
             yield Hint("function", "The error is a smooth function of the value: check the activation and its form")
 
 
-def _fits_a_line(x: np.ndarray, y: np.ndarray, axes: tuple[int, ...]) -> float:
+def _centred(x: np.ndarray, live: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    """The live elements less their mean over these axes, and zeros elsewhere."""
+    means = x.sum(axes, keepdims=True) / np.maximum(live.sum(axes, keepdims=True), 1)
+    return np.where(live, x - means, 0)
+
+
+def _fits_a_line(x: np.ndarray, y: np.ndarray, live: np.ndarray, axes: tuple[int, ...]) -> float:
     """What is left of `y` by the best line in `x`, with another line for each index of the remaining axes."""
-    x, y = x - x.mean(axes, keepdims=True), y - y.mean(axes, keepdims=True)
+    x, y = _centred(x, live, axes), _centred(y, live, axes)
     slopes = (x * y).sum(axes, keepdims=True) / np.maximum((x * x).sum(axes, keepdims=True), TINY)
     return _rms(y - slopes * x)
 

@@ -129,7 +129,7 @@ def judge(
         tuple(notes),
         tuple(dict.fromkeys(pairs[k].expected.name for k in differing if verdict != "inconclusive")),
         bool(replaced),
-        scope.scope(pairing, [k for k in wanted if k not in blame.undone], precision),
+        scope.scope(pairing, [k for k in wanted if k not in blame.undone], format or precision),
     )
 
 

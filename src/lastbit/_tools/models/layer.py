@@ -73,11 +73,11 @@ class Circumstances:
 
 
 class Piece(NamedTuple):
-    """What `index` picks along some `axes` of a layer, and which `rows` of a gathered layer that gives."""
+    """What `indices` pick along some `axes` of a layer, and which `rows` of a gathered layer that gives."""
 
     layer: "Layer"
     axes: tuple[int, ...]
-    index: tuple[np.ndarray, ...]
+    indices: tuple[np.ndarray, ...]
     rows: np.ndarray
 
 

@@ -48,12 +48,16 @@ class Loss(NamedTuple):
     rms: float = 0.0
 
 
+def _line_sums(x: np.ndarray) -> np.ndarray:
+    return np.asarray(np.sum(x, -1, np.float64))
+
+
 def _loss_of(weights: np.ndarray, rounded: np.ndarray) -> Loss:
     """The worse of the whole's and a typical line's, since one huge weight may outweigh all that are lost."""
-    products, powers = (np.sum(weights * x, -1, np.float64) for x in (rounded, weights))
+    products, powers = _line_sums(weights * rounded), _line_sums(weights**2)
     live = powers > 0
     factor = min(products.sum() / powers.sum(), np.median(products[live] / powers[live]))
-    rest = np.sum((rounded - np.float32(factor) * weights) ** 2, -1, np.float64)
+    rest = _line_sums((rounded - np.float32(factor) * weights) ** 2)
     square = max(rest.sum() / powers.sum(), np.median(rest[live] / powers[live]))
     return Loss(float(square) ** 0.5, float(factor), rms(weights))
 
@@ -66,7 +70,7 @@ def loss_in(weight: np.ndarray, scales: Scales) -> Loss:
     for lines in (matrix, matrix.T):
         sample = np.array(lines[:: 1 + lines.size // _SAMPLE * 2], np.float32, order="C")
         if sample.any():
-            peaks = _peaks(sample, scales.weights) if peak is None else np.float32(peak)
+            peaks = _peaks(sample, scales.weights) if peak is None else np.array(peak, np.float32)
             losses.append(_loss_of(sample, on_grid(sample, scales.format, peaks * (1 + scales.spare_bit))))
             if scales.is_assumed and (unscaled := _unscaled(sample, scales.format)) is not None:
                 losses.append(_loss_of(sample, unscaled))

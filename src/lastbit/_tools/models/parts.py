@@ -16,7 +16,7 @@ def gathered(like: Layer, pieces: Sequence[Piece], lengths: Shape, axes: Shape) 
     rest = first.shape[len(pieces[0].axes) :]
     rows = np.empty((prod(lengths), *rest), np.result_type(*{piece.layer.values.dtype for piece in pieces}))
     for piece in pieces:
-        rows[piece.rows] = _by_rows(piece.layer.values, piece.axes)[piece.index]
+        rows[piece.rows] = _by_rows(piece.layer.values, piece.axes)[piece.indices]
     values = np.ascontiguousarray(np.moveaxis(rows.reshape(lengths + rest), range(len(axes)), axes))
     return replace(like, values=values, noise=_noise(pieces, lengths, axes, rest), source=Source(tuple(pieces), axes))
 
@@ -37,7 +37,7 @@ def place_of(source: Source | None, row: int, length: int) -> str:
     if source is None:
         return "position {1} of sequence {0}".format(*divmod(row, length))
     piece = next(piece for piece in source.pieces if row in piece.rows)
-    index = [along[piece.rows == row].item() for along in piece.index]
+    index = [along[piece.rows == row].item() for along in piece.indices]
     words = "position {1} of sequence {0}" if len(index) == 2 else "row {0}"
     _, is_later, number = piece.layer.name.rpartition("#")
     return words.format(*index) + (f" in call {number}" if is_later else "")
@@ -55,7 +55,7 @@ def write(layer: Layer, values: np.ndarray, label: str, target: np.ndarray, wher
             rows = np.unravel_index(piece.rows, [values.shape[axis] for axis in axes])
             whole, filled = (np.zeros(piece.layer.values.shape, dtype) for dtype in (values.dtype, bool))
             for new, old in ((whole, values), (filled, np.broadcast_to(where, values.shape))):
-                _by_rows(new, piece.axes)[piece.index] = _by_rows(old, axes)[rows]
+                _by_rows(new, piece.axes)[piece.indices] = _by_rows(old, axes)[rows]
             write(piece.layer, whole, label, target, filled)
 
 
@@ -82,7 +82,7 @@ def _noise(pieces: Sequence[Piece], lengths: Shape, axes: Shape, rest: Shape) ->
         if noise := piece.layer.noise:
             noises.append(noise)
             profiles = _profiles(noise, piece.layer.values.shape)
-            share = prod(profiles[axis][index] for axis, index in zip(piece.axes, piece.index, strict=True))
+            share = prod(profiles[axis][index] for axis, index in zip(piece.axes, piece.indices, strict=True))
             by_row[piece.rows] = noise.square * share
             own = by_row[piece.rows].mean()
             for total, profile in zip(others, (x for k, x in enumerate(profiles) if k not in piece.axes), strict=True):

@@ -237,7 +237,7 @@ class _Search:
         following = map(eq, self.text.letters[core.start :], self.other.letters[start:])
         ahead = sum(takewhile(bool, following)) if len(core) == 1 else 0
         cosine = float(np.vdot(self.text.deep[core.start : core.stop], self.other.deep[there])) / len(core)
-        return ahead, round(cosine, _DIGITS), (self.found[there] < 0).all(), cosine
+        return ahead, round(cosine, _DIGITS), bool((self.found[there] < 0).all()), cosine
 
 
 def overlap(actual: Run, expected: Run) -> Overlap | None:

@@ -143,7 +143,7 @@ class Fit(NamedTuple):
                 pieces.append(Piece(layer, form.axes, tuple(index), rows))
         first, axes = self.track.calls[0], form.axes if len(form.axes) == 2 else (0, 1)
         is_alike = len(self.track.calls) == 1 and tuple(first.values.shape[k] for k in form.axes) == lengths
-        if is_alike and (np.ravel_multi_index(pieces[0].index, lengths) == pieces[0].rows).all():
+        if is_alike and (np.ravel_multi_index(pieces[0].indices, lengths) == pieces[0].rows).all():
             return replace(first, aliases=[])
         return gathered(replace(first, aliases=[]), pieces, lengths, axes)
 

@@ -54,7 +54,7 @@ class _Factors(NamedTuple):
 
     mean: float
     scatter: float
-    count: int
+    number: int
 
 
 class _Fit(NamedTuple):
@@ -165,7 +165,7 @@ def _factors_of(own: np.ndarray, wanted: np.ndarray, has_rows: bool) -> tuple[_F
     """The channels' factors, if they hold most of the error, and the rows', if they hold most of what is left."""
     fits = [_fit(own, wanted, axis) for axis in reversed(range(1, own.ndim)) if own.shape[axis] > 1]
     best = min(fits, key=lambda fit: fit.left, default=None)
-    channels = best.channels if best and best.left < 1 - _EXPLAINED and best.channels.count >= _FEWEST else None
+    channels = best.channels if best and best.left < 1 - _EXPLAINED and best.channels.number >= _FEWEST else None
     if not (best and has_rows):
         return channels, None
     # Weights along another axis look like rows' factors. But so do the positions of a single sequence.
