@@ -64,7 +64,7 @@ def _on_path(path: str) -> tuple[Module, ...]:
     for step in filter(None, path.split("/")):
         own = step.removeprefix(f"{last}.") if step.removeprefix(f"{last}.")[:1].isdigit() else step
         name, last = f"{name}.{own}" if name else own, step
-        modules.append(Module(name, ""))
+        modules.append(Module(name, "", call=step))  # a later call has another step, such as relu_1
     return tuple(modules)
 
 
