@@ -2,7 +2,7 @@
 
 Each fault goes into a layer drawn at random, and counts as named only if that layer alone differs.
 
-Usage: sweep_quantised.py MODEL... [--ports PATTERN] [--faults N] [--seed N] [--keep FOLDER] [--reports]
+Usage: sweep_quantised.py MODEL... [--ports PATTERN] [--faults N] [--seed N] [--exporter NAME] [--keep FOLDER] [--reports]
 """
 
 import argparse
@@ -32,6 +32,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from models import quantised_graphs as graphs
 from models import quantised_ports as ports
+from models.exports import to_onnx
 
 MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -79,8 +80,8 @@ class Positional(torch.nn.Module):
 class Subject:
     """A model, inputs to compare it on, and others to calibrate it on."""
 
-    def __init__(self, name, seed, folder):
-        self.name, self.folder = name, folder
+    def __init__(self, name, seed, exporter, folder):
+        self.name, self.exporter, self.folder = name, exporter, folder
         self.model = hf.AutoModel.from_pretrained(MODELS[name], dtype=torch.float32).eval()
         self.model.config.use_cache = False
         takes_text = self.model.main_input_name == "input_ids"
@@ -101,10 +102,10 @@ class Subject:
 
     @cached_property
     def graph(self):
-        path, names = self.folder / f"{self.name}.onnx", list(self.inputs)
+        path, names = self.folder / f"{self.name} {self.exporter}.onnx", list(self.inputs)
         if not path.exists():
-            model, arrays = Positional(self.model, names).eval(), tuple(self.inputs.values())
-            torch.onnx.export(model, arrays, path, dynamo=False, input_names=names, output_names=["last_hidden_state"])
+            model = Positional(self.model, names).eval()
+            to_onnx(model, self.inputs, path, self.exporter, output_names=["last_hidden_state"], external_data=False)
         return path
 
     def weights_in(self, path):
@@ -172,7 +173,7 @@ class Sweep:
                 self.torch_port(f"torch {name}", kind)
         for name, kind in graphs.QUANTISERS.items():
             if is_wanted(f"onnx {name}") and not re.search(UNFIT.get(subject.name, "^$"), name):
-                path = subject.folder / f"{subject.name} {name}.onnx"
+                path = subject.folder / f"{subject.graph.stem} {name}.onnx"
                 if not path.exists():
                     kind.write(subject.graph, path, subject.feeds)
                 self.graph(f"onnx {name}", path, kind.precision, subject.graph)
@@ -188,6 +189,7 @@ def main():
     parser.add_argument("--ports", default="", help="a pattern for the names of the quantisations")
     parser.add_argument("--faults", type=int, default=3, help="for each quantisation")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--exporter", choices=("dynamo", "TorchScript"), default="dynamo")
     parser.add_argument("--keep", type=Path, help="a folder for the graphs, which later runs use again")
     parser.add_argument("--reports", action="store_true", help="print each report that is not the ideal one")
     options = parser.parse_args()
@@ -196,7 +198,7 @@ def main():
     hf.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         for name in options.models:
-            Sweep(Subject(name, options.seed, options.keep or Path(folder)), options).run()
+            Sweep(Subject(name, options.seed, options.exporter, options.keep or Path(folder)), options).run()
 
 
 if __name__ == "__main__":

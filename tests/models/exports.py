@@ -121,6 +121,10 @@ def to_onnx(model, inputs, path, exporter, **options):
     with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
         arguments = tuple(inputs.values())
         torch.onnx.export(model, arguments, path, dynamo=exporter == "dynamo", input_names=list(inputs), **options)
+    if exporter == "dynamo" and not options.get("external_data", True):
+        graph = onnx.load(path)
+        graph.graph.ClearField("value_info")  # ONNX Runtime's quantiser trips over the shapes of Gemm's weights
+        onnx.save(graph, path)
     return path
 
 

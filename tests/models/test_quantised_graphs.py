@@ -5,8 +5,9 @@ import onnx
 import pytest
 import torch
 from models.case import seeded
+from models.exports import built, to_onnx, wrapped
 from models.outliers import IDS, MODEL
-from models.quantised_graphs import QUANTISERS, changed, faults_for
+from models.quantised_graphs import PRODUCTS, QUANTISERS, changed, faults_for
 from sampling import LONG
 from torch import nn
 
@@ -95,3 +96,25 @@ def test_norms_and_relus_may_be_folded_before_quantising(tmp_path, name):
     assert report and all(row.status == "agrees" for row in report.layers), report
     wrong = changed(port, *faults_for(port, weight_of(source, "1/conv"))["twice the scale"])
     assert lb.compare_models(wrong, model, inputs, precision="int8").differing in (("1.conv",), ("1.norm",))
+
+
+# The layer that each model's fourth product with weights is named by.
+FOURTH = {
+    "GPT-2": "transformer.h.0.mlp.c_proj",
+    "Llama": "model.layers.0.self_attn.o_proj",
+    "ResNet": "resnet.encoder.stages.0.layers.1.layer.0.normalization",
+}
+
+
+@pytest.mark.parametrize("name", FOURTH if LONG else ["GPT-2", "ResNet"])
+def test_the_quantiser_drops_the_modules_that_the_newer_exporter_records(tmp_path, name):
+    model, inputs = built(name)
+    source = to_onnx(wrapped(model, inputs), inputs, tmp_path / "float.onnx", "dynamo", external_data=False)
+    port, graph = onnx.load(quantised(source, "dynamic")), onnx.load(source).graph
+    report = lb.compare_models(port, model, inputs, precision="int8")
+    assert report and all(row.status == "agrees" for row in report.layers), report
+    assert not [name for name in report.unpaired_actual if "quant" in name]
+    stored = {x.name for x in graph.initializer}
+    weights = [x.input[1] for x in graph.node if x.op_type in PRODUCTS and x.input[1] in stored]
+    wrong = changed(port, *faults_for(port, weights[3])["twice the scale"])
+    assert lb.compare_models(wrong, model, inputs, precision="int8").differing == (FOURTH[name],)

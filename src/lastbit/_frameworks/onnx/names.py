@@ -16,9 +16,12 @@ from onnx import TensorProto
 from ..layers import Site
 from ..scopes import Module, Result, sites_of
 from .graphs import Graph, Node, attribute
+from .products import PRODUCTS, Product, input_maker, only_reader, product_at
 from .views import gives_codes
 
-PRODUCTS = re.compile("MatMul|Gemm|Conv|Einsum|Attention|LSTM|GRU|RNN|MoE")
+Within = tuple[Module, ...]
+"""The modules that a node lies in, from the outermost."""
+
 _CHOICES = ("TopK", "ArgMax", "ArgMin")
 
 SHAPE_ONLY = {"Shape", "Size"}
@@ -49,7 +52,7 @@ _AUTOMATIC_VALUE = re.compile(r"\d+|onnx::.*|val_\d+|input(\.\d+)?")
 
 
 @lru_cache(4096)
-def _recorded(scopes: str, classes: str) -> tuple[Module, ...]:
+def _recorded(scopes: str, classes: str) -> Within:
     """The modules in the metadata of torch's dynamo exporter. Each list starts at the model, and ends at the node."""
     names, kinds = literal_eval(scopes)[:-1], literal_eval(classes)[:-1]
     names = [".".join(word for word in name.split(".") if word != "_orig_mod") for name in names]
@@ -57,7 +60,7 @@ def _recorded(scopes: str, classes: str) -> tuple[Module, ...]:
 
 
 @lru_cache(4096)
-def _on_path(path: str) -> tuple[Module, ...]:
+def _on_path(path: str) -> Within:
     """The modules of a path such as `/layer1/layer1.0/conv1`. An item of a Sequential repeats its owner's name."""
     modules: list[Module] = []
     name = last = ""
@@ -68,8 +71,8 @@ def _on_path(path: str) -> tuple[Module, ...]:
     return tuple(modules)
 
 
-def _modules(node: Node) -> tuple[Module, ...]:
-    """The modules that a node lies in, from the outermost. A fused node keeps the name of the value that it makes."""
+def _modules(node: Node) -> Within:
+    """A fused node keeps the name of the value that it makes."""
     facts = {entry.key: entry.value for entry in node.proto.metadata_props}
     if scopes := facts.get("pkg.torch.onnx.name_scopes"):
         return _recorded(scopes, facts.get("pkg.torch.onnx.class_hierarchy", "[]"))
@@ -128,24 +131,64 @@ def _candidates(graph: Graph) -> Iterator[tuple[Node, str]]:
             yield from ((node, name) for name in (node.writes if node.op in _CHOICES else floats))
 
 
-def layers_of(graph: Graph) -> dict[str, list[Site]]:
-    """The values that are layers' results, in the order of their making, each with the layers that return it."""
+def _modules_of(graph: Graph) -> dict[Node, Within]:
+    """Tools that quantise a graph, or narrow it, name each conversion after whatever is near. It joins its input."""
     modules = {node: _modules(node) for node in graph.nodes}
-    ops = defaultdict(list)
     for node in graph.nodes:
-        # Tools that quantise a graph, or narrow it, name each conversion after whatever is near.
         if node.op in _CONVERSIONS and len(node.reads) and (maker := graph.maker.get(node.reads[0])):
             # A tracer gives a module's idle cast of its input to all who read that input later.
             is_inside = {modules[reader] == modules[node] for reader in graph.readers.get(node.writes[0], ())}
             if node.op != "Cast" or not modules[node] or is_inside == {True, False}:
                 modules[node] = modules[maker]
+    return modules
+
+
+def _home(product: Product, graph: Graph, modules: dict[Node, Within]) -> Within:
+    """The module that adds the product's bias, or that reshapes both its input and its result."""
+    before, after = input_maker(product, graph), only_reader(product.last, graph)
+    if before and after and before.op == after.op == "Reshape" and modules[before] == modules[after]:
+        return modules[after]
+    return modules[product.last]
+
+
+def _place_products(graph: Graph, modules: dict[Node, Within]) -> list[Product]:
+    """Puts each product that has lost its module back in it. Returns those whose module can't be told."""
+    lost = []
+    for node in graph.nodes:
+        if PRODUCTS.search(node.op) and not (modules[node] or node.proto.metadata_props):
+            product = product_at(node, graph)
+            if home := _home(product, graph, modules):
+                modules.update(dict.fromkeys(product.nodes, home))
+            else:
+                lost.append(product)
+    return lost
+
+
+def _readers(name: str, graph: Graph) -> Iterator[Node]:
+    """The nodes that use a value's numbers, quantised or not."""
+    for reader in graph.readers.get(name, ()):
+        if reader.op.lower().endswith("quantizelinear"):
+            yield from _readers(reader.writes[0], graph)
+        elif reader.op not in SHAPE_ONLY:
+            yield reader
+
+
+def layers_of(graph: Graph) -> dict[str, list[Site]]:
+    """The values that are layers' results, in the order of their making, each with the layers that return it."""
+    modules = _modules_of(graph)
+    lost = _place_products(graph, modules)
+    mains = {product.last: product.main for product in lost}
+    unfinished = {node for product in lost for node in product.nodes[:-1]}
+    homeless = set(mains.values())
+    ops = defaultdict(list)
+    for node in graph.nodes:
         ops[modules[node]].append(node.op)
 
-    def with_kinds(within: tuple[Module, ...]) -> tuple[Module, ...]:
+    def with_kinds(within: Within) -> Within:
         kinds = (_kind(ops[within]) if within[: k + 1] not in owners else "Module" for k in range(len(within)))
         return tuple(module._replace(kind=module.kind or kind) for module, kind in zip(within, kinds, strict=True))
 
-    def places_of_use(name: str) -> Iterator[tuple[Module, ...]]:
+    def places_of_use(name: str) -> Iterator[Within]:
         if name in graph.outputs:
             yield ()
         for reader in graph.readers.get(name, ()):
@@ -154,6 +197,11 @@ def layers_of(graph: Graph) -> dict[str, list[Site]]:
             elif reader.op not in SHAPE_ONLY:
                 yield known[modules[reader]]
 
+    def may_be_inner(node: Node, name: str) -> bool:
+        """Whether it only feeds a product that may be its module's last step."""
+        is_read_there = name not in graph.outputs and homeless.issuperset(_readers(name, graph))
+        return bool(modules[node]) and is_read_there and (node.op in _MOVES or modules[node] in owners)
+
     owners = {within[:k] for within in ops for k in range(len(within))}
     known = {within: with_kinds(within) for within in ops}
     results, fixed = [], _fixed(graph)
@@ -161,8 +209,10 @@ def layers_of(graph: Graph) -> dict[str, list[Site]]:
         maker = graph.maker.get(node.reads[0]) if node.op == "DequantizeLinear" else None
         if maker and (maker.op == "QuantizeLinear" or gives_codes(maker)):
             continue  # it repeats a value
+        if node in unfinished or may_be_inner(node, name):
+            continue
         place = node.writes.index(name)
-        alone = Site(_own_name(node), _kind([node.op]), f"[{place}]" if place else "")
+        alone = Site(_own_name(node), _kind([mains.get(node, node).op]), f"[{place}]" if place else "")
         stands_alone = node.op not in _MOVES and name not in fixed
         results.append(Result(name, known[modules[node]], list(places_of_use(name)), alone if stands_alone else None))
     return sites_of(results)

@@ -18,7 +18,8 @@ from onnx import TensorProto, helper
 from ..layers import Site
 from .files import File, is_plain, subgraphs
 from .graphs import Graph, Node, attribute, needed, without_functions
-from .names import PRODUCTS, SHAPE_ONLY, layers_of, name_within
+from .names import SHAPE_ONLY, layers_of, name_within
+from .products import PRODUCTS
 from .runtime import Part, type_of
 from .traced import Operand, Show, Traced
 from .views import View, view_of

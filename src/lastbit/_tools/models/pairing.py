@@ -10,11 +10,14 @@ import numpy as np
 from . import fused
 from .layer import Layer, coarser, unit
 from .layouts import Layout, plain
+from .losses import rms
+from .noise import sample_of
 from .positions import Lineup, line_up
 from .resemblance import ends_alike, family, loose_role, resemblance, role, same_layer, same_name, words
 
 Basis = Literal["map", "values", "name", "order"]
 _NEAR = 0.1  # layers within this part of their norm are taken for the same
+_NEAR_NOISES, _NEAR_AT_MOST = 2, 0.4  # quantised ones may be so many times their noise apart, up to this part
 _AT_ONCE = 600  # this and the next bound the work on models of many thousands of layers
 _CANDIDATES = 32
 _MOST_SUGGESTED = 3
@@ -97,6 +100,13 @@ def _named(layers: Mapping[str, Layer], name: str, side: str) -> Layer:
     raise ValueError(f"pairs names {name!r}, which is no layer of {side}; it has {', '.join(map(repr, near))}")
 
 
+def _near(expected: Layer) -> float:
+    if not (expected.quantised and expected.noise):
+        return _NEAR
+    size = rms(sample_of(expected.values).astype(np.float64))
+    return float(np.clip(_NEAR_NOISES * expected.noise.square**0.5 / (size or 1), _NEAR, _NEAR_AT_MOST))
+
+
 class _State:
     """The pairs so far, and the layers that have no partner yet."""
 
@@ -123,7 +133,7 @@ class _State:
         for start in range(0, len(expected), _AT_ONCE):
             found = resemblance(actual, expected[start : start + _AT_ONCE], self.outputs)
             for row, line in enumerate(found.distance, start):
-                near = np.flatnonzero(line < _NEAR)
+                near = np.flatnonzero(line < _near(expected[row]))
                 for column in near[np.argsort(line[near], kind="stable")[:_CANDIDATES]].tolist():
                     one, other = actual[column], expected[row]
                     rounding = max(_EQUALLY_NEAR * unit(coarser(one.precision, other.precision)), _LEAST_DISTANCE)
@@ -231,11 +241,21 @@ class _State:
         values = _PER_CORRELATION * found.correlation**2 + np.where(np.isfinite(found.distance), 1 - found.spread, 0)
         scores = np.full(apart.shape, _NEVER)
         evidence = self._evidence()
+        folded = self._folded()
         is_possible = np.array([x.index for x in actual]) >= np.array(list(map(self._earliest, expected)))[:, None]
+        is_possible &= np.array([x not in folded for x in expected])[:, None]
         for row, column in np.argwhere(is_possible & (apart <= _REACH)).tolist():
             scores[row, column] = evidence(actual[column], expected[row])
         for row, column in _aligned(scores + values - _PER_PLACE_APART * apart):
             self.add(actual[column], expected[row], "order", found.layout(row, column))
+
+    def _folded(self) -> set[Layer]:
+        """If the port folds its batch norms, the products before them, whose own results it never has."""
+        norms = {x.index for x in self.all_expected if "BatchNorm" in x.kind}
+        before = {x for x in self.all_expected if x.index + 1 in norms and family(x.kind) == "product"}
+        partners = [pair.expected for pair in self.pairs if family(pair.actual.kind) == "product"]
+        folds = sum(x.index in norms for x in partners) > sum(x in before for x in partners)
+        return before if folds else set()
 
     def _earliest(self, expected: Layer) -> int:
         """Its partner can't have run before those of the layers that it is computed from."""

@@ -43,7 +43,7 @@ def past_folded_norms(used: list[Pair], pairing: Pairing) -> list[Pair]:
 
     def past(pair: Pair) -> Pair:
         norm = norms.get(pair.expected.index + 1)
-        is_wrong = pair.basis in ("name", "order") and family(pair.expected.kind) == "product"
+        is_wrong = pair.basis != "map" and family(pair.expected.kind) == "product"
         fits = norm and norm.values.shape == pair.expected.values.shape
         return replace(pair, expected=norm) if norm and is_wrong and fits else pair
 
