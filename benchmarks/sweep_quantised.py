@@ -2,7 +2,7 @@
 
 Each fault goes into a layer drawn at random, and counts as named only if that layer alone differs.
 
-Usage: sweep_quantised.py MODEL... [--ports PATTERN] [--faults N] [--seed N] [--exporter NAME] [--keep FOLDER] [--reports]
+Usage: sweep_quantised.py MODEL... [--ports PATTERN] [--faults N] [--exporter NAME]; --help lists the rest.
 """
 
 import argparse
