@@ -8,7 +8,7 @@
 #define DOES_NOTHING(name) int name() { return cudaSuccess; }
 #define ANSWERS(name, type, value) int name(type *answer) { *answer = value; return cudaSuccess; }
 
-enum { ALIGNMENT = 512 };
+enum { ALIGNMENT = 512, MEMORY_KILOHERTZ = 2619000 };
 static const size_t MEMORY = (size_t)16 << 30;
 static __thread cudaError_t last_error;
 static char handle;
@@ -34,8 +34,14 @@ DOES_NOTHING(cudaThreadExchangeStreamCaptureMode)
 int cudaGetDeviceProperties(struct cudaDeviceProp *card, int device) {
     *card = (struct cudaDeviceProp){
         .name = "no card", .major = 9, .totalGlobalMem = MEMORY, .warpSize = 32, .multiProcessorCount = 132,
-        .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 2048,
+        .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 2048, .memoryBusWidth = 5120,
     };
+    return cudaSuccess;
+}
+
+// transformers chooses how to run experts by the memory's speed.
+int cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute) {
+    *value = attribute == cudaDevAttrMemoryClockRate ? MEMORY_KILOHERTZ : 0;
     return cudaSuccess;
 }
 

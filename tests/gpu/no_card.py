@@ -49,11 +49,12 @@ LAUNCHING |= {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 CUDNN = {
     "cudnn_batch_norm": lambda *args: (*torch.native_batch_norm(*args), torch.empty(0, dtype=torch.uint8)),
     "_use_cudnn_ctc_loss": lambda *_: False,
+    "_use_miopen_ctc_loss": lambda *_: False,
     "_cudnn_rnn_flatten_weight": lambda *_: torch.empty(0),
 }
 # These take tensors with axes from both devices.
 MIXING = {"copy_", "index", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward", "_use_cudnn_ctc_loss"}
-MIXING |= {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+MIXING |= {"_use_miopen_ctc_loss", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 def on_cpu(x):
@@ -86,7 +87,9 @@ def divide_as_cuda_does(name, args, kwargs):
     if not (x.is_floating_point() and not getattr(y, "is_cuda", False) and kwargs.get("rounding_mode") is None):
         return None
     inverse = torch.as_tensor(y, dtype=torch.promote_types(x.dtype, torch.float32), device=CPU).reciprocal()
-    return x.mul_(inverse) if name == "div_" else torch.mul(x, inverse, out=kwargs.get("out"))
+    if name == "div_":
+        return x.mul_(inverse)
+    return torch.mul(x, inverse, out=kwargs["out"]) if "out" in kwargs else (x * inverse).to(torch.result_type(x, y))
 
 
 def run_on_cpu(operator, *args, **kwargs):
@@ -94,6 +97,8 @@ def run_on_cpu(operator, *args, **kwargs):
     name = schema.name.removeprefix("aten::")
     if name in ("div", "div_") and (quotient := divide_as_cuda_does(name, args, kwargs)) is not None:
         return quotient
+    if name == "histc" and not args[0].is_floating_point():  # only CUDA's kernel takes integers
+        return run_on_cpu(operator, args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
     given = dict(zip((x.name for x in schema.arguments), args, strict=False)) | kwargs
     tensors = [x for x in tree_leaves(given) if isinstance(x, torch.Tensor)]
     if name not in MIXING and any(x.is_cpu and x.ndim for x in tensors):

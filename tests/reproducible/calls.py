@@ -59,7 +59,10 @@ class Call(NamedTuple):
 def _specials(dtype):
     limits = torch.finfo(dtype)
     sizes = [0, limits.tiny * limits.eps, limits.tiny / 3, 0.1, 0.5, 1, 2.5, 3, 77.7, limits.max, torch.inf, torch.nan]
-    return torch.tensor([sign * size for size in sizes for sign in (1, -1)], dtype=dtype)
+    values = torch.tensor([sign * size for size in sizes for sign in (1, -1)], dtype=dtype)
+    if dtype is torch.bfloat16:
+        values[-2:] = values[-2:].abs()  # only newer releases of torch keep a NaN's sign here
+    return values
 
 
 # For each set of samples, torch would search the stack for the test that is running. That takes longer than the sweep.

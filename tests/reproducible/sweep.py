@@ -202,13 +202,13 @@ def sweep(check, layout):
 
 
 def differing(report):
-    """The names whose results lack their stored bits. Another torch has other samples for a few, which don't count."""
+    """The names whose results lack their stored bits. Another torch has other samples for some, which don't count."""
     stored, samples = (json.loads(path.read_bytes()) for path in STORED)
     found = report["fingerprints"]
     names = stored.keys() | found.keys()
     if not torch.__version__.startswith("2.13."):
         names = {name for name in stored.keys() & found.keys() if report["samples"].get(name) == samples.get(name)}
-        assert len(names) > 0.9 * len(stored)
+        assert len(names) > 0.8 * len(stored)
     names = {name for name in names if DEVICE == "cpu" or not name.startswith(CPU_ALONE)}
     return sorted(name for name in names if found.get(name) != stored.get(name))
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from reproducible import models
 
+import lastbit as lb
 from lastbit.torch import reproducible
 
 STORED = json.loads(models.STORED.read_bytes())
@@ -38,6 +39,17 @@ def test_results_and_gradients_are_as_accurate_as_torchs(build, dtype):
     for found, stock, truth in zip(ours, results(dtype), results(torch.float64), strict=True):
         # In 16 bits a layer with a bias rounds twice, which makes its error √2 times as large.
         assert 0 < (found - truth).norm() < (1.5 if dtype.itemsize == 2 else 1.2) * (stock - truth).norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_two_forms_of_experts_that_transformers_picks_by_the_card_agree(dtype):
+    found = set()
+    with reproducible(), torch.no_grad():
+        model, ids = models.mixtral().to(dtype).eval(), torch.randint(models.WORDS, (2, 9))
+        for form in ("grouped_mm", "batched_mm"):
+            model.set_experts_implementation(form)
+            found.add(lb.fingerprint(model(ids).logits))
+    assert len(found) == 1
 
 
 def test_the_real_smollm2_scores_its_samples_as_it_drew_them(capsys, monkeypatch):
