@@ -41,7 +41,7 @@ LEFT_OUT = re.compile("LinearCrossEntropyLoss|^TransformerEncoder|grouped produc
 UNCHECKED = re.compile(
     "(?i)conv|lstm|gru|rnn|batch.?norm|instance_?norm|weight_norm|_aa$|^tri[lu]$|embedding_bag|ctc|other forms|addmv|"
     "multi.*margin|backward|dropout|multi_?head|grid_sampler|vecdot|solve_triangular|median|group_norm|pdist|transformer|space"
-    "|lu_unpack|lstsq"
+    "|lu_unpack|lstsq" + "|grouped causal" * (torch.__version__ < "2.13")
 )
 # The mode leaves out terms with a weight of zero, and has no ∞ − ∞ on its way, so it has fewer NaNs than torch.
 FEWER_NANS = re.compile("(?i)_mean|interpolate|upsample|group_?norm")

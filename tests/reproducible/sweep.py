@@ -50,6 +50,8 @@ CANCELLING = ("cov", "corrcoef", "native_layer_norm", "nn.functional.layer_norm"
 CANCELLING += ("torch.ops.aten._safe_softmax.default", "ormqr", "linalg.householder_product")
 # On a GPU, torch itself refuses their samples, or has another default driver.
 CPU_ALONE = ("tensor_split", "lanczos", "linalg.lstsq")
+# The stored results of these include gradients, which older releases of torch lack.
+NEWLY_DIFFERENTIABLE = {"aminmax", "narrow_copy", "nextafter"}
 USED = set()
 
 
@@ -209,6 +211,8 @@ def differing(report):
     if not torch.__version__.startswith("2.13."):
         names = {name for name in stored.keys() & found.keys() if report["samples"].get(name) == samples.get(name)}
         assert len(names) > 0.8 * len(stored)
+    if torch.__version__ < "2.13":
+        names -= NEWLY_DIFFERENTIABLE
     names = {name for name in names if DEVICE == "cpu" or not name.startswith(CPU_ALONE)}
     return sorted(name for name in names if found.get(name) != stored.get(name))
 
