@@ -118,6 +118,7 @@ def test_missing_files(path):
     refused(path.with_name("other.onnx"), FileNotFoundError, "other.onnx does not exist")
     (folder := path.with_name("folder.onnx")).mkdir()
     refused(folder, FileNotFoundError, "is a folder")
+    refused(path.parent, ValueError, "is a folder; pass the .onnx")
 
 
 def test_external_data(path):

@@ -71,6 +71,17 @@ if LONG:
         found = {fault: lb.compare_models(port(fault), expected, inputs).first for fault in names["FAULTS"]}
         assert found == names["FAULTS"]
 
+    def test_real_weights_that_are_fused_and_then_quantised(tmp_path):
+        from onnxruntime.quantization import quantize_dynamic
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        original, public, inputs = runpy.run_path(str(EXAMPLES / "port_minilm_to_onnx.py"))["load"]()
+        path, name = tmp_path / "int8.onnx", "encoder.layer.4.output.dense"
+        quantize_dynamic(optimize_model(str(public), "bert").model, path, extra_options={"DefaultTensorType": 1})
+        assert (report := lb.compare_models(path, original, inputs, precision="int8")), report
+        original.get_submodule(name).weight.data *= 1.5
+        assert lb.compare_models(path, original, inputs, precision="int8").differing == (name,)
+
     def test_real_weights_in_onnx(tmp_path):
         names = runpy.run_path(str(EXAMPLES / "port_minilm_to_onnx.py"))
         original, public, inputs = names["load"]()

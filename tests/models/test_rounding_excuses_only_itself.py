@@ -128,3 +128,17 @@ def test_frequencies_in_16_bits_are_named_on_a_long_input(tmp_path):
     port.model.rotary_emb.inv_freq *= 1.0003  # far less than a step of bfloat16
     report = lb.compare_models(port, expected, (IDS,))
     assert (report.verdict, report.first) == ("fail", "model.rotary_emb"), report
+
+
+def test_a_large_time_step_magnifies_the_rounding_of_frequencies_that_are_made_in_the_call():
+    from diffusers.models.embeddings import Timesteps
+
+    original = torch.nn.Sequential(Timesteps(64, flip_sin_to_cos=False, downscale_freq_shift=0)).eval()
+
+    def port(steps, half=32):
+        angles = steps[:, None].astype(np.float32) * (1e4 ** (-np.arange(32) / half)).astype(np.float32)
+        return lb.tap("0", np.hstack([np.sin(angles), np.cos(angles)]))
+
+    steps = (np.array([999, 500, 20]),)
+    assert (report := lb.compare_models(port, original, steps)), report
+    assert lb.compare_models(lambda x: port(x, half=31.99), original, steps).verdict == "fail"

@@ -73,7 +73,7 @@ class Observer(Protocol):
         """Take a layer's result: an array, or a collection of them."""
 
     def move(self, table: Any) -> Any:
-        """Take a constant that was rounded when the model was built, such as rotary frequencies."""
+        """Take a rounded constant, such as rotary frequencies."""
 
     def computes_in(self, dtype: np.dtype) -> None:
         """Learn that this dtype is in use, though no result may have it."""

@@ -33,7 +33,11 @@ def opened(model: Any) -> Any:
         path = Path(model).expanduser()
         if path.suffix.lower() == ".pt2":
             return import_module(f"{__package__}.torch.exported").load(path)
-        return model_of(path) if _is_onnx(path) else model
+        if _is_onnx(path):
+            return model_of(path)
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder; pass the .onnx, .pt2 or capture's file in it, or the loaded model")
+        return model
     if _is_instance(model, "torch.export", "ExportedProgram"):
         return model.module()
     is_graph = isinstance(model, bytes) or _is_instance(model, "onnx", "ModelProto")

@@ -52,6 +52,8 @@ def scales_in(file: File) -> Iterator[Scales]:
             yield Scales(f"int{settings.get('bits', 4)}", group, "rows", is_table=op.startswith("Gather"))
         elif op == "Gather" and (table := constants.get(node.input[0])) and _format(table) == "int8":
             yield Scales("int8", None, "float", _has_spare_bit(file, table), is_table=True)
+        elif op == "QEmbedLayerNormalization":
+            yield Scales("int8", None, "float", is_table=True)
         elif op in _PLACES and (weight := constants.get(node.input[_PLACES[op][0]])) and len(weight.dims) > 1:
             scales = constants.get("".join(node.input[_PLACES[op][1] :][:1]))
             group = group or (ROW if scales and prod(scales.dims) > 1 else None)

@@ -66,12 +66,23 @@ def gives_codes(node: Node) -> bool:
     return bool(_inputs(node, _SCALE_AT.get(node.op), 2))
 
 
+def _ends_a_product(node: Node, graph: Graph) -> bool:
+    """A product of integers is cast, and then scaled."""
+    cast = graph.maker.get(node.reads[0]) if node.op == "Mul" else None
+    main = graph.maker.get(cast.reads[0]) if cast and cast.op == "Cast" else node
+    return main is not None and "MatMul" in main.op
+
+
 def view_of(graph: Graph, name: str) -> View | None:
     """None if the value is the layer's result as it is."""
     node, readers = graph.maker[name], graph.readers.get(name, [])
     if gives_codes(node):
         return Coded(*_inputs(node, _SCALE_AT[node.op], 2))
-    if "MatMul" in node.op and len(readers) == 1 and (bias := _inputs(readers[0], _BIAS_AT.get(readers[0].op), 1)):
+    if (
+        len(readers) == 1
+        and _ends_a_product(node, graph)
+        and (bias := _inputs(readers[0], _BIAS_AT.get(readers[0].op), 1))
+    ):
         return Unbiased(*bias) if bias[0] in graph.constants else None
     if node.op == "Add" and [x.op for x in readers] == ["QuantizeLinear"] and (zero := _inputs(readers[0], 2, 1)):
         return Unrectified(*zero) if zero[0] in graph.constants else None

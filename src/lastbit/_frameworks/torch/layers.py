@@ -26,11 +26,33 @@ from .widening import Widening
 # These read only the shape, dtype or device of their later arguments, or of all.
 _FIRST_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _NONE = {f"{fill}_like" for fill in ("zeros", "ones", "full", "empty")} | {"new_zeros", "new_ones", "new_full"}
+_POWERS = {"exp", "exp2", "pow", "__pow__", "__rpow__"}
 _CONTAINERS = (dict, OrderedDict, list, set)
 
 
 def _tensors(tree: object) -> list[torch.Tensor]:
     return [x for _, x in leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def _short_name(function: Any) -> str:
+    return str(getattr(function, "__name__", "")).partition(".")[0]  # an exported program calls `view_as.default`
+
+
+def _may_be_frequencies(name: str, result: Any) -> bool:
+    """A model may work them out in each call, as for diffusion's time steps. A large step magnifies their rounding."""
+    return name in _POWERS and isinstance(result, torch.Tensor) and result.ndim == 1 and result.is_floating_point()
+
+
+class _Frequencies(TorchFunctionMode):
+    """Shows them to the observer, as if they were a buffer."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return self._observer.move(result) if _may_be_frequencies(_short_name(func), result) else result
 
 
 class _Lineage(TorchFunctionMode):
@@ -39,10 +61,12 @@ class _Lineage(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.bits = WeakIdKeyDictionary()
+        self.saw_frequencies = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "").partition(".")[0]  # an exported program calls `view_as.default`
+        name = _short_name(func)
+        self.saw_frequencies |= _may_be_frequencies(name, result)
         if name not in _NONE and (made := _tensors(args[0] if name == "__setitem__" else result)):
             bits = 0
             for x in _tensors(args[:1] if name in _FIRST_ONLY else (args, kwargs)):
@@ -78,6 +102,7 @@ class _Torch(Watcher):
         self._names: dict[int, tuple[str, Any]] = {}
         self._lineage: _Lineage | None = None
         self._traced = False
+        self._has_frequencies = False
         self._strays: set[int] = set()  # modules that a layer calls, but does not own
         self._kinds: dict[int, str] = {}  # of the modules that are layers
         self._programs: dict[int, exported.Watched] = {}
@@ -192,6 +217,8 @@ class _Torch(Watcher):
                 rounded = list(self._rounded_weights()) if observer.widens else []
                 if observer.widens:
                     undo.enter_context(Widening())
+                if self._has_frequencies:
+                    undo.enter_context(_Frequencies(observer))
                 if observer.widens or not self._traced:
                     self._lineage = undo.enter_context(_Lineage())
                     self._traced = True
@@ -199,6 +226,7 @@ class _Torch(Watcher):
                     for weight in rounded:
                         self.lineage(weight, 1)
             yield
+            self._has_frequencies |= bool(self._lineage and self._lineage.saw_frequencies)
 
     def _rounded_weights(self) -> Iterator[torch.Tensor]:
         """The 16-bit weights, but for the norms' own."""

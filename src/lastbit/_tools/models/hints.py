@@ -81,7 +81,8 @@ def _in_quantised(forms: Iterator[Hint], change: np.ndarray) -> Iterator[Hint]:
     for hint in forms:
         if hint.pattern not in ("rows", "function"):
             yield hint
-    if change.ndim > 1 and _rms(change.mean(-1)) > _SHARE_OF_ROWS * _rms(change):
+    channels = 1 if change.ndim > 3 else -1  # an image has them first
+    if change.ndim > 1 and _rms(change.mean(channels)) > _SHARE_OF_ROWS * _rms(change):
         yield Hint("rows", "Each row is off by a constant of its own: check the weights' zero points")
 
 
