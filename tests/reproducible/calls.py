@@ -75,6 +75,8 @@ def from_torch(dtype, most):
         name = info.full_name
         if dtype not in info.dtypes or not is_covered(name):
             continue
+        if name == "polar" and dtype is torch.float16:
+            continue  # its complex32, which only newer releases give, would be judged as complex64
         torch.manual_seed(0)
         samples = list(islice(info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd), 7 * most))
         forms = info.inplace_variant, info.supports_out and name not in ("nonzero", "complex", *WIDE_STATISTICS)

@@ -292,7 +292,7 @@ def widened(case):
 
 def differences(name, case):
     stock = observe(case, nullcontext)
-    if re.search("not implemented for '(Half|BFloat16)'", str(stock.error)):
+    if re.search("not implemented for '(Half|BFloat16)'|linalg.inv: Low precision", str(stock.error)):
         return  # the mode has 16-bit forms that torch lacks on this device
     if "MKL FFT error" in str(stock.error):
         return  # the mode transforms an empty batch too

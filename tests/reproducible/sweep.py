@@ -52,6 +52,8 @@ CANCELLING += ("torch.ops.aten._safe_softmax.default", "ormqr", "linalg.househol
 CPU_ALONE = ("tensor_split", "lanczos", "linalg.lstsq")
 # The stored results of these include gradients, which older releases of torch lack.
 NEWLY_DIFFERENTIABLE = {"aminmax", "narrow_copy", "nextafter"}
+# Newer releases share a tie's gradient between the operands. The mode keeps the bits that it has always given.
+OTHER_AT_TIES = ("clamp_max", "clamp_min", "fmax", "fmin") * (torch.__version__ >= "2.14")
 USED = set()
 
 
@@ -123,6 +125,8 @@ def error(x, truth):
 def faults(name, call, dtype, ours, drew, special):
     """How the results differ from torch's, in form, or by more than torch's own error and a few roundings."""
     stock = run(call, *arguments(call, dtype, dtype))
+    if name in OTHER_AT_TIES:
+        ours, stock = ours[:1], stock[:1]
     drew = drew or name in calls.SIGNED  # so that only the forms are compared
     if len(ours) != len(stock):
         yield f"{len(ours)} results for {len(stock)}"
@@ -213,6 +217,8 @@ def differing(report):
         assert len(names) > 0.8 * len(stored)
     if torch.__version__ < "2.13":
         names -= NEWLY_DIFFERENTIABLE
+    elif torch.__version__ >= "2.14":
+        names -= {"rand_like"}  # torch's suite used to call randn_like for it
     names = {name for name in names if DEVICE == "cpu" or not name.startswith(CPU_ALONE)}
     return sorted(name for name in names if found.get(name) != stored.get(name))
 

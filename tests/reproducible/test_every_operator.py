@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 NOT_RUN_HERE = ("_pin_memory", "record_stream", "_cudnn_rnn_flatten_weight", "c10d::", "_c10d_functional::")
 NOT_RUN_HERE += ("_dtensor::", "fsdp::", "transformers::")
 NOT_RUN_HERE += ("_upsample_lanczos2d",) * (torch.__version__ < "2.13")
+NOT_RUN_HERE += ("cholesky",) * (not hasattr(torch.ops.aten, "cholesky"))
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ A product's input is really rounded. Its weights are only read, since rounding t
 Their error adds a random linear function of the input to the result, and so does adding such a function to the input.
 """
 
+from collections import deque
 from collections.abc import Container
 from dataclasses import replace
 from math import hypot
@@ -23,6 +24,7 @@ from .resemblance import family
 from .sums import sums
 
 _SPREAD = 1.5  # errors that pass through many layers differ by this much from one rounding of them to another
+_RECENT = 4  # layers' results, among which a product's input is sought
 _LOPSIDED = 0.1  # of the weights' errors may be their mean, as a symmetric grid clips its upper end only
 
 # A range that was calibrated on other inputs may be this many times wider than this input's, or only this part of it.
@@ -112,6 +114,8 @@ class _Quantiser(Run):
         self._table: Loss | None = None
         self._after_reset = True
         self._offset: float | None = None
+        self._recent: deque[Any] = deque(maxlen=_RECENT)
+        self._after_unseen_steps = False  # such as attention's, which a port may round as it does the layers
         self._convolved: tuple[Any, float] | None = None
         self._unfolded: _Convolution | None = None
         self.noises: dict[int, Noise | None] = {}
@@ -120,6 +124,7 @@ class _Quantiser(Run):
         if (values := self.read("", x)) is None or not values.ndim:
             return x
         self._sees_operands = True
+        self._after_unseen_steps = self._scales.everywhere and not any(x is result for result in self._recent)
         if not is_float(values.dtype):  # it looks up rows of a table
             self._table = self._tables and self._loss_in(weight, self._tables)
         if not _is_roundable(values):
@@ -157,7 +162,9 @@ class _Quantiser(Run):
         self._measure(layer, layer.values if is_plain and self._after_reset else own, offset)
         self._after_reset = layer.index in self._reset
         new = self._passed_on(layer.values if self._after_reset else own, self._after_reset)
-        return self._like(x, np.array(new, values.dtype, order="C"))
+        self._after_unseen_steps = False
+        self._recent.append(self._like(x, np.array(new, values.dtype, order="C")))
+        return self._recent[-1]
 
     def enter(self, x: Any) -> Any:
         values = self.read("", x)
@@ -175,7 +182,7 @@ class _Quantiser(Run):
         """An output that is a layer's result has that layer's noise."""
         change, noise = sums(layer.values, values, masks=True), None
         if change.largest:
-            spread = 1 if self._reset else _SPREAD
+            spread = 1 if self._reset and not self._after_unseen_steps else _SPREAD
             slices = tuple(axis[0] * spread**2 for axis in change.slices)
             offset = None if offset is None else hypot(offset, np.median(offsets_of(layer.values, values)))
             slope = abs(slope_of(change)[0])
