@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +12,18 @@ from sampling import one_in
 import lastbit as lb
 
 HALVES = np.full(64, 0.5, np.float32)
+OF_ONE_SHAPE = ("masked_sum", "masked_std", "segment_sum")  # by their masks or ids
 
 
 @pytest.mark.parametrize("name", one_in(3, [name for name, case in CASES.items() if case.on_device]))
 def test_an_export_with_symbolic_shapes_serves_each_shape(name):
     call = CASES[name].call
-    exported = jax.export.export(jax.jit(call))(jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, n"), X.dtype))
-    loaded = jax.export.deserialize(exported.serialize())
+    export = partial(jax.export.export(jax.jit(call)), jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, n"), X.dtype))
+    if name in OF_ONE_SHAPE:
+        with pytest.raises(ValueError, match=r"shape \(m, n\)"):
+            export()
+        return
+    loaded = jax.export.deserialize(export().serialize())
     for x in (X, X.T[:32]):
         np.testing.assert_array_equal(loaded.call(x), call(x), strict=True)
 

@@ -153,7 +153,7 @@ def test_exact_gradients_use_no_approximate_instruction(kernels_of, dtype):
         kernels.checksum(sums.high)
 
     code = "".join(ptx(kernel, 90) for kernel in kernels_of(every_kernel, 8))
-    assert "ld.global.v4" in code
+    assert ("ld.global.v2" if dtype is torch.float64 else "ld.global.v4") in code
     assert not LOOSE.findall(code)
 
 

@@ -122,7 +122,7 @@ def test_a_port_that_drops_its_taps_results_still_passes():
     ("port", "wrong"),
     [
         (lambda: convnets.in_keras("float32", "kernel flipped"), ("first",)),
-        (lambda: convnets.in_keras("float32", "kernel flipped", fold=True), ("first",)),
+        (lambda: convnets.in_keras("float32", "kernel flipped", fold=True), ("first_norm",)),
         (lambda: convnets.in_torch("float32", fold=True, second=convnets._zero_one), ("second",)),
         (lambda: decoders.in_jax("float32", "GELU for SiLU", "interleaved"), ("blocks.1.act",)),
         (lambda: decoders.in_jax("float32", "embeddings scaled", "scaled queries"), ("embed",)),

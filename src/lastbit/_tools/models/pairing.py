@@ -260,7 +260,7 @@ class _State:
     def _earliest(self, expected: Layer) -> int:
         """Its partner can't have run before those of the layers that it is computed from."""
         inputs = (pair for pair in self.pairs if (expected.ancestors or 0) >> pair.expected.index & 1)
-        return max((pair.actual.index for pair in inputs if pair.basis == "values"), default=0)
+        return max((pair.actual.index for pair in inputs if pair.basis in ("values", "map")), default=0)
 
     def _evidence(self) -> Callable[[Layer, Layer], float]:
         """Scores what names and classes say of two layers. Above zero, they are better paired than not."""
