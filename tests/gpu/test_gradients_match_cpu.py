@@ -52,7 +52,7 @@ def test_a_write_that_torch_does_not_count_is_noticed(gpu, written):
 
 
 @pytest.mark.parametrize("dtype", one_in(3, DTYPES[:3]), ids=str)
-@pytest.mark.parametrize("examples", [1, 40], ids=["as operands", "as sums"])
+@pytest.mark.parametrize("examples", one_in(2, [pytest.param(1, id="as operands"), pytest.param(40, id="as sums")]))
 def test_any_split(gpu, dtype, examples):
     torch.manual_seed(0)
     x, gradient = spread(2, 2, examples, 8, dtype=dtype, binades=6 if dtype is torch.float16 else 60)

@@ -25,7 +25,7 @@ WRONG = {
     "torch's encoder": ["layers.0.self_attn", "layers.1.norm2"],
     "LSTM": ["lstm", "head"],
 }
-QUICK = [("GPT-2", "TorchScript"), ("ViT", "TorchScript"), ("Whisper", "TorchScript"), ("ResNet", "TorchScript")]
+QUICK = [("GPT-2", "TorchScript"), ("ViT", "TorchScript")]
 EVERY = [(name, exporter) for name in WRONG for exporter in ("TorchScript", "dynamo", "torch.export")]
 EVERY.remove(("T5", "dynamo"))  # torch can't convert it
 

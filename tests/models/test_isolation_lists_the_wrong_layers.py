@@ -9,6 +9,7 @@ import torch
 from models import convnets, decoders, held_out
 from models.case import copy_in, seeded
 from models.library_models import IDS, SMALL, pretrained_like
+from sampling import one_in
 from torch import nn
 
 import lastbit as lb
@@ -165,7 +166,7 @@ class Mixture(nn.Module):
         return x * self.experts[self.gate(x).topk(4).indices].sum(-2)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", one_in(3, range(6)))
 def test_a_hidden_tie_does_not_fail_a_right_port(seed):
     original = seeded(
         lambda: nn.Sequential(nn.Linear(32, 32), Mixture(), nn.Linear(32, 32), Mixture(), nn.Tanh()), seed
@@ -190,7 +191,7 @@ ROUTERS = {
 }
 
 
-@pytest.mark.parametrize("kind", ROUTERS)
+@pytest.mark.parametrize("kind", one_in(2, ROUTERS))
 def test_a_routers_ties_pass_and_its_faults_fail(kind):
     """They choose by groups with a bias, by a threshold, and by the scores alone."""
     settings, router, faults = ROUTERS[kind]

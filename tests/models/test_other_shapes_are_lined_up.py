@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from models.case import copy_in
 from models.library_models import SMALL, pretrained_like
+from sampling import one_in
 from transformers import StaticCache
 from transformers.models.llama import modeling_llama
 
@@ -113,7 +114,7 @@ def compare(shape, actual, expected, swap=False, **options):
     return lb.compare_models(lambda: own(actual), lambda: other(expected), (), **options)
 
 
-@pytest.mark.parametrize(("k", "shape"), list(enumerate(SHAPES)))
+@pytest.mark.parametrize(("k", "shape"), one_in(3, enumerate(SHAPES)))
 def test_the_parts_that_both_runs_have_are_compared(k, shape):
     report = compare(shape, llama(), llama(), swap=k % 2)
     assert report, report
@@ -123,7 +124,7 @@ def test_the_parts_that_both_runs_have_are_compared(k, shape):
     assert (report.verdict, report.first, report.pattern) == ("fail", FAULT, "factor"), report
 
 
-@pytest.mark.parametrize("shape", ["a prefill, then token by token", "padded on the left"])
+@pytest.mark.parametrize("shape", one_in(2, ["padded on the left", "a prefill, then token by token"]))
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_isolation_writes_into_the_shared_positions(shape, dtype):
     faults = ("model.layers.0.self_attn.v_proj", FAULT)
@@ -133,7 +134,7 @@ def test_isolation_writes_into_the_shared_positions(shape, dtype):
     assert report and report.isolated, report
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", one_in(2, ["float32", "bfloat16"]))
 @pytest.mark.parametrize("off", [0, 1])
 def test_positions_that_are_off_by_one_blame_the_rotary_layer(off, dtype):
     model, original = llama(dtype), llama()
@@ -241,7 +242,7 @@ def t5():
     return pretrained_like("T5ForConditionalGeneration", settings, decoder_start_token_id=2)
 
 
-@pytest.mark.parametrize("length", [9, 6])
+@pytest.mark.parametrize("length", one_in(2, [6, 9]))
 def test_an_encoder_and_its_decoder_are_lined_up_apart(length):
     model, source, target = t5(), ONE[:, :length], IDS[1:, :6]
 

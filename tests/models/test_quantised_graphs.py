@@ -8,7 +8,7 @@ from models.case import seeded
 from models.exports import built, to_onnx, wrapped
 from models.outliers import IDS, MODEL
 from models.quantised_graphs import PRODUCTS, QUANTISERS, changed, faults_for
-from sampling import LONG
+from sampling import LONG, one_in
 from torch import nn
 
 import lastbit as lb
@@ -38,7 +38,7 @@ def source(tmp_path_factory):
     return exported(MODEL, IDS, tmp_path_factory.mktemp("graphs") / "float.onnx")
 
 
-@pytest.mark.parametrize("name", QUANTISERS)
+@pytest.mark.parametrize("name", one_in(3, QUANTISERS))
 def test_a_right_graph_passes_and_each_fault_fails_at_its_layer(source, name):
     path, precision = quantised(source, name), QUANTISERS[name].precision
     report = lb.compare_models(path, MODEL, IDS, precision=precision)

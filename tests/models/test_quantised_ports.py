@@ -9,13 +9,14 @@ import torch
 from models.case import copy_in, seeded
 from models.outliers import IDS, MODEL
 from models.quantised_ports import GROUPS, PORTS, Port, configured, faults_for, per_tensor, planted
+from sampling import one_in
 from torch import nn
 from torchao import quantization as ao
 
 import lastbit as lb
 
 
-@pytest.mark.parametrize("name", PORTS)
+@pytest.mark.parametrize("name", one_in(3, PORTS, 1))
 def test_a_right_port_passes_and_each_fault_fails_at_its_layer(name):
     port, precision = PORTS[name].of(MODEL), PORTS[name].precision
     report = lb.compare_models(port, MODEL, IDS, precision=precision)

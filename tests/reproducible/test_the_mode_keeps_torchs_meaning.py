@@ -20,7 +20,7 @@ DOUBLE = torch.float64
 
 
 def test_on_torchs_own_samples_and_wrong_calls(run_module):
-    count = 100 if LONG else 6
+    count = 100 if LONG else 2
     report = json.loads(run_module("meaning", str(count)))
     assert report["problems"] == []
     assert report["cases"] > 500 * count

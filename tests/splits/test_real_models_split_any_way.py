@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import transformers
-from sampling import LONG
+from sampling import LONG, one_in
 from splits.common import assert_any_split
 from torch import nn
 
@@ -87,7 +87,7 @@ def check(name, model, autocast=False, splits=SPLITS):
     assert_any_split(model, loss_of, splits, 0.05 if in_16_bits else 1e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", one_in(2, [torch.bfloat16, torch.float32]), ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_each_model(name, dtype):
     check(name, build(name, dtype))

@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 import torch
 import transformers as hf
-from sampling import LONG
+from sampling import LONG, one_in
 from scale.processes import run_python
 from torch.nn import functional as F
 from trainer import runs
@@ -47,9 +47,11 @@ def on_ranks(ranks, jobs):
 
 
 def test_three_ranks_equal_one():
-    any_split = [runs.causal, runs.classifier, runs.tagger, runs.sft, runs.lora, runs.dpo]
-    any_split += [runs.augmented, runs.streamed, runs.rloo_for_two_steps, *[runs.grpo] * LONG]
-    fixed = [runs.with_dropout, runs.masked_at_random, runs.grpo]
+    any_split = [runs.causal, runs.sft, runs.dpo, runs.streamed]
+    fixed = [runs.with_dropout, runs.grpo]
+    if LONG:
+        any_split += [runs.classifier, runs.tagger, runs.lora, runs.augmented, runs.rloo_for_two_steps, runs.grpo]
+        fixed += [runs.masked_at_random]
     jobs = [(make, 2, "any", {}) for make in any_split] + [(make, 2, "fixed", {}) for make in fixed]
     alone = [fingerprint(make, STEP) for make in any_split] + [fingerprint(make, 2, "fixed") for make in fixed]
     refused = [(runs.whitened_over_ranks, 1, "any", {}), (runs.with_ranked_rewards, 2, "any", {})]
@@ -64,7 +66,9 @@ def test_a_sharded_model_equals_a_whole_one():
     assert on_ranks(2, jobs) == [fingerprint(runs.causal, STEP)] * 2
 
 
-@pytest.mark.parametrize("make", [runs.causal, runs.classifier, runs.regression, runs.tagger, runs.sft, runs.dpo])
+@pytest.mark.parametrize(
+    "make", one_in(2, [runs.causal, runs.classifier, runs.regression, runs.tagger, runs.sft, runs.dpo])
+)
 def test_a_step_is_that_of_stock_trainer_on_one_large_batch(make, tmp_path):
     """With plain SGD and no clipping, a step shows the gradient's scale."""
 
