@@ -16,7 +16,7 @@ from onnx import TensorProto
 from ..layers import Site
 from ..scopes import Module, Result, sites_of
 from .graphs import Graph, Node, attribute
-from .products import PRODUCTS, Product, input_maker, only_reader, product_at
+from .products import PRODUCTS, Product, changes_grid, input_maker, only_reader, product_at
 from .views import gives_codes
 
 Within = tuple[Module, ...]
@@ -164,10 +164,12 @@ def _place_products(graph: Graph, modules: dict[Node, Within]) -> list[Product]:
     return lost
 
 
-def _readers(name: str, graph: Graph) -> Iterator[Node]:
-    """The nodes that use a value's numbers, quantised or not."""
+def _readers(name: str, graph: Graph) -> Iterator[Node | None]:
+    """The nodes that use a value's numbers, quantised or not. None stands for the graph's outputs."""
+    if name in graph.outputs:
+        yield None
     for reader in graph.readers.get(name, ()):
-        if reader.op.lower().endswith("quantizelinear"):
+        if changes_grid(reader):
             yield from _readers(reader.writes[0], graph)
         elif reader.op not in SHAPE_ONLY:
             yield reader
@@ -188,18 +190,9 @@ def layers_of(graph: Graph) -> dict[str, list[Site]]:
         kinds = (_kind(ops[within]) if within[: k + 1] not in owners else "Module" for k in range(len(within)))
         return tuple(module._replace(kind=module.kind or kind) for module, kind in zip(within, kinds, strict=True))
 
-    def places_of_use(name: str) -> Iterator[Within]:
-        if name in graph.outputs:
-            yield ()
-        for reader in graph.readers.get(name, ()):
-            if reader.op.lower().endswith("quantizelinear"):
-                yield from places_of_use(reader.writes[0])
-            elif reader.op not in SHAPE_ONLY:
-                yield known[modules[reader]]
-
     def may_be_inner(node: Node, name: str) -> bool:
         """Whether it only feeds a product that may be its module's last step."""
-        is_read_there = name not in graph.outputs and homeless.issuperset(_readers(name, graph))
+        is_read_there = homeless.issuperset(_readers(name, graph))
         return bool(modules[node]) and is_read_there and (node.op in _MOVES or modules[node] in owners)
 
     owners = {within[:k] for within in ops for k in range(len(within))}
@@ -214,5 +207,6 @@ def layers_of(graph: Graph) -> dict[str, list[Site]]:
         place = node.writes.index(name)
         alone = Site(_own_name(node), _kind([mains.get(node, node).op]), f"[{place}]" if place else "")
         stands_alone = node.op not in _MOVES and name not in fixed
-        results.append(Result(name, known[modules[node]], list(places_of_use(name)), alone if stands_alone else None))
+        uses = [known[modules[reader]] if reader else () for reader in _readers(name, graph)]
+        results.append(Result(name, known[modules[node]], uses, alone if stands_alone else None))
     return sites_of(results)

@@ -23,6 +23,11 @@ class Product(NamedTuple):
         return self.nodes[-1]
 
 
+def changes_grid(node: Node) -> bool:
+    """Whether it only quantises a value, or undoes that."""
+    return node.op.lower().endswith("quantizelinear")
+
+
 def only_reader(node: Node, graph: Graph) -> Node | None:
     readers = graph.readers.get(node.writes[0], [])
     return readers[0] if len(readers) == 1 and node.writes[0] not in graph.outputs else None
@@ -31,7 +36,7 @@ def only_reader(node: Node, graph: Graph) -> Node | None:
 def input_maker(product: Product, graph: Graph) -> Node | None:
     """The node that made its input, before that was quantised."""
     maker = graph.maker.get(product.main.reads[0])
-    while maker and maker.op.lower().endswith("quantizelinear"):
+    while maker and changes_grid(maker):
         maker = graph.maker.get(maker.reads[0])
     return maker
 

@@ -158,6 +158,13 @@ def _is_square(shape: Shape, grid: Grid) -> bool:
     return len(shape) > 3 and shape[-2:] == (grid.length, grid.length)
 
 
+def _is_possible(fit: Fit) -> bool:
+    """Only tokens run ahead, and several of them are no one position's result."""
+    if fit.track.calls[0].is_float:
+        return not fit.is_ahead
+    return fit.form.positions is not None or fit.width == 1
+
+
 def fits(track: Track, tokens: Tokens) -> Iterator[Fit]:
     """A track with fewer calls than the model has the last ones."""
     missing = len(tokens.grids) - len(track.calls)
@@ -169,6 +176,5 @@ def fits(track: Track, tokens: Tokens) -> Iterator[Fit]:
         ]
         if all(lengths) and len({form.rest(shape) for shape in track.shapes}) == 1:
             fit = Fit(track, tokens, form, (0,) * missing + tuple(lengths))
-            # Only tokens run ahead, and several of them are no one position's result.
-            if not fit.is_ahead if track.calls[0].is_float else form.positions is not None or fit.width == 1:
+            if _is_possible(fit):
                 yield fit
