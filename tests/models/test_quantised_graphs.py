@@ -85,6 +85,11 @@ class Residual(nn.Module):
         return self.act(self.norm(self.conv(x)) + x)
 
 
+class Gated(nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(x + x)
+
+
 @pytest.mark.parametrize("name", ["dynamic", "static"])
 def test_norms_and_relus_may_be_folded_before_quantising(tmp_path, name):
     model = seeded(lambda: nn.Sequential(Residual(), Residual()))
@@ -96,6 +101,15 @@ def test_norms_and_relus_may_be_folded_before_quantising(tmp_path, name):
     assert report and all(row.status == "agrees" for row in report.layers), report
     wrong = changed(port, *faults_for(port, weight_of(source, "1/conv"))["twice the scale"])
     assert lb.compare_models(wrong, model, inputs, precision="int8").differing in (("1.conv",), ("1.norm",))
+
+
+def test_a_value_that_stays_in_its_module_is_no_layer_though_it_passes_through_codes(tmp_path):
+    model = seeded(lambda: nn.Sequential(nn.Linear(32, 32), Gated(), nn.Linear(32, 32)))
+    rows = np.random.default_rng(0).normal(size=(5, 2, 16, 32)).astype(np.float32)
+    inputs = (torch.from_numpy(rows[0]),)
+    port = quantised(exported(model, inputs, tmp_path / "float.onnx"), "static", rows[1:])
+    assert list(lb.capture(port, inputs).activations) == ["0", "1", "2", "output"]
+    assert lb.compare_models(port, model, inputs, precision="int8")
 
 
 # The layer that each model's fourth product with weights is named by.

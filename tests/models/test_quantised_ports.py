@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -33,6 +34,33 @@ def test_layers_without_weights_keep_a_floats_allowance(name):
     port = PORTS[name].of(MODEL)
     port[2].act.approximate, port[3].norm.eps = "tanh", 1e-3
     assert lb.compare_models(port, MODEL, IDS, precision=PORTS[name].precision).differing == ("2.act", "3.norm")
+
+
+def test_a_port_whose_float_layers_agree_is_spared_the_runs_that_measure_noise():
+    calls = Counter()
+
+    def counted(name, model):
+        return lambda ids: calls.update([name]) or model(ids)
+
+    port = PORTS["int8 weights"].of(MODEL)
+    assert lb.compare_models(counted("port", port), counted("original", MODEL), IDS, precision="int8")
+    assert calls == {"port": 3, "original": 4}
+
+
+class PlainNorm(nn.Module):
+    def forward(self, x):
+        return (x - x.mean(-1, keepdim=True)) / (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
+
+
+def test_beside_quantised_layers_a_float_one_is_allowed_the_rounding_that_it_magnifies():
+    original = seeded(lambda: nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64, elementwise_affine=False), nn.Tanh()))
+    original[0].bias.data += 100  # the norm cancels it
+    port = copy_in(original, "float32")
+    port[0].weight.data, port[1] = per_tensor(port[0].weight.data), PlainNorm().eval()
+    x = torch.randn(2, 32, 64, generator=torch.Generator().manual_seed(0))
+    report = lb.compare_models(port, original, (x,), precision="int8")
+    norm = next(row for row in report.layers if row.expected == "1")
+    assert report and 3e-6 < norm.difference < norm.rounding, report
 
 
 def test_a_port_may_be_quantised_and_in_bfloat16():

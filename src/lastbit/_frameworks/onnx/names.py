@@ -94,7 +94,8 @@ def _own_name(node: Node) -> str:
 
 
 def _kind(ops: list[str]) -> str:
-    return next((kind for pattern, kind in _KINDS.items() if any(re.search(pattern, op) for op in ops)), ops[-1])
+    distinct = set(ops)
+    return next((kind for pattern, kind in _KINDS.items() if any(re.search(pattern, x) for x in distinct)), ops[-1])
 
 
 def _floats(node: Node, others: set[str]) -> tuple[str, ...]:

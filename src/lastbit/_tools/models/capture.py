@@ -2,10 +2,11 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -76,7 +77,8 @@ def capture(model: Any, inputs: Any, *, precision: str | None = None) -> Capture
     >>> taken.save("run.safetensors")
     """
     floats, format = read_precision(precision)
-    taken = take(model, inputs, floats, "the model", 3, for_16_bits=True)
+    taken, measure_noise = take(model, inputs, floats, "the model", 3, for_16_bits=True)
+    measure_noise()
     if format is None:
         return taken
     simulation = Simulation(Caller(model, inputs), taken._layers, format, taken._run.scales)
@@ -87,7 +89,14 @@ def load(path: Path) -> Capture:
     return Capture(*storage.load(path))
 
 
-def take(model: Any, inputs: Any, precision: str, who: str, stacklevel: int, *, for_16_bits: bool) -> Capture:
+class Taken(NamedTuple):
+    """The layers have no noise until `measure_noise` is called. That runs the model again, the first time only."""
+
+    capture: Capture
+    measure_noise: Callable[[], None] = lambda: None
+
+
+def take(model: Any, inputs: Any, precision: str, who: str, stacklevel: int, *, for_16_bits: bool) -> Taken:
     """`capture`. `who` names the model in errors and warnings, and `for_16_bits` says the other may be in those."""
     call, notes = Caller(model, inputs), []
     recorder, watched = Recorder(call.watchers, precision), None
@@ -104,9 +113,10 @@ def take(model: Any, inputs: Any, precision: str, who: str, stacklevel: int, *, 
         reasons = "".join(f" ({reason})" for reason in list(recorder.unread.values())[-1:])
         raise ValueError(f"{who} returned no array to compare{reasons}; make it return its result")
     repeatable, unoptimised = True, None
+    twins = _twins(outputs, watched or [])
+    for output, twin in twins.items():
+        output.ancestors = twin.ancestors
     if watched is not None:
-        for_16_bits |= is_16_bit(recorder.precision)
-        notes += _measure_noise(call, precision, None, recorder.layers + watched, for_16_bits)
         if not _alike(watched, outputs, 0):
             repeatable = _alike(watched, outputs, _DRIFT) or _alike(outputs, call(None, recorder.outputs), _DRIFT)
             notes.append(COMPILED if repeatable else "two runs on the same input gave different outputs")
@@ -114,10 +124,6 @@ def take(model: Any, inputs: Any, precision: str, who: str, stacklevel: int, *, 
         if repeatable and not _alike(watched, outputs, _REORDERED):
             for watcher in call.watchers:
                 watcher.confirm()
-        by_name = {layer.name: layer for layer in watched}
-        for layer in outputs:
-            if (twin := by_name.get(layer.name)) and twin.values.shape == layer.values.shape:
-                layer.noise, layer.ancestors = twin.noise, twin.ancestors
     if recorder.training:
         where = first_few(dict.fromkeys(filter(None, recorder.training))) if all(recorder.training) else ""
         notes.append("it ran in training mode" + (f" ({where})" if where else ""))
@@ -127,12 +133,31 @@ def take(model: Any, inputs: Any, precision: str, who: str, stacklevel: int, *, 
             RuntimeWarning,
             stacklevel=stacklevel,
         )
+    notes += _unread(recorder)
+
+    @cache
+    def measure_noise() -> None:
+        if watched is not None:
+            in_16_bits = for_16_bits or is_16_bit(recorder.precision)
+            notes.extend(_measure_noise(call, precision, None, recorder.layers + watched, in_16_bits))
+        for output, twin in twins.items():
+            output.noise = twin.noise
+
+    run = Circumstances(notes, repeatable, call.summary(), call.padded(), call.scales())
+    return Taken(Capture(recorder.layers + outputs, run, unoptimised), measure_noise)
+
+
+def _twins(outputs: list[Layer], watched: list[Layer]) -> dict[Layer, Layer]:
+    """Each output of the ordinary run, with the same one of the run that gave the layers."""
+    by_name = {layer.name: layer for layer in watched}
+    return {x: twin for x in outputs if (twin := by_name.get(x.name)) and twin.values.shape == x.values.shape}
+
+
+def _unread(recorder: Recorder) -> Iterator[str]:
     compiled_away = {"".join(key): "it stayed compiled" for key in recorder.deferred if key not in recorder.calls}
     unread = recorder.unread | compiled_away
     for reason in dict.fromkeys(unread.values()):
-        notes.append(f"could not read {first_few(name for name in unread if unread[name] == reason)} ({reason})")
-    run = Circumstances(notes, repeatable, call.summary(), call.padded(), call.scales())
-    return Capture(recorder.layers + outputs, run, unoptimised)
+        yield f"could not read {first_few(name for name in unread if unread[name] == reason)} ({reason})"
 
 
 def as_written(taken: Capture) -> Capture:
@@ -146,7 +171,7 @@ class RerunError(Exception):
     """A model failed on values that it did not compute."""
 
 
-def retake(call: Caller, precision: str, run: Circumstances, stand_ins: StandIns) -> Capture:
+def retake(call: Caller, precision: str, run: Circumstances, stand_ins: StandIns) -> Taken:
     """The model again, going on with `stand_ins`."""
     recorder = Recorder(call.watchers, precision, stand_ins)
     try:
@@ -155,9 +180,14 @@ def retake(call: Caller, precision: str, run: Circumstances, stand_ins: StandIns
         raise
     except Exception as error:
         raise RerunError(brief(error)) from error
-    layers = recorder.layers + outputs
-    notes = [*run.notes, *_measure_noise(call, precision, stand_ins, layers, is_16_bit(recorder.precision))]
-    return Capture(layers, replace(run, notes=list(dict.fromkeys(notes))))
+    layers, notes = recorder.layers + outputs, list(run.notes)
+
+    @cache
+    def measure_noise() -> None:
+        troubles = _measure_noise(call, precision, stand_ins, layers, is_16_bit(recorder.precision))
+        notes.extend(note for note in troubles if note not in run.notes)
+
+    return Taken(Capture(layers, replace(run, notes=notes)), measure_noise)
 
 
 def _alike(first: list[Layer], second: list[Layer], roundings: float) -> bool:

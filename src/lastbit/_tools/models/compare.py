@@ -3,15 +3,17 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..._frameworks.opening import opened
 from ..checkpoints.errors import UserError
 from .calling import Caller
-from .capture import Capture, as_written, load, take
-from .isolation import Isolation, Judged
+from .capture import Capture, Taken, as_written, load, take
+from .isolation import Isolation
 from .judge import judge
+from .judged import Judged, with_noise
 from .layer import is_16_bit
 from .pairing import pair_layers
 from .precision import read_precision
@@ -78,32 +80,38 @@ def run(
             "isolate=True runs actual again on expected's values, but actual is a capture, which cannot run; "
             "pass the model itself as actual, with its inputs. A capture serves as expected"
         )
-    of_actual = stored or take(actual, inputs, floats, "actual", 4, for_16_bits=False)
-    in_16_bits = any(is_16_bit(layer.precision) for layer in of_actual._layers)
-    original = _stored(expected)
-    of_expected = original or take(expected, inputs, floats, "expected", 4, for_16_bits=in_16_bits)
-    quantised = None
-    if format and original is None:
+    port = Taken(stored) if stored else take(actual, inputs, floats, "actual", 4, for_16_bits=False)
+    in_16_bits = any(is_16_bit(layer.precision) for layer in port.capture._layers)
+    saved = _stored(expected)
+    original = Taken(saved) if saved else take(expected, inputs, floats, "expected", 4, for_16_bits=in_16_bits)
+    of_actual, of_expected, quantised = port.capture, original.capture, None
+    if format and saved is None:
         quantised = Simulation(Caller(expected, inputs), of_expected._layers, format, of_actual._run.scales)
         of_expected = replace(of_expected, _layers=quantised.layers())
+        original = original._replace(capture=of_expected)
     elif format and not any(layer.quantised == format for layer in of_expected._layers):
         raise ValueError(
             f"what {format} explains is measured on expected while it runs, but that is a capture; "
             f"take it with capture(..., precision={format!r}), or pass the model itself"
         )
-    pairing = pair_layers(of_actual._layers, of_expected._layers, pairs or {})
-    report = judge(of_actual, of_expected, pairing)
-    blamed = _optimised_alone(Judged(of_actual, pairing, report), of_expected, pairs or {})
-    report = report if blamed is None else blamed
+    judge_it = partial(_judged, of_actual, of_expected, pairs or {})
+    ordinary = with_noise(judge_it, port, original, is_quantised=bool(quantised))
+    blamed = _optimised_alone(ordinary, of_expected, pairs or {})
+    pairing, report = ordinary.pairing, ordinary.report if blamed is None else blamed
     if isolate is None:
         is_coarse = report.precision not in ("float32", "float64")
         isolate = not stored and (report.verdict in ("inconclusive", "imprecise") or is_coarse)
     has_layers = any(not (pair.actual.is_output or pair.expected.is_output) for pair in pairing.pairs)
     if not (isolate and has_layers and of_actual._run.repeatable and of_expected._run.repeatable):
         return report
-    isolation = Isolation(Caller(actual, inputs), floats, of_expected, pairs or {}, quantised)
-    isolated = isolation.report(Judged(of_actual, pairing, report))
+    isolation = Isolation(Caller(actual, inputs), floats, original, pairs or {}, quantised)
+    isolated = isolation.report(ordinary._replace(report=report))
     return blamed if blamed is not None and isolated.first == blamed.first else isolated
+
+
+def _judged(actual: Capture, expected: Capture, pairs: Mapping[str, str]) -> Judged:
+    pairing = pair_layers(actual._layers, expected._layers, pairs)
+    return Judged(actual, pairing, judge(actual, expected, pairing))
 
 
 def _optimised_alone(judged: Judged, expected: Capture, pairs: Mapping[str, str]) -> ModelReport | None:
@@ -116,7 +124,7 @@ def _optimised_alone(judged: Judged, expected: Capture, pairs: Mapping[str, str]
     for who, (one, other) in trials.items():
         if one is actual and other is expected:
             continue
-        if plain := judge(one, other, pair_layers(one._layers, other._layers, pairs)):
+        if plain := _judged(one, other, pairs).report:
             cause = (
                 f"Only {who}'s optimised graph is wrong: its layers and outputs agree when it runs as it is written. "
                 "Turn off the runtime's or the compiler's optimisations, a level at a time, to find the cause."

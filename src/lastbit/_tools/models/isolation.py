@@ -6,16 +6,17 @@ that of its own code, and of the code since the paired layers that feed it. Its 
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
 from . import widened
 from .blame import COINCIDENCE, WINDOW
 from .calling import Caller
-from .capture import COMPILED, Capture, RerunError, retake
+from .capture import COMPILED, Capture, RerunError, Taken, retake
 from .judge import judge
+from .judged import Judged, with_noise
 from .layer import coarser, is_16_bit
 from .pairing import Pair, Pairing, pair_layers
 from .quantising import Simulation
@@ -27,26 +28,13 @@ from .ties import follows_a_choice, is_choice
 _ROUNDS = 4  # of pairing. One is enough unless a fault left the later layers unlike their partners.
 
 
-class Judged(NamedTuple):
-    """The report has a row for each of the pairs."""
-
-    actual: Capture
-    pairing: Pairing
-    report: ModelReport
-
-    def rows(self) -> list[LayerReport]:
-        """In the order in which the actual model computes them."""
-        order = np.argsort([pair.actual.index for pair in self.pairing.pairs], kind="stable")
-        return [self.report.layers[k] for k in order]
-
-
 @dataclass(frozen=True)
 class Isolation:
     """`call` runs the actual model, and `given` has the user's pairs."""
 
     call: Caller
     precision: str
-    expected: Capture
+    expected: Taken
     given: Mapping[str, str]
     quantised: Simulation | None
 
@@ -92,14 +80,20 @@ class Isolation:
             used = _replaceable(pairing, kept)
             keys = set(map(_key, used))
             _free(actual, pairing)
-            actual = retake(self.call, self.precision, actual._run, StandIns(past_folded_norms(used, pairing)))
-            before, pairing = pairing, self._paired(actual, self.expected, pairing)
+            taken = retake(self.call, self.precision, actual._run, StandIns(past_folded_norms(used, pairing)))
+            actual, before = taken.capture, pairing
+            pairing = self._paired(actual, self.expected.capture, before)
             if set(map(_key, _replaceable(pairing, kept))) == keys:
                 break
-        expected = self.expected
+        expected = self.expected.capture
         if self.quantised:
             expected = replace(expected, _layers=self.quantised.layers(frozenset(pair.expected.index for pair in used)))
-            pairing = self._paired(actual, expected, before)
+        judge_it = partial(self._on_stand_ins, actual, expected, before, used)
+        return with_noise(judge_it, taken, self.expected, is_quantised=bool(self.quantised))
+
+    def _on_stand_ins(self, actual: Capture, expected: Capture, before: Pairing, used: list[Pair]) -> Judged:
+        """`actual` ran with the stand-ins of `used`, which are among the pairs of the run before."""
+        pairing, keys = self._paired(actual, expected, before), set(map(_key, used))
         pairing = replace(pairing, pairs=list(map(_with_own_noise, pairing.pairs)))
         replaced = {k for k, pair in enumerate(pairing.pairs) if _key(pair) in keys}
         report = judge(actual, expected, pairing, replaced=replaced, finer=widened.findings(self.call, used))

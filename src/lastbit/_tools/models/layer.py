@@ -13,6 +13,7 @@ TAP, OUTPUT = "tap", "output"
 
 
 @cache
+@cache
 def is_float(dtype: np.dtype) -> bool:
     return dtype.name.startswith(("float", "bfloat"))
 

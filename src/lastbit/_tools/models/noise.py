@@ -1,6 +1,7 @@
 """Moves an array as roundings would, and records how far that moved later ones."""
 
 from functools import cache
+from math import prod
 
 import numpy as np
 
@@ -29,6 +30,17 @@ def sample_of(values: np.ndarray) -> np.ndarray:
 def _pattern() -> np.ndarray:
     """Uniform numbers with a variance of 1."""
     return np.tile(np.random.default_rng(0).uniform(-(3**0.5), 3**0.5, _PERIOD), 2)
+
+
+@cache
+def _errors() -> np.ndarray:
+    return (_pattern() / (2 * 3**0.5)).astype(np.float32)
+
+
+def rounding_errors(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """Uniform numbers between -1/2 and 1/2. A repeated pattern costs a tenth of fresh ones."""
+    start = rng.integers(_PERIOD)
+    return np.resize(_errors()[start : start + min(_PERIOD, prod(shape))], shape)
 
 
 @cache

@@ -17,7 +17,7 @@ from ..._frameworks.layers import ROW, Scales, Site
 from .calling import Caller
 from .layer import Layer, Noise, is_float
 from .losses import Loss, loss_in, on_grid, rms, usual_loss
-from .noise import is_whole
+from .noise import is_whole, rounding_errors
 from .quantised import offsets_of, slope_of
 from .recording import Run, outputs_of
 from .resemblance import family
@@ -131,13 +131,13 @@ class _Quantiser(Run):
             return x
         loss = self._loss_in(weight, self._scales)
         channels = 1 if values.ndim == len(weight.shape) > 2 else -1  # a convolution has them first
-        rows = np.moveaxis(values, channels, -1).astype(np.float32)
+        rows = np.moveaxis(values, channels, -1).astype(np.float32, copy=False)
         if channels == 1 and self._scales.weights is None:
             self._convolved = weight, rms(rows)
         if self._reset and channels == -1 and loss.rms and self._scales.format in INTEGERS:
             self._offset = _LOPSIDED * loss.size * loss.rms * float(np.median(abs(rows.sum(-1))))
         rows = self._as_input(rows) + self._weight_error(rows, loss)
-        return self._like(x, np.array(np.moveaxis(rows, -1, channels), values.dtype, order="C"))
+        return self._like(x, np.asarray(np.moveaxis(rows, -1, channels), values.dtype, order="C"))
 
     def _loss_in(self, weight: Any, scales: Scales) -> Loss:
         if (key := (id(weight), scales)) not in self._losses:
@@ -218,7 +218,8 @@ class _Quantiser(Run):
         format, inputs = self._scales.format, self._scales.inputs
         if inputs == "float":
             return x
-        peaks = abs(x).max(-1 if inputs == "rows" else None, keepdims=True)
+        sizes = abs(x)
+        peaks = sizes.max(-1 if inputs == "rows" else None, keepdims=True)
         if format not in INTEGERS:
             return on_grid(x, format, peaks)
         # Integer kernels take 8-bit inputs. Another grid would round each value otherwise, but for those near zero.
@@ -226,7 +227,7 @@ class _Quantiser(Run):
         if inputs == "calibrated":
             bound = max(_OUTLIER * rms(x), float(peaks.max()) * _LEAST_RANGE)
             step, x = step * _HEADROOM, x + _CLIPPED * (x.clip(-bound, bound) - x)
-        return np.where(abs(x) < step / 2, 0, x + step * (self._rng.random(x.shape, np.float32) - 0.5))
+        return np.asarray((x + step * rounding_errors(x.shape, self._rng)) * (sizes >= step / 2))
 
     def _weight_error(self, x: np.ndarray, loss: Loss) -> np.ndarray:
         """An integer's error is alike for all weights, so it spreads over the row. A float's follows the weight."""
@@ -234,10 +235,11 @@ class _Quantiser(Run):
         turns = np.exp(2j * np.pi * self._rng.random(width // 2 + 1)).astype(np.complex64)
         turns[0] = turns[-1] = 1
         signs = self._rng.choice(np.array([-1, 1], np.float32), (2, width))
-        error = np.fft.irfft(np.fft.rfft(x * signs[0]) * turns, width)  # a random rotation
+        spectrum = np.fft.rfft(x * signs[0], norm="ortho")  # with the default norm, NumPy widens to float64
+        error = np.fft.irfft(spectrum * turns, width, norm="ortho")  # a random rotation
         if self._scales.format not in INTEGERS:
             error = (error + x * signs[1]) * 0.5**0.5
-        return loss.size * error + (loss.factor - 1) * x
+        return np.asarray(loss.size * error + (loss.factor - 1) * x)
 
 
 def _is_roundable(values: np.ndarray) -> bool:
