@@ -112,6 +112,27 @@ def test_a_value_that_stays_in_its_module_is_no_layer_though_it_passes_through_c
     assert lb.compare_models(port, model, inputs, precision="int8")
 
 
+class PostNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.massive, self.norm = nn.Embedding(50, 256), nn.Embedding(50, 256), nn.LayerNorm(256)
+        self.head = nn.Linear(256, 16)
+
+    def forward(self, ids):
+        return self.head(self.norm(self.table(ids) + self.massive(ids)))
+
+
+def test_a_sum_that_no_layer_returns_is_rounded_on_its_way_to_a_norm(tmp_path):
+    """As in DistilBERT, one value is so large that the sum's grid leaves little of the other term."""
+    model = seeded(PostNorm)
+    model.table.weight.data.normal_(generator=torch.Generator().manual_seed(0))
+    model.massive.weight.data.zero_()[3, 7] = 250
+    model.norm.weight.data.fill_(3)
+    port = quantised(exported(model, IDS, tmp_path / "float.onnx"), "static")
+    report = lb.compare_models(port, model, IDS, precision="int8")
+    assert report and {row.expected: row for row in report.layers}["norm"].difference > 0.2, report
+
+
 # The layer that each model's fourth product with weights is named by.
 FOURTH = {
     "GPT-2": "transformer.h.0.mlp.c_proj",

@@ -67,7 +67,10 @@ class Observer(Protocol):
     takes_operands: bool  # whether to call `operand`
 
     def operand(self, x: Any, weight: Any) -> Any:
-        """Take an input of a layer that multiplies it by `weight`, or looks it up there. It gives the one to use."""
+        """Take an input of a layer that multiplies it by `weight`, or looks it up there. It gives the one to use.
+
+        For a norm's input, `weight` is None.
+        """
 
     def see(self, site: Site, result: Any) -> Any:
         """Take a layer's result: an array, or a collection of them."""

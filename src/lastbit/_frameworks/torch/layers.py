@@ -161,7 +161,8 @@ class _Torch(Watcher):
 
         def before(module: Any, args: Any) -> Any:
             weight = next((x for x in module.parameters(recurse=False) if x.ndim > 1), None)
-            if weight is None or observer is None or threading.get_ident() != thread:
+            takes_them = weight is not None or "Norm" in type(module).__name__
+            if not takes_them or observer is None or threading.get_ident() != thread:
                 return None
             return tuple(observer.operand(x, weight) if isinstance(x, torch.Tensor) else x for x in args)
 

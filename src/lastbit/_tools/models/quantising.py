@@ -120,11 +120,17 @@ class _Quantiser(Run):
         self._unfolded: _Convolution | None = None
         self.noises: dict[int, Noise | None] = {}
 
+    def _is_from_unseen_steps(self, x: Any) -> bool:
+        """Whether the port may have rounded steps that no layer returns, such as a residual sum, to get this."""
+        return self._scales.everywhere and not any(x is result for result in self._recent)
+
     def operand(self, x: Any, weight: Any) -> Any:
+        if weight is None:
+            return self.enter(x) if self._is_from_unseen_steps(x) else x
         if (values := self.read("", x)) is None or not values.ndim:
             return x
         self._sees_operands = True
-        self._after_unseen_steps = self._scales.everywhere and not any(x is result for result in self._recent)
+        self._after_unseen_steps = self._is_from_unseen_steps(x)
         if not is_float(values.dtype):  # it looks up rows of a table
             self._table = self._tables and self._loss_in(weight, self._tables)
         if not _is_roundable(values):
