@@ -135,6 +135,17 @@ def test_other_layouts_and_forms_after_a_fault_are_not_listed(port, wrong):
     assert report.differing == wrong, report
 
 
+def test_another_form_is_known_in_a_block_where_its_effect_is_within_the_limit():
+    def model(x, scale=1.0):
+        for k, gain in enumerate((1.0, 1.0, 0.001)):
+            query = lb.tap(f"block{k}.query", scale * (x @ W[k]))
+            x = lb.tap(f"block{k}.sum", np.tanh(x + gain * query / scale))
+        return x @ W[3]
+
+    report = lb.compare_models(lambda x: model(x, 0.35), model, (X,), precision="int8")
+    assert report and [row.status for row in report.layers if "query" in row.expected] == ["undone"] * 3, report
+
+
 def test_a_capture_cannot_be_isolated(tmp_path):
     lb.capture(stream, (X,)).save(path := tmp_path / "port")
     with pytest.raises(ValueError, match="actual is a capture, which cannot run"):

@@ -67,7 +67,7 @@ class Isolation:
             kept.clear()  # a fault too may fade in that much noise
         pairing = replace(ordinary.pairing, pairs=in_usual_layouts(ordinary.pairing.pairs))
         found = self._judged(ordinary._replace(pairing=pairing), kept)
-        if not (suspects := set(_suspects(found.rows()))):
+        if not (suspects := _suspects(found)):
             return found
         trial = self._judged(found, kept | suspects)
         forms = _other_forms(found, trial.report, suspects)
@@ -191,19 +191,26 @@ def _with_own_noise(pair: Pair) -> Pair:
     return pair
 
 
-def _suspects(rows: list[LayerReport]) -> Iterator[str]:
-    """The layers that differ as much as another form would, and whose stand-ins may be why a next one differs."""
-    for k, row in enumerate(rows):
-        later = rows[k + 1 : k + 1 + WINDOW]
-        if row.status == "differs" and row.difference > COINCIDENCE and any(x.status == "differs" for x in later):
-            yield row.actual
+def _roles(found: Judged) -> dict[str, str]:
+    return {pair.actual.label: role(pair.actual) for pair in found.pairing.pairs}
+
+
+def _suspects(found: Judged) -> set[str]:
+    """The layers that differ as much as another form would, and whose stand-ins may be why a next one differs.
+
+    Their like in each block count too, since a wide limit may hide that effect in one.
+    """
+    rows, roles = found.rows(), _roles(found)
+    far = [k for k, row in enumerate(rows) if row.status == "differs" and row.difference > COINCIDENCE]
+    upsetting = [k for k in far if any(x.status == "differs" for x in rows[k + 1 : k + 1 + WINDOW])]
+    suspected = {roles[rows[k].actual] for k in upsetting}
+    return {rows[k].actual for k in far if roles[rows[k].actual] in suspected}
 
 
 def _other_forms(found: Judged, trial: ModelReport, suspects: set[str]) -> set[str]:
     """The suspects whose own values put a later layer right in the trial, and their like in each block."""
     rows, status = found.rows(), {row.actual: row.status for row in trial.layers}
-    roles = {pair.actual.label: role(pair.actual) for pair in found.pairing.pairs}
-    forms = set()
+    roles, forms = _roles(found), set()
     for k, row in enumerate(rows):
         later = rows[k + 1 : k + 1 + WINDOW] if row.actual in suspects else ()
         changed = [x for x in later if {x.status, status.get(x.actual)} == {"agrees", "differs"}]
