@@ -85,6 +85,15 @@ class Residual(nn.Module):
         return self.act(self.norm(self.conv(x)) + x)
 
 
+def test_a_range_that_was_calibrated_on_far_larger_values_is_named_as_a_cause(tmp_path):
+    model = seeded(lambda: nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32)))
+    rows = np.random.default_rng(0).normal(size=(5, 2, 16, 32)).astype(np.float32)
+    inputs = (torch.from_numpy(rows[0]),)
+    port = quantised(exported(model, inputs, tmp_path / "float.onnx"), "static products", 30 * rows[1:])
+    report = lb.compare_models(port, model, inputs, precision="int8")
+    assert (report.verdict, report.first) == ("fail", "0") and "A calibrated range fails too" in str(report)
+
+
 class Gated(nn.Module):
     def forward(self, x):
         return x * torch.sigmoid(x + x)

@@ -131,6 +131,16 @@ def test_a_few_tokens_are_enough_though_one_row_of_weights_is_an_outlier():
         assert lb.compare_models(port, model, ids, precision="int8").differing == ("2.up",)
 
 
+def test_clipping_the_largest_weights_of_a_loud_input_is_no_wrong_zero_point():
+    model = seeded(lambda: nn.Sequential(nn.Linear(64, 4096), nn.Tanh()))
+    weight = model[0].weight.data
+    weight[::9, 3] = weight.max()  # a symmetric grid clips its upper end only
+    x = torch.randn(1, 40, 64, generator=torch.Generator().manual_seed(0))
+    x[..., 3], x[..., 40] = 20, -20
+    report = lb.compare_models(PORTS["int4 groups"].of(model), model, (x,), precision="int4")
+    assert report, report
+
+
 def test_beside_a_massive_input_one_scale_may_round_all_other_rows_to_zero():
     model = seeded(lambda: nn.Sequential(nn.Linear(128, 128, bias=False), nn.Tanh()))
     model[0].weight.data[3, 7] = 100

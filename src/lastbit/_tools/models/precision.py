@@ -52,5 +52,7 @@ def advice_on(given: str | None, shown: list[Scales]) -> Iterator[str]:
             yield f"Actual is quantised to {format}, which precision= can't allow for. Compare its float form."
     elif given:
         yield "If that layer is quantised, check its scales, the axis that they run along, and its zero points."
+        if any(scales.inputs == "calibrated" for scales in shown):
+            yield "A calibrated range fails too if it is several times wider or narrower than this input needs."
         if any(scales.everywhere for scales in shown):
             yield "Actual quantises values between its layers too. That ruins an attention mask: leave those in floats."

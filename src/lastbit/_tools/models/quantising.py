@@ -26,6 +26,7 @@ from .sums import sums
 _SPREAD = 1.5  # errors that pass through many layers differ by this much from one rounding of them to another
 _RECENT = 4  # layers' results, among which a product's input is sought
 _LOPSIDED = 0.1  # of the weights' errors may be their mean, as a symmetric grid clips its upper end only
+_LOPSIDED_COLUMN = 0.05  # or the mean of one input's alone, whose weights are often the largest in their groups
 
 # A range that was calibrated on other inputs may be this many times wider than this input's, or only this part of it.
 # Outliers, so many times the root mean square, then lose a share of their excess. A slice's limit allows it whole.
@@ -141,7 +142,9 @@ class _Quantiser(Run):
         if channels == 1 and self._scales.weights is None:
             self._convolved = weight, rms(rows)
         if self._reset and channels == -1 and loss.rms and self._scales.format in INTEGERS:
-            self._offset = _LOPSIDED * loss.size * loss.rms * float(np.median(abs(rows.sum(-1))))
+            lengths = np.sqrt(np.vecdot(rows, rows))
+            shares = np.hypot(_LOPSIDED * rows.sum(-1), _LOPSIDED_COLUMN * lengths)
+            self._offset = loss.size * loss.rms * float(np.median(shares))
         rows = self._as_input(rows) + self._weight_error(rows, loss)
         return self._like(x, np.asarray(np.moveaxis(rows, -1, channels), values.dtype, order="C"))
 
