@@ -20,7 +20,7 @@ from .judged import Judged, with_noise
 from .layer import coarser, is_16_bit
 from .pairing import Pair, Pairing, pair_layers
 from .quantising import Simulation
-from .report import LayerReport, ModelReport, figure
+from .report import ModelReport, figure
 from .resemblance import role
 from .standins import StandIns, in_usual_layouts, past_folded_norms
 from .ties import follows_a_choice, is_choice
