@@ -179,9 +179,10 @@ def test_experts_that_are_slices_of_one_parameter(kept_as):
 
 
 def _shared_bias(self, x):
-    bias = self.table[torch.tensor([[0, 1, 1], [2, 0, 1], [2, 2, 0]])].float()[None]
+    wide = torch.promote_types(x.dtype, torch.float32)
+    bias = self.table[torch.tensor([[0, 1, 1], [2, 0, 1], [2, 2, 0]])].to(wide)[None]
     for _ in range(3):
-        x = ((x @ x.mT + bias).softmax(-1) @ x.float()).to(x.dtype)
+        x = ((x @ x.mT + bias).softmax(-1) @ x.to(wide)).to(x.dtype)
     return x
 
 
