@@ -283,11 +283,13 @@ def apart(x, y, eps):
         return x != y
     x, y = (t.detach().to(torch.complex128 if x.is_complex() else torch.float64) for t in (x, y))
     scale = y.abs().nan_to_num(0, 0).max().clamp(min=1)
-    return ~(((x - y).abs() <= eps**0.5 * scale) | (x == y) | (x.isnan() & y.isnan()))
+    parts = [(x.real, y.real), (x.imag, y.imag)] if x.is_complex() else [(x, y)]
+    near = torch.stack([((own - other).abs() <= eps**0.5 * scale) | (own == other) for own, other in parts]).all(0)
+    return ~(near | (x.isnan() & y.isnan()))
 
 
 def widened(case):
-    return case.but("", only(None, partial(of_dtype, torch.float64)))
+    return case.but("", only(None, lambda x: x.to(torch.complex128) if x.is_complex() else of_dtype(torch.float64, x)))
 
 
 def differences(name, case):

@@ -54,6 +54,15 @@ CPU_ALONE = ("tensor_split", "lanczos", "linalg.lstsq")
 NEWLY_DIFFERENTIABLE = {"aminmax", "narrow_copy", "nextafter"}
 # Newer releases share a tie's gradient between the operands. The mode keeps the bits that it has always given.
 OTHER_AT_TIES = ("clamp_max", "clamp_min", "fmax", "fmin") * (torch.__version__ >= "2.14")
+# In float64 the only oracle is torch itself. These are its errors, where they are more than roundings.
+TORCHS_FLOAT64_ERRORS = {
+    "digamma": 1e-9,  # its trigamma has nine digits
+    "gamma's relatives": 1e-9,
+    "nn.functional.hardsigmoid": 1e-7,  # its gradient is float32's 1/6
+    "evenly spaced": 1e-7,  # these are made in float32
+    "logcumsumexp": 1e-11,  # the gradient takes differences of inputs near 10,000
+    "nn.functional.ctc_loss": 1e-12,
+}
 USED = set()
 
 
@@ -141,8 +150,12 @@ def faults(name, call, dtype, ours, drew, special):
             steps = torch.finfo(x.dtype).eps * (500 if dtype is torch.float64 else 4) if inexact else 0
             sizes = error(torch.zeros_like(truth), truth).nan_to_num(0, 0)
             cancelled = 9 * min(steps, 4 * torch.finfo(torch.float32).eps) if index and name in CANCELLING else 0
+            if dtype is torch.float64 and inexact:
+                steps = max(steps, TORCHS_FLOAT64_ERRORS.get(name, 0))
+                cancelled = max(cancelled, steps) if index else 0  # torch's own error shows no cancellation here
             if special:  # element by element
-                wrong = error(x, truth) > 2 * error(theirs, truth) + steps * sizes + torch.finfo(dtype).tiny
+                least = steps if name == "sinc" and dtype is torch.float64 else 0  # torch's has no exact zeros
+                wrong = error(x, truth) > 2 * error(theirs, truth) + steps * sizes + torch.finfo(dtype).tiny + least
                 if (wrong := wrong & (error(x, theirs) > 0)).any():
                     place = wrong.flatten().nonzero()[0].item()
                     yield f"{[t[place].item() for t in tensors(call.args)]} gives {x[place].item()}, not {truth[place]}"

@@ -101,6 +101,7 @@ def test_a_function_is_within_a_few_roundings_of_its_modulus(mode, name, dtype):
         *[(name, z) for name in ("sinh", "cosh", "tanh") for z in (-710 + 0j, complex(math.inf, 1), 0j)],
         *[(name, z) for name in ("sin", "cos", "tan") for z in (1 + 710j, 1e-300 + 0j)],
         ("sqrt", complex(math.nan, -math.inf)),
+        *[("tanh", complex(x, y)) for x in (math.inf, -math.inf) for y in (math.inf, math.nan)],
     ],
 )
 def test_cuts_and_extremes_are_as_in_c(mode, name, z):

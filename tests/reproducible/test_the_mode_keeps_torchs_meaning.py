@@ -2,8 +2,10 @@
 
 import json
 import math
+import random
 from fractions import Fraction
 
+import mpmath
 import pytest
 import torch
 import torch.nn.functional as F
@@ -129,6 +131,27 @@ def test_a_rows_product_does_not_depend_on_the_range_of_another_row(mode):
 
 def test_a_histogram_is_right_where_torchs_arithmetic_overflows(mode):
     assert torch.histc(tensor([-6e4, 1e4, 6e4], dtype=torch.float16), 4).tolist() == [1, 0, 1, 1]
+
+
+@pytest.mark.parametrize("length", [1, 4099])
+def test_a_float64_remainder_is_pythons_whatever_the_quotient_and_the_length(mode, length):
+    chance = random.Random(length)
+    pairs = [(100.1, 5e-324)] + [
+        tuple(math.ldexp(chance.uniform(-1, 1), chance.randint(-1000, 1024)) for _ in "xy") for _ in range(length - 1)
+    ]
+    x, y = tensor(pairs, dtype=DOUBLE).T.contiguous()
+    assert x.fmod(y).tolist() == [math.fmod(a, b) for a, b in pairs]
+    assert (x % y).tolist() == [a % b for a, b in pairs]
+    assert (x // y)[0] == inf and x.fmod(5e-324).eq(0).all()
+
+
+def test_the_normal_quantile_reaches_the_least_float64(mode):
+    shares = [5e-324, 3e-320, 1e-315, 5e-311, 1e-310, 1e-309, 1e-300]
+    for share, found in zip(shares, torch.special.ndtri(tensor(shares, dtype=DOUBLE)).tolist(), strict=True):
+        with mpmath.workdps(40):
+            exact = mpmath.findroot(lambda x, share=share: mpmath.log(mpmath.ncdf(x) / share), -38)
+        assert found == pytest.approx(float(exact), rel=1e-15)
+    assert torch.special.ndtri(tensor([-1.0, 2.0, nan], dtype=DOUBLE)).isnan().all()
 
 
 # Strides

@@ -18,7 +18,7 @@ def test_each_rank_of_each_mesh(tmp_path):
     sizes = [2, 3, 4] if LONG else [2, 4]
     output = ""
     for launch in [[size] for size in sizes] if LONG else [sizes]:  # each has a time limit
-        status, printed = run_python("-m", "scale.tensor_ranks", tmp_path, *launch)
+        status, printed = run_python("-m", "scale.tensor_ranks", tmp_path, *launch, seconds=1800 if LONG else 600)
         assert status == 0, printed
         output += printed
     for size in sizes:

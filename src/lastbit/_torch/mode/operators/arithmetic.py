@@ -24,6 +24,8 @@ from .plane import argument, as_complex, in_own_dtype, modulus, on_parts, quotie
 Operand: TypeAlias = Tensor | float
 # With this exponent any fraction overflows float64, and with its negative it rounds to zero.
 _BEYOND_RANGE = 1100
+# Three such factors span float64, from its least subnormal number to its largest.
+_THIRD_OF_THE_RANGE = 2.0**700
 
 
 def _narrows(x: Tensor, out: Tensor | None) -> bool:
@@ -176,8 +178,16 @@ def _polar(size: Tensor, angle: Tensor) -> Tensor:
 
 @pointwise("fmod", torch.float64, in_mode=False)
 def _exact_remainder(x: Operand, y: Operand) -> Tensor:
-    """It is exact, but torch's vector code gives up on a quotient that overflows the dtype."""
-    return torch.fmod(as_tensor(x, y), y)
+    """It is exact, but torch's vector code gives NaN for a quotient that overflows the dtype.
+
+    Multiples of `y` are then taken off first, which leaves the same remainder.
+    """
+    x = as_tensor(x, y)
+    rest = torch.fmod(x, y)
+    if rest.is_cpu and rest.isnan().any():
+        multiple = as_tensor(y, x) * _THIRD_OF_THE_RANGE
+        rest = x.fmod(multiple * _THIRD_OF_THE_RANGE).fmod(multiple).fmod(y)
+    return rest
 
 
 @pointwise("remainder")

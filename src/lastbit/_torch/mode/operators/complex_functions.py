@@ -1,7 +1,8 @@
 """What element-wise operators do with complex numbers.
 
 Each is a formula in float64 over the correctly rounded real functions, whose two parts are rounded at the end. As in
-torch, its error is small beside the result's modulus, and may not be beside a much smaller part.
+torch, its error is small beside the result's modulus, and may not be beside a much smaller part. Where one part of a
+result is NaN, the other may be too, though C keeps a zero or an infinity there.
 """
 
 import math
@@ -167,10 +168,11 @@ def _cosh(z: Complex) -> Complex:
 @_entered("tanh")
 def _tanh(z: Complex) -> Complex:
     odd, even = _hyperbolic_halves(z.real)
-    cosine = z.imag.cos()
+    angle = where((z.real.abs() == math.inf) & ~(z.imag.abs() < math.inf), 0, z.imag)  # any angle gives ±1 there
+    cosine = angle.cos()
     faded = (z.real.abs() * -2).exp() * cosine
     divisor = odd * odd + faded * cosine
-    return Complex(odd * even / divisor, faded * z.imag.sin() / divisor)
+    return Complex(odd * even / divisor, faded * angle.sin() / divisor)
 
 
 _entered("sin")(lambda z: -_sinh(z.turned()).turned())

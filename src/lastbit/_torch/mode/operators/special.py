@@ -233,9 +233,22 @@ def _erfinv(x: Tensor) -> Tensor:
     return _inverse_erf(x.abs(), 1 - x.abs()).copysign(x)
 
 
+def _inverse_of_a_subnormal_erfc(rest: Tensor) -> Tensor:
+    """Halley's step overflows here. Each round of x² = log(erfcx(x)) - log(rest) gains three digits."""
+    logarithm = rest.log()
+    x = (-logarithm).sqrt()
+    for _ in range(5):
+        x = (_scaled_tail(x).log() - logarithm).sqrt()
+    return x
+
+
 @in_float64("special_ndtri")
 def _normal_quantile(p: Tensor) -> Tensor:
-    return (_inverse_erf((2 * p - 1).abs(), 2 * torch.minimum(p, 1 - p)) * math.sqrt(2)).copysign(p - 0.5)
+    rest = 2 * torch.minimum(p, 1 - p)
+    x = _inverse_erf((2 * p - 1).abs(), rest)
+    if (overflowed := x.isnan() & (rest > 0)).any():
+        x = x.masked_scatter(overflowed, _inverse_of_a_subnormal_erfc(rest[overflowed]))
+    return (x * math.sqrt(2)).copysign(p - 0.5)
 
 
 # The gamma function's relatives, which reflect a negative argument
