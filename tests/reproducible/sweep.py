@@ -63,6 +63,8 @@ TORCHS_FLOAT64_ERRORS = {
     "logcumsumexp": 1e-11,  # the gradient takes differences of inputs near 10,000
     "nn.functional.ctc_loss": 1e-12,
 }
+# In float64, a step of torch's overflows and gives NaN where these are zero.
+TORCH_OVERFLOWS = ("fmod", "remainder", "__rmod__", "sinc")
 USED = set()
 
 
@@ -156,6 +158,8 @@ def faults(name, call, dtype, ours, drew, special):
             if special:  # element by element
                 least = steps if name == "sinc" and dtype is torch.float64 else 0  # torch's has no exact zeros
                 wrong = error(x, truth) > 2 * error(theirs, truth) + steps * sizes + torch.finfo(dtype).tiny + least
+                if dtype is torch.float64 and name in TORCH_OVERFLOWS:
+                    wrong &= ~(truth.isnan() & (x == 0))
                 if (wrong := wrong & (error(x, theirs) > 0)).any():
                     place = wrong.flatten().nonzero()[0].item()
                     yield f"{[t[place].item() for t in tensors(call.args)]} gives {x[place].item()}, not {truth[place]}"
