@@ -63,7 +63,7 @@ TORCHS_FLOAT64_ERRORS = {
     "logcumsumexp": 1e-11,  # the gradient takes differences of inputs near 10,000
     "nn.functional.ctc_loss": 1e-12,
 }
-# In float64, a step of torch's overflows and gives NaN where these are zero.
+# In float64, a step of torch's overflows and gives NaN for some finite arguments of these.
 TORCH_OVERFLOWS = ("fmod", "remainder", "__rmod__", "sinc")
 USED = set()
 
@@ -159,7 +159,8 @@ def faults(name, call, dtype, ours, drew, special):
                 least = steps if name == "sinc" and dtype is torch.float64 else 0  # torch's has no exact zeros
                 wrong = error(x, truth) > 2 * error(theirs, truth) + steps * sizes + torch.finfo(dtype).tiny + least
                 if dtype is torch.float64 and name in TORCH_OVERFLOWS:
-                    wrong &= ~(truth.isnan() & (x == 0))
+                    is_defined = torch.stack([t.isfinite() & (t != 0) for t in tensors(call.args)]).all(0)
+                    wrong &= ~(truth.isnan() & is_defined & x.isfinite())
                 if (wrong := wrong & (error(x, theirs) > 0)).any():
                     place = wrong.flatten().nonzero()[0].item()
                     yield f"{[t[place].item() for t in tensors(call.args)]} gives {x[place].item()}, not {truth[place]}"
