@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import chain, islice
 
 import torch
@@ -284,8 +284,8 @@ def apart(x, y, eps):
     x, y = (t.detach().to(torch.complex128 if x.is_complex() else torch.float64) for t in (x, y))
     scale = y.abs().nan_to_num(0, 0).max().clamp(min=1)
     parts = [(x.real, y.real), (x.imag, y.imag)] if x.is_complex() else [(x, y)]
-    near = torch.stack([((own - other).abs() <= eps**0.5 * scale) | (own == other) for own, other in parts]).all(0)
-    return ~(near | (x.isnan() & y.isnan()))
+    gaps = [(own - other).abs().masked_fill(own == other, 0) for own, other in parts]  # equal infinities have none
+    return ~((reduce(torch.hypot, gaps) <= eps**0.5 * scale) | (x.isnan() & y.isnan()))
 
 
 def widened(case):

@@ -54,11 +54,11 @@ CPU_ALONE = ("tensor_split", "lanczos", "linalg.lstsq")
 NEWLY_DIFFERENTIABLE = {"aminmax", "narrow_copy", "nextafter"}
 # Newer releases share a tie's gradient between the operands. The mode keeps the bits that it has always given.
 OTHER_AT_TIES = ("clamp_max", "clamp_min", "fmax", "fmin") * (torch.__version__ >= "2.14")
-# In float64 the only oracle is torch itself. These are its errors, where they are more than roundings.
-TORCHS_FLOAT64_ERRORS = {
-    "digamma": 1e-9,  # its trigamma has nine digits
+# In float64 the only oracle is torch itself. These may be further from it than a few roundings.
+FLOAT64_GAPS = {
+    "digamma": 1e-9,  # torch's trigamma has nine digits
     "gamma's relatives": 1e-9,
-    "nn.functional.hardsigmoid": 1e-7,  # its gradient is float32's 1/6
+    "nn.functional.hardsigmoid": 1e-7,  # torch's gradient is float32's 1/6
     "evenly spaced": 1e-7,  # these are made in float32
     "logcumsumexp": 1e-11,  # the gradient takes differences of inputs near 10,000
     "nn.functional.ctc_loss": 1e-12,
@@ -153,7 +153,7 @@ def faults(name, call, dtype, ours, drew, special):
             sizes = error(torch.zeros_like(truth), truth).nan_to_num(0, 0)
             cancelled = 9 * min(steps, 4 * torch.finfo(torch.float32).eps) if index and name in CANCELLING else 0
             if dtype is torch.float64 and inexact:
-                steps = max(steps, TORCHS_FLOAT64_ERRORS.get(name, 0))
+                steps = max(steps, FLOAT64_GAPS.get(name, 0))
                 cancelled = max(cancelled, steps) if index else 0  # torch's own error shows no cancellation here
             if special:  # element by element
                 least = steps if name == "sinc" and dtype is torch.float64 else 0  # torch's has no exact zeros

@@ -76,6 +76,10 @@ class _Lineage(TorchFunctionMode):
         return result
 
 
+def _is_norm(module: object) -> bool:
+    return "Norm" in type(module).__name__
+
+
 def _name_of(module: object) -> str:
     """A decorator may make a module of a function, as transformers does of RoPE. It keeps the function's name."""
     kind = type(module)
@@ -161,7 +165,7 @@ class _Torch(Watcher):
 
         def before(module: Any, args: Any) -> Any:
             weight = next((x for x in module.parameters(recurse=False) if x.ndim > 1), None)
-            takes_them = weight is not None or "Norm" in type(module).__name__
+            takes_them = weight is not None or _is_norm(module)
             if not takes_them or observer is None or threading.get_ident() != thread:
                 return None
             return tuple(observer.operand(x, weight) if isinstance(x, torch.Tensor) else x for x in args)
@@ -232,7 +236,7 @@ class _Torch(Watcher):
     def _rounded_weights(self) -> Iterator[torch.Tensor]:
         """The 16-bit weights, but for the norms' own."""
         for _, module in self._names.values():
-            if "Norm" not in type(module).__name__:
+            if not _is_norm(module):
                 yield from (x for x in module.parameters(recurse=False) if x.element_size() == 2)
 
     def _protect(self, module: Any, observer: Observer | None, undo: ExitStack, copies: dict[int, Any]) -> None:

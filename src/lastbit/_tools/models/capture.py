@@ -95,6 +95,10 @@ class Taken(NamedTuple):
     capture: Capture
     measure_noise: Callable[[], None] = lambda: None
 
+    @property
+    def in_16_bits(self) -> bool:
+        return any(is_16_bit(layer.precision) for layer in self.capture._layers)
+
 
 def take(model: Any, inputs: Any, precision: str, who: str, stacklevel: int, *, for_16_bits: bool) -> Taken:
     """`capture`. `who` names the model in errors and warnings, and `for_16_bits` says the other may be in those."""

@@ -14,7 +14,6 @@ from .capture import Capture, Taken, as_written, load, take
 from .isolation import Isolation
 from .judge import judge
 from .judged import Judged, with_noise
-from .layer import is_16_bit
 from .pairing import pair_layers
 from .precision import read_precision
 from .quantising import Simulation
@@ -81,9 +80,8 @@ def run(
             "pass the model itself as actual, with its inputs. A capture serves as expected"
         )
     port = Taken(stored) if stored else take(actual, inputs, floats, "actual", 4, for_16_bits=False)
-    in_16_bits = any(is_16_bit(layer.precision) for layer in port.capture._layers)
     saved = _stored(expected)
-    original = Taken(saved) if saved else take(expected, inputs, floats, "expected", 4, for_16_bits=in_16_bits)
+    original = Taken(saved) if saved else take(expected, inputs, floats, "expected", 4, for_16_bits=port.in_16_bits)
     of_actual, of_expected, quantised = port.capture, original.capture, None
     if format and saved is None:
         quantised = Simulation(Caller(expected, inputs), of_expected._layers, format, of_actual._run.scales)
@@ -97,11 +95,11 @@ def run(
     judge_it = partial(_judged, of_actual, of_expected, pairs or {})
     ordinary = with_noise(judge_it, port, original, is_quantised=bool(quantised))
     blamed = _optimised_alone(ordinary, of_expected, pairs or {})
-    pairing, report = ordinary.pairing, ordinary.report if blamed is None else blamed
+    report = ordinary.report if blamed is None else blamed
     if isolate is None:
         is_coarse = report.precision not in ("float32", "float64")
         isolate = not stored and (report.verdict in ("inconclusive", "imprecise") or is_coarse)
-    has_layers = any(not (pair.actual.is_output or pair.expected.is_output) for pair in pairing.pairs)
+    has_layers = any(not (pair.actual.is_output or pair.expected.is_output) for pair in ordinary.pairing.pairs)
     if not (isolate and has_layers and of_actual._run.repeatable and of_expected._run.repeatable):
         return report
     isolation = Isolation(Caller(actual, inputs), floats, original, pairs or {}, quantised)

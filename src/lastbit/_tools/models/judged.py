@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from .capture import Capture, Taken
-from .layer import is_16_bit
 from .pairing import Pairing
 from .report import LayerReport, ModelReport
 
@@ -30,8 +29,8 @@ def with_noise(judge: Callable[[], Judged], actual: Taken, expected: Taken, *, i
     A quantised layer is judged by what its format explains, and a 32-bit one beside it mostly agrees to within its own
     rounding. Noise could only widen that limit, so it is then measured only if such a layer does not agree.
     """
-    in_16_bits = any(is_16_bit(layer.precision) for side in (actual, expected) for layer in side.capture._layers)
-    if is_quantised and not in_16_bits and not _needs_noise(found := judge()):
+    may_be_spared = is_quantised and not (actual.in_16_bits or expected.in_16_bits)
+    if may_be_spared and not _needs_noise(found := judge()):
         return found
     actual.measure_noise()
     expected.measure_noise()

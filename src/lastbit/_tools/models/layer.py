@@ -13,7 +13,6 @@ TAP, OUTPUT = "tap", "output"
 
 
 @cache
-@cache
 def is_float(dtype: np.dtype) -> bool:
     return dtype.name.startswith(("float", "bfloat"))
 

@@ -236,7 +236,9 @@ class _Quantiser(Run):
         if inputs == "calibrated":
             bound = max(_OUTLIER * rms(x), float(peaks.max()) * _LEAST_RANGE)
             step, x = step * _HEADROOM, x + _CLIPPED * (x.clip(-bound, bound) - x)
-        return np.asarray((x + step * rounding_errors(x.shape, self._rng)) * (sizes >= step / 2))
+        rounded = x + step * rounding_errors(x.shape, self._rng)
+        is_kept = sizes >= step / 2
+        return np.asarray(rounded * is_kept)
 
     def _weight_error(self, x: np.ndarray, loss: Loss) -> np.ndarray:
         """An integer's error is alike for all weights, so it spreads over the row. A float's follows the weight."""

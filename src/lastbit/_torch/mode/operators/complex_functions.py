@@ -50,6 +50,11 @@ def _entered(name: str) -> Callable[[Callable[..., Complex]], Callable[..., Comp
     return register
 
 
+def _angle(z: Complex, is_lost: Term) -> Term:
+    """The imaginary part. Where the result is the same at any angle, zero stands for one that is not finite."""
+    return where(is_lost & ~(z.imag.abs() < math.inf), 0, z.imag)
+
+
 def _chosen(condition: Term, if_true: Complex, if_false: Complex) -> Complex:
     return Complex(where(condition, if_true.real, if_false.real), where(condition, if_true.imag, if_false.imag))
 
@@ -66,7 +71,7 @@ def _times_exp(z: Complex, exponent: Term) -> Complex:
 
 @_entered("exp")
 def _exp(z: Complex) -> Complex:
-    angle = where((z.real == -math.inf) & ~(z.imag.abs() < math.inf), 0, z.imag)
+    angle = _angle(z, is_lost=z.real == -math.inf)
     return _times_exp(Complex(angle.cos(), angle.sin()), z.real)
 
 
@@ -168,7 +173,7 @@ def _cosh(z: Complex) -> Complex:
 @_entered("tanh")
 def _tanh(z: Complex) -> Complex:
     odd, even = _hyperbolic_halves(z.real)
-    angle = where((z.real.abs() == math.inf) & ~(z.imag.abs() < math.inf), 0, z.imag)  # any angle gives ±1 there
+    angle = _angle(z, is_lost=z.real.abs() == math.inf)
     cosine = angle.cos()
     faded = (z.real.abs() * -2).exp() * cosine
     divisor = odd * odd + faded * cosine
